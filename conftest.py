@@ -2,8 +2,6 @@
 
 import pytest
 
-collect_ignore = ["src/restride/runtime/gpu.py"]  # importing it would need Triton
-
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_store(tmp_path_factory):

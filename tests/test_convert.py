@@ -11,12 +11,12 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu import compiler
-from restride.cpu.abi import Launcher
+from restride.cpu.abi import Builtins
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.planner import schedule
+from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.cpu.target import host, machine_for
 from restride.dtypes import DTYPES
-from restride.planning.choices import Choices
-from restride.planning.planner import schedule
-from restride.planning.strategies import STRATEGIES
 
 from support.engine import check_random_conversion, check_reorder, random_choices, random_options, random_types
 from support.layouts import strategy_example
@@ -65,7 +65,7 @@ def test_any_number_of_threads_converts_and_accumulates_alike(threads, dtype, se
 @pytest.mark.parametrize("target", [host(), BASELINE])
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
 def test_no_kernel_needs_a_symbol_outside_the_allow_list(target, stride):
-    assert undefined_symbols(compiler.compile_object(Launcher(), target)) <= set(compiler.IMPORTS)
+    assert undefined_symbols(compiler.compile_object(Builtins(), target)) <= set(compiler.IMPORTS)
     for src, dst in list(itertools.product(DTYPES.values(), repeat=2))[::stride]:
         if src.family != "complex" or dst.family == "complex":
             for options in ({}, {"dst_scale": (), "accumulate": True, "rounding": "away"}):

@@ -7,8 +7,8 @@ import pytest
 
 import restride as rs
 from restride import Layout
-from restride.planning.choices import Choices
-from restride.planning.strategies import STRATEGIES
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.reorder.strategies import STRATEGIES
 
 from support.engine import check_random_reorder, check_reorder, random_choices
 from support.layouts import SWIZZLES, WIDTHS, strategy_example

@@ -6,7 +6,7 @@ import pytest
 
 import restride as rs
 from restride import Layout
-from restride.planning.problems import parse_key
+from restride.problem import parse_key
 
 from support.engine import random_options, random_types
 from support.layouts import random_layout, random_shape
@@ -86,7 +86,7 @@ def test_equal_layouts_written_differently_share_a_key():
 
 
 def test_keys_are_the_same_in_every_process(python):
-    code = f"from restride.planning.problems import parse_key; print(parse_key({FROZEN[2]!r}).key)"
+    code = f"from restride.problem import parse_key; print(parse_key({FROZEN[2]!r}).key)"
     assert python(code, PYTHONHASHSEED="1") == FROZEN[2]
 
 

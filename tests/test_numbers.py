@@ -14,9 +14,8 @@ from onnx.reference import ReferenceEvaluator
 import restride as rs
 from restride.dtypes import DTYPES
 from restride.reference import numbers
-from restride.runtime.constants import ZERO_FILL
-from restride.runtime.executable import Executable
 
+from support.engine import prepared, run
 from support.targets import BASELINE
 
 REAL = [dtype for dtype in DTYPES.values() if dtype.family != "complex"]
@@ -35,7 +34,7 @@ def every_pattern(dtype):
 def convert(bits, src, dst, target=None, **options):
     layouts = (rs.Layout(bits.shape, dtype=dtype.stored_as_bytes) for dtype in (src, dst))
     result = np.empty(bits.shape, f"u{dst.itemsize}" if dst.itemsize <= 8 else "V16")
-    Executable(rs.ReorderProblem(*layouts, **options), target=target).run(result, ZERO_FILL, bits)
+    run(prepared(rs.ReorderProblem(*layouts, **options), None, target), result, bits)
     return result
 
 

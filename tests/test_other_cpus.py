@@ -9,11 +9,11 @@ import pytest
 
 import restride as rs
 from restride.cpu import compiler
-from restride.cpu.abi import Launcher
+from restride.cpu.abi import Builtins
+from restride.cpu.plan.planner import schedule
+from restride.cpu.plan.reorder.strategies import STRATEGIES
+from restride.cpu.plan.schedule import Pipeline
 from restride.cpu.target import host, machine_for
-from restride.planning.planner import schedule
-from restride.planning.schedule import Pipeline
-from restride.planning.strategies import STRATEGIES
 
 from support import arm
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, random_choices, random_types
@@ -79,7 +79,7 @@ def kernels_for(target):
     problems += [rs.SoftmaxBackwardProblem(rows, rows, rows.packed("f64"), axis, log=True) for axis in (0, 1)]
     steps = [step for each in problems for step in schedule(each, machine_for(target), random_choices(rng)).steps]
     steps += [call.step for step in steps if isinstance(step, Pipeline) for call in step.calls]
-    return [Launcher(), *dict.fromkeys(step.kernel for step in steps)]
+    return [Builtins(), *dict.fromkeys(step.kernel for step in steps)]
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import pytest
 
 import restride as rs
 from restride.cpu import compiler
-from restride.cpu.abi import Launcher
+from restride.cpu.abi import Builtins
 from restride.cpu.target import host
 from restride.store import kernels
 from restride.store.folder import Folder, StoreWarning
@@ -51,7 +51,7 @@ def test_a_second_process_compiles_nothing_whatever_the_times_of_the_files(store
 
 def test_another_cpu_or_feature_gets_another_entry():
     targets = [host(), *(dataclasses.replace(host(), **{name: "other"}) for name in ("triple", "cpu", "features"))]
-    assert len({compiler.symbol_for(Launcher(), target) for target in targets}) == 4
+    assert len({compiler.symbol_for(Builtins(), target) for target in targets}) == 4
 
 
 def test_damaged_and_foreign_entries_are_rebuilt(store, python):

@@ -9,12 +9,13 @@ import pytest
 
 import restride as rs
 from restride import Layout
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.options import OPTIONS, choices_of
+from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
-from restride.planning.choices import OPTIONS, Choices
-from restride.planning.planner import schedule
-from restride.runtime import tuner
-from restride.runtime.workload import Workload
 from restride.store import tunings
+from restride.tuning import tuner
+from restride.tuning.workload import Workload
 
 PROBLEM = rs.ReorderProblem(Layout((300, 200)), Layout((300, 200), "ba"))
 SHOW = f"import restride as rs; print(rs.plan(rs.ReorderProblem.from_key({PROBLEM.key!r})))"
@@ -36,9 +37,8 @@ def staging_takes(monkeypatch):
 
 def test_a_large_transpose_has_many_schedules():
     problem = rs.ReorderProblem(Layout((4096, 4096)), Layout((4096, 4096), "ba"))
-    assert (
-        len({schedule(problem, machine_for(host()), each) for name in OPTIONS for each in Choices().varied(name)}) >= 8
-    )
+    varied = [Choices(**{name: value}) for name, values in OPTIONS.items() for value in values]
+    assert len({schedule(problem, machine_for(host()), each) for each in varied}) >= 8
 
 
 def test_a_clear_winner_is_used_by_later_plans_and_other_processes(store, python, staging_takes, cli, tmp_path):
@@ -102,7 +102,7 @@ def test_a_version_1_record_is_read(store):
     store.chmod(0o700)
     Path(shutil.copy(frozen, store / "tunings")).chmod(0o600)
     record = tunings.tunings().load(PROBLEM.key, "x86_64 znver3 256-bit")
-    assert Choices.of(record.choices) == Choices(staged=True, block=4096, strategy="transpose")
+    assert choices_of(record.choices) == Choices(staged=True, block=4096, strategy="transpose")
     content = frozen.read_bytes()
     assert tunings.parse(frozen.stem, b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n")) == record
     for damaged in (

@@ -21,8 +21,8 @@ BATCH = 500
 
 def run(first, deadline, current):
     import restride as rs
+    from restride.cpu.plan.reorder.strategies import STRATEGIES
     from restride.cpu.target import host
-    from restride.planning.strategies import STRATEGIES
 
     from support import engine, layouts, rows, targets
 

@@ -1,6 +1,6 @@
 """Tensor memory layouts: describe any of them, and convert between them at the speed of a memory copy."""
 
-from restride import testing
+from restride import interop, moved, testing  # noqa: F401, since the first two act by being imported
 from restride.cpu.pool import get_threads, set_threads
 from restride.errors import DTypeError, Error, LayoutError
 from restride.files.reading import load
@@ -13,9 +13,9 @@ from restride.ops.padding import check_padding, empty, fill_padding, zero_pad
 from restride.ops.plans import plan
 from restride.ops.reorder import ascontiguous, reorder
 from restride.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
-from restride.planning.problems import PaddingProblem, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
-from restride.runtime.tuner import tune
+from restride.problem import PaddingProblem, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
 from restride.tensor import Tensor
+from restride.tuning.tuner import tune
 
 __version__ = "0.1.0"
 

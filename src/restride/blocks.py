@@ -69,7 +69,7 @@ def normalized(dim: Iterable[Block]) -> Dim:
     return tuple(merged)
 
 
-def reach(blocks: Iterable[Block]) -> tuple[int, int]:
+def reach(blocks: Iterable[tuple[int, int]]) -> tuple[int, int]:
     """The lowest and the highest offset reached."""
     low = high = 0
     for size, stride in blocks:

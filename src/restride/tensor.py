@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from restride import arrays
-from restride.arrays import Array, Kind, View
-from restride.arrays.devices import DeviceArray
+from restride.arrays import NUMPY, READERS, Array, Buffer, Facts, Kind
+from restride.arrays.buffer import Allocate, on_device_error
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
-from restride.runtime.executable import unpacked
+from restride.runtime.operands import described
+from restride.runtime.prepared import call, row_major
 
-_BYTE = np.dtype(np.uint8)
+OTHER_TENSORS: dict[type[Tensor], Callable[[Any], bool]] = {}
+"""Subclasses that `Tensor(buffer)` makes instead, each with the test for its kind of buffer."""
 
 
 class Tensor:
@@ -33,68 +33,68 @@ class Tensor:
     ([[1, 3], [2, 4], [5, 6]], (2, 2, 2))
     """
 
-    __slots__ = ("_kind", "_layout", "_memory", "_origin", "_owner", "_place")
+    __slots__ = ("_buffer", "_facts", "_kind", "_layout", "_memory", "_place")
 
     _layout: Layout
-    _memory: Array  # bytes, from slot 0
-    _origin: Array  # the same, from the element at index 0
-    _kind: Kind
-    _owner: Any  # what the caller gave, if its library must hear of writes
-    _place: int | None  # where that library kept it when we took its address
+    _kind: Kind  # of the arrays that it hands out
+    _memory: Any  # bytes, from slot 0; see `Kind.bytes_of`
+    _buffer: Buffer
+    _facts: Facts
+    _place: int | None  # where the buffer's library kept it when we took its address
 
     def __new__(cls, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> Tensor:
-        if arrays.is_dask(buffer):
-            from restride.chunked import DaskTensor
-
-            return object.__new__(DaskTensor)
-        return object.__new__(cls)
+        return object.__new__(next((other for other, takes in OTHER_TENSORS.items() if takes(buffer)), cls))
 
     @untraced
     def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> None:
         if isinstance(buffer, Tensor):
             raise DTypeError("The buffer is already a Tensor. To see its storage through another layout, pass t.data.")
-        view = arrays.view_of(buffer, aliased=True, on_any_device=True)
-        if layout is None:
-            layout = Layout.of(buffer)
-        elif not isinstance(layout, Layout):
+        facts, found = READERS[type(buffer)](buffer, True)
+        array, kind, _ = described(facts)
+        if not isinstance(layout, Layout | None):
             raise DTypeError(
                 f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...)."
             )
-        if view.dtype.bits < 8 and layout != Layout.of(buffer):
-            raise DTypeError(
-                f"An array of {view.dtype.long_name} takes a byte for each element, so it cannot be the storage of "
-                f"{layout}. Pack it with restride.reorder(x, layout), or view bytes that are already packed as uint8."
-            )
-        if view.array.flags.c_contiguous:
-            memory = _checked_storage(view, layout, exact)
-        elif layout == Layout.of(buffer):
-            memory = _span_of(view.array, layout.nbytes)
-        else:
-            raise LayoutError(
-                f"The buffer is a view that is not contiguous ({Layout.of(buffer)}), so it cannot be the storage of "
-                f"{layout}. Pass a contiguous array, or leave the layout out to take the view as it lies."
-            )
-        self._set(layout, memory, view.kind, buffer)
+        layout = layout or array._in_nibbles()
+        check_storage(array, layout, exact)
+        low, end = array._extent
+        self._set(layout, kind, kind.bytes_of(found, low, end), found.moved(low))
+        self._place = kind.place(found.owner)
 
-    def _set(self, layout: Layout, memory: Array, kind: Kind, owner: Any) -> Tensor:
-        self._layout, self._memory, self._kind, self._owner = layout, memory, kind, owner
-        self._origin = memory[layout.offset * layout.dtype.bits // 8 :] if layout.offset else memory
-        self._place = None if owner is None else kind.place(owner)
+    def _set(self, layout: Layout, kind: Kind, memory: Any, at_slot_0: Buffer) -> Tensor:
+        self._layout, self._kind, self._memory, self._place = layout, kind, memory, None
+        self._buffer = at_slot_0.moved(layout._origin) if layout.offset else at_slot_0
+        self._facts = kind, layout, layout.written_blocks, layout._order  # equal layouts may be written differently
         return self
 
+    def _read(self, aliased: bool) -> tuple[Facts, Buffer]:
+        if self._place is not None:
+            self._check_unmoved()
+        return self._facts, self._buffer
+
     def _check_unmoved(self) -> None:
-        if self._place is not None and self._place != self._kind.place(self._owner):
+        if self._place is not None and self._place != self._kind.place(self._buffer.owner):
             raise LayoutError(
                 "The array under this Tensor has moved to other memory, as share_memory_() and set_() make it do. "
                 "Make a new Tensor of it."
             )
 
     @staticmethod
+    def _allocator(layout: Layout, kind: Kind) -> Allocate:
+        """For tensors in which everything but the elements and the padding is zero."""
+        nbytes = layout.nbytes
+        zeroed = not (layout.is_packed and layout.span * layout.dtype.bits == 8 * nbytes)
+
+        def allocate() -> tuple[Tensor, tuple[Buffer]]:
+            tensor = object.__new__(Tensor)._set(layout, kind, *kind.new_bytes(nbytes, zeroed=zeroed))
+            return tensor, (tensor._buffer,)
+
+        return allocate
+
+    @staticmethod
     def _allocate(layout: Layout, kind: Kind) -> Tensor:
-        """Everything but the elements and the padding is zero."""
-        dense = layout.is_packed and layout.span * layout.dtype.bits == 8 * layout.nbytes
-        memory = arrays.allocate((layout.nbytes,), _BYTE, kind.device, zeroed=not dense)
-        return object.__new__(Tensor)._set(layout, memory, kind, None)
+        tensor: Tensor = Tensor._allocator(layout, kind)()[0]
+        return tensor
 
     @property
     def layout(self) -> Layout:
@@ -119,23 +119,23 @@ class Tensor:
                 f"The storage has {len(layout.storage_shape)} dims, more than an array can. Use unpack()."
             )
         if dtype.bits < 8:
-            return self._kind.wrap(self._memory[: layout.nbytes], DTYPES["u8"])
+            return self._kind.typed(self._memory[: layout.nbytes], DTYPES["u8"], (layout.nbytes,))
         start = layout.lowest * dtype.itemsize if layout.is_packed else 0
-        storage = self._memory[start : layout.nbytes].view(self._kind.carrier(dtype)).reshape(layout.storage_shape)
-        return self._kind.wrap(storage, dtype)
+        return self._kind.typed(self._memory[start : layout.nbytes], dtype, layout.storage_shape)
 
     @untraced
     def unpack(self) -> Any:
         """A new row-major array of the logical shape, of the caller's kind. A 4-bit type comes as ml_dtypes' array."""
-        self._check_unmoved()
-        dtype, kind = self.dtype, self._kind
-        return kind.wrap(unpacked(self._layout, self._origin, dtype, kind.carrier(dtype), aloud=True), dtype)
+        return call(row_major, (None,), (self,))
 
     @untraced
     def __getitem__(self, key: Any) -> Tensor:
         """A view of the same memory; see `Layout.__getitem__`."""
         self._check_unmoved()
-        return object.__new__(Tensor)._set(self._layout[key], self._memory, self._kind, self._owner)
+        at_slot_0 = self._buffer.moved(-self._layout._origin)
+        view = object.__new__(Tensor)._set(self._layout[key], self._kind, self._memory, at_slot_0)
+        view._place = self._place
+        return view
 
     def __iter__(self) -> Iterator[Tensor]:
         if not self.shape:
@@ -158,25 +158,45 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         self._check_unmoved()
         layout = self._layout
+        if self._kind.device != "cpu":
+            raise on_device_error(self._kind.device)
         if not layout.is_contiguous or self.dtype.bits < 8:
             raise LayoutError(
                 f"{layout} is not a row-major array, so an array of it could mean two things. "
                 "Use .data for the storage as it lies, or .unpack() for the elements in logical order."
             )
         memory = self._memory[layout.lowest * self.dtype.itemsize : layout.nbytes]
-        return np.array(memory.view(arrays.NUMPY.carrier(self.dtype)).reshape(self.shape), dtype, copy=copy)
+        return np.array(NUMPY.typed(memory, self.dtype, self.shape), dtype, copy=copy)
 
     def __repr__(self) -> str:
         return f"<restride.Tensor {self._layout}>"
 
 
-def _checked_storage(view: View, layout: Layout, exact: bool) -> Array:
-    if view.dtype not in (layout.dtype, "u8"):
+READERS[Tensor] = Tensor._read
+
+
+def check_storage(array: Layout, layout: Layout, exact: bool) -> None:
+    """That an array, which itself lies as `array` says, can be the storage of a tensor."""
+    dtype = array.dtype.stored_as_bits
+    if dtype.bits < 8 or not array.is_contiguous:
+        own = array._in_nibbles()
+        if layout != own and dtype.bits < 8:
+            raise DTypeError(
+                f"An array of {dtype.long_name} takes a byte for each element, so it cannot be the storage of "
+                f"{layout}. Pack it with restride.reorder(x, layout), or view bytes that are already packed as uint8."
+            )
+        if layout != own:
+            raise LayoutError(
+                f"The buffer is a view that is not contiguous ({own}), so it cannot be the storage of "
+                f"{layout}. Pass a contiguous array, or leave the layout out to take the view as it lies."
+            )
+        return
+    if dtype not in (layout.dtype, "u8"):
         raise DTypeError(
-            f"The buffer holds {view.dtype}, and the layout {layout.dtype}. Give the layout dtype='{view.dtype}', "
+            f"The buffer holds {dtype}, and the layout {layout.dtype}. Give the layout dtype='{dtype}', "
             "or view the buffer as uint8 to reinterpret its bytes."
         )
-    nbytes = view.array.nbytes
+    nbytes = array.nbytes
     if nbytes < layout.nbytes or (nbytes > layout.nbytes and exact and layout.is_packed):
         padded = [
             f" Dim {axis} is padded from {size} to {padded}."
@@ -190,12 +210,3 @@ def _checked_storage(view: View, layout: Layout, exact: bool) -> Array:
             f"The buffer holds {nbytes} bytes, but {layout} needs {layout.nbytes}.{''.join(padded)} "
             f"{mend}, or check the shape, the type and the block sizes."
         )
-    return view.array.reshape(math.prod(view.array.shape)).view(_BYTE)
-
-
-def _span_of(array: Array, nbytes: int) -> Array:
-    """The bytes from a view's lowest element to its highest."""
-    if isinstance(array, DeviceArray):  # torch has no negative strides
-        return array.view(_BYTE).reshape(nbytes)
-    lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
-    return np.lib.stride_tricks.as_strided(lowest.reshape(1).view(_BYTE), (nbytes,), (1,))

@@ -26,10 +26,10 @@ class Variant:
     """`array` has the values, in a buffer whose every other byte is poison. `name` says what is awkward about it."""
 
     def __init__(self, name: str, x: Any, strides: Sequence[int], shift: int = 0) -> None:
-        values, dtype, kind = arrays.view_of(x.detach().cpu() if torch_kind.is_tensor(x) else x)
+        values, dtype = arrays.as_numpy(x.detach().cpu() if torch_kind.is_tensor(x) else x)
         size = values.itemsize
         layout = Layout(values.shape, strides=strides, dtype=dtype.stored_as_bytes)
-        memory = arrays.allocate((layout.nbytes + 2 * _MARGIN,), np.dtype(np.uint8))
+        memory = arrays.aligned((layout.nbytes + 2 * _MARGIN,))
         start, steps = _MARGIN + shift + layout.offset * size, [stride * size for stride in strides]
         memory[:] = _POISON
         self.name, self._start, self._itemsize, self._memory = name, start, size, memory
@@ -37,8 +37,8 @@ class Variant:
         self.array[...] = values
         self._outside = np.ones(len(memory), bool)
         np.ndarray((*values.shape, size), bool, self._outside, start, (*steps, 1))[...] = False
-        if kind is not arrays.NUMPY:
-            self._memory = kind.wrap(memory, DTYPES["u8"]).to(x.device)
+        if torch_kind.is_tensor(x):
+            self._memory = torch_kind.TORCH.typed(memory, DTYPES["u8"], memory.shape).to(x.device)
             slots = self._memory.view(x.dtype)
             self.array = slots.as_strided(values.shape, strides, start // size)
 
@@ -63,8 +63,8 @@ def variants(x: Any) -> Iterator[Variant]:
     ...     assert variant.array.tolist() == [[0, 2, 4], [6, 8, 10]] and not variant.stray_writes()
     """
     is_torch = torch_kind.is_tensor(x)
-    shape = tuple(x.shape if is_torch else arrays.view_of(x).array.shape)
-    itemsize = x.element_size() if is_torch else arrays.view_of(x).array.itemsize
+    shape = tuple(x.shape if is_torch else arrays.as_numpy(x)[0].shape)
+    itemsize = x.element_size() if is_torch else arrays.as_numpy(x)[0].itemsize
     dims, plain = list(range(len(shape))), _strides(shape, range(len(shape)))
     recipes = [
         ("contiguous", plain, 0),

@@ -63,7 +63,7 @@ def compiled(python, tmp_path):
     def assembly(problems, target):
         code = f"""
 import json
-from restride.planning.problems import parse_key
+from restride.problem import parse_key
 from support.offline import compiled
 print(json.dumps([compiled(parse_key(key), {target!r}) for key in {[problem.key for problem in problems]!r}]))
 """

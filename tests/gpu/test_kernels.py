@@ -10,14 +10,14 @@ import pytest
 
 import restride as rs
 from restride import Layout
+from restride.arithmetic.constants import NO_CONSTANTS
+from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.dtypes import DTYPES
 from restride.gpu.launch import is_interpreted
-from restride.planning.strategies import STRATEGIES
 from restride.reference import numbers, softmax
-from restride.runtime.constants import ZERO_FILL, default_constants
-from restride.runtime.executable import executable_on
+from restride.runtime.backends import executable_on
 
-from support.engine import check_random_conversion, check_random_reorder, check_reorder, prepared
+from support.engine import buffers_of, check_random_conversion, check_random_reorder, check_reorder, prepared, run
 from support.layouts import strategy_example
 from support.rows import assert_close, cancellation, check_random_softmax
 from support.targets import GPU
@@ -80,7 +80,7 @@ def test_every_type_to_every_type(src):
         for options in [{}, *variants]:
             got = np.empty(bits.shape, f"u{dst.itemsize}")
             problem = rs.ReorderProblem(Layout(bits.shape, dtype=src), Layout(bits.shape, dtype=dst), **options)
-            prepared(problem, None, GPU).run(got, ZERO_FILL, bits)
+            run(prepared(problem, None, GPU), got, bits)
             right = numbers.same(got, numbers.convert(bits, src, dst, **options), dst)
             assert right.all(), f"to {dst} {options}: {bits[~right][0]:#x} gave {got[~right][0]:#x}"
 
@@ -97,7 +97,7 @@ def test_rows_too_long_for_one_tile(shape, axis):
             problem, inputs = rs.SoftmaxBackwardProblem(layout, layout, layout, axis, log=log), [want.astype("f4"), x]
             want = softmax.backward(inputs[0].astype(float), x.astype(float), (axis,), log=log)
         executable = prepared(problem, None, GPU)
-        executable.run(y, default_constants(problem.working), *inputs)
+        run(executable, y, *inputs)
         assert executable.steps[0].tile[0] < shape[axis]
         assert_close(y, want, "f32", absolute=absolute)
 
@@ -107,7 +107,7 @@ def test_offsets_past_32_bits():
     x, y = np.zeros(2**32 + 64, np.uint8), np.zeros((3, 2), np.uint8)
     x[[0, 1, 2**31, 2**31 + 1, 2**32, 2**32 + 1]] = range(1, 7)
     problem = rs.ReorderProblem(Layout((3, 2), strides=(2**31, 1), dtype="u8"), Layout.of(y))
-    prepared(problem, None, GPU).run(y, ZERO_FILL, x)
+    run(prepared(problem, None, GPU), y, x)
     assert y.tolist() == [[1, 2], [3, 4], [5, 6]]
 
 
@@ -116,10 +116,10 @@ def test_a_count_just_under_2_to_the_31():
     x, y = np.full(1 << 16, 7, np.uint8), np.zeros(2**31 - 1, np.uint8)
     problem = rs.ReorderProblem(Layout(y.shape, strides=(0,), dtype="u8"), Layout.of(y))
     if not is_interpreted():
-        prepared(problem, None, GPU).run(y, ZERO_FILL, x)
+        run(prepared(problem, None, GPU), y, x)
         assert y.min() == 7
         return
-    (launch,) = executable_on(problem, GPU).launches(y, ZERO_FILL, x)
+    (launch,) = executable_on(problem, GPU).launches(NO_CONSTANTS, buffers_of(y, x))
     program = launch.kernel.fn.__globals__["program"]
     with mock.patch.dict(launch.kernel.fn.__globals__, program=lambda wide: program(wide) + (launch.programs - 1)):
         launch._replace(programs=1)()

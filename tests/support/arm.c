@@ -1,7 +1,7 @@
 /* Calls the emitted launcher once, with stand-ins for the little of Python that it uses.
  *
  * Standard input has the number of operands, then for each its size, the offset of its address, and its bytes. The pool
- * comes first, then the program, in which kernels are numbered. Standard output gets every operand's bytes back. */
+ * comes first, then the program, in which kernels are numbered, then the constants. Standard output gets them all back. */
 #include <pthread.h>
 #include <sched.h>
 #include <semaphore.h>
@@ -14,6 +14,12 @@
 
 extern intptr_t kernels[]; /* the launcher is the first */
 
+/* An object is a pointer to its contents: a number, some bytes, or a tuple's items. */
+long long PyLong_AsLongLong(int64_t *number) { return *number; }
+void *PyBytes_AsString(void *bytes) { return bytes; }
+void *PyTuple_GetItem(int64_t *numbers, intptr_t index) { return numbers + index; }
+intptr_t PyTuple_Size(void *tuple) { abort(); }
+void *PyBytes_FromStringAndSize(char *text, intptr_t size) { abort(); }
 void *PyErr_NoMemory(void) { abort(); }
 void *PyEval_SaveThread(void) { return NULL; }
 void PyEval_RestoreThread(void *state) {}
@@ -41,19 +47,21 @@ static int64_t word(void) {
 }
 
 int main(void) {
-    struct { intptr_t head[2]; char *data, *start; int64_t size; } arrays[16], *arguments[16];
-    int64_t count = word();
+    struct { int64_t address, start, end; } arrays[16]; /* each is also the tuple of a buffer */
+    int64_t count = word(), guarded = 1;
     for (int k = 0; k < count; k++) {
-        int64_t size = arrays[k].size = word(), offset = word();
-        arrays[k].start = aligned_alloc(64, size / 64 * 64 + 64);
-        arrays[k].data = arrays[k].start + offset;
-        arguments[k] = &arrays[k];
-        if (fread(arrays[k].start, 1, size, stdin) != (size_t)size) abort();
+        int64_t size = word(), offset = word();
+        char *start = aligned_alloc(64, size / 64 * 64 + 64);
+        arrays[k].start = (int64_t)start, arrays[k].address = arrays[k].start + offset;
+        arrays[k].end = arrays[k].start + size;
+        if (fread(start, 1, size, stdin) != (size_t)size) abort();
     }
     int64_t *program = (int64_t *)arrays[1].start;
-    for (int64_t at = 0; at < arrays[1].size / 8; at++)
-        if (program[at] >> 48 == KERNEL_TAG) program[at] = kernels[(uint16_t)program[at]];
-    intptr_t status = ((intptr_t(*)(void *, void *, int64_t))kernels[0])(NULL, arguments, count);
-    for (int k = 0; k < count; k++) fwrite(arrays[k].start, 1, arrays[k].size, stdout);
+    for (int64_t *at = program; at < (int64_t *)arrays[1].end; at++)
+        if (*at >> 48 == KERNEL_TAG) *at = kernels[(uint16_t)*at];
+    void *arguments[17] = {&arrays[0], program, &guarded, (void *)arrays[2].start};
+    for (int k = 3; k < count; k++) arguments[k + 1] = &arrays[k];
+    intptr_t status = ((intptr_t(*)(void *, void *, int64_t))kernels[0])(NULL, arguments, count + 1);
+    for (int k = 0; k < count; k++) fwrite((void *)arrays[k].start, 1, arrays[k].end - arrays[k].start, stdout);
     return status;
 }

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from restride import arrays
 from restride.cpu import compiler, pool, program
-from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Launcher
+from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Builtins
+from restride.cpu.builtins import builtin
 
 from support.targets import ARM
 
@@ -22,6 +22,7 @@ class Emulator:
         self._folder, self._assemble, self._numbers = folder, program.assemble, {}
         self._programs = {}  # by id: the program, the kernels that it calls, and its operands' extents
         subprocess.run([TOOLS[0], "-c", Path(__file__).with_suffix(".c"), "-o", folder / "main.o"], check=True)
+        builtin("records")  # tables are the same on any CPU, so the host's code fills them
         monkeypatch.setattr(compiler, "address_of", self._number)
         monkeypatch.setattr(program, "assemble", self._remember)
         monkeypatch.setattr(pool, "launcher", lambda: self._launch)
@@ -29,10 +30,10 @@ class Emulator:
     def _number(self, code, target):
         return KERNEL_TAG + self._numbers.setdefault(code, len(self._numbers))
 
-    def _remember(self, schedule, target, extents):
-        self._numbers, self._extents = {Launcher(): 0}, extents or self._extents  # a prelude has its program's
-        words = self._assemble(schedule, target, extents)
-        self._programs[id(words)] = words, list(self._numbers), self._extents
+    def _remember(self, problem, schedule, target):
+        self._numbers = {Builtins(): 0}
+        words = self._assemble(problem, schedule, target)
+        self._programs[id(words)] = words, list(self._numbers), [o._extent for o in problem.signature.arrays.values()]
         return words
 
     def _linked(self, codes):
@@ -40,25 +41,29 @@ class Emulator:
         for code, symbol in zip(codes, symbols, strict=True):
             if not (self._folder / f"{symbol}.o").exists():
                 (self._folder / f"{symbol}.o").write_bytes(compiler.compile_object(code, ARM))
-        (self._folder / "table.s").write_text(f".data\n.globl kernels\nkernels: .quad {', '.join(symbols)}\n")
+        (self._folder / "table.s").write_text(
+            f".data\n.globl kernels\nkernels: .quad {symbols[0]}_launch, {', '.join([*symbols[1:], '0'])}\n"
+        )
         objects = [f"{symbol}.o" for symbol in symbols]
         subprocess.run([TOOLS[0], "-static", "main.o", "table.s", *objects, "-o", "run"], cwd=self._folder, check=True)
         return self._folder / "run"
 
-    def _launch(self, words, *operands):
+    def _launch(self, words, guarded, constants, *buffers):
         """Each operand is copied, so one that is the destination too is read from a copy."""
         _, codes, extents = self._programs[id(words)]
         threads = np.zeros(MAX_THREADS * WORDS_PER_LINE, np.int64)
         threads[0] = 3
-        lows = [0, 0, *[low for low, _ in extents], *[0] * len(operands)]
-        spans = [
-            (ctypes.c_char * (each.nbytes - low)).from_address(arrays.address(each) + low)
-            for each, low in zip((threads, words, *operands), lows, strict=False)
+        reaches = [*extents, (0, buffers[-1].owner.nbytes)]  # the last is that of any statistics
+        spans = [ctypes.create_string_buffer(each, len(each)) for each in (threads.tobytes(), words, constants)]
+        spans += [
+            (ctypes.c_char * (end - low)).from_address(each.address + low)
+            for each, (low, end) in zip(buffers, reaches, strict=False)
         ]
+        lows = [0, 0, 0, *[low for low, _ in reaches]]
         sent = [struct.pack("<qq", len(span), -low) + span.raw for span, low in zip(spans, lows, strict=False)]
         given = struct.pack("<q", len(spans)) + b"".join(sent)
         out = subprocess.run([TOOLS[1], self._linked(codes)], input=given, stdout=subprocess.PIPE, check=True).stdout
         ends = np.cumsum([len(span) for span in spans])
-        for written in (2, *[len(spans) - 1] * (len(operands) > len(extents))):  # the destination, and any statistics
+        for written in (3, *[len(spans) - 1] * (len(buffers) > len(extents))):  # the destination, and any statistics
             spans[written].raw = out[ends[written - 1] : ends[written]]
         return 0

@@ -5,13 +5,16 @@ import random
 import numpy as np
 
 import restride as rs
+from restride.arithmetic.constants import CONSTANTS, DEFAULTS, SCALARS
+from restride.arithmetic.transfer import transfer_of
+from restride.arrays import READERS
+from restride.cpu.executable import CpuExecutable
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.dtypes import DTYPES
-from restride.ops.values import bound
-from restride.planning.choices import Choices
-from restride.planning.strategies import STRATEGIES
-from restride.planning.transfer import PARAMETERS
+from restride.problem import PARAMETERS
 from restride.reference import memory, numbers
-from restride.runtime.executable import Executable, executable_on
+from restride.runtime.backends import executable_on
 
 from support.buffers import guarded
 from support.layouts import WIDTHS, random_layout, random_shape
@@ -41,7 +44,7 @@ def random_choices(rng, strategy=None):
 def prepared(problem, choices, target):
     """The target is a CPU, None for this one, or `GPU`."""
     if target != GPU:
-        return Executable(problem, choices, target)
+        return CpuExecutable(problem, choices or Choices(), target)
     from support.gpu import Mirrored
 
     return Mirrored(executable_on(problem, GPU))
@@ -58,6 +61,17 @@ def placed(rng, target):
 
 def origin(buffer, layout):
     return buffer[layout.offset * layout.dtype.bits // 8 :]
+
+
+def buffers_of(*arrays):
+    return [READERS[np.ndarray](each, True)[1] for each in arrays]
+
+
+def run(executable, *arrays, values=None, fill=0):
+    """On arrays that start at their elements of index 0, in the signature's order, with the single `values`."""
+    single = {name: np.ravel(value)[0] for name, value in (values or {}).items() if np.size(value) == 1}
+    constants = CONSTANTS.pack(fill.to_bytes(16, "little"), *map(single.get, SCALARS, DEFAULTS[1:]))
+    executable.run(constants, *buffers_of(*arrays))
 
 
 def check_reorder(src, dst, rng, choices=None, target=None, placement=None, options=None, values=None):
@@ -79,15 +93,13 @@ def check_reorder(src, dst, rng, choices=None, target=None, placement=None, opti
         rounding=problem.rounding, **terms,
     )  # fmt: skip
 
-    constants, parameters = bound(problem, None, values)
-    constants = np.frombuffer(fill.to_bytes(16, "little") + constants.tobytes()[16:], np.uint8)
-    executable.run(
-        origin(y, dst), constants, origin(x, src), *[_guarded_copy(each, rng, target) for each in parameters]
-    )
+    parameters = [np.array(values[name], problem.working.long_name) for name in problem.varying]
+    parameters = [_guarded_copy(each, rng, target) for each in parameters]
+    run(executable, origin(y, dst), origin(x, src), *parameters, values=values, fill=fill)
 
     context = "\n".join(map(str, [problem.key, choices, *executable.describe()]))
     got, after = memory.read(y, dst), around.copy()
-    right = numbers.same(got, want, dst.dtype) if problem.transfer.conversion else got == want
+    right = numbers.same(got, want, dst.dtype) if transfer_of(problem).conversion else got == want
     assert np.all(right), f"{np.argwhere(~right)[0]}: {got[~right][0]}, not {want[~right][0]}\n{context}"
     around[:] = before
     memory.write(y, dst, got, fill)

@@ -5,9 +5,8 @@ import ctypes
 import numpy as np
 import torch
 
-from restride import arrays
+from restride.arrays.torch_kind import kind_on
 from restride.gpu.launch import is_interpreted
-from restride.runtime import overlap
 
 DEVICE = "cpu:0" if is_interpreted() else "cuda:0"
 
@@ -18,21 +17,20 @@ class Mirrored:
     def __init__(self, executable):
         self._executable, self.steps, self.describe = executable, executable.grids, executable.describe
 
-    def run(self, dst, constants, *inputs):
+    def run(self, constants, *buffers):
         if is_interpreted():
-            self._executable.run(dst, constants, *inputs)
+            self._executable.run(constants, *buffers)
         else:
-            self.run_on_copies(dst, constants, *inputs)
+            self.run_on_copies(constants, *buffers)
 
-    def run_on_copies(self, dst, constants, *inputs):
-        executable, mirrors = self._executable, {}
-        for name, origin in zip(executable._names, (dst, *inputs), strict=True):
-            low, end = overlap.extent(executable._layouts[name])
-            host = np.frombuffer((ctypes.c_char * (end - low)).from_address(arrays.address(origin) + low), np.uint8)
-            mirror = arrays.allocate(host.shape, host.dtype, DEVICE)
-            mirror.memory.copy_(torch.from_numpy(host))
-            mirrors.setdefault(arrays.address(origin), (host, mirror, mirror[-low:]))
-        output, *rest = (mirrors[arrays.address(origin)][2] for origin in (dst, *inputs))
-        executable.run(output, constants, *rest)
-        host, mirror, _ = mirrors[arrays.address(dst)]
-        host[:] = mirror.memory.cpu().numpy()
+    def run_on_copies(self, constants, *buffers):
+        mirrors = {}
+        for layout, buffer in zip(self._executable.problem.signature.arrays.values(), buffers, strict=True):
+            low, end = layout._extent
+            host = np.frombuffer((ctypes.c_char * (end - low)).from_address(buffer.address + low), np.uint8)
+            memory, mirror = kind_on(DEVICE).new_bytes(len(host), zeroed=False)
+            memory.copy_(torch.from_numpy(host))
+            mirrors.setdefault(buffer.address, (host, memory, mirror.moved(-low)))
+        self._executable.run(constants, *[mirrors[buffer.address][2] for buffer in buffers])
+        host, memory, _ = mirrors[buffers[0].address]
+        host[:] = memory.cpu().numpy()

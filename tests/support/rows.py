@@ -5,12 +5,11 @@ import random
 import numpy as np
 
 import restride as rs
-from restride.ops.values import bound
-from restride.planning.choices import Choices
+from restride.cpu.plan.choices import Choices
 from restride.reference import memory, numbers, softmax
 
 from support.buffers import guarded
-from support.engine import origin, placed, prepared, schedule_of
+from support.engine import origin, placed, prepared, run, schedule_of
 from support.layouts import random_layout, random_shape
 
 FLOATS = ["f32", "f32", "f32", "f64", "f16", "bf16"]
@@ -83,11 +82,8 @@ def check_random_softmax(seed, target=None):
         block=rng.choice([None, 512]),
     )
     executable = prepared(problem, choices, target)
-    executable.run(
-        origin(y, dst),
-        bound(problem, None, values)[0],
-        *[origin(each[0], layout) for each, layout in zip(inputs, sources, strict=True)],
-    )
+    origins = [origin(each[0], layout) for each, layout in zip(inputs, sources, strict=True)]
+    run(executable, origin(y, dst), *origins, values=values)
 
     unit = 1e-14 if problem.working == "f64" else 2e-6
     if backward:

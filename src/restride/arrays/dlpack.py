@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays.numpy_kind import NUMPY
-from restride.arrays.view import Array
+from restride.arrays.buffer import Array
+from restride.arrays.numpy_kind import numpy_type
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError
 
@@ -60,4 +60,4 @@ def imported(source: Any) -> Array:
         ) from error
     if relabelling.is_copy:  # a write would be lost
         array.flags.writeable = False
-    return array.view(NUMPY.carrier(relabelling.dtype)) if relabelling.dtype else array
+    return array.view(numpy_type(relabelling.dtype)) if relabelling.dtype else array

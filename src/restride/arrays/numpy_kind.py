@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from restride.arrays.view import Array
+from restride.arrays.buffer import Allocate, Array, Buffer, Facts, Shape, record
 from restride.dtypes import DType
+from restride.errors import LayoutError
+
+ALIGNMENT = 64
+_ALIGNED_FROM = 32 << 10  # bytes: aligning takes half a microsecond
+_WRITABLE = 0x400  # among the flags. Asking `flags.writeable` makes some broadcast views warn.
+_BYTE = np.dtype(np.uint8)
+_ANYWHERE = sys.maxsize  # NumPy keeps a view within its memory, so its bounds need no second check
+
+# NumPy's C interface puts an array's address right after the object's header, and `id` is where that header lies.
+# So `_ADDRESSES[id(array) >> 3]` is `array.ctypes.data`, at a twentieth of the cost.
+_ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+
+
+def read(array: Array, aliased: bool = False) -> tuple[Facts, Buffer]:
+    fields = _ADDRESSES[id(array) >> 3], 1, _ANYWHERE, array.flags.num & _WRITABLE != 0, NUMPY, array
+    return (NUMPY, array.dtype, array.shape, array.strides), record(Buffer, fields)
 
 
 @functools.cache
@@ -18,7 +38,7 @@ def is_builtin(dtype: DType) -> bool:
 
 
 @functools.cache
-def _numpy_type(dtype: DType) -> np.dtype[Any]:
+def numpy_type(dtype: DType) -> np.dtype[Any]:
     if is_builtin(dtype):
         return np.dtype(dtype.long_name)
     import ml_dtypes  # can take seconds, so only when one of its types is handed back
@@ -27,25 +47,64 @@ def _numpy_type(dtype: DType) -> np.dtype[Any]:
     return found
 
 
+def aligned(shape: Shape, dtype: np.dtype[Any] = _BYTE, steps: Shape | None = None, *, zeroed: bool = False) -> Array:
+    """An array that starts on a cache line: row-major, or with these packed strides in bytes."""
+    try:
+        raw = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
+        return np.ndarray(shape, dtype, raw, -_ADDRESSES[id(raw) >> 3] % ALIGNMENT, steps)
+    except ValueError as error:
+        raise LayoutError(f"No array of the shape {shape} can be made: {error}") from None
+
+
 class NumPyKind:
     device = "cpu"
 
     def __reduce__(self) -> str:
         return "NUMPY"
 
-    def carrier(self, dtype: DType) -> np.dtype[Any]:
-        return _numpy_type(dtype)
+    def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> list[int]:
+        itemsize = dtype.itemsize
+        ragged = math.gcd(*strides) % itemsize and 0 not in shape
+        if ragged and any(stride % itemsize and size > 1 for size, stride in zip(shape, strides, strict=True)):
+            raise LayoutError(
+                f"The array's strides, {strides} bytes, are not whole numbers of its {dtype} elements, as happens "
+                "with a field of a packed record. Copy it first, with x.copy()."
+            )
+        return [stride * 8 // dtype.bits for stride in strides]
 
-    def wrap(self, array: Array, dtype: DType) -> Array:
-        return array
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
+        """The arrays start on a cache line if they are large enough to gain by it."""
+        carrier = numpy_type(dtype)
+        steps, nbytes = tuple([stride * carrier.itemsize for stride in strides]), math.prod(shape) * carrier.itemsize
+        if nbytes >= _ALIGNED_FROM:
+            new = functools.partial(aligned, shape, carrier, steps)
+        elif not nbytes or np.empty(shape, carrier).strides == steps:
+            new = functools.partial(np.empty, shape, carrier)
+        else:
+            new = functools.partial(np.ndarray, shape, carrier, None, 0, steps)
 
-    def is_plain(self, source: Any) -> bool:
-        return type(source) is np.ndarray
+        def allocate() -> tuple[Array, tuple[Buffer]]:
+            array = new()
+            return array, (record(Buffer, (_ADDRESSES[id(array) >> 3], 1, _ANYWHERE, True, NUMPY, array)),)
 
-    def place(self, source: Any) -> None:
-        return None
+        return allocate
 
-    def written(self, source: Any) -> None:
+    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Array, Buffer]:
+        memory = aligned((count,), zeroed=zeroed)
+        return memory, record(Buffer, (_ADDRESSES[id(memory) >> 3], 1, _ANYWHERE, True, NUMPY, memory))
+
+    def bytes_of(self, buffer: Buffer, low: int, end: int) -> Array:
+        data = buffer.address + low, not buffer.writable
+        described = {"version": 3, "typestr": "|u1", "shape": (end - low,), "data": data}
+        return np.asarray(SimpleNamespace(__array_interface__=described, owner=buffer.owner))
+
+    def typed(self, memory: Array, dtype: DType, shape: Shape) -> Array:
+        return memory.view(numpy_type(dtype)).reshape(shape)
+
+    def place(self, owner: Any) -> None:
+        """NumPy moves no memory that a view still points to."""
+
+    def written(self, owner: Any) -> None:
         """NumPy keeps no record of writes."""
 
 

@@ -1,25 +1,33 @@
 """PyTorch's tensors. Whoever holds one has imported torch; we do so only for a Tensor that came in a pickle.
 
-CPU memory is reached through `Tensor.numpy()` alone. `data_ptr()` and DLPack both accept tensors whose memory does not
-hold their values, such as negated views and fake tensors, which `numpy()` refuses.
+Memory is reached by `data_ptr()`, which checks nothing. These tensors all have an address, or seem to:
+
+    negated or conjugated      its memory holds other values than it does, so it is copied, or refused as an output
+    needing a gradient         torch would miss what we do, so it is refused, or handed to `interop`
+    meta, fake, zero, wrapped  it has no memory
+    sparse, nested, MKL-DNN    its memory is not one strided array
+    quantized                  its type is none of ours
+    in a shrunk storage        it reaches past the bounds of its buffer, which are checked at every run
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
+import math
+import mmap
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from restride.arrays.devices import DeviceArray, check_aligned
+from restride.arrays import tracing
+from restride.arrays.buffer import Allocate, Buffer, Facts, Shape, check_aligned, check_within, record
 from restride.arrays.numpy_kind import NUMPY, is_builtin
-from restride.arrays.tracing import check_unrecorded
-from restride.arrays.view import View
-from restride.dtypes import DType, as_dtype
+from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
+
+_HUGE_FROM = 4 << 20  # bytes. From here on NumPy asks for huge pages, which are first touched six times as fast.
 
 
 @functools.cache
@@ -31,15 +39,10 @@ def is_tensor(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def device_of(tensor: Any) -> str:
-    """ROCm's devices are called "cuda" too."""
-    return str(tensor.device) if tensor.is_cuda else "cpu"
-
-
-def view(tensor: Any, aliased: bool) -> View:
-    torch, dtype, device = _torch(), as_dtype(tensor.dtype), device_of(tensor)
-    check_unrecorded(torch, tensor)
-    if not TORCH.is_plain(tensor):
+def read(tensor: Any, aliased: bool = False) -> tuple[Facts, Buffer]:
+    tracing.check_unrecorded(tensor)
+    dtype = tensor.dtype
+    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         if aliased:
             raise LayoutError(
                 "The tensor is a negated or conjugated view, whose memory does not hold its values. "
@@ -47,12 +50,20 @@ def view(tensor: Any, aliased: bool) -> View:
             )
         tensor = tensor.resolve_conj().resolve_neg()
     try:
-        if device != "cpu":
-            return View(_device_array(tensor, TORCH.carrier(dtype), device), dtype, kind_on(device))
-        plain = tensor if is_builtin(dtype) else tensor.view(getattr(torch, TORCH.carrier(dtype).name))
-        return View(plain.numpy(), dtype, TORCH)
-    except (TypeError, RuntimeError) as error:
+        kind, storage = kind_of_device(tensor.device), tensor.untyped_storage()
+        start = storage.data_ptr()
+        fields = tensor.data_ptr(), start, start + storage.nbytes(), True, kind, tensor
+        return (kind, dtype, tensor.shape, tensor.stride()), record(Buffer, fields)
+    except (TypeError, ValueError, RuntimeError) as error:
         raise no_memory_error(tensor) from error
+
+
+def read_subclass(tensor: Any, aliased: bool = False) -> tuple[Facts, Buffer]:
+    """A subclass that takes over torch's operators need not keep its values in its memory."""
+    if type(tensor).__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__:
+        tracing.check_unrecorded(tensor)
+        raise no_memory_error(tensor)
+    return read(tensor, aliased)
 
 
 def no_memory_error(tensor: Any) -> DTypeError:
@@ -62,17 +73,6 @@ def no_memory_error(tensor: Any) -> DTypeError:
     )
 
 
-def _device_array(tensor: Any, carrier: np.dtype[Any], device: str) -> Any:
-    torch = _torch()
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or (
-        tensor.numel() and not tensor.data_ptr()
-    ):
-        raise TypeError("Its values are not in its memory.")
-    memory = torch.empty(0, dtype=torch.uint8, device=device).set_(tensor.untyped_storage())
-    start, *strides = (count * carrier.itemsize for count in (tensor.storage_offset(), *tensor.stride()))
-    return DeviceArray(memory, start, tuple(tensor.shape), tuple(strides), carrier, device)
-
-
 @dataclass(frozen=True, eq=False)
 class TorchKind:
     device: str
@@ -80,39 +80,80 @@ class TorchKind:
     def __reduce__(self) -> tuple[Any, ...]:
         return kind_on, (self.device,)
 
-    def carrier(self, dtype: DType) -> np.dtype[Any]:
-        if is_builtin(dtype) or dtype.bits < 8:
-            return NUMPY.carrier(dtype)
-        return np.dtype(np.int16 if dtype.bits == 16 else np.uint8)
+    def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Shape:
+        return strides
 
-    def wrap(self, array: Any, dtype: DType) -> Any:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
         if dtype.bits < 8:  # torch cannot compute with these, or even print them
-            return array
+            return NUMPY.allocator(shape, strides, dtype)
+        torch, nbytes = _torch(), math.prod(shape) * dtype.itemsize
+        new = tracing.empty_strided(torch, shape, strides, getattr(torch, dtype.long_name), self.device)
+        is_huge = nbytes >= _HUGE_FROM and self is TORCH and hasattr(mmap, "MADV_HUGEPAGE")
+
+        def allocate() -> tuple[Any, tuple[Buffer]]:
+            try:
+                tensor = new()
+            except RuntimeError as error:
+                raise MemoryError(str(error)) if self is TORCH else error from None
+            address = tensor.data_ptr()
+            if is_huge:
+                _ask_for_huge_pages(address, nbytes)
+            return tensor, (record(Buffer, (address, address, address + nbytes, True, self, tensor)),)
+
+        return allocate
+
+    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Buffer]:
+        if self is TORCH:
+            return NUMPY.new_bytes(count, zeroed=zeroed)
+        memory, (buffer,) = self.allocator((count,), (1,), DTYPES["u8"])()
+        return memory.zero_() if zeroed else memory, buffer
+
+    def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
+        """Once NumPy holds a storage of the CPU's, torch no longer lets it be resized."""
+        check_within(buffer, low, end)
+        whole = buffer.owner.new_empty(0, dtype=_torch().uint8).set_(buffer.owner.untyped_storage())
+        first = buffer.address - buffer.start
+        memory = whole[first + low : first + end]
+        return memory.numpy() if self is TORCH else memory
+
+    def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
         torch = _torch()
-        if isinstance(array, DeviceArray):
-            check_aligned(array.start, dtype.itemsize)
-            start, *strides = (nbytes // dtype.itemsize for nbytes in (array.start, *array.strides))
-            tensor = array.memory.new_empty(0, dtype=getattr(torch, dtype.long_name))
-            return tensor.set_(array.memory.untyped_storage(), start, array.shape, strides)
-        tensor = torch.from_numpy(array)
-        return tensor if is_builtin(dtype) else tensor.view(getattr(torch, dtype.long_name))
+        element = getattr(torch, dtype.long_name)
+        if self is TORCH:
+            carrier = dtype if is_builtin(dtype) else DTYPES[f"s{dtype.bits}"]
+            return torch.from_numpy(NUMPY.typed(memory, carrier, shape)).view(element)
+        check_aligned(memory.storage_offset(), dtype.itemsize)
+        return memory.view(element).reshape(shape)
 
-    def is_plain(self, source: Any) -> bool:
-        return not (source.is_neg() or source.is_conj())
-
-    def place(self, source: Any) -> int:
+    def place(self, owner: Any) -> int:
         """`share_memory_()` frees the memory under a NumPy array that still points to it."""
-        check_unrecorded(_torch(), source)  # which may have changed too
-        return int(source.data_ptr())
+        tracing.check_unrecorded(owner)  # which may have changed too
+        return int(owner.data_ptr())
 
-    def written(self, source: Any) -> None:
+    def written(self, owner: Any) -> None:
         """Otherwise a backward pass that saved the tensor would be silently wrong."""
-        _torch().autograd.graph.increment_version(source)
+        _torch().autograd.graph.increment_version(owner)
+
+
+def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+    skipped = -address % mmap.PAGESIZE
+    _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE)
+
+
+_libc = functools.cache(functools.partial(ctypes.CDLL, None))
 
 
 @functools.cache
 def kind_on(device: str) -> TorchKind:
     return TorchKind(device)
+
+
+@functools.cache
+def kind_of_device(device: Any) -> TorchKind:
+    """ROCm's devices are called "cuda" too."""
+    if device.type not in ("cpu", "cuda"):
+        raise TypeError(f"There is no back end for {device}.")
+    return kind_on("cpu" if device.type == "cpu" else str(device))
 
 
 TORCH = kind_on("cpu")

@@ -1,6 +1,7 @@
 """Living with torch's recorders: a call is recorded as an operator, or runs outside them, or is refused.
 
-`torch.compile` must be kept out of our code, where it would take NumPy arrays that stand for addresses for values.
+`torch.compile` must be kept out of our code, where it would take addresses for values. Every use of torch's private
+functions is in this module.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from restride.errors import DTypeError
+from restride.errors import DTypeError, UnreadableError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -68,11 +69,20 @@ def check_recordable(torch: Any) -> None:
         )
 
 
-def check_unrecorded(torch: Any, tensor: Any) -> None:
+def check_unrecorded(tensor: Any) -> None:
     """That torch will not miss what we do with this tensor's memory."""
+    torch = sys.modules["torch"]
     check_recordable(torch)
     if (tensor.requires_grad and torch.is_grad_enabled()) or is_graphed(torch):
-        raise DTypeError(
+        raise UnreadableError(
             "The tensor needs a gradient or is being traced, and this call would go unseen: only softmax, log_softmax "
             "and ascontiguous are recorded, without out=. Pass x.detach(), or make the call under torch.no_grad()."
         )
+
+
+def empty_strided(torch: Any, shape: Any, strides: Any, dtype: Any, device: str) -> Callable[[], Any]:
+    """What makes such tensors. On the CPU that is Inductor's own allocator, at a third of the public one's cost."""
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+    if direct and device == "cpu":
+        return functools.partial(direct, shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)

@@ -16,7 +16,7 @@ from restride.drivers.bench import REAL_SHAPES, Case, Result, measure
 from restride.drivers.devices import torch_for
 from restride.errors import LayoutError
 from restride.notation.text import parse_shape
-from restride.ops.plans import checked_device
+from restride.runtime.backends import checked_device
 
 
 def bench(

@@ -11,7 +11,7 @@ import restride as rs
 from restride.cli.options import AsJson, Axes, ElementType, SourceFormat, TargetFormat, TargetType, Threads
 from restride.cli.output import print_json
 from restride.notation.text import cleaned, parse_shape
-from restride.planning.problems import Problem, parse_key
+from restride.problem import Problem, parse_key
 
 
 def tune(

@@ -1,33 +1,54 @@
 """The records that Python writes and emitted code reads. Every field is 64 bits.
 
-A kernel is `void kernel(i64 *arguments, i64 first, i64 stop, void **operands, void *scratch)`. It does the items from
-`first` to `stop` of one step, in any order relative to all other items of the program, and so on any thread.
+A kernel is `void kernel(i64 *arguments, i64 first, i64 stop, void **operands, void *constants, void *scratch)`. It does
+the items from `first` to `stop` of one step, in any order relative to all other items of the program, and so on any
+thread. The operands are the addresses of the signature's arrays.
 
-A program is a `Header`, then a `Stage` for each step, then each step's arguments.
+A program is a `Header`, a `Guard` for each of those arrays, a `Stage` for each step, and then each step's arguments.
 """
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
+
+from restride.cpu.plan.kernels import Lanes
+from restride.cpu.plan.machine import LINE
 
 Word = TypeVar("Word")  # an int when written, an emitted value when read
 
 MAX_THREADS = 256
 MAX_OPERANDS = 12
-WORDS_PER_LINE = 8
+WORD_BYTES = 8
+WORDS_PER_LINE = LINE // WORD_BYTES
+
+
+def packed(words: Iterable[int]) -> bytes:
+    return array("q", words).tobytes()
+
+
+@dataclass(frozen=True)
+class Builtins:
+    """Describes the emitted functions that Python calls: the launcher, the filler of tables, and the screen."""
 
 
 class Header(NamedTuple, Generic[Word]):
+    outputs: Word
+    arrays: Word
     stages: Word
     tasks: Word
     threads: Word  # the most that would pay
     scratch_bytes: Word  # for each thread
     releases_gil: Word
-    misalignment: Word  # the bits of the destination's address that must be 0
-    extents: Word  # where `(lowest byte, end)` pairs lie for the first `guarded` operands, destination first
-    guarded: Word
+    misalignment: Word  # the bits of an output's address that must be 0
+
+
+class Guard(NamedTuple, Generic[Word]):
+    low: Word  # the bytes that an array reaches from its address
+    end: Word
+    in_place: Word  # a bit for each output that it may be, slot for slot
 
 
 class Stage(NamedTuple, Generic[Word]):
@@ -38,14 +59,73 @@ class Stage(NamedTuple, Generic[Word]):
     items_per_task: Word
 
 
-class Status(IntEnum):
-    """What the launcher returns. Unless it is DONE, nothing was written."""
+class Screen(NamedTuple, Generic[Word]):
+    """Which values a dense array of floats may hold."""
 
-    DONE = 0
-    OVERLAP = 1  # an input shares memory with the destination
-    MISALIGNED = 2
+    size: Word
+    bits: Word  # 32 or 64
+    least: Word  # these two are f64
+    greatest: Word
+    whole: Word
+    nonzero: Word
 
 
-@dataclass(frozen=True)
-class Launcher:
-    """Describes the code of the thread pool, whose entry is the Python function `launch(pool, program, *operands)`."""
+# The tile kernel
+
+
+class TileArguments(NamedTuple, Generic[Word]):
+    """The head of a step's arguments. Each table ends where the next begins, in words from here."""
+
+    outer: Word  # for each outer loop an `OuterLoop`, then each operand's stride
+    origins: Word  # each operand's offset, for every step of those outer loops that have tables
+    rows: Word  # a record for each row of tiles; see `record_widths`
+    cols: Word
+    lines: Word  # the lines to prefetch, in bytes from a patch's start
+    segments: Word  # the destination's offset of each staged segment; in bulk, the source's too
+    end: Word
+    patches: Word
+    segment_length: Word
+    segment_pitch: Word
+
+
+class OuterLoop(NamedTuple, Generic[Word]):
+    patches: Word
+    chunk: Word
+    last: Word  # the step at which the last patch starts
+
+
+def record_widths(lanes: Sequence[Lanes], side: int) -> tuple[int, ...]:
+    """How many offsets each operand has in the record of one tile's side: only the first, if its lanes are constant."""
+    return tuple([1 if each else side for each in lanes])
+
+
+# The pipeline kernel, and the row kernels that it calls
+
+
+class PipelineArguments(NamedTuple, Generic[Word]):
+    outer: Word  # these two as in `TileArguments`, but with offsets in bytes
+    origins: Word
+    calls: Word
+    end: Word
+    patches: Word
+    buffer_bytes: Word  # the scratch memory after this is that of the kernels that are called
+
+
+class CallRecord(NamedTuple, Generic[Word]):
+    kernel: Word
+    arguments: Word
+    items: Word
+    slots: Word  # where its `Slot`s lie
+    slot_count: Word
+
+
+class RowArguments(NamedTuple, Generic[Word]):
+    """Each operand's stride follows, and then its lead; or across rows the lines to prefetch, operands taking turns."""
+
+    length: Word
+    rows: Word
+    plane: Word
+    line_words: Word
+
+
+SPARE_LINES = 8  # at the end of each operand's lines, where a kernel stays once it has used up the rest

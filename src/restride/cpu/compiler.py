@@ -17,16 +17,18 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from restride.arrays.view import DATA_FIELD
 from restride.cpu.target import Target, host
 from restride.errors import Error
 from restride.store import kernels
 
 # All that emitted code may call. MCJIT links an unknown name without complaint and crashes at the call.
 _PYTHON_IMPORTS = (
+    "PyBytes_AsString",
+    "PyBytes_FromStringAndSize",
     "PyErr_NoMemory",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyLong_AsLongLong",
     "PyLong_FromLongLong",
     "PyMem_RawFree",
     "PyMem_RawMalloc",
@@ -34,33 +36,41 @@ _PYTHON_IMPORTS = (
     "PyThread_allocate_lock",
     "PyThread_release_lock",
     "PyThread_start_new_thread",
+    "PyTuple_GetItem",
+    "PyTuple_Size",
 )
 IMPORTS = (*_PYTHON_IMPORTS, "memmove", "restride_yield")
 
 _lock = threading.RLock()
-_loaded: dict[Hashable, int] = {}
+_loaded: set[str] = set()
+_addresses: dict[Hashable, int] = {}
 counts = Counter[str]()  # how many kernels this process has "compiled", and how many it took from the "store"
 
 if hasattr(os, "register_at_fork"):  # a child forked during a compile would inherit LLVM's lock, held for ever
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def address_of(code: Hashable, target: Target) -> int:
-    """The address of the function that `code` describes, compiling it on first use. This CPU must run `target`."""
-    try:
-        return _loaded[code, target]
-    except KeyError:
-        pass
+def address_of(code: Hashable, target: Target, entry: str = "") -> int:
+    """The address of the function that `code` describes, compiling it on first use. This CPU must run `target`.
+
+    Where `code` describes several functions, `entry` is the end of the name of the one that is wanted.
+    """
+    if address := _addresses.get((code, target, entry)):
+        return address
     with _lock:
-        if (code, target) not in _loaded:
-            symbol = symbol_for(code, target)
+        symbol = symbol_for(code, target)
+        if symbol not in _loaded:
             kernel = kernels.load(symbol)
             counts["store" if kernel else "compiled"] += 1
             if kernel is None:
                 kernel = kernels.Kernel(f"{code} for {target.name}", compile_object(code, target))
                 kernels.save(symbol, kernel)
-            _loaded[code, target] = _load(kernel.object_code, symbol)
-        return _loaded[code, target]
+            _engine().add_object_file(_llvm().ObjectFileRef.from_data(kernel.object_code))
+            _engine().finalize_object()
+            _loaded.add(symbol)
+        if not (address := int(_engine().get_function_address(symbol + entry))):
+            raise Error(f"LLVM loaded the kernel {symbol} but cannot find it. Please report this, with your platform.")
+        return _addresses.setdefault((code, target, entry), address)
 
 
 def symbol_for(code: Hashable, target: Target) -> str:
@@ -70,10 +80,10 @@ def symbol_for(code: Hashable, target: Target) -> str:
 
 @functools.cache
 def _generator() -> str:
-    """The code that writes code: all of our source, by content, with the LLVM and the Python that it is written for."""
+    """The code that writes code: all of our source, by content, with the LLVM that it is written for."""
     import llvmlite
 
-    digest = hashlib.sha256(repr((llvmlite.__version__, _llvm().llvm_version_info, DATA_FIELD)).encode())
+    digest = hashlib.sha256(repr((llvmlite.__version__, _llvm().llvm_version_info)).encode())
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     for source in sources:
         digest.update(source.read_bytes())
@@ -84,6 +94,11 @@ def compile_object(code: Hashable, target: Target) -> bytes:
     with _lock:
         machine = _target_machine(target)
         return bytes(machine.emit_object(_optimised(code, target, machine)))
+
+
+def ir(code: Hashable, target: Target) -> str:
+    with _lock:
+        return str(_optimised(code, target, _target_machine(target)))
 
 
 def assembly(code: Hashable, target: Target) -> str:
@@ -104,16 +119,6 @@ def _optimised(code: Hashable, target: Target, machine: Any) -> Any:
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
-
-
-def _load(object_code: bytes, symbol: str) -> int:
-    engine = _engine()
-    engine.add_object_file(_llvm().ObjectFileRef.from_data(object_code))
-    engine.finalize_object()
-    address = int(engine.get_function_address(symbol))
-    if not address:
-        raise Error(f"LLVM loaded the kernel {symbol} but cannot find it. Please report this, with your platform.")
-    return address
 
 
 @functools.cache

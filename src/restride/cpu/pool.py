@@ -9,25 +9,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from restride import arrays
-from restride.cpu import compiler
-from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Launcher
-from restride.cpu.target import host
+from restride.arrays import aligned
+from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE
+from restride.cpu.builtins import builtin
 from restride.errors import LayoutError
 from restride.layout.checks import integer
 
-_METH_FASTCALL = 0x80
-
-_pool = arrays.allocate((MAX_THREADS * WORDS_PER_LINE,), np.dtype(np.int64), zeroed=True)
-
-
-class _MethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+_pool = aligned((MAX_THREADS * WORDS_PER_LINE,), np.dtype(np.int64), zeroed=True)
 
 
 def get_threads() -> int:
@@ -57,14 +45,14 @@ def _default_threads() -> int:
 
 @functools.cache
 def launcher() -> Callable[..., int]:
-    """`launch(program, *operands)`, which takes NumPy arrays, checks nothing about them, and returns a `Status`."""
+    """`launch(program, guarded, constants, *buffers)`, which answers 0, or else has written nothing.
+
+    It declines a misaligned output if the program streams. If `guarded`, it also declines buffers that are too short
+    or that overlap.
+    """
     get_threads()
-    definition = _MethodDef(b"launch", compiler.address_of(Launcher(), host()), _METH_FASTCALL, None)
-    for needed_until_exit in (definition, _pool):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed_until_exit))
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-    launch = make(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), None, None)
-    return functools.partial(launch, _pool)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers may look at it while Python shuts down
+    return functools.partial(builtin("launch"), _pool.ctypes.data)
 
 
 def _forget_workers() -> None:

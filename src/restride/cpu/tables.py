@@ -1,54 +1,33 @@
 """The arguments of a tile kernel: a step's loops, spelt out as tables of offsets.
 
 A table costs a scalar load for each vector load, which is next to free beside the memory traffic. In return a side of
-a block can span several loops, repeat, or end in an overlapping tile, and the kernel knows none of it.
+a patch can span several loops, repeat, or end in an overlapping tile, and the kernel knows none of it.
 """
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
-from typing import Generic, NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu.abi import Word
-from restride.planning.kernels import Lanes
-from restride.planning.loops import DST, flattened, volume
-from restride.planning.machine import LINE
-from restride.planning.schedule import Axis, Segments, Step
-from restride.planning.stores import staging_pitch
+from restride.cpu.abi import WORD_BYTES, TileArguments, packed, record_widths
+from restride.cpu.builtins import builtin
+from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.reorder.stores import staging_pitch
+from restride.cpu.plan.schedule import Segments, Step
+from restride.nests.loops import Loop, flattened, volume
 
 
-class Arguments(NamedTuple, Generic[Word]):
-    """The head of a step's arguments. Each table ends where the next begins, in words from here."""
+def records(along: tuple[Loop, ...], repeats: tuple[Loop, ...], side: int, widths: tuple[int, ...]) -> bytes:
+    """A record for each tile of `side` steps along a nest, with the first `widths[k]` offsets of each operand k.
 
-    outer: Word  # for each outer loop an `OuterLoop`, then each operand's stride
-    origins: Word  # each operand's offset, for every step of those outer loops that have tables
-    rows: Word  # a record for each row of tiles; see `record_starts`
-    cols: Word
-    lines: Word  # the lines to prefetch, in bytes from a block's start
-    segments: Word  # the destination's offset of each staged segment; in bulk, the source's too
-    end: Word
-    blocks: Word
-    segment_length: Word
-    segment_pitch: Word
+    Take 5 steps, of 1 in the destination and of 10 in the source, in tiles of 2. The destination needs only its first
+    offset in each. The last tile moves back, to end with the side. All of it is done again for each step of `repeats`.
 
-
-class OuterLoop(NamedTuple, Generic[Word]):
-    blocks: Word
-    chunk: Word
-    last: Word  # the step at which the last block starts
-
-
-def record_starts(lanes: Sequence[Lanes], side: int) -> list[int]:
-    """Where each operand's offsets lie in the record of one tile's side, and then where they end.
-
-    An operand with constant lanes has the offset of its first; any other has one for each.
+    >>> memoryview(records((Loop(5, (1, 10)),), (), 2, (1, 2))).cast("q").tolist()
+    [0, 0, 10, 2, 20, 30, 3, 30, 40]
     """
-    starts = [0]
-    for each in lanes:
-        starts.append(starts[-1] + (1 if each else side))
-    return starts
+    table: bytes = builtin("records")(along, repeats, side, widths)
+    return table
 
 
 def scratch_bytes(step: Step) -> int:
@@ -58,31 +37,31 @@ def scratch_bytes(step: Step) -> int:
     return ceil_div(staging_pitch(step.flush.length, itemsize) * volume(step.flush.starts) * itemsize, LINE) * LINE
 
 
-def arguments_of(step: Step) -> array[int]:
-    kernel, operands = step.kernel, range(len(step.origin))
-    outer = [
-        word
-        for each in step.outer
-        if not each.loop.table
-        for word in (*OuterLoop(each.blocks, each.chunk, each.loop.size - each.chunk), *each.loop.strides)
-    ]
-    tabled = [each.loop for each in step.outer if each.loop.table]
-    origins = interleaved([[step.origin[k] + offset for offset in flattened(tabled, k)] for k in operands])
-    rows, cols, lines, segments, length, pitch = list[int](), list[int](), list[int](), list[int](), 0, 0
+def arguments_of(step: Step) -> bytes:
+    kernel, outer, tabled = step.kernel, list[int](), list[Loop]()
+    for each in step.outer:
+        if each.loop.table:
+            tabled.append(each.loop)
+        else:
+            outer += (each.patches, each.chunk, each.loop.size - each.chunk, *each.loop.strides)  # an `OuterLoop`
+    origins: Sequence[int] = step.origin
+    if tabled:
+        origins = interleaved([[origin + at for at in flattened(tabled, k)] for k, origin in enumerate(origins)])
+    rows = cols = lines = segments = b""
+    length = pitch = 0
     if not kernel.bulk:
-        rows = _records(step.rows, kernel.tile.rows, [access.rows for access in kernel.accesses])
-        cols, lines = _records(step.cols, kernel.tile.cols, [access.cols for access in kernel.accesses]), _lines(step)
+        row_lanes, col_lanes, *_ = zip(*kernel.accesses, strict=True)
+        rows = records(*step.rows, kernel.tile.rows, record_widths(row_lanes, kernel.tile.rows))
+        cols = records(*step.cols, kernel.tile.cols, record_widths(col_lanes, kernel.tile.cols))
+        lines = packed(_lines(step)) if kernel.prefetches else b""
     if step.flush:
-        segments = interleaved([flattened(step.flush.starts, k) for k in (operands if kernel.bulk else [DST])])
+        segments = records(step.flush.starts, (), 1, (1, 1) if kernel.bulk else (1,))
         length, pitch = step.flush.length, staging_pitch(step.flush.length, kernel.transfer.dst.itemsize)
 
-    words, bounds = array("q", bytes(8 * len(Arguments._fields))), []
-    for table in (outer, origins, rows, cols, lines, segments, []):
-        bounds.append(len(words))
-        words.fromlist(table)
-    head = [*bounds, step.blocks, length, pitch]
-    words[: len(head)] = array("q", head)
-    return words
+    bounds = [at := len(TileArguments._fields), at := at + len(outer), at := at + len(origins)]
+    for table in (rows, cols, lines, segments):
+        bounds.append(at := at + len(table) // WORD_BYTES)
+    return b"".join([packed([*bounds, step.patches, length, pitch, *outer, *origins]), rows, cols, lines, segments])
 
 
 def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:
@@ -92,28 +71,14 @@ def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:
     return words
 
 
-def _records(axis: Axis, side: int, lanes: Sequence[Lanes]) -> list[int]:
-    """One for each tile along this side. The last tile moves back to end with the side."""
-    along, count = [flattened(axis.along, operand) for operand in range(len(lanes))], volume(axis.along)
-    widths, words = [1 if constant else side for constant in lanes], list[int]()
-    for start in (*range(0, count - side, side), count - side):
-        for offsets, width in zip(along, widths, strict=True):
-            words += offsets[start : start + width]
-    if not axis.repeats:
-        return words
-    owners = [operand for operand, width in enumerate(widths) for _ in range(width)]
-    columns = [(flattened(axis.repeats, operand), words[at :: len(owners)]) for at, operand in enumerate(owners)]
-    return interleaved([[base + word for base in bases for word in column] for bases, column in columns])
-
-
 def _lines(step: Step) -> list[int]:
     """For each tile, its share of each prefetched operand's lines."""
     kernel, columns = step.kernel, list[list[int]]()
     for operand, segments in zip(kernel.prefetches, step.prefetch, strict=True):
         bits, share = kernel.transfer.type_of(kernel.transfer.operands[operand]).bits, kernel.lines_per_tile(operand)
-        lines = spread(lines_of(segments, operand, bits), step.tiles_per_block * share)
+        lines = spread(lines_of(segments, operand, bits), step.tiles_per_patch * share)
         columns += [lines[k::share] for k in range(share)]
-    return interleaved(columns) if columns else []
+    return interleaved(columns)
 
 
 def lines_of(segments: Segments, operand: int, bits: int) -> list[int]:

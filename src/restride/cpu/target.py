@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from restride.planning.machine import Machine
+from restride.cpu.plan.machine import Machine
 
 _KIB, _MIB = 1 << 10, 1 << 20
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays import NUMPY
+from restride.arrays import numpy_type
 from restride.drivers import devices
 from restride.drivers.runner import Task, Trial
 from restride.drivers.verdict import Verdict
 from restride.layout import Layout
 from restride.ops.reorder import reorder
-from restride.planning.problems import ReorderProblem, SoftmaxProblem
-from restride.runtime.timing import Run, race
+from restride.problem import ReorderProblem, SoftmaxProblem
+from restride.tuning.timing import Run, race
 
 
 class Case(NamedTuple):
@@ -98,5 +98,5 @@ def _digits(library: Any, memory: Any, layout: Layout, axis: int | None) -> Any:
     name = f"int{dtype.bits}" if axis is None and dtype.bits <= 64 else dtype.long_name
     if library is not np:
         return memory.view(getattr(library, name)).as_strided(shape, strides)
-    slots = memory.view(NUMPY.carrier(dtype) if name == dtype.long_name else name)
+    slots = memory.view(numpy_type(dtype) if name == dtype.long_name else name)
     return np.lib.stride_tricks.as_strided(slots, shape, [stride * dtype.itemsize for stride in strides])

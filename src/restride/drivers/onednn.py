@@ -11,7 +11,7 @@ from restride.drivers.runner import SkipError, Task
 from restride.errors import LayoutError
 from restride.floats import integer_range
 from restride.layout import Layout
-from restride.planning.problems import ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem import ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
 
 ALGORITHMS = {
     "softmax": (False, "nan"),

@@ -16,10 +16,10 @@ from restride.drivers import devices
 from restride.drivers.verdict import Verdict, judge
 from restride.errors import Error
 from restride.ops.plans import plan
-from restride.planning.problems import PaddingProblem, Problem
-from restride.runtime.timing import samples
-from restride.runtime.workload import Workload
+from restride.problem import PaddingProblem, Problem
 from restride.tensor import Tensor
+from restride.tuning.timing import samples
+from restride.tuning.workload import Workload
 
 _REFERENCE_BYTES = 96  # that the reference needs for each slot, at its peak
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from restride.arithmetic.transfer import transfer_of
 from restride.arrays import Array
 from restride.floats import FORMATS, integer_range
 from restride.layout import Layout
-from restride.planning.problems import PaddingProblem, Problem, ReorderProblem, RowProblem, SoftmaxProblem
+from restride.problem import PaddingProblem, Problem, ReorderProblem, RowProblem, SoftmaxProblem
 from restride.reference import memory, numbers, softmax
 
 _MOST_SHOWN = 8
@@ -38,7 +39,7 @@ def judge(problem: Problem, values: Mapping[str, Any], inputs: Sequence[Array], 
         terms: dict[str, Any] = {name: numbers.spread(v, dst.shape, problem.group_shape) for name, v in values.items()}
         options: dict[str, Any] = {"old": before, "saturate": problem.saturate, "rounding": problem.rounding}
         bits = numbers.convert(given[0], problem.src.dtype, dst.dtype, **options, **terms)
-        if problem.transfer.conversion:
+        if transfer_of(problem).conversion:
             bits = np.where(numbers.same(got, bits, dst.dtype), got, bits)
     else:
         found = numbers.values(got, dst.dtype).astype(np.float64)

@@ -18,7 +18,7 @@ from restride.files import raw
 from restride.files.reading import Description, contents_of, kind_of, pick, source_of
 from restride.layout import Layout
 from restride.ops.reorder import ascontiguous
-from restride.runtime.constants import fill_bits
+from restride.runtime.numbers import fill_bits
 from restride.tensor import Tensor
 from restride.texts import text_of
 

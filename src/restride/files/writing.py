@@ -17,10 +17,10 @@ from restride.files.reading import Source, bytes_of, kind_of
 from restride.files.wording import IN_PYTHON, worded
 from restride.layout import Layout
 from restride.layout.pieces import pieces
-from restride.ops.operands import check_on_host, operand
+from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.reorder import reorder
-from restride.ops.values import check_options, options_for_piece
-from restride.runtime.constants import fill_bits
+from restride.runtime.numbers import fill_bits
+from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor
 
 PIECE_BYTES = 32 << 20

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import math
+import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from restride.errors import Error
-from restride.planning.grids import Grid, Walk
-from restride.planning.problems import Problem, ReorderProblem, RowProblem, SoftmaxProblem
-from restride.planning.transfer import PARAMETERS, Transfer, scalar_offset
+from restride.arithmetic.constants import scalar_offset
+from restride.arithmetic.transfer import Transfer, transfer_of
+from restride.errors import Error, LayoutError
+from restride.floats import encode
+from restride.gpu.grids import Grid, Walk
+from restride.problem import PARAMETERS, Problem, ReorderProblem, RowProblem, SoftmaxProblem
 
 try:
     triton = importlib.import_module("triton")
@@ -41,13 +45,24 @@ class Launch(NamedTuple):
     def __call__(self) -> None:
         self.kernel[(self.programs,)](**self.arguments)
 
+    def source(self, stage: str) -> str:
+        """Its compiled forms are for the current device."""
+        if stage == "triton":
+            return inspect.getsource(self.kernel.fn)
+        if is_interpreted():
+            raise LayoutError(f"Triton's interpreter compiles nothing, so it has no {stage}. Unset TRITON_INTERPRET.")
+        compiled = self.kernel.run(grid=(self.programs,), warmup=True, **self.arguments).asm
+        if stage not in compiled:
+            raise LayoutError(f"This GPU has no {stage}: 'ptx' is NVIDIA's, and 'amdgcn' is AMD's. Ask for the other.")
+        return str(compiled[stage])
+
 
 def recipe_of(problem: Problem, grid: Grid) -> Recipe:
-    *inputs, dst = (layout.dtype for layout in problem.operands.values())
+    (dst,), inputs = ([layout.dtype for layout in each.values()] for each in problem.signature[:2])
     if grid.reduces:
         assert isinstance(problem, RowProblem)
         return Recipe.of(dst, *inputs, log=problem.log, zero_if_masked=problem.masked == "zero")
-    transfer = problem.transfer if isinstance(problem, ReorderProblem) else Transfer.copy(None, dst)
+    transfer = transfer_of(problem) if isinstance(problem, ReorderProblem) else Transfer.copy(None, dst)
     if (conversion := transfer.conversion) is None:
         return Recipe.of(transfer.dst, transfer.dst, converts=False)
     options = {"computes": bool(conversion.terms), "saturate": conversion.saturate, "rounding": conversion.rounding}
@@ -56,7 +71,7 @@ def recipe_of(problem: Problem, grid: Grid) -> Recipe:
 
 def launch_of(problem: Problem, grid: Grid, recipe: Recipe, memories: Mapping[str, Memory], constants: bytes) -> Launch:
     """`memories` are by name: the problem's operands, and its terms that lie on the device."""
-    *inputs, output = problem.operands
+    (output,), inputs = problem.signature.outputs, list(problem.signature.inputs)
     fills = not any(name in grid.walks for name in inputs)
 
     def word(at: int, nbytes: int) -> int:
@@ -67,9 +82,12 @@ def launch_of(problem: Problem, grid: Grid, recipe: Recipe, memories: Mapping[st
         return memories[name].slots, (memories[name].origin + origin, *digits)
 
     def term(name: str) -> Any:
-        if fills or name not in (*problem.terms, "alpha"):
+        if fills or name not in problem.signature.numbers:
             return None
-        return operand(name) if name in memories else (word(scalar_offset(name), problem.working.itemsize),)
+        if name in memories:
+            return operand(name)
+        bits = encode(struct.unpack_from("d", constants, scalar_offset(name))[0], problem.working) or 0
+        return (bits - (bits >> problem.working.bits - 1 << problem.working.bits),)  # as a signed integer
 
     # Indices run a little past the counts, and offsets with them.
     reach = max(*[len(memory.slots) for memory in memories.values()], math.prod(grid.counts) + math.prod(grid.tile))

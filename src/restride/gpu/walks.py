@@ -1,4 +1,4 @@
-"""From a tile's indices to addresses. See `planning/grids.py`.
+"""From a tile's indices to addresses. See `grids`.
 
 An operand is `(pointer, walk)`. A term is that too, or `(bits,)` if the host knows it, or None. `at` is a tile's
 indices `(row, col, outer)`, of which the first two broadcast against each other.

@@ -14,11 +14,11 @@ from restride.dtypes import DType
 from restride.errors import LayoutError
 from restride.layout import Layout
 from restride.layout.pieces import pieces
-from restride.ops.operands import check_on_host, operand
 from restride.ops.padding import PaddingReport, check_padding
+from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.reorder import ascontiguous, reorder
-from restride.ops.values import as_parameter, check_options, options_for_piece
-from restride.runtime.constants import number
+from restride.runtime.numbers import as_parameter, number
+from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor
 
 MOST_SHOWN = 8

@@ -28,9 +28,9 @@ from restride.inspect.names import vendor_formats
 from restride.layout import Layout
 from restride.lazy import lazy
 from restride.notation.tags import LETTERS
-from restride.ops.operands import check_on_host
 from restride.ops.reorder import ascontiguous
-from restride.runtime.constants import number
+from restride.runtime.numbers import number
+from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor
 
 MOST_GROUPS = 8
@@ -139,9 +139,9 @@ def guess(
     """
     check_tolerances(atol=atol)
     check_on_host(buffer, reference)
-    view = arrays.view_of(buffer.data if isinstance(buffer, Tensor) else buffer)
-    memory = np.ascontiguousarray(view.array).reshape(-1).view(np.uint8)
-    wanted = reference.dtype if isinstance(reference, Tensor) else arrays.view_of(reference).dtype
+    array, held = arrays.as_numpy(buffer.data if isinstance(buffer, Tensor) else buffer)
+    memory = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    wanted = operand(reference).layout.dtype.stored_as_bits
     want = np.asarray(ascontiguous(reference, "c128" if wanted.family == "complex" else "f64"))
     if not (want.size and 1 <= want.ndim <= len(LETTERS)):
         raise LayoutError(
@@ -151,8 +151,8 @@ def guess(
     options = {name: number(value, name[4:]).real for name, value in terms.items() if value is not None}
     if not 0 < abs(options.get("src_scale", 1)) < math.inf:
         raise LayoutError(f"A scale of {scale} would erase every value. A scale is finite and not 0.")
-    if dtype is not None or view.dtype != "u8":
-        types = [view.dtype if dtype is None else as_dtype(dtype)]
+    if dtype is not None or held != "u8":
+        types = [held if dtype is None else as_dtype(dtype)]
     else:
         types = _likely_types(wanted, bool(options))
     if zero_point is not None and not types[0].is_integer:

@@ -10,7 +10,7 @@ from restride import arrays, notation
 from restride.arrays.tracing import untraced
 from restride.blocks import Block, Dim, UndecidedError, capacity, digits_at, normalized, offset_in, overlaps, reach
 from restride.dtypes import DType, as_dtype
-from restride.errors import LayoutError, OutOfRangeError
+from restride.errors import LayoutError, Option, OutOfRangeError
 from restride.layout import checks, reshaping, slicing, storage
 from restride.lazy import lazy
 from restride.notation.text import LayoutText, spell_out, strided
@@ -66,7 +66,9 @@ class Layout:
             notation.check_axes(axes, len(sizes))
         if (format is not None or pitch is not None) + (strides is not None) + (blocks is not None) > 1:
             raise LayoutError(
-                "Give only one of a format (with its pitch=), strides= and blocks=: each fixes the others."
+                "Give only one of a format (with its ",
+                Option("pitch="),
+                "), strides= and blocks=: each fixes the others.",
             )
         if strides is not None:
             dims, order = strided(sizes, checks.integers(strides, "strides=")), None
@@ -116,6 +118,13 @@ class Layout:
         layout._fill(tuple(shape), dtype, tuple(dims), offset, order)
         return layout
 
+    @staticmethod
+    def _strided(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Layout:
+        """The same for an array's own shape and strides, which are row-major by default."""
+        if strides is None:
+            strides = [math.prod(shape[axis:]) or 1 for axis in range(1, len(shape) + 1)]
+        return Layout._assemble(checks.checked_shape(shape), dtype, strided(shape, strides), None)
+
     @classmethod
     @untraced
     def of(cls, array: object) -> Layout:
@@ -127,8 +136,8 @@ class Layout:
         """
         if isinstance(known := getattr(array, "layout", None), Layout):
             return known
-        seen, dtype, _ = arrays.view_of(array, aliased=True, on_any_device=True)
-        return cls(seen.shape, strides=arrays.element_strides(seen.shape, seen.strides, dtype), dtype=dtype)
+        (kind, held, shape, strides), _ = arrays.READERS[type(array)](array, True)
+        return cls(shape, strides=kind.element_strides(shape, strides, as_dtype(held)), dtype=held)
 
     @classmethod
     def parse(cls, text: str, *, axes: str | None = None, pitch: notation.Pitch | None = None) -> Layout:
@@ -176,6 +185,18 @@ class Layout:
     def nbytes(self) -> int:
         """The bytes from slot 0 to the highest slot reached: what a buffer must hold."""
         return self.dtype.nbytes(self.lowest + self.span) if self.span else 0
+
+    @property
+    def _origin(self) -> int:
+        """The byte, counted from slot 0, in which the element at index 0 lies. A buffer's address points there."""
+        return self.offset * self.dtype.bits // 8
+
+    @lazy
+    def _extent(self) -> tuple[int, int]:
+        """The bytes `(lowest, end)` that the layout reaches, counted from that of its element at index 0."""
+        (low, high), bits = self._reach, self.dtype.bits
+        half = self.offset * bits % 8
+        return ((half + low * bits) // 8, (half + (high + 1) * bits + 7) // 8) if high >= low else (0, 0)
 
     # Structure
 
@@ -315,6 +336,16 @@ class Layout:
             stride *= max(size, 1)
         element = self.dtype if dtype is None else as_dtype(dtype)
         return self._assemble(self.shape, element, [tuple(dim) for dim in dims], 0, self._order)
+
+    def _in_nibbles(self) -> Layout:
+        """An array of a 4-bit type takes a byte for each element. This is that array as every other half of a byte."""
+        if self.dtype is self.dtype.stored_as_bits:
+            return self
+        return self._strided(self.shape, self.dtype.stored_as_bits, [2 * stride for stride in self.strides or ()])
+
+    def _coincides(self, other: Layout) -> bool:
+        """Whether, from one address, every index is in the same place in both."""
+        return (self.dim_blocks, self.offset, self.dtype.bits) == (other.dim_blocks, other.offset, other.dtype.bits)
 
     def _order_among(self, parents: Sequence[int | None]) -> list[int] | None:
         if self._order is None or None in parents:

@@ -1,1 +1,1 @@
-"""The public verbs. Every operand is checked here, before native code sees its address."""
+"""The public verbs. Each hands its operands to `runtime.prepared.call`, with a function that prepares it on a miss."""

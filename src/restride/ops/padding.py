@@ -8,19 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride import arrays
-from restride.arrays.tracing import is_compiling, untraced
+from restride.arrays.tracing import untraced
 from restride.errors import DTypeError
+from restride.gpu.grids import refuse_on_gpu
 from restride.layout import Layout
-from restride.ops.operands import operand
+from restride.nests.boxes import disjoint_padding_boxes
+from restride.nests.loops import DST, simplified
 from restride.ops.scans import scanner
-from restride.ops.values import bound
-from restride.planning.boxes import disjoint_padding_boxes
-from restride.planning.grids import refuse_on_gpu
-from restride.planning.loops import DST, simplified
-from restride.planning.problems import PaddingProblem
-from restride.runtime.cache import plan_cache
-from restride.runtime.constants import ZERO_FILL, fill_bits
-from restride.runtime.executable import Runner, executable_on
+from restride.problem import PaddingProblem
+from restride.runtime.numbers import fill_bits
+from restride.runtime.operands import Given, operand
+from restride.runtime.prepared import Prepared, Run, call, writable
 from restride.tensor import Tensor
 
 MOST_OFFENDERS = 16
@@ -45,29 +43,21 @@ def empty(layout: Layout, like: Any = None, fill: Any = None) -> Tensor:
 
 def zero_pad(tensor: Tensor) -> Tensor:
     """Set the padding to zero bits, in place. No element or hole is written."""
-    if is_compiling():
-        return fill_padding(tensor, None)
-    dst = operand(_with_padding(tensor), writable=True)
-    if dst.layout.is_padded:
-        _executable(dst.layout, dst.kind.device).call(dst.origin, ZERO_FILL)
-        dst.mark_written()
-    return tensor
+    return fill_padding(tensor, None)
 
 
 @untraced
 def fill_padding(tensor: Tensor, value: Any) -> Tensor:
     """Set the padding to `value`, in place. No element or hole is written."""
-    dst = operand(_with_padding(tensor), writable=True)
-    if dst.layout.is_padded or value is not None:
-        executable = _executable(dst.layout, dst.kind.device)
-        executable.call(dst.origin, bound(executable.problem, value, {})[0])
-        dst.mark_written()
+    if _with_padding(tensor).layout.is_padded or value is not None:
+        call(_prepare, (), (), (tensor,), None if value is None else {"fill": value})
+    else:
+        writable(tensor)
     return tensor
 
 
-@plan_cache
-def _executable(layout: Layout, device: str) -> Runner:
-    return executable_on(PaddingProblem(layout), device)
+def _prepare(given: Given) -> Run:
+    return Prepared(PaddingProblem(given.outputs[0].layout), given).run
 
 
 def _with_padding(tensor: object) -> Tensor:

@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import Array
-from restride.arrays.devices import DeviceArray
 from restride.dtypes import DType
-from restride.planning.grids import refuse_on_gpu
+from restride.gpu.grids import refuse_on_gpu
 
 Found = tuple[int, list[tuple[int, int]]]  # how many; and of the first few, the position in the window and the bits
 
 
-def scanner(memory: Array, dtype: DType, expected: int) -> Callable[[int, list[int], list[int], int], Found]:
+def scanner(memory: Any, dtype: DType, expected: int) -> Callable[[int, list[int], list[int], int], Found]:
     """`scan(start, shape, strides, most)`, over these bytes."""
     wanted = expected.to_bytes(dtype.itemsize, "little")
-    if isinstance(memory, DeviceArray):
+    if not isinstance(memory, np.ndarray):
         refuse_on_gpu(dtype)
-        return functools.partial(_on_device, memory.span(0, memory.nbytes), wanted)
+        return functools.partial(_on_device, memory, wanted)
     if dtype.bits < 8:
         memory = np.stack([memory & 15, memory >> 4], axis=-1).reshape(-1)
     slot = np.dtype(f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"V{dtype.itemsize}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays import NUMPY, Array
+from restride.arrays import Array, numpy_type
 from restride.dtypes import DType
 from restride.reference.memory import slot_type
 
@@ -16,7 +16,7 @@ def values(bits: Array, dtype: DType) -> Array:
     """The numbers that raw bits stand for, exactly, in one of NumPy's own types."""
     if dtype.family == "bool":
         return np.asarray(bits != 0, np.uint8)
-    typed = np.asarray(bits).view(NUMPY.carrier(dtype))
+    typed = np.asarray(bits).view(numpy_type(dtype))
     if dtype.family == "float" and dtype.bits < 32:
         return typed.astype(np.float32)
     return typed.astype(np.int8) if dtype.bits == 4 else typed

@@ -1,1 +1,1 @@
-"""Plans over raw buffers, and their cache. Nothing here checks a buffer against its layout: the callers have."""
+"""The one way from a call to a back end: read the operands, find the prepared call, allocate and launch."""

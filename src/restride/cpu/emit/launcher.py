@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from restride.arrays.view import DATA_FIELD
-from restride.cpu.abi import MAX_OPERANDS, WORDS_PER_LINE, Header, Stage, Status
+from restride.cpu.abi import MAX_OPERANDS, WORDS_PER_LINE, Guard, Header, Stage
 from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.python import Builtin
 from restride.cpu.emit.values import I8, I32, I64, PTR, VOID, Value
 from restride.cpu.target import Target
 
@@ -31,21 +31,25 @@ SPINS = 4000  # pauses before a worker sleeps: about 0.1 ms, which bridges the g
 
 # The pool is a line whose first word is the number of threads allowed, then a line for each worker.
 MAILBOX, LOCK, SEAT = range(3)
-PROGRAM, OPERANDS, THREADS, SHARED = range(4)  # a job. SHARED is a counter line for each thread, then their scratch.
+# A job. SHARED is a counter line for each thread, and then their scratch memory.
+PROGRAM, OPERANDS, CONSTANTS, SHARED, THREADS = JOB = range(5)
+DONE, DECLINED = 0, 1
+FIRST_BUFFER = 4  # among the arguments of `launch`
 
 
 def emit_launcher(module: Any, target: Target, name: str) -> None:
-    _emit_run_task(Function(module, target, f"{name}_task", VOID, [PTR, PTR, I64, PTR]))
+    _emit_run_task(Function(module, target, f"{name}_task", VOID, [PTR, PTR, PTR, I64, PTR]))
     _emit_work(Function(module, target, f"{name}_work", VOID, [PTR, I64]), f"{name}_task")
     worker = Function(module, target, f"{name}_worker", VOID, [PTR])
     _emit_worker(worker, f"{name}_work")
-    _emit_launch(Function(module, target, name, PTR, [PTR, PTR, I64]), f"{name}_work", worker)
+    _emit_launch(Builtin(module, target, f"{name}_launch"), f"{name}_work", worker)
 
 
 def _emit_run_task(f: Function) -> None:
     """Find the stage that a task belongs to, and call its kernel."""
-    program, operands, task, scratch = f.arguments
-    header, stages = Pointer(program).record(Header), Pointer(program) + len(Header._fields)
+    program, operands, constants, task, scratch = f.arguments
+    header = Pointer(program).record(Header)
+    stages = Pointer(program) + len(Header._fields) + header.arrays * len(Guard._fields)
     low, high = f.variable(0), f.variable(header.stages)
     with f.forever() as leave_if:
         leave_if(high.value - low.value <= 1)
@@ -56,28 +60,36 @@ def _emit_run_task(f: Function) -> None:
     stage = found.record(Stage)
     first = (task - stage.first_task) * stage.items_per_task
     stop = (first + stage.items_per_task).min(stage.items)
-    f.call_at(found + Stage._fields.index("kernel"), Pointer(program) + stage.arguments, first, stop, operands, scratch)
+    f.call_at(
+        found + Stage._fields.index("kernel"),
+        Pointer(program) + stage.arguments,
+        first,
+        stop,
+        operands,
+        constants,
+        scratch,
+    )
     f.finish()
 
 
 def _emit_work(f: Function, run_task: str) -> None:
     """Do tasks until none is left."""
     job, seat = Pointer(f.arguments[0]), f.arguments[1]
-    program, operands, shared = (job.to(PTR)[field] for field in (PROGRAM, OPERANDS, SHARED))
+    program, operands, constants, shared = (job.to(PTR)[field] for field in (PROGRAM, OPERANDS, CONSTANTS, SHARED))
     header, threads, counters = Pointer(program).record(Header), job[THREADS], Pointer(shared)
     scratch = (counters + threads * WORDS_PER_LINE).to(I8) + seat * header.scratch_bytes
-    with _standard_arithmetic(f), f.loop(0, threads) as turn:
+    with standard_arithmetic(f), f.loop(0, threads) as turn:
         share = (seat + turn) % threads
         start, stop = share * header.tasks // threads, (share + 1) * header.tasks // threads
         with f.forever() as leave_if:
             task = start + (counters + share * WORDS_PER_LINE).atomic("add", 1)
             leave_if(task >= stop)
-            f.call(run_task, VOID, program, operands, task, scratch)
+            f.call(run_task, VOID, program, operands, constants, task, scratch)
     f.finish()
 
 
 @contextmanager
-def _standard_arithmetic(f: Function) -> Iterator[None]:
+def standard_arithmetic(f: Function) -> Iterator[None]:
     """Round to nearest and keep subnormals, whatever mode this thread was left in."""
     if f.target.is_x86:
         saved, standard = f.local(I32), f.local(I32)
@@ -124,37 +136,29 @@ def _emit_worker(f: Function, work: str) -> None:
     f.finish()
 
 
-def _emit_launch(f: Function, work: str, worker_main: Function) -> None:
-    """A METH_FASTCALL function whose arguments are all NumPy arrays."""
-    _, arguments, count = f.arguments
-
-    def data_of(index: Value | int) -> Value:
-        return (Pointer(Pointer(arguments, PTR)[index], I8) + DATA_FIELD).to(PTR)[0]
-
-    def give(status: Status) -> None:
-        f.finish(f.call("PyLong_FromLongLong", PTR, int(status)))
-
-    pool, program, operands = Pointer(data_of(0)), Pointer(data_of(1)), f.local(PTR, MAX_OPERANDS)
-    with f.loop(2, count) as index:
-        operands[index - 2] = data_of(index)
-    header, addresses = program.record(Header), operands.to(I64)
-    extents = program + header.extents
-    with f.loop(1, header.guarded) as index:
-        starts_before_end = addresses[index] + extents[index * 2] < addresses[0] + extents[1]
-        with f.when(starts_before_end & (addresses[0] + extents[0] < addresses[index] + extents[index * 2 + 1])):
-            give(Status.OVERLAP)
-    with f.when((addresses[0] & header.misalignment).differs(0)):
-        give(Status.MISALIGNED)
+def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
+    """`launch(pool, program, guarded, constants, *buffers)`."""
+    pool, program = Pointer(f.argument(0).integer().cast("inttoptr", PTR)), f.argument(1).words()
+    header, operands = program.record(Header), f.local(PTR, MAX_OPERANDS)
+    with f.loop(FIRST_BUFFER, f.count) as index:
+        operands[index - FIRST_BUFFER] = f.argument(index)[0].integer().cast("inttoptr", PTR)
+    with f.when(f.argument(2).integer().differs(0)):
+        _guard(f, header, program + len(Header._fields), operands.to(I64))
+    with f.loop(0, header.outputs) as output, f.when((operands.to(I64)[output] & header.misalignment).differs(0)):
+        f.give(DECLINED)
 
     threads, line = header.threads.min(pool[0]), 8 * WORDS_PER_LINE
-    memory = Pointer(f.call("PyMem_RawMalloc", PTR, threads * (header.scratch_bytes + line) + line), I8)
-    with f.when(memory.as_integer().equals(0)):
-        f.finish(f.call("PyErr_NoMemory", PTR))
-    shared, job = (memory + ((0 - memory.as_integer()) & (line - 1))).to(I64), f.local(I64, 4)
+    memory = f.allocate(threads * (header.scratch_bytes + line) + line).to(I8)
+    shared, job = (memory + ((0 - memory.as_integer()) & (line - 1))).to(I64), f.local(I64, len(JOB))
     with f.loop(0, threads) as share:
         shared[share * WORDS_PER_LINE] = 0
     job[THREADS] = threads
-    for field, pointer in ((PROGRAM, program), (OPERANDS, operands), (SHARED, shared)):
+    for field, pointer in (
+        (PROGRAM, program),
+        (OPERANDS, operands),
+        (CONSTANTS, f.argument(3).words()),
+        (SHARED, shared),
+    ):
         job.to(PTR)[field] = pointer.address
 
     with f.when(header.releases_gil.equals(0)):
@@ -168,7 +172,21 @@ def _emit_launch(f: Function, work: str, worker_main: Function) -> None:
             _withdraw(f, pool + seat * WORDS_PER_LINE + MAILBOX, job.as_integer())
         f.call("PyEval_RestoreThread", VOID, state)
     f.call("PyMem_RawFree", VOID, memory)
-    give(Status.DONE)
+    f.give(DONE)
+
+
+def _guard(f: Builtin, header: Header[Value], guards: Pointer, addresses: Pointer) -> None:
+    """Decline unless every array lies within its buffer's bounds, and clear of each output."""
+    with f.loop(0, header.arrays) as k:
+        own, buffer = (guards + k * len(Guard._fields)).record(Guard), f.argument(k + FIRST_BUFFER)
+        low, end, start = addresses[k] + own.low, addresses[k] + own.end, buffer[1].integer()
+        with f.when((low < end) & (start.equals(0) | (low < start) | (end > buffer[2].integer()))):
+            f.give(DECLINED)
+        with f.loop(0, k.min(header.outputs)) as output:
+            other, address = (guards + output * len(Guard._fields)).record(Guard), addresses[output]
+            in_place = addresses[k].equals(address) & (own.in_place >> output & 1).equals(1)
+            with f.when((low < address + other.end) & (address + other.low < end) & ~in_place):
+                f.give(DECLINED)
 
 
 def _offer(f: Function, worker: Pointer, seat: Value, job: Value, worker_main: Function) -> None:

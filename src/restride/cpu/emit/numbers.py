@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from restride.arithmetic.transfer import Conversion
 from restride.cpu.emit import floats
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.values import F32, F64, Type, Value, integer
 from restride.cpu.target import Target
 from restride.dtypes import DType
 from restride.floats import integer_range
-from restride.planning.transfer import Conversion, Rounding, working_type
+from restride.problem import Rounding, working_type
 
 Fetch = Callable[[str], Value]  # the raw bits of an operand or a scalar, one for each element
 

@@ -7,15 +7,18 @@ from typing import Any
 
 from llvmlite import ir
 
-from restride.cpu.abi import Launcher
-from restride.cpu.emit.blocks import emit_tile_kernel
+from restride.cpu.abi import Builtins
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.launcher import emit_launcher
-from restride.cpu.emit.pipeline import emit_pipeline
-from restride.cpu.emit.softmax import emit_row_kernel
+from restride.cpu.emit.python import Builtin
+from restride.cpu.emit.records import emit_records
+from restride.cpu.emit.reduce.pipeline import emit_pipeline
+from restride.cpu.emit.reduce.softmax import emit_row_kernel
+from restride.cpu.emit.reorder.patches import emit_tile_kernel
+from restride.cpu.emit.screen import emit_screen
 from restride.cpu.emit.values import I64, PTR, VOID
+from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
 from restride.cpu.target import Target
-from restride.planning.kernels import PipelineKernel, RowKernel, TileKernel
 
 _KERNEL_EMITTERS: dict[type, Callable[[Function, Any], None]] = {
     TileKernel: emit_tile_kernel,
@@ -26,8 +29,10 @@ _KERNEL_EMITTERS: dict[type, Callable[[Function, Any], None]] = {
 
 def render(code: object, target: Target, name: str) -> str:
     module = ir.Module()
-    if isinstance(code, Launcher):
+    if isinstance(code, Builtins):
         emit_launcher(module, target, name)
+        emit_records(Builtin(module, target, f"{name}_records"))
+        emit_screen(Builtin(module, target, f"{name}_screen"))
     else:
-        _KERNEL_EMITTERS[type(code)](Function(module, target, name, VOID, [PTR, I64, I64, PTR, PTR]), code)
+        _KERNEL_EMITTERS[type(code)](Function(module, target, name, VOID, [PTR, I64, I64, PTR, PTR, PTR]), code)
     return str(module)

@@ -17,7 +17,7 @@ from restride.layout import Layout
 from restride.notation.faults import suggestion
 from restride.notation.tags import parse_tag
 from restride.notation.text import parse_shape
-from restride.planning.problems import PaddingProblem
+from restride.problem import PaddingProblem
 
 MOST_CASES = 1_000_000
 

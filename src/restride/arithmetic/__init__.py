@@ -1,0 +1,1 @@
+"""What happens to an element's value, for any back end. No layout or loop comes into it."""

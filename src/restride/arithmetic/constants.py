@@ -1,0 +1,20 @@
+"""The single numbers of a call, as every back end is given them: one string of bytes.
+
+The first 16 are the bits of the fill. An f64 follows for each of `SCALARS`, which a kernel rounds to its working type.
+"""
+
+from __future__ import annotations
+
+import struct
+
+from restride.problem import PARAMETERS
+
+SCALARS = (*PARAMETERS, "beta", "alpha")
+FILL_BYTES = 16
+CONSTANTS = struct.Struct(f"={FILL_BYTES}s{len(SCALARS)}d")
+DEFAULTS = (b"", *[float(name == "alpha") for name in SCALARS])
+NO_CONSTANTS = CONSTANTS.pack(*DEFAULTS)
+
+
+def scalar_offset(name: str) -> int:
+    return FILL_BYTES + 8 * SCALARS.index(name)

@@ -1,0 +1,90 @@
+"""What is read from an array of any library: its facts, which choose a plan, and its buffer, which the plan runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from restride.dtypes import DType
+from restride.errors import DTypeError, LayoutError
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+Facts = tuple[Any, ...]
+"""An array's `(kind, dtype, shape, strides)`, just as its library gives them. They are hashed, and not yet checked."""
+
+
+class Buffer(NamedTuple):
+    """Some memory, on any device. The CPU's launcher reads the first three fields."""
+
+    address: int  # of the element at index 0
+    start: int  # the addresses from here to `end` are known to exist
+    end: int
+    writable: bool
+    kind: Kind  # the library that it came from, and so its device
+    owner: Any  # that library's array, which keeps the memory alive
+
+    def moved(self, nbytes: int) -> Buffer:
+        return Buffer(self.address + nbytes, *self[1:])
+
+
+record: Any = tuple.__new__
+"""`record(Buffer, fields)` takes a third of the time of `Buffer(*fields)`, which shows in a call of a microsecond."""
+
+Allocate = Callable[[], tuple[Any, tuple[Buffer, ...]]]
+"""Makes a new result: what the caller will get, and a buffer for each output in it."""
+
+
+class Kind(Protocol):
+    """A library whose arrays we take and return, on one device."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def device(self) -> str:
+        """Either "cpu", or a name such as "cuda:0"."""
+
+    def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Sequence[int]:
+        """The strides in an array's facts, counted in elements."""
+
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
+        """For arrays with these packed strides, which count elements."""
+
+    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Buffer]:
+        """Memory that starts on a cache line, in the form that `bytes_of` gives."""
+
+    def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
+        """The bytes between two distances from a buffer's address: a NumPy array, or on a GPU a torch tensor."""
+
+    def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
+        """Such bytes as a row-major array of this library."""
+
+    def place(self, owner: Any) -> int | None:
+        """Where the library now keeps this array, if it can move one that we hold."""
+
+    def written(self, owner: Any) -> None:
+        """Tell the library that its array was changed behind its back."""
+
+
+def check_within(buffer: Buffer, low: int, end: int) -> None:
+    """That the bytes between two distances from the buffer's address exist."""
+    if low < end and not (0 < buffer.start <= buffer.address + low and buffer.address + end <= buffer.end):
+        raise LayoutError(
+            f"The tensor reaches {buffer.address + end - buffer.start} bytes into its storage, which holds "
+            f"{buffer.end - buffer.start}. It has been shrunk under the tensor, as FSDP does. Make it whole first."
+        )
+
+
+def check_aligned(address: int, width: int) -> None:
+    if address % width:
+        raise LayoutError(f"On a GPU, these elements must start at multiples of {width} bytes. Clone the buffer.")
+
+
+def on_device_error(device: str) -> DTypeError:
+    return DTypeError(
+        f"The tensor is on {device}, where only reorder, ascontiguous, the padding functions and softmax run, and "
+        "their alpha, beta and fill are numbers of the host's. Bring it over with x.cpu()."
+    )

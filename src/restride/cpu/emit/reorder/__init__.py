@@ -1,0 +1,1 @@
+"""The kernel that moves elements, a tile at a time."""

@@ -1,0 +1,100 @@
+"""Loading and storing any list of a tile's elements, for one operand."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from restride.cpu.emit.cursors import Cursor, packed_nibbles, unpacked_nibbles
+from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.shuffles import joined
+from restride.cpu.emit.values import Value
+from restride.cpu.plan.kernels import Access
+from restride.cpu.plan.machine import GROUP
+from restride.dtypes import DTYPES
+
+
+class Element(NamedTuple):
+    row: int
+    col: int
+    depth: int
+
+
+Elements = Sequence[Element | None]  # None is a lane that nobody reads
+
+
+class Place(NamedTuple):
+    piece: tuple[int, int]  # the entries of the row and column tables from which the offset counts
+    offset: int
+
+
+class Operand:
+    """Where one operand's elements of the current tile lie."""
+
+    def __init__(
+        self, f: Function, base: Cursor, access: Access, real: Sequence[Element], rows: Pointer, cols: Pointer
+    ) -> None:
+        self._f, self._base, self._access, self._rows, self._cols = f, base, access, rows, cols
+        ends = [self.place(element).offset for element in real]
+        self._readable = range(min(ends), max(ends) + 1)  # between two elements lie only elements, padding and holes
+        self._cursors: dict[tuple[int, int], Cursor] = {}
+        self._shared: Cursor | None = None
+
+    def place(self, element: Element) -> Place:
+        (rows, cols, stride, kin, _), (row, col, depth) = self._access, element
+        row, down = (0, rows[row]) if rows else kin[row] if kin else (row, 0)
+        col, across = (0, cols[col]) if cols else (col, 0)
+        return Place((row, col), down + across + depth * stride)
+
+    def _cursor(self, piece: tuple[int, int], *, in_bytes: bool) -> Cursor:
+        """The entry that all pieces share is added first, and once. The other can be part of an addressing mode."""
+        if piece not in self._cursors:
+            entries = [(self._rows, piece[0]), (self._cols, piece[1])]
+            (first, i), (second, j) = entries if self._access.rows else entries[::-1]
+            if self._shared is None or not (self._access.rows or self._access.cols):
+                self._shared = self._base + first[i]
+            self._cursors[piece] = self._shared + second[j]
+        return Cursor(self._cursors[piece].bytes, DTYPES["u8"]) if in_bytes else self._cursors[piece]
+
+    def fetch(self, elements: Elements) -> Value:
+        places = [element and self.place(element) for element in elements]
+        if self._access.paired and (pairs := _as_bytes(places)):
+            return unpacked_nibbles(self._gathered(pairs, in_bytes=True))
+        return self._gathered(places, in_bytes=False)
+
+    def _gathered(self, places: Sequence[Place | None], *, in_bytes: bool) -> Value:
+        present = [(lane, place.piece) for lane, place in enumerate(places) if place]
+        if not present:
+            return self._base.nothing(len(places))
+        cuts = [lane for (_, before), (lane, piece) in itertools.pairwise(present) if piece != before]
+        wanted = [place.offset for place in places if place]
+        scattered = max(wanted) - min(wanted) >= len(places) and len(places) * self._base.dtype.itemsize > GROUP
+        if cuts or (scattered and len(wanted) > 1):
+            cut = min(cuts, key=lambda lane: abs(2 * lane - len(places)), default=len(places) // 2)
+            return joined([self._gathered(part, in_bytes=in_bytes) for part in (places[:cut], places[cut:])])
+        readable = range(self._readable.start >> in_bytes, (self._readable.stop - 1 >> in_bytes) + 1)
+        return self._cursor(present[0][1], in_bytes=in_bytes).fetch([p and p.offset for p in places], readable)
+
+    def store(self, elements: Sequence[Element], values: Value, stream_alignment: int) -> None:
+        """`elements` are in the order of memory."""
+        places, paired = [self.place(element) for element in elements], self._access.paired
+        if paired:
+            places, values = [Place(piece, offset // 2) for piece, offset in places[::2]], packed_nibbles(values)
+        lane, parts = 0, values.lanes // len(places)
+        for piece, group in itertools.groupby(places, lambda place: place.piece):
+            offsets, cursor = [place.offset for place in group], self._cursor(piece, in_bytes=paired)
+            part = values.shuffled(range(lane, lane + len(offsets) * parts))
+            if offsets[-1] - offsets[0] < len(offsets):
+                (cursor + offsets[0]).store(part, stream_alignment=stream_alignment)
+            else:
+                cursor.scatter(offsets, part, self._f.target)
+            lane += part.lanes
+
+
+def _as_bytes(places: Sequence[Place | None]) -> list[Place | None]:
+    """The places of the bytes, if these nibbles are whole bytes' two by two. Otherwise none."""
+    lows = places[::2]
+    highs = [low and Place(low.piece, low.offset + 1) for low in lows]
+    whole = highs == list(places[1::2]) and not any(low and low.offset % 2 for low in lows)
+    return [low and Place(low.piece, low.offset // 2) for low in lows] if whole else []

@@ -1,0 +1,130 @@
+"""A tile kernel's loops: over patches, and within a patch over the tables of its rows and columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+
+from restride.arithmetic.constants import scalar_offset
+from restride.cpu.abi import OuterLoop, TileArguments, record_widths
+from restride.cpu.emit.cursors import Cursor, cursor_at
+from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.numbers import float_type
+from restride.cpu.emit.reorder.flush import emit_flush, prefetch_ends
+from restride.cpu.emit.reorder.operands import Operand
+from restride.cpu.emit.reorder.tile import elements_of, emit_tile, is_real
+from restride.cpu.emit.values import F64, I8, PTR, Value
+from restride.cpu.plan.kernels import TileKernel
+from restride.nests.loops import DST, SRC
+
+
+def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
+    words, first, stop, slots, numbers, scratch = f.arguments
+    tables, transfer = Pointer(words), kernel.transfer
+    arguments = tables.record(TileArguments)
+
+    # The operand "old" is the destination again.
+    addresses = [Pointer(slots, PTR)[DST if name == "old" else k] for k, name in enumerate(transfer.operands)]
+    arrays = [
+        cursor_at(Pointer(at), transfer.type_of(name)) for at, name in zip(addresses, transfer.operands, strict=True)
+    ]
+    stage = Cursor(Pointer(scratch), transfer.dst.stored_as_bytes)
+    constants = {"fill": Cursor(Pointer(numbers), stage.dtype).load(1)}
+    for name in transfer.conversion.terms if transfer.conversion else ():
+        scalar = (Pointer(numbers, I8) + scalar_offset(name)).to(F64).load(1)
+        constants[name] = scalar.cast("fptrunc", float_type(transfer.type_of(name))).as_bits()
+
+    following = [
+        f.variable(offset) for offset in locate(f, tables, arguments.outer, arguments.origins, first, len(arrays))
+    ]
+    with f.loop(first, stop) as patch:
+        bases = [start + offset.value for start, offset in zip(arrays, following, strict=True)]
+        ahead = locate(
+            f, tables, arguments.outer, arguments.origins, (patch + 1).min(arguments.patches - 1), len(arrays)
+        )
+        for variable, offset in zip(following, ahead, strict=True):
+            variable.value = offset
+        if kernel.bulk:
+            _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
+        else:
+            nexts = [(arrays[k] + ahead[k]).bytes for k in kernel.prefetches for _ in range(kernel.lines_per_tile(k))]
+            with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
+                _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, constants)
+    if kernel.streams:
+        f.fence_streams()
+    f.finish()
+
+
+def locate(f: Function, tables: Pointer, outer: Value, origins: Value, patch: Value, operands: int) -> list[Value]:
+    """Each operand's offset at the start of a patch."""
+    rest, offsets = f.variable(patch), [f.variable(0) for _ in range(operands)]
+    with f.loop(outer, origins, len(OuterLoop._fields) + operands) as at:
+        loop, strides = (tables + at).record(OuterLoop), tables + at + len(OuterLoop._fields)
+        step = (rest.value % loop.patches * loop.chunk).min(loop.last)
+        rest.value //= loop.patches
+        for operand, offset in enumerate(offsets):
+            offset.value += step * strides[operand]
+    origin = tables + origins + rest.value * operands
+    return [origin[operand] + offset.value for operand, offset in enumerate(offsets)]
+
+
+def _emit_runs(
+    f: Function,
+    kernel: TileKernel,
+    tables: Pointer,
+    arguments: TileArguments[Value],
+    bases: Sequence[Cursor],
+    next_src: Cursor,
+) -> None:
+    with f.loop(arguments.segments, arguments.end, 2) as at:
+        prefetch_ends(f, bases[DST] + tables[at + DST], arguments.segment_length)
+    with f.loop(arguments.segments, arguments.end, 2) as at:
+        dst, src = tables[at + DST], tables[at + SRC]
+        ahead = (next_src + src).bytes if kernel.prefetches else None
+        emit_flush(f, bases[DST] + dst, bases[SRC] + src, arguments.segment_length, streams=kernel.streams, ahead=ahead)
+
+
+@contextmanager
+def _staging(
+    f: Function, kernel: TileKernel, tables: Pointer, arguments: TileArguments[Value], dst: Cursor, stage: Cursor
+) -> Iterator[Cursor]:
+    """Gives where the tiles are to write, and afterwards flushes that if it is the buffer."""
+    segments, length = (arguments.segments, arguments.end), arguments.segment_length
+    if kernel.staged and kernel.streams:
+        with f.loop(*segments) as at:
+            prefetch_ends(f, dst + tables[at], length)
+    yield stage if kernel.staged else dst
+    if kernel.staged:
+        with f.loop(*segments) as at:
+            staged = stage + (at - arguments.segments) * arguments.segment_pitch
+            emit_flush(f, dst + tables[at], staged, length, streams=kernel.streams)
+
+
+def _emit_patch(
+    f: Function,
+    kernel: TileKernel,
+    tables: Pointer,
+    arguments: TileArguments[Value],
+    bases: Sequence[Cursor],
+    nexts: Sequence[Pointer],
+    constants: Mapping[str, Value],
+) -> None:
+    tile, accesses = kernel.tile, kernel.accesses
+    row_starts = [0, *accumulate(record_widths([access.rows for access in accesses], tile.rows))]
+    col_starts = [0, *accumulate(record_widths([access.cols for access in accesses], tile.cols))]
+    over_rows = arguments.rows, arguments.cols, row_starts[-1]
+    over_cols = arguments.cols, arguments.lines, col_starts[-1]
+    outer, inner = (over_rows, over_cols) if kernel.cols_inner else (over_cols, over_rows)
+    real = [element for element in elements_of(tile) if is_real(element, kernel)]
+    line = f.variable(arguments.lines)
+    with f.loop(*outer) as slow, f.loop(*inner) as fast:
+        row, col = (tables + slow, tables + fast) if kernel.cols_inner else (tables + fast, tables + slow)
+        for ahead, start in enumerate(nexts):
+            (start + (tables + line.value)[ahead]).prefetch()
+        line.value += len(nexts)
+        operands = [
+            Operand(f, bases[k], access, real, row + row_starts[k], col + col_starts[k])
+            for k, access in enumerate(accesses)
+        ]
+        emit_tile(f, kernel, operands, constants)

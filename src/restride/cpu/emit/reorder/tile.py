@@ -1,0 +1,150 @@
+"""One tile: load it, transpose it if its strategy asks, convert it before or after that, fill its padding, store it.
+
+Every vector here is paired with the list of the tile's elements that it holds. Loads, scales and stores work from
+such lists, so none of them needs to know the tile's kind.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from restride.cpu.emit.cursors import lanes_per_element
+from restride.cpu.emit.function import Function
+from restride.cpu.emit.numbers import converted
+from restride.cpu.emit.reorder.operands import Element, Elements, Operand
+from restride.cpu.emit.shuffles import Source, permuted, picked, transposed
+from restride.cpu.emit.values import Value
+from restride.cpu.plan.kernels import Tile, TileKernel
+from restride.cpu.plan.machine import GROUP
+from restride.cpu.plan.reorder.tilings import floor_pow2
+from restride.nests.loops import DST, SRC
+
+Item = TypeVar("Item")
+
+
+def elements_of(tile: Tile) -> list[Element]:
+    """In the destination's order."""
+    return [Element(row, col, d) for col in range(tile.cols) for row in range(tile.rows) for d in range(tile.depth)]
+
+
+def is_real(element: Element, kernel: TileKernel) -> bool:
+    return element.row not in kernel.padding.rows and element.depth < kernel.tile.depth - kernel.padding.depth
+
+
+def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], constants: Mapping[str, Value]) -> None:
+    transfer, convert = kernel.transfer, _converter(f, kernel, operands, constants)
+
+    def read(elements: Elements) -> Value:
+        raw = operands[SRC].fetch(elements)
+        return convert(elements, raw) if transfer.converts_first else raw
+
+    fetch = _through_registers(f, kernel, operands, read) if kernel.tile.panel or kernel.tile.permutes else read
+    streams = kernel.streams and not kernel.staged
+    run_bytes = kernel.accesses[DST].run_length(kernel.tile) * transfer.dst.itemsize
+    for elements in _stored_together(f, kernel):
+        real = [element if transfer.src and is_real(element, kernel) else None for element in elements]
+        values = None
+        if any(real):
+            values = fetch(real) if transfer.converts_first else convert(real, fetch(real))
+        alignment = math.gcd(run_bytes, f.target.vector_bytes) if streams else 0
+        operands[DST].store(elements, _filled(values, real, constants["fill"]), alignment)
+
+
+def _converter(
+    f: Function, kernel: TileKernel, operands: Sequence[Operand], constants: Mapping[str, Value]
+) -> Callable[[Elements, Value], Value]:
+    """What takes some elements from the source's type to the destination's, each with its own scales."""
+    transfer = kernel.transfer
+
+    def convert(elements: Elements, raw: Value) -> Value:
+        def fetch(name: str) -> Value:
+            if name in transfer.operands:
+                return operands[transfer.operands.index(name)].fetch(elements)
+            return constants[name].shuffled([0] * len(elements))
+
+        if transfer.conversion is None or transfer.src is None:
+            return raw
+        return converted(f.target, fetch, raw, transfer.src, transfer.dst, transfer.conversion)
+
+    return convert
+
+
+def _per_vector(f: Function, kernel: TileKernel) -> int:
+    """Elements in a register. Those of a permuted tile are a power of two of whole places."""
+    lanes, depth = max(1, f.target.vector_bytes // kernel.transfer.moving.itemsize), kernel.tile.depth
+    return floor_pow2(lanes // depth) * depth if kernel.tile.permutes else lanes
+
+
+def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]:
+    """The tile in pieces of at most a register. Short runs share the work of converting or packing them."""
+    access, per_vector = kernel.accesses[DST], _per_vector(f, kernel)
+    run = access.run_length(kernel.tile)
+    together = max(run, per_vector // run * run) if kernel.transfer.conversion or access.paired else run
+    return [piece for whole in _chunks(elements_of(kernel.tile), together) for piece in _chunks(whole, per_vector)]
+
+
+def _through_registers(
+    f: Function, kernel: TileKernel, operands: Sequence[Operand], read: Callable[[Elements], Value]
+) -> Callable[[Elements], Value]:
+    """What gives any elements of the tile, once it has been read in the source's order and rearranged."""
+    tile, parts = kernel.tile, lanes_per_element(kernel.transfer.moving)
+    registers, held = _transposed_registers(f, kernel, read), dict[Element | None, tuple[Value, int]]()
+    if tile.permutes:
+        read_in_one = _per_vector(f, kernel) // tile.depth * (tile.depth - kernel.padding.depth)
+        wanted = [element for element in elements_of(tile) if is_real(element, kernel)]
+        loads = _chunks(sorted(wanted, key=operands[SRC].place), read_in_one)
+        registers = permuted([(each, read(each)) for each in loads], _chunks(wanted, read_in_one))
+
+    def source(element: Element, part: int) -> Source:
+        while element not in held:  # as late as possible, so that few registers are live
+            elements, register = next(registers)
+            held.update({each: (register, lane * parts) for lane, each in enumerate(elements)})
+        register, lane = held[element]
+        return register, lane + part
+
+    return lambda elements: picked([each and source(each, part) for each in elements for part in range(parts)])
+
+
+def _filled(values: Value | None, real: Elements, fill: Value) -> Value:
+    """The values, with the fill wherever there is no element."""
+    lanes = range(len(real) * fill.lanes)
+    return picked(
+        [(values, k) if values is not None and real[k // fill.lanes] else (fill, k % fill.lanes) for k in lanes]
+    )
+
+
+def _transposed_registers(
+    f: Function, kernel: TileKernel, read: Callable[[Elements], Value]
+) -> Iterator[tuple[Elements, Value]]:
+    """The tile's panels, as many side by side as a register has groups, transposed."""
+    tile = kernel.tile
+    assert tile.panel is not None
+    height, width = tile.panel
+    place_bytes = tile.depth * kernel.transfer.moving.itemsize
+    corners = [(row, col) for col in range(0, tile.cols, width) for row in range(0, tile.rows, height)]
+
+    def dealt(panels: Sequence[tuple[int, int]], order: Sequence[tuple[int, int]]) -> list[Elements]:
+        """Each register's elements, when every panel's places are spread in `order` over its own group."""
+        return [
+            [
+                Element(top + row, left + col, depth)
+                if left + col < tile.cols and top + row not in kernel.padding.rows
+                else None
+                for top, left in panels
+                for row, col in group
+                for depth in range(tile.depth)
+            ]
+            for group in _chunks(order, GROUP // place_bytes)
+        ]
+
+    by_rows = [(row, col) for row in range(height) for col in range(width)]
+    by_cols = [(row, col) for col in range(width) for row in range(height)]
+    for panels in _chunks(corners, f.target.vector_bytes // GROUP):
+        registers = [read(elements) for elements in dealt(panels, by_rows)]
+        yield from zip(dealt(panels, by_cols), transposed(registers, height, width, 8 * place_bytes), strict=True)
+
+
+def _chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,90 @@
+"""A problem, planned and compiled for a CPU."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from restride.arrays import READERS, Buffer
+from restride.cpu import compiler, pool, program
+from restride.cpu.plan.choices import NO_CHOICES, Choices
+from restride.cpu.plan.options import choices_of
+from restride.cpu.plan.planner import schedule
+from restride.cpu.target import Target, host, machine_for
+from restride.errors import LayoutError
+from restride.lazy import lazy
+from restride.problem import Problem
+from restride.store.tunings import tunings
+
+_MOST_STEPS_SHOWN = 12
+
+
+class CpuExecutable:
+    def __init__(
+        self, problem: Problem, choices: Choices = NO_CHOICES, target: Target | None = None, *, aligned: bool = True
+    ) -> None:
+        start, before = time.perf_counter(), dict(compiler.counts)
+        self.problem, self.choices, self._target = problem, choices, target or host()
+        self.schedule = schedule(problem, machine_for(self._target), choices, aligned=aligned)
+        prelude = self.schedule.prelude
+        self._program = program.assemble(problem, self.schedule, self._target)
+        self._prelude = prelude and program.assemble(problem, prelude, self._target)
+        self._launch = pool.launcher()
+        self.attempt: Callable[..., int] = _decline if prelude else functools.partial(self._launch, self._program, 1)
+        self._made = before, dict(compiler.counts), time.perf_counter() - start
+
+    def run(self, constants: bytes, *buffers: Buffer) -> None:
+        statistics = [self._statistics(self._prelude, constants, buffers)] if self._prelude else []
+        if self._launch(self._program, 0, constants, *buffers, *statistics):
+            self._unaligned.run(constants, *buffers)
+
+    def _statistics(self, prelude: bytes, constants: bytes, buffers: tuple[Buffer, ...]) -> Buffer:
+        """The maximum and the sum of each row, from those of its chunks. They take the place of its first chunk's."""
+        maxima, sums = statistics = np.zeros(self.schedule.statistics)
+        _, buffer = READERS[np.ndarray](statistics, True)
+        self._launch(prelude, 0, constants, *buffers, buffer)
+        with np.errstate(all="ignore"):
+            maximum = maxima.max(axis=0)
+            maxima[0], sums[0] = maximum, np.ascontiguousarray((sums * np.exp(maxima - maximum)).T).sum(axis=1)
+        return buffer
+
+    @lazy
+    def _unaligned(self) -> CpuExecutable:
+        return CpuExecutable(self.problem, self.choices, self._target, aligned=False)
+
+    def describe(self) -> list[str]:
+        steps = self.schedule.all_steps
+        tuned = [f"tuned: {made}"] if (made := self.choices.made) else []
+        more = [f"and {len(steps) - _MOST_STEPS_SHOWN} more steps"] * (len(steps) > _MOST_STEPS_SHOWN)
+        shown = [*map(str, steps[:_MOST_STEPS_SHOWN]), *more] or ["nothing to do"]
+        return [f"threads: {min(self.schedule.threads, pool.get_threads())}", *tuned, *shown]
+
+    def source(self, stage: str) -> list[str]:
+        if stage not in ("ir", "asm"):
+            raise LayoutError(f"The stages of a plan for the CPU are 'ir' and 'asm', not {stage!r}.")
+        text_of = compiler.ir if stage == "ir" else compiler.assembly
+        return [text_of(kernel, self._target) for kernel in self.schedule.kernels]
+
+    def report(self, seconds: float, device: str) -> list[str]:
+        (before, after, taken), self._made = self._made, ({}, {}, 0)
+        sources = [source for source in ("compiled", "store") if after.get(source) != before.get(source)]
+        source = f"{(*sources, 'planned')[0]} in {taken * 1e3:.3f} ms" if taken else "memory"
+        plan = f"plan: {'tuned, ' * bool(self.choices.made)}{source}"
+        return [", ".join(self.schedule.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]
+
+
+def _decline(*_: object) -> int:
+    return 1
+
+
+def tuned(problem: Problem) -> CpuExecutable:
+    """With the tuned schedule, if a record names one that this release knows and that fits the problem."""
+    records = tunings()
+    record = records.load(problem.key, host().name) if records else None
+    choices = (record and choices_of(record.choices)) or NO_CHOICES
+    if choices.strategy and choices.strategy not in schedule(problem, machine_for(host()), choices).strategies:
+        choices = NO_CHOICES
+    return CpuExecutable(problem, choices)

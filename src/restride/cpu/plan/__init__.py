@@ -1,0 +1,1 @@
+"""From a problem to a schedule. The planner sees only integers and a `Machine`, and compiles nothing."""

@@ -1,0 +1,39 @@
+"""The decisions that a tuner may take out of the planner's hands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Choices:
+    """None leaves a decision to the planner. Any choice gives a right result: for a reorder the same bytes, and for a
+    softmax one within the same bounds, since `across`, `block` and `longest_row` change the order of its sums.
+
+    Tuning records store these by name, so a name must keep its meaning.
+    """
+
+    streams: bool | None = None  # granted only where the runs are long enough
+    staged: bool | None = None  # False is overruled where the destination needs staging
+    prefetch: bool | None = None
+    dst_prefetch: bool | None = None  # granted only where the destination is not streamed
+    bulk: bool | None = None  # granted only to plain copies that would be staged and streamed
+    permutes: bool | None = None  # see `tilings.Widths`
+    across: bool | None = None  # see `reduce.rows`
+    block: int | None = None  # the bytes of a patch; see `patches.Goals`
+    dst_run: int | None = None
+    src_run: int | None = None
+    cols_inner: bool | None = None
+    dst_piece: int | None = None  # bytes; see `tilings.Widths`
+    src_piece: int | None = None
+    generic: bool | None = None
+    strategy: str | None = None  # tried first
+    longest_row: int | None = None  # bytes
+
+    @property
+    def made(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+NO_CHOICES = Choices()

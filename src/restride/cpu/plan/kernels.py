@@ -1,0 +1,131 @@
+"""What a kernel is specialised on. Two steps with equal descriptions here run the same machine code.
+
+For a reorder that is the transfer, one tile, how each operand's lanes lie in it, and how it is stored. A tile is
+`rows` x `cols` places of `depth` neighbouring elements. Rows run along the destination's memory. Columns run along the
+source's in a transpose, and there is just one otherwise. Take a tile of 4 x 2 in a plain transpose:
+
+                  col 0      col 1            destination   Access(rows=(0, 1, 2, 3), cols=None)
+        row 0   d0   s0    d1   s0+1          source        Access(rows=None, cols=(0, 1))
+        row 1   d0+1 s1    d1+1 s1+1
+        row 2   d0+2 s2    d1+2 s2+1
+        row 3   d0+3 s3    d1+3 s3+1
+
+The "+1, +2, +3" are the same in every transpose, so they are constants of the kernel, and become one wide store.
+`d0`, `d1` and `s0` to `s3` depend on the matrix, so the kernel reads them from tables. That is why a long size is never
+part of a kernel. A short one can be: 3 channels, a run of 4, or 5 rows of padding.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from restride.arithmetic.transfer import Transfer
+from restride.blocks import ceil_div
+from restride.cpu.plan.machine import LINE
+from restride.dtypes import DType
+
+# The offsets of an operand along one side of a tile, or None if each is looked up in a table at run time.
+Lanes = tuple[int, ...] | None
+
+
+class Access(NamedTuple):
+    """Where one operand's elements lie in a tile.
+
+    `kin` is for rows in a table that lie in small groups. If they come in pairs 2 apart, it is
+    `((0, 0), (0, 2), (2, 0), (2, 2))`: rows 1 and 3 use their neighbours' entries, so that one load serves each pair.
+    """
+
+    rows: Lanes
+    cols: Lanes = (0,)
+    depth: int = 1  # the stride between the elements of one place
+    kin: tuple[tuple[int, int], ...] = ()  # of rows in a table: whose entry each one uses, and its distance from that
+    paired: bool = False  # of a 4-bit operand: whether every entry of its tables is the low half of a byte
+
+    def run_length(self, tile: Tile) -> int:
+        """Of the destination: how many elements of the tile are known to be neighbours."""
+        return tile.depth * (tile.rows * (tile.cols if self.cols else 1) if self.rows else 1)
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int = 1
+    depth: int = 1
+    panel: tuple[int, int] | None = None  # the matrix that is transposed within one group of some registers
+    permutes: bool = False  # whether it is instead loaded in the source's order, and permuted across whole registers
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.cols}" + (f"x{self.depth}" if self.depth > 1 else "")
+
+
+class Padding(NamedTuple):
+    """What of a tile gets the fill, and reads nothing."""
+
+    rows: tuple[int, ...]
+    depth: int  # at the end of each place
+
+
+class TileKernel(NamedTuple):
+    transfer: Transfer
+    tile: Tile
+    accesses: tuple[Access, ...]  # one for each of the transfer's operands
+    padding: Padding
+    cols_inner: bool  # whether successive tiles move along the columns, rather than the rows
+    staged: bool  # whether tiles go to a small buffer, which is written out when the patch is done
+    streams: bool  # whether the destination is written past the cache
+    prefetches: tuple[int, ...]  # the operands whose next patch is fetched while this one is moved
+    bulk: bool = False  # whether long runs are flushed straight from the source, so that no tile is needed
+
+    def __str__(self) -> str:
+        flags = {
+            "permuted": self.tile.permutes,
+            "with padding": any(self.padding),
+            "prefetched": self.prefetches,
+            "staged": self.staged,
+            "streamed": self.streams,
+        }
+        types = (
+            f"{self.transfer.src} to {self.transfer.dst}"
+            if self.transfer.conversion
+            else f"{self.transfer.dst.bits}-bit"
+        )
+        return ", ".join(
+            [
+                "in bulk" if self.bulk else f"tile {self.tile}",
+                types,
+                *[note for note, applies in flags.items() if applies],
+            ]
+        )
+
+    def lines_per_tile(self, operand: int) -> int:
+        """How many each tile prefetches: as many as it uses, and some over for runs that straddle lines."""
+        lanes, (rows, cols, depth, *_) = self.accesses[operand].rows, self.tile
+        if lanes is None and cols == depth == 1 and not self.tile.permutes:
+            return rows
+        dtype = self.transfer.type_of(self.transfer.operands[operand])
+        lines = ceil_div(dtype.nbytes(max(rows * cols * depth, max(map(abs, lanes or [0])))), LINE)
+        return lines + (lines + 2) // 4
+
+
+# whole: all of a row. partial: leave the maximum and the sum of a chunk. final: write a chunk, given those of its row.
+Phase = Literal["whole", "partial", "final"]
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    log: bool
+    backward: bool
+    zero_if_masked: bool
+    across: bool
+    phase: Phase
+    working: DType
+    dtypes: tuple[DType, ...]  # of the output and then each input, as the kernel finds them
+
+    def __str__(self) -> str:
+        name = f"{'log_' * self.log}softmax{'_backward' * self.backward} in {self.working}"
+        return name + ("" if self.phase == "whole" else f", {self.phase} pass")
+
+
+@dataclass(frozen=True)
+class PipelineKernel:
+    """There is only one: all that it runs, it is told at run time."""

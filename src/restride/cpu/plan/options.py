@@ -1,0 +1,27 @@
+"""The values that each of the `Choices` may take in a tuning record."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.reorder.strategies import STRATEGIES
+
+# What the tuner tries, with the decisions that matter most first.
+OPTIONS: dict[str, tuple[Any, ...]] = {field.name: (False, True) for field in dataclasses.fields(Choices)} | {
+    "block": (4 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10),
+    "dst_run": (128, 512, 2048),
+    "src_run": (64, 256, 1024),
+    "dst_piece": (16, 32, 64),
+    "src_piece": (16, 32, 64),
+    "strategy": tuple(STRATEGIES),
+    "longest_row": (128 << 10, 4 << 20),
+}
+
+
+def choices_of(made: Mapping[str, Any]) -> Choices | None:
+    """None if a name or a value is not among the options, as happens with a record from another release."""
+    known = all((type(value), value) in [(type(o), o) for o in OPTIONS.get(name, ())] for name, value in made.items())
+    return Choices(**made) if known else None

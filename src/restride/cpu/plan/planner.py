@@ -1,0 +1,38 @@
+"""From a problem to a schedule."""
+
+from __future__ import annotations
+
+import operator
+
+from restride.arithmetic.transfer import transfer_of
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.reduce.rows import schedule_rows
+from restride.cpu.plan.reorder.tiles import TilePlanner
+from restride.cpu.plan.schedule import Schedule
+from restride.nests.boxes import boxes_of, padding_boxes
+from restride.nests.loops import DST, SRC, Box
+from restride.problem import PaddingProblem, Problem, ReorderProblem
+
+# Below this many elements even a gather takes only microseconds, which is not worth a kernel made to measure.
+_GENERIC_BELOW = 1 << 14
+
+
+def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
+    """`aligned` says whether the destination's element at index 0 starts a cache line."""
+    if not isinstance(problem, ReorderProblem | PaddingProblem):
+        return schedule_rows(problem, machine, choices)
+    layouts, transfer = [*problem.signature.arrays.values()], transfer_of(problem)
+    dst = layouts[DST]
+    layouts += [dst] * transfer.accumulates  # as the operand "old"
+    if isinstance(problem, PaddingProblem):
+        slots, boxes = dst.padding_size, padding_boxes(dst, dst.shape)
+        traffic = dst.dtype.nbytes(slots)
+    else:
+        slots, boxes, src = dst.size + dst.padding_size, boxes_of(layouts), layouts[SRC]
+        traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(src.size, src.span))
+    nibbles = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]  # an address is a whole byte's
+    if any(nibbles):
+        boxes = (Box(tuple(map(operator.add, box.origin, nibbles)), box.loops) for box in boxes)
+    generic = slots < _GENERIC_BELOW if choices.generic is None else choices.generic
+    return Schedule(tuple(TilePlanner(transfer, machine, choices, traffic, aligned, generic).steps(boxes)))

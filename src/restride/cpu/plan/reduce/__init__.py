@@ -1,0 +1,1 @@
+"""Planning work that first reduces over rows, and then maps each element."""

@@ -1,0 +1,1 @@
+"""Planning the moves of elements: tiles, patches, and how they reach memory."""

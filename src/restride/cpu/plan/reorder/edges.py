@@ -1,0 +1,51 @@
+"""Padding at the edge of a box.
+
+A tile writes padding along with its elements, and so writes each line once, if the same rows are padding in every
+tile. Otherwise the box is cut up. With tiles of 16 rows, 20 channels padded to 64 become three boxes: 16 channels,
+4 channels with 12 of padding, and 32 of pure padding.
+"""
+
+from __future__ import annotations
+
+import math
+
+from restride.cpu.plan.kernels import Padding
+from restride.cpu.plan.reorder.tilings import Tiling
+from restride.nests.loops import Box, Loop, flattened, split, volume
+
+
+def recut(tiling: Tiling, *, fuses: bool) -> list[Box]:
+    """The boxes to plan instead, or none if the tiles can write all of this one's padding."""
+    box, rows = tiling.box, tiling.tile.rows
+    for loop in box.loops:
+        if not loop.pad or (loop is tiling.depth and tiling.tile.permutes):
+            continue
+        inner = volume(tiling.rows[: tiling.rows.index(loop)]) if fuses and loop in tiling.rows else 0
+        if inner and rows % (inner * loop.steps) == 0:
+            continue
+        granule = math.gcd(rows // inner, loop.steps) if inner and rows % inner == 0 else 1
+        kept = -loop.size % granule
+        if kept < loop.pad:
+            return _without_padding(box, loop, kept)
+        return list(split(box, loop, loop.steps - granule))
+    return []
+
+
+def padding_of(tiling: Tiling) -> Padding:
+    depth = tiling.depth.pad if tiling.depth else 0
+    padded = [k for k, loop in enumerate(tiling.rows) if loop.pad]
+    if not padded:
+        return Padding((), depth)
+    flags = [Loop(o.steps, (), 0, ((0,) * o.size + (1,) * o.pad,)) for o in tiling.rows[: padded[-1] + 1]]
+    period = flattened(flags, 0)
+    return Padding(tuple(row for row in range(tiling.tile.rows) if period[row % len(period)]), depth)
+
+
+def _without_padding(box: Box, loop: Loop, kept: int) -> list[Box]:
+    """The box with only `kept` steps of this loop's padding, and the box of pure padding that this leaves out."""
+    padding = [
+        Loop(loop.pad - kept if other is loop else other.steps, other.strides[:1], 0, other.table and other.table[:1])
+        for other in box.loops
+    ]
+    rest = Box(box.at(loop, loop.size + kept)[:1], tuple(padding))
+    return [Box(box.origin, box.replacing(loop, loop._replace(pad=kept))), rest]

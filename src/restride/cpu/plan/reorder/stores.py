@@ -1,0 +1,88 @@
+"""How a patch reaches memory: whether it can be streamed as it is, and otherwise how it is staged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from restride.blocks import ceil_div
+from restride.cpu.plan.machine import GROUP, LINE, WAY
+from restride.cpu.plan.reorder.patches import Patch
+from restride.cpu.plan.reorder.tilings import Tiling
+from restride.cpu.plan.schedule import Axis, Segments
+from restride.nests.loops import DST, Loop, run_of, volume
+
+
+def loops_in(patch: Patch, depth: Loop | None) -> list[Loop]:
+    inside = [*patch.rows.along, *patch.rows.repeats, *patch.cols.along, *patch.cols.repeats]
+    return [depth, *inside] if depth else inside
+
+
+def written_by(loops: Sequence[Loop]) -> Segments:
+    run = run_of(loops, DST)
+    return Segments(volume(run), tuple(sorted((o for o in loops if o not in run), key=lambda o: abs(o.strides[DST]))))
+
+
+def touched_by(loops: Sequence[Loop], operand: int, itemsize: int) -> Segments:
+    """Gaps shorter than a line count as touched. A segment's length is negative if it lies below its start."""
+    own = [Loop(o.steps if operand == DST else o.size, o.strides, 0, o.table) for o in loops if o.strides[operand]]
+    moving = sorted([loop for loop in own if loop.size > 1], key=lambda loop: abs(loop.strides[operand]))
+    length, direction = 1, -1 if moving and moving[0].strides[operand] < 0 else 1
+    while moving and not moving[0].table:
+        stride = moving[0].strides[operand] * direction
+        if stride < 0 or (stride - length) * itemsize >= LINE:
+            break
+        length += (moving.pop(0).size - 1) * stride
+    return Segments(length * direction, tuple(moving))
+
+
+def crowding(loops: Sequence[Loop], operand: int, itemsize: int, count: int) -> int:
+    """How many of the first `count` steps of a nest fall into the same set of the first-level cache."""
+    for loop in loops:
+        stride = abs(loop.strides[operand]) * itemsize
+        if stride >= LINE:
+            return ceil_div(min(count, loop.size) * math.gcd(stride, WAY), WAY) if stride % LINE == 0 else 1
+        count = ceil_div(count, loop.size)
+    return 1
+
+
+def writes_whole_lines(tiling: Tiling, patch: Patch, origin: int, itemsize: int) -> bool:
+    """Whether, if the destination starts on a line, every line is completed as soon as it is begun.
+
+    A streamed line waits in one of a few buffers. If it is evicted half full, it costs a whole trip to memory.
+    """
+    tile, access = tiling.tile, tiling.dst
+    if access.rows is None:
+        return False
+    dense = tile.cols > 1 and access.cols is not None
+    piece = tile.rows * tile.depth * itemsize * (tile.cols if dense else 1)
+    extent = volume(patch.rows.along) * tile.depth * itemsize * (volume(patch.cols.along) if dense else 1)
+    segments = written_by(loops_in(patch, tiling.depth))
+    in_order = tile.cols == 1 and piece % GROUP == 0 and volume(patch.rows.along) % tile.rows == 0
+    if not (in_order or (piece % LINE == 0 and extent % LINE == 0)):
+        return False
+    if any(loop.table for loop in tiling.box.loops):
+        return False
+    offsets = [origin, segments.length, *[loop.strides[DST] for loop in segments.starts]]
+    for loop, chunk in patch.outer:
+        offsets += [chunk * loop.strides[DST], (loop.size - chunk) * loop.strides[DST]]
+    return all(offset * itemsize % LINE == 0 for offset in offsets)
+
+
+def staging_pitch(length: int, itemsize: int) -> int:
+    """Elements between the segments of a staging buffer. An odd number of lines spreads them over the cache's sets."""
+    return length if length * itemsize < LINE else (ceil_div(length * itemsize, LINE) | 1) * LINE // itemsize
+
+
+def staged(patch: Patch, segments: Segments, itemsize: int) -> Patch:
+    """The patch, writing its segments one after another into a buffer."""
+    moved, stride = {}, staging_pitch(segments.length, itemsize)
+    for loop in segments.starts:
+        table = loop.table and (tuple(range(0, loop.size * stride, stride)), *loop.table[1:])
+        moved[loop] = Loop(loop.size, (stride, *loop.strides[1:]), loop.pad, table)
+        stride *= loop.steps
+
+    def redirected(axis: Axis) -> Axis:
+        return Axis(*(tuple(moved.get(loop, loop) for loop in loops) for loops in axis))
+
+    return Patch(redirected(patch.rows), redirected(patch.cols), patch.outer)

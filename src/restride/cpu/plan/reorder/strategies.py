@@ -1,0 +1,116 @@
+"""Ways to fit vector tiles to a box. Each strategy takes a box or declines it, and the first to take it wins.
+
+A strategy chooses the tile and the loops along its sides. It knows nothing of caches, threads or conversions.
+"""
+
+from __future__ import annotations
+
+import math
+
+from restride.cpu.plan.kernels import Access, Tile
+from restride.cpu.plan.machine import GROUP, LINE
+from restride.cpu.plan.reorder.tilings import MOST_STEP, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2
+from restride.cpu.plan.reorder.transposes import deinterleave, interleave, swizzle, transpose
+from restride.nests.loops import DST, SRC, Box, Loop, flattened, run_of, volume
+
+
+def run_copy(box: Box, widths: Widths) -> Tiling | None:
+    """The destination's fastest loop has no gaps, and the source follows it closely: forward, backward or at rest."""
+    if not box.loops or box.loops[0].table or box.loops[0].strides[DST] != 1:
+        return None
+    loop = box.loops[0]
+    step = _source_stride(loop)
+    if abs(step) > MOST_STEP or (abs(step) > 1 and any(abs(_source_stride(other)) == 1 for other in box.loops)):
+        return None
+    if len(box.loops) > 1 and (loop.steps * widths.wide < GROUP if loop.pad else _is_short(loop, widths)):
+        return None
+    longest = max(widths.dst_piece // widths.dst, 2 * LINE // widths.wide)
+    rows = loop.steps if loop.pad and loop.steps <= longest else floor_pow2(min(loop.steps, longest))
+    if widths.generic and rows != longest:
+        rows = widths.vector // widths.wide
+        if rows > loop.size:
+            return None
+    lanes = tuple([min(lane, loop.size - 1) * step for lane in range(rows)])
+    return Tiling(box, Tile(rows), Access(evenly(rows)), Access(lanes), [loop])
+
+
+def shuffle(box: Box, widths: Widths) -> Tiling | None:
+    """Both sides are a row of small cells, and only the order within a cell changes: BGR to RGB, or RGB to RGBX."""
+    run = run_of(box.loops, DST)
+    for count in range(1, len(run) if len(box.origin) > SRC and not widths.generic else 0):
+        cell, pixels = run[:count], run[count]
+        size = volume(cell)
+        if size * widths.moving > GROUP or pixels.pad:
+            break
+        offsets, pitch = flattened(cell, SRC), abs(pixels.strides[SRC])
+        rows = math.lcm(size, widths.vector // widths.moving)
+        compact = max(offsets) - min(offsets) < pitch <= 2 * size
+        if compact and rows * widths.moving <= 3 * widths.vector and pixels.size * size >= rows:
+            lanes = tuple(flattened([*cell, Loop(rows // size, pixels.strides)], SRC))
+            return Tiling(box, Tile(rows), Access(evenly(rows)), Access(lanes), [*cell, pixels])
+    return None
+
+
+def scatter(box: Box, widths: Widths) -> Tiling | None:
+    """The destination is a row of pixels of which only some channels are written, from a dense source or the fill."""
+    if widths.generic or widths.staged or widths.wide > 8 or not box.loops:
+        return None
+    loops = box.loops[: 1 + (box.loops[0].strides[DST] == 1)]
+    *cell, pixels = loops
+    count = 2 * widths.vector // floor_pow2(pixels.strides[DST] * widths.dst) or 1
+    if any(loop.pad or loop.table for loop in loops) or pixels.size < count or pixels.strides[DST] == 1:
+        return None
+    tile = [*cell, Loop(count, pixels.strides)]
+    if not volume(cell) < pixels.strides[DST] <= GROUP // widths.dst * (1 + bool(cell)):
+        return None
+    lanes = tuple(flattened(tile, SRC)) if len(box.origin) > SRC else None
+    if lanes and (
+        max(map(abs, lanes)) > MOST_STEP * len(lanes) or any(abs(o.strides[SRC]) > widths.near for o in tile)
+    ):
+        return None
+    return Tiling(box, Tile(volume(tile)), Access(tuple(flattened(tile, DST))), Access(lanes), loops)
+
+
+def gather(box: Box, widths: Widths) -> Tiling:
+    """Anything at all: several places at a time, each found through a table. A short run counts as one place."""
+    loops, depth = list(box.loops), None
+    first = loops[0] if len(loops) > 1 and not loops[0].table else None
+    if first and first.strides[DST] == 1 and abs(_source_stride(first)) <= 1 and _is_short(first, widths):
+        depth = loops.pop(0)
+    width = depth.size if depth else 1
+    rows = 4 if width * widths.wide > 4 else 8
+    if volume(loops) < rows:
+        rows = 1
+    run = run_of(loops, DST, width)
+    dense = volume(run) >= rows
+    dst = Access(evenly(rows, width) if dense else None)
+    src = Access(None, depth=_source_stride(depth) if depth else 1)
+    return Tiling(box, Tile(rows, 1, width), dst, src, run if dense else loops, depth=depth)
+
+
+STRATEGIES: dict[str, Strategy] = {
+    "run copy": run_copy,
+    "shuffle": shuffle,
+    "swizzle": swizzle,
+    "interleave": interleave,
+    "deinterleave": deinterleave,
+    "transpose": transpose,
+    "scatter": scatter,
+    "gather": gather,
+}
+
+
+def first_tiling(box: Box, widths: Widths, preferred: str | None) -> tuple[str, Tiling]:
+    """With the name of its strategy. There is always one, since `gather` takes anything."""
+    names = [preferred, *STRATEGIES] if preferred else STRATEGIES
+    return next((name, tiling) for name in names if (tiling := STRATEGIES[name](box, widths)))
+
+
+def _is_short(run: Loop, widths: Widths) -> bool:
+    """Whether a run is too little work for a tile of its own. Each such length gets its own kernel, so few count."""
+    nbytes = run.size * widths.wide
+    return not widths.generic and (nbytes < GROUP or (nbytes < LINE and is_pow2(run.size)))
+
+
+def _source_stride(loop: Loop) -> int:
+    return loop.strides[SRC] if len(loop.strides) > SRC else 0

@@ -1,0 +1,156 @@
+"""From boxes to steps: each gets a strategy, a patch and a way to store.
+
+The numbers here were found by searching `Choices` over transposes, patchess and vendor formats of 0.1 to 200 MB, on
+one AVX2 and one AVX-512 server CPU. They follow the cache sizes and the vector width.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from restride.arithmetic.transfer import Transfer
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.kernels import Padding, Tile, TileKernel
+from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
+from restride.cpu.plan.reorder import edges, stores
+from restride.cpu.plan.reorder.classes import tiling_for
+from restride.cpu.plan.reorder.nibbles import is_paired
+from restride.cpu.plan.reorder.patches import Goals, Patch, choose_patch
+from restride.cpu.plan.reorder.scales import access_of
+from restride.cpu.plan.reorder.tilings import Tiling, Widths
+from restride.cpu.plan.schedule import Segments, Step
+from restride.nests.loops import DST, SRC, Box, Loop, simplified, split
+
+_SHORTEST_STREAM = 8 * LINE  # of a staged run, whose first and last lines are not streamed
+
+# The shares of the last cache past which patches are prefetched, whole lines streamed, and others staged for streaming.
+_PREFETCH, _STREAM, _STAGE = 0.3, 0.5, 1.0
+
+
+@dataclass
+class TilePlanner:
+    transfer: Transfer
+    machine: Machine
+    choices: Choices
+    traffic: int  # bytes that the whole problem reads and writes
+    aligned: bool  # whether the destination starts a cache line
+    generic: bool  # see `tilings.Widths`
+
+    def _fills(self, share: float) -> bool:
+        """Whether the problem takes more than this share of the last cache, all of which a program never has."""
+        return self.traffic > self.machine.last_cache_bytes * share
+
+    def steps(self, boxes: Iterable[Box]) -> Iterator[Step]:
+        for box in map(simplified, boxes):
+            transfer = self.transfer if len(box.origin) > SRC else Transfer.copy(None, self.transfer.dst)
+            widths = self._widths(transfer, LINE, 2 * GROUP)
+            name, tiling = tiling_for(box, widths, self.choices.strategy)
+            if crowded := self._is_crowded(tiling, SRC, widths):
+                # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as
+                # a line can then write whole lines too. Narrower ones take few rows, and are staged.
+                whole = self.machine.vector_bytes >= LINE
+                widths = self._widths(transfer, LINE if whole else GROUP, LINE, permutes=whole)
+                name, tiling = tiling_for(box, widths, self.choices.strategy)
+            if parts := edges.recut(tiling, fuses=not self.generic):
+                yield from self.steps(parts)
+                continue
+            step = self._step(name if transfer.src else "fill", transfer, tiling, widths, crowded)
+            uneven = [outer for outer in step.outer if transfer.accumulates and outer.loop.size % outer.chunk]
+            if uneven:  # a last patch that moved back would add twice
+                loop, chunk = uneven[0]
+                yield from self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
+            else:
+                yield step
+
+    def _widths(self, transfer: Transfer, dst_piece: int, src_piece: int, *, permutes: bool = False) -> Widths:
+        sizes = transfer.type_of("src").itemsize, transfer.dst.itemsize, transfer.moving.itemsize
+        pieces = self.choices.dst_piece or dst_piece, self.choices.src_piece or src_piece
+        permutes, staged = _chosen(self.choices.permutes, permutes), transfer.needs_staging or bool(self.choices.staged)
+        return Widths(*sizes, self.machine.vector_bytes, *pieces, self.generic, permutes, staged)
+
+    def _is_crowded(self, tiling: Tiling, operand: int, widths: Widths) -> bool:
+        """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
+        if tiling.tile.cols == 1 or self.traffic <= self.machine.l2_bytes:
+            return False
+        if operand == SRC:
+            return stores.crowding(tiling.rows, SRC, widths.src, tiling.tile.rows) > WAYS
+        return stores.crowding(tiling.cols, DST, widths.dst, 4 * WAYS) > WAYS
+
+    def _step(self, name: str, transfer: Transfer, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
+        choices, dst_crowded = self.choices, self._is_crowded(tiling, DST, widths)
+        patch, streams, staged = self._stores(transfer, tiling, widths, src_crowded, dst_crowded)
+        known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
+        if transfer.dst.bits < 8 and not staged:
+            known["dst"] = tiling.dst._replace(paired=True)
+        if transfer.src and transfer.src.bits < 8 and not self.generic:
+            known["src"] = tiling.src._replace(paired=is_paired(SRC, tiling.src, tiling, patch))
+        inside = stores.loops_in(patch, tiling.depth)
+        if staged and streams and (run := self._bulk_run(transfer, tiling, patch)):
+            ahead = (SRC,) * _chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
+            kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, ahead, bulk=True)
+            return Step(name, kernel, tiling.box.origin, patch.outer, patch.rows, patch.cols, run, ())
+        flush = stores.written_by(inside) if staged else None
+        if flush:
+            patch = stores.staged(patch, flush, widths.dst)
+        wanted = {
+            SRC: transfer.src is not None and _chosen(choices.prefetch, self._fills(_PREFETCH)),
+            DST: not streams and _chosen(choices.dst_prefetch, self._fills(_PREFETCH)),
+        }
+        prefetches = tuple(operand for operand, is_wanted in wanted.items() if is_wanted)
+        # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
+        down = dst_crowded or tiling.tile.depth.bit_count() > 1
+        cols_inner = tiling.tile.cols > 1 and _chosen(choices.cols_inner, staged or not down)
+        accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
+        kernel = TileKernel(
+            transfer, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, streams, prefetches
+        )
+        prefetch = tuple(stores.touched_by(inside, k, widths.dst if k == DST else widths.src) for k in prefetches)
+        return Step(name, kernel, tiling.box.origin, patch.outer, patch.rows, patch.cols, flush, prefetch)
+
+    def _bulk_run(self, transfer: Transfer, tiling: Tiling, patch: Patch) -> Segments | None:
+        """The patch as runs that need no buffer, being as long in the source as streaming wants them."""
+        run, *rest = stores.loops_in(patch, tiling.depth) or [Loop(1, ())]
+        plain = transfer.conversion is None and transfer.dst.bits >= 8 and transfer.src is transfer.dst
+        if not plain or run.strides != (1, 1) or run.table or any(loop.pad for loop in (run, *rest)):
+            return None
+        long = run.size * transfer.dst.itemsize >= _SHORTEST_STREAM
+        return Segments(run.size, tuple(rest)) if _chosen(self.choices.bulk, long) else None
+
+    def _stores(
+        self, transfer: Transfer, tiling: Tiling, widths: Widths, src_crowded: bool, dst_crowded: bool
+    ) -> tuple[Patch, bool, bool]:
+        """The patch, whether it is streamed, and whether it is staged."""
+        choices = self.choices
+        if transfer.needs_staging:
+            may_pair = not (transfer.accumulates or choices.staged or self.generic)
+            if may_pair and is_paired(DST, tiling.dst, tiling, patch := self._patch(tiling, widths, long_runs=True)):
+                return patch, False, False
+            return self._patch(tiling, widths, long_runs=True), False, True
+        streams = self.machine.streams and _chosen(choices.streams, self._fills(_STREAM))
+        staged = _chosen(choices.staged, not tiling.tile.permutes and (src_crowded or (streams and dst_crowded)))
+        if streams and not staged and self.aligned:
+            patch = self._patch(tiling, widths, long_runs=False)
+            if stores.writes_whole_lines(tiling, patch, tiling.box.origin[DST], widths.dst):
+                return patch, True, False
+        patch = self._patch(tiling, widths, long_runs=True)
+        streams = streams and _chosen(choices.streams, self._fills(_STAGE))
+        if staged or streams:
+            run = stores.written_by(stores.loops_in(patch, tiling.depth)).length
+            staged = widths.staged or run * widths.dst >= _SHORTEST_STREAM
+        return patch, streams and staged, staged
+
+    def _patch(self, tiling: Tiling, widths: Widths, *, long_runs: bool) -> Patch:
+        """A patch, the next one and a staging buffer fit in the second-level cache with room to spare."""
+        if not self._fills(_PREFETCH):
+            goals = Goals(16 * LINE, 8 * LINE, 32 << 10)
+        elif long_runs and self._fills(_STAGE):
+            goals = Goals(8 * LINE, 8 * LINE, min(self.machine.l2_bytes // 8, 64 << 10))
+        else:
+            goals = Goals(4 * LINE, 16 * LINE if long_runs else 4 * LINE, 64 << 10)
+        chosen = self.choices.src_run, self.choices.dst_run, self.choices.block
+        return choose_patch(tiling, widths, Goals(*[own or goal for own, goal in zip(chosen, goals, strict=True)]))
+
+
+def _chosen(choice: bool | None, default: bool) -> bool:
+    return default if choice is None else choice

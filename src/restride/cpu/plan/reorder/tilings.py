@@ -1,0 +1,60 @@
+"""What a strategy is told, and what it answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from restride.cpu.plan.kernels import Access, Tile
+from restride.cpu.plan.machine import GROUP
+from restride.nests.loops import Box, Loop
+
+MOST_STEP = 4  # a source with a longer step is gathered, not loaded whole and thinned out
+
+
+class Widths(NamedTuple):
+    """What a strategy needs to know of the elements and the CPU, in bytes."""
+
+    src: int
+    dst: int
+    moving: int  # whichever of the two an element has while it is transposed
+    vector: int
+    dst_piece: int  # how much of each row of the destination a transposing tile should write
+    src_piece: int  # and how much of each row of the source it should read
+    generic: bool  # whether to keep to a handful of tiles, none of them made for a particular size
+    permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across groups
+    staged: bool  # whether tiles are sure to go to a buffer, which has none of the destination's holes
+
+    @property
+    def wide(self) -> int:
+        return max(self.src, self.dst)
+
+    @property
+    def near(self) -> int:
+        """In elements. A tile may be made for a size or a stride only up to this, since `classes` forgets the rest."""
+        return max(MOST_STEP, 2 * GROUP // min(self.src, self.dst))
+
+
+class Tiling(NamedTuple):
+    box: Box  # as given, but perhaps with loops reversed
+    tile: Tile
+    dst: Access
+    src: Access
+    rows: Sequence[Loop]  # those that may lie along the tile's rows, fastest first
+    cols: Sequence[Loop] = ()
+    depth: Loop | None = None
+
+
+Strategy = Callable[[Box, Widths], Tiling | None]
+
+
+def evenly(count: int, stride: int = 1) -> tuple[int, ...]:
+    return tuple(range(0, count * stride, stride))
+
+
+def floor_pow2(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1
+
+
+def is_pow2(number: int) -> bool:
+    return number & (number - 1) == 0

@@ -1,0 +1,203 @@
+"""Schedules: how a problem will be run, as plain printable data. Planning makes the choices; running only obeys.
+
+A step runs one kernel over one box, in three levels:
+
+    outer loops    choose a patch. Patches are the items that threads share out.
+    a patch        a few kilobytes, walked through two tables of offsets: one for its rows, one for its columns
+    a tile         what the kernel moves through registers at once
+
+Every patch of a step is the same, and so is every tile. Where they do not divide a loop, the last one moves back to
+overlap its neighbour, and some elements are written twice with the same value. So a kernel has no tails.
+"""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from restride.blocks import ceil_div
+from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
+from restride.lazy import lazy
+from restride.nests.loops import Loop, volume
+
+_COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
+
+
+class Axis(NamedTuple):
+    """One side of a patch."""
+
+    along: tuple[Loop, ...]  # fastest first; a tile takes consecutive steps of this nest
+    repeats: tuple[Loop, ...]  # further loops, each step of which takes its own tiles
+
+    def tiles(self, side: int) -> int:
+        return ceil_div(volume(self.along), side) * volume(self.repeats)
+
+    def __str__(self) -> str:
+        return _listed(self.along) + (f", repeated {_listed(self.repeats)}" if self.repeats else "")
+
+
+class Outer(NamedTuple):
+    loop: Loop
+    chunk: int  # steps of the loop that lie within one patch
+
+    @property
+    def patches(self) -> int:
+        return ceil_div(self.loop.size, self.chunk)
+
+    def __str__(self) -> str:
+        return str(self.loop) + (f" by {self.chunk}" if self.chunk > 1 else "")
+
+
+class Segments(NamedTuple):
+    """The memory of one operand that a patch touches: equal runs, at the offsets of a nest."""
+
+    length: int
+    starts: tuple[Loop, ...]
+    origin: int = 0  # from the patch's own
+
+
+@dataclass(frozen=True)
+class Step:
+    strategy: str
+    kernel: TileKernel
+    origin: tuple[int, ...]
+    outer: tuple[Outer, ...]  # fastest first
+    rows: Axis
+    cols: Axis
+    flush: Segments | None  # where a patch goes in bulk, or once staged. Rows and columns then address the buffer.
+    prefetch: tuple[Segments, ...]  # what a patch touches of each operand that the kernel prefetches
+
+    @lazy
+    def patches(self) -> int:
+        return math.prod([outer.patches for outer in self.outer])
+
+    @lazy
+    def tiles_per_patch(self) -> int:
+        return self.rows.tiles(self.kernel.tile.rows) * self.cols.tiles(self.kernel.tile.cols)
+
+    @property
+    def patch_bytes(self) -> int:
+        """Read and written."""
+        transfer, (rows, cols, depth, *_) = self.kernel.transfer, self.kernel.tile
+        bits = transfer.dst.bits + (transfer.src.bits if transfer.src else 0)
+        return self.tiles_per_patch * rows * cols * depth * bits // 8
+
+    @lazy
+    def patch_cost(self) -> int:
+        """Roughly, in bytes of a plain copy."""
+        return self.patch_bytes if self.kernel.bulk else max(self.patch_bytes, self.tiles_per_patch * 32)
+
+    def __str__(self) -> str:
+        lines = [f"{self.strategy}: {self.kernel}", f"  loops  {_listed(self.outer)}", f"  rows   {self.rows}"]
+        if self.cols.along or self.cols.repeats:
+            lines.append(f"  cols   {self.cols}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class RowStep:
+    kernel: RowKernel
+    length: int
+    rows: int
+    strides: tuple[int, ...]  # of each operand, then of the held exponentials: between rows, or if across positions
+    plane: int  # of the statistics
+    prefetch: tuple[Segments | None, ...]  # across rows: what a patch touches of each operand
+    leads: tuple[int, ...]  # along them: how many elements ahead each operand is prefetched
+
+    @property
+    def strategy(self) -> str:
+        return "across rows" if self.kernel.across else "along rows"
+
+    def __str__(self) -> str:
+        return f"{self.strategy}: {self.rows} of {self.length}, {self.kernel}"
+
+
+class Slot(NamedTuple):
+    """An address that a pipeline passes on: one of its own operands at the current patch, or its scratch memory."""
+
+    base: int
+    offset: int = 0  # in bytes
+
+
+SCRATCH = 4  # as a base. Those before it are the operands, and the statistics after them.
+NEXT = 5  # added to a base: that operand at the next patch
+
+
+class Call(NamedTuple):
+    step: Step | RowStep
+    slots: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Several steps that are run in order on each patch, passing it on through buffers."""
+
+    origin: tuple[int, ...]
+    outer: tuple[Loop, ...]
+    itemsizes: tuple[int, ...]
+    calls: tuple[Call, ...]
+    buffer_bytes: int
+
+    kernel = PipelineKernel()
+
+    @property
+    def patches(self) -> int:
+        return volume(self.outer)
+
+    @lazy
+    def patch_cost(self) -> int:
+        return sum(
+            s.length * s.rows * 24 if isinstance(s, RowStep) else s.patches * s.patch_cost for s, _ in self.calls
+        )
+
+    @property
+    def strategy(self) -> str:
+        return next(step.strategy for step, _ in self.calls if isinstance(step, RowStep))
+
+    def __str__(self) -> str:
+        steps = "\n".join(str(step) for step, _ in self.calls)
+        return f"for each of {_listed(self.outer)}\n{textwrap.indent(steps, '  ')}"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: tuple[Step | Pipeline, ...]  # in any order: two that write the same slot write the same value
+    prelude: Schedule | None = None  # runs first, and fills an f64 array of the shape `statistics`
+    statistics: tuple[int, ...] = ()
+
+    @property
+    def strategies(self) -> list[str]:
+        return list(dict.fromkeys(step.strategy for step in self.steps))
+
+    @property
+    def all_steps(self) -> tuple[Step | Pipeline, ...]:
+        return (self.prelude.steps if self.prelude else ()) + self.steps
+
+    @property
+    def kernels(self) -> list[Hashable]:
+        """Each once, with those that a pipeline calls after it."""
+        steps = [
+            each for step in self.all_steps for each in (step, *[call.step for call in getattr(step, "calls", ())])
+        ]
+        return list(dict.fromkeys(step.kernel for step in steps))
+
+    @lazy
+    def cost(self) -> int:
+        return sum([step.patches * step.patch_cost for step in self.steps])
+
+    @property
+    def threads(self) -> int:
+        """The most that would pay."""
+        return max(1, min(self.cost // _COST_PER_THREAD, sum([step.patches for step in self.steps])))
+
+    @property
+    def needs_alignment(self) -> bool:
+        """Whether the destination must start on a cache line."""
+        return any(isinstance(step, Step) and step.kernel.streams and not step.flush for step in self.steps)
+
+
+def _listed(loops: Sequence[object]) -> str:
+    return " x ".join(map(str, loops)) or "1"

@@ -1,0 +1,22 @@
+"""Checking an array of scales or zero points, in one pass of emitted code."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from collections.abc import Callable
+
+from restride.cpu.abi import Screen
+from restride.cpu.builtins import builtin
+from restride.dtypes import DType
+
+
+def screen(
+    size: int, dtype: DType, least: float, greatest: float, *, whole: bool, nonzero: bool
+) -> Callable[[int], int]:
+    """Takes the address of so many f32 or f64, and gives the position of the first that is not allowed, or -1."""
+    top = float(greatest) if float(greatest) <= greatest else math.nextafter(greatest, 0)
+    return functools.partial(
+        builtin("screen"), struct.pack("qqddqq", *Screen(size, dtype.bits, least, top, whole, nonzero))
+    )

@@ -1,0 +1,160 @@
+"""The verbs on Dask arrays: the eager verb, mapped over chunks that are cut where it allows. Nothing is computed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from restride import arrays
+from restride.arrays import Array
+from restride.arrays.tracing import untraced
+from restride.blocks import ceil_div
+from restride.errors import LayoutError
+from restride.interop.chunked import Storage, is_lazy
+from restride.layout.checks import integers
+from restride.ops import reorder as eager
+from restride.ops.pieces import check_options
+from restride.ops.softmax import _rows
+from restride.problem import PARAMETERS
+from restride.runtime.numbers import as_parameter, shape_of
+from restride.tensor import Tensor
+
+Verb = Callable[..., Any]
+
+
+def _as_lazy(x: Any, out: Any = None, beta: Any = 0) -> Tensor:
+    import dask.array
+
+    if out is not None or beta:
+        raise LayoutError("A Dask array's result is lazy, so it takes no out= and no beta. Use dask.array.store on it.")
+    if is_lazy(x):
+        return x if isinstance(x, Tensor) else Tensor(x)
+    return Tensor(dask.array.from_array(_as_numpy(x)))
+
+
+def _as_numpy(x: Any) -> Array:
+    return arrays.as_numpy(x.unpack() if isinstance(x, Tensor) else x)[0]
+
+
+@untraced
+def ascontiguous(x: Any, dtype: object = None) -> Any:
+    if not is_lazy(x):
+        return NotImplemented
+    logical = _as_lazy(x).unpack()
+    each = functools.partial(eager.ascontiguous, dtype=dtype)
+    meta = each(np.empty((0,) * logical.ndim, logical.dtype))
+    return logical.map_blocks(each, meta=meta, token="restride-contiguous")
+
+
+@untraced
+def reorder(x: Any, to: object = None, *, out: Any = None, beta: Any = 0, **options: Any) -> Any:
+    if not is_lazy(x):
+        return NotImplemented
+    import dask.array
+
+    x, verb = _as_lazy(x, out, beta), eager.reorder
+    layout = eager.destination(x.layout, to, None, options.pop("axes", None), options.pop("dtype", None))
+    given = {name: value for name, value in options.items() if value is not None}
+    given |= {name: _parameter(given[name], name) for name in PARAMETERS if name in given}
+    check_options(x.layout, layout, given)
+    varying = {name: value for name, value in given.items() if name in PARAMETERS and hasattr(value, "shape")}
+    fixed = {name: value for name, value in given.items() if name not in varying}
+    storage, dims, logical = Storage(layout), range(layout.ndim), x.unpack()
+    verb(np.empty((0,) * layout.ndim, logical.dtype), dtype=layout.dtype, **fixed)  # which checks the numbers
+
+    groups = fixed.get("group_shape", (1,) * layout.ndim)
+    logical = _cut_for(logical, storage, groups)
+    operands = [logical, dims]
+    for value in varying.values():
+        operands += [_cut_like(dask.array.asarray(value), logical, groups), dims[: value.ndim]]
+    each = functools.partial(_reordered, verb, storage, list(varying), fixed)
+    chunks = dask.array.blockwise(
+        each, storage.labels, *operands, align_arrays=False,
+        new_axes={label: size for label, size in zip(storage.labels, storage.shape, strict=True) if label not in dims},
+        adjust_chunks={dim: tuple(storage.steps(dim, size) for size in logical.chunks[dim]) for dim in dims},
+        meta=np.empty((0,) * len(storage.shape), storage.carrier), token="restride-reorder",
+    )  # fmt: skip
+    return Tensor(chunks, layout)
+
+
+def _parameter(value: Any, name: str) -> Any:
+    if arrays.is_dask(value):
+        return value
+    value = as_parameter(value, name)
+    return _as_numpy(value) if shape_of(value) or isinstance(value, Tensor) else value
+
+
+def _cut_for(logical: Any, storage: Storage, groups: Sequence[int]) -> Any:
+    """At the edges of blocks and of groups. A dim with whole blocks of padding is not cut."""
+    layout = storage.layout
+    grains = [
+        size if padded - size >= grain else math.lcm(grain, group)
+        for size, padded, grain, group in zip(layout.shape, layout.padded_shape, storage.grains, groups, strict=True)
+    ]
+    return logical.rechunk(tuple(map(_at_multiples, logical.chunks, grains)))
+
+
+def _cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
+    """So that each chunk of the tensor meets its own scales."""
+    cuts = []
+    for dim, extent in enumerate(scales.shape):
+        step = 1 if extent == logical.shape[dim] else groups[dim]
+        cuts.append((1,) if extent == 1 else tuple(ceil_div(size, step) for size in logical.chunks[dim]))
+    return scales.rechunk(tuple(cuts))
+
+
+def _reordered(verb: Verb, storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
+    layout, shape = storage.of_chunk(chunk.shape)
+    return verb(chunk, layout, dtype=layout.dtype, **options, **dict(zip(names, values, strict=True))).data.reshape(
+        shape
+    )
+
+
+def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
+    """The chunks of a dim, with each cut moved to the nearest multiple.
+
+    >>> _at_multiples((10, 10, 10, 10, 5), 16)
+    (16, 16, 13)
+    """
+    cuts = {round(cut / grain) * grain for cut in itertools.accumulate(sizes[:-1])} if grain else set()
+    edges = [0, *sorted(cut for cut in cuts if 0 < cut < sum(sizes)), sum(sizes)]
+    return tuple(stop - start for start, stop in itertools.pairwise(edges))
+
+
+@untraced
+def softmax(log: bool, x: Any, axis: Any = -1, **options: Any) -> Any:
+    return _along_rows([x], log=log, axis=axis, **options)
+
+
+@untraced
+def softmax_backward(log: bool, y: Any, dy: Any, axis: Any = -1, **options: Any) -> Any:
+    return _along_rows([y, dy], log=log, axis=axis, **options)
+
+
+def _of_chunks(*chunks: Array, **options: Any) -> Any:
+    return _rows(inputs=chunks, **{"out": None, "dtype": None, "alpha": 1, "beta": 0, **options})
+
+
+def _along_rows(given: Sequence[Any], **options: Any) -> Any:
+    """A row is never cut. The result is a Dask array, or if the first input is a tensor, a lazy one in its layout."""
+    if not any(map(is_lazy, given)):
+        return NotImplemented
+    import dask.array
+
+    inputs = [_as_lazy(x, options.get("out"), options.get("beta")) for x in given]
+    verb, axis, like = functools.partial(_of_chunks, **options), options["axis"], given[0]
+    first, *others = logical = [each.unpack() for each in inputs]
+    if any(other.shape != first.shape for other in others):
+        raise LayoutError(f"The operands must have one shape, but they have {[each.shape for each in logical]}.")
+    meta = verb(*[np.empty((0,) * first.ndim, each.dtype) for each in logical])  # which also checks the arguments
+    axes = {each % first.ndim for each in integers(axis, "axis")}
+    if any(len(first.chunks[dim]) > 1 for dim in axes):
+        first = first.rechunk({dim: -1 if dim in axes else "auto" for dim in range(first.ndim)})
+    others = [other.rechunk(first.chunks) for other in others]
+    result = dask.array.map_blocks(verb, first, *others, meta=meta, token="restride-softmax")
+    return reorder(result, like.layout.packed(meta.dtype)) if isinstance(like, Tensor) else result

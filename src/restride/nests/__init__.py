@@ -1,0 +1,1 @@
+"""A problem as boxes of loops, for any back end."""

@@ -1,0 +1,160 @@
+"""Cutting a tensor into boxes, within each of which every operand moves by fixed strides.
+
+Take 20 channels, going from blocks of 8 to blocks of 16. Strides change at multiples of 8 and of 16, so:
+
+    channels 0 to 15     2 x 8
+    channels 16 to 19    4, and then 12 steps of padding
+
+Blocks that do not nest, such as 24 and 16, repeat every 48 indices, and are cut wherever either side has a boundary.
+A box is one piece of every dim. Where that would make a great many small boxes, a dim's offsets are listed instead.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from restride.blocks import Dim, capacity, ceil_div, offset_in
+from restride.layout import Layout
+from restride.nests.loops import DST, Box, Loop
+
+_FEW_BOXES = 32
+_LARGE_BOX = 1 << 18  # elements: moving them takes about as long as planning a box
+_LONGEST_TABLE = 1 << 16
+
+Digit = tuple[int, int]  # a count, and the distance in indices between its steps
+Piece = tuple[int, list[Digit]]  # a first index, and digits from the lowest up
+
+
+def boxes_of(operands: Sequence[Layout]) -> Iterator[Box]:
+    """Boxes that cover every element, and then the destination's padding. Offsets count from each operand's own."""
+    dst = operands[DST]
+    if not dst.span:
+        return
+    dims = list(zip(*[operand.dim_blocks for operand in operands], strict=True))
+    parts = [_element_parts(dim, size) for dim, size in zip(dims, dst.shape, strict=True)]
+    covered = [end for _, end in parts]
+    choices = [boxes for boxes, _ in parts]
+    if math.prod(map(len, choices)) > _FEW_BOXES:
+        for axis in sorted(range(dst.ndim), key=lambda axis: -len(choices[axis])):
+            too_many = math.prod(map(len, choices)) > max(_FEW_BOXES, dst.size // _LARGE_BOX)
+            if too_many and len(choices[axis]) > 1 and dst.shape[axis] <= _LONGEST_TABLE:
+                choices[axis], covered[axis] = [_tabulated(dims[axis], dst.shape[axis])], dst.shape[axis]
+    yield from _product(choices, len(operands))
+    yield from padding_boxes(dst, covered)
+
+
+def element_boxes(operands: Sequence[Layout]) -> Iterator[Box]:
+    """Boxes that cover every element exactly once, with neither padding nor tables."""
+    dims = zip(*[operand.dim_blocks for operand in operands], strict=True)
+    return _product([_parts(dim, 0, size) for dim, size in zip(dims, operands[DST].shape, strict=True)], len(operands))
+
+
+def padding_boxes(layout: Layout, starts: Sequence[int]) -> Iterator[Box]:
+    """Boxes that cover each dim from `starts` to its padded size. Those of different dims meet in the corners."""
+    if not layout.is_padded:
+        return
+    whole = list(map(_whole, layout.dim_blocks))
+    for axis, dim in enumerate(layout.dim_blocks):
+        yield from _product([*whole[:axis], _parts([dim], starts[axis], capacity(dim)), *whole[axis + 1 :]], 1)
+
+
+def disjoint_padding_boxes(layout: Layout) -> Iterator[Box]:
+    """Boxes that cover the padding exactly once."""
+    done: list[list[Box]] = []
+    for axis, dim in enumerate(layout.dim_blocks if layout.is_padded else ()):
+        size = layout.shape[axis]
+        yield from _product([*done, _parts([dim], size, capacity(dim)), *map(_whole, layout.dim_blocks[axis + 1 :])], 1)
+        done.append(_parts([dim], 0, size))
+
+
+def restricted(layout: Layout, dims: Sequence[int]) -> Layout:
+    """Some of a layout's dims, with the others held at 0."""
+    return Layout._assemble([layout.shape[k] for k in dims], layout.dtype, [layout.dim_blocks[k] for k in dims], None)
+
+
+def _whole(dim: Dim) -> list[Box]:
+    return [Box((0,), tuple(Loop(size, (stride,)) for size, stride in dim))]
+
+
+def _parts(dims: Sequence[Dim], start: int, stop: int) -> list[Box]:
+    return [_box(dims, piece) for piece in pieces(dims, start, stop)]
+
+
+def pieces(dims: Sequence[Dim], start: int, stop: int) -> list[Piece]:
+    """Cut a range of one dim's indices, given that dim's blocks in each operand."""
+    places = {capacity(dim[:level]) for dim in dims for level in range(1, len(dim))}
+    return list(_cut(start, stop, sorted(places, reverse=True)))
+
+
+def _cut(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
+    """`places` are the periods, longest first, at whose multiples some operand's stride changes."""
+    if start >= stop:
+        return
+    if not places:
+        yield start, [(stop - start, 1)]
+        return
+    period = math.lcm(*places)
+    first, last = ceil_div(start, period) * period, stop // period * period
+    if first >= last:
+        yield from _cut_at_each(start, stop, places)
+        return
+    yield from _cut_at_each(start, first, places)
+    for index, digits in _cut_at_each(first, first + period, places):
+        yield index, [*digits, ((last - first) // period, period)]
+    yield from _cut_at_each(last, stop, places)
+
+
+def _cut_at_each(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
+    place = places[0]
+    for low in range(start - start % place, stop, place):
+        yield from _cut(max(low, start), min(low + place, stop), places[1:])
+
+
+def _box(dims: Sequence[Dim], piece: Piece) -> Box:
+    start, digits = piece
+    origin = tuple([offset_in(dim, start) for dim in dims])
+    loops = [
+        Loop(count, tuple([offset_in(dim, start + step) - at for dim, at in zip(dims, origin, strict=True)]))
+        for count, step in digits
+        if count > 1
+    ]
+    return Box(origin, tuple(loops))
+
+
+def _element_parts(dims: Sequence[Dim], size: int) -> tuple[list[Box], int]:
+    """One dim's share of each box, and the index up to which those cover it.
+
+    The last piece runs on to the end of the destination's block, so that a line is written once, padding and all.
+    """
+    if size > 1 and all(len(dim) == 1 for dim in dims) and dims[DST][0].size == size:
+        return [Box((0,) * len(dims), (Loop(size, tuple([dim[0].stride for dim in dims])),))], size
+    cut = pieces(dims, 0, size)
+    parts, dst = [_box(dims, piece) for piece in cut], dims[DST]
+    if capacity(dst) == size:
+        return parts, size
+    start, digits = cut[-1]
+    count, step = digits[-1]
+    level = next(level for level in range(1, len(dst) + 1) if capacity(dst[:level]) > step)
+    below, block = capacity(dst[: level - 1]), capacity(dst[:level])
+    end = start - start % block + block
+    stride = dst[level - 1].stride * (step // below)
+    whole_steps = step % below == 0 and start + count * step == size and (end - size) % step == 0
+    if end <= size or stride < 0 or not whole_steps or math.prod(n for n, _ in digits) != size - start:
+        return parts, size
+    origin, loops = parts[-1]
+    inner, strides = (loops[:-1], loops[-1].strides) if count > 1 else (loops, (stride, *[0] * (len(dims) - 1)))
+    parts[-1] = Box(origin, (*inner, Loop(count, strides, (end - size) // step)))
+    return parts, end
+
+
+def _tabulated(dims: Sequence[Dim], size: int) -> Box:
+    table = tuple(tuple(offset_in(dim, index) for index in range(size)) for dim in dims)
+    return Box((0,) * len(dims), (Loop(size, tuple(offsets[1] for offsets in table), 0, table),))
+
+
+def _product(choices: Sequence[Sequence[Box]], operands: int) -> Iterator[Box]:
+    for parts in itertools.product(*choices):
+        origin = tuple(map(sum, zip((0,) * operands, *[part.origin for part in parts], strict=True)))
+        yield Box(origin, tuple([loop for part in parts for loop in part.loops]))

@@ -1,0 +1,77 @@
+"""Scales and zero points: the shapes that they may have, and the layouts that those stand for.
+
+To a planner an array of scales is one more operand, with a layout of the tensor's own shape. Take a tensor of 4 x 80
+with a scale for each 32 columns, so 4 x 3 scales. Along the columns the offset stays put for 32 steps and then moves by
+1, which is an inner block of stride 0. The short last group is that layout's padding:
+
+>>> from restride.dtypes import as_dtype
+>>> print(parameter_layout((4, 3), shape=(4, 80), group_shape=(1, 32), dtype=as_dtype("f32")))
+f32[4,80]:blocks((4,3),(32,0)(3,1))
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Literal
+
+from restride.blocks import ceil_div
+from restride.dtypes import DTYPES, DType
+from restride.errors import DTypeError, LayoutError, Option
+from restride.layout import Layout
+from restride.layout.checks import integers
+
+Shape = tuple[int, ...]
+Rounding = Literal["even", "away", "trunc"]
+
+# The numbers of   dst = round((src_scale * (src - src_zero_point) + beta * ...) / dst_scale) + dst_zero_point
+# that may differ from element to element.
+PARAMETERS = ("src_scale", "src_zero_point", "dst_scale", "dst_zero_point")
+
+
+def working_type(*dtypes: DType) -> DType:
+    """The float in which values of these types are scaled: one that holds an s32 or a u32 exactly."""
+    wide = any(dtype in ("f64", "c128") or (dtype.is_integer and dtype.bits >= 32) for dtype in dtypes)
+    return DTYPES["f64" if wide else "f32"]
+
+
+def checked_groups(given: object, shape: Shape) -> Shape:
+    groups = integers(given, "group_shape")
+    if len(groups) != len(shape) or any(group < 1 for group in groups):
+        raise LayoutError(
+            Option("group_shape=", str(groups)),
+            f" must give each of the {len(shape)} dims a group size of 1 or more, as in (1, 32).",
+        )
+    return groups
+
+
+def checked_parameter(name: str, given: object, tensor: Layout, group_shape: Shape | None) -> Shape:
+    """The shape of a scale or zero point, or `()` if it is one number."""
+    if name.endswith("zero_point") and not tensor.dtype.is_integer:
+        raise DTypeError(Option(name), f" goes with integers, but that tensor holds {tensor.dtype}. Leave it out.")
+    if not isinstance(given, tuple | list):
+        raise DTypeError(f"A problem takes the shape of {name}, or () for one number, and not {given!r}.")
+    extents, shape = integers(given, f"The shape of {name}"), tensor.shape
+    if not extents:
+        return ()
+    groups = group_shape or (1,) * len(shape)
+    allowed = [sorted({1, size, ceil_div(size, group)}) for size, group in zip(shape, groups, strict=True)]
+    if len(extents) != len(shape) or not all(map(list.__contains__, allowed, extents)):
+        choices = ", ".join(" or ".join(map(str, options)) for options in allowed)
+        raise LayoutError(
+            Option(name),
+            f" has the shape {extents}, which does not fit a tensor of {shape}. It must be one number, or have "
+            f"the tensor's rank and the extents ({choices}). Reshape it so that it says which dims it runs along",
+            *(["."] if group_shape else [", or give ", Option("group_shape="), "."]),
+        )
+    return () if math.prod(extents) == 1 else extents
+
+
+def parameter_layout(extents: Shape, shape: Shape, group_shape: Shape | None, dtype: DType) -> Layout:
+    blocks = []
+    for axis, (extent, size) in enumerate(zip(extents, shape, strict=True)):
+        stride = math.prod(extents[axis + 1 :])
+        if extent in (1, size) or not group_shape:
+            blocks.append([(size, stride * (extent > 1))])
+        else:
+            blocks.append([(group_shape[axis], 0), (extent, stride)])
+    return Layout(shape, blocks=blocks, dtype=dtype)

@@ -1,0 +1,57 @@
+"""What the runtime asks of a back end, and which back end serves which device."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Protocol
+
+from restride.arrays import Buffer
+from restride.cpu.executable import tuned
+from restride.errors import LayoutError
+from restride.problem import Problem
+
+
+class Executable(Protocol):
+    """A problem, planned and compiled. A run takes its constants, and a buffer for each of the signature's arrays."""
+
+    @property
+    def attempt(self) -> Callable[..., int]:
+        """Like `run`, but on buffers that nobody has checked. It answers 0, or else writes nothing.
+
+        It must decline if a buffer is too short or an output overlaps another buffer, and it may decline anything.
+        """
+
+    def run(self, constants: bytes, *buffers: Buffer) -> None: ...
+
+    def describe(self) -> list[str]:
+        """The lines that `print(plan)` shows."""
+
+    def source(self, stage: str) -> list[str]: ...
+
+    def report(self, seconds: float, device: str) -> list[str]:
+        """What `RESTRIDE_VERBOSE` says of a run that took so long on that device."""
+
+
+def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = ()) -> Executable:
+    """`resident` names single numbers that only the device knows. Their buffers follow those of the signature."""
+    if device == "cpu":
+        return tuned(problem)
+    from restride.gpu.executable import GpuExecutable
+
+    return GpuExecutable(problem, resident)
+
+
+def serves(planned: str, device: str, *, is_torch: bool) -> bool:
+    """A plan for "cuda" serves every GPU, and in Triton's interpreter torch's CPU tensors too."""
+    if planned in (device, "cpu"):
+        return planned == device
+    from restride.gpu.launch import is_interpreted
+
+    return (device != "cpu" and planned == "cuda") or (is_interpreted() and is_torch)
+
+
+def checked_device(device: object) -> str:
+    if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", str(device)):
+        raise LayoutError(f"There is no back end for the device {device!r}. Use 'cpu', or 'cuda' for NVIDIA and AMD.")
+    return str(device)

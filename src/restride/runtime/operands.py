@@ -1,0 +1,71 @@
+"""What an operand's raw facts mean. They are made sense of only when a call has to be prepared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from restride.arrays import READERS, Facts, Kind
+from restride.arrays.buffer import on_device_error
+from restride.dtypes import as_dtype
+from restride.errors import LayoutError
+from restride.layout import Layout
+
+
+class Operand(NamedTuple):
+    layout: Layout
+    kind: Kind
+    is_tensor: bool  # rather than an array
+
+
+class Given(NamedTuple):
+    """All that a verb knows of a call's arguments while it prepares it."""
+
+    outputs: list[Operand]  # none if the result is to be allocated
+    inputs: list[Operand]
+    values: dict[str, Operand | None]  # None for a plain number
+    device: str  # that they are all on
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: value.layout.shape if value else () for name, value in self.values.items()}
+
+    @property
+    def accumulates(self) -> bool:
+        if "beta" in self.values and not self.outputs:
+            raise LayoutError("beta weighs what the destination already holds, so it needs out=.")
+        return "beta" in self.values
+
+
+def described(facts: Facts) -> Operand:
+    """A Tensor's facts have its layout where an array's have its type."""
+    kind, held, shape, strides = facts
+    if isinstance(held, Layout):
+        return Operand(held, kind, True)
+    dtype = as_dtype(held).stored_as_bytes
+    return Operand(Layout._strided(shape, dtype, kind.element_strides(shape, strides, dtype)), kind, False)
+
+
+def given_by(facts: tuple[Facts, ...], outputs: int, values: Iterable[tuple[str, Facts | None]]) -> Given:
+    """`facts` are those of so many outputs, and then of the inputs."""
+    operands = list(map(described, facts))
+    device, *others = {each.kind.device: None for each in operands}
+    if others:
+        raise mixed_devices_error(device, *others)
+    numbers = {name: None if each is None else described(each) for name, each in values}
+    return Given(operands[:outputs], operands[outputs:], numbers, device)
+
+
+def operand(x: Any) -> Operand:
+    return described(READERS[type(x)](x, False)[0])
+
+
+def check_on_host(*given: Any) -> None:
+    """For the calls that look at values with NumPy."""
+    for x in given:
+        if (device := operand(x).kind.device) != "cpu":
+            raise on_device_error(device)
+
+
+def mixed_devices_error(*devices: str) -> LayoutError:
+    return LayoutError(f"The operands are on different devices: {', '.join(devices)}. Move them with x.to(device).")

@@ -1,0 +1,112 @@
+"""The numbers of a call: scales, zero points, alpha, beta and the fill.
+
+Which of them a call has, and how those that are arrays lie, is part of its key. What they hold is not, so a new scale
+plans nothing. That is checked at every run, as it is put into the constants or into a buffer of the working type.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from restride.arithmetic.constants import CONSTANTS, DEFAULTS, FILL_BYTES, SCALARS
+from restride.arrays import READERS, Buffer
+from restride.arrays.buffer import check_within
+from restride.cpu.screens import screen
+from restride.dtypes import DTYPES, DType
+from restride.errors import DTypeError, Option
+from restride.floats import integer_range
+from restride.layout import Layout
+from restride.problem import Problem
+from restride.runtime.numbers import as_parameter, checked_scalar, element, fill_bits, number
+from restride.runtime.operands import Given, Operand, mixed_devices_error
+
+Values = dict[str, Any]
+Pass = Callable[[Buffer], Buffer]  # checks an array, or converts it
+
+PLAIN = frozenset({int, float, np.float32, np.float64, np.int64})
+
+
+def read_values(values: Values) -> tuple[Any, ...]:
+    """Their part of the key: each name, and the facts of an array. Its buffer takes the array's place in `values`."""
+    key: tuple[Any, ...] = ()
+    for name, value in values.items():
+        facts = None
+        if type(value) not in PLAIN and name != "fill":
+            values[name] = value = value if type(value) is np.ndarray else as_parameter(value, name)
+            if hasattr(value, "shape"):
+                facts, values[name] = READERS[type(value)](value, False)
+        key += ((name, facts),)
+    return key
+
+
+class Binder:
+    """Turns one call's values into the constants and the further buffers that its executable takes."""
+
+    def __init__(self, problem: Problem, given: Given, converter: Callable[[Operand, DType, str], Pass]) -> None:
+        """What lies on a GPU goes unchecked, since looking at it would mean waiting for it."""
+        self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working
+        self._converter, self._passes = converter, list[tuple[str, Pass]]()
+        self._arrays = [*problem.varying]
+        self._scalars, self.resident = list[tuple[str, int]](), tuple[str, ...]()
+        device = (given.outputs or given.inputs)[0].kind.device
+        for name, value in given.values.items():
+            home = value.kind.device if value else "cpu"
+            if home != device and (home != "cpu" or name in self._arrays):
+                raise mixed_devices_error(device, f"{home} for {name}")
+            if value:
+                self._passes += [(name, each) for each in self._passes_of(name, value)]
+            if home != "cpu" and name not in self._arrays:
+                self.resident += (name,)
+            elif name not in (*self._arrays, "fill"):
+                self._scalars.append((name, 1 + SCALARS.index(name)))
+        self._arrays += self.resident
+
+    def bind(self, values: Values) -> tuple[bytes, tuple[Buffer, ...]]:
+        for name, apply in self._passes:
+            values[name] = apply(values[name])
+        fields: list[Any] = [*DEFAULTS]
+        buffers: tuple[Buffer, ...] = ()
+        for name, place in self._scalars:
+            value = values[name]
+            if not (type(value) in PLAIN and 1e-37 < abs(value) < 1e38) or name == "dst_zero_point":
+                value = element(value, self._working, 0) if type(value) is Buffer else number(value, name)
+                value = checked_scalar(value, name, self._dst, self._working)
+            fields[place] = value
+        if "fill" in values:
+            fields[0] = fill_bits(values["fill"], self._dst).to_bytes(FILL_BYTES, "little")
+        for name in self._arrays:
+            buffers += (values[name],)
+        return CONSTANTS.pack(*fields), buffers
+
+    def _passes_of(self, name: str, value: Operand) -> list[Pass]:
+        """Arrays are converted by our own kernels, which keep subnormals whatever the thread's mode."""
+        layout, passes = value.layout, list[Pass]()
+        if layout.dtype.family == "complex":
+            raise DTypeError(Option(name), f" must be real, but it holds {layout.dtype}.")
+        exact = name == "dst_zero_point" and layout.dtype == "f64"  # or rounding could make a whole number of it
+        for dtype in dict.fromkeys([DTYPES["f64"]] * exact + [self._working]):
+            is_first = not passes
+            if not (layout.dtype is dtype and layout.is_contiguous):
+                passes.append(self._converter(value._replace(layout=layout), dtype, value.kind.device))
+                layout = Layout._strided(layout.shape, dtype)
+            if is_first and value.kind.device == "cpu":
+                passes.append(self._checker(name, layout))
+        return passes
+
+    def _checker(self, name: str, layout: Layout) -> Pass:
+        is_whole, largest = name == "dst_zero_point", sys.float_info.max
+        least, greatest = integer_range(self._dst) if is_whole else (-largest, largest)
+        size, extent = 0 if name == "src_scale" else layout.size, layout._extent
+        first_wrong = screen(size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale")
+
+        def check(buffer: Buffer) -> Buffer:
+            check_within(buffer, *extent)
+            if (at := first_wrong(buffer.address)) >= 0:
+                checked_scalar(element(buffer, layout.dtype, at), name, self._dst, self._working)
+            return buffer
+
+        return check

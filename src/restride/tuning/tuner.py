@@ -1,0 +1,89 @@
+"""Timing the planner's other choices for one problem, and keeping one that is clearly better."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from restride.cpu.executable import CpuExecutable
+from restride.cpu.plan.options import OPTIONS
+from restride.cpu.plan.planner import schedule
+from restride.cpu.target import host, machine_for
+from restride.errors import DTypeError, Error, LayoutError
+from restride.problem import Problem
+from restride.runtime.numbers import number
+from restride.runtime.prepared import forget_plans
+from restride.store.tunings import Record, tunings
+from restride.tuning.timing import race, samples
+from restride.tuning.workload import Workload
+
+CLEARLY_FASTER = 1.07  # and in two races running: less than this is noise on a shared machine
+_SEARCH_SHARE = 0.75  # of the budget. The rest confirms the winner.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `tune` found. Times are in seconds."""
+
+    key: str
+    tried: int  # distinct schedules, the planner's own among them
+    default_time: float
+    best_time: float
+    choices: dict[str, Any]  # empty if the planner's own schedule stays
+
+    @property
+    def kept(self) -> bool:
+        return bool(self.choices)
+
+    def __str__(self) -> str:
+        head = f"{self.key}\nTried {self.tried} schedules. The planner's own takes {self.default_time * 1e6:.1f} us"
+        if not self.kept:
+            return f"{head}, and none was clearly faster."
+        return f"{head}. Kept one that takes {self.best_time * 1e6:.1f} us: {self.choices}."
+
+
+def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
+    """Search for about `seconds` for a faster schedule, and store it for this CPU. Plans made from then on use it.
+
+    One decision is varied at a time, and every schedule's result is checked against that of the planner's own.
+    """
+    if not isinstance(problem, Problem):
+        raise DTypeError(f"tune() takes a problem, such as ReorderProblem(src, dst), not {problem!r}.")
+    if not 0 < number(seconds, "seconds").real < math.inf:
+        raise LayoutError(f"seconds is the time to search for, and must be above 0, not {seconds}.")
+    workload, default = Workload(problem), CpuExecutable(problem)
+    deadline, slice_ = time.perf_counter() + seconds * _SEARCH_SHARE, seconds / 100
+    want = workload.result_of(default).copy()
+
+    def run(executable: CpuExecutable) -> functools.partial[None]:
+        return functools.partial(executable.run, *workload.arguments)
+
+    best, tried = default, {default.schedule}
+    default_time = best_time = statistics.median(samples(run(default), slice_, 2))
+    for name in 2 * list(OPTIONS):
+        for choices in [dataclasses.replace(best.choices, **{name: value}) for value in OPTIONS[name]]:
+            if time.perf_counter() > deadline or schedule(problem, machine_for(host()), choices) in tried:
+                continue
+            candidate = CpuExecutable(problem, choices)
+            tried.add(candidate.schedule)
+            if not workload.agree(workload.result_of(candidate), want):
+                raise Error(f"The choices {choices.made} give a wrong result for {problem.key}. Please report this.")
+            if (taken := statistics.median(samples(run(candidate), slice_))) * 1.02 < best_time:
+                best, best_time = candidate, taken
+
+    for _ in range(2 * (best is not default)):
+        default_time, best_time = race({"default": run(default), "best": run(best)}, 2 * slice_).values()
+        if default_time < best_time * CLEARLY_FASTER:
+            best, best_time = default, default_time
+            break
+    if best is default:
+        tunings().remove(problem.key, host().name)
+    else:
+        tunings().save(Record(problem.key, host().name, best.choices.made, round(default_time / best_time, 2)))
+    forget_plans()
+    return Tuning(problem.key, len(tried), default_time, best_time, best.choices.made)

@@ -1,0 +1,83 @@
+"""Made-up operands for a problem, on which it can be checked and timed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from restride.arithmetic.constants import CONSTANTS, DEFAULTS, NO_CONSTANTS, SCALARS
+from restride.arrays import READERS, Array, Buffer, aligned
+from restride.cpu.executable import CpuExecutable
+from restride.layout import Layout
+from restride.problem import Problem, ReorderProblem, RowProblem
+from restride.runtime.prepared import call, row_major
+from restride.tensor import Tensor
+
+_PERIOD = 100_003  # slots after which the data repeat: a prime, so that no stride hides a misplaced element
+
+
+class Workload:
+    """Every slot of every buffer, padding and holes too, starts out with a finite value that is seldom 0.
+
+    `values` gives some of the problem's terms, and `alpha`. The others are made up.
+    """
+
+    def __init__(self, problem: Problem, values: Mapping[str, Any] | None = None) -> None:
+        self.problem, signature, random = problem, problem.signature, np.random.default_rng(0)
+        self.buffers = {name: _filled(layout, random, problem) for name, layout in problem.operands.items()}
+        ((name, self.output),) = signature.outputs.items()
+        self.dst, self.old = self.buffers[name], self.buffers[name].copy()
+        self.values = {name: _made_up(name, shape, random) for name, shape in problem.terms.items()} | dict(
+            values or {}
+        )
+        scalars = {name: value for name, value in self.values.items() if not signature.numbers[name]}
+        arrays = [
+            Tensor(self.buffers[name], layout)
+            if name in self.buffers
+            else np.ascontiguousarray(self.values[name], problem.working.long_name)
+            for name, layout in signature.arrays.items()
+        ]
+        constants = CONSTANTS.pack(b"", *map(scalars.get, SCALARS, DEFAULTS[1:]))
+        self.arguments: tuple[Any, ...] = (constants, *_buffers(*arrays))
+
+    def result_of(self, executable: CpuExecutable) -> Array:
+        """The destination's bytes after one run from the start. The next run overwrites them."""
+        self.dst[:] = self.old
+        executable.run(*self.arguments)
+        return self.dst
+
+    def agree(self, a: Array, b: Array) -> bool:
+        """Whether two such results are the same, as far as two schedules promise."""
+        if not isinstance(self.problem, RowProblem):
+            return bool(np.array_equal(a, b))
+        dtype = self.output.dtype
+        flat = Layout(len(a) // dtype.itemsize, dtype=dtype)
+        x, y = (call(row_major, ("f64",), (Tensor(each, flat),)) for each in (a, b))
+        relative, absolute = (0, 1) if dtype.is_integer else (1e-4, 1e-5) if dtype.bits >= 32 else (2e-2, 1e-5)
+        return bool(np.allclose(x, y, relative, absolute, equal_nan=True))
+
+
+def _buffers(*arrays: Any) -> list[Buffer]:
+    return [READERS[type(each)](each, True)[1] for each in arrays]
+
+
+def _filled(layout: Layout, random: np.random.Generator, problem: Problem) -> Array:
+    dtype, buffer = layout.dtype, aligned((layout.nbytes,))
+    count = min(2 * _PERIOD, 2 * layout.nbytes)
+    if isinstance(problem, RowProblem):  # as logits, as probabilities and as their logarithms, these do no harm
+        numbers = random.uniform(-4, 1, count) * (8 if dtype.is_integer else 1)
+    else:
+        numbers = random.uniform(0.01 if dtype.family == "unsigned" or dtype == "e8m0" else -1, 1, count)
+        numbers *= 6 if dtype.stored_as_bits.bits == 4 else 120
+    pattern = np.empty(dtype.nbytes(count), np.uint8)
+    flat = Layout(count, dtype=dtype)
+    CpuExecutable(ReorderProblem(Layout.of(numbers), flat)).run(NO_CONSTANTS, *_buffers(pattern, numbers))
+    for start in range(0, len(buffer), max(1, len(pattern))):
+        buffer[start : start + len(pattern)] = pattern[: len(buffer) - start]
+    return buffer
+
+
+def _made_up(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    return random.integers(1, 4, shape) if name.endswith("zero_point") else 2.0 ** random.integers(-2, 3, shape)
