@@ -14,7 +14,7 @@ import restride as rs
 from measuring import Row, copies, race
 from peers import Side, torch
 from restride.drivers.runner import Task, Trial
-from restride.runtime.prepared import forget_plans
+from restride.runtime.cache import forget_plans
 
 
 def listed(group):

@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 
 import restride as rs
-from restride.runtime.prepared import forget_plans
+from restride.runtime.cache import forget_plans
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")

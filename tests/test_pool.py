@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import restride as rs
-from restride.runtime import prepared
+from restride.runtime import cache
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets affinity")
 TRANSPOSE = """
@@ -96,9 +96,9 @@ def test_a_bad_thread_count_is_refused(python):
 
 
 def test_the_plan_cache_is_bounded():
-    for size in range(prepared.MOST_PLANS + 50):
+    for size in range(cache.MOST_PLANS + 50):
         rs.plan(rs.ReorderProblem(rs.Layout(1000 + size), rs.Layout(1000 + size)))
-    assert prepared.cached.cache_info().currsize == prepared.MOST_PLANS
+    assert cache.cached.cache_info().currsize == cache.MOST_PLANS
 
 
 def test_importing_loads_nothing_heavy(python):

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays import NUMPY, READERS, Array, Buffer, Facts, Kind
-from restride.arrays.buffer import Allocate, on_device_error
+from restride.arrays import NUMPY, READERS, Array, Buffer, Kind, read
+from restride.arrays.buffer import ADDRESS, OWNER, Allocator, Fields, on_device_error
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
+from restride.runtime.calls import call
 from restride.runtime.operands import described
-from restride.runtime.prepared import call, row_major
+from restride.runtime.prepared import row_major
 
 OTHER_TENSORS: dict[type[Tensor], Callable[[Any], bool]] = {}
 """Subclasses that `Tensor(buffer)` makes instead, each with the test for its kind of buffer."""
@@ -33,13 +34,12 @@ class Tensor:
     ([[1, 3], [2, 4], [5, 6]], (2, 2, 2))
     """
 
-    __slots__ = ("_buffer", "_facts", "_kind", "_layout", "_memory", "_place")
+    __slots__ = ("_buffer", "_kind", "_layout", "_memory", "_place")
 
     _layout: Layout
     _kind: Kind  # of the arrays that it hands out
     _memory: Any  # bytes, from slot 0; see `Kind.bytes_of`
-    _buffer: Buffer
-    _facts: Facts
+    _buffer: Fields
     _place: int | None  # where the buffer's library kept it when we took its address
 
     def __new__(cls, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> Tensor:
@@ -49,8 +49,8 @@ class Tensor:
     def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> None:
         if isinstance(buffer, Tensor):
             raise DTypeError("The buffer is already a Tensor. To see its storage through another layout, pass t.data.")
-        facts, found = READERS[type(buffer)](buffer, True)
-        array, kind, _ = described(facts)
+        found = read(buffer, aliased=True)
+        array, kind, _ = described(found.facts)
         if not isinstance(layout, Layout | None):
             raise DTypeError(
                 f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...)."
@@ -61,39 +61,39 @@ class Tensor:
         self._set(layout, kind, kind.bytes_of(found, low, end), found.moved(low))
         self._place = kind.place(found.owner)
 
-    def _set(self, layout: Layout, kind: Kind, memory: Any, at_slot_0: Buffer) -> Tensor:
+    def _set(self, layout: Layout, kind: Kind, memory: Any, at_slot_0: Fields) -> Tensor:
         self._layout, self._kind, self._memory, self._place = layout, kind, memory, None
-        self._buffer = at_slot_0.moved(layout._origin) if layout.offset else at_slot_0
-        self._facts = kind, layout, layout.written_blocks, layout._order  # equal layouts may be written differently
+        address, start, nbytes, writable, home, owner, _ = at_slot_0
+        facts = kind, layout, layout.written_blocks, layout._order  # equal layouts may be written differently
+        self._buffer = address + layout._origin, start, nbytes, writable, home, owner, facts
         return self
 
-    def _read(self, aliased: bool) -> tuple[Facts, Buffer]:
+    def _read(self, aliased: bool) -> Fields:
         if self._place is not None:
             self._check_unmoved()
-        return self._facts, self._buffer
+        return self._buffer
 
     def _check_unmoved(self) -> None:
-        if self._place is not None and self._place != self._kind.place(self._buffer.owner):
+        if self._place is not None and self._place != self._kind.place(self._buffer[OWNER]):
             raise LayoutError(
                 "The array under this Tensor has moved to other memory, as share_memory_() and set_() make it do. "
                 "Make a new Tensor of it."
             )
 
     @staticmethod
-    def _allocator(layout: Layout, kind: Kind) -> Allocate:
+    def _allocator(layout: Layout, kind: Kind) -> Allocator:
         """For tensors in which everything but the elements and the padding is zero."""
         nbytes = layout.nbytes
         zeroed = not (layout.is_packed and layout.span * layout.dtype.bits == 8 * nbytes)
 
-        def allocate() -> tuple[Tensor, tuple[Buffer]]:
-            tensor = object.__new__(Tensor)._set(layout, kind, *kind.new_bytes(nbytes, zeroed=zeroed))
-            return tensor, (tensor._buffer,)
+        def new() -> Tensor:
+            return object.__new__(Tensor)._set(layout, kind, *kind.new_bytes(nbytes, zeroed=zeroed))
 
-        return allocate
+        return Allocator(new, lambda tensor: tensor._buffer[ADDRESS])
 
     @staticmethod
     def _allocate(layout: Layout, kind: Kind) -> Tensor:
-        tensor: Tensor = Tensor._allocator(layout, kind)()[0]
+        tensor: Tensor = Tensor._allocator(layout, kind).new()
         return tensor
 
     @property
@@ -132,7 +132,7 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         """A view of the same memory; see `Layout.__getitem__`."""
         self._check_unmoved()
-        at_slot_0 = self._buffer.moved(-self._layout._origin)
+        at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin)
         view = object.__new__(Tensor)._set(self._layout[key], self._kind, self._memory, at_slot_0)
         view._place = self._place
         return view

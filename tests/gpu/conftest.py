@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from restride.arrays import torch_kind
-from restride.runtime.prepared import forget_plans
+from restride.runtime.cache import forget_plans
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -18,6 +18,6 @@ def on_gpu(monkeypatch):
     if not os.environ.get("TRITON_INTERPRET"):
         yield lambda x: torch.as_tensor(x).cuda()
         return
-    monkeypatch.setattr(torch_kind, "kind_of_device", lambda device: torch_kind.kind_on("cpu:0"))
+    monkeypatch.setattr(torch_kind, "TORCH", torch_kind.kind_on("cpu:0"))
     yield lambda x: torch.as_tensor(x).clone()
     forget_plans()

@@ -11,13 +11,14 @@ import pytest
 import restride as rs
 from restride import Layout
 from restride.arithmetic.constants import NO_CONSTANTS
+from restride.arrays import read
 from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.dtypes import DTYPES
 from restride.gpu.launch import is_interpreted
 from restride.reference import numbers, softmax
 from restride.runtime.backends import executable_on
 
-from support.engine import buffers_of, check_random_conversion, check_random_reorder, check_reorder, prepared, run
+from support.engine import check_random_conversion, check_random_reorder, check_reorder, prepared, run
 from support.layouts import strategy_example
 from support.rows import assert_close, cancellation, check_random_softmax
 from support.targets import GPU
@@ -119,7 +120,7 @@ def test_a_count_just_under_2_to_the_31():
         run(prepared(problem, None, GPU), y, x)
         assert y.min() == 7
         return
-    (launch,) = executable_on(problem, GPU).launches(NO_CONSTANTS, buffers_of(y, x))
+    (launch,) = executable_on(problem, GPU).launches(NO_CONSTANTS, [read(y), read(x)])
     program = launch.kernel.fn.__globals__["program"]
     with mock.patch.dict(launch.kernel.fn.__globals__, program=lambda wide: program(wide) + (launch.programs - 1)):
         launch._replace(programs=1)()

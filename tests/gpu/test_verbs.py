@@ -11,7 +11,7 @@ import restride as rs
 from restride.cpu import pool
 from restride.gpu.launch import is_interpreted
 from restride.reference import memory
-from restride.runtime.prepared import forget_plans
+from restride.runtime.cache import forget_plans
 
 X = np.random.default_rng(0).normal(0, 9, (2, 19, 5, 6)).astype(np.float32)
 
@@ -20,7 +20,7 @@ X = np.random.default_rng(0).normal(0, 9, (2, 19, 5, 6)).astype(np.float32)
 def x(on_gpu, monkeypatch):
     """And the CPU's engine is taken away."""
     forget_plans()
-    monkeypatch.delattr(pool, "launcher")
+    monkeypatch.delattr(pool, "address")
     return on_gpu(X)
 
 

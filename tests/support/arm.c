@@ -14,11 +14,11 @@
 
 extern intptr_t kernels[]; /* the launcher is the first */
 
-/* An object is a pointer to its contents: a number, some bytes, or a tuple's items. */
+/* An object is a pointer to its contents: a number, some bytes, or a tuple's items, which end in NULL. */
 long long PyLong_AsLongLong(int64_t *number) { return *number; }
 void *PyBytes_AsString(void *bytes) { return bytes; }
-void *PyTuple_GetItem(int64_t *numbers, intptr_t index) { return numbers + index; }
-intptr_t PyTuple_Size(void *tuple) { abort(); }
+void *PyTuple_GetItem(void **tuple, intptr_t index) { return tuple[index]; }
+intptr_t PyTuple_Size(void **tuple) { return *tuple ? 1 + PyTuple_Size(tuple + 1) : 0; }
 void *PyBytes_FromStringAndSize(char *text, intptr_t size) { abort(); }
 void *PyErr_NoMemory(void) { abort(); }
 void *PyEval_SaveThread(void) { return NULL; }
@@ -47,21 +47,24 @@ static int64_t word(void) {
 }
 
 int main(void) {
-    struct { int64_t address, start, end; } arrays[16]; /* each is also the tuple of a buffer */
-    int64_t count = word(), guarded = 1;
+    struct { int64_t address, start, size; } arrays[16];
+    int64_t count = word();
     for (int k = 0; k < count; k++) {
         int64_t size = word(), offset = word();
         char *start = aligned_alloc(64, size / 64 * 64 + 64);
         arrays[k].start = (int64_t)start, arrays[k].address = arrays[k].start + offset;
-        arrays[k].end = arrays[k].start + size;
+        arrays[k].size = size;
         if (fread(start, 1, size, stdin) != (size_t)size) abort();
     }
     int64_t *program = (int64_t *)arrays[1].start;
-    for (int64_t *at = program; at < (int64_t *)arrays[1].end; at++)
+    for (int64_t *at = program; at < program + arrays[1].size / 8; at++)
         if (*at >> 48 == KERNEL_TAG) *at = kernels[(uint16_t)*at];
-    void *arguments[17] = {&arrays[0], program, &guarded, (void *)arrays[2].start};
-    for (int k = 3; k < count; k++) arguments[k + 1] = &arrays[k];
-    intptr_t status = ((intptr_t(*)(void *, void *, int64_t))kernels[0])(NULL, arguments, count + 1);
-    for (int k = 0; k < count; k++) fwrite((void *)arrays[k].start, 1, arrays[k].end - arrays[k].start, stdout);
+    program[0] = arrays[0].address;
+    void *fields[16][4], *buffers[16] = {0};
+    for (int k = 3; k < count; k++)
+        buffers[k - 3] = memcpy(fields[k], (void *[]){&arrays[k].address, &arrays[k].start, &arrays[k].size, NULL}, 32);
+    void *arguments[] = {program, (void *)arrays[2].start, buffers, NULL};
+    intptr_t status = ((intptr_t(*)(void *, void *, int64_t))kernels[0])(NULL, arguments, 4);
+    for (int k = 0; k < count; k++) fwrite((void *)arrays[k].start, 1, arrays[k].size, stdout);
     return status;
 }

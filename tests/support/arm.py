@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from restride.cpu import compiler, pool, program
+from restride.cpu import compiler, executable, program
 from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Builtins
 from restride.cpu.builtins import builtin
 
@@ -25,7 +25,7 @@ class Emulator:
         builtin("records")  # tables are the same on any CPU, so the host's code fills them
         monkeypatch.setattr(compiler, "address_of", self._number)
         monkeypatch.setattr(program, "assemble", self._remember)
-        monkeypatch.setattr(pool, "launcher", lambda: self._launch)
+        monkeypatch.setattr(executable, "builtin", lambda name: self._launch)
 
     def _number(self, code, target):
         return KERNEL_TAG + self._numbers.setdefault(code, len(self._numbers))
@@ -48,7 +48,7 @@ class Emulator:
         subprocess.run([TOOLS[0], "-static", "main.o", "table.s", *objects, "-o", "run"], cwd=self._folder, check=True)
         return self._folder / "run"
 
-    def _launch(self, words, guarded, constants, *buffers):
+    def _launch(self, words, constants, buffers):
         """Each operand is copied, so one that is the destination too is read from a copy."""
         _, codes, extents = self._programs[id(words)]
         threads = np.zeros(MAX_THREADS * WORDS_PER_LINE, np.int64)

@@ -7,7 +7,7 @@ import numpy as np
 import restride as rs
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, SCALARS
 from restride.arithmetic.transfer import transfer_of
-from restride.arrays import READERS
+from restride.arrays import read
 from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.reorder.strategies import STRATEGIES
@@ -63,15 +63,11 @@ def origin(buffer, layout):
     return buffer[layout.offset * layout.dtype.bits // 8 :]
 
 
-def buffers_of(*arrays):
-    return [READERS[np.ndarray](each, True)[1] for each in arrays]
-
-
 def run(executable, *arrays, values=None, fill=0):
     """On arrays that start at their elements of index 0, in the signature's order, with the single `values`."""
     single = {name: np.ravel(value)[0] for name, value in (values or {}).items() if np.size(value) == 1}
     constants = CONSTANTS.pack(fill.to_bytes(16, "little"), *map(single.get, SCALARS, DEFAULTS[1:]))
-    executable.run(constants, *buffers_of(*arrays))
+    executable.run(constants, (*map(read, arrays),))
 
 
 def check_reorder(src, dst, rng, choices=None, target=None, placement=None, options=None, values=None):

@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 import torch
 
+from restride.arrays import Buffer
 from restride.arrays.torch_kind import kind_on
 from restride.gpu.launch import is_interpreted
 
@@ -17,20 +18,20 @@ class Mirrored:
     def __init__(self, executable):
         self._executable, self.steps, self.describe = executable, executable.grids, executable.describe
 
-    def run(self, constants, *buffers):
+    def run(self, constants, buffers):
         if is_interpreted():
-            self._executable.run(constants, *buffers)
+            self._executable.run(constants, buffers)
         else:
-            self.run_on_copies(constants, *buffers)
+            self.run_on_copies(constants, buffers)
 
-    def run_on_copies(self, constants, *buffers):
+    def run_on_copies(self, constants, buffers):
         mirrors = {}
         for layout, buffer in zip(self._executable.problem.signature.arrays.values(), buffers, strict=True):
             low, end = layout._extent
             host = np.frombuffer((ctypes.c_char * (end - low)).from_address(buffer.address + low), np.uint8)
             memory, mirror = kind_on(DEVICE).new_bytes(len(host), zeroed=False)
             memory.copy_(torch.from_numpy(host))
-            mirrors.setdefault(buffer.address, (host, memory, mirror.moved(-low)))
-        self._executable.run(constants, *[mirrors[buffer.address][2] for buffer in buffers])
+            mirrors.setdefault(buffer.address, (host, memory, Buffer(*mirror).moved(-low)))
+        self._executable.run(constants, tuple(mirrors[buffer.address][2] for buffer in buffers))
         host, memory, _ = mirrors[buffers[0].address]
         host[:] = memory.cpu().numpy()

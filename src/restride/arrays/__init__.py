@@ -1,8 +1,6 @@
 """Other libraries' arrays, read without a copy and handed back in kind.
 
-    facts, buffer = READERS[type(x)](x, aliased)
-
-That is all that a call asks of an operand, and it takes a few hundred nanoseconds. See `buffer` for the two results.
+Each type of array has a reader, which takes a few hundred nanoseconds and gives a `Buffer`'s fields.
 """
 
 from __future__ import annotations
@@ -14,43 +12,57 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import dlpack, numpy_kind, torch_kind
-from restride.arrays.buffer import Array, Buffer, Facts, Kind, on_device_error
+from restride.arrays.buffer import Array, Buffer, Facts, Fields, Kind, on_device_error
 from restride.arrays.numpy_kind import NUMPY, aligned, numpy_type
 from restride.blocks import reach
 from restride.dtypes import DType, as_dtype
 from restride.errors import DTypeError, UnreadableError
 
-__all__ = ["NUMPY", "READERS", "Array", "Buffer", "Facts", "Kind", "aligned", "as_numpy", "kind_of", "numpy_type"]
+__all__ = [
+    "NUMPY",
+    "READERS",
+    "Array",
+    "Buffer",
+    "Facts",
+    "Kind",
+    "aligned",
+    "as_numpy",
+    "kind_of",
+    "numpy_type",
+    "read",
+]
 
-Reader = Callable[[Any, bool], tuple[Facts, Buffer]]
+Reader = Callable[[Any, bool], Fields]
 """Its flag says that the array's own memory is needed. Otherwise one that does not hold its values is copied."""
 
 
-class _Readers(dict[type, Reader]):
-    """By type. `Tensor` adds its own, which its subclasses inherit."""
-
-    def __missing__(self, of: type) -> Reader:
-        tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-        if tensor and issubclass(of, tensor):
-            return self.setdefault(of, torch_kind.read if of is tensor else torch_kind.read_subclass)
-        inherited = [self[base] for base in of.__mro__ if base in self and base is not np.ndarray]
-        return inherited[0] if inherited else _read_through_numpy
+READERS: dict[type, Reader] = {np.ndarray: numpy_kind.read}
+"""By type. `Tensor` adds its own, and torch's are added as they are met."""
 
 
-READERS = _Readers({np.ndarray: numpy_kind.read})
+def read(x: Any, aliased: bool = False) -> Buffer:
+    return Buffer._make(READERS.get(type(x), read_other)(x, aliased))
+
+
+def read_other(x: Any, aliased: bool) -> Fields:
+    """For a type that has no reader yet. What is neither torch's nor ours is seen through NumPy."""
+    if torch_kind.is_tensor(x):
+        return READERS.setdefault(type(x), torch_kind.reader(type(x)))(x, aliased)
+    inherited = [READERS[base] for base in type(x).__mro__ if base in READERS and base is not np.ndarray]
+    return inherited[0](x, aliased) if inherited else numpy_kind.read(_as_ndarray(x))
 
 
 def kind_of(example: Any) -> Kind:
     """The kind of array to hand to a caller who holds `example`. Its values are not needed."""
     if torch_kind.is_tensor(example):
         example = example.detach().new_empty(0)
-    kind: Kind = NUMPY if example is None else READERS[type(example)](example, False)[0][0]
+    kind: Kind = NUMPY if example is None else read(example).facts[0]
     return kind
 
 
 def as_numpy(x: Any) -> tuple[Array, DType]:
     """An array of the host's as a NumPy array over the same memory, and its type. For looking at values."""
-    (kind, held, shape, strides), buffer = READERS[type(x)](x, False)
+    kind, held, shape, strides = (buffer := read(x)).facts
     dtype = as_dtype(held)
     if kind is NUMPY:
         return buffer.owner, dtype
@@ -63,10 +75,6 @@ def as_numpy(x: Any) -> tuple[Array, DType]:
 
 def is_dask(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("dask.array"), "Array", ()))
-
-
-def _read_through_numpy(source: Any, aliased: bool) -> tuple[Facts, Buffer]:
-    return numpy_kind.read(_as_ndarray(source))
 
 
 def _as_ndarray(source: Any) -> Array:

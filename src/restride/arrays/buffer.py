@@ -1,9 +1,9 @@
-"""What is read from an array of any library: its facts, which choose a plan, and its buffer, which the plan runs on."""
+"""What is read from an array of any library: where its memory is, and the facts that choose a plan for it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -21,21 +21,32 @@ class Buffer(NamedTuple):
     """Some memory, on any device. The CPU's launcher reads the first three fields."""
 
     address: int  # of the element at index 0
-    start: int  # the addresses from here to `end` are known to exist
-    end: int
-    writable: bool
+    start: int  # the bounds: so many bytes from this address are known to exist
+    nbytes: int
+    writable: bool  # asked only if the array's own memory was
     kind: Kind  # the library that it came from, and so its device
     owner: Any  # that library's array, which keeps the memory alive
+    facts: Facts = ()
 
     def moved(self, nbytes: int) -> Buffer:
-        return Buffer(self.address + nbytes, *self[1:])
+        return self._replace(address=self.address + nbytes)
 
 
-record: Any = tuple.__new__
-"""`record(Buffer, fields)` takes a third of the time of `Buffer(*fields)`, which shows in a call of a microsecond."""
+Fields = tuple[int, int, int, bool, "Kind", Any, Facts]
+"""A `Buffer`, or its fields as a plain tuple. That is five times as quick to make, which shows in a small call."""
 
-Allocate = Callable[[], tuple[Any, tuple[Buffer, ...]]]
-"""Makes a new result: what the caller will get, and a buffer for each output in it."""
+ADDRESS: Final = 0
+WRITABLE: Final = 3
+KIND: Final = 4
+OWNER: Final = 5
+FACTS: Final = 6
+
+
+class Allocator(NamedTuple):
+    """For a call's results. Memory that was just made needs no checks, so its address is all that is read of it."""
+
+    new: Callable[[], Any]
+    address: Callable[[Any], int]
 
 
 class Kind(Protocol):
@@ -50,10 +61,10 @@ class Kind(Protocol):
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Sequence[int]:
         """The strides in an array's facts, counted in elements."""
 
-    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
         """For arrays with these packed strides, which count elements."""
 
-    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Buffer]:
+    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
         """Memory that starts on a cache line, in the form that `bytes_of` gives."""
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
@@ -69,12 +80,13 @@ class Kind(Protocol):
         """Tell the library that its array was changed behind its back."""
 
 
-def check_within(buffer: Buffer, low: int, end: int) -> None:
+def check_within(buffer: Fields, low: int, end: int) -> None:
     """That the bytes between two distances from the buffer's address exist."""
-    if low < end and not (0 < buffer.start <= buffer.address + low and buffer.address + end <= buffer.end):
+    address, start, nbytes = buffer[:3]
+    if low < end and not (0 < start <= address + low and address + end <= start + nbytes):
         raise LayoutError(
-            f"The tensor reaches {buffer.address + end - buffer.start} bytes into its storage, which holds "
-            f"{buffer.end - buffer.start}. It has been shrunk under the tensor, as FSDP does. Make it whole first."
+            f"The tensor reaches {address + end - start} bytes into its storage, which holds {nbytes}. "
+            "It has been shrunk under the tensor, as FSDP does. Make it whole first."
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays.buffer import Allocate, Array, Buffer, Facts, Shape, record
+from restride.arrays.buffer import Allocator, Array, Buffer, Fields, Shape
 from restride.dtypes import DType
 from restride.errors import LayoutError
 
@@ -19,16 +19,16 @@ ALIGNMENT = 64
 _ALIGNED_FROM = 32 << 10  # bytes: aligning takes half a microsecond
 _WRITABLE = 0x400  # among the flags. Asking `flags.writeable` makes some broadcast views warn.
 _BYTE = np.dtype(np.uint8)
-_ANYWHERE = sys.maxsize  # NumPy keeps a view within its memory, so its bounds need no second check
+_ANYWHERE = sys.maxsize - 1  # NumPy keeps a view within its memory, so its bounds need no second check
 
 # NumPy's C interface puts an array's address right after the object's header, and `id` is where that header lies.
 # So `_ADDRESSES[id(array) >> 3]` is `array.ctypes.data`, at a twentieth of the cost.
 _ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 
-def read(array: Array, aliased: bool = False) -> tuple[Facts, Buffer]:
-    fields = _ADDRESSES[id(array) >> 3], 1, _ANYWHERE, array.flags.num & _WRITABLE != 0, NUMPY, array
-    return (NUMPY, array.dtype, array.shape, array.strides), record(Buffer, fields)
+def read(array: Array, aliased: bool = False) -> Fields:
+    facts = NUMPY, array.dtype, array.shape, array.strides
+    return _ADDRESSES[id(array) >> 3], 1, _ANYWHERE, aliased and array.flags.num & _WRITABLE != 0, NUMPY, array, facts
 
 
 @functools.cache
@@ -72,7 +72,7 @@ class NumPyKind:
             )
         return [stride * 8 // dtype.bits for stride in strides]
 
-    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
         """The arrays start on a cache line if they are large enough to gain by it."""
         carrier = numpy_type(dtype)
         steps, nbytes = tuple([stride * carrier.itemsize for stride in strides]), math.prod(shape) * carrier.itemsize
@@ -82,16 +82,11 @@ class NumPyKind:
             new = functools.partial(np.empty, shape, carrier)
         else:
             new = functools.partial(np.ndarray, shape, carrier, None, 0, steps)
+        return Allocator(new, lambda array: _ADDRESSES[id(array) >> 3])
 
-        def allocate() -> tuple[Array, tuple[Buffer]]:
-            array = new()
-            return array, (record(Buffer, (_ADDRESSES[id(array) >> 3], 1, _ANYWHERE, True, NUMPY, array)),)
-
-        return allocate
-
-    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Array, Buffer]:
+    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Array, Fields]:
         memory = aligned((count,), zeroed=zeroed)
-        return memory, record(Buffer, (_ADDRESSES[id(memory) >> 3], 1, _ANYWHERE, True, NUMPY, memory))
+        return memory, (_ADDRESSES[id(memory) >> 3], 1, _ANYWHERE, True, NUMPY, memory, ())
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Array:
         data = buffer.address + low, not buffer.writable

@@ -18,16 +18,17 @@ import importlib
 import math
 import mmap
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from restride.arrays import tracing
-from restride.arrays.buffer import Allocate, Buffer, Facts, Shape, check_aligned, check_within, record
+from restride.arrays.buffer import Allocator, Buffer, Fields, Shape, check_aligned, check_within
 from restride.arrays.numpy_kind import NUMPY, is_builtin
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 
-_HUGE_FROM = 4 << 20  # bytes. From here on NumPy asks for huge pages, which are first touched six times as fast.
+_LARGE = 4 << 20  # bytes
 
 
 @functools.cache
@@ -39,31 +40,44 @@ def is_tensor(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def read(tensor: Any, aliased: bool = False) -> tuple[Facts, Buffer]:
-    tracing.check_unrecorded(tensor)
-    dtype = tensor.dtype
-    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
-        if aliased:
-            raise LayoutError(
-                "The tensor is a negated or conjugated view, whose memory does not hold its values. "
-                "Pass x.resolve_conj().resolve_neg()."
-            )
-        tensor = tensor.resolve_conj().resolve_neg()
-    try:
-        kind, storage = kind_of_device(tensor.device), tensor.untyped_storage()
-        start = storage.data_ptr()
-        fields = tensor.data_ptr(), start, start + storage.nbytes(), True, kind, tensor
-        return (kind, dtype, tensor.shape, tensor.stride()), record(Buffer, fields)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise no_memory_error(tensor) from error
+def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
+    """For `torch.Tensor` or a subclass. One that takes over torch's operators need not keep its values in memory."""
+    traces, modes, transforms, forward = tracing.watchers(_torch())
+    is_wrapper = of.__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
+
+    def read(tensor: Any, aliased: bool) -> Fields:
+        if tensor.requires_grad or traces() or modes() or transforms() or forward._current_level >= 0:
+            tracing.check_unrecorded(tensor)
+        if is_wrapper:
+            raise no_memory_error(tensor)
+        dtype = tensor.dtype
+        if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+            tensor = _resolved(tensor, aliased)
+        kind = TORCH if tensor.is_cpu else _gpu_kind(tensor)
+        try:
+            storage = tensor.untyped_storage()
+            start, facts = storage.data_ptr(), (kind, dtype, tensor.shape, tensor.stride())
+            return tensor.data_ptr(), start, storage.nbytes(), True, kind, tensor, facts
+        except (ValueError, RuntimeError) as error:
+            raise no_memory_error(tensor) from error
+
+    return read
 
 
-def read_subclass(tensor: Any, aliased: bool = False) -> tuple[Facts, Buffer]:
-    """A subclass that takes over torch's operators need not keep its values in its memory."""
-    if type(tensor).__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__:
-        tracing.check_unrecorded(tensor)
+def _resolved(tensor: Any, aliased: bool) -> Any:
+    if aliased:
+        raise LayoutError(
+            "The tensor is a negated or conjugated view, whose memory does not hold its values. "
+            "Pass x.resolve_conj().resolve_neg()."
+        )
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _gpu_kind(tensor: Any) -> TorchKind:
+    """ROCm's devices are called "cuda" too."""
+    if not tensor.is_cuda:
         raise no_memory_error(tensor)
-    return read(tensor, aliased)
+    return kind_on(str(tensor.device))
 
 
 def no_memory_error(tensor: Any) -> DTypeError:
@@ -83,30 +97,20 @@ class TorchKind:
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Shape:
         return strides
 
-    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
         if dtype.bits < 8:  # torch cannot compute with these, or even print them
             return NUMPY.allocator(shape, strides, dtype)
         torch, nbytes = _torch(), math.prod(shape) * dtype.itemsize
-        new = tracing.empty_strided(torch, shape, strides, getattr(torch, dtype.long_name), self.device)
-        is_huge = nbytes >= _HUGE_FROM and self is TORCH and hasattr(mmap, "MADV_HUGEPAGE")
+        make = tracing.empty_strided(torch, self.device)
+        new = functools.partial(make, shape, strides, getattr(torch, dtype.long_name))
+        is_large = nbytes >= _LARGE and self.device == "cpu"
+        return Allocator(functools.partial(_large, new, nbytes) if is_large else new, torch.Tensor.data_ptr)
 
-        def allocate() -> tuple[Any, tuple[Buffer]]:
-            try:
-                tensor = new()
-            except RuntimeError as error:
-                raise MemoryError(str(error)) if self is TORCH else error from None
-            address = tensor.data_ptr()
-            if is_huge:
-                _ask_for_huge_pages(address, nbytes)
-            return tensor, (record(Buffer, (address, address, address + nbytes, True, self, tensor)),)
-
-        return allocate
-
-    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Buffer]:
-        if self is TORCH:
+    def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
+        if self.device == "cpu":
             return NUMPY.new_bytes(count, zeroed=zeroed)
-        memory, (buffer,) = self.allocator((count,), (1,), DTYPES["u8"])()
-        return memory.zero_() if zeroed else memory, buffer
+        memory = (_torch().zeros if zeroed else _torch().empty)(count, dtype=_torch().uint8, device=self.device)
+        return memory, (memory.data_ptr(), memory.data_ptr(), count, True, self, memory, ())
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
         """Once NumPy holds a storage of the CPU's, torch no longer lets it be resized."""
@@ -114,12 +118,12 @@ class TorchKind:
         whole = buffer.owner.new_empty(0, dtype=_torch().uint8).set_(buffer.owner.untyped_storage())
         first = buffer.address - buffer.start
         memory = whole[first + low : first + end]
-        return memory.numpy() if self is TORCH else memory
+        return memory.numpy() if self.device == "cpu" else memory
 
     def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
         torch = _torch()
         element = getattr(torch, dtype.long_name)
-        if self is TORCH:
+        if self.device == "cpu":
             carrier = dtype if is_builtin(dtype) else DTYPES[f"s{dtype.bits}"]
             return torch.from_numpy(NUMPY.typed(memory, carrier, shape)).view(element)
         check_aligned(memory.storage_offset(), dtype.itemsize)
@@ -135,9 +139,18 @@ class TorchKind:
         _torch().autograd.graph.increment_version(owner)
 
 
-def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    skipped = -address % mmap.PAGESIZE
-    _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE)
+def _large(new: Callable[[], Any], nbytes: int) -> Any:
+    """As NumPy makes a large array: with a MemoryError, or on huge pages, which are first touched six times as fast."""
+    try:
+        tensor = new()
+    except RuntimeError as error:
+        raise MemoryError(str(error)) from None
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        _libc().madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE
+        )
+    return tensor
 
 
 _libc = functools.cache(functools.partial(ctypes.CDLL, None))
@@ -146,14 +159,6 @@ _libc = functools.cache(functools.partial(ctypes.CDLL, None))
 @functools.cache
 def kind_on(device: str) -> TorchKind:
     return TorchKind(device)
-
-
-@functools.cache
-def kind_of_device(device: Any) -> TorchKind:
-    """ROCm's devices are called "cuda" too."""
-    if device.type not in ("cpu", "cuda"):
-        raise TypeError(f"There is no back end for {device}.")
-    return kind_on("cpu" if device.type == "cpu" else str(device))
 
 
 TORCH = kind_on("cpu")

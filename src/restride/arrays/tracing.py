@@ -69,6 +69,13 @@ def check_recordable(torch: Any) -> None:
         )
 
 
+def watchers(torch: Any) -> tuple[Any, ...]:
+    """Three quick tests, for a tracer, a mode and a transform, and the module that counts levels of forward-mode AD."""
+    native = torch._C
+    tests = native._is_tracing, native._len_torch_dispatch_stack, native._are_functorch_transforms_active
+    return *tests, torch.autograd.forward_ad
+
+
 def check_unrecorded(tensor: Any) -> None:
     """That torch will not miss what we do with this tensor's memory."""
     torch = sys.modules["torch"]
@@ -80,9 +87,7 @@ def check_unrecorded(tensor: Any) -> None:
         )
 
 
-def empty_strided(torch: Any, shape: Any, strides: Any, dtype: Any, device: str) -> Callable[[], Any]:
-    """What makes such tensors. On the CPU that is Inductor's own allocator, at a third of the public one's cost."""
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
-    if direct and device == "cpu":
-        return functools.partial(direct, shape, strides, dtype)
-    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+def empty_strided(torch: Any, device: str) -> Callable[[Any, Any, Any], Any]:
+    """Takes a shape, strides and a type. On the CPU it is Inductor's own, at a third of the public one's cost."""
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) if device == "cpu" else None
+    return direct or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))

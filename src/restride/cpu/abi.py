@@ -35,6 +35,7 @@ class Builtins:
 
 
 class Header(NamedTuple, Generic[Word]):
+    pool: Word  # its address
     outputs: Word
     arrays: Word
     stages: Word

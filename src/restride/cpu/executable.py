@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
+from types import MethodType
 
 import numpy as np
 
-from restride.arrays import READERS, Buffer
+from restride.arrays import Buffer, read
 from restride.cpu import compiler, pool, program
+from restride.cpu.builtins import builtin
 from restride.cpu.plan.choices import NO_CHOICES, Choices
 from restride.cpu.plan.options import choices_of
 from restride.cpu.plan.planner import schedule
@@ -32,20 +33,20 @@ class CpuExecutable:
         prelude = self.schedule.prelude
         self._program = program.assemble(problem, self.schedule, self._target)
         self._prelude = prelude and program.assemble(problem, prelude, self._target)
-        self._launch = pool.launcher()
-        self.attempt: Callable[..., int] = _decline if prelude else functools.partial(self._launch, self._program, 1)
+        self._launch = builtin("launch")
+        self.attempt: Callable[..., int] = _decline if prelude else MethodType(self._launch, self._program)
         self._made = before, dict(compiler.counts), time.perf_counter() - start
 
-    def run(self, constants: bytes, *buffers: Buffer) -> None:
+    def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         statistics = [self._statistics(self._prelude, constants, buffers)] if self._prelude else []
-        if self._launch(self._program, 0, constants, *buffers, *statistics):
-            self._unaligned.run(constants, *buffers)
+        if self._launch(self._program, constants, (*buffers, *statistics)):
+            self._unaligned.run(constants, buffers)
 
     def _statistics(self, prelude: bytes, constants: bytes, buffers: tuple[Buffer, ...]) -> Buffer:
         """The maximum and the sum of each row, from those of its chunks. They take the place of its first chunk's."""
         maxima, sums = statistics = np.zeros(self.schedule.statistics)
-        _, buffer = READERS[np.ndarray](statistics, True)
-        self._launch(prelude, 0, constants, *buffers, buffer)
+        buffer = read(statistics)
+        self._launch(prelude, constants, (*buffers, buffer))
         with np.errstate(all="ignore"):
             maximum = maxima.max(axis=0)
             maxima[0], sums[0] = maximum, np.ascontiguousarray((sums * np.exp(maxima - maximum)).T).sum(axis=1)

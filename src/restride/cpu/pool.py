@@ -1,17 +1,15 @@
-"""The thread pool as Python sees it: how many threads it may use, and the function that launches a program."""
+"""The thread pool as Python sees it: how many threads it may use, and where it lies."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
-from collections.abc import Callable
 
 import numpy as np
 
 from restride.arrays import aligned
 from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE
-from restride.cpu.builtins import builtin
 from restride.errors import LayoutError
 from restride.layout.checks import integer
 
@@ -44,15 +42,11 @@ def _default_threads() -> int:
 
 
 @functools.cache
-def launcher() -> Callable[..., int]:
-    """`launch(program, guarded, constants, *buffers)`, which answers 0, or else has written nothing.
-
-    It declines a misaligned output if the program streams. If `guarded`, it also declines buffers that are too short
-    or that overlap.
-    """
+def address() -> int:
+    """Of the pool, whose first word says how many threads may be used."""
     get_threads()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers may look at it while Python shuts down
-    return functools.partial(builtin("launch"), _pool.ctypes.data)
+    return int(_pool.ctypes.data)
 
 
 def _forget_workers() -> None:

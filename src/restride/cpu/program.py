@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from restride.blocks import ceil_div
-from restride.cpu import compiler, pipelines, tables
+from restride.cpu import compiler, pipelines, pool, tables
 from restride.cpu.abi import WORD_BYTES, Guard, Header, Stage, packed
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.schedule import Pipeline, Schedule
@@ -35,6 +35,7 @@ def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
             scratch = max(scratch, tables.scratch_bytes(step))
         at, tasks = at + len(bodies[-1]) // WORD_BYTES, tasks + ceil_div(step.patches, per_task)
     header = Header(
+        pool=pool.address(),
         outputs=len(outputs),
         arrays=len(arrays),
         stages=len(steps),

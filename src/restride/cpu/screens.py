@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Callable
 
+from restride.arrays.buffer import Fields
 from restride.cpu.abi import Screen
 from restride.cpu.builtins import builtin
 from restride.dtypes import DType
@@ -14,8 +15,11 @@ from restride.dtypes import DType
 
 def screen(
     size: int, dtype: DType, least: float, greatest: float, *, whole: bool, nonzero: bool
-) -> Callable[[int], int]:
-    """Takes the address of so many f32 or f64, and gives the position of the first that is not allowed, or -1."""
+) -> Callable[[Fields], int]:
+    """Takes a buffer of so many f32 or f64, and gives the position of the first that is not allowed, or -1.
+
+    If the buffer is too short, it reads nothing and gives the last position.
+    """
     top = float(greatest) if float(greatest) <= greatest else math.nextafter(greatest, 0)
     return functools.partial(
         builtin("screen"), struct.pack("qqddqq", *Screen(size, dtype.bits, least, top, whole, nonzero))

@@ -30,7 +30,7 @@ class GpuExecutable:
         """Checking the buffers takes a small part of the time of a launch, so that is left to the runtime."""
         return 1
 
-    def run(self, constants: bytes, *buffers: Buffer) -> None:
+    def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         with np.errstate(all="ignore") if is_interpreted() else torch.cuda.device(buffers[0].kind.device):
             for launch in self.launches(constants, buffers):
                 launch()

@@ -27,14 +27,16 @@ from restride.tensor import Tensor
 Verb = Callable[..., Any]
 
 
-def _as_lazy(x: Any, out: Any = None, beta: Any = 0) -> Tensor:
+def _lazy_inputs(inputs: Sequence[Any], outputs: Sequence[Any], values: Any) -> list[Tensor]:
+    """All of them as lazy tensors, or none if none is lazy."""
+    if not any(map(is_lazy, inputs)):
+        return []
     import dask.array
 
-    if out is not None or beta:
+    if outputs or "beta" in (values or ()):
         raise LayoutError("A Dask array's result is lazy, so it takes no out= and no beta. Use dask.array.store on it.")
-    if is_lazy(x):
-        return x if isinstance(x, Tensor) else Tensor(x)
-    return Tensor(dask.array.from_array(_as_numpy(x)))
+    lazy = [x if is_lazy(x) else dask.array.from_array(_as_numpy(x)) for x in inputs]
+    return [x if isinstance(x, Tensor) else Tensor(x) for x in lazy]
 
 
 def _as_numpy(x: Any) -> Array:
@@ -42,24 +44,22 @@ def _as_numpy(x: Any) -> Array:
 
 
 @untraced
-def ascontiguous(x: Any, dtype: object = None) -> Any:
-    if not is_lazy(x):
+def ascontiguous(options: Any, *operands: Any) -> Any:
+    if not (inputs := _lazy_inputs(*operands)):
         return NotImplemented
-    logical = _as_lazy(x).unpack()
-    each = functools.partial(eager.ascontiguous, dtype=dtype)
+    logical, each = inputs[0].unpack(), functools.partial(eager.ascontiguous, dtype=options[0])
     meta = each(np.empty((0,) * logical.ndim, logical.dtype))
     return logical.map_blocks(each, meta=meta, token="restride-contiguous")
 
 
-@untraced
-def reorder(x: Any, to: object = None, *, out: Any = None, beta: Any = 0, **options: Any) -> Any:
-    if not is_lazy(x):
+def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
+    if not (inputs := _lazy_inputs(inputs, outputs, values)):
         return NotImplemented
     import dask.array
 
-    x, verb = _as_lazy(x, out, beta), eager.reorder
-    layout = eager.destination(x.layout, to, None, options.pop("axes", None), options.pop("dtype", None))
-    given = {name: value for name, value in options.items() if value is not None}
+    (x,), verb, (to, _, axes, dtype, groups, saturate, rounding) = inputs, eager.reorder, options
+    layout = eager.destination(x.layout, to, None, axes, dtype)
+    given = values | {"saturate": saturate, "rounding": rounding} | ({} if groups is None else {"group_shape": groups})
     given |= {name: _parameter(given[name], name) for name in PARAMETERS if name in given}
     check_options(x.layout, layout, given)
     varying = {name: value for name, value in given.items() if name in PARAMETERS and hasattr(value, "shape")}
@@ -126,28 +126,19 @@ def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in itertools.pairwise(edges))
 
 
-@untraced
-def softmax(log: bool, x: Any, axis: Any = -1, **options: Any) -> Any:
-    return _along_rows([x], log=log, axis=axis, **options)
-
-
-@untraced
-def softmax_backward(log: bool, y: Any, dy: Any, axis: Any = -1, **options: Any) -> Any:
-    return _along_rows([y, dy], log=log, axis=axis, **options)
-
-
 def _of_chunks(*chunks: Array, **options: Any) -> Any:
-    return _rows(inputs=chunks, **{"out": None, "dtype": None, "alpha": 1, "beta": 0, **options})
+    return _rows(inputs=chunks, **{"out": None, "alpha": 1, "beta": 0, **options})
 
 
-def _along_rows(given: Sequence[Any], **options: Any) -> Any:
+@untraced
+def softmax(options: Any, given: Any, outputs: Any, values: Any) -> Any:
     """A row is never cut. The result is a Dask array, or if the first input is a tensor, a lazy one in its layout."""
-    if not any(map(is_lazy, given)):
+    if not (inputs := _lazy_inputs(given, outputs, values)):
         return NotImplemented
     import dask.array
 
-    inputs = [_as_lazy(x, options.get("out"), options.get("beta")) for x in given]
-    verb, axis, like = functools.partial(_of_chunks, **options), options["axis"], given[0]
+    (log, axis, dtype, masked), like = options, given[0]
+    verb = functools.partial(_of_chunks, log=log, axis=axis, dtype=dtype, masked=masked, **values)
     first, *others = logical = [each.unpack() for each in inputs]
     if any(other.shape != first.shape for other in others):
         raise LayoutError(f"The operands must have one shape, but they have {[each.shape for each in logical]}.")
@@ -157,4 +148,4 @@ def _along_rows(given: Sequence[Any], **options: Any) -> Any:
         first = first.rechunk({dim: -1 if dim in axes else "auto" for dim in range(first.ndim)})
     others = [other.rechunk(first.chunks) for other in others]
     result = dask.array.map_blocks(verb, first, *others, meta=meta, token="restride-softmax")
-    return reorder(result, like.layout.packed(meta.dtype)) if isinstance(like, Tensor) else result
+    return eager.reorder(result, like.layout.packed(meta.dtype)) if isinstance(like, Tensor) else result

@@ -17,18 +17,17 @@ from restride.arrays.tracing import check_recordable, eagerly, is_compiling, is_
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError
 from restride.layout import Layout
-from restride.layout.checks import integers
 from restride.ops import softmax as rows
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
-from restride.runtime.numbers import as_parameter, checked_scalar, number
+from restride.runtime.numbers import as_parameter, checked_scalar
 
 
-def softmax(x: Tensor, axis: Any, log: bool, dtype: object = None, alpha: Any = 1, masked: str = "nan") -> Tensor:
+def softmax(x: Tensor, log: bool, axis: Any, dtype: object, masked: str, alpha: Any = 1) -> Tensor:
     _check(x)
-    axes = list(axis) if isinstance(axis, tuple | list) else [axis]
-    if not (all(isinstance(each, int) for each in axes) and isinstance(alpha, int | float) and abs(alpha) < math.inf):
-        axes, alpha = eagerly(_plain, axis, alpha)
+    axes = list(axis) if isinstance(axis, tuple) else [axis]
+    if not (isinstance(alpha, int | float) and abs(alpha) < math.inf):
+        alpha = eagerly(_plain, alpha)
     wanted = x.dtype if dtype is None else _torch_type(dtype)
     if alpha == 1 or not wanted.is_floating_point:
         return _softmax(x, axes, log, wanted, masked)
@@ -50,11 +49,9 @@ def _check(x: Tensor) -> None:
         raise no_memory_error(x)
 
 
-def _plain(axis: Any, alpha: Any) -> tuple[list[int], float]:
-    """Python's own numbers for those of NumPy and the like, or the error that an unrecorded call would give."""
-    return list(integers(axis, "axis")), checked_scalar(
-        as_parameter(number(alpha, "alpha"), "alpha"), "alpha", DTYPES["f32"], DTYPES["f64"]
-    )
+def _plain(alpha: Any) -> float:
+    """Python's own number for one of NumPy's, or the error that an unrecorded call would give."""
+    return checked_scalar(as_parameter(alpha, "alpha"), "alpha", DTYPES["f32"], DTYPES["f64"])
 
 
 @torch.compiler.assume_constant_result

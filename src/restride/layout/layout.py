@@ -136,7 +136,7 @@ class Layout:
         """
         if isinstance(known := getattr(array, "layout", None), Layout):
             return known
-        (kind, held, shape, strides), _ = arrays.READERS[type(array)](array, True)
+        kind, held, shape, strides = arrays.read(array, aliased=True).facts
         return cls(shape, strides=kind.element_strides(shape, strides, as_dtype(held)), dtype=held)
 
     @classmethod
@@ -186,7 +186,7 @@ class Layout:
         """The bytes from slot 0 to the highest slot reached: what a buffer must hold."""
         return self.dtype.nbytes(self.lowest + self.span) if self.span else 0
 
-    @property
+    @lazy
     def _origin(self) -> int:
         """The byte, counted from slot 0, in which the element at index 0 lies. A buffer's address points there."""
         return self.offset * self.dtype.bits // 8

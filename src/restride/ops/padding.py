@@ -16,9 +16,10 @@ from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
 from restride.ops.scans import scanner
 from restride.problem import PaddingProblem
+from restride.runtime.calls import call, writable
 from restride.runtime.numbers import fill_bits
 from restride.runtime.operands import Given, operand
-from restride.runtime.prepared import Prepared, Run, call, writable
+from restride.runtime.prepared import Prepared, Run
 from restride.tensor import Tensor
 
 MOST_OFFENDERS = 16

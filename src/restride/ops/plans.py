@@ -12,9 +12,11 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.problem import Problem
 from restride.runtime.backends import checked_device, executable_on, serves
+from restride.runtime.cache import cached
+from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given, Operand
-from restride.runtime.prepared import Prepared, Run, cached, call
+from restride.runtime.prepared import Prepared, Run
 
 
 class Plan:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from restride.arrays import Buffer
+from restride.arrays.tracing import untraced
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError, LayoutError, Option
 from restride.layout import Layout
 from restride.layout.checks import integers
-from restride.ops.forms import with_forms
 from restride.problem import PARAMETERS, ReorderProblem, Rounding
+from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given, Operand
-from restride.runtime.prepared import Prepared, Run, call, row_major
+from restride.runtime.prepared import Prepared, Run, row_major
 from restride.tensor import Tensor, check_storage
 
 
-@with_forms
+@untraced
 def reorder(
     x: Any,
     to: str | Layout | None = None,
@@ -58,16 +60,15 @@ def reorder(
         for name, value in zip(PARAMETERS, (src_scale, src_zero_point, dst_scale, dst_zero_point)):  # noqa: B905
             if value is not None:
                 values[name] = value
-    if beta if type(beta) is int else number(beta, "beta"):
+    if number(beta, "beta"):
         values["beta"] = beta
     written = (to.written_blocks, to._order) if type(to) is Layout else None  # which its equality leaves out
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
     options = to, written, axes, dtype, groups, saturates, rounding
-    return call(_prepare, options, (x,), () if out is None else (out,), values)
+    return call(prepare, options, (x,), () if out is None else (out,), values)
 
 
-@with_forms
 def ascontiguous(x: Any, dtype: object = None) -> Any:
     """`x` as a row-major array of the caller's kind, converted to `dtype`: `numpy.ascontiguousarray`, but fast.
 
@@ -81,7 +82,7 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
     return call(row_major, (dtype,), (x,))
 
 
-def _prepare(
+def prepare(
     given: Given, to: object, _: object, axes: object, dtype: object, groups: Any, saturate: bool, rounding: object
 ) -> Run:
     (src,), out = given.inputs, next(iter(given.outputs), None)
@@ -91,7 +92,7 @@ def _prepare(
     problem = ReorderProblem(src.layout, layout, **terms)
     run = Prepared(problem, given, None if out else Tensor._allocator(layout, src.kind)).run
     if out and not out.is_tensor and (skipped := layout._origin - out.layout._origin):  # raw storage is from slot 0
-        return lambda buffers, values: run((buffers[0].moved(skipped), *buffers[1:]), values)
+        return lambda buffers, values: run((Buffer(*buffers[0]).moved(skipped), *buffers[1:]), values)
     return run
 
 

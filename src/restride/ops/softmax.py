@@ -8,17 +8,17 @@ from typing import Any
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError
 from restride.layout.checks import integers
-from restride.ops.forms import with_forms
 from restride.problem import Masked, RowProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given
-from restride.runtime.prepared import Prepared, Run, call
+from restride.runtime.prepared import Prepared, Run
+from restride.runtime.values import PLAIN
 from restride.tensor import Tensor
 
 Axis = int | Sequence[int]
 
 
-@with_forms
 def softmax(
     x: Any,
     axis: Axis = -1,
@@ -43,7 +43,6 @@ def softmax(
     return _rows(False, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
 
 
-@with_forms
 def log_softmax(
     x: Any,
     axis: Axis = -1,
@@ -59,7 +58,6 @@ def log_softmax(
     return _rows(True, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
 
 
-@with_forms
 def softmax_backward(
     y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
 ) -> Any:
@@ -67,7 +65,6 @@ def softmax_backward(
     return _rows(False, (y, dy), axis, out, dtype, alpha, beta)
 
 
-@with_forms
 def log_softmax_backward(
     y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
 ) -> Any:
@@ -88,14 +85,14 @@ def _rows(
 ) -> Any:
     values: dict[str, Any] = {} if dst_scale is None else {"dst_scale": dst_scale}
     if type(alpha) is not int or alpha != 1:
-        values["alpha"] = number(alpha, "alpha")
+        values["alpha"] = alpha if type(alpha) in PLAIN else number(alpha, "alpha")
     if beta if type(beta) is int else number(beta, "beta"):
         values["beta"] = beta
     options = log, axis if type(axis) is int else integers(axis, "axis"), dtype, masked
-    return call(_prepare, options, inputs, () if out is None else (out,), values)
+    return call(prepare, options, inputs, () if out is None else (out,), values)
 
 
-def _prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -> Run:
+def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -> Run:
     first, *others = given.inputs
     dst = given.outputs[0].layout if given.outputs else first.layout.packed(dtype)
     if dtype is not None and as_dtype(dtype) is not dst.dtype:

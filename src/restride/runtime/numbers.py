@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays import READERS, Buffer
-from restride.arrays.buffer import check_within, on_device_error
+from restride.arrays import READERS, read_other
+from restride.arrays.buffer import ADDRESS, KIND, Fields, check_within, on_device_error
 from restride.arrays.torch_kind import is_tensor
+from restride.arrays.tracing import untraced
 from restride.dtypes import DType, as_dtype
 from restride.errors import DTypeError, LayoutError, Option
 from restride.floats import FORMATS, encode, integer_range
@@ -22,9 +23,9 @@ from restride.runtime.operands import operand
 
 def number(value: Any, name: str) -> complex:
     """A Python number from one of any library."""
-    if type(value) is float:
+    if type(value) is float or type(value) is int:
         return value
-    if _is_scalar(value) and is_tensor(value := _item(value)):
+    if is_tensor(value := _unwrapped(value)) and not value.shape:
         raise on_device_error(operand(value).kind.device)
     if not isinstance(value, int | float | complex):
         raise DTypeError(Option(name), f" must be one number, not {value!r}.")
@@ -33,34 +34,35 @@ def number(value: Any, name: str) -> complex:
 
 def as_parameter(value: Any, name: str) -> Any:
     """A real Python number, or something with a shape."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         with contextlib.suppress(ValueError):
             value = array if (array := np.array(value)).dtype.kind in "biuf" else value
-    value = _item(value) if _is_scalar(value) else value
-    if isinstance(value, np.generic) or not (isinstance(value, int | float) or hasattr(value, "shape")):
+    value = value if getattr(value, "shape", None) else _unwrapped(value)
+    if isinstance(value, np.generic) or not (hasattr(value, "shape") or isinstance(value, (int, float))):
         raise DTypeError(Option(name), f" must be a real number or an array of them, not {value!r}.")
     return value
 
 
-def _is_scalar(value: Any) -> bool:
-    return hasattr(value, "item") and getattr(value, "shape", None) == ()
-
-
-def _item(scalar: Any) -> Any:
-    """The number in an array of rank 0. One that is on a GPU stays as it is."""
-    if isinstance(scalar, np.generic) and (value := scalar.item()):
+@untraced
+def _unwrapped(value: Any) -> Any:
+    """The number in an array of rank 0. All else stays as it is, and so does one that is on a GPU."""
+    if getattr(value, "shape", None) != () or not hasattr(value, "item"):
         return value
-    (kind, held, _, _), buffer = READERS[type(scalar)](scalar, False)
-    if kind.device != "cpu":
-        return scalar
-    dtype = as_dtype(held)
-    check_within(buffer, 0, dtype.itemsize)
-    return scalar.item() or (element(buffer, dtype, 0) if dtype in ("f32", "bf16") else scalar.item())
+    if isinstance(value, np.generic) and (found := value.item()):
+        return found
+    buffer = READERS.get(type(value), read_other)(value, False)
+    if buffer[KIND].device != "cpu":
+        return value
+    check_within(buffer, 0, value.itemsize)
+    return value.item() or (
+        element(buffer, of, 0) if (of := as_dtype(value.dtype)) in ("f32", "bf16") else value.item()
+    )
 
 
-def element(buffer: Buffer, dtype: DType, at: int) -> float:
+def element(buffer: Fields, dtype: DType, at: int) -> float:
     """A float in the host's memory. A subnormal stays one, even if this thread was told to flush those."""
-    raw = ctypes.string_at(buffer.address + at * dtype.itemsize, dtype.itemsize)
+    check_within(buffer, 0, (at + 1) * dtype.itemsize)
+    raw = ctypes.string_at(buffer[ADDRESS] + at * dtype.itemsize, dtype.itemsize)
     value: float = struct.unpack("d" if dtype.bits == 64 else "f", raw.rjust(4, b"\0"))[0]
     sign, magnitude = divmod(int.from_bytes(raw, "little"), FORMATS[dtype.name].sign)
     return value or math.copysign(magnitude and FORMATS[dtype.name].value(magnitude), -sign)

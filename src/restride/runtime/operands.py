@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from restride.arrays import READERS, Facts, Kind
+from restride.arrays import Facts, Kind, read
 from restride.arrays.buffer import on_device_error
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError
@@ -46,18 +46,18 @@ def described(facts: Facts) -> Operand:
     return Operand(Layout._strided(shape, dtype, kind.element_strides(shape, strides, dtype)), kind, False)
 
 
-def given_by(facts: tuple[Facts, ...], outputs: int, values: Iterable[tuple[str, Facts | None]]) -> Given:
+def given_by(outputs: int, values: Iterable[tuple[str, Facts]], *facts: Facts) -> Given:
     """`facts` are those of so many outputs, and then of the inputs."""
-    operands = list(map(described, facts))
+    operands = [*map(described, facts)]
     device, *others = {each.kind.device: None for each in operands}
     if others:
         raise mixed_devices_error(device, *others)
-    numbers = {name: None if each is None else described(each) for name, each in values}
+    numbers = {name: described(each) if each else None for name, each in values}
     return Given(operands[:outputs], operands[outputs:], numbers, device)
 
 
 def operand(x: Any) -> Operand:
-    return described(READERS[type(x)](x, False)[0])
+    return described(read(x).facts)
 
 
 def check_on_host(*given: Any) -> None:

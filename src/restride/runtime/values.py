@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, FILL_BYTES, SCALARS
-from restride.arrays import READERS, Buffer
-from restride.arrays.buffer import check_within
+from restride.arrays import READERS, read_other
+from restride.arrays.buffer import FACTS, Fields
 from restride.cpu.screens import screen
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, Option
@@ -25,22 +25,25 @@ from restride.runtime.numbers import as_parameter, checked_scalar, element, fill
 from restride.runtime.operands import Given, Operand, mixed_devices_error
 
 Values = dict[str, Any]
-Pass = Callable[[Buffer], Buffer]  # checks an array, or converts it
+Pass = Callable[[Fields], Fields]  # checks an array, or converts it
 
 PLAIN = frozenset({int, float, np.float32, np.float64, np.int64})
 
 
-def read_values(values: Values) -> tuple[Any, ...]:
-    """Their part of the key: each name, and the facts of an array. Its buffer takes the array's place in `values`."""
+def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:
+    """Their part of the key, which is each name with the facts of an array; and them, with buffers for the arrays."""
     key: tuple[Any, ...] = ()
+    numbers = values.copy()
     for name, value in values.items():
-        facts = None
+        facts: Any = ()
         if type(value) not in PLAIN and name != "fill":
-            values[name] = value = value if type(value) is np.ndarray else as_parameter(value, name)
+            value = value if type(value) is np.ndarray else as_parameter(value, name)
             if hasattr(value, "shape"):
-                facts, values[name] = READERS[type(value)](value, False)
+                value = READERS.get(type(value), read_other)(value, False)
+                facts = value[FACTS]
+            numbers[name] = value
         key += ((name, facts),)
-    return key
+    return key, numbers
 
 
 class Binder:
@@ -65,16 +68,15 @@ class Binder:
                 self._scalars.append((name, 1 + SCALARS.index(name)))
         self._arrays += self.resident
 
-    def bind(self, values: Values) -> tuple[bytes, tuple[Buffer, ...]]:
+    def bind(self, values: Values, buffers: tuple[Fields, ...]) -> tuple[bytes, tuple[Fields, ...]]:
         for name, apply in self._passes:
             values[name] = apply(values[name])
         fields: list[Any] = [*DEFAULTS]
-        buffers: tuple[Buffer, ...] = ()
         for name, place in self._scalars:
             value = values[name]
-            if not (type(value) in PLAIN and 1e-37 < abs(value) < 1e38) or name == "dst_zero_point":
-                value = element(value, self._working, 0) if type(value) is Buffer else number(value, name)
-                value = checked_scalar(value, name, self._dst, self._working)
+            value = element(value, self._working, 0) if type(value) is tuple else value
+            if name == "dst_zero_point" or not 1e-37 < abs(value) < 1e38:  # within that, anything else is fine
+                value = checked_scalar(number(value, name), name, self._dst, self._working)
             fields[place] = value
         if "fill" in values:
             fields[0] = fill_bits(values["fill"], self._dst).to_bytes(FILL_BYTES, "little")
@@ -93,19 +95,17 @@ class Binder:
             if not (layout.dtype is dtype and layout.is_contiguous):
                 passes.append(self._converter(value._replace(layout=layout), dtype, value.kind.device))
                 layout = Layout._strided(layout.shape, dtype)
-            if is_first and value.kind.device == "cpu":
+            if is_first and value.kind.device == "cpu" and name != "src_scale":
                 passes.append(self._checker(name, layout))
         return passes
 
     def _checker(self, name: str, layout: Layout) -> Pass:
         is_whole, largest = name == "dst_zero_point", sys.float_info.max
         least, greatest = integer_range(self._dst) if is_whole else (-largest, largest)
-        size, extent = 0 if name == "src_scale" else layout.size, layout._extent
-        first_wrong = screen(size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale")
+        first_wrong = screen(layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale")
 
-        def check(buffer: Buffer) -> Buffer:
-            check_within(buffer, *extent)
-            if (at := first_wrong(buffer.address)) >= 0:
+        def check(buffer: Fields) -> Fields:
+            if (at := first_wrong(buffer)) >= 0:
                 checked_scalar(element(buffer, layout.dtype, at), name, self._dst, self._working)
             return buffer
 

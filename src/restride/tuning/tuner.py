@@ -16,8 +16,8 @@ from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
 from restride.errors import DTypeError, Error, LayoutError
 from restride.problem import Problem
+from restride.runtime.cache import forget_plans
 from restride.runtime.numbers import number
-from restride.runtime.prepared import forget_plans
 from restride.store.tunings import Record, tunings
 from restride.tuning.timing import race, samples
 from restride.tuning.workload import Workload

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, NO_CONSTANTS, SCALARS
-from restride.arrays import READERS, Array, Buffer, aligned
+from restride.arrays import Array, aligned, read
 from restride.cpu.executable import CpuExecutable
 from restride.layout import Layout
 from restride.problem import Problem, ReorderProblem, RowProblem
-from restride.runtime.prepared import call, row_major
+from restride.runtime.calls import call
+from restride.runtime.prepared import row_major
 from restride.tensor import Tensor
 
 _PERIOD = 100_003  # slots after which the data repeat: a prime, so that no stride hides a misplaced element
@@ -40,7 +41,7 @@ class Workload:
             for name, layout in signature.arrays.items()
         ]
         constants = CONSTANTS.pack(b"", *map(scalars.get, SCALARS, DEFAULTS[1:]))
-        self.arguments: tuple[Any, ...] = (constants, *_buffers(*arrays))
+        self.arguments = (constants, (*map(read, arrays),))
 
     def result_of(self, executable: CpuExecutable) -> Array:
         """The destination's bytes after one run from the start. The next run overwrites them."""
@@ -59,10 +60,6 @@ class Workload:
         return bool(np.allclose(x, y, relative, absolute, equal_nan=True))
 
 
-def _buffers(*arrays: Any) -> list[Buffer]:
-    return [READERS[type(each)](each, True)[1] for each in arrays]
-
-
 def _filled(layout: Layout, random: np.random.Generator, problem: Problem) -> Array:
     dtype, buffer = layout.dtype, aligned((layout.nbytes,))
     count = min(2 * _PERIOD, 2 * layout.nbytes)
@@ -73,7 +70,7 @@ def _filled(layout: Layout, random: np.random.Generator, problem: Problem) -> Ar
         numbers *= 6 if dtype.stored_as_bits.bits == 4 else 120
     pattern = np.empty(dtype.nbytes(count), np.uint8)
     flat = Layout(count, dtype=dtype)
-    CpuExecutable(ReorderProblem(Layout.of(numbers), flat)).run(NO_CONSTANTS, *_buffers(pattern, numbers))
+    CpuExecutable(ReorderProblem(Layout.of(numbers), flat)).run(NO_CONSTANTS, (read(pattern), read(numbers)))
     for start in range(0, len(buffer), max(1, len(pattern))):
         buffer[start : start + len(pattern)] = pattern[: len(buffer) - start]
     return buffer

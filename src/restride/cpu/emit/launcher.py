@@ -21,7 +21,7 @@ from typing import Any
 
 from restride.cpu.abi import MAX_OPERANDS, WORDS_PER_LINE, Guard, Header, Stage
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.python import Builtin
+from restride.cpu.emit.python import Builtin, Object
 from restride.cpu.emit.values import I8, I32, I64, PTR, VOID, Value
 from restride.cpu.target import Target
 
@@ -34,7 +34,6 @@ MAILBOX, LOCK, SEAT = range(3)
 # A job. SHARED is a counter line for each thread, and then their scratch memory.
 PROGRAM, OPERANDS, CONSTANTS, SHARED, THREADS = JOB = range(5)
 DONE, DECLINED = 0, 1
-FIRST_BUFFER = 4  # among the arguments of `launch`
 
 
 def emit_launcher(module: Any, target: Target, name: str) -> None:
@@ -137,13 +136,20 @@ def _emit_worker(f: Function, work: str) -> None:
 
 
 def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
-    """`launch(pool, program, guarded, constants, *buffers)`."""
-    pool, program = Pointer(f.argument(0).integer().cast("inttoptr", PTR)), f.argument(1).words()
+    """`launch(program, constants, buffers)`, which answers 0, or else has written nothing.
+
+    It declines a misaligned output if the program streams. With a fourth argument it is an executable's `attempt`.
+    """
+    program, buffers = f.argument(0).words(), f.argument(2)
     header, operands = program.record(Header), f.local(PTR, MAX_OPERANDS)
-    with f.loop(FIRST_BUFFER, f.count) as index:
-        operands[index - FIRST_BUFFER] = f.argument(index)[0].integer().cast("inttoptr", PTR)
-    with f.when(f.argument(2).integer().differs(0)):
-        _guard(f, header, program + len(Header._fields), operands.to(I64))
+    pool = Pointer(header.pool.cast("inttoptr", PTR))
+    fresh = (header.arrays > buffers.length()).select(f.constant(1), 0)
+    with f.loop(0, buffers.length()) as k:
+        operands[k + fresh] = buffers[k][0].integer().cast("inttoptr", PTR)
+    with f.when(fresh > 0):
+        operands[0] = f.argument(3).integer().cast("inttoptr", PTR)
+    with f.when(f.count > 3):
+        _guard(f, program, buffers, fresh, operands.to(I64))
     with f.loop(0, header.outputs) as output, f.when((operands.to(I64)[output] & header.misalignment).differs(0)):
         f.give(DECLINED)
 
@@ -156,7 +162,7 @@ def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
     for field, pointer in (
         (PROGRAM, program),
         (OPERANDS, operands),
-        (CONSTANTS, f.argument(3).words()),
+        (CONSTANTS, f.argument(1).words()),
         (SHARED, shared),
     ):
         job.to(PTR)[field] = pointer.address
@@ -175,12 +181,13 @@ def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
     f.give(DONE)
 
 
-def _guard(f: Builtin, header: Header[Value], guards: Pointer, addresses: Pointer) -> None:
+def _guard(f: Builtin, program: Pointer, buffers: Object, fresh: Value, addresses: Pointer) -> None:
     """Decline unless every array lies within its buffer's bounds, and clear of each output."""
-    with f.loop(0, header.arrays) as k:
-        own, buffer = (guards + k * len(Guard._fields)).record(Guard), f.argument(k + FIRST_BUFFER)
-        low, end, start = addresses[k] + own.low, addresses[k] + own.end, buffer[1].integer()
-        with f.when((low < end) & (start.equals(0) | (low < start) | (end > buffer[2].integer()))):
+    header, guards = program.record(Header), program + len(Header._fields)
+    with f.loop(fresh, header.arrays) as k:
+        own = (guards + k * len(Guard._fields)).record(Guard)
+        low, end = addresses[k] + own.low, addresses[k] + own.end
+        with f.when(buffers[k - fresh].lacks(low, end)):
             f.give(DECLINED)
         with f.loop(0, k.min(header.outputs)) as output:
             other, address = (guards + output * len(Guard._fields)).record(Guard), addresses[output]

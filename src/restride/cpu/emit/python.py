@@ -26,6 +26,11 @@ class Object:
     def integer(self) -> Value:
         return self._f.call("PyLong_AsLongLong", I64, self._reference)
 
+    def lacks(self, low: Value, end: Value) -> Value:
+        """Of a `Buffer`: whether any address from `low` to `end` is out of its bounds."""
+        start = self[1].integer()
+        return (low < end) & (start.equals(0) | (low < start) | (end > start + self[2].integer()))
+
     def words(self) -> Pointer:
         """Of bytes."""
         return Pointer(self._f.call("PyBytes_AsString", PTR, self._reference))

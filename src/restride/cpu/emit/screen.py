@@ -1,4 +1,4 @@
-"""The built-in function `screen(rule, address)`, which finds the first value that a `Screen` does not allow."""
+"""The built-in function `screen(rule, buffer)`. `cpu.screens` explains it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,11 @@ _ALL_WHOLE = 2.0**52  # from here on every f64 is whole, so adding this to a sma
 
 
 def emit_screen(f: Builtin) -> None:
-    rule, start = f.argument(0).words().record(Screen), Pointer(f.argument(1).integer().cast("inttoptr", PTR))
-    at = f.variable(0)
+    rule, at = f.argument(0).words().record(Screen), f.variable(0)
+    address = f.argument(1)[0].integer()
+    with f.when(f.argument(1).lacks(address, address + rule.size * (rule.bits >> 3))):
+        f.give(rule.size - 1)
+    start = Pointer(address.cast("inttoptr", PTR))
     with standard_arithmetic(f):
         for element in (F32, F64):
             for lanes in (_LANES, 1):  # the second loop takes the tail, or finds the lane at which the first stopped

@@ -1,0 +1,103 @@
+"""The way of every call: read the operands, look up the prepared call, and run it.
+
+Take `softmax(x)` on a 4 x 9 array. Its key is the verb's `prepare`, the options, and the array's raw facts:
+
+    softmax.prepare    (False, -1, None, "nan")    (NUMPY, float32, (4, 9), (36, 4))
+
+The first time that is a miss. `prepare` gets the options, and layouts that are made from the facts. It checks them,
+builds a problem, and has a `Prepared` plan it. From then on a call only allocates and launches. Since `prepare` sees
+nothing but the key, nothing that it decides can be wrong for a later call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from sys import modules
+from typing import Any
+
+from restride.arrays import READERS, read_other
+from restride.arrays.buffer import FACTS, KIND, OWNER, WRITABLE, Fields
+from restride.arrays.tracing import eagerly, is_compiling
+from restride.errors import Error, LayoutError, UnreadableError
+from restride.runtime.cache import cached
+from restride.runtime.operands import given_by
+from restride.runtime.prepared import Buffers, Run
+from restride.runtime.values import Values, read_values
+
+Prepare = Callable[..., Run]  # takes a `Given`, and then the options
+
+FORMS: dict[Prepare, list[Callable[..., Any]]] = {}
+"""Other forms of a verb, which `interop` adds. They are asked only under `torch.compile`, or if an operand cannot be
+read here and now. Each takes the last four arguments of `call`, and may answer `NotImplemented`."""
+
+
+def call(
+    prepare: Prepare, options: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] = (), values: Values | None = None
+) -> Any:
+    """Run a verb, and give the result that was allocated, or else the last output.
+
+    `options` are a hashable tuple, and mean the same whenever they are equal. `values` are the numbers, by name.
+    """
+    if "torch._dynamo" in modules and is_compiling():
+        result = _in_another_form(prepare, options, inputs, outputs, values)
+        return eagerly(call, prepare, options, inputs, outputs, values) if result is NotImplemented else result
+    try:
+        if outputs or values or len(inputs) > 1:
+            buffers, key, numbers = _read_all(prepare, options, inputs, outputs, values)
+        else:  # the same with no loops, which would take a tenth of the commonest call's time
+            x = inputs[0]
+            buffer = READERS.get(type(x), read_other)(x, False)
+            buffers, key, numbers = (buffer,), (_prepared, prepare, options, 0, (), buffer[FACTS]), None
+    except UnreadableError:
+        if (result := _in_another_form(prepare, options, inputs, outputs, values)) is NotImplemented:
+            raise
+        return result
+    try:
+        run = cached(*key)
+    except TypeError as error:
+        if isinstance(error, Error):
+            raise
+        run = _prepared(*key[1:])  # which refuses by name an option that cannot be hashed
+    if not outputs:
+        return run(buffers, numbers)
+    run(buffers, numbers)
+    for buffer in buffers[: len(outputs)]:
+        buffer[KIND].written(buffer[OWNER])
+    return outputs[-1]
+
+
+def _read_all(
+    prepare: Prepare, options: Any, inputs: Any, outputs: Any, values: Values | None
+) -> tuple[Buffers, tuple[Any, ...], Values | None]:
+    """The buffers, the key, and the values with buffers in place of arrays."""
+    named, numbers = read_values(values) if values else ((), None)
+    buffers: Buffers = ()
+    key: tuple[Any, ...] = (_prepared, prepare, options, len(outputs), named)
+    for x in outputs:
+        buffers += (buffer := writable(x),)
+        key += (buffer[FACTS],)
+    for x in inputs:
+        buffers += (buffer := READERS.get(type(x), read_other)(x, False),)
+        key += (buffer[FACTS],)
+    return buffers, key, numbers
+
+
+def writable(x: Any) -> Fields:
+    buffer = READERS.get(type(x), read_other)(x, True)
+    if not buffer[WRITABLE]:
+        raise LayoutError(
+            f"The destination, a {type(x).__name__}, is read-only. Give a writable one, such as a copy, a bytearray "
+            "or what restride.empty(layout) makes."
+        )
+    return buffer
+
+
+def _in_another_form(prepare: Prepare, *arguments: Any) -> Any:
+    for form in FORMS.get(prepare, ()):
+        if (result := form(*arguments)) is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _prepared(prepare: Prepare, options: Any, *facts: Any) -> Run:
+    return prepare(given_by(*facts), *options)
