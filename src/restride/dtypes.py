@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 
 from restride.errors import DTypeError
+from restride.lazy import lazy
 
 Family = Literal["float", "signed", "unsigned", "bool", "complex"]
 
@@ -28,7 +29,7 @@ class DType:
     family: Family
     long_name: str  # as NumPy, ml_dtypes and PyTorch spell it
 
-    @property
+    @lazy
     def itemsize(self) -> int:
         """Bytes that one element takes on its own."""
         return self.nbytes(1)
@@ -37,12 +38,12 @@ class DType:
     def is_integer(self) -> bool:
         return self.family in ("signed", "unsigned")
 
-    @property
+    @lazy
     def stored_as_bytes(self) -> DType:
         """For a 4-bit type, its twin that takes a byte for each element, as in ml_dtypes' arrays."""
         return _BY_NAME[f"{self.name}_byte"] if self.bits < 8 else self
 
-    @property
+    @lazy
     def stored_as_bits(self) -> DType:
         return DTYPES[self.name.removesuffix("_byte")]
 

@@ -12,10 +12,10 @@ class lazy(Generic[Result]):  # noqa: N801
     """`functools.cached_property` without its lock, which in Python 3.11 a forked child can inherit held."""
 
     def __init__(self, compute: Callable[[Any], Result]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
 
     def __get__(self, instance: object, owner: type | None = None) -> Result:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        value = instance.__dict__[self._name] = self._compute(instance)
         return value

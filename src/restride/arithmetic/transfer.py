@@ -54,7 +54,7 @@ class Transfer(NamedTuple):
 
     def type_of(self, operand: str) -> DType:
         src = self.src or self.dst
-        return {"dst": self.dst, "old": self.dst, "src": src}.get(operand) or working_type(src, self.dst)
+        return src if operand == "src" else self.dst if operand in ("dst", "old") else working_type(src, self.dst)
 
     @property
     def converts_first(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from types import MethodType
 
@@ -14,6 +13,7 @@ from restride.cpu.builtins import builtin
 from restride.cpu.plan.choices import NO_CHOICES, Choices
 from restride.cpu.plan.options import choices_of
 from restride.cpu.plan.planner import schedule
+from restride.cpu.plan.schedule import Schedule
 from restride.cpu.target import Target, host, machine_for
 from restride.errors import LayoutError
 from restride.lazy import lazy
@@ -27,15 +27,16 @@ class CpuExecutable:
     def __init__(
         self, problem: Problem, choices: Choices = NO_CHOICES, target: Target | None = None, *, aligned: bool = True
     ) -> None:
-        start, before = time.perf_counter(), dict(compiler.counts)
-        self.problem, self.choices, self._target = problem, choices, target or host()
-        self.schedule = schedule(problem, machine_for(self._target), choices, aligned=aligned)
-        prelude = self.schedule.prelude
-        self._program = program.assemble(problem, self.schedule, self._target)
-        self._prelude = prelude and program.assemble(problem, prelude, self._target)
-        self._launch = builtin("launch")
-        self.attempt: Callable[..., int] = _decline if prelude else MethodType(self._launch, self._program)
-        self._made = before, dict(compiler.counts), time.perf_counter() - start
+        self.problem, self.choices, self._target, self._aligned = problem, choices, target or host(), aligned
+        planned = schedule(problem, machine_for(self._target), choices, aligned=aligned)
+        self._program, self._launch = program.assemble(problem, planned, self._target), builtin("launch")
+        self._prelude = planned.prelude and program.assemble(problem, planned.prelude, self._target)
+        self.attempt: Callable[..., int] = _decline if self._prelude else MethodType(self._launch, self._program)
+
+    @lazy
+    def schedule(self) -> Schedule:
+        """It is made again for those who ask, which spares the garbage collector a thousand of them."""
+        return schedule(self.problem, machine_for(self._target), self.choices, aligned=self._aligned)
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         statistics = [self._statistics(self._prelude, constants, buffers)] if self._prelude else []
@@ -69,11 +70,8 @@ class CpuExecutable:
         text_of = compiler.ir if stage == "ir" else compiler.assembly
         return [text_of(kernel, self._target) for kernel in self.schedule.kernels]
 
-    def report(self, seconds: float, device: str) -> list[str]:
-        (before, after, taken), self._made = self._made, ({}, {}, 0)
-        sources = [source for source in ("compiled", "store") if after.get(source) != before.get(source)]
-        source = f"{(*sources, 'planned')[0]} in {taken * 1e3:.3f} ms" if taken else "memory"
-        plan = f"plan: {'tuned, ' * bool(self.choices.made)}{source}"
+    def report(self, origin: str, seconds: float, device: str) -> list[str]:
+        plan = f"plan: {'tuned, ' * bool(self.choices.made)}{origin}"
         return [", ".join(self.schedule.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]
 
 

@@ -26,20 +26,20 @@ def arguments_of(pipeline: Pipeline, address_of: Callable[[Hashable], int]) -> b
     calls = origins + SCRATCH
     end = calls + len(pipeline.calls) * len(CallRecord._fields)
     head = [
-        *PipelineArguments(origins - len(outer), origins, calls, end, pipeline.patches, pipeline.buffer_bytes),
+        *PipelineArguments(origins - len(outer), origins, calls, end, pipeline.work.patches, pipeline.buffer_bytes),
         *outer,
         *in_bytes(pipeline.origin),
     ]
     body = b""
     for step, slots in pipeline.calls:
-        at, items = end + len(body) // WORD_BYTES, 1 if isinstance(step, RowStep) else step.patches
+        at, items = end + len(body) // WORD_BYTES, 1 if isinstance(step, RowStep) else step.work.patches
         head += CallRecord(address_of(step.kernel), at + 2 * len(slots), items, at, len(slots))
         body += packed([word for slot in slots for word in slot])
         if isinstance(step, RowStep):
             lines = _row_lines(step, pipeline.itemsizes) if step.kernel.across else step.leads
             body += packed([*RowArguments(step.length, step.rows, step.plane, len(lines)), *step.strides, *lines])
         else:
-            body += tables.arguments_of(step)
+            body += tables.arguments_of(step, items)
     return packed(head) + body
 
 

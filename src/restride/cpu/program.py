@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from restride.blocks import ceil_div
 from restride.cpu import compiler, pipelines, pool, tables
 from restride.cpu.abi import WORD_BYTES, Guard, Header, Stage, packed
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.schedule import Pipeline, Schedule
+from restride.cpu.plan.schedule import Pipeline, Schedule, threads_for
 from restride.cpu.target import Target
 from restride.problem import Problem
 
@@ -17,32 +18,27 @@ _COST_UNDER_GIL = 64 << 10  # less work than this takes a microsecond or two, wh
 
 
 def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
-    steps, threads, signature = schedule.steps, schedule.threads, problem.signature
+    steps, works, signature = schedule.steps, [step.work for step in schedule.steps], problem.signature
+    threads = threads_for(works)
     outputs, arrays, words = signature.outputs.values(), signature.arrays, list[int]()
     for layout in arrays.values():
         may_be = [1 << k for k, each in enumerate(outputs) if layout._coincides(each)] if problem.works_in_place else ()
         words += (*layout._extent, sum(may_be))
     at = len(Header._fields) + len(arrays) * len(Guard._fields) + len(steps) * len(Stage._fields)
     bodies, tasks, scratch = list[bytes](), 0, 0
-    for step in steps:
-        per_task = step.patches if threads == 1 else max(1, _TASK_COST // step.patch_cost)
-        words += Stage(compiler.address_of(step.kernel, target), at, tasks, step.patches, per_task)
+    for step, (patches, cost) in zip(steps, works, strict=True):
+        per_task = patches if threads == 1 else max(1, _TASK_COST // cost)
+        words += Stage(compiler.address_of(step.kernel, target), at, tasks, patches, per_task)
         if isinstance(step, Pipeline):
             bodies.append(pipelines.arguments_of(step, functools.partial(compiler.address_of, target=target)))
             scratch = max(scratch, pipelines.scratch_bytes(step))
         else:
-            bodies.append(tables.arguments_of(step))
+            bodies.append(tables.arguments_of(step, patches))
             scratch = max(scratch, tables.scratch_bytes(step))
-        at, tasks = at + len(bodies[-1]) // WORD_BYTES, tasks + ceil_div(step.patches, per_task)
+        at, tasks = at + len(bodies[-1]) // WORD_BYTES, tasks + ceil_div(patches, per_task)
+    releases_gil = threads > 1 or sum(map(math.prod, works)) > _COST_UNDER_GIL
+    scratch, misalignment = ceil_div(scratch, LINE) * LINE, (LINE - 1) * schedule.needs_alignment
     header = Header(
-        pool=pool.address(),
-        outputs=len(outputs),
-        arrays=len(arrays),
-        stages=len(steps),
-        tasks=tasks,
-        threads=threads,
-        scratch_bytes=ceil_div(scratch, LINE) * LINE,
-        releases_gil=int(threads > 1 or schedule.cost > _COST_UNDER_GIL),
-        misalignment=(LINE - 1) * schedule.needs_alignment,
+        pool.address(), len(outputs), len(arrays), len(steps), tasks, threads, scratch, releases_gil, misalignment
     )
     return b"".join([packed([*header, *words]), *bodies])

@@ -37,13 +37,13 @@ def scratch_bytes(step: Step) -> int:
     return ceil_div(staging_pitch(step.flush.length, itemsize) * volume(step.flush.starts) * itemsize, LINE) * LINE
 
 
-def arguments_of(step: Step) -> bytes:
+def arguments_of(step: Step, patches: int) -> bytes:
     kernel, outer, tabled = step.kernel, list[int](), list[Loop]()
     for each in step.outer:
         if each.loop.table:
             tabled.append(each.loop)
         else:
-            outer += (each.patches, each.chunk, each.loop.size - each.chunk, *each.loop.strides)  # an `OuterLoop`
+            outer += (each.patches(), each.chunk, each.loop.size - each.chunk, *each.loop.strides)  # an `OuterLoop`
     origins: Sequence[int] = step.origin
     if tabled:
         origins = interleaved([[origin + at for at in flattened(tabled, k)] for k, origin in enumerate(origins)])
@@ -61,7 +61,7 @@ def arguments_of(step: Step) -> bytes:
     bounds = [at := len(TileArguments._fields), at := at + len(outer), at := at + len(origins)]
     for table in (rows, cols, lines, segments):
         bounds.append(at := at + len(table) // WORD_BYTES)
-    return b"".join([packed([*bounds, step.patches, length, pitch, *outer, *origins]), rows, cols, lines, segments])
+    return b"".join([packed([*bounds, patches, length, pitch, *outer, *origins]), rows, cols, lines, segments])
 
 
 def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:

@@ -67,5 +67,5 @@ class GpuExecutable:
             raise LayoutError(f"The stages of a plan for a GPU are 'triton', 'ptx' and 'amdgcn', not {stage!r}.")
         return [launch.source(stage) for launch in self.launches(NO_CONSTANTS, [None] * len(self._layouts))]
 
-    def report(self, seconds: float, device: str) -> list[str]:
+    def report(self, origin: str, seconds: float, device: str) -> list[str]:
         return [", ".join(dict.fromkeys(grid.strategy for grid in self.grids)) or "nothing", f"queued on {device}"]

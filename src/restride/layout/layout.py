@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 from restride import arrays, notation
@@ -88,9 +89,11 @@ class Layout:
         offset: int | None,
         order: Sequence[int] | None,
     ) -> None:
-        empty = 0 in shape
-        normal = ((),) * len(shape) if empty else tuple(map(normalized, dims))
-        low, high = (0, -1) if empty else reach([block for dim in normal for block in dim])
+        normal: tuple[Dim, ...] = ((),) * len(shape)
+        low, high = 0, -1
+        if 0 not in shape:
+            normal = tuple([dim if len(dim) == 1 and dim[0][0] > 1 else normalized(dim) for dim in dims])
+            low, high = reach(chain(*normal))
         offset = -low if offset is None else offset
         if offset + low < 0:
             raise LayoutError(f"With offset={offset} the layout reaches slot {offset + low}. It needs at least {-low}.")
@@ -120,10 +123,18 @@ class Layout:
 
     @staticmethod
     def _strided(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Layout:
-        """The same for an array's own shape and strides, which are row-major by default."""
+        """The same for an array's own shape and strides, which are row-major by default.
+
+        Every new shape of a call makes these, so what is plain from the strides is noted now, and not worked out later.
+        """
+        shape = tuple(shape) if len(shape) <= checks.MAX_RANK else checks.checked_shape(shape)
+        steps = tuple([math.prod(shape[k + 1 :]) or 1 for k in range(len(shape))] if strides is None else strides)
+        layout = object.__new__(Layout)
+        layout._fill(shape, dtype, tuple(zip(map(Block, shape, steps))), None, None)
+        vars(layout).update(strides=steps, padded_shape=shape, is_padded=False)
         if strides is None:
-            strides = [math.prod(shape[axis:]) or 1 for axis in range(1, len(shape) + 1)]
-        return Layout._assemble(checks.checked_shape(shape), dtype, strided(shape, strides), None)
+            vars(layout).update(is_overlapping=False)
+        return layout
 
     @classmethod
     @untraced
@@ -258,12 +269,12 @@ class Layout:
     @lazy
     def is_packed(self) -> bool:
         """Whether every slot of the span is reached exactly once. The layout may be padded, and in any order."""
-        return _is_dense([Block(size, abs(stride)) for _, size, stride in self.blocks])
+        return _is_dense([(size, abs(stride)) for _, size, stride in self.blocks])
 
     @lazy
     def is_contiguous(self) -> bool:
         """Whether the layout is packed, unpadded and row-major."""
-        return not self.is_padded and _is_dense([block for dim in reversed(self.dim_blocks) for block in dim])
+        return not self.is_padded and _is_dense(chain(*self.dim_blocks[::-1]))
 
     # Indices and offsets
 
@@ -322,9 +333,10 @@ class Layout:
 
         A 4-bit layout keeps the half of the byte at which it starts.
         """
-        dims = [dim or (Block(size, 0),) for size, dim in zip(self.shape, self.dim_blocks, strict=True)]
-        spare = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0
-        if self._order is None and tuple(dims) == self.written_blocks and self.lowest == spare:
+        spare, dims = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0, self.dim_blocks
+        if not all(dims):
+            dims = tuple([dim or (Block(size, 0),) for size, dim in zip(self.shape, dims, strict=True)])
+        if self._order is None and dims == self.written_blocks and self.lowest == spare:
             return self
         return self._assemble(self.shape, self.dtype, dims, spare - self._reach[0])
 
@@ -389,7 +401,11 @@ def _by_stride(dims: Sequence[Dim]) -> tuple[tuple[int, int, int], ...]:
     return tuple(sorted(listed, key=lambda block: (abs(block[2]), block[1], block[0])))
 
 
-def _is_dense(blocks: Sequence[Block]) -> bool:
-    """Whether each block, fastest first, steps exactly over those before it."""
-    merged = normalized(blocks)
-    return not merged or (len(merged) == 1 and merged[0].stride == 1)
+def _is_dense(blocks: Iterable[tuple[int, int]]) -> bool:
+    """Whether each block of a normal form, fastest first, steps exactly over those before it."""
+    covered = 1
+    for size, stride in blocks:
+        if stride != covered:
+            return False
+        covered *= size
+    return True

@@ -32,6 +32,9 @@ def boxes_of(operands: Sequence[Layout]) -> Iterator[Box]:
     dst = operands[DST]
     if not dst.span:
         return
+    if None not in (strides := [operand.strides for operand in operands]):  # each dim is one loop
+        yield Box((0,) * len(operands), tuple(map(Loop, dst.shape, zip(*strides, strict=True))))
+        return
     dims = list(zip(*[operand.dim_blocks for operand in operands], strict=True))
     parts = [_element_parts(dim, size) for dim, size in zip(dims, dst.shape, strict=True)]
     covered = [end for _, end in parts]
@@ -128,8 +131,6 @@ def _element_parts(dims: Sequence[Dim], size: int) -> tuple[list[Box], int]:
 
     The last piece runs on to the end of the destination's block, so that a line is written once, padding and all.
     """
-    if size > 1 and all(len(dim) == 1 for dim in dims) and dims[DST][0].size == size:
-        return [Box((0,) * len(dims), (Loop(size, tuple([dim[0].stride for dim in dims])),))], size
     cut = pieces(dims, 0, size)
     parts, dst = [_box(dims, piece) for piece in cut], dims[DST]
     if capacity(dst) == size:

@@ -11,7 +11,6 @@ stride for each operand. Transposing a 2x3x4 array to 4x2x3 is three loops, of w
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -54,7 +53,10 @@ class Box(NamedTuple):
 
 
 def volume(loops: Iterable[Loop]) -> int:
-    return math.prod([loop.size + loop.pad for loop in loops])
+    steps = 1
+    for size, _, pad, _ in loops:
+        steps *= size + pad
+    return steps
 
 
 def flattened(loops: Iterable[Loop], operand: int) -> Sequence[int]:
@@ -78,7 +80,9 @@ def simplified(box: Box) -> Box:
         if loop.strides[DST] < 0 and not (loop.pad or loop.table):
             box = reversed_along(box, loop)
     loops: list[Loop] = []
-    for loop in sorted([loop for loop in box.loops if loop.size + loop.pad > 1], key=lambda o: abs(o.strides[DST])):
+    for loop in sorted(box.loops, key=lambda loop: abs(loop.strides[DST])):
+        if loop.size + loop.pad == 1:
+            continue
         if loops and _continues(loops[-1], loop):
             inner = loops.pop()
             loop = Loop(inner.size * loop.size, inner.strides, inner.size * loop.pad)
@@ -87,9 +91,8 @@ def simplified(box: Box) -> Box:
 
 
 def _continues(inner: Loop, outer: Loop) -> bool:
-    if inner.pad or inner.table or outer.table:
-        return False
-    return outer.strides == tuple([inner.size * stride for stride in inner.strides])
+    size, strides, pad, table = inner
+    return not (pad or table or outer.table) and outer.strides == tuple(map(size.__mul__, strides))
 
 
 def split(box: Box, loop: Loop, at: int) -> tuple[Box, Box]:

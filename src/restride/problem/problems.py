@@ -32,6 +32,7 @@ from restride.problem.signature import Signature
 
 Masked = Literal["nan", "zero"]
 
+_ROUNDINGS = get_args(Rounding)
 _FLOATS = ("f64", "f32", "f16", "bf16")
 
 
@@ -45,14 +46,16 @@ class _Problem:
 
     @lazy
     def signature(self) -> Signature:
-        fields = vars(self)
-        outputs, inputs = ({name: fields[name] for name in names} for names in (self._outputs, self._inputs))
-        shape, groups = fields[self._outputs[0]].shape, fields.get("group_shape")
-        numbers = {
-            name: parameter_layout(extents, shape, groups, self.working) if extents else None
-            for name, extents in self.terms.items()
-        }
-        return Signature(outputs, inputs, numbers | {self._optional: None})
+        signature, fields = Signature({}, {}, {}), vars(self)
+        for name in self._outputs:
+            signature.outputs[name] = output = fields[name]
+        for name in self._inputs:
+            signature.inputs[name] = fields[name]
+        for name, extents in self.terms.items():
+            varies = extents and parameter_layout(extents, output.shape, fields.get("group_shape"), self.working)
+            signature.numbers[name] = varies or None
+        signature.numbers[self._optional] = None
+        return signature
 
     @property
     def operands(self) -> dict[str, Layout]:
@@ -143,11 +146,10 @@ class ReorderProblem(_Problem):
             raise DTypeError(
                 f"{src.dtype} to {dst.dtype} would drop the imaginary part. Pass x.real, x.imag or abs(x)."
             )
-        if self.rounding not in get_args(Rounding):
+        if self.rounding not in _ROUNDINGS:
             raise LayoutError(f"rounding is 'even', 'away' or 'trunc', not {self.rounding!r}.")
         check_destination(dst)
-        self._set("accumulate", bool(self.accumulate))
-        self._set("saturate", bool(self.saturate))
+        vars(self).update(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
         if self.group_shape is not None:
             self._set("group_shape", checked_groups(self.group_shape, dst.shape))
         for name in PARAMETERS:

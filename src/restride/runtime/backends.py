@@ -31,8 +31,8 @@ class Executable(Protocol):
 
     def source(self, stage: str) -> list[str]: ...
 
-    def report(self, seconds: float, device: str) -> list[str]:
-        """What `RESTRIDE_VERBOSE` says of a run that took so long on that device."""
+    def report(self, origin: str, seconds: float, device: str) -> list[str]:
+        """What `RESTRIDE_VERBOSE` says of a run, given where its plan came from and how long it took."""
 
 
 def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = ()) -> Executable:

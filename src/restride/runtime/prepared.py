@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 from restride.arithmetic.constants import NO_CONSTANTS
 from restride.arithmetic.transfer import transfer_of
 from restride.arrays import read
-from restride.arrays.buffer import KIND, OWNER, Allocator, Buffer, Fields, check_within
+from restride.arrays.buffer import OWNER, Allocator, Buffer, Fields, check_within
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import LayoutError
 from restride.layout import Layout
@@ -22,6 +19,7 @@ from restride.runtime.cache import cached
 from restride.runtime.operands import Given, Operand
 from restride.runtime.overlap import share_memory
 from restride.runtime.values import Binder, Pass, Values
+from restride.runtime.verbose import Reporter, is_verbose
 
 Buffers = tuple[Fields, ...]
 Run = Callable[[Buffers, Values | None], Any]  # takes the buffers of the outputs that were given, and of the inputs
@@ -33,7 +31,7 @@ class Prepared:
     def __init__(
         self, problem: Problem, given: Given, allocator: Allocator | None = None, planned: Executable | None = None
     ) -> None:
-        self._problem, self._device = problem, given.device
+        self._problem, self._device, self._reporter = problem, given.device, Reporter() if is_verbose() else None
         self._resident: tuple[str, ...] = ()
         if given.values:
             binder = Binder(problem, given, _converter)
@@ -45,7 +43,12 @@ class Prepared:
 
     @property
     def run(self) -> Run:
-        return self.run_quietly if os.environ.get("RESTRIDE_VERBOSE", "").strip() in ("", "0") else self._run_aloud
+        """The same, for the one run that a user's call is about: `RESTRIDE_VERBOSE` reports it."""
+        return (
+            self._reporter.around(self.run_quietly, self._problem, self._executable)
+            if self._reporter
+            else self.run_quietly
+        )
 
     def run_quietly(self, buffers: Buffers, values: Values | None) -> Any:
         (new, address, attempt), constants = self._steps, NO_CONSTANTS
@@ -54,13 +57,6 @@ class Prepared:
         result = new() if new else None
         if attempt(constants, buffers, address(result) if address else 0):
             self._run_carefully(constants, (read(result), *buffers) if new else buffers)
-        return result
-
-    def _run_aloud(self, buffers: Buffers, values: Values | None) -> Any:
-        start = time.perf_counter()
-        result = self.run_quietly(buffers, values)
-        words = self._executable.report(time.perf_counter() - start, buffers[0][KIND].device)
-        sys.stderr.write(" | ".join(["restride", self._problem.key, *words]) + "\n")
         return result
 
     def _run_carefully(self, constants: bytes, given: Buffers) -> None:

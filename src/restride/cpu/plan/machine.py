@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 LINE = 64  # bytes: the unit of prefetching and of streaming stores
 WAY = 4096  # bytes: addresses this far apart compete for the same few places in the first-level cache
@@ -10,8 +10,7 @@ WAYS = 8  # the number of those places, at the least
 GROUP = 16  # bytes: the part of a vector register within which shuffles are cheap
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     vector_bytes: int
     l2_bytes: int  # of one core
     last_cache_bytes: int

@@ -31,8 +31,8 @@ def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: b
     else:
         slots, boxes, src = dst.size + dst.padding_size, boxes_of(layouts), layouts[SRC]
         traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(src.size, src.span))
-    nibbles = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]  # an address is a whole byte's
-    if any(nibbles):
-        boxes = (Box(tuple(map(operator.add, box.origin, nibbles)), box.loops) for box in boxes)
+    if min(transfer.dst.bits, transfer.type_of("src").bits) < 8:  # an address is a whole byte's
+        halves = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]
+        boxes = (Box(tuple(map(operator.add, box.origin, halves)), box.loops) for box in boxes)
     generic = slots < _GENERIC_BELOW if choices.generic is None else choices.generic
     return Schedule(tuple(TilePlanner(transfer, machine, choices, traffic, aligned, generic).steps(boxes)))

@@ -20,7 +20,6 @@ from typing import NamedTuple
 
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
-from restride.lazy import lazy
 from restride.nests.loops import Loop, volume
 
 _COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
@@ -43,7 +42,6 @@ class Outer(NamedTuple):
     loop: Loop
     chunk: int  # steps of the loop that lie within one patch
 
-    @property
     def patches(self) -> int:
         return ceil_div(self.loop.size, self.chunk)
 
@@ -59,8 +57,12 @@ class Segments(NamedTuple):
     origin: int = 0  # from the patch's own
 
 
-@dataclass(frozen=True)
-class Step:
+class Work(NamedTuple):
+    patches: int
+    cost: int  # of each: roughly, in bytes that a plain copy would read and write in that time
+
+
+class Step(NamedTuple):
     strategy: str
     kernel: TileKernel
     origin: tuple[int, ...]
@@ -70,25 +72,15 @@ class Step:
     flush: Segments | None  # where a patch goes in bulk, or once staged. Rows and columns then address the buffer.
     prefetch: tuple[Segments, ...]  # what a patch touches of each operand that the kernel prefetches
 
-    @lazy
-    def patches(self) -> int:
-        return math.prod([outer.patches for outer in self.outer])
-
-    @lazy
+    @property
     def tiles_per_patch(self) -> int:
         return self.rows.tiles(self.kernel.tile.rows) * self.cols.tiles(self.kernel.tile.cols)
 
     @property
-    def patch_bytes(self) -> int:
-        """Read and written."""
-        transfer, (rows, cols, depth, *_) = self.kernel.transfer, self.kernel.tile
-        bits = transfer.dst.bits + (transfer.src.bits if transfer.src else 0)
-        return self.tiles_per_patch * rows * cols * depth * bits // 8
-
-    @lazy
-    def patch_cost(self) -> int:
-        """Roughly, in bytes of a plain copy."""
-        return self.patch_bytes if self.kernel.bulk else max(self.patch_bytes, self.tiles_per_patch * 32)
+    def work(self) -> Work:
+        (src, dst, _), (rows, cols, depth, _, _), tiles = self.kernel.transfer, self.kernel.tile, self.tiles_per_patch
+        nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
+        return Work(math.prod(map(Outer.patches, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32))
 
     def __str__(self) -> str:
         lines = [f"{self.strategy}: {self.kernel}", f"  loops  {_listed(self.outer)}", f"  rows   {self.rows}"]
@@ -144,14 +136,9 @@ class Pipeline:
     kernel = PipelineKernel()
 
     @property
-    def patches(self) -> int:
-        return volume(self.outer)
-
-    @lazy
-    def patch_cost(self) -> int:
-        return sum(
-            s.length * s.rows * 24 if isinstance(s, RowStep) else s.patches * s.patch_cost for s, _ in self.calls
-        )
+    def work(self) -> Work:
+        cost = sum(s.length * s.rows * 24 if isinstance(s, RowStep) else math.prod(s.work) for s, _ in self.calls)
+        return Work(volume(self.outer), cost)
 
     @property
     def strategy(self) -> str:
@@ -162,8 +149,7 @@ class Pipeline:
         return f"for each of {_listed(self.outer)}\n{textwrap.indent(steps, '  ')}"
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     steps: tuple[Step | Pipeline, ...]  # in any order: two that write the same slot write the same value
     prelude: Schedule | None = None  # runs first, and fills an f64 array of the shape `statistics`
     statistics: tuple[int, ...] = ()
@@ -184,19 +170,19 @@ class Schedule:
         ]
         return list(dict.fromkeys(step.kernel for step in steps))
 
-    @lazy
-    def cost(self) -> int:
-        return sum([step.patches * step.patch_cost for step in self.steps])
-
     @property
     def threads(self) -> int:
-        """The most that would pay."""
-        return max(1, min(self.cost // _COST_PER_THREAD, sum([step.patches for step in self.steps])))
+        return threads_for([step.work for step in self.steps])
 
     @property
     def needs_alignment(self) -> bool:
         """Whether the destination must start on a cache line."""
         return any(isinstance(step, Step) and step.kernel.streams and not step.flush for step in self.steps)
+
+
+def threads_for(works: Sequence[Work]) -> int:
+    """The most that would pay."""
+    return max(1, min(sum(map(math.prod, works)) // _COST_PER_THREAD, sum([work.patches for work in works])))
 
 
 def _listed(loops: Sequence[object]) -> str:

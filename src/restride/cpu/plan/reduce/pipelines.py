@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -71,7 +71,7 @@ class PipelinePlanner:
             prefetch=prefetch == SRC, dst_prefetch=prefetch == DST, block=self.machine.l2_bytes if lead else None
         )
         steps = TilePlanner(transfer, self.machine, choices, traffic=0, aligned=False, generic=True).steps(boxes)
-        return [replace(step, prefetch=tuple(each._replace(origin=lead) for each in step.prefetch)) for step in steps]
+        return [step._replace(prefetch=tuple(each._replace(origin=lead) for each in step.prefetch)) for step in steps]
 
     def pipeline(self, phase: Phase, patch: Part, rows: Sequence[Layout], plane: int = 0) -> Pipeline:
         """`rows` has the first row of the output, and then of each input."""

@@ -1,4 +1,4 @@
-"""Classes of shape: boxes that differ only in their larger sizes get the same strategy and tile, found once.
+"""Classes of shape: boxes that differ only in their larger numbers share one schedule, which is found once.
 
 Take the f32 transposes of 500 x 300 and of 417 x 388. With each loop written as `size:(destination, source)`, they are
 
@@ -7,65 +7,65 @@ Take the f32 transposes of 500 x 300 and of 417 x 388. With each loop written as
 A strategy asks three things of them: what the small numbers are, roughly how large the others are, and which loop
 carries on where another ends. So both are stood in for by one small model that answers alike:
 
-    128:(1,128)  128:(128,1)
+    32:(1,32)  32:(32,1)
 
-The strategies see only the model. Their answer names its loops by position, and so holds for every box of the class.
-A model's sizes are never larger than the box's, so a tile that fits it fits the box.
+The model is planned like any box. Its schedule names loops by position, and so holds for every box of the class: a
+model's sizes are never larger than the box's, so a tile that fits it fits the box. Only the patch is sized anew.
 """
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from typing import NamedTuple
 
-from restride.cpu.plan.reorder.strategies import first_tiling
+from restride.cpu.plan.kernels import TileKernel
+from restride.cpu.plan.reorder.patches import Goals
 from restride.cpu.plan.reorder.tilings import Tiling, Widths, floor_pow2
-from restride.nests.loops import DST, SRC, Box, Loop, reversed_along
+from restride.nests.loops import Box, Loop, reversed_along
 
-MOST_CLASSES = 1024
-_LONG = 16  # times `Widths.near`: no strategy tells longer loops apart
+_LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops apart
 
-Model = tuple[tuple[int, ...], ...]  # the loops' sizes, their padding, and then each operand's strides
-
-
-def tiling_for(box: Box, widths: Widths, preferred: str | None) -> tuple[str, Tiling]:
-    """What `first_tiling` finds for the box's class, on the box's own loops."""
-    model = model_of(box, widths.near)
-    if model is None:
-        return first_tiling(box, widths, preferred)
-    name, tile, dst, src, flipped, rows, cols, depth = _tiling_of_class(model, widths, preferred)
-    for k in flipped:
-        box = reversed_along(box, box.loops[k])
-    at = box.loops.__getitem__
-    return name, Tiling(box, tile, dst, src, [*map(at, rows)], [*map(at, cols)], *map(at, depth))
+Model = tuple[tuple[int, ...], ...]  # the loops' sizes, and then each operand's strides
 
 
 def model_of(box: Box, near: int) -> Model | None:
-    """Numbers up to `near` stay as they are. None if a loop has a table, or an operand's loops run into each other."""
-    if not box.loops:
-        return None
+    """Numbers up to `near` stay as they are. None for a box with padding or tables, or whose loops interlock."""
     real, strides, pads, tables = zip(*box.loops, strict=True)
-    if any(tables):
+    if any(pads) or any(tables):
         return None
-    sizes = [n if n <= near or pad else max(near + 1, floor_pow2(min(n, _LONG * near))) for n, pad in zip(real, pads)]  # noqa: B905
-    model = [tuple(sizes), pads]
-    for operand, column in zip((DST, SRC), zip(*strides, strict=True), strict=False):
+    model = [sizes := tuple([n if n <= near else max(near + 1, floor_pow2(min(n, _LONG * near))) for n in real])]
+    for column in zip(*strides, strict=True):
         modelled, end, model_end = list(column), 0, 0
-        for distance, k in sorted([(abs(stride), k) for k, stride in enumerate(column)]):
+        for distance, k in sorted(zip(map(abs, column), range(len(column)), strict=True)):
             if 0 < distance < end:
                 return None
             stride = distance if distance <= near else model_end if distance == end else model_end + near + 1
-            modelled[k], pad = stride if column[k] > 0 else -stride, pads[k] if operand == DST else 0
-            end, model_end = distance * (real[k] + pad), stride * (sizes[k] + pad)
+            modelled[k], end, model_end = stride if column[k] > 0 else -stride, distance * real[k], stride * sizes[k]
         model.append(tuple(modelled))
     return tuple(model)
 
 
-@functools.lru_cache(maxsize=MOST_CLASSES)
-def _tiling_of_class(model: Model, widths: Widths, preferred: str | None) -> tuple[Any, ...]:
-    sizes, pads, *strides = model
-    loops = tuple(map(Loop, sizes, zip(*strides, strict=True), pads))
-    name, (box, tile, dst, src, rows, cols, depth) = first_tiling(Box((0,) * len(strides), loops), widths, preferred)
-    flipped = [k for k, loop in enumerate(loops) if box.loops[k] != loop]
-    positions = [[*map(box.loops.index, each)] for each in (rows, cols, [depth] if depth else [])]
-    return name, tile, dst, src, flipped, *positions
+def box_of(model: Model) -> Box:
+    sizes, *strides = model
+    return Box((0,) * len(strides), tuple(map(Loop, sizes, zip(*strides, strict=True))))
+
+
+class ClassSchedule(NamedTuple):
+    strategy: str
+    kernel: TileKernel
+    widths: Widths
+    goals: Goals
+    positions: list[list[int]]  # of the loops that are reversed, and of those along the rows, the cols and the depth
+
+    @staticmethod
+    def positions_in(tiling: Tiling, box: Box) -> list[list[int]]:
+        groups = set(tiling.box.loops) - set(box.loops), tiling.rows, tiling.cols, filter(None, [tiling.depth])
+        return [[*map(tiling.box.loops.index, loops)] for loops in groups]
+
+    def tiling(self, box: Box) -> Tiling:
+        (flipped, rows, cols, depth), accesses = self.positions, self.kernel.accesses
+        for k in flipped:
+            box = reversed_along(box, box.loops[k])
+        at = box.loops.__getitem__
+        return Tiling(
+            box, self.kernel.tile, accesses[0], accesses[-1], [*map(at, rows)], [*map(at, cols)], *map(at, depth)
+        )

@@ -2,6 +2,10 @@
 
 Memory is fast only in runs of a few lines, on both sides. So a patch grows along the source until its runs there are
 long enough, then along the destination, and then fills its budget along the source again.
+
+Take an f32 transpose of 1000 x 1000 with tiles of 16 x 8, runs of 256 elements in the source and 128 in the
+destination, and a budget of 8192. The patch grows from 16 x 8 to 16 x 256 and then, at twice the budget, stops at
+64 x 256. Each loop's share, its *chunk*, is then evened out, so that the last patch overlaps its neighbour little.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ from restride.blocks import ceil_div
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.reorder.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Axis, Outer
-from restride.nests.loops import DST, SRC, Loop, volume
+from restride.nests.loops import SRC, Loop, volume
 
 _FEW_TILES = 16  # an inner loop shorter than this spends too much of its time starting and stopping
 
@@ -34,57 +38,58 @@ class Patch(NamedTuple):
 
 
 def choose_patch(tiling: Tiling, widths: Widths, goals: Goals) -> Patch:
-    tile = tiling.tile
-    by_dst = [loop for loop in tiling.box.loops if loop is not tiling.depth]
-    by_src = by_dst
+    tile, loops = tiling.tile, tiling.box.loops
+    by_dst = by_src = [k for k, loop in enumerate(loops) if loop is not tiling.depth]
     if len(tiling.box.origin) > SRC:
-        by_src = sorted(by_dst, key=lambda loop: abs(loop.strides[SRC]) or math.inf)
-    chunks = {id(loop): 1 for loop in by_dst}
-    _grow(chunks, tiling.rows, tile.rows)
-    _grow(chunks, tiling.cols, tile.cols)
-    least, budget = dict(chunks), goals.patch // (tile.depth * widths.wide)
-    _grow(chunks, by_src, goals.src_run // (tile.depth * widths.src), budget)
-    _grow(chunks, by_dst, goals.dst_run // (tile.depth * widths.dst), 2 * budget)
-    _grow(chunks, by_src, budget, budget)
+        by_src = sorted(by_dst, key=lambda k: abs(loops[k].strides[SRC]) or math.inf)
+    down, across, chunks = [*map(loops.index, tiling.rows)], [*map(loops.index, tiling.cols)], [1] * len(loops)
+    _grow(chunks, loops, down, tile.rows)
+    _grow(chunks, loops, across, tile.cols)
+    least, budget = chunks.copy(), goals.patch // (tile.depth * widths.wide)
+    _grow(chunks, loops, by_src, goals.src_run // (tile.depth * widths.src), budget)
+    _grow(chunks, loops, by_dst, goals.dst_run // (tile.depth * widths.dst), 2 * budget)
+    _grow(chunks, loops, by_src, budget, budget)
 
-    for loop in by_dst:
-        if 1 < chunks[id(loop)] < loop.size:
-            granules = [_tile_granule(loop, tiling), LINE // math.gcd(LINE, loop.strides[DST] * widths.dst)]
-            granules += [LINE // math.gcd(LINE, stride * widths.src) for stride in loop.strides[SRC : SRC + 1]]
-            chunks[id(loop)] = _even_chunk(loop.size, chunks[id(loop)], least[id(loop)], granules)
-
-    rows, cols = _along(tiling.rows, chunks), _along(tiling.cols, chunks)
-    placed = {id(loop) for loop in (*tiling.rows[: len(rows)], *tiling.cols[: len(cols)])}
-    repeats = [_cut(loop, chunks) for loop in by_dst if id(loop) not in placed and chunks[id(loop)] > 1]
-    row_repeats: list[Loop] = []
+    inside, outer = list(loops), []
+    for k in by_src:
+        size, strides, _, _ = loop = loops[k]
+        if chunks[k] < size:
+            if chunks[k] > 1:
+                chunks[k] = _even_chunk(size, chunks[k], least[k], _granules(loop, tiling, widths))
+            if chunks[k] < size:
+                outer.append(Outer(loop, chunks[k]))
+        if chunks[k] < size + loop.pad:
+            inside[k] = Loop(chunks[k], strides)
+    rows, cols = _along(down, inside, loops), _along(across, inside, loops)
+    placed = down[: len(rows)] + across[: len(cols)]
+    repeats, row_repeats = [inside[k] for k in by_dst if chunks[k] > 1 and k not in placed], list[Loop]()
     while repeats and not cols and volume([*rows, *row_repeats]) < _FEW_TILES * tile.rows:
         row_repeats.append(repeats.pop(0))
-    outer = [Outer(loop, chunks[id(loop)]) for loop in by_src if chunks[id(loop)] < loop.size]
     return Patch(Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)), tuple(outer))
 
 
-def _grow(chunks: dict[int, int], order: Sequence[Loop], goal: int, limit: int | None = None) -> None:
+def _grow(chunks: list[int], loops: Sequence[Loop], order: Sequence[int], goal: int, limit: int | None = None) -> None:
     """Take in the first loops of `order` until they have `goal` steps, or the whole patch has `limit`."""
-    have = 1
-    for loop in order:
-        wanted = ceil_div(goal, have)
-        if limit is not None:
-            wanted = min(wanted, limit * chunks[id(loop)] // math.prod(chunks.values()))
-        if wanted <= 1 and chunks[id(loop)] < loop.steps:
+    for k in order:
+        size, _, pad, table = loops[k]
+        steps, have = size + pad, chunks[k]
+        wanted = goal if limit is None else min(goal, limit * have // math.prod(chunks))
+        if wanted <= 1 and have < steps:
             return
-        if not loop.table and max(wanted, chunks[id(loop)]) * 3 < loop.steps * 2:
-            chunks[id(loop)] = max(chunks[id(loop)], wanted)
+        if not table and (wanted := max(wanted, have)) * 3 < steps * 2:
+            chunks[k] = wanted
             return
-        chunks[id(loop)] = loop.steps  # a table cannot be cut, and a loop that nearly fits is not worth cutting
-        have *= loop.steps
+        chunks[k] = steps  # a table cannot be cut, and a loop that nearly fits is not worth cutting
+        goal = ceil_div(goal, steps)
 
 
-def _tile_granule(loop: Loop, tiling: Tiling) -> int:
-    """How many steps of `loop` make a whole number of tiles."""
+def _granules(loop: Loop, tiling: Tiling, widths: Widths) -> list[int]:
+    """How many steps of `loop` make a whole number of tiles, and of lines on either side."""
+    tiles = 1
     for along, side in ((tiling.rows, tiling.tile.rows), (tiling.cols, tiling.tile.cols)):
         if loop in along:
-            return side // math.gcd(side, volume(along[: along.index(loop)]))
-    return 1
+            tiles = side // math.gcd(side, volume(along[: along.index(loop)]))
+    return [tiles, *[LINE // math.gcd(LINE, s * n) for s, n in zip(loop.strides, (widths.dst, widths.src))]]  # noqa: B905
 
 
 def _even_chunk(size: int, wanted: int, least: int, granules: Sequence[int]) -> int:
@@ -94,21 +99,21 @@ def _even_chunk(size: int, wanted: int, least: int, granules: Sequence[int]) -> 
         if math.lcm(granule, each) <= 2 * wanted:
             granule = math.lcm(granule, each)
     patches = max(2, round(size / wanted))
-    counts = [patches] if patches > 32 else [patches, patches + 1, patches - 1, patches + 2]
-    options = [min(size, ceil_div(max(least, ceil_div(size, count)), granule) * granule) for count in counts]
-    return min(options, key=lambda chunk: (ceil_div(size, chunk) * chunk - size) * 32 // size)
+    options = list[tuple[int, int, int]]()
+    for count in (patches,) if patches > 32 else (patches, patches + 1, patches - 1, patches + 2):
+        chunk = min(size, ceil_div(max(least, ceil_div(size, count)), granule) * granule)
+        if not (waste := -size % chunk * 32 // size):
+            return chunk
+        options.append((waste, len(options), chunk))
+    return min(options)[-1]
 
 
-def _along(loops: Sequence[Loop], chunks: dict[int, int]) -> tuple[Loop, ...]:
+def _along(side: Sequence[int], inside: Sequence[Loop], loops: Sequence[Loop]) -> tuple[Loop, ...]:
     """The loops that stay consecutive within a patch: up to and including the first that is cut."""
     along = []
-    for loop in loops:
-        if chunks[id(loop)] > 1:
-            along.append(_cut(loop, chunks))
-        if chunks[id(loop)] < loop.steps:
+    for k in side:
+        if inside[k].steps > 1:
+            along.append(inside[k])
+        if inside[k] is not loops[k]:
             break
     return tuple(along)
-
-
-def _cut(loop: Loop, chunks: dict[int, int]) -> Loop:
-    return loop if chunks[id(loop)] == loop.steps else Loop(chunks[id(loop)], loop.strides)

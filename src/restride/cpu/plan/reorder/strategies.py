@@ -9,7 +9,7 @@ import math
 
 from restride.cpu.plan.kernels import Access, Tile
 from restride.cpu.plan.machine import GROUP, LINE
-from restride.cpu.plan.reorder.tilings import MOST_STEP, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2
+from restride.cpu.plan.reorder.tilings import MOST_STEP, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
 from restride.cpu.plan.reorder.transposes import deinterleave, interleave, swizzle, transpose
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, run_of, volume
 
@@ -65,7 +65,8 @@ def scatter(box: Box, widths: Widths) -> Tiling | None:
         return None
     lanes = tuple(flattened(tile, SRC)) if len(box.origin) > SRC else None
     if lanes and (
-        max(map(abs, lanes)) > MOST_STEP * len(lanes) or any(abs(o.strides[SRC]) > widths.near for o in tile)
+        max(map(abs, lanes)) > MOST_STEP * len(lanes)
+        or any(abs(o.strides[SRC]) > near_of(widths.src, widths.dst) for o in tile)
     ):
         return None
     return Tiling(box, Tile(volume(tile)), Access(tuple(flattened(tile, DST))), Access(lanes), loops)

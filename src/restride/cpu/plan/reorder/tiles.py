@@ -6,30 +6,32 @@ one AVX2 and one AVX-512 server CPU. They follow the cache sizes and the vector 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
 from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
 from restride.cpu.plan.reorder import edges, stores
-from restride.cpu.plan.reorder.classes import tiling_for
+from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
 from restride.cpu.plan.reorder.nibbles import is_paired
 from restride.cpu.plan.reorder.patches import Goals, Patch, choose_patch
 from restride.cpu.plan.reorder.scales import access_of
-from restride.cpu.plan.reorder.tilings import Tiling, Widths
+from restride.cpu.plan.reorder.strategies import first_tiling
+from restride.cpu.plan.reorder.tilings import Tiling, Widths, near_of
 from restride.cpu.plan.schedule import Segments, Step
 from restride.nests.loops import DST, SRC, Box, Loop, simplified, split
 
+MOST_CLASSES = 1024
 _SHORTEST_STREAM = 8 * LINE  # of a staged run, whose first and last lines are not streamed
 
 # The shares of the last cache past which patches are prefetched, whole lines streamed, and others staged for streaming.
 _PREFETCH, _STREAM, _STAGE = 0.3, 0.5, 1.0
 
 
-@dataclass
-class TilePlanner:
+class TilePlanner(NamedTuple):
     transfer: Transfer
     machine: Machine
     choices: Choices
@@ -41,27 +43,48 @@ class TilePlanner:
         """Whether the problem takes more than this share of the last cache, all of which a program never has."""
         return self.traffic > self.machine.last_cache_bytes * share
 
-    def steps(self, boxes: Iterable[Box]) -> Iterator[Step]:
+    def steps(self, boxes: Iterable[Box]) -> list[Step]:
+        steps = []
         for box in map(simplified, boxes):
-            transfer = self.transfer if len(box.origin) > SRC else Transfer.copy(None, self.transfer.dst)
-            widths = self._widths(transfer, LINE, 2 * GROUP)
-            name, tiling = tiling_for(box, widths, self.choices.strategy)
-            if crowded := self._is_crowded(tiling, SRC, widths):
-                # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as
-                # a line can then write whole lines too. Narrower ones take few rows, and are staged.
-                whole = self.machine.vector_bytes >= LINE
-                widths = self._widths(transfer, LINE if whole else GROUP, LINE, permutes=whole)
-                name, tiling = tiling_for(box, widths, self.choices.strategy)
-            if parts := edges.recut(tiling, fuses=not self.generic):
-                yield from self.steps(parts)
-                continue
-            step = self._step(name if transfer.src else "fill", transfer, tiling, widths, crowded)
-            uneven = [outer for outer in step.outer if transfer.accumulates and outer.loop.size % outer.chunk]
-            if uneven:  # a last patch that moved back would add twice
-                loop, chunk = uneven[0]
-                yield from self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
-            else:
-                yield step
+            steps += self._by_class(box) or self._planned(box)
+        return steps
+
+    def _by_class(self, box: Box) -> list[Step]:
+        """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
+        transfer, machine, choices, _, _, generic = self
+        model = (
+            box.loops
+            and not self._fills(_PREFETCH)
+            and model_of(box, near_of(transfer.type_of("src").itemsize, transfer.dst.itemsize))
+        )
+        if not (known := model and schedule_of_class(transfer, machine, choices, generic, model)):
+            return []
+        tiling = known.tiling(box)
+        if self._is_crowded(tiling, SRC, known.widths) or self._is_crowded(tiling, DST, known.widths):
+            return []
+        rows, cols, outer = choose_patch(tiling, known.widths, known.goals)
+        return [Step(known.strategy, known.kernel, tiling.box.origin, outer, rows, cols, None, ())]
+
+    def _planned(self, box: Box) -> list[Step]:
+        transfer = self._transfer(box)
+        widths = self._widths(transfer, LINE, 2 * GROUP)
+        name, tiling = first_tiling(box, widths, self.choices.strategy)
+        if crowded := self._is_crowded(tiling, SRC, widths):
+            # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as
+            # a line can then write whole lines too. Narrower ones take few rows, and are staged.
+            whole = self.machine.vector_bytes >= LINE
+            widths = self._widths(transfer, LINE if whole else GROUP, LINE, permutes=whole)
+            name, tiling = first_tiling(box, widths, self.choices.strategy)
+        if parts := edges.recut(tiling, fuses=not self.generic):
+            return self.steps(parts)
+        step = self._step(name, transfer, tiling, widths, crowded)
+        for loop, chunk in step.outer if transfer.accumulates else ():
+            if loop.size % chunk:  # a last patch that moved back would add twice
+                return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
+        return [step]
+
+    def _transfer(self, box: Box) -> Transfer:
+        return self.transfer if len(box.origin) > SRC else Transfer.copy(None, self.transfer.dst)
 
     def _widths(self, transfer: Transfer, dst_piece: int, src_piece: int, *, permutes: bool = False) -> Widths:
         sizes = transfer.type_of("src").itemsize, transfer.dst.itemsize, transfer.moving.itemsize
@@ -79,6 +102,7 @@ class TilePlanner:
 
     def _step(self, name: str, transfer: Transfer, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
         choices, dst_crowded = self.choices, self._is_crowded(tiling, DST, widths)
+        name = name if transfer.src else "fill"
         patch, streams, staged = self._stores(transfer, tiling, widths, src_crowded, dst_crowded)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.dst.bits < 8 and not staged:
@@ -141,6 +165,9 @@ class TilePlanner:
         return patch, streams and staged, staged
 
     def _patch(self, tiling: Tiling, widths: Widths, *, long_runs: bool) -> Patch:
+        return choose_patch(tiling, widths, self._goals(long_runs=long_runs))
+
+    def _goals(self, *, long_runs: bool) -> Goals:
         """A patch, the next one and a staging buffer fit in the second-level cache with room to spare."""
         if not self._fills(_PREFETCH):
             goals = Goals(16 * LINE, 8 * LINE, 32 << 10)
@@ -149,7 +176,22 @@ class TilePlanner:
         else:
             goals = Goals(4 * LINE, 16 * LINE if long_runs else 4 * LINE, 64 << 10)
         chosen = self.choices.src_run, self.choices.dst_run, self.choices.block
-        return choose_patch(tiling, widths, Goals(*[own or goal for own, goal in zip(chosen, goals, strict=True)]))
+        return Goals(*[own or goal for own, goal in zip(chosen, goals, strict=True)])
+
+
+@functools.lru_cache(maxsize=MOST_CLASSES)
+def schedule_of_class(
+    transfer: Transfer, machine: Machine, choices: Choices, generic: bool, model: Model
+) -> ClassSchedule | None:
+    """None if the kernel would depend on the patch, as it does with staging, with 4-bit types and with scale arrays."""
+    moves = choices.streams or choices.staged or choices.prefetch or choices.dst_prefetch
+    if moves or transfer.needs_staging or transfer.varying or transfer.type_of("src").bits < 8:
+        return None
+    planner, box = TilePlanner(transfer, machine, choices, 0, False, generic), box_of(model)
+    widths = planner._widths(transfer := planner._transfer(box), LINE, 2 * GROUP)
+    name, tiling = first_tiling(box, widths, choices.strategy)
+    step, goals = planner._step(name, transfer, tiling, widths, False), planner._goals(long_runs=True)
+    return ClassSchedule(step.strategy, step.kernel, widths, goals, ClassSchedule.positions_in(tiling, box))
 
 
 def _chosen(choice: bool | None, default: bool) -> bool:

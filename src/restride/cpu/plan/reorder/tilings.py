@@ -29,11 +29,6 @@ class Widths(NamedTuple):
     def wide(self) -> int:
         return max(self.src, self.dst)
 
-    @property
-    def near(self) -> int:
-        """In elements. A tile may be made for a size or a stride only up to this, since `classes` forgets the rest."""
-        return max(MOST_STEP, 2 * GROUP // min(self.src, self.dst))
-
 
 class Tiling(NamedTuple):
     box: Box  # as given, but perhaps with loops reversed
@@ -46,6 +41,11 @@ class Tiling(NamedTuple):
 
 
 Strategy = Callable[[Box, Widths], Tiling | None]
+
+
+def near_of(src_bytes: int, dst_bytes: int) -> int:
+    """In elements. A tile may be made for a size or a stride only up to this, since `classes` forgets the rest."""
+    return max(MOST_STEP, 2 * GROUP // min(src_bytes, dst_bytes))
 
 
 def evenly(count: int, stride: int = 1) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, Tile
 from restride.cpu.plan.machine import GROUP, LINE
-from restride.cpu.plan.reorder.tilings import Tiling, Widths, evenly, floor_pow2, is_pow2
+from restride.cpu.plan.reorder.tilings import Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, reversed_along, run_of, volume
 
 MOST_CHANNELS = 8  # each count up to this that is narrower than a group gets an interleaving kernel of its own
@@ -195,7 +195,9 @@ def _place(box: Box, widths: Widths) -> tuple[Loop | None, int, int]:
     if not shared or first.steps * widths.moving > max(GROUP, widths.vector // 2):
         return None, 1, 1
     pitches = [
-        pitch for o in others if first.size <= (pitch := abs(o.strides[SRC])) <= min(2 * first.size, widths.near)
+        pitch
+        for o in others
+        if first.size <= (pitch := abs(o.strides[SRC])) <= min(2 * first.size, near_of(widths.src, widths.dst))
     ]
     return first, first.steps, min(pitches, default=first.steps)
 
