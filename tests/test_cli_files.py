@@ -1,6 +1,7 @@
 """`convert`, `diff`, `check` and `explain FILE`."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -301,6 +302,20 @@ def test_errors_are_in_the_callers_words(cli):
         with pytest.raises(rs.LayoutError) as caught:
             call()
         assert "--" not in str(caught.value)
+    assert "--to-pitch names the dim 'q'" in cli("convert", "x.npy", "-o", "y.bin", "--to-pitch", "q=64")[2]
+    assert "Pass --force" in cli("cache", "export", "x.npy")[2]
+    with pytest.raises(rs.LayoutError, match="Pass overwrite=True"):
+        rs.save("x.npy", X, overwrite=False)
+
+
+@pytest.mark.parametrize("name", ["dst_scale", "group_shape", "axes=", "--from", "--tensor", "layout="])
+def test_a_users_own_names_are_never_respelt(cli, name):
+    rs.save(path := f"./{name}.safetensors", {"a": X, "b": X})
+    wanted = f"{name}.safetensors has no tensor {name!r}"
+    assert wanted in cli("convert", path, f"--tensor={name}", "-o", "y.npy")[2]
+    with pytest.raises(rs.LayoutError) as caught:
+        rs.load(path, name=name)
+    assert wanted in str(caught.value) == str(pickle.loads(pickle.dumps(caught.value)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The examples in the README and the docs are run, and must print what they show."""
+"""The examples in the README and the docs are run, and must print what they show. So are those of each release."""
 
 import doctest
 import re
@@ -12,9 +12,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = sorted(ROOT.glob("tests/data/v*/manual/*.md"))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + RELEASED, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```(python|console)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

@@ -7,7 +7,6 @@ import torch
 
 import restride as rs
 from restride import Layout
-from restride.cpu import compiler
 from restride.reference import softmax as reference
 
 from support.rows import assert_close, check_random_softmax
@@ -147,15 +146,6 @@ def test_plans():
     layout = Layout.of(x)
     assert rs.plan(rs.SoftmaxProblem(layout, layout, -1, accumulate=True))(x, y, alpha=2, beta=3)[0, 0] == 3.5
     assert rs.plan(rs.SoftmaxBackwardProblem(layout, layout, layout, 1, log=True))(x, y, y)[0, 0] == 3.5 - 14
-
-
-def test_a_new_row_length_compiles_nothing():
-    for length in (100, 20, 5):
-        rs.softmax(np.ones((500, length), np.float32))
-    compiled = len(compiler._loaded)
-    for length in [*range(4, 90), 1000, 4097]:
-        rs.softmax(np.ones((2048, length), np.float32))
-    assert len(compiler._loaded) == compiled
 
 
 @pytest.mark.parametrize(

@@ -195,6 +195,75 @@ def test_negated_and_conjugated_views_give_their_values():
 @pytest.mark.parametrize("call", [rs.ascontiguous, rs.softmax, rs.reorder, rs.Tensor])
 def test_tensors_with_no_plain_memory_are_refused(call):
     x = torch.ones(2, 2)
-    for each in (x.to("meta"), x.to_sparse(), x.to_sparse_csr(), x.to_mkldnn(), FakeTensorMode().from_tensor(x)):
+    call(x)  # so that a plan for these facts is at hand
+    others = torch._efficientzerotensor((2, 2)), torch.nested.nested_tensor([x, x]), torch._to_functional_tensor(x)
+    for each in (
+        x.to("meta"),
+        x.to_sparse(),
+        x.to_sparse_csr(),
+        x.to_mkldnn(),
+        FakeTensorMode().from_tensor(x),
+        *others,
+    ):
         with pytest.raises(rs.DTypeError, match="no plain memory"):
             call(each)
+
+
+@pytest.mark.parametrize("left", [0, 8, 63])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: rs.ascontiguous(x.T),
+        lambda x: rs.softmax(x),
+        lambda x: rs.reorder(x, "ba"),
+        lambda x: rs.reorder(torch.ones(4, 4), out=x),
+        lambda x: rs.reorder(torch.ones(4, 4), "ba", out=x),
+        lambda x: rs.softmax_backward(torch.ones(4, 4), x),
+        lambda x: rs.reorder(torch.ones(4, 4), src_scale=x),
+        lambda x: rs.reorder(torch.ones(4, 4), dst_scale=x),
+        lambda x: rs.reorder(torch.ones(4, 4, dtype=torch.float64), dst_scale=x),
+        lambda x: rs.plan(rs.ReorderProblem(rs.Layout((4, 4)), rs.Layout((4, 4))))(x, torch.ones(4, 4)),
+        rs.Tensor,
+    ],
+)
+def test_a_storage_that_is_shorter_than_its_tensor_is_refused(call, left):
+    class Shrunk(torch.Tensor):
+        """Its transpose is made beforehand, since torch would refuse that too."""
+
+        T = None
+
+    call(torch.ones(4, 4))
+    x = torch.ones(4, 4).as_subclass(Shrunk)
+    x.T = x.t()
+    x.untyped_storage().resize_(left)
+    with pytest.raises(rs.LayoutError, match=f"reaches 64 bytes into its storage, which holds {left}"):
+        call(x)
+
+
+def test_a_single_number_in_a_shrunk_storage_is_refused():
+    whole = torch.ones(9)
+    scalar, single = whole[8], whole[8:]
+    whole.untyped_storage().resize_(4)
+    for scale in (scalar, single):
+        with pytest.raises(rs.LayoutError, match="shrunk"):
+            rs.reorder(torch.ones(3), src_scale=scale)
+
+
+def test_operands_and_results_stay_ordinary_tensors_that_can_be_resized():
+    x, out, scale = torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, 1)
+    results = [rs.ascontiguous(x.T), rs.softmax(x), rs.reorder(x, out=out, dst_scale=scale, src_scale=scale[0, 0])]
+    for each in (x, scale, *results, rs.ascontiguous(torch.ones(1500, 1000).T)):
+        assert each.resize_(2_000_000).shape == (2_000_000,)
+
+
+def test_a_result_is_real_memory_of_the_cpu_whatever_mode_is_at_work():
+    x = torch.arange(6.0).reshape(2, 3).T
+    for mode in (torch.device("meta"), FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode()):
+        with mode:
+            result = rs.ascontiguous(x)
+        assert result.tolist() == x.tolist()
+
+
+def test_a_result_too_large_to_allocate_is_a_memory_error():
+    with pytest.raises(MemoryError):
+        rs.ascontiguous(torch.ones(1).expand(1 << 50))

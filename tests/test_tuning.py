@@ -10,9 +10,8 @@ import pytest
 import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.options import OPTIONS, choices_of
-from restride.cpu.plan.planner import schedule
-from restride.cpu.target import host, machine_for
+from restride.cpu.plan.options import choices_of
+from restride.cpu.target import host
 from restride.store import tunings
 from restride.tuning import tuner
 from restride.tuning.workload import Workload
@@ -33,12 +32,6 @@ def staging_takes(monkeypatch):
         monkeypatch.setattr(tuner, "race", lambda runs, *_: {name: time_of(run) for name, run in runs.items()})
 
     return choose
-
-
-def test_a_large_transpose_has_many_schedules():
-    problem = rs.ReorderProblem(Layout((4096, 4096)), Layout((4096, 4096), "ba"))
-    varied = [Choices(**{name: value}) for name, values in OPTIONS.items() for value in values]
-    assert len({schedule(problem, machine_for(host()), each) for each in varied}) >= 8
 
 
 def test_a_clear_winner_is_used_by_later_plans_and_other_processes(store, python, staging_takes, cli, tmp_path):

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from restride.errors import LayoutError
+from restride.errors import LayoutError, Option
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise LayoutError(f"{path} is not an ordinary file. Give the name of a file to write.")
     if path.exists() and not overwrite:
-        raise LayoutError(f"{path} already exists. Pass --force to replace it.")
+        raise LayoutError(f"{path} already exists. Pass ", Option("overwrite=True"), " to replace it.")
     if not path.parent.is_dir():
         raise LayoutError(f"The folder {path.parent} does not exist. Make it first.")
 

@@ -2,26 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
+
+Flags = Mapping[str, str | None]
+"""A command's flag for each option, or None for one that it does not offer."""
 
 
 class Option(NamedTuple):
     """An option that a message names. It stays data, so that a command can show its own flag in that place.
 
-    >>> error = LayoutError("The dims have no letters. Add ", Option("axes=", "'hwc'"), ".")
-    >>> str(error), error.spelt({"axes=": "--axes"})
-    ("The dims have no letters. Add axes='hwc'.", "The dims have no letters. Add --axes 'hwc'.")
+    A list of words is a clause, which is left out where one of its options is not offered.
+
+    >>> error = LayoutError("Add ", Option("axes=", "'hwc'"), [" or ", Option("--shape")], " for the tensor 'axes='.")
+    >>> print(error)
+    Add axes='hwc' for the tensor 'axes='.
+    >>> error.flags = {"axes=": "--axes", "--shape": "--shape"}
+    >>> print(error)
+    Add --axes 'hwc' or --shape for the tensor 'axes='.
     """
 
-    name: str  # as Python spells it: "axes=" for a keyword, or "dst_scale" where the sentence is about its value
+    name: str  # as Python spells it, or as a flag if Python does not offer it
     value: str = ""
 
-    def spelt(self, flags: Mapping[str, str]) -> str:
-        return f"{flags[self.name]} {self.value}".rstrip() if self.name in flags else self.name + self.value
+    def spelt(self, flags: Flags) -> str | None:
+        if self.name not in flags:
+            return None if self.name.startswith("--") else self.name + self.value
+        return (flag := flags[self.name]) and f"{flag} {self.value}".rstrip()
 
 
-Words = str | Option
+def _spelt(word: object, flags: Flags) -> str | None:
+    if isinstance(word, list):
+        words = [_spelt(each, flags) for each in word]
+        return "" if None in words else "".join(filter(None, words))
+    return word.spelt(flags) if isinstance(word, Option) else str(word)
 
 
 class Error(Exception):
@@ -29,11 +44,21 @@ class Error(Exception):
 
     def __init__(self, *words: object) -> None:
         self.words = words
-        super().__init__(self.spelt({}))
+        self.flags: Flags = {}
+        super().__init__(*(words if len(words) < 2 else [str(self)]))
 
-    def spelt(self, flags: Mapping[str, str]) -> str:
-        """The message, with these flags in place of the options that it names. All other text stays as it is."""
-        return "".join(each.spelt(flags) if isinstance(each, Option) else str(each) for each in self.words)
+    def __str__(self) -> str:
+        return "".join(_spelt(word, self.flags) or "" for word in self.words)
+
+
+@contextlib.contextmanager
+def spelt_as(flags: Flags) -> Iterator[None]:
+    """Errors from within name their options by these flags, unless an inner use says otherwise. Also a decorator."""
+    try:
+        yield
+    except Error as error:
+        error.flags = {**flags, **error.flags}
+        raise
 
 
 class LayoutError(Error, ValueError):

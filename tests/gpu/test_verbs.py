@@ -129,6 +129,9 @@ def test_a_plan_prints_pickles_and_runs():
     y = plan(x, rs.empty(layout, like=x), dst_scale=torch.full((2, 1, 1, 1), 0.5, device=device))
     assert torch.equal(y.unpack(), (2 * x).round().to(torch.int8))
     assert "transpose: " in str(plan)
+    assert {"def move(" in text for text in plan.source("triton")} == {True}
+    with pytest.raises(rs.LayoutError, match="'triton', 'ptx' and 'amdgcn'"):
+        plan.source("asm")
     with pytest.raises(rs.LayoutError, match="plan is for cuda"):
         plan(X, rs.empty(layout), dst_scale=np.ones((2, 1, 1, 1)))
 

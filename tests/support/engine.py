@@ -12,7 +12,7 @@ from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.dtypes import DTYPES
-from restride.problem import PARAMETERS
+from restride.problem.parameters import PARAMETERS
 from restride.reference import memory, numbers
 from restride.runtime.backends import executable_on
 

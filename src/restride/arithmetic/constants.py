@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import struct
 
-from restride.problem import PARAMETERS
+from restride.problem.parameters import PARAMETERS
 
 SCALARS = (*PARAMETERS, "beta", "alpha")
 FILL_BYTES = 16

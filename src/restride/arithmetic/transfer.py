@@ -19,7 +19,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride.dtypes import DTYPES, DType
-from restride.problem import PaddingProblem, ReorderProblem, Rounding, working_type
+from restride.problem import PaddingProblem, ReorderProblem
+from restride.problem.parameters import Rounding, working_type
 
 
 class Conversion(NamedTuple):

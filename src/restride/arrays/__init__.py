@@ -49,7 +49,7 @@ def read_other(x: Any, aliased: bool) -> Fields:
     if torch_kind.is_tensor(x):
         return READERS.setdefault(type(x), torch_kind.reader(type(x)))(x, aliased)
     inherited = [READERS[base] for base in type(x).__mro__ if base in READERS and base is not np.ndarray]
-    return inherited[0](x, aliased) if inherited else numpy_kind.read(_as_ndarray(x))
+    return inherited[0](x, aliased) if inherited else numpy_kind.read(_as_ndarray(x), aliased)
 
 
 def kind_of(example: Any) -> Kind:

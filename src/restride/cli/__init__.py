@@ -12,7 +12,9 @@ import typer
 
 import restride
 from restride.cli import bench, benchdnn, cache, check, convert, diff, explain, formats, guess, miopen, replay, tune
+from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
+from restride.errors import spelt_as
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -54,7 +56,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not lose the answer
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="restride")
+        with spelt_as(FLAGS):
+            app(prog_name="restride")
     except (restride.Error, MemoryError) as error:
         print(f"error: {str(error) or 'Out of memory.'}", file=sys.stderr)
         sys.exit(Exit.BAD_INPUT)

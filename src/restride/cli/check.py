@@ -15,11 +15,9 @@ from restride.errors import FileError
 from restride.files.entry import Entry
 from restride.files.numbers import fill_value
 from restride.files.reading import Description, contents_of, pick, source_of
-from restride.files.wording import AS_FLAGS, worded
 from restride.ops.padding import PaddingReport, check_padding
 
 
-@worded(AS_FLAGS)
 def check(
     file: Annotated[Path, typer.Argument(help="A packed file, or a raw dump with --from.")],
     source: From = None,

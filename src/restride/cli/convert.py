@@ -28,18 +28,16 @@ from restride.cli.inputs import (
 from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
-from restride.errors import LayoutError
+from restride.errors import LayoutError, spelt_as
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.packing import repacked
 from restride.files.reading import axes_of, contents_of, formatted, kind_of, layout_of, pick, source_of
-from restride.files.wording import AS_FLAGS, worded
 from restride.files.writing import Job, write
 
 Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
 
 
-@worded(AS_FLAGS)
 def convert(
     file: Annotated[Path, typer.Argument(help="A .npy, a .safetensors, or a raw dump.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="A .npy, a .safetensors, or any other name for raw.")],
@@ -110,7 +108,8 @@ def convert(
                 "--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8."
             )
         implied = "f32" if (scale or zero_point) and src.dtype not in ("f64", "c64", "c128") else src.dtype
-        dst = formatted(target, src.shape, to_dtype or implied, axes, inputs.parse_pitch(to_pitch))
+        with spelt_as({"pitch=": "--to-pitch"}):
+            dst = formatted(target, src.shape, to_dtype or implied, axes, inputs.parse_pitch(to_pitch))
         if to_dtype and as_dtype(to_dtype) is not dst.dtype:
             raise LayoutError(f"--to-dtype {to_dtype} contradicts --to {dst}. Give one of them.")
         if not to_dtype and dst.dtype != implied:

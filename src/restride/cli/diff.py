@@ -30,12 +30,10 @@ from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import LayoutError
 from restride.files.entry import Contents, Entry
 from restride.files.reading import Description, axes_of, bytes_of, contents_of, pick, source_of
-from restride.files.wording import AS_FLAGS, worded
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.tensor import Tensor
 
 
-@worded(AS_FLAGS)
 def diff(
     got: Annotated[Path, typer.Argument(help="The file to judge.")],
     ref: Annotated[Path, typer.Argument(help="The reference.")],

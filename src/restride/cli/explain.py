@@ -15,12 +15,10 @@ from restride.cli.options import AsJson, Axes, Force
 from restride.cli.output import print_json, print_table, wants_colour
 from restride.files.entry import Contents
 from restride.files.reading import Description, axes_of, contents_of, layout_of, pick
-from restride.files.wording import AS_FLAGS, worded
 from restride.notation import is_whole
 from restride.notation.text import parse_shape
 
 
-@worded(AS_FLAGS)
 def explain(
     layout: Annotated[
         str, typer.Argument(help="A layout such as 'f16[1,3,2,2]:tensorrt:CHW16', a whole XLA shape, or a file.")

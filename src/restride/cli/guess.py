@@ -16,11 +16,9 @@ from restride.errors import LayoutError
 from restride.files.entry import Entry
 from restride.files.numbers import parameter
 from restride.files.reading import Description, contents_of, layout_of, pick, storage_of
-from restride.files.wording import AS_FLAGS, worded
 from restride.inspect.guess import Group, Match
 
 
-@worded(AS_FLAGS)
 def guess(
     dump: Annotated[Path, typer.Argument(help="The file whose layout is unknown.")],
     ref: Annotated[Path, typer.Option(metavar="FILE", help="A file with the same values in a known layout.")],

@@ -8,12 +8,32 @@ from typing import Annotated, Any
 
 import typer
 
-from restride.errors import LayoutError
+from restride.errors import Flags, LayoutError, spelt_as
 from restride.files.numbers import parameter, parse_number
 from restride.files.reading import Description, axes_of, contents_of, pick, source_of
-from restride.files.wording import OF_REFERENCE, worded
 from restride.notation.text import parse_shape
 from restride.tensor import Tensor
+
+FLAGS: Flags = {
+    **{flag: flag for flag in ("--shape", "--dtype", "--axes")},
+    **{f"{name}=": "--" + name.replace("_", "-") for name in ("axes", "pitch", "fill", "group_shape", "skip_bytes")},
+    "allow_trailing=True": "--allow-trailing",
+    "as_bytes=True": "--as-bytes",
+    "overwrite=True": "--force",
+    "layout=": "--from",
+    "name=": "--tensor",
+    "restride.reorder": "--to-dtype",
+    "src_scale": "--scale",
+    "src_zero_point": "--zero-point",
+    "dst_scale": "--to-scale",
+    "dst_zero_point": "--to-zero-point",
+}
+"""For the options that errors name."""
+
+_OF_REFERENCE: Flags = {
+    "layout=": "--ref-from",
+    **dict.fromkeys(["--shape", "--dtype", "allow_trailing=True", "as_bytes=True"]),
+}
 
 From = Annotated[
     str | None,
@@ -50,7 +70,7 @@ def description(
     return Description(source, sizes, dtype, axes, parse_pitch(pitch), skip_bytes, allow_trailing, as_bytes)
 
 
-@worded(OF_REFERENCE)
+@spelt_as(_OF_REFERENCE)
 def reference(path: Path, name: str | None, layout: str | None, axes: str | None) -> tuple[Tensor, str | None]:
     """With the letters of its dims: those in its note, or else `axes`."""
     entry = pick(contents_of(path), name, path)
@@ -73,6 +93,5 @@ def parameters(
     texts: Mapping[str, str | None], shape: tuple[int, ...], axis: int | None, group_shape: str | None
 ) -> dict[str, Any]:
     """The options of `reorder`, from the text of each scale and zero point under its name there."""
-    flags = {name: "--" + name.removeprefix("src_").replace("dst_", "to_").replace("_", "-") for name in texts}
-    options = {name: parameter(text, flags[name], shape, axis) for name, text in texts.items() if text is not None}
+    options = {name: parameter(text, str(FLAGS[name]), shape, axis) for name, text in texts.items() if text is not None}
     return options | ({} if group_shape is None else {"group_shape": parse_shape(group_shape)})

@@ -53,8 +53,9 @@ def repacked(
             jobs[name] = job.check(source)
         except Error as error:
             raise LayoutError(
-                f"{name}, which is {source}, cannot be packed as {format}. {error}\n"
-                f"To leave it as it is, narrow the pattern or add --skip '{name}'."
+                f"{name}, which is {source}, cannot be packed as {format}. ",
+                *error.words,
+                f"\nTo leave it as it is, narrow the pattern or add --skip '{name}'.",
             ) from None
     return jobs
 

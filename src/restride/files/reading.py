@@ -12,11 +12,10 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import as_dtype
-from restride.errors import FileError, LayoutError
+from restride.errors import FileError, LayoutError, Option
 from restride.files import checkpoint, npy, raw
 from restride.files.entry import Contents, Entry, squeezed
 from restride.files.mapping import mapped
-from restride.files.wording import IN_PYTHON, worded
 from restride.inspect.fits import fits, layouts_that_fit
 from restride.layout import Layout
 from restride.notation import Pitch, is_whole, relettered
@@ -25,6 +24,7 @@ from restride.tensor import Tensor
 
 _READERS = {".npy": npy.read, ".safetensors": checkpoint.read}
 _FOREIGN = {".npz", ".pt", ".pth", ".pkl", ".ckpt", ".onnx", ".gguf", ".h5"}
+_LAYOUT, _AS_BYTES, _SKIP = Option("layout="), Option("as_bytes=True"), Option("skip_bytes=")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def pick(contents: Contents, name: str | None, path: Path) -> Entry:
     if name not in entries:
         listed = f" It has {', '.join(list(entries)[:6]) or 'none'}{', ...' * (len(entries) > 6)}."
         if name is None:
-            raise FileError(f"{path} holds {len(entries)} tensors. Name one with --tensor.{listed}")
+            raise FileError(f"{path} holds {len(entries)} tensors. Name one with ", Option("name="), f".{listed}")
         raise FileError(f"{path} has no tensor {name!r}.{suggestion(name, entries) or listed}")
     return entries[name]
 
@@ -123,13 +123,16 @@ def layout_of(entry: Entry, said: Description) -> Layout:
     if entry.note is not None and (layout != entry.note.layout or said.skip_bytes):
         remove = f", or remove {raw.note_path(entry.path)} if it is stale" * (entry.shape is None)
         raise LayoutError(
-            f"The note of {entry} says {entry.note.layout}, which contradicts "
-            f"{'--skip-bytes' if said.skip_bytes else layout}. Leave the description out{remove}."
+            f"The note of {entry} says {entry.note.layout}, which contradicts ",
+            _SKIP if said.skip_bytes else str(layout),
+            f". Leave the description out{remove}.",
         )
     if entry.note is None and entry.shape is not None and said.format is not None:
         _check_header(entry, entry.shape, layout)
     if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):
-        raise LayoutError(f"--skip-bytes {said.skip_bytes} does not fit {entry}: it is for a header in a raw dump.")
+        raise LayoutError(
+            Option("skip_bytes=", str(said.skip_bytes)), f" does not fit {entry}: it is for a header in a raw dump."
+        )
     held = entry.nbytes - said.skip_bytes
     if not (fits(layout, held) or (said.allow_trailing and held > layout.nbytes)):
         if entry.note is not None:
@@ -138,39 +141,58 @@ def layout_of(entry: Entry, said: Description) -> Layout:
                 f"was cut short, or remove {raw.note_path(entry.path)} if that is stale."
             )
         others = [f"\n  {text}" for text in layouts_that_fit(layout, held)]
-        surplus = f"\nIf the other {held - layout.nbytes} bytes are no data, pass --allow-trailing or --skip-bytes."
+        surplus = [
+            f"\nIf the other {held - layout.nbytes} bytes are no data, pass ",
+            Option("allow_trailing=True"),
+            " or ",
+            _SKIP,
+            ".",
+        ]
         raise FileError(
             f"{entry} has {held} bytes{' after those skipped' * bool(said.skip_bytes)}, but {layout} needs "
             f"{layout.nbytes}. {'These would fit:' if others else 'Check the shape, or whether it was cut short.'}"
-            + "".join(others)
-            + surplus * (held > layout.nbytes)
+            + "".join(others),
+            surplus * (held > layout.nbytes),
         )
     return layout
 
 
 def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
     """That the stored array, as NumPy shows it, can be the storage of `layout`."""
-    anyway = "\nIf the header is wrong and its bytes are meant, pass --as-bytes."
+    anyway = ["\nIf the header is wrong and its bytes are meant, pass ", _AS_BYTES, "."]
     is_words = layout.dtype.bits < 8 and entry.dtype is not None and entry.dtype.is_integer  # as AWQ stores nibbles
     if entry.dtype not in (None, layout.dtype, "u8") and not is_words:
-        raise LayoutError(f"{entry} holds {entry.dtype}, not {layout.dtype}. To convert it, use --to-dtype.{anyway}")
+        raise LayoutError(
+            f"{entry} holds {entry.dtype}, not {layout.dtype}. To convert it, use ",
+            Option("restride.reorder"),
+            ".",
+            anyway,
+        )
     if layout.dtype.bits < 8 and math.prod(shape) == entry.nbytes == layout.size > layout.nbytes:
         raise LayoutError(
             f"{entry} has a byte for each element, but {layout} has two elements in a byte. "
-            f"Save the array with restride.save, which packs it, or as an 8-bit type.{anyway}"
+            "Save the array with restride.save, which packs it, or as an 8-bit type.",
+            anyway,
         )
     if len(squeezed(shape)) < 2 or not layout.size:
         return
     if entry.fortran and layout == Layout(shape[::-1], dtype=layout.dtype).transpose():
         raise LayoutError(
-            f"{entry} is in Fortran order, and its header already says so: {layout} would transpose it again. "
-            "Leave --from out.\nIf it is meant for the array as NumPy shows it, pass --as-bytes."
+            f"{entry} is in Fortran order, and its header already says so: {layout} would transpose it again. Leave ",
+            _LAYOUT,
+            " out.",
+            ["\nIf it is meant for the array as NumPy shows it, pass ", _AS_BYTES, "."],
         )
     same_items = entry.nbytes == math.prod(shape) * layout.dtype.itemsize and layout.dtype.bits >= 8
     if same_items and layout.is_packed and squeezed(shape) != squeezed(layout.storage_shape):
         raise LayoutError(
             f"{entry} is an array of {shape}, but {layout} is stored as {layout.storage_shape}. A shape is logical, "
-            f"and a format says how it lies. For a plain array, leave --from out and name its dims with --axes.{anyway}"
+            "and a format says how it lies. For a plain array, leave ",
+            _LAYOUT,
+            " out",
+            [" and name its dims with ", Option("--axes")],
+            ".",
+            anyway,
         )
 
 
@@ -182,7 +204,12 @@ def _described(entry: Entry, said: Description) -> Layout:
     dtype = said.dtype or (entry.note.layout.dtype if entry.note else entry.dtype)
     if said.format is None and said.pitch is None and entry.shape is not None:
         if dtype is None:
-            raise FileError(f"{entry} holds {entry.type_name}, which says no type that we know. Give it with --dtype.")
+            raise FileError(
+                f"{entry} holds {entry.type_name}, which says no type that we know. Give it with ",
+                [Option("--dtype"), " or in "],
+                _LAYOUT,
+                ".",
+            )
         plain = (
             Layout(entry.shape[::-1], dtype=dtype).transpose() if entry.fortran else Layout(entry.shape, dtype=dtype)
         )
@@ -191,11 +218,15 @@ def _described(entry: Entry, said: Description) -> Layout:
         return plain
     shape = entry.note.layout.shape if said.shape is None and entry.note else said.shape
     if said.format is None or shape is None or dtype is None:
-        given = {"--from": said.format, "--shape": shape, "--dtype": dtype}
+        given = {_LAYOUT: said.format, Option("--shape"): shape, Option("--dtype"): dtype}
+        first, *others = [option for option, value in given.items() if value is None]
         raise FileError(
-            f"Nothing says how {entry} is laid out: it needs {' and '.join(k for k, v in given.items() if v is None)}. "
-            "Give a whole layout, as in --from 's8[1,85,20,20]:nchw', or a format with --shape and --dtype. "
-            "'restride guess' can find it from a reference."
+            f"Nothing says how {entry} is laid out",
+            [": it needs ", first, *[[" and ", option] for option in others]],
+            ". Give a whole layout, as in ",
+            Option("layout=", "'s8[1,85,20,20]:nchw'"),
+            [", or a format with ", Option("--shape"), " and ", Option("--dtype")],
+            ". 'restride guess' can find it from a reference.",
         )
     return formatted(said.format, shape, dtype, said.axes, said.pitch)
 
@@ -218,7 +249,6 @@ def formatted(
     return Layout(shape, format, dtype=dtype, axes=axes, pitch=pitch)
 
 
-@worded(IN_PYTHON)
 def load(
     path: str | os.PathLike[str],
     layout: str | Layout | None = None,

@@ -14,7 +14,6 @@ from restride.files import checkpoint, npy, raw
 from restride.files.entry import LONE_NAME, Entry, Note
 from restride.files.mapping import mapped, release, reserve
 from restride.files.reading import Source, bytes_of, kind_of
-from restride.files.wording import IN_PYTHON, worded
 from restride.layout import Layout
 from restride.layout.pieces import pieces
 from restride.ops.pieces import check_options, options_for_piece
@@ -116,7 +115,6 @@ def _with_padding(tensor: Tensor) -> Tensor:
     return Tensor(tensor._memory, whole, exact=False)
 
 
-@worded(IN_PYTHON)
 def save(path: str | os.PathLike[str], tensor: Any, *, overwrite: bool = True) -> None:
     """Write a `Tensor` as it lies, with a note of its layout, or an array in row-major order.
 

@@ -14,7 +14,8 @@ from restride.arithmetic.transfer import Transfer, transfer_of
 from restride.errors import Error, LayoutError
 from restride.floats import encode
 from restride.gpu.grids import Grid, Walk
-from restride.problem import PARAMETERS, Problem, ReorderProblem, RowProblem, SoftmaxProblem
+from restride.problem import Problem, ReorderProblem, RowProblem, SoftmaxProblem
+from restride.problem.parameters import PARAMETERS
 
 try:
     triton = importlib.import_module("triton")

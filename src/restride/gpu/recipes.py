@@ -10,7 +10,7 @@ import triton.language as tl
 
 from restride.dtypes import DTYPES, DType
 from restride.floats import FORMATS, integer_range
-from restride.problem import Rounding, working_type
+from restride.problem.parameters import Rounding, working_type
 
 
 @dataclass(frozen=True, repr=False)

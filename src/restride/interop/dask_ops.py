@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,9 @@ from restride.layout.checks import integers
 from restride.ops import reorder as eager
 from restride.ops.pieces import check_options
 from restride.ops.softmax import _rows
-from restride.problem import PARAMETERS
+from restride.problem.parameters import PARAMETERS
 from restride.runtime.numbers import as_parameter, shape_of
 from restride.tensor import Tensor
-
-Verb = Callable[..., Any]
 
 
 def _lazy_inputs(inputs: Sequence[Any], outputs: Sequence[Any], values: Any) -> list[Tensor]:
@@ -108,11 +106,10 @@ def _cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
     return scales.rechunk(tuple(cuts))
 
 
-def _reordered(verb: Verb, storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
+def _reordered(verb: Any, storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
     layout, shape = storage.of_chunk(chunk.shape)
-    return verb(chunk, layout, dtype=layout.dtype, **options, **dict(zip(names, values, strict=True))).data.reshape(
-        shape
-    )
+    scales = dict(zip(names, values, strict=True))
+    return verb(chunk, layout, dtype=layout.dtype, **options, **scales).data.reshape(shape)
 
 
 def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
@@ -127,7 +124,7 @@ def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
 
 
 def _of_chunks(*chunks: Array, **options: Any) -> Any:
-    return _rows(inputs=chunks, **{"out": None, "alpha": 1, "beta": 0, **options})
+    return _rows(inputs=chunks, **{"out": None, "alpha": 1, "beta": 0, "dst_scale": None, **options})
 
 
 @untraced

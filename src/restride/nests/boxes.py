@@ -74,7 +74,9 @@ def disjoint_padding_boxes(layout: Layout) -> Iterator[Box]:
 
 def restricted(layout: Layout, dims: Sequence[int]) -> Layout:
     """Some of a layout's dims, with the others held at 0."""
-    return Layout._assemble([layout.shape[k] for k in dims], layout.dtype, [layout.dim_blocks[k] for k in dims], None)
+    return Layout._assemble(
+        [layout.shape[k] for k in dims], layout.dtype, [layout.written_blocks[k] for k in dims], None
+    )
 
 
 def _whole(dim: Dim) -> list[Box]:

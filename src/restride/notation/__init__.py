@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 
 from restride.dtypes import DType, as_dtype
-from restride.errors import DTypeError, LayoutError
+from restride.errors import DTypeError, LayoutError, Option
 from restride.notation import cute, descriptors, mlir, openvino, tvm, vendors, xla
 from restride.notation.catalogue import VENDOR_ALIASES
 from restride.notation.faults import TextError, suggestion
@@ -38,12 +38,14 @@ def place(format: str | None, request: Request, pitch: Pitch | None) -> Placemen
         meaning = _meaning(cleaned(format), request)
     if isinstance(meaning, Placement):
         if pitch is not None:
-            raise LayoutError(f"{format!r} already gives every stride. Leave pitch= out.")
+            raise LayoutError(f"{format!r} already gives every stride. Leave ", Option("pitch="), " out.")
         return meaning
     if pitch is not None:
         pitches = _pitches(pitch, request.axes or meaning.names, len(request.shape), request.dtype)
         if pitches.keys() & meaning.pitches.keys():
-            raise LayoutError(f"The ld in {format!r} and pitch= give the same stride. Leave one of them out.")
+            raise LayoutError(
+                f"The ld in {format!r} and ", Option("pitch="), " give the same stride. Leave one of them out."
+            )
         meaning = meaning._replace(pitches={**meaning.pitches, **pitches})
     return laid_out(request.shape, meaning)
 
@@ -57,7 +59,7 @@ def _meaning(format: str, request: Request) -> Nest | Placement:
             return _GRAMMARS["onednn"](format, request)
         except TextError as error:
             vendors.refuse_by_name(format)
-            raise TextError(error.message + _other_notation(format, request), format, error.position) from None
+            raise TextError([error.message, _other_notation(format, request)], format, error.position) from None
     vendor, rest = VENDOR_ALIASES.get(prefix[1].lower(), prefix[1].lower()), format[prefix.end() :]
     if vendor not in (known := sorted([*_GRAMMARS, *vendors.VENDORS])):
         nearest = suggestion(vendor, known) or f" The vendors are {', '.join(known)}."
@@ -126,7 +128,10 @@ class UnknownTypeError(LayoutError, DTypeError):
 
 def check_axes(axes: object, rank: int) -> None:
     if not (isinstance(axes, str) and len(set(axes)) == len(axes) == rank and all("a" <= c <= "z" for c in axes)):
-        raise LayoutError(f"axes={axes!r} must give each of the shape's {rank} dims its own small letter, as in 'hwc'.")
+        raise LayoutError(
+            Option("axes=", repr(axes)),
+            f" must give each of the shape's {rank} dims its own small letter, as in 'hwc'.",
+        )
 
 
 def _pitches(pitch: Pitch, names: str, rank: int, dtype: DType) -> dict[int, int]:
@@ -137,7 +142,12 @@ def _pitches(pitch: Pitch, names: str, rank: int, dtype: DType) -> dict[int, int
     pitches: dict[int, int] = {}
     for name, nbytes in pitch.items():
         if name not in dims:
-            raise LayoutError(f"pitch= names the dim {name!r}, but the dims are {names!r}. Name them with axes=.")
+            raise LayoutError(
+                Option("pitch="),
+                f" names the dim {name!r}, but the dims are {names!r}. Name them with ",
+                Option("axes="),
+                ".",
+            )
         if not isinstance(nbytes, numbers.Integral) or int(nbytes) * 8 % dtype.bits:
             raise LayoutError(f"A pitch of {nbytes!r} bytes is not a whole number of {dtype} elements.")
         pitches[dims[name]] = int(nbytes) * 8 // dtype.bits

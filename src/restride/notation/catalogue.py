@@ -59,7 +59,7 @@ def _channels_moved(request: Request, _: Mapping[str, str]) -> str:
     axes = request.axes or ""
     for family in ("ncdhw", "goidhw"):
         if sorted(own := "".join(letter for letter in family if letter in axes)) == sorted(axes) and own != axes:
-            return f"could mean {own!r} or {axes!r}, since axes= calls the dims {axes!r}. Give one of those tags"
+            return f"could mean {own!r} or {axes!r}, since the dims are called {axes!r}. Give one of those tags"
     return ""
 
 

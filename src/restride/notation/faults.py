@@ -13,18 +13,15 @@ _CONTEXT = 40  # characters shown either side of a fault
 class TextError(LayoutError):
     """Prints as its message, and then the text with a caret under the fault."""
 
-    def __init__(self, message: str, text: str, position: int) -> None:
-        super().__init__(message, text, position)
-        self.message, self.text, self.position = message, text, position
+    def __init__(self, message: object, text: str, position: int) -> None:
+        start = max(0, position - _CONTEXT)
+        shown = "".join(c if c.isprintable() else " " for c in text[start : position + _CONTEXT])
+        super().__init__(message, f"\n    {shown}\n    {' ' * (position - start)}^")
+        self.message, self.text, self.position = self.args = message, text, position
 
     def within(self, whole: str, start: int) -> TextError:
         """The same fault, in a longer text of which ours is the part from `start`."""
         return TextError(self.message, whole, start + self.position)
-
-    def __str__(self) -> str:
-        start = max(0, self.position - _CONTEXT)
-        shown = "".join(c if c.isprintable() else " " for c in self.text[start : self.position + _CONTEXT])
-        return f"{self.message}\n    {shown}\n    {' ' * (self.position - start)}^"
 
 
 def suggestion(word: str, names: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from restride.blocks import Block, Dim, ceil_div
 from restride.dtypes import DType
-from restride.errors import LayoutError
+from restride.errors import LayoutError, Option
 
 
 class Request(NamedTuple):
@@ -66,7 +66,9 @@ def laid_out(shape: Sequence[int], nest: Nest) -> Placement:
             if nest.pitches[dim] < stride:
                 raise LayoutError(
                     f"The pitch of dim {dim} is {nest.pitches[dim]} elements, but one step along it holds {stride}. "
-                    "It is at least the size of what it steps over. pitch= counts bytes, and ld= elements."
+                    "It is at least the size of what it steps over. ",
+                    Option("pitch="),
+                    " counts bytes, and ld= elements.",
                 )
             stride = nest.pitches[dim]
         count = ceil_div(shape[dim], place) if size is None else size

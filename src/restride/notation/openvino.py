@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from restride.errors import LayoutError
+from restride.errors import LayoutError, Option
 from restride.notation.faults import TextError
 from restride.notation.nesting import Nest, Request, digits_of
 
@@ -49,7 +49,9 @@ def parse(text: str, request: Request) -> Nest:
     if request.axes is not None:
         common = names.translate(_COMMON_LETTERS)
         if sorted(request.axes) not in (sorted(names), sorted(common)):
-            raise LayoutError(f"axes={request.axes!r} must be the letters {names!r} or {common!r}, in any order.")
+            raise LayoutError(
+                Option("axes=", repr(request.axes)), f" must be the letters {names!r} or {common!r}, in any order."
+            )
         own = sorted(request.axes) == sorted(names)
         names = request.axes if own else "".join(names[common.index(letter)] for letter in request.axes)
     return Nest(digits_of([(names.index(letter), size) for letter, size in parts]), request.axes or names)

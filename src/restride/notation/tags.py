@@ -13,7 +13,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from restride.errors import LayoutError
+from restride.errors import LayoutError, Option
 from restride.notation.faults import TextError
 from restride.notation.nesting import Nest, digits_of
 
@@ -124,8 +124,9 @@ def dim_names(text: str, letters: str, axes: str | None) -> str:
     if axes is not None:
         if used != set(axes):
             raise LayoutError(
-                f"The tag {text!r} orders the dims {letters!r}, but axes= calls them {axes!r}. "
-                "Use the same letters in both."
+                f"The tag {text!r} orders the dims {letters!r}, but ",
+                Option("axes="),
+                f" calls them {axes!r}. Use the same letters in both.",
             )
         return axes
     if used == set(LETTERS[: len(used)]):
@@ -133,9 +134,11 @@ def dim_names(text: str, letters: str, axes: str | None) -> str:
     for family, required in _FAMILIES:
         if set(required) <= used <= set(family):
             return "".join(letter for letter in family if letter in used)
-    message = (
+    message: list[object] = [
         f"{text!r} does not say which dim of the shape each letter is. Use a, b, c... for dims 0, 1, 2..., "
-        "a oneDNN name such as 'nhwc' or 'oihw', or name the shape's dims with axes=, as in axes='hwc'."
-    )
+        "a oneDNN name such as 'nhwc' or 'oihw', or name the shape's dims, as in ",
+        Option("axes=", "'hwc'"),
+        ".",
+    ]
     family = max([LETTERS[: len(used)], *dict(_FAMILIES)], key=lambda family: len(used & set(family)))
     raise TextError(message, text, next((k for k, letter in enumerate(text.lower()) if letter not in family), 0))

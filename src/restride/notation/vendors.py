@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from restride.errors import LayoutError
+from restride.errors import LayoutError, Option
 from restride.notation.catalogue import FORMATS, NAME_PREFIXES, REFUSED, Format, Parameter
 from restride.notation.faults import TextError, suggestion
 from restride.notation.nesting import Digit, Nest, Request
@@ -81,7 +81,9 @@ def _dims(format: Format, request: Request) -> tuple[dict[str, int], str]:
         dims = dict(zip(letters, range(rank - len(letters), rank), strict=True))
         return dims, request.axes or letters.rjust(rank, "_")
     if not set(letters) <= set(request.axes):
-        raise LayoutError(f"{format.name} needs the dims {letters!r}, but axes= calls them {request.axes!r}.")
+        raise LayoutError(
+            f"{format.name} needs the dims {letters!r}, but ", Option("axes="), f" calls them {request.axes!r}."
+        )
     return {letter: request.axes.index(letter) for letter in letters}, request.axes
 
 

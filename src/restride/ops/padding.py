@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride import arrays
+from restride.arrays.scans import scanner
 from restride.arrays.tracing import untraced
 from restride.errors import DTypeError
 from restride.gpu.grids import refuse_on_gpu
 from restride.layout import Layout
 from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
-from restride.ops.scans import scanner
 from restride.problem import PaddingProblem
 from restride.runtime.calls import call, writable
 from restride.runtime.numbers import fill_bits
 from restride.runtime.operands import Given, operand
-from restride.runtime.prepared import Prepared, Run
+from restride.runtime.prepared import Prepared
 from restride.tensor import Tensor
 
 MOST_OFFENDERS = 16
@@ -57,8 +57,8 @@ def fill_padding(tensor: Tensor, value: Any) -> Tensor:
     return tensor
 
 
-def _prepare(given: Given) -> Run:
-    return Prepared(PaddingProblem(given.outputs[0].layout), given).run
+def _prepare(given: Given) -> Prepared:
+    return Prepared(PaddingProblem(given.outputs[0].layout), given)
 
 
 def _with_padding(tensor: object) -> Tensor:
@@ -107,7 +107,9 @@ def check_padding(tensor: Tensor, value: Any = None) -> PaddingReport:
     1 of the 1 padding slots of u8[1,3]:aB4b differ from 0x0.
       slot 3, index (0, 3): 0x9
     """
-    layout = operand(_with_padding(tensor)).layout
+    layout, kind, _ = operand(_with_padding(tensor))
+    if kind.device != "cpu":
+        refuse_on_gpu(layout.dtype)
     expected, count, found = fill_bits(value, layout.dtype), 0, list[tuple[int, int]]()
     scan = scanner(tensor._memory[: layout.nbytes], layout.dtype, expected)
     for box in map(simplified, disjoint_padding_boxes(layout)):

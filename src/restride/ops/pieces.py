@@ -8,7 +8,8 @@ from typing import Any
 from restride.blocks import ceil_div
 from restride.layout import Layout
 from restride.layout.pieces import Piece
-from restride.problem import PARAMETERS, ReorderProblem
+from restride.problem import ReorderProblem
+from restride.problem.parameters import PARAMETERS
 from restride.runtime.numbers import fill_bits, shape_of
 
 

@@ -15,8 +15,8 @@ from restride.runtime.backends import checked_device, executable_on, serves
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
-from restride.runtime.operands import Given, Operand
-from restride.runtime.prepared import Prepared, Run
+from restride.runtime.operands import Given
+from restride.runtime.prepared import Prepared
 
 
 class Plan:
@@ -33,12 +33,11 @@ class Plan:
         Each is a `Tensor` or an array that lies as the problem's layout says, at any offset. `values` are the scales
         and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`.
         """
+        operands += (
+            tuple([values.pop(name) for name in self._names[len(operands) :] if name in values]) if values else ()
+        )
         if len(operands) != len(self._names):
-            operands += tuple(values.pop(name) for name in self._names[len(operands) :] if name in values)
-            if len(operands) != len(self._names):
-                raise DTypeError(
-                    f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given."
-                )
+            raise DTypeError(f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given.")
         if values or fill is not None:
             values = {name: value for name, value in {**values, "fill": fill}.items() if value is not None}
         overwrites = "beta" in values and not number(values["beta"], "beta")
@@ -46,8 +45,7 @@ class Plan:
 
     def source(self, stage: str) -> list[str]:
         """The code that the plan runs, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn"."""
-        texts: list[str] = self._executable.source(stage)
-        return texts
+        return list(self._executable.source(stage))
 
     def __str__(self) -> str:
         return "\n".join([self.problem.key, *self._executable.describe()])
@@ -76,15 +74,13 @@ def plan(problem: Problem, device: str = "cpu") -> Plan:
     return Plan(problem, checked_device(device))
 
 
-def _prepare(given: Given, plan: Plan, overwrites: bool) -> Run:
+def _prepare(given: Given, plan: Plan, overwrites: bool) -> Prepared:
     problem, operands = plan.problem, given.inputs + given.outputs
     for (name, wanted), operand in zip(problem.operands.items(), operands, strict=True):
-        _check_fits(name, operand, wanted)
+        _check_fits(name, operand.layout, wanted, operand.is_tensor)
     if not serves(plan.device, given.device, is_torch=all(each.kind is TORCH for each in operands)):
-        raise LayoutError(
-            f"The plan is for {plan.device}, but its operands are on {given.device}. "
-            "Move them, or plan with that device."
-        )
+        mend = "Move them, or plan with that device"
+        raise LayoutError(f"The plan is for {plan.device}, but its operands are on {given.device}. {mend}.")
     if "fill" in given.values and "fill" not in problem.signature.numbers:
         raise LayoutError("The padding of a softmax comes out zero. For another fill, call fill_padding after it.")
     shapes = {name: () if math.prod(shape) == 1 else shape for name, shape in given.shapes.items()}
@@ -93,16 +89,13 @@ def _prepare(given: Given, plan: Plan, overwrites: bool) -> Run:
         raise LayoutError(f"This plan takes values of the shapes {wanted_shapes}, but it was given {shapes}.")
     given = given._replace(device=plan.device)
     if overwrites:  # the destination may hold NaN, which a beta of 0 would keep
-        return Prepared(dataclasses.replace(problem, accumulate=False), given).run  # type: ignore[arg-type]
-    return Prepared(problem, given, planned=plan._executable).run
+        return Prepared(dataclasses.replace(problem, accumulate=False), given)  # type: ignore[arg-type]
+    return Prepared(problem, given, planned=plan._executable)
 
 
-def _check_fits(name: str, given: Operand, wanted: Layout) -> None:
-    layout = given.layout if given.is_tensor or wanted.dtype.bits >= 8 else given.layout._in_nibbles()
+def _check_fits(name: str, layout: Layout, wanted: Layout, is_tensor: bool) -> None:
+    layout = layout if is_tensor or wanted.dtype.bits >= 8 else layout._in_nibbles()
     if layout.rebased() != wanted:
-        mend = "If it is raw storage, wrap it in Tensor(array, layout)"
+        mend = "Make a plan for that layout" if is_tensor else "If it is raw storage, wrap it in Tensor(array, layout)"
         error = LayoutError if layout.dtype is wanted.dtype else DTypeError
-        raise error(
-            f"The plan's {name} is {wanted}, but it was given {layout}. "
-            f"{'Make a plan for that layout' if given.is_tensor else mend}."
-        )
+        raise error(f"The plan's {name} is {wanted}, but it was given {layout}. {mend}.")

@@ -7,14 +7,15 @@ from typing import Any
 from restride.arrays import Buffer
 from restride.arrays.tracing import untraced
 from restride.dtypes import as_dtype
-from restride.errors import DTypeError, LayoutError, Option
+from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
-from restride.problem import PARAMETERS, ReorderProblem, Rounding
+from restride.problem import ReorderProblem
+from restride.problem.parameters import PARAMETERS, Rounding
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given, Operand
-from restride.runtime.prepared import Prepared, Run, row_major
+from restride.runtime.prepared import Prepared, row_major
 from restride.tensor import Tensor, check_storage
 
 
@@ -65,8 +66,9 @@ def reorder(
     written = (to.written_blocks, to._order) if type(to) is Layout else None  # which its equality leaves out
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
-    options = to, written, axes, dtype, groups, saturates, rounding
-    return call(prepare, options, (x,), () if out is None else (out,), values)
+    return call(
+        prepare, (to, written, axes, dtype, groups, saturates, rounding), (x,), () if out is None else (out,), values
+    )
 
 
 def ascontiguous(x: Any, dtype: object = None) -> Any:
@@ -84,16 +86,17 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
 
 def prepare(
     given: Given, to: object, _: object, axes: object, dtype: object, groups: Any, saturate: bool, rounding: object
-) -> Run:
+) -> Prepared:
     (src,), out = given.inputs, next(iter(given.outputs), None)
     layout = destination(src.layout, to, out, axes, dtype)
     terms: dict[str, Any] = {name: shape for name, shape in given.shapes.items() if name in PARAMETERS}
     terms |= {"accumulate": given.accumulates, "group_shape": groups, "saturate": saturate, "rounding": str(rounding)}
     problem = ReorderProblem(src.layout, layout, **terms)
-    run = Prepared(problem, given, None if out else Tensor._allocator(layout, src.kind)).run
-    if out and not out.is_tensor and (skipped := layout._origin - out.layout._origin):  # raw storage is from slot 0
-        return lambda buffers, values: run((Buffer(*buffers[0]).moved(skipped), *buffers[1:]), values)
-    return run
+    prepared = Prepared(problem, given, None if out else Tensor._allocator(layout, src.kind))
+    if out and (skipped := layout._origin - out.layout._origin):  # raw storage starts at slot 0, and not at index 0
+        run = prepared.run
+        vars(prepared)["run"] = lambda buffers, values: run((Buffer(*buffers[0]).moved(skipped), *buffers[1:]), values)
+    return prepared
 
 
 def destination(src: Layout, to: object, out: Operand | None, axes: object, dtype: object) -> Layout:
@@ -101,9 +104,7 @@ def destination(src: Layout, to: object, out: Operand | None, axes: object, dtyp
     if not isinstance(to, Layout | str | None):
         raise DTypeError(f"The target must be a format such as 'nChw16c' or a Layout, not {to!r}. A buffer is out=.")
     if not isinstance(axes, str | None):
-        raise LayoutError(
-            Option("axes="), f" gives the dims letters, as in 'hwc', and is not {axes!r}. It permutes nothing."
-        )
+        raise LayoutError(f"axes= gives the dims letters, as in 'hwc', and is not {axes!r}. It permutes nothing.")
     held = out and out.layout.dtype.stored_as_bits
     if to is not None and held == "u8" and not (out and out.is_tensor):
         held = None if not isinstance(to, Layout) or to.dtype != "u8" else held  # bytes are storage for any type
@@ -113,9 +114,7 @@ def destination(src: Layout, to: object, out: Operand | None, axes: object, dtyp
     if not isinstance(to, Layout):
         layout = Layout(src.shape, to, dtype=wanted, axes=axes)
     elif axes is not None:
-        raise LayoutError(
-            Option("axes="), " names dims for a format, and a Layout has no use for it. Give it to Layout() instead."
-        )
+        raise LayoutError("axes= names dims for a format, and a Layout has no use for it. Give it to Layout() instead.")
     elif to.dtype is not wanted:
         raise DTypeError(
             f"The target {to} is not of {wanted}. To convert, say so with dtype='{to.dtype}'; "
@@ -123,11 +122,8 @@ def destination(src: Layout, to: object, out: Operand | None, axes: object, dtyp
         )
     else:
         layout = to
-    if out is None:
-        return layout
-    if to is not None and not out.is_tensor:
+    if out and to is not None and not out.is_tensor:
         check_storage(out.layout, layout, exact=True)
-        return layout
-    if to is not None and out.layout.rebased() != layout.rebased():
+    elif out and to is not None and out.layout.rebased() != layout.rebased():
         raise LayoutError(f"The target is {layout}, but out= is a Tensor of {out.layout}. Give only one of them.")
-    return out.layout
+    return out.layout if out and (to is None or out.is_tensor) else layout

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from restride.arrays.tracing import untraced
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError
 from restride.layout.checks import integers
@@ -12,11 +13,12 @@ from restride.problem import Masked, RowProblem, SoftmaxBackwardProblem, Softmax
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given
-from restride.runtime.prepared import Prepared, Run
+from restride.runtime.prepared import Prepared
 from restride.runtime.values import PLAIN
 from restride.tensor import Tensor
 
 Axis = int | Sequence[int]
+_axes = untraced(integers)
 
 
 def softmax(
@@ -62,37 +64,30 @@ def softmax_backward(
     y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
 ) -> Any:
     """The gradient `y * (dy - sum(y * dy))`, from the result `y` of `softmax`. It is laid out like `y`."""
-    return _rows(False, (y, dy), axis, out, dtype, alpha, beta)
+    return _rows(False, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
 
 
 def log_softmax_backward(
     y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
 ) -> Any:
     """The gradient `dy - exp(y) * sum(dy)`, from the result `y` of `log_softmax`. It is laid out like `y`."""
-    return _rows(True, (y, dy), axis, out, dtype, alpha, beta)
+    return _rows(True, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
 
 
 def _rows(
-    log: bool,
-    inputs: tuple[Any, ...],
-    axis: Axis,
-    out: Any,
-    dtype: object,
-    alpha: float,
-    beta: float,
-    dst_scale: float | None = None,
-    masked: Masked = "nan",
+    log: bool, inputs: Any, axis: Axis, out: Any, dtype: Any, alpha: Any, beta: Any, dst_scale: Any, masked: Masked
 ) -> Any:
     values: dict[str, Any] = {} if dst_scale is None else {"dst_scale": dst_scale}
     if type(alpha) is not int or alpha != 1:
         values["alpha"] = alpha if type(alpha) in PLAIN else number(alpha, "alpha")
     if beta if type(beta) is int else number(beta, "beta"):
         values["beta"] = beta
-    options = log, axis if type(axis) is int else integers(axis, "axis"), dtype, masked
-    return call(prepare, options, inputs, () if out is None else (out,), values)
+    if type(axis) is not int:
+        axis = tuple(axis) if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int} else _axes(axis, "axis")
+    return call(prepare, (log, axis, dtype, masked), inputs, () if out is None else (out,), values)
 
 
-def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -> Run:
+def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -> Prepared:
     first, *others = given.inputs
     dst = given.outputs[0].layout if given.outputs else first.layout.packed(dtype)
     if dtype is not None and as_dtype(dtype) is not dst.dtype:
@@ -104,8 +99,6 @@ def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -
     else:
         options |= {"dst_scale": given.shapes.get("dst_scale"), "masked": str(masked)}
         problem = SoftmaxProblem(first.layout, dst, axis, **options)
-    if given.outputs:
-        return Prepared(problem, given).run
-    if first.is_tensor:
-        return Prepared(problem, given, Tensor._allocator(dst, first.kind)).run
-    return Prepared(problem, given, first.kind.allocator(dst.shape, dst.strides or (), dst.dtype)).run
+    if given.outputs or first.is_tensor:
+        return Prepared(problem, given, None if given.outputs else Tensor._allocator(dst, first.kind))
+    return Prepared(problem, given, first.kind.allocator(dst.shape, dst.strides or (), dst.dtype))

@@ -1,27 +1,259 @@
-"""What is asked: problems, their signatures and their keys. Nothing here says how the work is done."""
+"""Problems: frozen values that hold everything which changes the work, and nothing that is only a number at run time.
 
-from restride.problem.parameters import PARAMETERS, Rounding, working_type
-from restride.problem.problems import (
-    Masked,
-    PaddingProblem,
-    Problem,
-    ReorderProblem,
-    RowProblem,
-    SoftmaxBackwardProblem,
-    SoftmaxProblem,
-    parse_key,
+A problem's layouts are in normal form and rebased to the least offset, so one plan serves every window of a buffer.
+Its key is derived from its fields by one function, so a new field cannot be left out of it.
+
+>>> ReorderProblem(Layout((2, 3), "ba", offset=6), Layout((2, 3))).key
+'v1 reorder src=f32[2,3]:strides(1,2) dst=f32[2,3]:strides(3,1)'
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self, cast, get_args
+
+from restride.dtypes import DType
+from restride.errors import DTypeError, LayoutError
+from restride.layout import Layout
+from restride.layout.checks import integers
+from restride.lazy import lazy
+from restride.problem import keys
+from restride.problem.parameters import (
+    PARAMETERS,
+    Rounding,
+    Shape,
+    checked_groups,
+    checked_parameter,
+    parameter_layout,
+    working_type,
 )
+from restride.problem.signature import Signature
 
-__all__ = [
-    "PARAMETERS",
-    "Masked",
-    "PaddingProblem",
-    "Problem",
-    "ReorderProblem",
-    "Rounding",
-    "RowProblem",
-    "SoftmaxBackwardProblem",
-    "SoftmaxProblem",
-    "parse_key",
-    "working_type",
-]
+Masked = Literal["nan", "zero"]
+
+_ROUNDINGS = get_args(Rounding)
+_FLOATS = ("f64", "f32", "f16", "bf16")
+
+
+@dataclass(frozen=True, repr=False)
+class _Problem:
+    operation: ClassVar[str]
+    works_in_place: ClassVar[bool] = False  # whether an input may be an output itself, slot for slot
+    _outputs: ClassVar[tuple[str, ...]]  # these two name fields
+    _inputs: ClassVar[tuple[str, ...]] = ()
+    _optional: ClassVar[str]  # the number that a run may be given without the problem saying so
+
+    @lazy
+    def signature(self) -> Signature:
+        outputs, inputs = ({name: getattr(self, name) for name in names} for names in (self._outputs, self._inputs))
+        numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, self._optional])
+        for name in self.varying:
+            numbers[name] = parameter_layout(
+                self.terms[name], outputs["dst"].shape, vars(self)["group_shape"], self.working
+            )
+        return Signature(outputs, inputs, numbers)
+
+    @property
+    def operands(self) -> dict[str, Layout]:
+        """The tensors, in the order in which a `Plan` takes them: the inputs, and then the outputs."""
+        return {name: getattr(self, name) for name in self._inputs + self._outputs}
+
+    @lazy
+    def terms(self) -> dict[str, Shape]:
+        """The shape of each number that a run must be given."""
+        fields = vars(self)
+        shapes = {name: fields[name] for name in PARAMETERS if fields.get(name) is not None}
+        return shapes | {"beta": ()} if fields.get("accumulate") else shapes
+
+    @property
+    def operands_bytes(self) -> int:
+        return sum(layout.dtype.nbytes(layout.size) for layout in self.operands.values())
+
+    @property
+    def varying(self) -> tuple[str, ...]:
+        return tuple(filter(self.terms.get, self.terms))
+
+    @lazy
+    def working(self) -> DType:
+        return working_type(*[layout.dtype for layout in self.operands.values()])
+
+    @property
+    def key(self) -> str:
+        """Readable text that two problems share exactly when they are equal."""
+        return keys.key_of(self.operation, self)
+
+    @classmethod
+    def from_key(cls, key: str) -> Self:
+        """The problem whose key this is."""
+        return cast(Self, keys.problem_from(key, {cls.operation: cls}))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.key}>"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only the fields: what was derived from them may be another release's."""
+        vars(self).update({name: value for name, value in state.items() if name in self.__dataclass_fields__})
+
+    def _rebase(self) -> None:
+        for name in self._inputs + self._outputs:
+            layout = getattr(self, name)
+            if not isinstance(layout, Layout):
+                raise DTypeError(
+                    f"{name} must be a Layout, not a {type(layout).__name__}. Layout.of(x) gives an array's."
+                )
+            vars(self)[name] = layout.rebased()
+
+
+@dataclass(frozen=True, repr=False)
+class ReorderProblem(_Problem):
+    """Copy every element from one layout and type to another, and fill the destination's padding.
+
+    Each scale and zero point is given by its shape, which is `()` for one number; its values go to the plan, as does
+    the `beta` of a problem that accumulates. `reorder` explains the options.
+    """
+
+    operation: ClassVar[str] = "reorder"
+    _outputs, _inputs, _optional = ("dst",), ("src",), "fill"
+
+    src: Layout
+    dst: Layout
+    _: dataclasses.KW_ONLY
+    src_scale: Shape | None = None
+    src_zero_point: Shape | None = None
+    dst_scale: Shape | None = None
+    dst_zero_point: Shape | None = None
+    group_shape: Shape | None = None
+    accumulate: bool = False
+    saturate: bool = True
+    rounding: Rounding = "even"
+
+    def __post_init__(self) -> None:
+        self._rebase()
+        src, dst = self.src, self.dst
+        if src.shape != dst.shape:
+            raise LayoutError(
+                f"The source has the shape {src.shape} and the destination {dst.shape}. A reorder keeps the logical "
+                "shape and changes only where elements lie: transpose, reshape or broadcast the source first."
+            )
+        if src.dtype.family == "complex" and dst.dtype.family != "complex":
+            raise DTypeError(
+                f"{src.dtype} to {dst.dtype} would drop the imaginary part. Pass x.real, x.imag or abs(x)."
+            )
+        if self.rounding not in _ROUNDINGS:
+            raise LayoutError(f"rounding is 'even', 'away' or 'trunc', not {self.rounding!r}.")
+        check_destination(dst)
+        vars(self).update(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
+        if self.group_shape is not None:
+            vars(self)["group_shape"] = checked_groups(self.group_shape, dst.shape)
+        for name in PARAMETERS:
+            if (shape := getattr(self, name)) is not None:
+                vars(self)[name] = checked_parameter(name, shape, (src if "src" in name else dst), self.group_shape)
+
+
+@dataclass(frozen=True, repr=False)
+class PaddingProblem(_Problem):
+    """Write one value to all of a layout's padding, and to none of its elements."""
+
+    operation: ClassVar[str] = "padding"
+    _outputs, _optional = ("layout",), "fill"
+
+    layout: Layout
+
+    def __post_init__(self) -> None:
+        self._rebase()
+        if self.layout.is_padded:
+            check_destination(self.layout)
+
+
+@dataclass(frozen=True, repr=False)
+class _RowProblem(_Problem):
+    works_in_place: ClassVar[bool] = True
+
+    def _check(self, axis: object, allowed: tuple[str, ...]) -> None:
+        self._rebase()
+        shapes = {name: layout.shape for name, layout in self.operands.items()}
+        output = getattr(self, self._outputs[0])
+        if len(set(shapes.values())) > 1:
+            raise LayoutError(f"The operands must have one shape, but they have {shapes}. Broadcast them first.")
+        for name, layout in self.operands.items():
+            if layout.dtype not in allowed:
+                raise DTypeError(
+                    f"{name} holds {layout.dtype.stored_as_bits}, but {self.operation} takes only "
+                    f"{', '.join(allowed)}. Convert with restride.reorder(x, dtype=...)."
+                )
+        given, rank = integers(axis, "axis"), output.ndim
+        if not given or not all(-rank <= each < rank for each in given):
+            raise LayoutError(f"axis={axis} must name one or more of the {rank} dims of the shape {output.shape}.")
+        axes = sorted({each % rank for each in given})
+        if len(axes) < len(given):
+            raise LayoutError(f"axis={axis} names a dim twice. Name each once.")
+        check_destination(output)
+        vars(self).update(axis=tuple(axes), **{flag: bool(getattr(self, flag)) for flag in ("log", "accumulate")})
+
+
+@dataclass(frozen=True, repr=False)
+class SoftmaxProblem(_RowProblem):
+    """Softmax or log-softmax over one axis or several. `dst_scale=()` says that the plan will be given one."""
+
+    operation: ClassVar[str] = "softmax"
+    _outputs, _inputs, _optional = ("dst",), ("src",), "alpha"
+
+    src: Layout
+    dst: Layout
+    axis: Shape
+    _: dataclasses.KW_ONLY
+    log: bool = False
+    dst_scale: Shape | None = None
+    accumulate: bool = False
+    masked: Masked = "nan"
+
+    def __post_init__(self) -> None:
+        self._check(self.axis, (*_FLOATS, "s8", "u8"))
+        if self.masked not in get_args(Masked):
+            raise LayoutError(f"masked is 'nan' or 'zero', not {self.masked!r}.")
+        if self.dst_scale is not None:
+            vars(self)["dst_scale"] = checked_parameter("dst_scale", self.dst_scale, self.dst, None)
+        if self.dst_scale:
+            raise LayoutError(f"The dst_scale of a softmax is one number, not an array of {self.dst_scale}.")
+        if self.dst.dtype.is_integer and self.dst_scale is None:
+            raise DTypeError(
+                f"A softmax rounded to {self.dst.dtype} would be little but zeros. Give dst_scale=, such as 1 / 255 "
+                "for u8, or ask for floats with dtype='f32'."
+            )
+
+
+@dataclass(frozen=True, repr=False)
+class SoftmaxBackwardProblem(_RowProblem):
+    """The gradient `dx` of softmax or log-softmax, from its result `y` and that result's gradient `dy`."""
+
+    operation: ClassVar[str] = "softmax_backward"
+    _outputs, _inputs, _optional = ("dx",), ("y", "dy"), "alpha"
+    masked: ClassVar[Masked] = "nan"
+
+    y: Layout
+    dy: Layout
+    dx: Layout
+    axis: Shape
+    _: dataclasses.KW_ONLY
+    log: bool = False
+    accumulate: bool = False
+
+    def __post_init__(self) -> None:
+        self._check(self.axis, _FLOATS)
+
+
+RowProblem = SoftmaxProblem | SoftmaxBackwardProblem
+Problem = ReorderProblem | PaddingProblem | RowProblem
+
+
+def check_destination(layout: Layout) -> None:
+    if layout.is_overlapping:
+        raise LayoutError(
+            f"The destination {layout} overlaps itself, or is too tangled to show that it does not, so one slot could "
+            "get several values. Write to a layout whose strides step over each other, with no broadcast dim."
+        )
+
+
+def parse_key(key: str) -> Problem:
+    return cast(Problem, keys.problem_from(key, {kind.operation: kind for kind in get_args(Problem)}))

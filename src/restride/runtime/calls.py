@@ -11,20 +11,25 @@ nothing but the key, nothing that it decides can be wrong for a later call.
 
 from __future__ import annotations
 
+import os
+import sys
+import time
+from collections import Counter
 from collections.abc import Callable
-from sys import modules
 from typing import Any
 
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import FACTS, KIND, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
+from restride.cpu.compiler import counts
 from restride.errors import Error, LayoutError, UnreadableError
 from restride.runtime.cache import cached
 from restride.runtime.operands import given_by
-from restride.runtime.prepared import Buffers, Run
+from restride.runtime.prepared import Buffers, Prepared, Run
 from restride.runtime.values import Values, read_values
 
-Prepare = Callable[..., Run]  # takes a `Given`, and then the options
+Prepare = Callable[..., Prepared | None]
+"""Takes a `Given`, and then the options. None means that the input will do as it is."""
 
 FORMS: dict[Prepare, list[Callable[..., Any]]] = {}
 """Other forms of a verb, which `interop` adds. They are asked only under `torch.compile`, or if an operand cannot be
@@ -38,7 +43,7 @@ def call(
 
     `options` are a hashable tuple, and mean the same whenever they are equal. `values` are the numbers, by name.
     """
-    if "torch._dynamo" in modules and is_compiling():
+    if "torch._dynamo" in sys.modules and is_compiling():
         result = _in_another_form(prepare, options, inputs, outputs, values)
         return eagerly(call, prepare, options, inputs, outputs, values) if result is NotImplemented else result
     try:
@@ -49,9 +54,11 @@ def call(
             buffer = READERS.get(type(x), read_other)(x, False)
             buffers, key, numbers = (buffer,), (_prepared, prepare, options, 0, (), buffer[FACTS]), None
     except UnreadableError:
-        if (result := _in_another_form(prepare, options, inputs, outputs, values)) is NotImplemented:
-            raise
-        return result
+        buffers = ()
+    if not buffers:  # not in the handler, where a form's own errors would seem to come from this one
+        if (result := _in_another_form(prepare, options, inputs, outputs, values)) is not NotImplemented:
+            return result
+        buffers, key, numbers = _read_all(prepare, options, inputs, outputs, values)  # which refuses them again
     try:
         run = cached(*key)
     except TypeError as error:
@@ -100,4 +107,22 @@ def _in_another_form(prepare: Prepare, *arguments: Any) -> Any:
 
 
 def _prepared(prepare: Prepare, options: Any, *facts: Any) -> Run:
-    return prepare(given_by(*facts), *options)
+    is_verbose = os.environ.get("RESTRIDE_VERBOSE", "").strip() not in ("", "0")
+    before = is_verbose and (time.perf_counter(), counts.copy())
+    if (prepared := prepare(given_by(*facts), *options)) is None:
+        return lambda buffers, _: buffers[0][OWNER]
+    return _reported(prepared, *before) if before else prepared.run
+
+
+def _reported(prepared: Prepared, started: float, before: Counter[str]) -> Run:
+    """For `RESTRIDE_VERBOSE`: each run says where its plan came from, and how long it took."""
+    source = next((each for each in ("compiled", "store") if counts[each] > before[each]), "planned")
+    first = [f"{source} in {(time.perf_counter() - started) * 1e3:.3f} ms"]
+
+    def run(buffers: Buffers, values: Values | None) -> Any:
+        start, origin, result = time.perf_counter(), first.pop() if first else "memory", prepared.run(buffers, values)
+        words = prepared.executable.report(origin, time.perf_counter() - start, buffers[0][KIND].device)
+        sys.stderr.write(" | ".join(["restride", prepared.problem.key, *words]) + "\n")
+        return result
+
+    return run

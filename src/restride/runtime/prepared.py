@@ -9,17 +9,16 @@ from typing import Any
 from restride.arithmetic.constants import NO_CONSTANTS
 from restride.arithmetic.transfer import transfer_of
 from restride.arrays import read
-from restride.arrays.buffer import OWNER, Allocator, Buffer, Fields, check_within
+from restride.arrays.buffer import Allocator, Buffer, Fields, check_within
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import LayoutError
 from restride.layout import Layout
+from restride.layout.overlap import share_memory
 from restride.problem import PaddingProblem, Problem, ReorderProblem
 from restride.runtime.backends import Executable, executable_on
 from restride.runtime.cache import cached
 from restride.runtime.operands import Given, Operand
-from restride.runtime.overlap import share_memory
 from restride.runtime.values import Binder, Pass, Values
-from restride.runtime.verbose import Reporter, is_verbose
 
 Buffers = tuple[Fields, ...]
 Run = Callable[[Buffers, Values | None], Any]  # takes the buffers of the outputs that were given, and of the inputs
@@ -31,29 +30,15 @@ class Prepared:
     def __init__(
         self, problem: Problem, given: Given, allocator: Allocator | None = None, planned: Executable | None = None
     ) -> None:
-        self._problem, self._device, self._reporter = problem, given.device, Reporter() if is_verbose() else None
-        self._resident: tuple[str, ...] = ()
-        if given.values:
-            binder = Binder(problem, given, _converter)
-            self._bind, self._resident = binder.bind, binder.resident
-        if planned is None or self._resident:
-            planned = executable_on(problem, self._device, self._resident)
-        self._executable = planned
-        self._steps: tuple[Any, ...] = (*(allocator or (None, None)), planned.attempt)
+        binder = Binder(problem, given, _converter) if given.values else None
+        self.problem, self._device, self._resident = problem, given.device, binder.resident if binder else ()
+        self.executable = (not self._resident and planned) or executable_on(problem, given.device, self._resident)
+        self._steps: tuple[Any, ...] = (binder and binder.bind, *(allocator or (None, None)), self.executable.attempt)
 
-    @property
-    def run(self) -> Run:
-        """The same, for the one run that a user's call is about: `RESTRIDE_VERBOSE` reports it."""
-        return (
-            self._reporter.around(self.run_quietly, self._problem, self._executable)
-            if self._reporter
-            else self.run_quietly
-        )
-
-    def run_quietly(self, buffers: Buffers, values: Values | None) -> Any:
-        (new, address, attempt), constants = self._steps, NO_CONSTANTS
+    def run(self, buffers: Buffers, values: Values | None) -> Any:
+        (bind, new, address, attempt), constants = self._steps, NO_CONSTANTS
         if values:
-            constants, buffers = self._bind(values, buffers)
+            constants, buffers = bind(values, buffers)
         result = new() if new else None
         if attempt(constants, buffers, address(result) if address else 0):
             self._run_carefully(constants, (read(result), *buffers) if new else buffers)
@@ -61,7 +46,7 @@ class Prepared:
 
     def _run_carefully(self, constants: bytes, given: Buffers) -> None:
         """Refuse a buffer that is too short. With overlap, the result is the one that copies of the inputs give."""
-        problem, executable, (outputs, inputs, _) = self._problem, self._executable, self._problem.signature
+        problem, executable, (outputs, inputs, _) = self.problem, self.executable, self.problem.signature
         layouts = problem.signature.arrays | dict.fromkeys(self._resident, Layout._strided((), problem.working))
         buffers, copied = dict(zip(layouts, map(Buffer._make, given), strict=True)), dict[str, Any]()
         for name, layout in layouts.items():
@@ -91,10 +76,8 @@ class Prepared:
 def _converter(source: Operand, dtype: DType, device: str) -> Pass:
     """What copies an operand's elements into new memory, row-major and as `dtype`."""
     result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
-    new, address = source.kind.allocator((nbytes := result.nbytes,), (1,), DTYPES["u8"])
-    run = Prepared(
-        ReorderProblem(source.layout, result), Given([], [source], {}, device), Allocator(new, address)
-    ).run_quietly
+    _, address = allocator = source.kind.allocator((nbytes := result.nbytes,), (1,), DTYPES["u8"])
+    run = Prepared(ReorderProblem(source.layout, result), Given([], [source], {}, device), allocator).run
 
     def convert(buffer: Fields) -> Fields:
         start = address(memory := run((buffer,), None))
@@ -103,13 +86,12 @@ def _converter(source: Operand, dtype: DType, device: str) -> Pass:
     return convert
 
 
-def row_major(given: Given, dtype: object) -> Run:
+def row_major(given: Given, dtype: object) -> Prepared | None:
     """Prepares `ascontiguous` and `Tensor.unpack`."""
     ((layout, kind, is_tensor),) = given.inputs
     wanted = layout.dtype.stored_as_bits if dtype is None else as_dtype(dtype)
     if not is_tensor and wanted.stored_as_bytes is layout.dtype and layout.is_contiguous:
-        return lambda buffers, _: buffers[0][OWNER]
+        return None
     result = Layout._strided(layout.shape, wanted.stored_as_bytes)
-    return Prepared(
-        ReorderProblem(layout, result), given, kind.allocator(result.shape, result.strides or (), wanted)
-    ).run
+    allocator = kind.allocator(result.shape, result.strides or (), wanted)
+    return Prepared(ReorderProblem(layout, result), given, allocator)

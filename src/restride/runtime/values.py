@@ -7,7 +7,7 @@ plans nothing. That is checked at every run, as it is put into the constants or 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,14 @@ import numpy as np
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, FILL_BYTES, SCALARS
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import FACTS, Fields
+from restride.arrays.scalars import element
 from restride.cpu.screens import screen
-from restride.dtypes import DTYPES, DType
+from restride.dtypes import DType
 from restride.errors import DTypeError, Option
 from restride.floats import integer_range
 from restride.layout import Layout
 from restride.problem import Problem
-from restride.runtime.numbers import as_parameter, checked_scalar, element, fill_bits, number
+from restride.runtime.numbers import as_parameter, checked_scalar, fill_bits, number
 from restride.runtime.operands import Given, Operand, mixed_devices_error
 
 Values = dict[str, Any]
@@ -50,31 +51,24 @@ class Binder:
     """Turns one call's values into the constants and the further buffers that its executable takes."""
 
     def __init__(self, problem: Problem, given: Given, converter: Callable[[Operand, DType, str], Pass]) -> None:
-        """What lies on a GPU goes unchecked, since looking at it would mean waiting for it."""
         self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working
-        self._converter, self._passes = converter, list[tuple[str, Pass]]()
-        self._arrays = [*problem.varying]
-        self._scalars, self.resident = list[tuple[str, int]](), tuple[str, ...]()
+        homes = {name: value.kind.device for name, value in given.values.items() if value}
         device = (given.outputs or given.inputs)[0].kind.device
-        for name, value in given.values.items():
-            home = value.kind.device if value else "cpu"
-            if home != device and (home != "cpu" or name in self._arrays):
+        for name, home in homes.items():
+            if home != device and (home != "cpu" or name in problem.varying):
                 raise mixed_devices_error(device, f"{home} for {name}")
-            if value:
-                self._passes += [(name, each) for each in self._passes_of(name, value)]
-            if home != "cpu" and name not in self._arrays:
-                self.resident += (name,)
-            elif name not in (*self._arrays, "fill"):
-                self._scalars.append((name, 1 + SCALARS.index(name)))
-        self._arrays += self.resident
+        self.resident = tuple(name for name, home in homes.items() if home != "cpu" and name not in problem.varying)
+        self._arrays = problem.varying + self.resident
+        self._scalars = [(name, k) for k, name in enumerate(SCALARS, 1) if name in given.values.keys() - self._arrays]
+        self._passes = [(name, each) for name, o in given.values.items() if o for each in self._of(name, o, converter)]
 
     def bind(self, values: Values, buffers: tuple[Fields, ...]) -> tuple[bytes, tuple[Fields, ...]]:
         for name, apply in self._passes:
             values[name] = apply(values[name])
         fields: list[Any] = [*DEFAULTS]
         for name, place in self._scalars:
-            value = values[name]
-            value = element(value, self._working, 0) if type(value) is tuple else value
+            if type(value := values[name]) is tuple:  # the buffer of an array with one element
+                value = element(value, self._working, 0)
             if name == "dst_zero_point" or not 1e-37 < abs(value) < 1e38:  # within that, anything else is fine
                 value = checked_scalar(number(value, name), name, self._dst, self._working)
             fields[place] = value
@@ -84,20 +78,22 @@ class Binder:
             buffers += (values[name],)
         return CONSTANTS.pack(*fields), buffers
 
-    def _passes_of(self, name: str, value: Operand) -> list[Pass]:
-        """Arrays are converted by our own kernels, which keep subnormals whatever the thread's mode."""
-        layout, passes = value.layout, list[Pass]()
+    def _of(self, name: str, value: Operand, converter: Callable[[Operand, DType, str], Pass]) -> Iterator[Pass]:
+        """An array's passes. It is converted by our own kernels, which keep subnormals whatever the thread's mode.
+
+        What lies on a GPU goes unchecked, since looking at it would mean waiting for it.
+        """
+        layout, kind, _ = value
         if layout.dtype.family == "complex":
             raise DTypeError(Option(name), f" must be real, but it holds {layout.dtype}.")
-        exact = name == "dst_zero_point" and layout.dtype == "f64"  # or rounding could make a whole number of it
-        for dtype in dict.fromkeys([DTYPES["f64"]] * exact + [self._working]):
-            is_first = not passes
+        # A zero point is checked before rounding can make a whole number of it.
+        checked = layout.dtype if name == "dst_zero_point" and layout.dtype == "f64" else self._working
+        for dtype in dict.fromkeys([checked, self._working]):
             if not (layout.dtype is dtype and layout.is_contiguous):
-                passes.append(self._converter(value._replace(layout=layout), dtype, value.kind.device))
+                yield converter(Operand(layout, kind, True), dtype, kind.device)
                 layout = Layout._strided(layout.shape, dtype)
-            if is_first and value.kind.device == "cpu" and name != "src_scale":
-                passes.append(self._checker(name, layout))
-        return passes
+            if dtype is checked and kind.device == "cpu" and name != "src_scale":
+                yield self._checker(name, layout)
 
     def _checker(self, name: str, layout: Layout) -> Pass:
         is_whole, largest = name == "dst_zero_point", sys.float_info.max

@@ -25,21 +25,17 @@ class Workload:
     `values` gives some of the problem's terms, and `alpha`. The others are made up.
     """
 
-    def __init__(self, problem: Problem, values: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, problem: Problem, values: Mapping[str, Any] = {}) -> None:
         self.problem, signature, random = problem, problem.signature, np.random.default_rng(0)
         self.buffers = {name: _filled(layout, random, problem) for name, layout in problem.operands.items()}
         ((name, self.output),) = signature.outputs.items()
         self.dst, self.old = self.buffers[name], self.buffers[name].copy()
-        self.values = {name: _made_up(name, shape, random) for name, shape in problem.terms.items()} | dict(
-            values or {}
-        )
-        scalars = {name: value for name, value in self.values.items() if not signature.numbers[name]}
-        arrays = [
-            Tensor(self.buffers[name], layout)
-            if name in self.buffers
-            else np.ascontiguousarray(self.values[name], problem.working.long_name)
-            for name, layout in signature.arrays.items()
+        self.values = {name: _made_up(name, shape, random) for name, shape in problem.terms.items()} | dict(values)
+        scalars = {name: value for name, value in self.values.items() if name not in problem.varying}
+        arrays: list[Any] = [
+            Tensor(self.buffers[name], o) for name, o in (signature.outputs | signature.inputs).items()
         ]
+        arrays += [np.ascontiguousarray(self.values[name], problem.working.long_name) for name in problem.varying]
         constants = CONSTANTS.pack(b"", *map(scalars.get, SCALARS, DEFAULTS[1:]))
         self.arguments = (constants, (*map(read, arrays),))
 
@@ -68,8 +64,7 @@ def _filled(layout: Layout, random: np.random.Generator, problem: Problem) -> Ar
     else:
         numbers = random.uniform(0.01 if dtype.family == "unsigned" or dtype == "e8m0" else -1, 1, count)
         numbers *= 6 if dtype.stored_as_bits.bits == 4 else 120
-    pattern = np.empty(dtype.nbytes(count), np.uint8)
-    flat = Layout(count, dtype=dtype)
+    pattern, flat = np.empty(dtype.nbytes(count), np.uint8), Layout(count, dtype=dtype)
     CpuExecutable(ReorderProblem(Layout.of(numbers), flat)).run(NO_CONSTANTS, (read(pattern), read(numbers)))
     for start in range(0, len(buffer), max(1, len(pattern))):
         buffer[start : start + len(pattern)] = pattern[: len(buffer) - start]

@@ -14,7 +14,7 @@ from restride.cpu.emit.values import F32, F64, Type, Value, integer
 from restride.cpu.target import Target
 from restride.dtypes import DType
 from restride.floats import integer_range
-from restride.problem import Rounding, working_type
+from restride.problem.parameters import Rounding, working_type
 
 Fetch = Callable[[str], Value]  # the raw bits of an operand or a scalar, one for each element
 

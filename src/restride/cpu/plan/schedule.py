@@ -89,8 +89,7 @@ class Step(NamedTuple):
         return "\n".join(lines)
 
 
-@dataclass(frozen=True)
-class RowStep:
+class RowStep(NamedTuple):
     kernel: RowKernel
     length: int
     rows: int
@@ -164,11 +163,9 @@ class Schedule(NamedTuple):
 
     @property
     def kernels(self) -> list[Hashable]:
-        """Each once, with those that a pipeline calls after it."""
-        steps = [
-            each for step in self.all_steps for each in (step, *[call.step for call in getattr(step, "calls", ())])
-        ]
-        return list(dict.fromkeys(step.kernel for step in steps))
+        """Each once, and then those that the pipelines call."""
+        called = [call.step for step in self.all_steps if isinstance(step, Pipeline) for call in step.calls]
+        return list(dict.fromkeys([step.kernel for step in self.all_steps] + [step.kernel for step in called]))
 
     @property
     def threads(self) -> int:

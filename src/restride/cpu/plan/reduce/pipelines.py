@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from restride.arithmetic.transfer import Conversion, Transfer
 from restride.blocks import Block, ceil_div
@@ -53,8 +51,7 @@ class _Staging(NamedTuple):
     leads: tuple[int, ...] | None  # each operand's distance to the next patch, if that is what is prefetched
 
 
-@dataclass
-class PipelinePlanner:
+class PipelinePlanner(NamedTuple):
     problem: RowProblem
     machine: Machine
     across: bool
@@ -63,25 +60,20 @@ class PipelinePlanner:
     def vector(self) -> int:
         return self.machine.vector_bytes // self.problem.working.itemsize
 
-    def tiles(
-        self, transfer: Transfer, boxes: Iterable[Box], *, prefetch: int | None = None, lead: int = 0
-    ) -> list[Step]:
+    def tiles(self, transfer: Transfer, boxes: Iterable[Box], prefetch: int | None = None, lead: int = 0) -> list[Step]:
         """Generic kernels, so that a new length of row compiles nothing. They may prefetch an operand, `lead` ahead."""
-        choices = Choices(
-            prefetch=prefetch == SRC, dst_prefetch=prefetch == DST, block=self.machine.l2_bytes if lead else None
-        )
+        nbytes = self.machine.l2_bytes if lead else None
+        choices = Choices(prefetch=prefetch == SRC, dst_prefetch=prefetch == DST, block=nbytes)
         steps = TilePlanner(transfer, self.machine, choices, traffic=0, aligned=False, generic=True).steps(boxes)
         return [step._replace(prefetch=tuple(each._replace(origin=lead) for each in step.prefetch)) for step in steps]
 
     def pipeline(self, phase: Phase, patch: Part, rows: Sequence[Layout], plane: int = 0) -> Pipeline:
         """`rows` has the first row of the output, and then of each input."""
-        staging, staged = self._staging(patch, rows), list[list[Call]]()
+        staging = self._staging(patch, rows)
         places = [self._place(staging, patch, row, k) for k, row in enumerate(rows)]
-        for k, (row, place) in enumerate(zip(rows, places, strict=True)):
-            is_moved = place.slot.base == SCRATCH and (k != DST or phase != "partial")
-            staged.append(self._moves(staging, row, k, place.slot) if is_moved else [])
-        stores, *loads = staged
-        calls = (*chain(*loads), self._arithmetic(phase, staging, patch, rows, places, plane), *stores)
+        loads = [call for k in range(SRC, len(rows)) for call in self._moves(staging, rows[k], k, places[k].slot)]
+        stores = [] if phase == "partial" else self._moves(staging, rows[DST], DST, places[DST].slot)
+        calls = (*loads, self._arithmetic(phase, staging, patch, rows, places, plane), *stores)
         itemsizes = (*[row.dtype.itemsize for row in rows], 8)
         return Pipeline(patch.origin, patch.outer, itemsizes, calls, staging.nbytes * (len(rows) - 1))
 
@@ -91,16 +83,14 @@ class PipelinePlanner:
         pitch = ceil_div(count if across else length, 2 * self.vector) * 2 * self.vector
         pitch = staging_pitch(pitch, working.itemsize) if across else pitch
         nbytes = pitch * (length if across else count) * working.itemsize
-        row, loops = (
-            _buffer_row(rows[SRC], working, pitch if across else 1),
-            numbered(patch.inside, 1 if across else pitch),
-        )
+        row = _buffer_row(rows[SRC], working, pitch if across else 1)
+        loops = list(numbered(patch.inside, 1 if across else pitch))
         # Across rows, every call fetches the next patch if both fit, since memory cannot keep up with a short burst.
         # Otherwise staging looks ahead within the patch.
         past_l2 = self.problem.operands_bytes > self.machine.l2_bytes
         looks_ahead = past_l2 and across and nbytes <= self.machine.l2_bytes // 4
         leads = patch.outer[0].strides if patch.outer else (0,) * len(rows)
-        return _Staging(across, pitch, nbytes, row, list(loops), past_l2, leads if looks_ahead else None)
+        return _Staging(across, pitch, nbytes, row, loops, past_l2, leads if looks_ahead else None)
 
     def _place(self, staging: _Staging, patch: Part, row: Layout, k: int) -> _Place:
         """Where it lies, if that suits. Buffer 0 holds the first input and then the output, and buffer 1 the second."""
@@ -111,16 +101,14 @@ class PipelinePlanner:
 
     def _moves(self, staging: _Staging, row: Layout, k: int, buffer: Slot) -> list[Call]:
         """The calls that bring an input into its buffer, or take the output out of it."""
-        way = 1 if k == DST else -1
-        (dst, src), terms = (row, staging.row)[::way], tuple(self.problem.terms) if k == DST else ()
-        transfer = _transfer(src.dtype, dst.dtype, terms)
-        boxes = [
-            _repeated(box, staging.loops, (k, -1)[::way], old=transfer.accumulates) for box in boxes_of([dst, src])
-        ]
+        if buffer.base != SCRATCH:
+            return []
+        ends: Any = (row, k, Slot(k)), (staging.row, -1, buffer)  # a layout, its stride in each loop, and its slot
+        (dst, src), operands, slots = zip(*(ends if k == DST else ends[::-1]), strict=True)
+        transfer = _transfer(src.dtype, dst.dtype, tuple(self.problem.terms) if k == DST else ())
+        boxes = [_repeated(box, staging.loops, operands, old=transfer.accumulates) for box in boxes_of([dst, src])]
         prefetch, lead = min(k, SRC) if staging.prefetches else None, staging.leads[k] if staging.leads else 0
-        return [
-            Call(step, (Slot(k), buffer)[::way]) for step in self.tiles(transfer, boxes, prefetch=prefetch, lead=lead)
-        ]
+        return [Call(step, slots) for step in self.tiles(transfer, boxes, prefetch, lead)]
 
     def _arithmetic(
         self, phase: Phase, staging: _Staging, patch: Part, rows: Sequence[Layout], places: list[_Place], plane: int
@@ -129,9 +117,8 @@ class PipelinePlanner:
         # Exponentials wait for their sum in the output, if it can hold them.
         held = places[DST] if places[DST].dtype is working else _Place(Slot(SCRATCH), staging.pitch, working)
         slots, strides, dtypes = zip(*places, held, strict=True)
-        kernel = RowKernel(
-            problem.log, len(rows) > 2, problem.masked == "zero", staging.across, phase, working, dtypes[:-1]
-        )
+        is_backward, zero_if_masked = len(rows) > 2, problem.masked == "zero"
+        kernel = RowKernel(problem.log, is_backward, zero_if_masked, staging.across, phase, working, dtypes[:-1])
         wanted = [staging.leads and (k != DST or phase != "partial") for k in range(len(rows))]
         prefetch = tuple(_footprint(row, patch.inside, k) if wanted[k] else None for k, row in enumerate(rows))
         leads = tuple(stride * ceil_div(_LEAD, length) or _LEAD for stride in strides[:-1])
@@ -167,10 +154,8 @@ def _repeated(box: Box, loops: Sequence[Loop], operands: tuple[int, ...], *, old
     more = [Loop(loop.size, tuple(loop.strides[k] for k in operands[: len(box.origin)])) for loop in loops]
     if not old or len(box.origin) <= SRC:
         return Box(box.origin, (*box.loops, *more))
-    nest = [
-        Loop(o.size, (*o.strides, o.strides[DST]), o.pad, o.table and (*o.table, o.table[DST]))
-        for o in (*box.loops, *more)
-    ]
+    loops = (*box.loops, *more)
+    nest = [Loop(o.size, (*o.strides, o.strides[DST]), o.pad, o.table and (*o.table, o.table[DST])) for o in loops]
     return Box((*box.origin, box.origin[DST]), tuple(nest))
 
 

@@ -49,9 +49,8 @@ def schedule_rows(problem: RowProblem, machine: Machine, choices: Choices) -> Sc
     planner, row_bytes = PipelinePlanner(problem, machine, across), rows[DST].size * itemsize
     chunked = row_bytes * least > (choices.longest_row or _MOST_BYTES)
     together = least if chunked else max(least, (choices.block or _PATCH_BYTES) // row_bytes)
-    patches = [
-        part for box in element_boxes(batch) for part in _parts(box, together, 2 * planner.vector, nested=across)
-    ]
+    granule = 2 * planner.vector
+    patches = [part for box in element_boxes(batch) for part in _parts(box, together, granule, nested=across)]
     # A whole row is stored with its padding. All other padding is filled apart.
     written = [dst.padded_shape[dim] if dim in problem.axis and not chunked else n for dim, n in enumerate(dst.shape)]
     fills = planner.tiles(Transfer.copy(None, dst.dtype), padding_boxes(dst, written))
@@ -79,19 +78,16 @@ def _two_passes(
     widths = [ceil_div(volume(patch.inside), 2 * planner.vector) * 2 * planner.vector for patch in patches]
     row_starts = [0, *accumulate(width * volume(patch.outer) for width, patch in zip(widths, patches, strict=True))]
     chunk_starts = [0, *accumulate(volume(chunk.outer) for chunk in chunks)]
+    plane = chunk_starts[-1] * row_starts[-1]
 
     def steps(phase: Phase, pitch: int) -> Iterator[Pipeline]:
         for chunk, first_chunk in zip(chunks, chunk_starts, strict=False):
-            sizes = [loop.size for loop in chunk.inside]
-            pieces = [
-                Layout._strided(sizes, o.dtype, [p.strides[k] for p in chunk.inside]) for k, o in enumerate(operands)
-            ]
+            sizes, strides = [loop.size for loop in chunk.inside], [loop.strides for loop in chunk.inside]
+            pieces = [Layout._strided(sizes, o.dtype, [each[k] for each in strides]) for k, o in enumerate(operands)]
             for patch, width, first_row in zip(patches, widths, row_starts, strict=False):
                 origin = (*map(sum, zip(patch.origin, chunk.origin, strict=True)), first_chunk * pitch + first_row)
                 outer = (*numbered(patch.outer, width), *numbered(chunk.outer, pitch))
-                yield planner.pipeline(
-                    phase, Part(origin, patch.inside, outer), pieces, chunk_starts[-1] * row_starts[-1]
-                )
+                yield planner.pipeline(phase, Part(origin, patch.inside, outer), pieces, plane)
 
     return [*steps("partial", row_starts[-1])], [*steps("final", 0)], (2, chunk_starts[-1], row_starts[-1])
 

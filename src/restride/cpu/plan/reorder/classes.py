@@ -17,9 +17,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.kernels import TileKernel
 from restride.cpu.plan.reorder.patches import Goals
-from restride.cpu.plan.reorder.tilings import Tiling, Widths, floor_pow2
+from restride.cpu.plan.reorder.tilings import Tiling, Widths, floor_pow2, near_of
 from restride.nests.loops import Box, Loop, reversed_along
 
 _LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops apart
@@ -27,11 +28,12 @@ _LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops 
 Model = tuple[tuple[int, ...], ...]  # the loops' sizes, and then each operand's strides
 
 
-def model_of(box: Box, near: int) -> Model | None:
+def model_of(box: Box, transfer: Transfer) -> Model | None:
     """Numbers up to `near` stay as they are. None for a box with padding or tables, or whose loops interlock."""
-    real, strides, pads, tables = zip(*box.loops, strict=True)
-    if any(pads) or any(tables):
+    real, strides, pads, tables = zip(*box.loops, strict=True) if box.loops else ((),) * 4
+    if not real or any(pads) or any(tables):
         return None
+    near = near_of(transfer.type_of("src").itemsize, transfer.dst.itemsize)
     model = [sizes := tuple([n if n <= near else max(near + 1, floor_pow2(min(n, _LONG * near))) for n in real])]
     for column in zip(*strides, strict=True):
         modelled, end, model_end = list(column), 0, 0
@@ -49,17 +51,18 @@ def box_of(model: Model) -> Box:
     return Box((0,) * len(strides), tuple(map(Loop, sizes, zip(*strides, strict=True))))
 
 
+def positions_in(tiling: Tiling, box: Box) -> list[list[int]]:
+    """Of the loops that the tiling reversed, and of those along its rows, its cols and its depth."""
+    groups = set(tiling.box.loops) - set(box.loops), tiling.rows, tiling.cols, filter(None, [tiling.depth])
+    return [[*map(tiling.box.loops.index, loops)] for loops in groups]
+
+
 class ClassSchedule(NamedTuple):
     strategy: str
     kernel: TileKernel
     widths: Widths
     goals: Goals
-    positions: list[list[int]]  # of the loops that are reversed, and of those along the rows, the cols and the depth
-
-    @staticmethod
-    def positions_in(tiling: Tiling, box: Box) -> list[list[int]]:
-        groups = set(tiling.box.loops) - set(box.loops), tiling.rows, tiling.cols, filter(None, [tiling.depth])
-        return [[*map(tiling.box.loops.index, loops)] for loops in groups]
+    positions: list[list[int]]
 
     def tiling(self, box: Box) -> Tiling:
         (flipped, rows, cols, depth), accesses = self.positions, self.kernel.accesses

@@ -32,9 +32,9 @@ class Goals(NamedTuple):
 
 
 class Patch(NamedTuple):
+    outer: tuple[Outer, ...]
     rows: Axis
     cols: Axis
-    outer: tuple[Outer, ...]
 
 
 def choose_patch(tiling: Tiling, widths: Widths, goals: Goals) -> Patch:
@@ -52,20 +52,18 @@ def choose_patch(tiling: Tiling, widths: Widths, goals: Goals) -> Patch:
 
     inside, outer = list(loops), []
     for k in by_src:
-        size, strides, _, _ = loop = loops[k]
-        if chunks[k] < size:
-            if chunks[k] > 1:
-                chunks[k] = _even_chunk(size, chunks[k], least[k], _granules(loop, tiling, widths))
-            if chunks[k] < size:
-                outer.append(Outer(loop, chunks[k]))
-        if chunks[k] < size + loop.pad:
-            inside[k] = Loop(chunks[k], strides)
+        loop = loops[k]
+        if 1 < chunks[k] < loop.size:
+            chunks[k] = _even_chunk(loop.size, chunks[k], least[k], _granules(loop, tiling, widths))
+        if chunks[k] < loop.size:
+            outer.append(Outer(loop, chunks[k]))
+        inside[k] = loop if chunks[k] == loop.steps else Loop(chunks[k], loop.strides)
     rows, cols = _along(down, inside, loops), _along(across, inside, loops)
     placed = down[: len(rows)] + across[: len(cols)]
     repeats, row_repeats = [inside[k] for k in by_dst if chunks[k] > 1 and k not in placed], list[Loop]()
     while repeats and not cols and volume([*rows, *row_repeats]) < _FEW_TILES * tile.rows:
         row_repeats.append(repeats.pop(0))
-    return Patch(Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)), tuple(outer))
+    return Patch(tuple(outer), Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)))
 
 
 def _grow(chunks: list[int], loops: Sequence[Loop], order: Sequence[int], goal: int, limit: int | None = None) -> None:
@@ -99,13 +97,9 @@ def _even_chunk(size: int, wanted: int, least: int, granules: Sequence[int]) -> 
         if math.lcm(granule, each) <= 2 * wanted:
             granule = math.lcm(granule, each)
     patches = max(2, round(size / wanted))
-    options = list[tuple[int, int, int]]()
-    for count in (patches,) if patches > 32 else (patches, patches + 1, patches - 1, patches + 2):
-        chunk = min(size, ceil_div(max(least, ceil_div(size, count)), granule) * granule)
-        if not (waste := -size % chunk * 32 // size):
-            return chunk
-        options.append((waste, len(options), chunk))
-    return min(options)[-1]
+    counts = [patches] if patches > 32 else [patches, patches + 1, patches - 1, patches + 2]
+    options = [min(size, ceil_div(max(least, ceil_div(size, count)), granule) * granule) for count in counts]
+    return min(options, key=lambda chunk: -size % chunk * 32 // size)
 
 
 def _along(side: Sequence[int], inside: Sequence[Loop], loops: Sequence[Loop]) -> tuple[Loop, ...]:

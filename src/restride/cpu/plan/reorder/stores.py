@@ -85,4 +85,4 @@ def staged(patch: Patch, segments: Segments, itemsize: int) -> Patch:
     def redirected(axis: Axis) -> Axis:
         return Axis(*(tuple(moved.get(loop, loop) for loop in loops) for loops in axis))
 
-    return Patch(redirected(patch.rows), redirected(patch.cols), patch.outer)
+    return Patch(patch.outer, redirected(patch.rows), redirected(patch.cols))

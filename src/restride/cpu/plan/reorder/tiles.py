@@ -1,6 +1,6 @@
 """From boxes to steps: each gets a strategy, a patch and a way to store.
 
-The numbers here were found by searching `Choices` over transposes, patchess and vendor formats of 0.1 to 200 MB, on
+The numbers here were found by searching `Choices` over transposes, blockings and vendor formats of 0.1 to 200 MB, on
 one AVX2 and one AVX-512 server CPU. They follow the cache sizes and the vector width.
 """
 
@@ -15,12 +15,12 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
 from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
 from restride.cpu.plan.reorder import edges, stores
-from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
+from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of, positions_in
 from restride.cpu.plan.reorder.nibbles import is_paired
 from restride.cpu.plan.reorder.patches import Goals, Patch, choose_patch
 from restride.cpu.plan.reorder.scales import access_of
 from restride.cpu.plan.reorder.strategies import first_tiling
-from restride.cpu.plan.reorder.tilings import Tiling, Widths, near_of
+from restride.cpu.plan.reorder.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Segments, Step
 from restride.nests.loops import DST, SRC, Box, Loop, simplified, split
 
@@ -46,50 +46,43 @@ class TilePlanner(NamedTuple):
     def steps(self, boxes: Iterable[Box]) -> list[Step]:
         steps = []
         for box in map(simplified, boxes):
-            steps += self._by_class(box) or self._planned(box)
+            planner = self if len(box.origin) > SRC else self._replace(transfer=Transfer.copy(None, self.transfer.dst))
+            steps += planner._by_class(box) or planner._planned(box)
         return steps
 
     def _by_class(self, box: Box) -> list[Step]:
         """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
         transfer, machine, choices, _, _, generic = self
-        model = (
-            box.loops
-            and not self._fills(_PREFETCH)
-            and model_of(box, near_of(transfer.type_of("src").itemsize, transfer.dst.itemsize))
-        )
+        model = None if self._fills(_PREFETCH) else model_of(box, transfer)
         if not (known := model and schedule_of_class(transfer, machine, choices, generic, model)):
             return []
         tiling = known.tiling(box)
         if self._is_crowded(tiling, SRC, known.widths) or self._is_crowded(tiling, DST, known.widths):
             return []
-        rows, cols, outer = choose_patch(tiling, known.widths, known.goals)
-        return [Step(known.strategy, known.kernel, tiling.box.origin, outer, rows, cols, None, ())]
+        patch = choose_patch(tiling, known.widths, known.goals)
+        return [Step(known.strategy, known.kernel, tiling.box.origin, *patch, None, ())]
 
     def _planned(self, box: Box) -> list[Step]:
-        transfer = self._transfer(box)
-        widths = self._widths(transfer, LINE, 2 * GROUP)
-        name, tiling = first_tiling(box, widths, self.choices.strategy)
+        name, tiling = first_tiling(box, widths := self._widths(LINE, 2 * GROUP), self.choices.strategy)
         if crowded := self._is_crowded(tiling, SRC, widths):
             # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as
             # a line can then write whole lines too. Narrower ones take few rows, and are staged.
             whole = self.machine.vector_bytes >= LINE
-            widths = self._widths(transfer, LINE if whole else GROUP, LINE, permutes=whole)
+            widths = self._widths(LINE if whole else GROUP, LINE, permutes=whole)
             name, tiling = first_tiling(box, widths, self.choices.strategy)
         if parts := edges.recut(tiling, fuses=not self.generic):
             return self.steps(parts)
-        step = self._step(name, transfer, tiling, widths, crowded)
-        for loop, chunk in step.outer if transfer.accumulates else ():
+        step = self._step(name, tiling, widths, crowded)
+        for loop, chunk in step.outer if self.transfer.accumulates else ():
             if loop.size % chunk:  # a last patch that moved back would add twice
                 return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
 
-    def _transfer(self, box: Box) -> Transfer:
-        return self.transfer if len(box.origin) > SRC else Transfer.copy(None, self.transfer.dst)
-
-    def _widths(self, transfer: Transfer, dst_piece: int, src_piece: int, *, permutes: bool = False) -> Widths:
+    def _widths(self, dst_piece: int, src_piece: int, *, permutes: bool = False) -> Widths:
+        transfer, choices = self.transfer, self.choices
         sizes = transfer.type_of("src").itemsize, transfer.dst.itemsize, transfer.moving.itemsize
-        pieces = self.choices.dst_piece or dst_piece, self.choices.src_piece or src_piece
-        permutes, staged = _chosen(self.choices.permutes, permutes), transfer.needs_staging or bool(self.choices.staged)
+        pieces = choices.dst_piece or dst_piece, choices.src_piece or src_piece
+        permutes, staged = _chosen(choices.permutes, permutes), transfer.needs_staging or bool(choices.staged)
         return Widths(*sizes, self.machine.vector_bytes, *pieces, self.generic, permutes, staged)
 
     def _is_crowded(self, tiling: Tiling, operand: int, widths: Widths) -> bool:
@@ -100,20 +93,20 @@ class TilePlanner(NamedTuple):
             return stores.crowding(tiling.rows, SRC, widths.src, tiling.tile.rows) > WAYS
         return stores.crowding(tiling.cols, DST, widths.dst, 4 * WAYS) > WAYS
 
-    def _step(self, name: str, transfer: Transfer, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
-        choices, dst_crowded = self.choices, self._is_crowded(tiling, DST, widths)
-        name = name if transfer.src else "fill"
-        patch, streams, staged = self._stores(transfer, tiling, widths, src_crowded, dst_crowded)
+    def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
+        transfer, choices, dst_crowded = self.transfer, self.choices, self._is_crowded(tiling, DST, widths)
+        name, origin = name if transfer.src else "fill", tiling.box.origin
+        patch, streams, staged = self._stores(tiling, widths, src_crowded, dst_crowded)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.dst.bits < 8 and not staged:
             known["dst"] = tiling.dst._replace(paired=True)
         if transfer.src and transfer.src.bits < 8 and not self.generic:
             known["src"] = tiling.src._replace(paired=is_paired(SRC, tiling.src, tiling, patch))
         inside = stores.loops_in(patch, tiling.depth)
-        if staged and streams and (run := self._bulk_run(transfer, tiling, patch)):
+        if staged and streams and (run := self._bulk_run(tiling, patch)):
             ahead = (SRC,) * _chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
             kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, ahead, bulk=True)
-            return Step(name, kernel, tiling.box.origin, patch.outer, patch.rows, patch.cols, run, ())
+            return Step(name, kernel, origin, *patch, run, ())
         flush = stores.written_by(inside) if staged else None
         if flush:
             patch = stores.staged(patch, flush, widths.dst)
@@ -126,48 +119,41 @@ class TilePlanner(NamedTuple):
         down = dst_crowded or tiling.tile.depth.bit_count() > 1
         cols_inner = tiling.tile.cols > 1 and _chosen(choices.cols_inner, staged or not down)
         accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
-        kernel = TileKernel(
-            transfer, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, streams, prefetches
-        )
+        padding = edges.padding_of(tiling)
+        kernel = TileKernel(transfer, tiling.tile, accesses, padding, cols_inner, staged, streams, prefetches)
         prefetch = tuple(stores.touched_by(inside, k, widths.dst if k == DST else widths.src) for k in prefetches)
-        return Step(name, kernel, tiling.box.origin, patch.outer, patch.rows, patch.cols, flush, prefetch)
+        return Step(name, kernel, origin, *patch, flush, prefetch)
 
-    def _bulk_run(self, transfer: Transfer, tiling: Tiling, patch: Patch) -> Segments | None:
+    def _bulk_run(self, tiling: Tiling, patch: Patch) -> Segments | None:
         """The patch as runs that need no buffer, being as long in the source as streaming wants them."""
-        run, *rest = stores.loops_in(patch, tiling.depth) or [Loop(1, ())]
+        transfer, (run, *rest) = self.transfer, stores.loops_in(patch, tiling.depth) or [Loop(1, ())]
         plain = transfer.conversion is None and transfer.dst.bits >= 8 and transfer.src is transfer.dst
         if not plain or run.strides != (1, 1) or run.table or any(loop.pad for loop in (run, *rest)):
             return None
         long = run.size * transfer.dst.itemsize >= _SHORTEST_STREAM
         return Segments(run.size, tuple(rest)) if _chosen(self.choices.bulk, long) else None
 
-    def _stores(
-        self, transfer: Transfer, tiling: Tiling, widths: Widths, src_crowded: bool, dst_crowded: bool
-    ) -> tuple[Patch, bool, bool]:
+    def _stores(self, tiling: Tiling, widths: Widths, src_crowded: bool, dst_crowded: bool) -> tuple[Patch, bool, bool]:
         """The patch, whether it is streamed, and whether it is staged."""
-        choices = self.choices
+        transfer, choices = self.transfer, self.choices
         if transfer.needs_staging:
+            patch = choose_patch(tiling, widths, self._goals())
             may_pair = not (transfer.accumulates or choices.staged or self.generic)
-            if may_pair and is_paired(DST, tiling.dst, tiling, patch := self._patch(tiling, widths, long_runs=True)):
-                return patch, False, False
-            return self._patch(tiling, widths, long_runs=True), False, True
+            return patch, False, not (may_pair and is_paired(DST, tiling.dst, tiling, patch))
         streams = self.machine.streams and _chosen(choices.streams, self._fills(_STREAM))
         staged = _chosen(choices.staged, not tiling.tile.permutes and (src_crowded or (streams and dst_crowded)))
         if streams and not staged and self.aligned:
-            patch = self._patch(tiling, widths, long_runs=False)
+            patch = choose_patch(tiling, widths, self._goals(long_runs=False))
             if stores.writes_whole_lines(tiling, patch, tiling.box.origin[DST], widths.dst):
                 return patch, True, False
-        patch = self._patch(tiling, widths, long_runs=True)
+        patch = choose_patch(tiling, widths, self._goals())
         streams = streams and _chosen(choices.streams, self._fills(_STAGE))
         if staged or streams:
             run = stores.written_by(stores.loops_in(patch, tiling.depth)).length
             staged = widths.staged or run * widths.dst >= _SHORTEST_STREAM
         return patch, streams and staged, staged
 
-    def _patch(self, tiling: Tiling, widths: Widths, *, long_runs: bool) -> Patch:
-        return choose_patch(tiling, widths, self._goals(long_runs=long_runs))
-
-    def _goals(self, *, long_runs: bool) -> Goals:
+    def _goals(self, *, long_runs: bool = True) -> Goals:
         """A patch, the next one and a staging buffer fit in the second-level cache with room to spare."""
         if not self._fills(_PREFETCH):
             goals = Goals(16 * LINE, 8 * LINE, 32 << 10)
@@ -188,10 +174,9 @@ def schedule_of_class(
     if moves or transfer.needs_staging or transfer.varying or transfer.type_of("src").bits < 8:
         return None
     planner, box = TilePlanner(transfer, machine, choices, 0, False, generic), box_of(model)
-    widths = planner._widths(transfer := planner._transfer(box), LINE, 2 * GROUP)
-    name, tiling = first_tiling(box, widths, choices.strategy)
-    step, goals = planner._step(name, transfer, tiling, widths, False), planner._goals(long_runs=True)
-    return ClassSchedule(step.strategy, step.kernel, widths, goals, ClassSchedule.positions_in(tiling, box))
+    name, tiling = first_tiling(box, widths := planner._widths(LINE, 2 * GROUP), choices.strategy)
+    step = planner._step(name, tiling, widths, False)
+    return ClassSchedule(step.strategy, step.kernel, widths, planner._goals(), positions_in(tiling, box))
 
 
 def _chosen(choice: bool | None, default: bool) -> bool:

@@ -10,7 +10,6 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import DType
-from restride.gpu.grids import refuse_on_gpu
 
 Found = tuple[int, list[tuple[int, int]]]  # how many; and of the first few, the position in the window and the bits
 
@@ -19,7 +18,6 @@ def scanner(memory: Any, dtype: DType, expected: int) -> Callable[[int, list[int
     """`scan(start, shape, strides, most)`, over these bytes."""
     wanted = expected.to_bytes(dtype.itemsize, "little")
     if not isinstance(memory, np.ndarray):
-        refuse_on_gpu(dtype)
         return functools.partial(_on_device, memory, wanted)
     if dtype.bits < 8:
         memory = np.stack([memory & 15, memory >> 4], axis=-1).reshape(-1)

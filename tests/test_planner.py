@@ -1,0 +1,161 @@
+"""The planner's decisions on made-up machines. Nothing is compiled, so every CPU checks the same things."""
+
+import random
+
+import pytest
+
+import restride as rs
+from restride import Layout
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.options import OPTIONS
+from restride.cpu.plan.planner import schedule
+from restride.cpu.plan.reorder import tiles
+from restride.cpu.plan.reorder.strategies import STRATEGIES
+from restride.nests.loops import DST, SRC, flattened
+
+from support.layouts import WIDTHS, random_layout, strategy_example
+
+MIB = 1 << 20
+NEON, AVX2, AVX512 = MACHINES = [
+    Machine(16, MIB // 2, 8 * MIB, streams=False),
+    Machine(32, MIB // 2, 16 * MIB, streams=True),
+    Machine(64, MIB, 32 * MIB, streams=True),
+]
+on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 bytes", "64 bytes"])
+
+
+def planned(machine, shape, source, target, dtype="f32", **options):
+    problem = rs.ReorderProblem(Layout(shape, source, dtype=dtype), Layout(shape, target, dtype=dtype))
+    return schedule(problem, machine, Choices(), **options)
+
+
+def softmax(machine, shape, axis):
+    return schedule(rs.SoftmaxProblem(Layout(shape), Layout(shape), axis), machine, Choices())
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("shape", "source", "target", "strategy"),
+    [
+        ((300, 200), "ab", "ba", "transpose"),
+        ((30, 20, 100), "abc", "bac", "run copy"),
+        ((3, 90, 90), "abc", "bca", "interleave"),
+        ((3, 90, 90), "bca", "abc", "deinterleave"),
+        ((9000, 3), "strides(3,-1)", "ab", "shuffle"),
+        ((20_000,), "a", "strides(2)", "scatter"),
+        ((20_000,), "strides(9)", "a", "gather"),
+    ],
+)
+def test_each_kind_of_move_gets_its_strategy(machine, shape, source, target, strategy):
+    assert planned(machine, shape, source, target, "f16").strategies == [strategy]
+
+
+def flags(schedule):
+    ((_, kernel, *_),) = schedule.steps
+    return {name for name in ("prefetches", "streams", "staged", "bulk") if getattr(kernel, name)}
+
+
+@pytest.mark.parametrize("machine", [AVX2, AVX512])
+@pytest.mark.parametrize(
+    ("share", "rows", "stores"),
+    [
+        (0.25, 1008, set()),
+        (0.4, 1008, {"prefetches"}),
+        (0.6, 1008, {"prefetches", "streams"}),  # its rows are whole lines
+        (0.6, 1001, {"prefetches"}),
+        (1.2, 1001, {"prefetches", "streams", "staged"}),
+    ],
+)
+def test_stores_follow_the_share_of_the_last_cache(machine, share, rows, stores):
+    cols = int(share * machine.last_cache_bytes / 8 / rows) | 1
+    assert flags(planned(machine, (rows, cols), "ab", "ba")) == stores
+
+
+def test_streaming_takes_a_machine_that_can_and_an_aligned_or_staged_destination():
+    assert flags(planned(NEON, (4000, 4001), "ab", "ba")) == {"prefetches"}
+    assert planned(AVX512, (4000, 4001), "ab", "ba").needs_alignment
+    assert flags(planned(AVX512, (4000, 4001), "ab", "ba", aligned=False)) == {"prefetches", "streams", "staged"}
+    assert "bulk" in flags(planned(AVX512, (60, 70, 2001), "abc", "bac"))
+
+
+def test_rows_that_evict_each_other_are_read_whole_or_staged():
+    wide, narrow = (planned(machine, (1000, 1024), "ab", "ba").steps[0].kernel for machine in (AVX512, AVX2))
+    assert (wide.tile.permutes, wide.staged, narrow.tile.permutes, narrow.staged) == (True, False, False, True)
+
+
+@on_each
+def test_threads_come_with_work(machine):
+    assert [planned(machine, (side, side), "ab", "ba").threads for side in (10, 200, 300, 1000)] == [1, 1, 3, 36]
+
+
+@on_each
+def test_the_tuner_has_many_schedules_for_a_large_transpose(machine):
+    problem = rs.ReorderProblem(Layout((4096, 4096)), Layout((4096, 4096), "ba"))
+    varied = [Choices(**{name: value}) for name, values in OPTIONS.items() for value in values]
+    assert len({schedule(problem, machine, each) for each in varied}) >= 8
+
+
+@on_each
+def test_the_forms_of_softmax(machine):
+    forms = [
+        softmax(machine, shape, axis).strategies for shape, axis in [((99, 500), 1), ((500, 99), 0), ((999, 7), 1)]
+    ]
+    assert forms == [["along rows"], ["across rows"], ["across rows"]]
+    assert [bool(softmax(machine, (2, length), 1).prelude) for length in (200_000, 300_000)] == [False, True]
+
+
+@on_each
+def test_a_new_row_length_needs_no_new_kernel(machine):
+    known = {kernel for length in (100, 47, 20, 5, 3) for kernel in softmax(machine, (2048, length), 1).kernels}
+    for length in [*range(4, 90), 1000, 4097]:
+        assert set(softmax(machine, (2048, length), 1).kernels) <= known, length
+
+
+@on_each
+def test_a_new_size_is_of_a_known_class(machine):
+    tiles.schedule_of_class.cache_clear()
+    for length in range(40, 300):
+        planned(machine, (2, length, 12, 64), "abcd", "acdb")
+    assert tiles.schedule_of_class.cache_info().misses == 1
+
+
+def drawn_pairs(rng):
+    """Sizes on both sides of every class's edge, with sources whose loops interlock, as a sliding window's do."""
+    for dtype in WIDTHS:
+        yield from (strategy_example(name, rng, dtype, dtype) for name in STRATEGIES)
+        for _ in range(20):
+            shape = [
+                rng.choice([2, 3, 4, 5, 8, rng.randint(6, 40), rng.randint(6, 140)]) for _ in range(rng.randint(1, 4))
+            ]
+            window = Layout(shape, strides=[rng.choice([1, 2, 3, 9, 17, 33, *shape]) for _ in shape], dtype=dtype)
+            source = window if rng.random() < 0.3 else random_layout(rng, shape, dtype, source=True)
+            yield source, random_layout(rng, shape, dtype)
+
+
+@on_each
+def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine):
+    """The law that `classes` rests on, which a strategy breaks if it makes a tile for a number past `near_of`."""
+    rng, checked = random.Random(machine.vector_bytes), 0
+    for src, dst in [pair for _ in range(6) for pair in drawn_pairs(rng)]:
+        choices = Choices(strategy=rng.choice([None, *STRATEGIES]), generic=rng.random() < 0.1)
+        for step in schedule(rs.ReorderProblem(src, dst), machine, choices).steps:
+            if any(step.kernel.padding) or step.flush:
+                continue
+            for operand, access in zip((DST, SRC), step.kernel.accesses, strict=False):
+                for axis, lanes in ((step.rows, access.rows), (step.cols, access.cols)):
+                    offsets, side = list(flattened(axis.along, operand)), len(lanes or ())
+                    for start in [*range(0, len(offsets) - side, side), len(offsets) - side] if lanes else ():
+                        assert tuple(at - offsets[start] for at in offsets[start : start + side]) == lanes, (src, dst)
+                        checked += 1
+    assert checked > 10_000
+
+
+@on_each
+def test_a_schedule_does_not_depend_on_what_was_planned_before(machine):
+    problems = [rs.ReorderProblem(*pair) for pair in drawn_pairs(random.Random(0))]
+    orders = []
+    for way in (1, -1):
+        tiles.schedule_of_class.cache_clear()
+        orders.append([schedule(problem, machine, Choices()) for problem in problems[::way]][::way])
+    assert orders[0] == orders[1]
