@@ -13,6 +13,7 @@ import problems
 import restride as rs
 from measuring import Row, copies, race
 from peers import Side, torch
+from restride.cpu.plan.reorder.tiles import schedule_of_class
 from restride.drivers.runner import Task, Trial
 from restride.runtime.cache import forget_plans
 
@@ -80,7 +81,7 @@ def conversions():
 
 
 def small():
-    """A few hundred elements, allocation included, beside torch on the same tensor. Each sample is 100 calls."""
+    """A few hundred elements, allocation included, beside torch on the same tensor."""
     for shape in ((16, 16), (3, 10, 10), (20, 25)) if torch else ():
         x = torch.rand(shape)
         for name, given, ours, theirs in (
@@ -90,9 +91,36 @@ def small():
             for kind, mine in (("torch", given), ("numpy", given.numpy())):
                 if not np.allclose(ours(mine), theirs(given)):
                     raise SystemExit(f"restride is wrong on a small {name}")
-                runs = {"torch": (theirs, 100 * [given]), "restride": (ours, 100 * [mine])}
-                row = race("", [(who, lambda run=run: list(map(*run))) for who, run in runs.items()], rounds=5, rest=0)
-                yield Row(f"{name} {shape} of {kind}", row.own / 100, {"torch": row.peers["torch"] / 100})
+                yield _per_call(f"{name} {shape} of {kind}", "torch", (theirs, given), (ours, mine))
+
+
+def options():
+    """What an option costs a repeated call of 256 elements. The peer is the same call without it."""
+    x, out, bytes_ = np.ones((16, 16), np.float32), np.ones((16, 16), np.float32), np.ones((16, 16), np.int8)
+    scales = np.ones((16, 1), np.float32)
+    for verb, usual, given, each in (
+        (rs.softmax, {}, x, [{"alpha": 0.5}, {"masked": "zero"}, {"dtype": "f16"}, {"dtype": "u8", "dst_scale": 0.1}]),
+        (rs.softmax, {"out": out}, x, [{"beta": 0.5}]),
+        (rs.ascontiguous, {}, x.T, [{"dtype": "f16"}]),
+        (rs.reorder, {"out": bytes_}, x.T, [{"beta": 0.5}, {"dst_scale": 0.5}, {"dst_zero_point": 3}]),
+        (rs.reorder, {"out": bytes_}, x.T, [{"dst_scale": scales}, {"dst_scale": scales.astype(np.float64)}]),
+    ):
+        plain = functools.partial(verb, **usual)
+        for option in each:
+            named = ", ".join(f"{name}={getattr(value, 'dtype', value)}" for name, value in option.items())
+            yield _per_call(
+                f"{verb.__name__}, {named}", "plain", (plain, given), (functools.partial(plain, **option), given)
+            )
+    for verb in (rs.softmax, rs.ascontiguous, rs.reorder):
+        yield _per_call(f"{verb.__name__} of a Tensor", "plain", (verb, x.T), (verb, rs.Tensor(x.T)))
+
+
+def _per_call(case, peer, theirs, ours):
+    """Each side is a function and its argument. A sample is 100 calls."""
+    sides = {peer: theirs, "restride": ours}
+    runs = [(who, lambda run=run, given=100 * [x]: list(map(run, given))) for who, (run, x) in sides.items()]
+    row = race(case, runs, rounds=25, seconds=0.008, rest=0)
+    return Row(case, row.own / 100, {peer: row.peers[peer] / 100})
 
 
 def fresh():
@@ -114,7 +142,7 @@ def fresh():
 
 
 def new_shapes():
-    """200 transposes of about 1 MB, once each. Their kernels are loaded, but none has a plan."""
+    """200 transposes of about 1 MB, once each. Their kernels are loaded, but no shape or class of them has a plan."""
     rng, views = random.Random(0), []
     for rank in (2 + case % 3 for case in range(200)):
         shape = [round(250_000 ** (1 / rank) * rng.uniform(0.6, 1.4)) for _ in range(rank)]
@@ -124,12 +152,13 @@ def new_shapes():
 
     def once_each(run):
         forget_plans()
+        schedule_of_class.cache_clear()
         start = time.perf_counter()
         for x in views:
             run(x)
         return time.perf_counter() - start
 
-    turns = [(once_each(rs.ascontiguous), once_each(np.ascontiguousarray)) for _ in range(5)]
+    turns = [(once_each(rs.ascontiguous), once_each(np.ascontiguousarray)) for _ in range(9)]
     own, theirs = map(min, zip(*turns, strict=True))
     yield Row("200 shapes of about 1 MB", own, {"numpy": theirs})
 
@@ -163,6 +192,7 @@ SUITES = {
     "vendors-4-bit": functools.partial(vendors, nibbles=True),
     "vendors-converting": conversions,
     "small": small,
+    "options": options,
     "fresh": fresh,
     "new-shapes": new_shapes,
     "scaling": scaling,
