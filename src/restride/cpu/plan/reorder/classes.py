@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.kernels import TileKernel
-from restride.cpu.plan.reorder.patches import Goals
-from restride.cpu.plan.reorder.tilings import Tiling, Widths, floor_pow2, near_of
-from restride.nests.loops import Box, Loop, reversed_along
+from restride.cpu.plan.reorder.patches import Growth
+from restride.cpu.plan.reorder.tilings import floor_pow2, near_of
+from restride.nests.loops import Box, Loop
 
 _LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops apart
 
@@ -51,24 +51,8 @@ def box_of(model: Model) -> Box:
     return Box((0,) * len(strides), tuple(map(Loop, sizes, zip(*strides, strict=True))))
 
 
-def positions_in(tiling: Tiling, box: Box) -> list[list[int]]:
-    """Of the loops that the tiling reversed, and of those along its rows, its cols and its depth."""
-    groups = set(tiling.box.loops) - set(box.loops), tiling.rows, tiling.cols, filter(None, [tiling.depth])
-    return [[*map(tiling.box.loops.index, loops)] for loops in groups]
-
-
 class ClassSchedule(NamedTuple):
     strategy: str
     kernel: TileKernel
-    widths: Widths
-    goals: Goals
-    positions: list[list[int]]
-
-    def tiling(self, box: Box) -> Tiling:
-        (flipped, rows, cols, depth), accesses = self.positions, self.kernel.accesses
-        for k in flipped:
-            box = reversed_along(box, box.loops[k])
-        at = box.loops.__getitem__
-        return Tiling(
-            box, self.kernel.tile, accesses[0], accesses[-1], [*map(at, rows)], [*map(at, cols)], *map(at, depth)
-        )
+    growth: Growth
+    flipped: list[int]  # the loops that run from their other end

@@ -12,9 +12,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import mul
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
+from restride.cpu.plan.kernels import Tile
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.reorder.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Axis, Outer
@@ -24,7 +26,7 @@ _FEW_TILES = 16  # an inner loop shorter than this spends too much of its time s
 
 
 class Goals(NamedTuple):
-    """In bytes."""
+    """In bytes, or within a `Growth` in steps."""
 
     src_run: int
     dst_run: int
@@ -37,33 +39,54 @@ class Patch(NamedTuple):
     cols: Axis
 
 
-def choose_patch(tiling: Tiling, widths: Widths, goals: Goals) -> Patch:
-    tile, loops = tiling.tile, tiling.box.loops
-    by_dst = by_src = [k for k, loop in enumerate(loops) if loop is not tiling.depth]
-    if len(tiling.box.origin) > SRC:
-        by_src = sorted(by_dst, key=lambda k: abs(loops[k].strides[SRC]) or math.inf)
-    down, across, chunks = [*map(loops.index, tiling.rows)], [*map(loops.index, tiling.cols)], [1] * len(loops)
-    _grow(chunks, loops, down, tile.rows)
-    _grow(chunks, loops, across, tile.cols)
-    least, budget = chunks.copy(), goals.patch // (tile.depth * widths.wide)
-    _grow(chunks, loops, by_src, goals.src_run // (tile.depth * widths.src), budget)
-    _grow(chunks, loops, by_dst, goals.dst_run // (tile.depth * widths.dst), 2 * budget)
-    _grow(chunks, loops, by_src, budget, budget)
+class Growth(NamedTuple):
+    """How a patch grows, for any sizes. Loops are named by their positions in the box, and goals count steps."""
 
-    inside, outer = list(loops), []
-    for k in by_src:
-        loop = loops[k]
-        if 1 < chunks[k] < loop.size:
-            chunks[k] = _even_chunk(loop.size, chunks[k], least[k], _granules(loop, tiling, widths))
-        if chunks[k] < loop.size:
-            outer.append(Outer(loop, chunks[k]))
-        inside[k] = loop if chunks[k] == loop.steps else Loop(chunks[k], loop.strides)
-    rows, cols = _along(down, inside, loops), _along(across, inside, loops)
-    placed = down[: len(rows)] + across[: len(cols)]
-    repeats, row_repeats = [inside[k] for k in by_dst if chunks[k] > 1 and k not in placed], list[Loop]()
-    while repeats and not cols and volume([*rows, *row_repeats]) < _FEW_TILES * tile.rows:
-        row_repeats.append(repeats.pop(0))
-    return Patch(tuple(outer), Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)))
+    tile: Tile
+    down: list[int]  # the loops along the tile's rows
+    across: list[int]  # and along its cols
+    by_dst: list[int]
+    by_src: list[int]
+    goals: Goals
+    itemsizes: tuple[int, int]
+
+    @staticmethod
+    def of(tiling: Tiling, widths: Widths, goals: Goals) -> Growth:
+        (_, loops), tile = tiling.box, tiling.tile
+        by_dst = [k for k, loop in enumerate(loops) if loop is not tiling.depth]
+        by_src = sorted(by_dst, key=lambda k: abs(loops[k].strides[: SRC + 1][-1]) or math.inf)
+        down, across = ([*map(loops.index, side)] for side in (tiling.rows, tiling.cols))
+        steps = [goal // (tile.depth * n) for goal, n in zip(goals, (widths.src, widths.dst, widths.wide), strict=True)]
+        return Growth(tile, down, across, by_dst, by_src, Goals(*steps), (widths.dst, widths.src))
+
+    def patch(self, loops: Sequence[Loop]) -> Patch:
+        tile, down, across, by_dst, by_src, (src_run, dst_run, budget), _ = self
+        _grow(chunks := [1] * len(loops), loops, down, tile.rows)
+        _grow(chunks, loops, across, tile.cols)
+        least, inside, outer = chunks.copy(), list(loops), []
+        _grow(chunks, loops, by_src, src_run, budget)
+        _grow(chunks, loops, by_dst, dst_run, 2 * budget)
+        _grow(chunks, loops, by_src, budget, budget)
+        for k in by_src:
+            size, strides, pad, _ = loop = loops[k]
+            if 1 < chunks[k] < size:
+                chunks[k] = _even_chunk(size, chunks[k], least[k], self._granules(loops, k))
+            if chunks[k] < size:
+                outer.append(Outer(loop, chunks[k]))
+            inside[k] = loop if chunks[k] == size + pad else Loop(chunks[k], strides)
+        rows, cols = _along(down, inside, loops), _along(across, inside, loops)
+        placed = down[: len(rows)] + across[: len(cols)]
+        repeats, row_repeats = [inside[k] for k in by_dst if chunks[k] > 1 and k not in placed], list[Loop]()
+        while repeats and not cols and volume([*rows, *row_repeats]) < _FEW_TILES * tile.rows:
+            row_repeats.append(repeats.pop(0))
+        return Patch(tuple(outer), Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)))
+
+    def _granules(self, loops: Sequence[Loop], k: int) -> list[int]:
+        """How many steps of a loop make a whole number of tiles, and of lines on either side."""
+        along, side = (self.down, self.tile.rows) if k in self.down else (self.across, self.tile.cols)
+        before = volume(map(loops.__getitem__, along[: along.index(k)])) if k in along else side
+        lines = [LINE // math.gcd(LINE, nbytes) for nbytes in map(mul, loops[k].strides, self.itemsizes)]
+        return [side // math.gcd(side, before), *lines]
 
 
 def _grow(chunks: list[int], loops: Sequence[Loop], order: Sequence[int], goal: int, limit: int | None = None) -> None:
@@ -79,15 +102,6 @@ def _grow(chunks: list[int], loops: Sequence[Loop], order: Sequence[int], goal: 
             return
         chunks[k] = steps  # a table cannot be cut, and a loop that nearly fits is not worth cutting
         goal = ceil_div(goal, steps)
-
-
-def _granules(loop: Loop, tiling: Tiling, widths: Widths) -> list[int]:
-    """How many steps of `loop` make a whole number of tiles, and of lines on either side."""
-    tiles = 1
-    for along, side in ((tiling.rows, tiling.tile.rows), (tiling.cols, tiling.tile.cols)):
-        if loop in along:
-            tiles = side // math.gcd(side, volume(along[: along.index(loop)]))
-    return [tiles, *[LINE // math.gcd(LINE, s * n) for s, n in zip(loop.strides, (widths.dst, widths.src))]]  # noqa: B905
 
 
 def _even_chunk(size: int, wanted: int, least: int, granules: Sequence[int]) -> int:
@@ -106,7 +120,7 @@ def _along(side: Sequence[int], inside: Sequence[Loop], loops: Sequence[Loop]) -
     """The loops that stay consecutive within a patch: up to and including the first that is cut."""
     along = []
     for k in side:
-        if inside[k].steps > 1:
+        if inside[k].size > 1 or inside[k].pad:
             along.append(inside[k])
         if inside[k] is not loops[k]:
             break

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from restride.blocks import ceil_div
 from restride.cpu.plan.machine import GROUP, LINE, WAY
@@ -36,7 +36,7 @@ def touched_by(loops: Sequence[Loop], operand: int, itemsize: int) -> Segments:
     return Segments(length * direction, tuple(moving))
 
 
-def crowding(loops: Sequence[Loop], operand: int, itemsize: int, count: int) -> int:
+def crowding(loops: Iterable[Loop], operand: int, itemsize: int, count: int) -> int:
     """How many of the first `count` steps of a nest fall into the same set of the first-level cache."""
     for loop in loops:
         stride = abs(loop.strides[operand]) * itemsize

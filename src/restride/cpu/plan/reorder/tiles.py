@@ -15,14 +15,14 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
 from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
 from restride.cpu.plan.reorder import edges, stores
-from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of, positions_in
+from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
 from restride.cpu.plan.reorder.nibbles import is_paired
-from restride.cpu.plan.reorder.patches import Goals, Patch, choose_patch
+from restride.cpu.plan.reorder.patches import Goals, Growth, Patch
 from restride.cpu.plan.reorder.scales import access_of
 from restride.cpu.plan.reorder.strategies import first_tiling
 from restride.cpu.plan.reorder.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Segments, Step
-from restride.nests.loops import DST, SRC, Box, Loop, simplified, split
+from restride.nests.loops import DST, SRC, Box, Loop, reversed_along, simplified, split
 
 MOST_CLASSES = 1024
 _SHORTEST_STREAM = 8 * LINE  # of a staged run, whose first and last lines are not streamed
@@ -56,15 +56,17 @@ class TilePlanner(NamedTuple):
         model = None if self._fills(_PREFETCH) else model_of(box, transfer)
         if not (known := model and schedule_of_class(transfer, machine, choices, generic, model)):
             return []
-        tiling = known.tiling(box)
-        if self._is_crowded(tiling, SRC, known.widths) or self._is_crowded(tiling, DST, known.widths):
+        strategy, kernel, growth, flipped = known
+        for k in flipped:
+            box = reversed_along(box, box.loops[k])
+        down, across = map(box.loops.__getitem__, growth.down), map(box.loops.__getitem__, growth.across)
+        if self._is_crowded(kernel.tile, down, SRC) or self._is_crowded(kernel.tile, across, DST):
             return []
-        patch = choose_patch(tiling, known.widths, known.goals)
-        return [Step(known.strategy, known.kernel, tiling.box.origin, *patch, None, ())]
+        return [Step(strategy, kernel, box.origin, *growth.patch(box.loops), None, ())]
 
     def _planned(self, box: Box) -> list[Step]:
         name, tiling = first_tiling(box, widths := self._widths(LINE, 2 * GROUP), self.choices.strategy)
-        if crowded := self._is_crowded(tiling, SRC, widths):
+        if crowded := self._is_crowded(tiling.tile, tiling.rows, SRC):
             # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as
             # a line can then write whole lines too. Narrower ones take few rows, and are staged.
             whole = self.machine.vector_bytes >= LINE
@@ -85,16 +87,15 @@ class TilePlanner(NamedTuple):
         permutes, staged = _chosen(choices.permutes, permutes), transfer.needs_staging or bool(choices.staged)
         return Widths(*sizes, self.machine.vector_bytes, *pieces, self.generic, permutes, staged)
 
-    def _is_crowded(self, tiling: Tiling, operand: int, widths: Widths) -> bool:
+    def _is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int) -> bool:
         """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
-        if tiling.tile.cols == 1 or self.traffic <= self.machine.l2_bytes:
+        if tile.cols == 1 or self.traffic <= self.machine.l2_bytes:
             return False
-        if operand == SRC:
-            return stores.crowding(tiling.rows, SRC, widths.src, tiling.tile.rows) > WAYS
-        return stores.crowding(tiling.cols, DST, widths.dst, 4 * WAYS) > WAYS
+        dtype, count = (self.transfer.type_of("src"), tile.rows) if operand == SRC else (self.transfer.dst, 4 * WAYS)
+        return stores.crowding(side, operand, dtype.itemsize, count) > WAYS
 
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
-        transfer, choices, dst_crowded = self.transfer, self.choices, self._is_crowded(tiling, DST, widths)
+        transfer, choices, dst_crowded = self.transfer, self.choices, self._is_crowded(tiling.tile, tiling.cols, DST)
         name, origin = name if transfer.src else "fill", tiling.box.origin
         patch, streams, staged = self._stores(tiling, widths, src_crowded, dst_crowded)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
@@ -137,23 +138,23 @@ class TilePlanner(NamedTuple):
         """The patch, whether it is streamed, and whether it is staged."""
         transfer, choices = self.transfer, self.choices
         if transfer.needs_staging:
-            patch = choose_patch(tiling, widths, self._goals())
+            patch = self._growth(tiling, widths).patch(tiling.box.loops)
             may_pair = not (transfer.accumulates or choices.staged or self.generic)
             return patch, False, not (may_pair and is_paired(DST, tiling.dst, tiling, patch))
         streams = self.machine.streams and _chosen(choices.streams, self._fills(_STREAM))
         staged = _chosen(choices.staged, not tiling.tile.permutes and (src_crowded or (streams and dst_crowded)))
         if streams and not staged and self.aligned:
-            patch = choose_patch(tiling, widths, self._goals(long_runs=False))
+            patch = self._growth(tiling, widths, long_runs=False).patch(tiling.box.loops)
             if stores.writes_whole_lines(tiling, patch, tiling.box.origin[DST], widths.dst):
                 return patch, True, False
-        patch = choose_patch(tiling, widths, self._goals())
+        patch = self._growth(tiling, widths).patch(tiling.box.loops)
         streams = streams and _chosen(choices.streams, self._fills(_STAGE))
         if staged or streams:
             run = stores.written_by(stores.loops_in(patch, tiling.depth)).length
             staged = widths.staged or run * widths.dst >= _SHORTEST_STREAM
         return patch, streams and staged, staged
 
-    def _goals(self, *, long_runs: bool = True) -> Goals:
+    def _growth(self, tiling: Tiling, widths: Widths, *, long_runs: bool = True) -> Growth:
         """A patch, the next one and a staging buffer fit in the second-level cache with room to spare."""
         if not self._fills(_PREFETCH):
             goals = Goals(16 * LINE, 8 * LINE, 32 << 10)
@@ -162,7 +163,7 @@ class TilePlanner(NamedTuple):
         else:
             goals = Goals(4 * LINE, 16 * LINE if long_runs else 4 * LINE, 64 << 10)
         chosen = self.choices.src_run, self.choices.dst_run, self.choices.block
-        return Goals(*[own or goal for own, goal in zip(chosen, goals, strict=True)])
+        return Growth.of(tiling, widths, Goals(*[own or goal for own, goal in zip(chosen, goals, strict=True)]))
 
 
 @functools.lru_cache(maxsize=MOST_CLASSES)
@@ -176,7 +177,8 @@ def schedule_of_class(
     planner, box = TilePlanner(transfer, machine, choices, 0, False, generic), box_of(model)
     name, tiling = first_tiling(box, widths := planner._widths(LINE, 2 * GROUP), choices.strategy)
     step = planner._step(name, tiling, widths, False)
-    return ClassSchedule(step.strategy, step.kernel, widths, planner._goals(), positions_in(tiling, box))
+    flipped = [k for k, loop in enumerate(box.loops) if loop != tiling.box.loops[k]]
+    return ClassSchedule(step.strategy, step.kernel, planner._growth(tiling, widths), flipped)
 
 
 def _chosen(choice: bool | None, default: bool) -> bool:
