@@ -83,7 +83,7 @@ def tuned(problem: Problem) -> CpuExecutable:
     """With the tuned schedule, if a record names one that this release knows and that fits the problem."""
     records = tunings()
     record = records.load(problem.key, host().name) if records else None
-    choices = (record and choices_of(record.choices)) or NO_CHOICES
+    choices = (choices_of(record.choices) if record else None) or NO_CHOICES
     if choices.strategy and choices.strategy not in schedule(problem, machine_for(host()), choices).strategies:
         choices = NO_CHOICES
     return CpuExecutable(problem, choices)

@@ -41,13 +41,9 @@ class Layout:
     shape: tuple[int, ...]
     dtype: DType
     offset: int
-    written_blocks: tuple[Dim, ...]
-    """Each dim's blocks `(size, stride)` as they were given, lowest digit first."""
-    dim_blocks: tuple[Dim, ...]
-    """The same in normal form, which is what equality compares. An empty layout has none."""
     _order: tuple[int, ...] | None
+    _is_rebased = False  # or not known to be
     _reach: tuple[int, int]  # the lowest and highest slot, from the offset
-    _hash: int
 
     @untraced
     def __init__(
@@ -79,21 +75,13 @@ class Layout:
             dims, order = notation.place(format, notation.Request(sizes, element, axes), pitch)
         if strides is None:
             checks.check_blocks_hold(sizes, dims)
-        self._fill(sizes, element, dims, None if offset is None else checks.integer(offset, "offset="), order)
+        vars(self).update(written_blocks=dims, _order=order and tuple(order))
+        self._fill(sizes, element, chain(*dims), None if offset is None else checks.integer(offset, "offset="))
 
     def _fill(
-        self,
-        shape: tuple[int, ...],
-        dtype: DType,
-        dims: tuple[Dim, ...],
-        offset: int | None,
-        order: Sequence[int] | None,
+        self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[tuple[int, int]], offset: int | None
     ) -> None:
-        normal: tuple[Dim, ...] = ((),) * len(shape)
-        low, high = 0, -1
-        if 0 not in shape:
-            normal = tuple([dim if len(dim) == 1 and dim[0][0] > 1 else normalized(dim) for dim in dims])
-            low, high = reach(chain(*normal))
+        low, high = (0, -1) if 0 in shape else reach(blocks)
         offset = -low if offset is None else offset
         if offset + low < 0:
             raise LayoutError(f"With offset={offset} the layout reaches slot {offset + low}. It needs at least {-low}.")
@@ -101,16 +89,7 @@ class Layout:
             raise LayoutError(
                 f"The layout of {dtype}{list(shape)} reaches past 2**63 bytes, more than can be addressed."
             )
-        vars(self).update(
-            shape=shape,
-            dtype=dtype,
-            offset=offset,
-            written_blocks=dims,
-            dim_blocks=normal,
-            _order=order and tuple(order),
-            _reach=(low, high),
-            _hash=hash((shape, dtype.name, offset, normal)),
-        )
+        vars(self).update(shape=shape, dtype=dtype, offset=offset, _reach=(low, high))
 
     @staticmethod
     def _assemble(
@@ -118,22 +97,26 @@ class Layout:
     ) -> Layout:
         """A layout from parts that are known to fit together."""
         layout = object.__new__(Layout)
-        layout._fill(tuple(shape), dtype, tuple(dims), offset, order)
+        vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order))
+        layout._fill(tuple(shape), dtype, chain(*dims), offset)
         return layout
 
     @staticmethod
     def _strided(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Layout:
         """The same for an array's own shape and strides, which are row-major by default.
 
-        Every new shape of a call makes these, so what is plain from the strides is noted now, and not worked out later.
+        Every new shape of a call makes these, so it notes what the strides show, and leaves the blocks until needed.
         """
         shape = tuple(shape) if len(shape) <= checks.MAX_RANK else checks.checked_shape(shape)
         steps = tuple([math.prod(shape[k + 1 :]) or 1 for k in range(len(shape))] if strides is None else strides)
         layout = object.__new__(Layout)
-        layout._fill(shape, dtype, tuple(zip(map(Block, shape, steps))), None, None)
-        vars(layout).update(strides=steps, padded_shape=shape, is_padded=False)
+        layout._fill(shape, dtype, zip(shape, steps, strict=True), None)
+        known = vars(layout)
+        known.update(_order=None, strides=steps, padded_shape=shape, is_padded=False)
         if strides is None:
-            vars(layout).update(is_overlapping=False)
+            known["is_overlapping"] = False
+        if min(shape, default=2) > 1:
+            known["_is_rebased"] = True
         return layout
 
     @classmethod
@@ -212,6 +195,16 @@ class Layout:
     # Structure
 
     @lazy
+    def written_blocks(self) -> tuple[Dim, ...]:
+        """Each dim's blocks `(size, stride)` as they were given, lowest digit first."""
+        return strided(self.shape, vars(self)["strides"])
+
+    @lazy
+    def dim_blocks(self) -> tuple[Dim, ...]:
+        """The same in normal form, which is what equality compares. An empty layout has none."""
+        return ((),) * self.ndim if 0 in self.shape else tuple(map(normalized, self.written_blocks))
+
+    @lazy
     def strides(self) -> tuple[int, ...] | None:
         """One stride for each dim, or None if a dim is padded or has several blocks."""
         dims = [normalized(dim) or dim[-1:] for dim in self.written_blocks]
@@ -274,7 +267,9 @@ class Layout:
     @lazy
     def is_contiguous(self) -> bool:
         """Whether the layout is packed, unpadded and row-major."""
-        return not self.is_padded and _is_dense(chain(*self.dim_blocks[::-1]))
+        if self.strides is None or 0 in self.shape:
+            return not self.is_padded and not self.size
+        return _is_dense(zip(self.shape[::-1], self.strides[::-1], strict=True))
 
     # Indices and offsets
 
@@ -333,6 +328,8 @@ class Layout:
 
         A 4-bit layout keeps the half of the byte at which it starts.
         """
+        if self._is_rebased:
+            return self
         spare, dims = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0, self.dim_blocks
         if not all(dims):
             dims = tuple([dim or (Block(size, 0),) for size, dim in zip(self.shape, dims, strict=True)])
@@ -383,6 +380,10 @@ class Layout:
             and self.offset == other.offset
         )
 
+    @lazy
+    def _hash(self) -> int:
+        return hash((self.shape, self.dtype.name, self.offset, self.dim_blocks))
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -402,10 +403,10 @@ def _by_stride(dims: Sequence[Dim]) -> tuple[tuple[int, int, int], ...]:
 
 
 def _is_dense(blocks: Iterable[tuple[int, int]]) -> bool:
-    """Whether each block of a normal form, fastest first, steps exactly over those before it."""
+    """Whether each block of more than one step, fastest first, steps exactly over those before it."""
     covered = 1
     for size, stride in blocks:
-        if stride != covered:
+        if stride != covered and size > 1:
             return False
         covered *= size
     return True

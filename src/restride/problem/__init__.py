@@ -46,7 +46,8 @@ class _Problem:
 
     @lazy
     def signature(self) -> Signature:
-        outputs, inputs = ({name: getattr(self, name) for name in names} for names in (self._outputs, self._inputs))
+        outputs = {name: getattr(self, name) for name in self._outputs}
+        inputs = {name: getattr(self, name) for name in self._inputs}
         numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, self._optional])
         for name in self.varying:
             numbers[name] = parameter_layout(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import statistics
@@ -66,7 +65,7 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
     best, tried = default, {default.schedule}
     default_time = best_time = statistics.median(samples(run(default), slice_, 2))
     for name in 2 * list(OPTIONS):
-        for choices in [dataclasses.replace(best.choices, **{name: value}) for value in OPTIONS[name]]:
+        for choices in [best.choices._replace(**{name: value}) for value in OPTIONS[name]]:
             if time.perf_counter() > deadline or schedule(problem, machine_for(host()), choices) in tried:
                 continue
             candidate = CpuExecutable(problem, choices)

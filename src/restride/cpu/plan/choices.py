@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(NamedTuple):
     """None leaves a decision to the planner. Any choice gives a right result: for a reorder the same bytes, and for a
     softmax one within the same bounds, since `across`, `block` and `longest_row` change the order of its sums.
 
@@ -33,7 +31,7 @@ class Choices:
 
     @property
     def made(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in self._asdict().items() if value is not None}
 
 
 NO_CHOICES = Choices()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.reorder.strategies import STRATEGIES
 
 # What the tuner tries, with the decisions that matter most first.
-OPTIONS: dict[str, tuple[Any, ...]] = {field.name: (False, True) for field in dataclasses.fields(Choices)} | {
+OPTIONS: dict[str, tuple[Any, ...]] = dict.fromkeys(Choices._fields, (False, True)) | {
     "block": (4 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10),
     "dst_run": (128, 512, 2048),
     "src_run": (64, 256, 1024),

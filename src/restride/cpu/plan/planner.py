@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 
 from restride.arithmetic.transfer import transfer_of
@@ -20,7 +21,7 @@ _GENERIC_BELOW = 1 << 14
 
 def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
     """`aligned` says whether the destination's element at index 0 starts a cache line."""
-    if not isinstance(problem, ReorderProblem | PaddingProblem):
+    if not isinstance(problem, (ReorderProblem, PaddingProblem)):
         return schedule_rows(problem, machine, choices)
     layouts, transfer = [*problem.signature.arrays.values()], transfer_of(problem)
     dst = layouts[DST]
@@ -29,7 +30,7 @@ def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: b
         slots, boxes = dst.padding_size, padding_boxes(dst, dst.shape)
         traffic = dst.dtype.nbytes(slots)
     else:
-        slots, boxes, src = dst.size + dst.padding_size, boxes_of(layouts), layouts[SRC]
+        slots, boxes, src = math.prod(dst.padded_shape), boxes_of(layouts), layouts[SRC]
         traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(src.size, src.span))
     if min(transfer.dst.bits, transfer.type_of("src").bits) < 8:  # an address is a whole byte's
         halves = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]
