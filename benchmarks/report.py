@@ -21,6 +21,7 @@ TITLES = {
     "vendors-4-bit": "The same, 4-bit types",
     "vendors-converting": "The same, between two random types",
     "small": "A few hundred elements, against torch",
+    "options": "The same with an option, against the call without",
     "fresh": "`ascontiguous` with a fresh output, 100 kB to 200 MB",
     "new-shapes": "200 shapes once each, against NumPy",
     "scaling": "Ten times the elements, against ten runs",
@@ -56,7 +57,8 @@ def tables(runs):
         ]
         for name in runs[0]["suites"]
         for rows in zip(*[run["suites"][name] for run in runs], strict=True)
-        if name != "scaling" and any(row["peers"] and min(row["peers"].values()) < row["own"] for row in rows)
+        if name not in ("options", "scaling")
+        and any(row["peers"] and min(row["peers"].values()) < row["own"] for row in rows)
     ]
     versions = ", ".join(f"{name} {version}" for name, version in runs[0]["versions"].items() if version)
     return {

@@ -62,6 +62,8 @@ class Plan:
 def plan(problem: Problem, device: str = "cpu") -> Plan:
     """Plan and compile a problem, for "cpu" or "cuda". Printing the plan shows its strategies, loops and tiles.
 
+    `plan.source(stage)` gives its code, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn".
+
     >>> import numpy as np
     >>> from restride import ReorderProblem
     >>> x, y = np.ones((8, 16), np.float32).T, np.empty((16, 8), np.float32)
