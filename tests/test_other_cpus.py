@@ -68,7 +68,9 @@ for seed in range(12):
     check_random_reorder(seed), check_random_conversion(seed), check_random_softmax(seed)
 print(host().has("avx"), host().vector_bytes)
 """
-    assert python(code, prefix=["qemu-x86_64", "-cpu", "Nehalem"], timeout=600) == "False 16"
+    assert (
+        python(code, prefix=["qemu-x86_64", "-cpu", "Nehalem"], timeout=600, OPENBLAS_CORETYPE="Nehalem") == "False 16"
+    )
 
 
 def kernels_for(target):
