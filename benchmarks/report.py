@@ -1,6 +1,8 @@
 """Write the tables of docs/performance.md, and its chart, from the results of `make bench`.
 
 python benchmarks/report.py build/bench-1.json build/bench-2.json
+
+Results of only the suites in `CALLS` rewrite only their table.
 """
 
 import json
@@ -14,16 +16,14 @@ from run import figures
 
 DOCS = Path(__file__).parent.parent / "docs"
 COLOURS = {"permute": "#1f77b4", "blocked": "#2ca02c", "convert": "#9467bd", "zeropad": "#8c564b", "softmax": "#e08214"}
+CALLS = ("small", "options", "new-shapes")  # what a call costs, which has a table of its own
 TITLES = {
     **{name: name for name in COLOURS},
     "high-rank": "Permutations of rank 2 to 6, 200 MB",
     "vendors": "Vendor formats, 1 to 64 MB, whole-byte types",
     "vendors-4-bit": "The same, 4-bit types",
     "vendors-converting": "The same, between two random types",
-    "small": "A few hundred elements, against torch",
-    "options": "The same with an option, against the call without",
     "fresh": "`ascontiguous` with a fresh output, 100 kB to 200 MB",
-    "new-shapes": "200 shapes once each, against NumPy",
     "scaling": "Ten times the elements, against ten runs",
 }
 
@@ -41,11 +41,29 @@ def _cells(rows):
     ]
 
 
+def _machine(run):
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
+    return f"On `{run['cpu']}`, with {versions}."
+
+
+def calls_table(runs):
+    headers = [
+        f"{what}, {run['threads']} thread{'s' * (run['threads'] > 1)}" for run in runs for what in ("µs", "Ratio")
+    ]
+    rows = []
+    for name in CALLS:
+        for each in zip(*[run["suites"][name] for run in runs], strict=True):
+            times = [(row["own"], *row["peers"].values()) for row in each]
+            cells = [cell for own, peer in times for cell in (f"{own * 1e6:,.1f}", f"{own / peer:.2f}")]
+            rows.append([each[0]["case"], *each[0]["peers"], *cells])
+    return {"calls": f"{_machine(runs[0])}\n\n{_table(['Case', 'Against', *headers], rows)}"}
+
+
 def tables(runs):
     sides = [
         f"{what}, {run['threads']} thread{'s' * (run['threads'] > 1)}" for run in runs for what in ("Lead", "Of copy")
     ]
-    groups = [(TITLES[name], [run["suites"][name] for run in runs]) for name in runs[0]["suites"]]
+    groups = [(TITLES[name], [run["suites"][name] for run in runs]) for name in TITLES]
     three = [[row for name in ("permute", "blocked", "convert") for row in run["suites"][name]] for run in runs]
     groups.insert(3, ("**those three together**", three))
     summary = [[title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)]] for title, each in groups]
@@ -55,14 +73,12 @@ def tables(runs):
             f"`{rows[0]['case']}`",
             *[f"{_cells([row])[0]} {min(row['peers'], key=row['peers'].get)}" for row in rows],
         ]
-        for name in runs[0]["suites"]
+        for name in TITLES
         for rows in zip(*[run["suites"][name] for run in runs], strict=True)
-        if name not in ("options", "scaling")
-        and any(row["peers"] and min(row["peers"].values()) < row["own"] for row in rows)
+        if name != "scaling" and any(row["peers"] and min(row["peers"].values()) < row["own"] for row in rows)
     ]
-    versions = ", ".join(f"{name} {version}" for name, version in runs[0]["versions"].items() if version)
     return {
-        "summary": f"On `{runs[0]['cpu']}`, with {versions}.\n\n{_table(['Suite', 'Cases', *sides], summary)}",
+        "summary": f"{_machine(runs[0])}\n\n{_table(['Suite', 'Cases', *sides], summary)}",
         "lost": _table(["Suite", "Case", *sides[::2]], lost),
     }
 
@@ -97,8 +113,10 @@ if __name__ == "__main__":
 
     results, page = [json.loads(Path(name).read_text()) for name in sys.argv[1:]], DOCS / "performance.md"
     text = page.read_text()
-    for name, table in tables(results).items():
+    has_all = TITLES.keys() <= results[0]["suites"].keys()
+    for name, table in (calls_table(results) | (tables(results) if has_all else {})).items():
         text = re.sub(rf"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n\n{table}\n\n\2", text, count=1, flags=re.DOTALL)
     page.write_text(text)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "restride"}):
-        chart(results[0]).savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+        if has_all:
+            chart(results[0]).savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -55,6 +56,24 @@ def test_a_plan_outlives_the_cache(monkeypatch):
     assert np.array_equal(plan(X, X.copy(), src_scale=2), 2 * X)
 
 
+def test_plans_of_one_problem_share_their_place_in_the_cache():
+    rs.plan(PLAN)(X, X.copy(), src_scale=2)
+    misses, plan = cached.cache_info().misses, rs.plan(PLAN)
+    plan(X, X.copy(), src_scale=3)
+    plan = weakref.ref(plan)
+    assert (cached.cache_info().misses, plan()) == (misses, None)
+
+
+def test_a_numpy_scalar_gives_a_writable_result():
+    assert rs.ascontiguous(np.float32(3)).flags.writeable
+
+
+@pytest.mark.parametrize("kind", [int, np.int64])
+def test_a_large_integer_scale_is_rounded_once(kind):
+    scaled = [rs.reorder(X[0, :1], src_scale=kind(scale)).data.item() for scale in (2**53 + 2**29 + 1, -(2**63))]
+    assert scaled == [2**53 + 2**30, -(2**63)]
+
+
 def test_options_that_only_compare_equal_do_not_share_a_call():
     rs.softmax(X, 1), rs.softmax(X, (0, 1)), rs.reorder(X, group_shape=(1, 2))
     for bad in (
@@ -95,6 +114,20 @@ def test_a_zero_point_just_past_a_wide_type_is_refused():
 def test_scales_that_lie_in_the_output_are_read_first():
     x = X.copy()
     assert np.array_equal(rs.reorder(X.T.copy().T, out=x, src_scale=x[:1]), X * X[:1])
+
+
+def test_a_verb_over_another_view_is_a_prepare_and_a_call():
+    """The recipe of docs/architecture.md, on a flip."""
+
+    def prepare(given, axis):
+        ((src, kind, _),) = given.inputs
+        view, dst = src[(slice(None),) * axis + (slice(None, None, -1),)], Layout(src.shape)
+        shift = (view.offset - src.offset) * src.dtype.itemsize
+        allocator = kind.allocator(dst.shape, dst.strides, dst.dtype)
+        return Prepared(rs.ReorderProblem(view, dst), given, allocator, shifts=(shift,))
+
+    for x, axis in itertools.product([X[1:, 1:], X.T[::-1]], (0, 1)):
+        assert np.array_equal(call(prepare, (axis,), (x,)), np.flip(x, axis))
 
 
 def test_a_signature_may_have_several_outputs():

@@ -1,4 +1,5 @@
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -93,7 +94,14 @@ def test_other_calls_inside_torch_compile_run_as_they_are():
         torch.testing.assert_close(torch.as_tensor(array), x.softmax(1).T)
 
 
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+@pytest.mark.parametrize(
+    "trace",
+    [
+        torch.jit.trace,
+        lambda function, x: make_fx(function)(x),
+        lambda function, x: make_fx(function, pre_dispatch=True)(x),
+    ],
+)
 def test_a_tracer_records_a_call_or_it_is_refused(trace):
     example, x = torch.zeros(2, 3), leaf(3, 2, dtype=torch.float32).detach().T
     torch.testing.assert_close(trace(lambda x: rs.softmax(x), example)(x), x.softmax(-1))
@@ -267,3 +275,47 @@ def test_a_result_is_real_memory_of_the_cpu_whatever_mode_is_at_work():
 def test_a_result_too_large_to_allocate_is_a_memory_error():
     with pytest.raises(MemoryError):
         rs.ascontiguous(torch.ones(1).expand(1 << 50))
+
+
+def test_calls_run_as_they_are_while_something_else_is_being_compiled():
+    x, results = np.arange(6.0).reshape(2, 3), []
+
+    def calls():
+        results.append([rs.ascontiguous(each.T).tolist() for each in (x, torch.tensor(x))])
+
+    def backend(graph, _):
+        calls()
+        (other := threading.Thread(target=calls)).start()
+        other.join()
+        return graph.forward
+
+    torch.compile(lambda a: a + 1, backend=backend)(torch.ones(2))
+    assert results == [[x.T.tolist()] * 2] * 2
+
+
+def test_an_export_records_a_call_or_refuses_it():
+    class Module(torch.nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.forward = function
+
+    def exported(function):
+        return torch.export.export(Module(function), (torch.zeros(2, 3),), strict=False).module()
+
+    x = leaf(2, 3, dtype=torch.float32).detach()
+    recorded = exported(lambda x: rs.softmax(rs.ascontiguous(x.T), 0) * float(rs.softmax(np.ones(2))[0]))
+    torch.testing.assert_close(recorded(x), x.T.softmax(0) / 2)
+    with pytest.raises(rs.DTypeError, match="being traced"):
+        exported(lambda x: rs.reorder(x).data)
+
+
+def test_alpha_may_be_a_bool_in_one_graph():
+    compiled = torch.compile(lambda x: rs.softmax(x, alpha=True), backend="eager", fullgraph=True)
+    assert compiled(torch.ones(2)).tolist() == [0.5, 0.5]
+
+
+def test_what_a_mode_would_fake_is_refused():
+    x, negated = torch.ones(2), torch.ones(2, dtype=torch.complex64).conj().imag
+    for call in (lambda: rs.Tensor(x), lambda: rs.softmax(negated)):
+        with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(rs.DTypeError, match="no plain memory"):
+            call()

@@ -74,6 +74,12 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return 0, 1 if dtype.family == "bool" else (1 << bits) - 1
 
 
+def rounded(value: int, dtype: DType) -> Fraction:
+    """The value of a float type that is nearest to an integer."""
+    format = FORMATS[dtype.name]
+    return format.value(format.nearest(Fraction(abs(value)))) * (1 if value > 0 else -1) if value else Fraction(0)
+
+
 def encode(value: complex, dtype: DType) -> int | None:
     """The bits of a number, or None if the type cannot hold it.
 

@@ -80,9 +80,7 @@ def is_dask(source: Any) -> bool:
 def _as_ndarray(source: Any) -> Array:
     if "numpy.ma" in sys.modules and isinstance(source, sys.modules["numpy.ma"].MaskedArray):
         raise DTypeError("A masked array would lose its mask. Pass x.filled(value) or x.data.")
-    if isinstance(source, np.generic):  # a write to this copy would be lost
-        return np.frombuffer(source.tobytes(), source.dtype).reshape(())
-    if isinstance(source, np.ndarray):
+    if isinstance(source, np.ndarray | np.generic):
         return np.asarray(source)
     if is_dask(source):
         raise UnreadableError(

@@ -23,7 +23,7 @@ class Buffer(NamedTuple):
     address: int  # of the element at index 0
     start: int  # the bounds: so many bytes from this address are known to exist
     nbytes: int
-    writable: bool  # asked only if the array's own memory was
+    writable: bool  # meaningful only if it was read as `aliased`
     kind: Kind  # the library that it came from, and so its device
     owner: Any  # that library's array, which keeps the memory alive
     facts: Facts = ()

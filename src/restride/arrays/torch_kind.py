@@ -42,11 +42,11 @@ def is_tensor(source: Any) -> bool:
 
 def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
     """For `torch.Tensor` or a subclass. One that takes over torch's operators need not keep its values in memory."""
-    traces, modes, transforms, forward = tracing.watchers(_torch())
-    is_wrapper = of.__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
+    traces, modes, overrides, transforms, forward = tracing.watchers(_torch())
+    is_wrapper = _is_wrapper(of)
 
     def read(tensor: Any, aliased: bool) -> Fields:
-        if tensor.requires_grad or traces() or modes() or transforms() or forward._current_level >= 0:
+        if tensor.requires_grad or traces() or modes() or overrides() or transforms() or forward._current_level >= 0:
             tracing.check_unrecorded(tensor)
         if is_wrapper:
             raise no_memory_error(tensor)
@@ -70,7 +70,13 @@ def _resolved(tensor: Any, aliased: bool) -> Any:
             "The tensor is a negated or conjugated view, whose memory does not hold its values. "
             "Pass x.resolve_conj().resolve_neg()."
         )
-    return tensor.resolve_conj().resolve_neg()
+    if _is_wrapper(type(resolved := tensor.resolve_conj().resolve_neg())):  # as under a mode that fakes tensors
+        raise no_memory_error(resolved)
+    return resolved
+
+
+def _is_wrapper(of: type[Any]) -> bool:
+    return of.__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
 
 
 def _gpu_kind(tensor: Any) -> TorchKind:
@@ -85,6 +91,12 @@ def no_memory_error(tensor: Any) -> DTypeError:
         f"The tensor has no plain memory (device {tensor.device}, layout {tensor.layout}, type "
         f"{type(tensor).__name__}). Give a real, dense CPU or CUDA tensor, as x.to_dense().cpu() does."
     )
+
+
+def torch_type(dtype: DType) -> Any:
+    if dtype.bits < 8 or not hasattr(_torch(), dtype.long_name):
+        raise DTypeError(f"This torch has no tensors of {dtype}. Use another type, or pass a NumPy array.")
+    return getattr(_torch(), dtype.long_name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +114,7 @@ class TorchKind:
             return NUMPY.allocator(shape, strides, dtype)
         torch, nbytes = _torch(), math.prod(shape) * dtype.itemsize
         make = tracing.empty_strided(torch, self.device)
-        new = functools.partial(make, shape, strides, getattr(torch, dtype.long_name))
+        new = functools.partial(make, shape, strides, torch_type(dtype))
         is_large = nbytes >= _LARGE and self.device == "cpu"
         return Allocator(functools.partial(_large, new, nbytes) if is_large else new, torch.Tensor.data_ptr)
 
@@ -115,14 +127,15 @@ class TorchKind:
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
         """Once NumPy holds a storage of the CPU's, torch no longer lets it be resized."""
         check_within(buffer, low, end)
-        whole = buffer.owner.new_empty(0, dtype=_torch().uint8).set_(buffer.owner.untyped_storage())
-        first = buffer.address - buffer.start
+        if _is_wrapper(type(empty := buffer.owner.new_empty(0, dtype=_torch().uint8))):
+            raise no_memory_error(empty)
+        whole, first = empty.set_(buffer.owner.untyped_storage()), buffer.address - buffer.start
         memory = whole[first + low : first + end]
         return memory.numpy() if self.device == "cpu" else memory
 
     def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
         torch = _torch()
-        element = getattr(torch, dtype.long_name)
+        element = torch_type(dtype)
         if self.device == "cpu":
             carrier = dtype if is_builtin(dtype) else DTYPES[f"s{dtype.bits}"]
             return torch.from_numpy(NUMPY.typed(memory, carrier, shape)).view(element)

@@ -1,7 +1,7 @@
 """Living with torch's recorders: a call is recorded as an operator, or runs outside them, or is refused.
 
-`torch.compile` must be kept out of our code, where it would take addresses for values. Every use of torch's private
-functions is in this module.
+`torch.compile` must be kept out of our code, where it would take addresses for values. torch's private functions
+are all found here.
 """
 
 from __future__ import annotations
@@ -17,11 +17,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_compiling() -> bool:
-    """Whether torch is tracing this code, or is running it as it is but lies in wait for the frames that it calls."""
+    """Whether torch is tracing this code, or is running it as it is but lies in wait for the frames that it calls.
+
+    `torch.compiler.is_compiling` would not do, since that holds in every thread while any one of them compiles.
+    """
     if "torch._dynamo" not in sys.modules:
         return False
     torch = sys.modules["torch"]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return True
     hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
     return hook is not None and bool(hook())
@@ -51,9 +54,9 @@ def is_recorded(source: Any) -> bool:
 
 
 def is_graphed(torch: Any) -> bool:
-    """Whether `jit.trace` or `make_fx` is at work. They see only torch's operators, and take all else for constants."""
+    """Whether `jit.trace`, `make_fx` or an export is at work. They take all but torch's operators for constants."""
     native = torch._C
-    if native._is_tracing():
+    if native._is_tracing() or native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch):
         return True
     return native._len_torch_dispatch_stack() > 0 and bool(
         native._get_dispatch_mode(native._TorchDispatchModeKey.PROXY)
@@ -70,10 +73,10 @@ def check_recordable(torch: Any) -> None:
 
 
 def watchers(torch: Any) -> tuple[Any, ...]:
-    """Three quick tests, for a tracer, a mode and a transform, and the module that counts levels of forward-mode AD."""
+    """Quick tests for a tracer, two kinds of mode and a transform, and the module that counts forward-mode levels."""
     native = torch._C
-    tests = native._is_tracing, native._len_torch_dispatch_stack, native._are_functorch_transforms_active
-    return *tests, torch.autograd.forward_ad
+    modes = native._len_torch_dispatch_stack, native._len_torch_function_stack
+    return native._is_tracing, *modes, native._are_functorch_transforms_active, torch.autograd.forward_ad
 
 
 def check_unrecorded(tensor: Any) -> None:

@@ -31,7 +31,7 @@ class CpuExecutable:
         planned = schedule(problem, machine_for(self._target), choices, aligned=aligned)
         self._program, self._launch = program.assemble(problem, planned, self._target), builtin("launch")
         self._prelude = planned.prelude and program.assemble(problem, planned.prelude, self._target)
-        self.attempt: Callable[..., int] = _decline if self._prelude else MethodType(self._launch, self._program)
+        self.attempt: Callable[..., int] = (lambda *_: 1) if self._prelude else MethodType(self._launch, self._program)
 
     @lazy
     def schedule(self) -> Schedule:
@@ -73,10 +73,6 @@ class CpuExecutable:
     def report(self, origin: str, seconds: float, device: str) -> list[str]:
         plan = f"plan: {'tuned, ' * bool(self.choices.made)}{origin}"
         return [", ".join(self.schedule.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]
-
-
-def _decline(*_: object) -> int:
-    return 1
 
 
 def tuned(problem: Problem) -> CpuExecutable:

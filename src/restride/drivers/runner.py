@@ -48,8 +48,9 @@ class Trial:
     def __init__(self, task: Task, *, checked: bool = True, device: str = "cpu") -> None:
         self.task, self.problem = task, task.problem
         layouts = list(task.problem.operands.values())
-        needed = sum(layout.nbytes for layout in layouts) + 3 * layouts[-1].nbytes
-        if needed + checked * _REFERENCE_BYTES * (layouts[-1].size + layouts[-1].padding_size) > available_memory():
+        (dst,) = task.problem.signature.outputs.values()
+        needed = sum(layout.nbytes for layout in layouts) + 3 * dst.nbytes
+        if needed + checked * _REFERENCE_BYTES * (dst.size + dst.padding_size) > available_memory():
             raise SkipError("not enough memory")
         start = time.perf_counter()
         self._plan = plan(task.problem, device)

@@ -30,7 +30,7 @@ class Verdict(NamedTuple):
 
 def judge(problem: Problem, values: Mapping[str, Any], inputs: Sequence[Array], old: Array, new: Array) -> Verdict:
     """`old` and `new` are the output's bytes before and after. A reorder must be right to the bit."""
-    *sources, dst = problem.operands.values()
+    (dst,), sources = problem.signature.outputs.values(), problem.signature.inputs.values()
     given = list(map(memory.read, inputs, sources))
     got, before, rms = memory.read(new, dst), memory.read(old, dst), 0.0
     if isinstance(problem, PaddingProblem):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -25,10 +25,7 @@ class GpuExecutable:
         self._recipes = [recipe_of(problem, grid) for grid in self.grids]
         self._layouts = problem.signature.arrays | dict.fromkeys(resident, Layout((), dtype=problem.working))
         self._in_parts = not isinstance(problem, RowProblem) and transfer_of(problem).dst.family == "complex"
-
-    def attempt(self, *_: object) -> int:
-        """Checking the buffers takes a small part of the time of a launch, so that is left to the runtime."""
-        return 1
+        self.attempt: Callable[..., int] = lambda *_: 1  # the runtime's own checks are a small part of a launch
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         with np.errstate(all="ignore") if is_interpreted() else torch.cuda.device(buffers[0].kind.device):

@@ -1,4 +1,7 @@
-"""The verbs on Dask arrays: the eager verb, mapped over chunks that are cut where it allows. Nothing is computed."""
+"""The verbs on Dask arrays: the eager verb, mapped over chunks that are cut where it allows. Nothing is computed.
+
+Each takes what its verb gave `call`, so its options are the arguments of that verb's `prepare`.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from restride.interop.chunked import Storage, is_lazy
 from restride.layout.checks import integers
 from restride.ops import reorder as eager
 from restride.ops.pieces import check_options
-from restride.ops.softmax import _rows
+from restride.ops.softmax import over_rows
 from restride.problem.parameters import PARAMETERS
 from restride.runtime.numbers import as_parameter, shape_of
 from restride.tensor import Tensor
@@ -107,6 +110,7 @@ def _cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
 
 
 def _reordered(verb: Any, storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
+    """Stored graphs call this, so its arguments stay as they are."""
     layout, shape = storage.of_chunk(chunk.shape)
     scales = dict(zip(names, values, strict=True))
     return verb(chunk, layout, dtype=layout.dtype, **options, **scales).data.reshape(shape)
@@ -124,7 +128,7 @@ def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
 
 
 def _of_chunks(*chunks: Array, **options: Any) -> Any:
-    return _rows(inputs=chunks, **{"out": None, "alpha": 1, "beta": 0, "dst_scale": None, **options})
+    return over_rows(inputs=chunks, **{"out": None, "alpha": 1, "beta": 0, "dst_scale": None, **options})
 
 
 @untraced

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.arrays.torch_kind import no_memory_error
+from restride.arrays.torch_kind import no_memory_error, torch_type
 from restride.arrays.tracing import check_recordable, eagerly, is_compiling, is_graphed
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError
@@ -58,7 +58,7 @@ def _plain(alpha: Any) -> float:
 def _torch_type(spec: object) -> torch.dtype:
     if (dtype := as_dtype(spec)).bits < 8:
         raise DTypeError(f"torch has no {dtype} to record. Pass x.detach(), outside torch.compile.")
-    return getattr(torch, dtype.long_name)
+    return torch_type(dtype)
 
 
 def _stand_in(x: Tensor, dtype: torch.dtype) -> Layout:

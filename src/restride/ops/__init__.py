@@ -1,1 +1,1 @@
-"""The public verbs. Each hands its operands to `runtime.prepared.call`, with a function that prepares it on a miss."""
+"""The public verbs. Each hands its operands to `runtime.calls.call`, with a function that prepares it on a miss."""

@@ -11,7 +11,7 @@ from restride.arrays.tracing import untraced
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.problem import Problem
-from restride.runtime.backends import checked_device, executable_on, serves
+from restride.runtime.backends import Executable, checked_device, executable_on, serves
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
@@ -32,6 +32,7 @@ class Plan:
 
         Each is a `Tensor` or an array that lies as the problem's layout says, at any offset. `values` are the scales
         and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`.
+        A `beta` of 0 is the problem that does not accumulate, which is planned when it is first needed.
         """
         operands += (
             tuple([values.pop(name) for name in self._names[len(operands) :] if name in values]) if values else ()
@@ -40,8 +41,8 @@ class Plan:
             raise DTypeError(f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given.")
         if values or fill is not None:
             values = {name: value for name, value in {**values, "fill": fill}.items() if value is not None}
-        overwrites = "beta" in values and not number(values["beta"], "beta")
-        return call(_prepare, (self, overwrites), operands[: self._inputs], operands[self._inputs :], values)
+        options = self._executable, self.device, "beta" in values and not number(values["beta"], "beta")
+        return call(_prepare, options, operands[: self._inputs], operands[self._inputs :], values)
 
     def source(self, stage: str) -> list[str]:
         """The code that the plan runs, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn"."""
@@ -76,23 +77,22 @@ def plan(problem: Problem, device: str = "cpu") -> Plan:
     return Plan(problem, checked_device(device))
 
 
-def _prepare(given: Given, plan: Plan, overwrites: bool) -> Prepared:
-    problem, operands = plan.problem, given.inputs + given.outputs
+def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -> Prepared:
+    problem, operands = planned.problem, given.inputs + given.outputs
     for (name, wanted), operand in zip(problem.operands.items(), operands, strict=True):
         _check_fits(name, operand.layout, wanted, operand.is_tensor)
-    if not serves(plan.device, given.device, is_torch=all(each.kind is TORCH for each in operands)):
-        mend = "Move them, or plan with that device"
-        raise LayoutError(f"The plan is for {plan.device}, but its operands are on {given.device}. {mend}.")
+    if not serves(device, given.device, is_torch=all(each.kind is TORCH for each in operands)):
+        raise LayoutError(f"The plan is for {device}, but its operands are on {given.device}. Move them, or plan anew.")
     if "fill" in given.values and "fill" not in problem.signature.numbers:
         raise LayoutError("The padding of a softmax comes out zero. For another fill, call fill_padding after it.")
     shapes = {name: () if math.prod(shape) == 1 else shape for name, shape in given.shapes.items()}
     wanted_shapes = {name: () for name in problem.signature.numbers if name in shapes} | problem.terms
     if shapes != wanted_shapes:
         raise LayoutError(f"This plan takes values of the shapes {wanted_shapes}, but it was given {shapes}.")
-    given = given._replace(device=plan.device)
+    given = given._replace(device=device)
     if overwrites:  # the destination may hold NaN, which a beta of 0 would keep
         return Prepared(dataclasses.replace(problem, accumulate=False), given)  # type: ignore[arg-type]
-    return Prepared(problem, given, planned=plan._executable)
+    return Prepared(problem, given, planned=planned)
 
 
 def _check_fits(name: str, layout: Layout, wanted: Layout, is_tensor: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from restride.arrays import Buffer
 from restride.arrays.tracing import untraced
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError, LayoutError
@@ -67,7 +66,11 @@ def reorder(
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
     return call(
-        prepare, (to, written, axes, dtype, groups, saturates, rounding), (x,), () if out is None else (out,), values
+        prepare,
+        (to, written, axes, dtype, groups, saturates, str(rounding)),
+        (x,),
+        () if out is None else (out,),
+        values,
     )
 
 
@@ -87,16 +90,16 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
 def prepare(
     given: Given, to: object, _: object, axes: object, dtype: object, groups: Any, saturate: bool, rounding: object
 ) -> Prepared:
+    """The option with no name is how a `Layout` was written, which only the cache needs."""
     (src,), out = given.inputs, next(iter(given.outputs), None)
     layout = destination(src.layout, to, out, axes, dtype)
     terms: dict[str, Any] = {name: shape for name, shape in given.shapes.items() if name in PARAMETERS}
-    terms |= {"accumulate": given.accumulates, "group_shape": groups, "saturate": saturate, "rounding": str(rounding)}
+    terms |= {"accumulate": given.accumulates, "group_shape": groups, "saturate": saturate, "rounding": rounding}
     problem = ReorderProblem(src.layout, layout, **terms)
-    prepared = Prepared(problem, given, None if out else Tensor._allocator(layout, src.kind))
-    if out and (skipped := layout._origin - out.layout._origin):  # raw storage starts at slot 0, and not at index 0
-        run = prepared.run
-        vars(prepared)["run"] = lambda buffers, values: run((Buffer(*buffers[0]).moved(skipped), *buffers[1:]), values)
-    return prepared
+    if out is None:
+        return Prepared(problem, given, Tensor._allocator(layout, src.kind))
+    skipped = layout._origin - out.layout._origin  # raw storage starts at slot 0
+    return Prepared(problem, given, shifts=(skipped, 0) if skipped else ())
 
 
 def destination(src: Layout, to: object, out: Operand | None, axes: object, dtype: object) -> Layout:

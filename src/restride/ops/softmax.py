@@ -42,7 +42,7 @@ def softmax(
     >>> softmax(np.log(np.float32([[1, 3], [2, 2]]))).round(2).tolist()
     [[0.25, 0.75], [0.5, 0.5]]
     """
-    return _rows(False, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
+    return over_rows(False, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
 
 
 def log_softmax(
@@ -57,26 +57,27 @@ def log_softmax(
     masked: Masked = "nan",
 ) -> Any:
     """`x - log(sum(exp(x)))`, with the options of `softmax`. With `masked="zero"` a row of -inf stays -inf."""
-    return _rows(True, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
+    return over_rows(True, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
 
 
 def softmax_backward(
     y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
 ) -> Any:
     """The gradient `y * (dy - sum(y * dy))`, from the result `y` of `softmax`. It is laid out like `y`."""
-    return _rows(False, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
+    return over_rows(False, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
 
 
 def log_softmax_backward(
     y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
 ) -> Any:
     """The gradient `dy - exp(y) * sum(dy)`, from the result `y` of `log_softmax`. It is laid out like `y`."""
-    return _rows(True, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
+    return over_rows(True, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
 
 
-def _rows(
+def over_rows(
     log: bool, inputs: Any, axis: Axis, out: Any, dtype: Any, alpha: Any, beta: Any, dst_scale: Any, masked: Masked
 ) -> Any:
+    """All four verbs. A gradient has two inputs."""
     values: dict[str, Any] = {} if dst_scale is None else {"dst_scale": dst_scale}
     if type(alpha) is not int or alpha != 1:
         values["alpha"] = alpha if type(alpha) in PLAIN else number(alpha, "alpha")
@@ -84,7 +85,7 @@ def _rows(
         values["beta"] = beta
     if type(axis) is not int:
         axis = tuple(axis) if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int} else _axes(axis, "axis")
-    return call(prepare, (log, axis, dtype, masked), inputs, () if out is None else (out,), values)
+    return call(prepare, (log, axis, dtype, str(masked)), inputs, () if out is None else (out,), values)
 
 
 def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -> Prepared:
@@ -97,7 +98,7 @@ def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -
     if others:
         problem = SoftmaxBackwardProblem(first.layout, others[0].layout, dst, axis, **options)
     else:
-        options |= {"dst_scale": given.shapes.get("dst_scale"), "masked": str(masked)}
+        options |= {"dst_scale": given.shapes.get("dst_scale"), "masked": masked}
         problem = SoftmaxProblem(first.layout, dst, axis, **options)
     if given.outputs or first.is_tensor:
         return Prepared(problem, given, None if given.outputs else Tensor._allocator(dst, first.kind))

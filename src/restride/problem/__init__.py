@@ -18,16 +18,8 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.lazy import lazy
-from restride.problem import keys
-from restride.problem.parameters import (
-    PARAMETERS,
-    Rounding,
-    Shape,
-    checked_groups,
-    checked_parameter,
-    parameter_layout,
-    working_type,
-)
+from restride.problem import keys, parameters
+from restride.problem.parameters import PARAMETERS, Rounding, Shape, checked_parameter, working_type
 from restride.problem.signature import Signature
 
 Masked = Literal["nan", "zero"]
@@ -50,9 +42,8 @@ class _Problem:
         inputs = {name: getattr(self, name) for name in self._inputs}
         numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, self._optional])
         for name in self.varying:
-            numbers[name] = parameter_layout(
-                self.terms[name], outputs["dst"].shape, vars(self)["group_shape"], self.working
-            )
+            shape, groups = outputs[self._outputs[0]].shape, vars(self).get("group_shape")
+            numbers[name] = parameters.parameter_layout(self.terms[name], shape, groups, self.working)
         return Signature(outputs, inputs, numbers)
 
     @property
@@ -146,7 +137,7 @@ class ReorderProblem(_Problem):
         check_destination(dst)
         vars(self).update(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
         if self.group_shape is not None:
-            vars(self)["group_shape"] = checked_groups(self.group_shape, dst.shape)
+            vars(self)["group_shape"] = parameters.checked_groups(self.group_shape, dst.shape)
         for name in PARAMETERS:
             if (shape := getattr(self, name)) is not None:
                 vars(self)[name] = checked_parameter(name, shape, (src if "src" in name else dst), self.group_shape)

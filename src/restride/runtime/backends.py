@@ -16,13 +16,13 @@ from restride.problem import Problem
 class Executable(Protocol):
     """A problem, planned and compiled. A run takes its constants, and a buffer for each of the signature's arrays."""
 
-    @property
-    def attempt(self) -> Callable[[bytes, tuple[Fields, ...], int], int]:
-        """Like `run`, but on buffers that nobody has checked. It answers 0, or else writes nothing.
+    problem: Problem
+    attempt: Callable[[bytes, tuple[Fields, ...], int], int]
+    """Like `run`, but on buffers that nobody has checked. It answers 0, or else writes nothing.
 
-        If the first output was just allocated, its buffer is left out, and its address is the last argument.
-        It must decline if a buffer is too short or an output overlaps another buffer, and it may decline anything.
-        """
+    If the first output was just allocated, its buffer is left out, and its address is the last argument.
+    It must decline if a buffer is too short or an output overlaps another buffer, and it may decline anything.
+    """
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None: ...
 

@@ -18,6 +18,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from numpy import generic
+
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import FACTS, KIND, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
@@ -91,7 +93,7 @@ def _read_all(
 
 def writable(x: Any) -> Fields:
     buffer = READERS.get(type(x), read_other)(x, True)
-    if not buffer[WRITABLE]:
+    if not buffer[WRITABLE] or isinstance(x, generic):  # a NumPy scalar is read as a copy
         raise LayoutError(
             f"The destination, a {type(x).__name__}, is read-only. Give a writable one, such as a copy, a bytearray "
             "or what restride.empty(layout) makes."

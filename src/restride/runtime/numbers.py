@@ -14,7 +14,10 @@ from restride.arrays.scalars import unwrapped
 from restride.arrays.torch_kind import is_tensor
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError, Option
-from restride.floats import encode, integer_range
+from restride.floats import encode, integer_range, rounded
+
+# These may have any value from TINY to HUGE, which an f32 holds and an f64 carries exactly, with no closer look.
+ANY_ORDINARY, TINY, HUGE = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha"}, 1e-37, 2.0**53
 
 
 def number(value: Any, name: str) -> complex:
@@ -52,8 +55,8 @@ def checked_scalar(value: Any, name: str, dst: DType, working: DType) -> float:
         fault = f"is {value}, and must be finite"
     elif name != "dst_zero_point" and value and encode(value, working) is None:
         fault = f"is {value}, out of the range of {working}, in which this call computes"
-    else:
-        return float(value)
+    else:  # a large integer is rounded just once
+        return float(value if not isinstance(value, int) else rounded(value, working))
     raise LayoutError(Option(name), f" {fault}.")
 
 

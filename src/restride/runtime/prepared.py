@@ -25,20 +25,34 @@ Run = Callable[[Buffers, Values | None], Any]  # takes the buffers of the output
 
 
 class Prepared:
-    """`allocator` makes the first output, if that was not given. `planned` is an executable that is already at hand."""
+    """A problem, its executable, and what a run needs besides.
+
+    `allocator` makes the first output, if that was not given. `planned` is an executable that is already at hand.
+    Otherwise one is made for this call alone: that costs less than finding it by its problem would save.
+
+    A problem's layouts start at their elements of index 0. Where one is another view of an operand, `shifts` has the
+    bytes from each operand's address to that element: for a flip of 5 f32, that of the source is 16.
+    """
 
     def __init__(
-        self, problem: Problem, given: Given, allocator: Allocator | None = None, planned: Executable | None = None
+        self,
+        problem: Problem,
+        given: Given,
+        allocator: Allocator | None = None,
+        planned: Executable | None = None,
+        shifts: tuple[int, ...] = (),
     ) -> None:
         binder = Binder(problem, given, _converter) if given.values else None
         self.problem, self._device, self._resident = problem, given.device, binder.resident if binder else ()
         self.executable = (not self._resident and planned) or executable_on(problem, given.device, self._resident)
-        self._steps: tuple[Any, ...] = (binder and binder.bind, *(allocator or (None, None)), self.executable.attempt)
+        self._steps: tuple[Any, ...] = (shifts, binder, *(allocator or (None, None)), self.executable.attempt)
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
-        (bind, new, address, attempt), constants = self._steps, NO_CONSTANTS
+        (shifts, binder, new, address, attempt), constants = self._steps, NO_CONSTANTS
+        if shifts:
+            buffers = tuple(map(Buffer.moved, map(Buffer._make, buffers), shifts))
         if values:
-            constants, buffers = bind(values, buffers)
+            constants, buffers = binder.bind(values, buffers)
         result = new() if new else None
         if attempt(constants, buffers, address(result) if address else 0):
             self._run_carefully(constants, (read(result), *buffers) if new else buffers)

@@ -2,6 +2,11 @@
 
 Which of them a call has, and how those that are arrays lie, is part of its key. What they hold is not, so a new scale
 plans nothing. That is checked at every run, as it is put into the constants or into a buffer of the working type.
+
+    values      these, by name, as a call gives them
+    numbers     the same in a signature, which lists all that a problem can take
+    terms       those of them that it must be given. PARAMETERS are the four that may be arrays.
+    constants   the bytes in which a kernel gets the fill, and each of SCALARS that is not an array
 """
 
 from __future__ import annotations
@@ -22,13 +27,13 @@ from restride.errors import DTypeError, Option
 from restride.floats import integer_range
 from restride.layout import Layout
 from restride.problem import Problem
-from restride.runtime.numbers import as_parameter, checked_scalar, fill_bits, number
+from restride.runtime.numbers import ANY_ORDINARY, HUGE, TINY, as_parameter, checked_scalar, fill_bits, number
 from restride.runtime.operands import Given, Operand, mixed_devices_error
 
 Values = dict[str, Any]
 Pass = Callable[[Fields], Fields]  # checks an array, or converts it
 
-PLAIN = frozenset({int, float, np.float32, np.float64, np.int64})
+PLAIN = frozenset({bool, int, float, np.float32, np.float64})
 
 
 def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:
@@ -69,7 +74,7 @@ class Binder:
         for name, place in self._scalars:
             if type(value := values[name]) is tuple:  # the buffer of an array with one element
                 value = element(value, self._working, 0)
-            if name == "dst_zero_point" or not 1e-37 < abs(value) < 1e38:  # within that, anything else is fine
+            if name not in ANY_ORDINARY or not TINY < abs(value) < HUGE:
                 value = checked_scalar(number(value, name), name, self._dst, self._working)
             fields[place] = value
         if "fill" in values:

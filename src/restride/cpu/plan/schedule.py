@@ -113,7 +113,7 @@ class Slot(NamedTuple):
     offset: int = 0  # in bytes
 
 
-SCRATCH = 4  # as a base. Those before it are the operands, and the statistics after them.
+SCRATCH = 4  # as a base. Bases 0 to 3 are up to three operands, and then the statistics.
 NEXT = 5  # added to a base: that operand at the next patch
 
 

@@ -9,7 +9,7 @@ Rows are taken a patch of some kilobytes at a time. An operand that does not lie
 ordinary reorder kernels copy its patch into a buffer, or out of one, converting and padding as they go.
 
 A row too long for that is cut into chunks, and done in two passes. The first leaves each chunk's maximum and sum, the
-runtime combines them, and the second writes the results. The chunks depend on the problem alone, never on the number
+executable combines them, and the second writes the results. The chunks depend on the problem alone, never on the number
 of threads, and so does the result.
 """
 

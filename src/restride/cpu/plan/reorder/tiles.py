@@ -40,7 +40,7 @@ class TilePlanner(NamedTuple):
     generic: bool  # see `tilings.Widths`
 
     def _fills(self, share: float) -> bool:
-        """Whether the problem takes more than this share of the last cache, all of which a program never has."""
+        """Whether the problem takes more than this share of the last cache, which other programs use too."""
         return self.traffic > self.machine.last_cache_bytes * share
 
     def steps(self, boxes: Iterable[Box]) -> list[Step]:
