@@ -88,7 +88,7 @@ API = {
 def signature(name, thing):
     """With no annotations, which say less here than the text does."""
     if inspect.isclass(thing) and issubclass(thing, Exception):
-        return f"{name}({', '.join(base.__name__ for base in thing.__bases__)})"
+        return f"{name}({', '.join(base.__name__.replace('_Worded', 'Exception') for base in thing.__bases__)})"
     given = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
     return name + str(inspect.Signature([each.replace(annotation=each.empty) for each in given if each.name != "self"]))
 

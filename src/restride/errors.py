@@ -1,8 +1,10 @@
-"""The errors that restride raises. Each is raised before anything is written."""
+"""The errors that restride raises, each before anything is written, and the warnings that it gives."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -39,8 +41,8 @@ def _spelt(word: object, flags: Flags) -> str | None:
     return word.spelt(flags) if isinstance(word, Option) else str(word)
 
 
-class Error(Exception):
-    """The base of every error that restride raises on purpose."""
+class _Worded(Exception):  # noqa: N818
+    """Its message is some words: texts, options, and lists of those."""
 
     def __init__(self, *words: object) -> None:
         self.words = words
@@ -49,6 +51,22 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return "".join(_spelt(word, self.flags) or "" for word in self.words)
+
+
+class Error(_Worded):
+    """The base of every error that restride raises on purpose."""
+
+
+class Caution(_Worded, UserWarning):
+    """A call does what the manual says, which is probably not what was meant."""
+
+
+def warn(*words: object) -> None:
+    """Name the cause and the mend. The warning points at the first line outside restride."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "restride":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(Caution(*words), stacklevel=level)
 
 
 @contextlib.contextmanager

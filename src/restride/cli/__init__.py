@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import signal
 import sys
 import threading
-from typing import Annotated
+import warnings
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +17,7 @@ import restride
 from restride.cli import bench, benchdnn, cache, check, convert, diff, explain, formats, guess, miopen, replay, tune
 from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
-from restride.errors import spelt_as
+from restride.errors import Caution, spelt_as
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -50,13 +53,32 @@ def _root(
     """
 
 
+@contextlib.contextmanager
+def _cautions_as_lines() -> Iterator[None]:
+    """Each goes to standard error once, in the command's own words, and leaves the exit code as it is."""
+    shown, usual = set[str](), warnings.showwarning
+
+    def show(message: Any, *rest: Any) -> None:
+        if not isinstance(message, Caution):
+            return usual(message, *rest)
+        message.flags = FLAGS
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+        return None
+
+    with warnings.catch_warnings(action="always", category=Caution):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
+
+
 def main() -> None:
     if threading.current_thread() is threading.main_thread():  # unwind as for Ctrl-C, so no half-written file stays
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not lose the answer
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with spelt_as(FLAGS):
+        with spelt_as(FLAGS), _cautions_as_lines():
             app(prog_name="restride")
     except (restride.Error, MemoryError) as error:
         print(f"error: {str(error) or 'Out of memory.'}", file=sys.stderr)
