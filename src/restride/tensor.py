@@ -178,9 +178,10 @@ READERS[Tensor] = Tensor._read
 def check_storage(array: Layout, layout: Layout, exact: bool) -> None:
     """That an array, which itself lies as `array` says, can be the storage of a tensor."""
     dtype = array.dtype.stored_as_bits
-    if dtype.bits < 8 or not array.is_contiguous:
+    is_spread = dtype is not array.dtype  # a byte for each 4-bit element
+    if is_spread or not array.is_contiguous:
         own = array._in_nibbles()
-        if layout != own and dtype.bits < 8:
+        if layout != own and is_spread:
             raise DTypeError(
                 f"An array of {dtype.long_name} takes a byte for each element, so it cannot be the storage of "
                 f"{layout}. Pack it with restride.reorder(x, layout), or view bytes that are already packed as uint8."

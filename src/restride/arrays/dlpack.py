@@ -2,15 +2,18 @@
 
 NumPy does the importing, and so owns the capsule and marks the array read-only unless the producer says that it may be
 written. But it knows no 8-bit float and no bf16, so those are relabelled as unsigned integers on the way.
+The descriptor is the producer's, which may keep it, so its label is put back.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from typing import Any
 
 import numpy as np
 
+from restride import forks
 from restride.arrays.buffer import Array
 from restride.arrays.numpy_kind import numpy_type
 from restride.dtypes import DTYPES, DType
@@ -26,10 +29,12 @@ _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetN
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_lock = forks.lock()  # or another thread could read a descriptor while its label is wrong
 
 
-class _Relabelling:
+class _Relabelling(contextlib.ExitStack):
     def __init__(self, source: Any) -> None:
+        super().__init__()
         self._source, self.is_copy = source, False
         self.dtype: DType | None = None
 
@@ -37,10 +42,12 @@ class _Relabelling:
         return self._source.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
-        capsule = self._source.__dlpack__(**options)
+        self._capsule = capsule = self._source.__dlpack__(**options)  # kept, since it may own the descriptor
+        self.enter_context(_lock)
         start = _pointer_of(capsule, name := _name_of(capsule))
         field = (ctypes.c_uint8 * 2).from_address(start + _TYPE_FIELD[name])
         if found := _UNKNOWN_TO_NUMPY.get((field[0], field[1])):
+            self.callback(field.__setitem__, 0, field[0])
             self.dtype, field[0] = DTYPES[found], _UNSIGNED
         if name != b"dltensor":
             self.is_copy = bool(ctypes.c_uint64.from_address(start + _FLAGS_FIELD).value & _IS_COPIED)
@@ -52,7 +59,8 @@ def imported(source: Any) -> Array:
     try:
         if (device := int(source.__dlpack_device__()[0])) not in _HOST_DEVICES:
             raise BufferError(f"it is on DLPack's device type {device}")
-        array = np.from_dlpack(relabelling)
+        with relabelling:
+            array = np.from_dlpack(relabelling)
     except (BufferError, RuntimeError, TypeError, ValueError, AttributeError) as error:
         raise DTypeError(
             f"A {type(source).__name__} has no CPU memory that restride can see ({error}). "

@@ -14,6 +14,7 @@ import numpy as np
 from restride.arrays.buffer import Allocator, Array, Buffer, Fields, Shape
 from restride.dtypes import DType
 from restride.errors import LayoutError
+from restride.forks import unforked
 
 ALIGNMENT = 64
 _ALIGNED_FROM = 32 << 10  # bytes: aligning takes half a microsecond
@@ -41,7 +42,8 @@ def is_builtin(dtype: DType) -> bool:
 def numpy_type(dtype: DType) -> np.dtype[Any]:
     if is_builtin(dtype):
         return np.dtype(dtype.long_name)
-    import ml_dtypes  # can take seconds, so only when one of its types is handed back
+    with unforked:
+        import ml_dtypes  # can take seconds, so only when one of its types is handed back
 
     found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.long_name))
     return found

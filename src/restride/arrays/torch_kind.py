@@ -23,21 +23,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from restride.arrays import tracing
-from restride.arrays.buffer import Allocator, Buffer, Fields, Shape, check_aligned, check_within
+from restride.arrays.buffer import ADDRESS, Allocator, Buffer, Fields, Shape, check_aligned, check_within
 from restride.arrays.numpy_kind import NUMPY, is_builtin
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
+from restride.forks import unforked
 
 _LARGE = 4 << 20  # bytes
 
 
 @functools.cache
 def _torch() -> Any:
-    return importlib.import_module("torch")
+    with unforked:
+        return importlib.import_module("torch")
 
 
 def is_tensor(source: Any) -> bool:
     return isinstance(source, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def holds_pairs(dtype: Any) -> bool:
+    """Whether this is torch's 4-bit float, of which each item is two elements."""
+    return dtype is getattr(sys.modules.get("torch"), "float4_e2m1fn_x2", NotImplemented)
 
 
 def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
@@ -62,6 +69,9 @@ def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
             raise no_memory_error(tensor) from error
 
     return read
+
+
+_plain_reader = functools.cache(lambda: reader(_torch().Tensor))
 
 
 def _resolved(tensor: Any, aliased: bool) -> Any:
@@ -144,8 +154,7 @@ class TorchKind:
 
     def place(self, owner: Any) -> int:
         """`share_memory_()` frees the memory under a NumPy array that still points to it."""
-        tracing.check_unrecorded(owner)  # which may have changed too
-        return int(owner.data_ptr())
+        return _plain_reader()(owner, True)[ADDRESS]  # which also looks whether it is being recorded now
 
     def written(self, owner: Any) -> None:
         """Otherwise a backward pass that saved the tensor would be silently wrong."""

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import os
 import sys
-import threading
 from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 
 from restride.cpu.target import Target, host
 from restride.errors import Error
+from restride.forks import unforked
 from restride.store import kernels
 
 # All that emitted code may call. MCJIT links an unknown name without complaint and crashes at the call.
@@ -41,13 +41,9 @@ _PYTHON_IMPORTS = (
 )
 IMPORTS = (*_PYTHON_IMPORTS, "memmove", "restride_yield")
 
-_lock = threading.RLock()
 _loaded: set[str] = set()
 _addresses: dict[Hashable, int] = {}
 counts = Counter[str]()  # how many kernels this process has "compiled", and how many it took from the "store"
-
-if hasattr(os, "register_at_fork"):  # a child forked during a compile would inherit LLVM's lock, held for ever
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def address_of(code: Hashable, target: Target, entry: str = "") -> int:
@@ -57,9 +53,10 @@ def address_of(code: Hashable, target: Target, entry: str = "") -> int:
     """
     if address := _addresses.get((code, target, entry)):
         return address
-    with _lock:
+    with unforked:
         symbol = symbol_for(code, target)
         if symbol not in _loaded:
+            _check_executable_memory()
             kernel = kernels.load(symbol)
             counts["store" if kernel else "compiled"] += 1
             if kernel is None:
@@ -73,6 +70,17 @@ def address_of(code: Hashable, target: Target, entry: str = "") -> int:
         return _addresses.setdefault((code, target, entry), address)
 
 
+def _check_executable_memory() -> None:
+    """MCJIT does not notice when it is refused, and the first call of its code would kill the process."""
+    try:
+        _llvm().check_jit_execution()
+    except OSError as error:
+        raise Error(
+            "This process is forbidden to make executable memory, which restride's kernels need. Lift that: it is "
+            "MemoryDenyWriteExecute= in a systemd unit, PR_SET_MDWE for prctl, and execmem in an SELinux policy."
+        ) from error
+
+
 def symbol_for(code: Hashable, target: Target) -> str:
     """A digest of all that shapes the object. It names the function, which MCJIT needs to be unique, and the file."""
     return "restride_" + hashlib.sha256(repr((_generator(), code, target)).encode()).hexdigest()[:32]
@@ -81,7 +89,8 @@ def symbol_for(code: Hashable, target: Target) -> str:
 @functools.cache
 def _generator() -> str:
     """The code that writes code: all of our source, by content, with the LLVM that it is written for."""
-    import llvmlite
+    with unforked:
+        import llvmlite
 
     digest = hashlib.sha256(repr((llvmlite.__version__, _llvm().llvm_version_info)).encode())
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
@@ -91,18 +100,18 @@ def _generator() -> str:
 
 
 def compile_object(code: Hashable, target: Target) -> bytes:
-    with _lock:
+    with unforked:
         machine = _target_machine(target)
         return bytes(machine.emit_object(_optimised(code, target, machine)))
 
 
 def ir(code: Hashable, target: Target) -> str:
-    with _lock:
+    with unforked:
         return str(_optimised(code, target, _target_machine(target)))
 
 
 def assembly(code: Hashable, target: Target) -> str:
-    with _lock:
+    with unforked:
         machine = _target_machine(target)
         return str(machine.emit_assembly(_optimised(code, target, machine)))
 
@@ -123,7 +132,8 @@ def _optimised(code: Hashable, target: Target, machine: Any) -> Any:
 
 @functools.cache
 def _llvm() -> Any:
-    import llvmlite.binding as llvm
+    with unforked:
+        import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

@@ -10,6 +10,7 @@ import numpy as np
 
 from restride.arrays import aligned
 from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE
+from restride.cpu.quota import usable_cpus
 from restride.errors import LayoutError
 from restride.layout.checks import integer
 
@@ -38,7 +39,7 @@ def _default_threads() -> int:
         if not (setting.isascii() and setting.isdigit() and int(setting) > 0):
             raise LayoutError(f"RESTRIDE_NUM_THREADS is {setting!r}. Set it to a whole number from 1 up, or unset it.")
         return int(setting)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return usable_cpus()
 
 
 @functools.cache

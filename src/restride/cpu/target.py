@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from restride.cpu.plan.machine import Machine
+from restride.forks import unforked
 
 _KIB, _MIB = 1 << 10, 1 << 20
 
@@ -62,7 +63,8 @@ class Target:
 
 @functools.cache
 def host() -> Target:
-    import llvmlite.binding as llvm
+    with unforked:
+        import llvmlite.binding as llvm
 
     try:
         features = llvm.get_host_cpu_features().flatten()

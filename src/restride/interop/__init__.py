@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from restride.arrays import is_dask
-from restride.arrays.tracing import is_recorded
+from restride.arrays.tracing import is_recorded, is_traced
+from restride.forks import unforked
 from restride.interop import dask_ops
 from restride.interop.chunked import DaskTensor
 from restride.ops import reorder, softmax
@@ -14,20 +15,25 @@ from restride.runtime.prepared import row_major
 from restride.tensor import OTHER_TENSORS
 
 
+def _torch_ops() -> Any:
+    if not is_traced():  # torch.compile cannot follow a lock
+        with unforked:
+            import restride.interop.torch_ops  # noqa: F401
+    from restride.interop import torch_ops
+
+    return torch_ops
+
+
 def _recorded_ascontiguous(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     if not is_recorded(inputs[0]):
         return NotImplemented
-    from restride.interop import torch_ops
-
-    return torch_ops.ascontiguous(*inputs, *options)
+    return _torch_ops().ascontiguous(*inputs, options[0])
 
 
 def _recorded_softmax(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     if len(inputs) > 1 or outputs or "beta" in values or "dst_scale" in values or not is_recorded(inputs[0]):
         return NotImplemented
-    from restride.interop import torch_ops
-
-    return torch_ops.softmax(*inputs, *options, **values)
+    return _torch_ops().softmax(*inputs, *options, **values)
 
 
 OTHER_TENSORS[DaskTensor] = is_dask

@@ -48,8 +48,9 @@ def _as_numpy(x: Any) -> Array:
 def ascontiguous(options: Any, *operands: Any) -> Any:
     if not (inputs := _lazy_inputs(*operands)):
         return NotImplemented
-    logical, each = inputs[0].unpack(), functools.partial(eager.ascontiguous, dtype=options[0])
-    meta = each(np.empty((0,) * logical.ndim, logical.dtype))
+    logical = inputs[0].unpack()
+    meta = eager.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which warns, if need be
+    each = functools.partial(eager.ascontiguous, dtype=meta.dtype)
     return logical.map_blocks(each, meta=meta, token="restride-contiguous")
 
 
@@ -62,11 +63,13 @@ def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     layout = eager.destination(x.layout, to, None, axes, dtype)
     given = values | {"saturate": saturate, "rounding": rounding} | ({} if groups is None else {"group_shape": groups})
     given |= {name: _parameter(given[name], name) for name in PARAMETERS if name in given}
-    check_options(x.layout, layout, given)
+    given = check_options(x.layout, layout, given)
     varying = {name: value for name, value in given.items() if name in PARAMETERS and hasattr(value, "shape")}
     fixed = {name: value for name, value in given.items() if name not in varying}
     storage, dims, logical = Storage(layout), range(layout.ndim), x.unpack()
-    verb(np.empty((0,) * layout.ndim, logical.dtype), dtype=layout.dtype, **fixed)  # which checks the numbers
+    # An empty array has the numbers checked, and a name of a type that NumPy reads otherwise warned of.
+    trial: dict[str, Any] = {"group_shape": None, "dtype": dtype if dtype and not varying else layout.dtype}
+    verb(np.empty((0,) * layout.ndim, logical.dtype), **fixed | trial)
 
     groups = fixed.get("group_shape", (1,) * layout.ndim)
     logical = _cut_for(logical, storage, groups)

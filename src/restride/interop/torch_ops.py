@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from restride.arrays.torch_kind import no_memory_error, torch_type
-from restride.arrays.tracing import check_recordable, eagerly, is_compiling, is_graphed
+from restride.arrays.tracing import check_recordable, eagerly, is_graphed, is_traced
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError
 from restride.layout import Layout
@@ -38,13 +38,13 @@ def softmax(x: Tensor, log: bool, axis: Any, dtype: object, masked: str, alpha: 
 def ascontiguous(x: Tensor, dtype: object) -> Tensor:
     _check(x)
     wanted = x.dtype if dtype is None else _torch_type(dtype)
-    if wanted == x.dtype and x.is_contiguous() and (is_compiling() or not is_graphed(torch)):  # only it has guards
+    if wanted == x.dtype and x.is_contiguous() and (is_traced() or not is_graphed(torch)):  # only it has guards
         return x.resolve_conj().resolve_neg()
     return _contiguous(x, wanted)
 
 
 def _check(x: Tensor) -> None:
-    check_recordable(torch)
+    check_recordable(torch, x)
     if x.is_meta or x.layout != torch.strided:
         raise no_memory_error(x)
 

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from restride import arrays, notation
+from restride.arrays.torch_kind import holds_pairs
 from restride.arrays.tracing import untraced
 from restride.blocks import Block, Dim, UndecidedError, capacity, digits_at, normalized, offset_in, overlaps, reach
 from restride.dtypes import DType, as_dtype
@@ -131,7 +132,17 @@ class Layout:
         if isinstance(known := getattr(array, "layout", None), Layout):
             return known
         kind, held, shape, strides = arrays.read(array, aliased=True).facts
+        if holds_pairs(held):
+            return cls._of_pairs(shape, strides)
         return cls(shape, strides=kind.element_strides(shape, strides, as_dtype(held)), dtype=held)
+
+    @staticmethod
+    def _of_pairs(shape: Sequence[int], strides: Sequence[int]) -> Layout:
+        """A view whose items are pairs of f4_e2m1 along its last dim, so that 3 x 2 of them are 3 x 4 elements."""
+        *outer, (size, stride) = [*zip(shape, strides, strict=True)] or [(1, 1)]
+        dims = [[Block(n, 2 * step)] for n, step in outer]
+        last = [Block(2 * size, 1)] if stride == 1 or size < 2 else [Block(2, 1), Block(size, 2 * stride)]
+        return Layout([*shape[:-1], 2 * size], blocks=[*dims, last], dtype="f4_e2m1")
 
     @classmethod
     def parse(cls, text: str, *, axes: str | None = None, pitch: notation.Pitch | None = None) -> Layout:

@@ -79,6 +79,12 @@ def restricted(layout: Layout, dims: Sequence[int]) -> Layout:
     )
 
 
+def joined(first: Layout, second: Layout) -> Layout:
+    """The dims of one layout, and then those of another."""
+    dims = first.written_blocks + second.written_blocks
+    return Layout._assemble(first.shape + second.shape, first.dtype, dims, None) if second.ndim else first
+
+
 def _whole(dim: Dim) -> list[Box]:
     return [Box((0,), tuple(Loop(size, (stride,)) for size, stride in dim))]
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from restride.arrays import NUMPY
 from restride.arrays.tracing import untraced
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem import ReorderProblem
+from restride.problem.cautions import misread_name, misshapen_storage
 from restride.problem.parameters import PARAMETERS, Rounding
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
@@ -62,7 +64,7 @@ def reorder(
                 values[name] = value
     if number(beta, "beta"):
         values["beta"] = beta
-    written = (to.written_blocks, to._order) if type(to) is Layout else None  # which its equality leaves out
+    written = (to.written_blocks, to._order) if type(to) is Layout else type(dtype)
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
     return call(
@@ -84,22 +86,26 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
     >>> ascontiguous(np.array([[0.5, 1.5], [-9, 300]]).T, "u8").tolist()
     [[0, 0], [2, 255]]
     """
-    return call(row_major, (dtype,), (x,))
+    return call(row_major, (dtype, type(dtype)), (x,))
 
 
 def prepare(
     given: Given, to: object, _: object, axes: object, dtype: object, groups: Any, saturate: bool, rounding: object
 ) -> Prepared:
-    """The option with no name is how a `Layout` was written, which only the cache needs."""
+    """The option with no name is for the cache: how a `Layout` or a type was written, which equality leaves out."""
     (src,), out = given.inputs, next(iter(given.outputs), None)
     layout = destination(src.layout, to, out, axes, dtype)
     terms: dict[str, Any] = {name: shape for name, shape in given.shapes.items() if name in PARAMETERS}
     terms |= {"accumulate": given.accumulates, "group_shape": groups, "saturate": saturate, "rounding": rounding}
     problem = ReorderProblem(src.layout, layout, **terms)
-    if out is None:
-        return Prepared(problem, given, Tensor._allocator(layout, src.kind))
-    skipped = layout._origin - out.layout._origin  # raw storage starts at slot 0
-    return Prepared(problem, given, shifts=(skipped, 0) if skipped else ())
+    skipped = layout._origin - out.layout._origin if out else 0  # raw storage starts at slot 0
+    allocator = None if out else Tensor._allocator(layout, src.kind)
+    prepared = Prepared(problem, given, allocator, shifts=(skipped, 0) if skipped else ())
+    if src.kind is NUMPY and not (src.is_tensor or problem.terms or isinstance(to, Layout) or (out and not to)):
+        prepared.cautions += misread_name(dtype, src.layout.dtype)
+    if out and to is not None and not out.is_tensor:
+        prepared.cautions += misshapen_storage(out.layout, layout)
+    return prepared
 
 
 def destination(src: Layout, to: object, out: Operand | None, axes: object, dtype: object) -> Layout:

@@ -10,6 +10,7 @@ from restride.arrays import Buffer
 from restride.arrays.buffer import Fields
 from restride.cpu.executable import tuned
 from restride.errors import LayoutError
+from restride.forks import unforked
 from restride.problem import Problem
 
 
@@ -39,7 +40,8 @@ def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = ())
     """`resident` names single numbers that only the device knows. Their buffers follow those of the signature."""
     if device == "cpu":
         return tuned(problem)
-    from restride.gpu.executable import GpuExecutable
+    with unforked:
+        from restride.gpu.executable import GpuExecutable
 
     return GpuExecutable(problem, resident)
 
@@ -48,7 +50,8 @@ def serves(planned: str, device: str, *, is_torch: bool) -> bool:
     """A plan for "cuda" serves every GPU, and in Triton's interpreter torch's CPU tensors too."""
     if planned in (device, "cpu"):
         return planned == device
-    from restride.gpu.launch import is_interpreted
+    with unforked:
+        from restride.gpu.launch import is_interpreted
 
     return (device != "cpu" and planned == "cuda") or (is_interpreted() and is_torch)
 

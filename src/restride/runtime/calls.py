@@ -11,6 +11,7 @@ nothing but the key, nothing that it decides can be wrong for a later call.
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import time
@@ -24,7 +25,8 @@ from restride.arrays import READERS, read_other
 from restride.arrays.buffer import FACTS, KIND, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
 from restride.cpu.compiler import counts
-from restride.errors import Error, LayoutError, UnreadableError
+from restride.errors import Error, LayoutError, UnreadableError, warn
+from restride.problem.cautions import Words
 from restride.runtime.cache import cached
 from restride.runtime.operands import given_by
 from restride.runtime.prepared import Buffers, Prepared, Run
@@ -113,7 +115,14 @@ def _prepared(prepare: Prepare, options: Any, *facts: Any) -> Run:
     before = is_verbose and (time.perf_counter(), counts.copy())
     if (prepared := prepare(given_by(*facts), *options)) is None:
         return lambda buffers, _: buffers[0][OWNER]
-    return _reported(prepared, *before) if before else prepared.run
+    run = _reported(prepared, *before) if before else prepared.run
+    return functools.partial(_cautioned, prepared.cautions, run) if prepared.cautions else run
+
+
+def _cautioned(cautions: list[Words], run: Run, buffers: Buffers, values: Values | None) -> Any:
+    for words in cautions:
+        warn(*words)
+    return run(buffers, values)
 
 
 def _reported(prepared: Prepared, started: float, before: Counter[str]) -> Run:

@@ -56,7 +56,7 @@ def checked_scalar(value: Any, name: str, dst: DType, working: DType) -> float:
     elif name != "dst_zero_point" and value and encode(value, working) is None:
         fault = f"is {value}, out of the range of {working}, in which this call computes"
     else:  # a large integer is rounded just once
-        return float(value if not isinstance(value, int) else rounded(value, working))
+        return float(rounded(value, working) if isinstance(value, int) and abs(value) > 1 << 24 else value)
     raise LayoutError(Option(name), f" {fault}.")
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from restride.arrays import Facts, Kind, read
 from restride.arrays.buffer import on_device_error
+from restride.arrays.torch_kind import holds_pairs
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError
 from restride.layout import Layout
@@ -42,6 +43,8 @@ def described(facts: Facts) -> Operand:
     kind, held, shape, strides = facts
     if isinstance(held, Layout):
         return Operand(held, kind, True)
+    if holds_pairs(held):
+        return Operand(Layout._of_pairs(shape, strides), kind, False)
     dtype = as_dtype(held).stored_as_bytes
     return Operand(Layout._strided(shape, dtype, kind.element_strides(shape, strides, dtype)), kind, False)
 

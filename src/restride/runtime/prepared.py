@@ -8,13 +8,14 @@ from typing import Any
 
 from restride.arithmetic.constants import NO_CONSTANTS
 from restride.arithmetic.transfer import transfer_of
-from restride.arrays import read
+from restride.arrays import NUMPY, read
 from restride.arrays.buffer import Allocator, Buffer, Fields, check_within
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import LayoutError
 from restride.layout import Layout
 from restride.layout.overlap import share_memory
 from restride.problem import PaddingProblem, Problem, ReorderProblem
+from restride.problem.cautions import idle_options, misread_name
 from restride.runtime.backends import Executable, executable_on
 from restride.runtime.cache import cached
 from restride.runtime.operands import Given, Operand
@@ -45,6 +46,7 @@ class Prepared:
         binder = Binder(problem, given, _converter) if given.values else None
         self.problem, self._device, self._resident = problem, given.device, binder.resident if binder else ()
         self.executable = (not self._resident and planned) or executable_on(problem, given.device, self._resident)
+        self.cautions = [*idle_options(problem).values()]  # the words of what each call is to be warned of
         self._steps: tuple[Any, ...] = (shifts, binder, *(allocator or (None, None)), self.executable.attempt)
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
@@ -100,12 +102,14 @@ def _converter(source: Operand, dtype: DType, device: str) -> Pass:
     return convert
 
 
-def row_major(given: Given, dtype: object) -> Prepared | None:
-    """Prepares `ascontiguous` and `Tensor.unpack`."""
+def row_major(given: Given, dtype: object, _: type = object) -> Prepared | None:
+    """Prepares `ascontiguous` and `Tensor.unpack`. By the last option the cache tells a type from its name."""
     ((layout, kind, is_tensor),) = given.inputs
     wanted = layout.dtype.stored_as_bits if dtype is None else as_dtype(dtype)
     if not is_tensor and wanted.stored_as_bytes is layout.dtype and layout.is_contiguous:
         return None
     result = Layout._strided(layout.shape, wanted.stored_as_bytes)
     allocator = kind.allocator(result.shape, result.strides or (), wanted)
-    return Prepared(ReorderProblem(layout, result), given, allocator)
+    prepared = Prepared(ReorderProblem(layout, result), given, allocator)
+    prepared.cautions += misread_name(dtype, layout.dtype) if kind is NUMPY and not is_tensor else ()
+    return prepared

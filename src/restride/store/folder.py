@@ -16,6 +16,8 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from restride.forks import unforked
+
 MOST_ENTRY_BYTES = 16 << 20
 _TEMPORARY = ".tmp"
 _ABANDONED_AFTER = 3600  # seconds
@@ -43,7 +45,8 @@ def root() -> Path:
 
 @functools.cache
 def _root(setting: str) -> Path:
-    import platformdirs
+    with unforked:
+        import platformdirs
 
     return Path(
         os.path.abspath(os.path.expanduser(setting or platformdirs.user_cache_dir("restride", appauthor=False)))

@@ -16,7 +16,7 @@ from restride.cpu.plan.reorder.tiles import TilePlanner
 from restride.cpu.plan.schedule import NEXT, SCRATCH, Call, Pipeline, RowStep, Segments, Slot, Step
 from restride.dtypes import DType
 from restride.layout import Layout
-from restride.nests.boxes import boxes_of
+from restride.nests.boxes import boxes_of, joined
 from restride.nests.loops import DST, SRC, Box, Loop, simplified, volume
 from restride.problem import RowProblem
 
@@ -29,6 +29,11 @@ class Part(NamedTuple):
     origin: tuple[int, ...]
     inside: tuple[Loop, ...]
     outer: tuple[Loop, ...]
+    whole: tuple[Layout, ...] = ()  # for each operand, the dims that lie whole within every step of `inside`
+
+    @property
+    def size(self) -> int:
+        return volume(self.inside) * (self.whole[DST].size if self.whole else 1)
 
 
 class _Place(NamedTuple):
@@ -71,20 +76,24 @@ class PipelinePlanner(NamedTuple):
         """`rows` has the first row of the output, and then of each input."""
         staging = self._staging(patch, rows)
         places = [self._place(staging, patch, row, k) for k, row in enumerate(rows)]
-        loads = [call for k in range(SRC, len(rows)) for call in self._moves(staging, rows[k], k, places[k].slot)]
-        stores = [] if phase == "partial" else self._moves(staging, rows[DST], DST, places[DST].slot)
+        held = [*map(joined, rows, patch.whole)] or rows
+        loads = [call for k in range(SRC, len(rows)) for call in self._moves(staging, held[k], k, places[k].slot)]
+        stores = [] if phase == "partial" else self._moves(staging, held[DST], DST, places[DST].slot)
         calls = (*loads, self._arithmetic(phase, staging, patch, rows, places, plane), *stores)
         itemsizes = (*[row.dtype.itemsize for row in rows], 8)
         return Pipeline(patch.origin, patch.outer, itemsizes, calls, staging.nbytes * (len(rows) - 1))
 
     def _staging(self, patch: Part, rows: Sequence[Layout]) -> _Staging:
-        working, length, count = self.problem.working, rows[DST].size, volume(patch.inside)
+        working, length, count = self.problem.working, rows[DST].size, patch.size
         across = self.across or length < self.vector
         pitch = ceil_div(count if across else length, 2 * self.vector) * 2 * self.vector
         pitch = staging_pitch(pitch, working.itemsize) if across else pitch
         nbytes = pitch * (length if across else count) * working.itemsize
         row = _buffer_row(rows[SRC], working, pitch if across else 1)
-        loops = list(numbered(patch.inside, 1 if across else pitch))
+        step = 1 if across else pitch
+        if patch.whole:
+            row, step = joined(row, _buffer_row(patch.whole[SRC], working, step)), step * patch.whole[SRC].size
+        loops = list(numbered(patch.inside, step))
         # Across rows, every call fetches the next patch if both fit, since memory cannot keep up with a short burst.
         # Otherwise staging looks ahead within the patch.
         past_l2 = self.problem.operands_bytes > self.machine.l2_bytes
@@ -94,7 +103,7 @@ class PipelinePlanner(NamedTuple):
 
     def _place(self, staging: _Staging, patch: Part, row: Layout, k: int) -> _Place:
         """Where it lies, if that suits. Buffer 0 holds the first input and then the output, and buffer 1 the second."""
-        suits = not (staging.across or len(patch.inside) > 1 or (k == DST and self.problem.terms))
+        suits = not (staging.across or patch.whole or len(patch.inside) > 1 or (k == DST and self.problem.terms))
         if suits and [simplified(box).loops for box in boxes_of([row, staging.row])] == [(Loop(row.size, (1, 1)),)]:
             return _Place(Slot(k), patch.inside[0].strides[k] if patch.inside else 0, row.dtype)
         return _Place(Slot(SCRATCH, staging.nbytes * (k > SRC)), staging.pitch, self.problem.working)
@@ -122,7 +131,7 @@ class PipelinePlanner(NamedTuple):
         wanted = [staging.leads and (k != DST or phase != "partial") for k in range(len(rows))]
         prefetch = tuple(_footprint(row, patch.inside, k) if wanted[k] else None for k, row in enumerate(rows))
         leads = tuple(stride * ceil_div(_LEAD, length) or _LEAD for stride in strides[:-1])
-        step = RowStep(kernel, length, volume(patch.inside), strides, plane, prefetch, leads)
+        step = RowStep(kernel, length, patch.size, strides, plane, prefetch, leads)
         return Call(step, (Slot(len(rows)), *slots, *[Slot(NEXT + k) for k in range(len(rows))]))
 
 

@@ -27,13 +27,14 @@ from restride.cpu.plan.machine import LINE, Machine
 from restride.cpu.plan.reduce.pipelines import Part, PipelinePlanner, numbered
 from restride.cpu.plan.schedule import Pipeline, Schedule
 from restride.layout import Layout
-from restride.nests.boxes import element_boxes, padding_boxes, restricted
+from restride.nests.boxes import element_boxes, joined, padding_boxes, pieces, restricted
 from restride.nests.loops import DST, SRC, Box, Loop, simplified, split, volume
 from restride.problem import RowProblem
 
 _PATCH_BYTES = 16 << 10  # of a patch's buffer, where rows are short enough
 _MOST_BYTES = 1 << 20  # of a patch's buffer; longer rows are cut into chunks
 _CHUNK_BYTES = 64 << 10
+_FEW_BOXES = 32
 _SHORT_ROW = 192  # bytes. Along a shorter row, the sums across lanes cost more than transposing it.
 _LEAST_RUN = 4 * LINE  # bytes of neighbouring rows to take together, where they are neighbours in memory
 
@@ -47,17 +48,17 @@ def schedule_rows(problem: RowProblem, machine: Machine, choices: Choices) -> Sc
     batch = [restricted(layout, [dim for dim in range(dst.ndim) if dim not in problem.axis]) for layout in operands]
     across, least = _form(problem, operands[SRC], machine, choices)
     planner, row_bytes = PipelinePlanner(problem, machine, across), rows[DST].size * itemsize
-    chunked = row_bytes * least > (choices.longest_row or _MOST_BYTES)
+    chunked = row_bytes * least > (most := choices.longest_row or _MOST_BYTES)
     together = least if chunked else max(least, (choices.block or _PATCH_BYTES) // row_bytes)
     granule = 2 * planner.vector
-    patches = [part for box in element_boxes(batch) for part in _parts(box, together, granule, nested=across)]
+    patches = _cut(batch, together, 1 if chunked else most // row_bytes, granule, nested=across)
     # A whole row is stored with its padding. All other padding is filled apart.
     written = [dst.padded_shape[dim] if dim in problem.axis and not chunked else n for dim, n in enumerate(dst.shape)]
     fills = planner.tiles(Transfer.copy(None, dst.dtype), padding_boxes(dst, written))
     if not chunked:
         return Schedule((*[planner.pipeline("whole", patch, rows) for patch in patches], *fills))
     positions = max(1, (choices.block or _CHUNK_BYTES) // (least * itemsize))
-    chunks = [part for box in element_boxes(rows) for part in _parts(box, positions, planner.vector, nested=True)]
+    chunks = _cut(rows, positions, most // (least * itemsize), planner.vector, nested=True)
     partial, final, statistics = _two_passes(planner, patches, chunks, operands)
     return Schedule((*final, *fills), Schedule(tuple(partial)), statistics)
 
@@ -69,6 +70,25 @@ def _form(problem: RowProblem, src: Layout, machine: Machine, choices: Choices) 
     across = count * itemsize >= 2 * machine.vector_bytes and (length * itemsize < _SHORT_ROW or not runs_along)
     across = across if choices.across is None else choices.across
     return across, min(count, _LEAST_RUN // itemsize) if across or not runs_along else 1
+
+
+def _cut(layouts: Sequence[Layout], goal: int, most: int, granule: int, *, nested: bool) -> list[Part]:
+    """Parts of about `goal` steps. If those would be crumbs, each keeps some dims whole, and has up to `most`.
+
+    Blocks of 3 against blocks of 2 cut a dim of 47 into 8 pieces, and four such dims into 4,096 boxes. With three of
+    them kept whole there are 8. Each operand is staged on its own, so in those dims the blocks need not agree.
+    """
+    shape, kept = layouts[DST].shape, list[int]()
+    dims = list(zip(*[layout.dim_blocks for layout in layouts], strict=True))
+    counts = {dim: len(pieces(blocks, 0, shape[dim])) for dim, blocks in enumerate(dims)}
+    for dim in sorted(counts, key=lambda dim: min([abs(stride) for _, stride in dims[dim][SRC]], default=0)):
+        if math.prod(counts.values()) > _FEW_BOXES and math.prod(shape[k] for k in (*kept, dim)) <= most:
+            kept.append(dim)
+            del counts[dim]
+    whole = tuple([restricted(layout, kept[::-1]) for layout in layouts]) if kept else ()
+    boxes = element_boxes([restricted(layout, list(counts)) for layout in layouts] if kept else layouts)
+    goal = max(1, goal // math.prod(shape[dim] for dim in kept))
+    return [part._replace(whole=whole) for box in boxes for part in _parts(box, goal, granule, nested=nested)]
 
 
 def _two_passes(
@@ -83,11 +103,12 @@ def _two_passes(
     def steps(phase: Phase, pitch: int) -> Iterator[Pipeline]:
         for chunk, first_chunk in zip(chunks, chunk_starts, strict=False):
             sizes, strides = [loop.size for loop in chunk.inside], [loop.strides for loop in chunk.inside]
-            pieces = [Layout._strided(sizes, o.dtype, [each[k] for each in strides]) for k, o in enumerate(operands)]
+            rows = [Layout._strided(sizes, o.dtype, [each[k] for each in strides]) for k, o in enumerate(operands)]
+            rows = [*map(joined, rows, chunk.whole)] or rows
             for patch, width, first_row in zip(patches, widths, row_starts, strict=False):
                 origin = (*map(sum, zip(patch.origin, chunk.origin, strict=True)), first_chunk * pitch + first_row)
                 outer = (*numbered(patch.outer, width), *numbered(chunk.outer, pitch))
-                yield planner.pipeline(phase, Part(origin, patch.inside, outer), pieces, plane)
+                yield planner.pipeline(phase, Part(origin, patch.inside, outer), rows, plane)
 
     return [*steps("partial", row_starts[-1])], [*steps("final", 0)], (2, chunk_starts[-1], row_starts[-1])
 
