@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,11 @@ from restride.errors import LayoutError, Option
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise LayoutError(f"{path} leads through a loop of links. Remove the link, or write elsewhere.") from None
     if path.exists() and not path.is_file():
         raise LayoutError(f"{path} is not an ordinary file. Give the name of a file to write.")
     if path.exists() and not overwrite:
@@ -44,7 +50,8 @@ def replacing(path: Path, *, overwrite: bool, companions: Mapping[Path, bytes] |
         complete = True
         os.replace(first, targets[0])
     except OSError as error:
-        error.filename = str(path)  # the user has never heard of the temporary name
+        if error.filename is None or str(error.filename) in map(str, temporaries):  # the user has never heard of those
+            error.filename = str(path)
         raise
     finally:
         if complete and not first.exists():

@@ -18,6 +18,9 @@ from restride.cli import bench, benchdnn, cache, check, convert, diff, explain, 
 from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
 from restride.errors import Caution, spelt_as
+from restride.files.truncation import surviving_truncation
+
+_ENDING = {"SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -72,13 +75,30 @@ def _cautions_as_lines() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """As for Ctrl-C, so no half-written file stays. A signal that is ignored, as under nohup, stays ignored."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in signal.Signals if each.name in _ENDING and signal.getsignal(each) == signal.SIG_DFL]
+    unwinding = False
+
+    def unwind(number: int, _: object) -> None:
+        nonlocal unwinding
+        if not unwinding:  # a terminal that closes sends two, and the second must not stop the clearing up
+            unwinding = True
+            sys.exit(128 + number)
+
+    with contextlib.ExitStack() as stack:
+        for number in numbers if is_main else []:
+            stack.callback(signal.signal, number, signal.signal(number, unwind))
+        yield
+
+
 def main() -> None:
-    if threading.current_thread() is threading.main_thread():  # unwind as for Ctrl-C, so no half-written file stays
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not lose the answer
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with spelt_as(FLAGS), _cautions_as_lines():
+        with spelt_as(FLAGS), _cautions_as_lines(), _unwinding_on_signals(), surviving_truncation():
             app(prog_name="restride")
     except (restride.Error, MemoryError) as error:
         print(f"error: {str(error) or 'Out of memory.'}", file=sys.stderr)

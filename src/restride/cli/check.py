@@ -15,6 +15,7 @@ from restride.errors import FileError
 from restride.files.entry import Entry
 from restride.files.numbers import fill_value
 from restride.files.reading import Description, contents_of, pick, source_of
+from restride.files.truncation import check_intact
 from restride.ops.padding import PaddingReport, check_padding
 
 
@@ -47,6 +48,7 @@ def check(
             f"{file} has no note of a layout, so it would pass for having no padding. Give one with --from."
         )
     reports = {entry.name: _checked(entry, said, fill) for entry in with_progress(entries, "Checking")}
+    check_intact()
     dirty = [name for name, report in reports.items() if not report.ok]
     facts = {name: padding_facts(report) for name, report in reports.items()}
     if as_json:

@@ -30,6 +30,7 @@ from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import LayoutError
 from restride.files.entry import Contents, Entry
 from restride.files.reading import Description, axes_of, bytes_of, contents_of, pick, source_of
+from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.tensor import Tensor
 
@@ -73,6 +74,7 @@ def diff(
     options = inputs.parameters(terms, want.shape, scale_axis, group_shape)
     with progress_bar("Comparing") as progress:
         found = compare(source_of(entry, said).tensor, want, atol, rtol, options, progress)
+    check_intact()
     if as_json:
         print_json(_facts(found))
     else:
@@ -107,6 +109,7 @@ def _checkpoints(ours: Contents, theirs: Contents, atol: float, rtol: float, as_
         name: _compared([side.entries[name] for side in (ours, theirs) if name in side.entries], atol, rtol)
         for name in with_progress(list(ours.entries | theirs.entries), "Comparing")
     }
+    check_intact()
     bad = [name for name, found in results.items() if isinstance(found, str) or not found.ok]
     if as_json:
         each = {name: {"ok": False, "reason": r} if isinstance(r, str) else _facts(r) for name, r in results.items()}

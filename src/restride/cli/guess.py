@@ -16,6 +16,7 @@ from restride.errors import LayoutError
 from restride.files.entry import Entry
 from restride.files.numbers import parameter
 from restride.files.reading import Description, contents_of, layout_of, pick, storage_of
+from restride.files.truncation import check_intact
 from restride.inspect.guess import Group, Match
 
 
@@ -43,6 +44,7 @@ def guess(
     if not 0 <= skip_bytes <= entry.nbytes:
         raise LayoutError(f"--skip-bytes {skip_bytes} does not fit {entry}, which has {entry.nbytes} bytes.")
     found = rs.guess(storage_of(entry)[skip_bytes:], want, dtype=dtype or stored, atol=atol, **numbers)
+    check_intact()
     found = found.with_matches(lambda match: _for_file(match.after(skip_bytes), entry))
     if as_json:
         groups, nearest = list(map(_facts, found.groups)), found.nearest and _facts(found.nearest)

@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 
 from restride.arrays import Array
+from restride.files.truncation import cut_short, watch
 
 
 def mapped(file: IO[bytes], start: int, nbytes: int, *, writable: bool = False) -> Array:
@@ -19,9 +20,12 @@ def mapped(file: IO[bytes], start: int, nbytes: int, *, writable: bool = False) 
     if not nbytes:
         return np.empty(0, np.uint8)
     lead, access = start % mmap.ALLOCATIONGRANULARITY, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-    return np.ndarray(
-        nbytes, np.uint8, mmap.mmap(file.fileno(), lead + nbytes, access=access, offset=start - lead), lead
-    )
+    try:
+        mapping = mmap.mmap(file.fileno(), lead + nbytes, access=access, offset=start - lead)
+    except ValueError:
+        raise cut_short(file.name) from None
+    watch(file, mapping)
+    return np.ndarray(nbytes, np.uint8, mapping, lead)
 
 
 def release(array: Array | None) -> None:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
+from restride.errors import FileError
 from restride.files.entry import LONE_NAME, Contents, Entry, Note, as_note, note_text, parse_note
 from restride.texts import text_of
 
+MOST_NOTE_BYTES = 64 << 10
+
 
 def note_path(path: Path) -> Path:
-    path = path.resolve() if path.is_symlink() else path
+    path = Path(os.path.realpath(path)) if path.is_symlink() else path
     return path.with_name(f"{path.name}.restride.json")
 
 
 def read(path: Path) -> Contents:
     beside, note = note_path(path), None
     if beside.exists():
-        note = as_note(parse_note(text_of(beside, 1 << 16), "layout", str, beside), beside)
+        if not beside.is_file():
+            raise FileError(f"The layout note {beside} is not an ordinary file. Mend it or remove it.")
+        note = as_note(parse_note(text_of(beside, MOST_NOTE_BYTES), "layout", str, beside), beside)
     return Contents({LONE_NAME: Entry(path, LONE_NAME, 0, path.stat().st_size, note=note)})
 
 

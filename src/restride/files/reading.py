@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays import Array
+from restride.arrays import NUMPY, Array
 from restride.dtypes import as_dtype
 from restride.errors import FileError, LayoutError, Option
 from restride.files import checkpoint, npy, raw
 from restride.files.entry import Contents, Entry, squeezed
 from restride.files.mapping import mapped
+from restride.files.truncation import cut_short
 from restride.inspect.fits import fits, layouts_that_fit
 from restride.layout import Layout
 from restride.notation import Pitch, is_whole, relettered
@@ -79,15 +80,19 @@ def pick(contents: Contents, name: str | None, path: Path) -> Entry:
 
 def bytes_of(entry: Entry) -> Array:
     with open(entry.path, "rb") as file:
-        memory = mapped(file, entry.start, entry.nbytes)
-    if entry.swapped:
-        return memory.view(entry.type_name).byteswap().view(np.uint8)
-    return memory
+        return _native(entry, mapped(file, entry.start, entry.nbytes))
+
+
+def _native(entry: Entry, memory: Array) -> Array:
+    return memory.view(entry.type_name).byteswap().view(np.uint8) if entry.swapped else memory
 
 
 def storage_of(entry: Entry) -> Array:
     """The bytes of the stored array in row-major order, which is how NumPy shows even a Fortran one."""
-    memory = bytes_of(entry)
+    return _row_major(entry, bytes_of(entry))
+
+
+def _row_major(entry: Entry, memory: Array) -> Array:
     if not (entry.fortran and entry.shape and entry.nbytes):
         return memory
     return (
@@ -269,13 +274,26 @@ def load(
     )
     contents = contents_of(path)
     if contents.lone or name is not None or said != Description():
-        return _in_memory(pick(contents, name, path), said)
-    return {each: _in_memory(entry, said) for each, entry in contents.entries.items()}
+        return in_memory(pick(contents, name, path), said)
+    return {each: in_memory(entry, said) for each, entry in contents.entries.items()}
 
 
-def _in_memory(entry: Entry, said: Description) -> Tensor:
-    """A mapping would end the process if another program later cut the file short."""
-    stored = source_of(entry, said).tensor
-    tensor = Tensor._allocate(stored.layout, stored._kind)
-    tensor._memory[:] = stored._memory[: stored.layout.nbytes]
+def in_memory(entry: Entry, said: Description) -> Tensor:
+    """Read, and not mapped: a mapping would end the caller's process if another program cut the file short."""
+    tensor = Tensor._allocate(layout_of(entry, said), NUMPY)
+    reordered = entry.fortran and said.format is not None
+    if entry.swapped or reordered:
+        memory = _native(entry, _read_into(np.empty(entry.nbytes, np.uint8), entry.path, entry.start))
+        memory = _row_major(entry, memory) if reordered else memory
+        tensor._memory[:] = memory[said.skip_bytes :][: tensor.layout.nbytes]
+    else:
+        _read_into(tensor._memory, entry.path, entry.start + said.skip_bytes)
     return tensor
+
+
+def _read_into(memory: Array, path: Path, start: int) -> Array:
+    with open(path, "rb") as file:
+        file.seek(start)
+        if file.readinto(memory.data) < len(memory):
+            raise cut_short(path)
+    return memory

@@ -14,6 +14,7 @@ from restride.files import checkpoint, npy, raw
 from restride.files.entry import LONE_NAME, Entry, Note
 from restride.files.mapping import mapped, release, reserve
 from restride.files.reading import Source, bytes_of, kind_of
+from restride.files.truncation import check_intact
 from restride.layout import Layout
 from restride.layout.pieces import pieces
 from restride.ops.pieces import check_options, options_for_piece
@@ -101,6 +102,7 @@ def _run(job: Job | Entry, file: IO[bytes], start: int, advance: Callable[[float
     cuts = pieces([dst.layout, src.layout], most, job.options.get("group_shape"))
     for done, piece in enumerate(cuts, 1):
         reorder(src[piece], out=dst[piece], **options_for_piece(job.options, piece, dst.shape))
+        check_intact()
         release(src_memory)
         release(dst_memory)
         advance(done / len(cuts))
