@@ -72,7 +72,8 @@ def read(path: Path) -> Contents:
 
 
 def _header_suffices(layout: Layout) -> bool:
-    return is_plain(layout) and layout.dtype in _NAMES and layout.size * layout.dtype.bits % 8 == 0
+    """torch holds 4-bit elements in pairs along the last dim, and refuses a whole file if a row ends mid-byte."""
+    return is_plain(layout) and layout.dtype in _NAMES and math.prod(layout.shape[-1:]) * layout.dtype.bits % 8 == 0
 
 
 def header(
