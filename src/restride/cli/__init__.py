@@ -19,6 +19,7 @@ from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
 from restride.errors import Caution, spelt_as
 from restride.files.truncation import surviving_truncation
+from restride.texts import escaped
 
 _ENDING = {"SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"}
 
@@ -56,6 +57,10 @@ def _root(
     """
 
 
+def _complain(text: str) -> None:
+    print(escaped(text, keep="\n"), file=sys.stderr)
+
+
 @contextlib.contextmanager
 def _cautions_as_lines() -> Iterator[None]:
     """Each goes to standard error once, in the command's own words, and leaves the exit code as it is."""
@@ -67,7 +72,7 @@ def _cautions_as_lines() -> Iterator[None]:
         message.flags = FLAGS
         if str(message) not in shown:
             shown.add(str(message))
-            print(f"warning: {message}", file=sys.stderr)
+            _complain(f"warning: {message}")
         return None
 
     with warnings.catch_warnings(action="always", category=Caution):
@@ -101,8 +106,8 @@ def main() -> None:
         with spelt_as(FLAGS), _cautions_as_lines(), _unwinding_on_signals(), surviving_truncation():
             app(prog_name="restride")
     except (restride.Error, MemoryError) as error:
-        print(f"error: {str(error) or 'Out of memory.'}", file=sys.stderr)
+        _complain(f"error: {str(error) or 'Out of memory.'}")
         sys.exit(Exit.BAD_INPUT)
     except OSError as error:
-        print(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.", file=sys.stderr)
+        _complain(f"error: {f'{escaped(error.filename)}: ' if error.filename else ''}{error.strerror or error}.")
         sys.exit(Exit.BAD_INPUT)

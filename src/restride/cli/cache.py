@@ -15,6 +15,7 @@ from restride.cpu.target import host
 from restride.errors import LayoutError
 from restride.store import archive, kernels, tunings
 from restride.store.folder import root
+from restride.texts import escaped
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -65,9 +66,9 @@ def list_entries(as_json: AsJson = False) -> None:
         print_json(listing)
         return
     for record in listing["tunings"]:
-        print("tuning  {key}\n        on {cpu}: {speedup}x with {choices}".format_map(record))
+        print("tuning  {key}\n        on {cpu}: {speedup}x with {choices}".format_map(_shown(record)))
     for kernel in listing["kernels"]:
-        print("kernel  {description} ({bytes} bytes)".format_map(kernel))
+        print("kernel  {description} ({bytes} bytes)".format_map(_shown(kernel)))
     if not any(listing.values()):
         print(f"Nothing is stored in {root()}.")
 
@@ -117,6 +118,10 @@ def import_entries(
     """
     with file.open("rb") as stream:
         _report("Imported", archive.import_from(stream, with_kernels=not tunings_only), as_json)
+
+
+def _shown(fields: Mapping[str, object]) -> dict[str, str]:
+    return {name: escaped(value) for name, value in fields.items()}
 
 
 def _report(verb: str, counts: Mapping[str, int], as_json: bool) -> None:

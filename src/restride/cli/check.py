@@ -17,6 +17,7 @@ from restride.files.numbers import fill_value
 from restride.files.reading import Description, contents_of, pick, source_of
 from restride.files.truncation import check_intact
 from restride.ops.padding import PaddingReport, check_padding
+from restride.texts import escaped
 
 
 def check(
@@ -57,7 +58,7 @@ def check(
         print(reports[entries[0].name])
     else:
         for name in dirty:
-            print(f"{name}: {reports[name]}")
+            print(f"{escaped(name)}: {reports[name]}")
         print(f"{len(dirty) or 'None'} of the {len(reports)} packed tensors have dirty padding.")
     raise typer.Exit(Exit.FAILED if dirty else Exit.FINE)
 

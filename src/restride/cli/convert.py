@@ -34,6 +34,7 @@ from restride.files.numbers import fill_value
 from restride.files.packing import repacked
 from restride.files.reading import axes_of, contents_of, formatted, kind_of, layout_of, pick, source_of
 from restride.files.writing import Job, write
+from restride.texts import escaped
 
 Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
 
@@ -159,4 +160,4 @@ def _report(output: Path, jobs: Job | dict[str, Job | Entry], contents: Contents
     if as_json:
         print_json(facts)
     else:
-        print(f"{output}: {summary}, {facts['bytes']} bytes")
+        print(f"{escaped(output)}: {summary}, {facts['bytes']} bytes")

@@ -33,6 +33,7 @@ from restride.files.reading import Description, axes_of, bytes_of, contents_of, 
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.tensor import Tensor
+from restride.texts import escaped
 
 
 def diff(
@@ -93,7 +94,7 @@ def _in_order(want: Tensor, own: str | None, axes: str | None) -> Tensor:
 
 def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | str:
     if len(entries) == 1:
-        return f"It is only in {entries[0].path}."
+        return f"It is only in {escaped(entries[0].path)}."
     if not all(entry.dtype for entry in entries):  # of a type that we lack, only the bytes can be compared
         got, want = (f"{entry.type_name}{list(entry.shape or ())}" for entry in entries)
         if got != want:
@@ -116,7 +117,7 @@ def _checkpoints(ours: Contents, theirs: Contents, atol: float, rtol: float, as_
         print_json({"ok": not bad, "tensors": each})
     else:
         for name in bad:
-            print(f"{name}: {results[name]}")
+            print(f"{escaped(name)}: {results[name]}")
         print(f"{len(bad)} of {len(results)} tensors differ." if bad else f"All {len(results)} tensors agree.")
     return Exit.FAILED if bad else Exit.FINE
 

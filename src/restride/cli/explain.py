@@ -14,7 +14,7 @@ from restride.cli.inputs import Name
 from restride.cli.options import AsJson, Axes, Force
 from restride.cli.output import print_json, print_table, wants_colour
 from restride.files.entry import Contents
-from restride.files.reading import Description, axes_of, contents_of, layout_of, pick
+from restride.files.reading import Description, axes_of, check_described, contents_of, layout_of, pick
 from restride.notation import is_whole
 from restride.notation.text import parse_shape
 
@@ -44,6 +44,7 @@ def explain(
             _list(contents, as_json)
             return
         entry, said = pick(contents, tensor, Path(layout)), Description(axes=axes)
+        check_described(entry, "Give its layout in place of the file, as in 's8[1,85,20,20]:nchw'.")
         subject, axes = layout_of(entry, said), axes_of(entry, said)
     explanation = rs.explain(subject, index=at, offset=offset, axes=axes)
     code = None if emit is None else explanation.code(emit.lower())

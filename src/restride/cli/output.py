@@ -17,6 +17,8 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from restride.texts import escaped
+
 Item = TypeVar("Item")
 
 
@@ -43,7 +45,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
         is_text = position < text_columns
         table.add_column(header, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(escaped, row))
     console().print(table)
 
 

@@ -26,7 +26,9 @@ from restride.files.entry import (
     stored_as,
 )
 from restride.layout import Layout
+from restride.texts import excerpt
 
+MOST_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _NOTE, _METADATA = "restride", "__metadata__"
 _TABLES = {"layout": "layouts", "axes": "axes", "fill": "fills"}  # for each field of a `Note`, its values by name
 _NAMES = {name: name.upper() for name in ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "c64", "bool")}
@@ -39,14 +41,18 @@ def read(path: Path) -> Contents:
     import safetensors
 
     with open(path, "rb") as file:
+        if MOST_HEADER_BYTES < (length := int.from_bytes(file.read(8), "little")) <= path.stat().st_size:
+            raise FileError(
+                f"The header of {path} has {length} bytes, and the most is {MOST_HEADER_BYTES}. "
+                "Save its tensors in several files."
+            )
         try:
             with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call, unused-ignore]
-                length = int.from_bytes(file.read(8), "little")
                 header = json.loads(file.read(length))
-        except (safetensors.SafetensorError, ValueError, OSError) as error:
+        except (safetensors.SafetensorError, ValueError, OSError, RecursionError) as error:
             raise FileError(
-                f"{path}, of {path.stat().st_size} bytes, is cut short or is not a safetensors file ({error}). "
-                "Fetch or save it again."
+                f"{path}, of {path.stat().st_size} bytes, is cut short or is not a safetensors file "
+                f"({excerpt(error)}). Fetch or save it again."
             ) from None
     metadata = header.pop(_METADATA, None)
     note: dict[str, Any] = {"layouts": {}}
@@ -107,4 +113,9 @@ def header(
         starts[name], end = end, end + nbytes
     text = json.dumps(fields, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % 64)
+    if len(text) > MOST_HEADER_BYTES:
+        raise LayoutError(
+            f"The header would have {len(text)} bytes, and no more than {MOST_HEADER_BYTES} can be read back. "
+            "Save the tensors in several files."
+        )
     return len(text).to_bytes(8, "little") + text, starts

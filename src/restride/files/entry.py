@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from restride.dtypes import DTYPES, DType
-from restride.errors import FileError, LayoutError
+from restride.errors import Error, FileError, LayoutError
 from restride.layout import Layout
 from restride.notation import check_axes
+from restride.texts import escaped, excerpt
 
 NOTE_VERSION = 1
 LONE_NAME = "tensor"  # of the one tensor in a file that gives it no name
@@ -50,7 +51,7 @@ class Entry:
     swapped: bool = False
 
     def __str__(self) -> str:
-        return str(self.path) if self.name == LONE_NAME else f"{self.name!r} in {self.path}"
+        return escaped(self.path if self.name == LONE_NAME else f"{self.name!r} in {self.path}")
 
 
 class Contents(NamedTuple):
@@ -93,15 +94,19 @@ def parse_note(text: str, field: str, kind: type, path: Path) -> dict[str, Any]:
 
 
 def as_note(fields: Mapping[str, Any], path: Path) -> Note:
+    if odd := [key for key in Note._fields if not isinstance(fields.get(key), str | None)]:
+        raise FileError(f'The layout note of {path} is damaged: its "{odd[0]}" must be text. Mend it.')
     try:
         note = Note(Layout.parse(fields["layout"]), fields.get("axes"), fields.get("fill"))
         if note.axes is not None:
             check_axes(note.axes, note.layout.ndim)
-        if note.fill is not None and not re.fullmatch("0x[0-9a-fA-F]{1,32}", str(note.fill)):
+        if note.fill is not None and not re.fullmatch("0x[0-9a-fA-F]{1,32}", note.fill):
             raise LayoutError(f'Its fill is {note.fill!r}, and must be bits, as in "0x80".')
         return note
-    except LayoutError as error:
-        raise FileError(f"The layout note of {path} is damaged. {error}") from None
+    except Error as error:
+        # Only the parser's own lines, which point at a fault, may stay lines.
+        reason = excerpt(error, keep="" if "\n" in str(fields["layout"]) else "\n")
+        raise FileError(f"The layout note of {path} is damaged. {reason}") from None
 
 
 def check_note(entry: Entry) -> Entry:

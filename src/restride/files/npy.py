@@ -11,7 +11,6 @@ import math
 import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -31,9 +30,10 @@ from restride.files.entry import (
     stored_as,
 )
 from restride.layout.checks import MAX_RANK
+from restride.texts import excerpt
 
 MAGIC = b"\x93NUMPY"
-_MOST_HEADER = 10_000  # NumPy's own limit
+MOST_HEADER_BYTES = 10_000  # NumPy's own limit
 
 
 def read(path: Path) -> Contents:
@@ -42,13 +42,18 @@ def read(path: Path) -> Contents:
         if not lead.startswith(MAGIC) or lead[len(MAGIC) : -1] not in (b"\1", b"\2", b"\3"):
             raise FileError(f"{path} does not start as a .npy file does. If it is a raw dump, name it .bin.")
         length = int.from_bytes(file.read(2 if lead[-2] == 1 else 4), "little")
-        text, start = file.read(min(length, _MOST_HEADER)).decode("latin-1"), file.tell()
+        text, start = file.read(min(length, MOST_HEADER_BYTES)).decode("latin-1"), file.tell()
+    if length > MOST_HEADER_BYTES:
+        raise FileError(
+            f"The header of {path} claims {length} bytes, and the most is {MOST_HEADER_BYTES}. "
+            "Save it again, as an array of plain numbers."
+        )
     if len(text) < length or not length:
-        raise FileError(f"The header of {path} is cut short or too long: it claims {length} bytes. Save it again.")
+        raise FileError(f"The header of {path} is cut short: it claims {length} bytes. Save it again.")
     literal, marked, comment = text.partition(' # {"restride"')
     descr, fortran, shape = _fields(literal, path)
-    if not (kind := re.fullmatch(r"([<>|=]?)([biufcV])([0-9]{1,2})", descr) if isinstance(descr, str) else None):
-        what = "pickled objects, which are never loaded" if "O" in str(descr)[:3] else f"items of {descr}"
+    if not (kind := re.fullmatch(r"([<>|=]?)([biufcV])([0-9]{1,2})", descr)):
+        what = "pickled objects, which are never loaded" if "O" in descr[:3] else f"items of {excerpt(descr)}"
         raise FileError(f"{path} holds {what}. Save an array of plain numbers.")
     nbytes, held = math.prod(shape) * int(kind[3]), path.stat().st_size - start
     if held != nbytes:
@@ -65,15 +70,19 @@ def read(path: Path) -> Contents:
     return Contents({LONE_NAME: check_note(entry)})
 
 
-def _fields(literal: str, path: Path) -> tuple[Any, bool, tuple[int, ...]]:
+def _fields(literal: str, path: Path) -> tuple[str, bool, tuple[int, ...]]:
     try:
         with warnings.catch_warnings(action="ignore"):
             fields = ast.literal_eval(re.sub(r"(?<=[0-9])L\b", "", literal.strip()))  # Python 2 wrote 3L
-        descr, fortran, shape = fields["descr"], fields["fortran_order"], fields["shape"]
-    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError):
-        descr = fortran = shape = None
+        descr, fortran, shape = str(fields["descr"]), fields["fortran_order"], fields["shape"]
+    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError, OverflowError):
+        descr, fortran, shape = "", None, None
     if not (type(fortran) is bool and type(shape) is tuple and all(type(size) is int and size >= 0 for size in shape)):
         raise FileError(f"The header of {path} is damaged: {literal.strip()[:120]!r}. Save it again.")
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) >= 1 << 63:
+        raise FileError(
+            f"The header of {path} is damaged: no array has over {MAX_RANK} dims, or 2**63 elements. Save it again."
+        )
     return descr, fortran, shape
 
 

@@ -13,6 +13,7 @@ from restride.files.reading import Description, axes_of, formatted, layout_of, s
 from restride.files.writing import Job
 from restride.notation import is_whole
 from restride.notation.faults import suggestion
+from restride.texts import escaped, excerpt
 
 
 def repacked(
@@ -38,7 +39,7 @@ def repacked(
     for pattern in [*[pattern for pattern, _ in rules], *skips]:
         if not any(_matches(name, pattern) for name in names):
             hint = suggestion(pattern, names) or f" The first names are {', '.join(names[:4])}."
-            raise LayoutError(f"The pattern {pattern!r} matches no tensor. It must match a whole name.{hint}")
+            raise LayoutError(f"The pattern {pattern!r} matches no tensor. It must match a whole name.{excerpt(hint)}")
     jobs: dict[str, Job | Entry] = dict(contents.entries)
     for name, entry in contents.entries.items():
         format = next((format for pattern, format in rules if _matches(name, pattern)), None)
@@ -53,9 +54,9 @@ def repacked(
             jobs[name] = job.check(source)
         except Error as error:
             raise LayoutError(
-                f"{name}, which is {source}, cannot be packed as {format}. ",
+                f"{escaped(name)}, which is {source}, cannot be packed as {format}. ",
                 *error.words,
-                f"\nTo leave it as it is, narrow the pattern or add --skip '{name}'.",
+                f"\nTo leave it as it is, narrow the pattern or add --skip '{escaped(name)}'.",
             ) from None
     return jobs
 

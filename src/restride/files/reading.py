@@ -22,6 +22,7 @@ from restride.layout import Layout
 from restride.notation import Pitch, is_whole, relettered
 from restride.notation.faults import suggestion
 from restride.tensor import Tensor
+from restride.texts import excerpt
 
 _READERS = {".npy": npy.read, ".safetensors": checkpoint.read}
 _FOREIGN = {".npz", ".pt", ".pth", ".pkl", ".ckpt", ".onnx", ".gguf", ".h5"}
@@ -71,11 +72,18 @@ def pick(contents: Contents, name: str | None, path: Path) -> Entry:
     if contents.lone or (name is None and len(entries) == 1):
         return next(iter(entries.values()))
     if name not in entries:
-        listed = f" It has {', '.join(list(entries)[:6]) or 'none'}{', ...' * (len(entries) > 6)}."
+        listed = f" It has {', '.join(map(excerpt, list(entries)[:6])) or 'none'}{', ...' * (len(entries) > 6)}."
         if name is None:
             raise FileError(f"{path} holds {len(entries)} tensors. Name one with ", Option("name="), f".{listed}")
-        raise FileError(f"{path} has no tensor {name!r}.{suggestion(name, entries) or listed}")
+        raise FileError(f"{path} has no tensor {name!r}.{excerpt(suggestion(name, entries)) or listed}")
     return entries[name]
+
+
+def check_described(entry: Entry, mend: str) -> None:
+    """For a file that no option can describe: that it says its own type and shape."""
+    if entry.note is None and entry.dtype is None:
+        held = f"holds {entry.type_name}, which is no type that we know" if entry.type_name else "has no layout note"
+        raise FileError(f"{entry} {held}. {mend}")
 
 
 def bytes_of(entry: Entry) -> Array:
