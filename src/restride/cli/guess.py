@@ -14,7 +14,7 @@ from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json
 from restride.errors import LayoutError
 from restride.files.entry import Entry
-from restride.files.numbers import parameter
+from restride.files.numbers import single
 from restride.files.reading import Description, contents_of, layout_of, pick, storage_of
 from restride.files.truncation import check_intact
 from restride.inspect.guess import Group, Match
@@ -39,7 +39,7 @@ def guess(
     want, _ = inputs.reference(ref, tensor, ref_from, None)
     entry = pick(contents_of(dump), tensor, dump)
     terms = {"scale": scale, "zero_point": zero_point}
-    numbers = {k: parameter(text, "--" + k.replace("_", "-"), want.shape, None) for k, text in terms.items() if text}
+    numbers = {k: single(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text}
     stored = None if entry.dtype == "u8" else entry.dtype
     if not 0 <= skip_bytes <= entry.nbytes:
         raise LayoutError(f"--skip-bytes {skip_bytes} does not fit {entry}, which has {entry.nbytes} bytes.")

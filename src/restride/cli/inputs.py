@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from restride.errors import Flags, LayoutError, spelt_as
-from restride.files.numbers import parameter, parse_number
+from restride.files.numbers import parameter
 from restride.files.reading import Description, axes_of, contents_of, pick, source_of
+from restride.files.tables import parse_number
 from restride.notation.text import parse_shape
 from restride.tensor import Tensor
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 import math
 import re
 from pathlib import Path
@@ -15,28 +13,12 @@ from restride.arrays import Array
 from restride.dtypes import DType
 from restride.errors import FileError, LayoutError
 from restride.files import raw
-from restride.files.reading import Description, contents_of, kind_of, pick, source_of
+from restride.files.reading import Description, check_described, contents_of, in_memory, kind_of
+from restride.files.tables import parse_number, read_table
 from restride.layout import Layout
 from restride.ops.reorder import ascontiguous
 from restride.runtime.numbers import fill_bits
 from restride.tensor import Tensor
-from restride.texts import text_of
-
-_NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r'[0-9],[0-9]+[;"\t]|[;\t]-?[0-9]+,[0-9]|^\s*-?0,[0-9]+\s*$')
-
-
-def parse_number(text: str) -> float | None:
-    """
-    >>> parse_number("-128"), parse_number("2e-2"), parse_number("1/4"), parse_number("0x7F"), parse_number("a")
-    (-128, 0.02, 0.25, 127, None)
-    """
-    top, slash, bottom = text.strip().replace("\N{MINUS SIGN}", "-").partition("/")
-    if re.fullmatch(r"[-+]?([0-9]{1,30}|0[xX][0-9a-fA-F]{1,16})", top) and not slash:
-        return int(top, 16 if "x" in top.lower() else 10)
-    if _NUMBER.fullmatch(top) and (not slash or (_NUMBER.fullmatch(bottom) and float(bottom))):
-        return float(top) / float(bottom or 1)
-    return None
 
 
 def fill_value(text: str | None, dtype: DType) -> Any:
@@ -58,21 +40,10 @@ def fill_value(text: str | None, dtype: DType) -> Any:
 
 def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None) -> Any:
     """A number, or an array for a tensor of `shape`. A plain list runs along `axis`."""
-    if (number := parse_number(text)) is not None:
-        if flag == "--scale" and not 0 < abs(number) < math.inf:
-            raise LayoutError(f"--scale {text} would erase every value. A scale is finite and not 0.")
-        return number
+    values = _given(text, flag, shape)
+    if not isinstance(values, np.ndarray):
+        return values
     path = Path(text)
-    if not path.is_file():
-        raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
-    has_header = bool(kind_of(path)) or raw.note_path(path).exists()
-    if has_header:
-        values: Array = ascontiguous(source_of(pick(contents_of(path), None, path), Description()).tensor, "f64")
-    else:
-        _check_text(path)
-        values = _from_text(text_of(path, 64 << 20), path)
-    if values.size == 1:
-        return parameter(repr(values.item()), flag, shape, axis)
     if values.ndim != 1 or len(shape) == 1:
         along = [dim for dim, size in enumerate(values.shape) if size > 1]
         if axis is not None and along not in ([axis], [axis + len(shape)]):
@@ -82,7 +53,7 @@ def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None) ->
             )
         return values
     fitting = [dim for dim, size in enumerate(shape) if size == len(values)]
-    if axis is None and len(fitting) == 1 and not has_header:  # text has no way to give a shape
+    if axis is None and len(fitting) == 1 and not _has_header(path):  # text has no way to give a shape
         axis = fitting[0]
     if axis is None and not fitting:
         raise LayoutError(
@@ -98,33 +69,45 @@ def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None) ->
     return values.reshape([-1 if dim == axis % len(shape) else 1 for dim in range(len(shape))])
 
 
-def _check_text(path: Path) -> None:
-    with open(path, "rb") as file:
-        head = file.read(4096)
-    if re.search(rb"[\0-\x08\x0e-\x1f]", head) and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise FileError(
-            f"{path} is raw bytes, which say neither their type nor their shape. Make a .npy of it first, as in: "
-            f"restride convert {path} --from 'f32[{path.stat().st_size // 4}]' -o scales.npy"
+def single(text: str, flag: str, shape: tuple[int, ...]) -> float:
+    """For a flag that takes no array."""
+    if isinstance(values := _given(text, flag, shape), np.ndarray):
+        raise LayoutError(
+            f"Here {flag} takes one number, and {text} holds {values.size}. Give one, or a reference that is quantised "
+            "as the dump is."
         )
+    return values
 
 
-def _from_text(text: str, path: Path) -> Array:
-    if text.lstrip().startswith("["):
-        try:
-            if (nested := np.array(json.loads(text))).dtype.kind in "if":
-                return nested.astype(np.float64)
-        except (ValueError, RecursionError):
-            pass
-        raise FileError(f"{path} starts with '[', but is not a JSON array of numbers with rows of one length.")
-    rows = []
-    for at, line in enumerate(text.splitlines(), 1):
-        if "." not in line and _DECIMAL_COMMA.search(line):
-            raise FileError(f"{path}, line {at}: {line.strip()[:40]!r} seems to have a decimal comma. Use a point.")
-        words = re.findall(r"[^\s,;\"']+", line.partition("#")[0])
-        if bad := [word for word in words if parse_number(word) is None]:
-            raise FileError(f"{path}, line {at}: {bad[0][:40]!r} is not a number. Start a comment with #.")
-        rows += [[parse_number(word) for word in words]] * bool(words)
-    if len({len(row) for row in rows}) != 1:
-        raise FileError(f"{path} must hold numbers, the same count on every line.")
-    table = np.array(rows, np.float64)
-    return table.reshape(-1) if 1 in table.shape else table
+def _given(text: str, flag: str, shape: tuple[int, ...]) -> float | Array:
+    if (number := parse_number(text)) is not None:
+        if flag == "--scale" and not 0 < abs(number) < math.inf:
+            raise LayoutError(f"--scale {text} would erase every value. A scale is finite and not 0.")
+        return number
+    path = Path(text)
+    if not path.is_file():
+        raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
+    values = _stored(path, flag, shape) if _has_header(path) else read_table(path, shape)
+    if not (finite := np.isfinite(values)).all():
+        at = tuple(map(int, np.unravel_index(finite.argmin(), values.shape)))
+        raise FileError(f"{path} holds {values[at]} at {list(at)}, and {flag} takes finite numbers. Mend it.")
+    return _given(repr(values.item()), flag, shape) if values.size == 1 else values
+
+
+def _has_header(path: Path) -> bool:
+    return bool(kind_of(path)) or raw.note_path(path).exists()
+
+
+def _stored(path: Path, flag: str, shape: tuple[int, ...]) -> Array:
+    entries = list(contents_of(path).entries.values())
+    if len(entries) != 1:
+        raise FileError(
+            f"The file for {flag} must hold one tensor, and {path} holds {len(entries)}. Take it out first, as in: "
+            f"restride convert {path} --tensor NAME -o scales.npy"
+        )
+    check_described(entries[0], f"For {flag}, save the numbers as f32.")
+    tensor = in_memory(entries[0], Description())
+    if tensor.layout.is_overlapping and tensor.layout.size > math.prod(shape):
+        raise FileError(f"{path} is {tensor.layout}, which has more numbers than {shape} has elements. Check the name.")
+    values: Array = ascontiguous(tensor, "f64")
+    return values
