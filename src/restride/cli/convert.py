@@ -29,6 +29,7 @@ from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError, spelt_as
+from restride.files.cautions import warn_of_dirty_padding, warn_of_wrong_width
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.packing import repacked
@@ -37,6 +38,7 @@ from restride.files.writing import Job, write
 from restride.texts import escaped
 
 Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
+ToPitch = Annotated[list[str] | None, inputs.pitch_option("output")]
 
 
 def convert(
@@ -55,7 +57,7 @@ def convert(
     zero_point: ZeroPoint = None,
     target: TargetFormat = None,
     to_dtype: TargetType = None,
-    to_pitch: Annotated[list[str] | None, typer.Option(metavar="[DIM=]BYTES", help="The output's pitch.")] = None,
+    to_pitch: ToPitch = None,
     to_scale: Annotated[str | None, typer.Option(metavar="N|FILE", help="Quantise: divide by this.")] = None,
     to_zero_point: Annotated[str | None, typer.Option(metavar="N|FILE", help="Add this after rounding.")] = None,
     scale_axis: ScaleAxis = None,
@@ -73,6 +75,7 @@ def convert(
     Examples:
       restride convert out.bin --from 's8[1,85,20,20]:tensorrt:CHW32' --scale 0.02 -o out.npy
       restride convert in.npy --to nChw16c -o in.bin
+      restride convert rgb.npy --axes hwc --to-pitch h=1536 -o frame.bin
       restride convert m.safetensors -o p.safetensors --pack '*.conv*.weight=OIhw16i16o'
       restride convert p.safetensors -o m.safetensors --unpack
     """
@@ -119,6 +122,8 @@ def convert(
             )
         options["fill"] = fill_value(fill, dst.dtype)
         jobs = Job(functools.partial(source_of, entry, said), dst, options, axes=None if unpack else axes).check(src)
+        warn_of_wrong_width(target, src.dtype, dst.dtype)
+        warn_of_dirty_padding(entry, said, [options["fill"], options.get("src_zero_point")])
 
     keeps_name = not contents.lone and kind_of(output) == ".safetensors"
     named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs

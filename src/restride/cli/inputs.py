@@ -36,13 +36,22 @@ _OF_REFERENCE: Flags = {
     **dict.fromkeys(["--shape", "--dtype", "allow_trailing=True", "as_bytes=True"]),
 }
 
+
+def pitch_option(whose: str) -> Any:
+    return typer.Option(
+        metavar="[DIM=]BYTES",
+        help=f"Bytes from the start of one step along DIM to the start of the next, in the {whose}. With h=1536, rows "
+        "start 1536 bytes apart. DIM is a letter or a number; by default h, or a matrix's slower dim.",
+    )
+
+
 From = Annotated[
     str | None,
     typer.Option("--from", metavar="LAYOUT", help="The file's whole layout, or its format with --shape and --dtype."),
 ]
 Shape = Annotated[str | None, typer.Option(metavar="N,C,H,W", help="The logical shape.")]
 StoredType = Annotated[str | None, typer.Option("--dtype", metavar="TYPE", help="The type that the file holds.")]
-Pitch = Annotated[list[str] | None, typer.Option(metavar="[DIM=]BYTES", help="A widened stride, such as h=1536.")]
+Pitch = Annotated[list[str] | None, pitch_option("file")]
 SkipBytes = Annotated[int, typer.Option(metavar="N", help="Pass over a raw dump's header.")]
 AllowTrailing = Annotated[bool, typer.Option("--allow-trailing", help="Ignore bytes after the tensor.")]
 AsBytes = Annotated[bool, typer.Option("--as-bytes", help="Believe --from over the file's header and note.")]

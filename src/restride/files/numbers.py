@@ -21,6 +21,11 @@ from restride.runtime.numbers import fill_bits
 from restride.tensor import Tensor
 
 
+def value_of_bits(bits: int, dtype: DType) -> Any:
+    """As a fill, so None for zero bits."""
+    return Tensor(bits.to_bytes(dtype.itemsize, "little"), Layout(1, dtype=dtype)).unpack().item() if bits else None
+
+
 def fill_value(text: str | None, dtype: DType) -> Any:
     """A hex number gives the bits."""
     if text is None:
@@ -29,7 +34,7 @@ def fill_value(text: str | None, dtype: DType) -> Any:
         if not (bits := int(text, 16)):
             return None
         if bits.bit_length() <= dtype.bits:
-            value = Tensor(bits.to_bytes(dtype.itemsize, "little"), Layout(1, dtype=dtype)).unpack().item()
+            value = value_of_bits(bits, dtype)
             if fill_bits(value, dtype) == bits:
                 return value
         raise LayoutError(f"A fill in hex gives bits, and {text} is no fill of {dtype}. Give its value instead.")

@@ -1,0 +1,83 @@
+"""Warnings for a conversion that does as it is told, where that is probably not what was meant."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from restride.dtypes import DType
+from restride.errors import Error, Option, warn
+from restride.files.entry import Entry
+from restride.files.mapping import release
+from restride.files.numbers import value_of_bits
+from restride.files.reading import Description, Source, layout_of, source_of
+from restride.files.truncation import check_intact
+from restride.files.writing import PIECE_BYTES
+from restride.layout import Layout
+from restride.layout.pieces import pieces
+from restride.notation import is_whole, parse_whole
+from restride.notation.catalogue import FORMATS, NAME_PREFIXES, VENDOR_ALIASES, Format
+from restride.notation.text import cleaned
+from restride.ops.padding import check_padding
+from restride.runtime.numbers import fill_bits
+from restride.tensor import Tensor
+
+
+def warn_of_wrong_width(format: str | None, source: DType, target: DType) -> None:
+    """A format only orders elements, even one whose name has a type in it."""
+    if (row := _row_of(format)) and row.bits and target.bits not in row.bits:
+        warn(
+            f"{row.name} is for {' or '.join(f'{bits}-bit' for bits in row.bits)} types, and the output is {target}",
+            ": its elements were put in that order, and nothing was quantised" * (source is target),
+            ". To quantise a tensor, convert it with --to, --to-dtype and ",
+            Option("dst_scale"),
+            ".",
+        )
+
+
+def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any]) -> None:
+    """Padding that holds neither zeros nor one of `fills` may be data. A note leaves no doubt about the shape."""
+    row, layout = _row_of(said.format), layout_of(entry, said)
+    if not layout.is_padded or (entry.note and not said.as_bytes) or (row and row.fill == "any"):
+        return
+    expected = {0}
+    if row and (stated := re.match("0x[0-9A-F]+", row.fill)):
+        expected.add(int(stated[0], 16))
+    for fill in fills:
+        with contextlib.suppress(Error):  # it may be meant for another type
+            expected.add(fill_bits(fill, layout.dtype))
+    source = source_of(entry, said)
+    is_clean = any(_is_padded_with(source, bits) for bits in sorted(expected) if bits >> layout.dtype.bits == 0)
+    check_intact()
+    if not is_clean:
+        warn(
+            f"The padding of {entry}, read as {layout}, is dirty. That often betrays a wrong shape or format, and what "
+            "lies there is left out of the output. Check them; 'restride check' names the slots."
+        )
+
+
+def _is_padded_with(source: Source, bits: int) -> bool:
+    """A piece at a time, each over its own bytes alone, since `check_padding` takes memory for all that it is given."""
+    tensor, dtype = source.tensor, source.tensor.dtype
+    fill = value_of_bits(bits, dtype)
+    for piece in pieces([tensor.layout], PIECE_BYTES // dtype.itemsize):
+        part = tensor.layout[piece]
+        before = part.lowest // 2 * 2  # slots, in whole bytes
+        moved = Layout(part.shape, blocks=part.written_blocks, offset=part.offset - before, dtype=dtype)
+        report = check_padding(Tensor(tensor._memory[dtype.nbytes(before) :], moved, exact=False), fill)
+        release(source.memory)
+        if not report:
+            return False
+    return True
+
+
+def _row_of(text: str | Layout | None) -> Format | None:
+    """The catalogue's row for a format or a whole layout that is known to parse."""
+    if not isinstance(text, str):
+        return None
+    format = parse_whole(text)[0].format or "" if is_whole(text) else text
+    vendor, _, name = (cleaned(word) for word in format.lower().partition(",")[0].partition(":"))
+    names = {f"{VENDOR_ALIASES.get(vendor, vendor)}:{name.removeprefix(prefix)}" for prefix in ("", *NAME_PREFIXES)}
+    return next((row for row in FORMATS if row.name.lower() in names), None)
