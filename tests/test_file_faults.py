@@ -39,6 +39,7 @@ def refusal(cli, *arguments):
         (",0.5,2,4", "line 1: cell 1 is empty"),
         ('0.5\n""\n2\n4', "line 2: cell 1 is empty"),
         ("1,2,3,4\n,,,\n1,2,3,4", "line 2: cell 1 is empty"),
+        ('0.5\n2\n4\n""', "line 4: cell 1 is empty"),
         ("0.5,2,4,", "line 1: the separator"),
         ("\t0.5\t2\t4", "line 1: the separator"),
         ("1,2,3,\n" * 3, "line 1: the separator"),
@@ -66,6 +67,7 @@ def test_a_faulty_file_of_scales_is_refused(cli, text, cause):
     [
         "#scales,,,\n\n0.5 # not #N/A\n#TODO!\n0\n#####\n#N/A means none\n2\t\t# 1,5; x\n4\n\n",
         "0.5, 0, 2, 4,",
+        "# scales,,,\n,,,\n0.5,0,2,4\n,,,\n,,,\n,,,\n",
         "\t0.5,\n\t0,\n\t2,\n\t4,\n",
         '"0.5";"0";"2";"4"\r\n',
         "0.5\t0\t2\t4\t\n",

@@ -66,24 +66,40 @@ def _from_json(text: str, path: Path) -> Array:
 
 def _from_lines(text: str, path: Path, shape: tuple[int, ...]) -> Array:
     numbers, width, doubt = array.array("d"), 0, None
+    empty, first_empty, gap = 0, 0, 0  # of rows with only separators, which spreadsheets write around a table
     for at, line in enumerate(io.StringIO(text, newline=None), 1):
+        if line.strip() and not line.strip(",;\"' \t\n"):
+            empty, first_empty, gap = empty + 1, first_empty or at, gap or at * bool(width)
+            continue
         try:
             row, loose = _row(line.rstrip("\n"))
             if row and width not in (0, len(row)):
                 raise FileError(f"it has {len(row)} numbers, and those above have {width}. Give all the same count.")
         except FileError as error:
             raise FileError(f"{path}, line {at}: {error}") from None
+        if row and gap:
+            raise _empty_row(path, gap)
         numbers.extend(row)
         width, doubt = width or len(row), doubt or ((at, loose) if loose else None)
     if not width:
         raise FileError(f"{path} holds no numbers. Give them with commas, spaces or line ends between.")
     table = np.array(numbers).reshape(-1, width)
-    if doubt and (width + doubt[1] in shape if len(table) == 1 else (len(table), width + doubt[1]) == shape):
+    if empty and _fits(len(table) + empty, width, shape):
+        raise _empty_row(path, first_empty)
+    if doubt and _fits(len(table), width + doubt[1], shape):
         raise FileError(
             f"{path}, line {doubt[0]}: the separator at its edge may mark an empty cell, with which the numbers would "
             f"fit {shape}. Fill the cell, or remove the separator."
         )
     return table.reshape(-1) if 1 in table.shape else table
+
+
+def _fits(rows: int, cols: int, shape: tuple[int, ...]) -> bool:
+    return rows * cols in shape if 1 in (rows, cols) else (rows, cols) == shape
+
+
+def _empty_row(path: Path, at: int) -> FileError:
+    return FileError(f"{path}, line {at}: cell 1 is empty, as is its whole row. Fill it, or remove the line.")
 
 
 def _row(line: str) -> tuple[list[float], int]:
