@@ -30,8 +30,10 @@ from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import LayoutError
 from restride.files.entry import Contents, Entry
 from restride.files.reading import Description, axes_of, bytes_of, contents_of, pick, source_of
+from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.tensor import Tensor
+from restride.texts import escaped
 
 
 def diff(
@@ -73,6 +75,7 @@ def diff(
     options = inputs.parameters(terms, want.shape, scale_axis, group_shape)
     with progress_bar("Comparing") as progress:
         found = compare(source_of(entry, said).tensor, want, atol, rtol, options, progress)
+    check_intact()
     if as_json:
         print_json(_facts(found))
     else:
@@ -91,7 +94,7 @@ def _in_order(want: Tensor, own: str | None, axes: str | None) -> Tensor:
 
 def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | str:
     if len(entries) == 1:
-        return f"It is only in {entries[0].path}."
+        return f"It is only in {escaped(entries[0].path)}."
     if not all(entry.dtype for entry in entries):  # of a type that we lack, only the bytes can be compared
         got, want = (f"{entry.type_name}{list(entry.shape or ())}" for entry in entries)
         if got != want:
@@ -107,13 +110,14 @@ def _checkpoints(ours: Contents, theirs: Contents, atol: float, rtol: float, as_
         name: _compared([side.entries[name] for side in (ours, theirs) if name in side.entries], atol, rtol)
         for name in with_progress(list(ours.entries | theirs.entries), "Comparing")
     }
+    check_intact()
     bad = [name for name, found in results.items() if isinstance(found, str) or not found.ok]
     if as_json:
         each = {name: {"ok": False, "reason": r} if isinstance(r, str) else _facts(r) for name, r in results.items()}
         print_json({"ok": not bad, "tensors": each})
     else:
         for name in bad:
-            print(f"{name}: {results[name]}")
+            print(f"{escaped(name)}: {results[name]}")
         print(f"{len(bad)} of {len(results)} tensors differ." if bad else f"All {len(results)} tensors agree.")
     return Exit.FAILED if bad else Exit.FINE
 

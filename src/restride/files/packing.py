@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from restride.errors import Error, LayoutError
+from restride.files.cautions import warn_of_wrong_width
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.reading import Description, axes_of, formatted, layout_of, source_of
 from restride.files.writing import Job
 from restride.notation import is_whole
 from restride.notation.faults import suggestion
+from restride.texts import escaped, excerpt
 
 
 def repacked(
@@ -38,7 +40,7 @@ def repacked(
     for pattern in [*[pattern for pattern, _ in rules], *skips]:
         if not any(_matches(name, pattern) for name in names):
             hint = suggestion(pattern, names) or f" The first names are {', '.join(names[:4])}."
-            raise LayoutError(f"The pattern {pattern!r} matches no tensor. It must match a whole name.{hint}")
+            raise LayoutError(f"The pattern {pattern!r} matches no tensor. It must match a whole name.{excerpt(hint)}")
     jobs: dict[str, Job | Entry] = dict(contents.entries)
     for name, entry in contents.entries.items():
         format = next((format for pattern, format in rules if _matches(name, pattern)), None)
@@ -53,10 +55,11 @@ def repacked(
             jobs[name] = job.check(source)
         except Error as error:
             raise LayoutError(
-                f"{name}, which is {source}, cannot be packed as {format}. ",
+                f"{escaped(name)}, which is {source}, cannot be packed as {format}. ",
                 *error.words,
-                f"\nTo leave it as it is, narrow the pattern or add --skip '{name}'.",
+                f"\nTo leave it as it is, narrow the pattern or add --skip '{escaped(name)}'.",
             ) from None
+        warn_of_wrong_width(format, source.dtype, target.dtype)
     return jobs
 
 
