@@ -27,6 +27,7 @@ class Tensor:
 
     The buffer is `bytes`, an `mmap` or the like, an array of bytes, or a contiguous array of the layout's type.
     A packed layout needs exactly `layout.nbytes`, unless `exact=False`: a surplus usually betrays a wrong block size.
+    The buffer may lack the tail of a vendor's format, and then the tensor's layout has none.
     With no layout, or with `Layout.of(buffer)`, any view of an array is taken as it lies. Over a Dask array it is lazy.
 
     >>> t = Tensor(bytes([1, 2, 3, 4, 5, 0, 6, 0]), Layout((3, 2), "Ab2a", dtype="u8"))
@@ -58,6 +59,8 @@ class Tensor:
         layout = layout or array._in_nibbles()
         check_storage(array, layout, exact)
         low, end = array._extent
+        if layout._tail and end - low < layout.nbytes:
+            layout = layout._trimmed
         self._set(layout, kind, kind.bytes_of(found, low, end), found.moved(low))
         self._place = kind.place(found.owner)
 
@@ -120,7 +123,7 @@ class Tensor:
             )
         if dtype.bits < 8:
             return self._kind.typed(self._memory[: layout.nbytes], DTYPES["u8"], (layout.nbytes,))
-        start = layout.lowest * dtype.itemsize if layout.is_packed else 0
+        start = layout.lowest * dtype.itemsize if layout.is_packed and not layout._tail else 0
         return self._kind.typed(self._memory[start : layout.nbytes], dtype, layout.storage_shape)
 
     @untraced
@@ -143,7 +146,7 @@ class Tensor:
         return (self[index] for index in range(self.shape[0]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the span is carried over."""
+        """Only the span and the tail are carried over."""
         self._check_unmoved()
         layout = self._layout
         start = layout.lowest * layout.dtype.bits // 8 if layout.span else 0
@@ -165,7 +168,7 @@ class Tensor:
                 f"{layout} is not a row-major array, so an array of it could mean two things. "
                 "Use .data for the storage as it lies, or .unpack() for the elements in logical order."
             )
-        memory = self._memory[layout.lowest * self.dtype.itemsize : layout.nbytes]
+        memory = self._memory[layout.lowest * self.dtype.itemsize : layout._trimmed.nbytes]
         return np.array(NUMPY.typed(memory, self.dtype, self.shape), dtype, copy=copy)
 
     def __repr__(self) -> str:
@@ -197,7 +200,7 @@ def check_storage(array: Layout, layout: Layout, exact: bool) -> None:
             "or view the buffer as uint8 to reinterpret its bytes."
         )
     nbytes = array.nbytes
-    if nbytes < layout.nbytes or (nbytes > layout.nbytes and exact and layout.is_packed):
+    if nbytes < layout._trimmed.nbytes or (nbytes > layout.nbytes and exact and layout.is_packed):
         padded = [
             f" Dim {axis} is padded from {size} to {padded}."
             for axis, (size, padded) in enumerate(zip(layout.shape, layout.padded_shape, strict=True))

@@ -44,6 +44,7 @@ class Layout:
     _order: tuple[int, ...] | None
     _is_rebased = False  # or not known to be
     _reach: tuple[int, int]  # the lowest and highest slot, from the offset
+    _tail = 0  # slots after the highest that a vendor reads. Like `_order`, it is no part of equality.
 
     @untraced
     def __init__(
@@ -68,15 +69,17 @@ class Layout:
                 "), strides= and blocks=: each fixes the others.",
             )
         if strides is not None:
-            dims, order = strided(sizes, checks.integers(strides, "strides=")), None
+            dims, order, tail = strided(sizes, checks.integers(strides, "strides=")), None, 0
         elif blocks is not None:
-            dims, order = checks.given_blocks(blocks), None
+            dims, order, tail = checks.given_blocks(blocks), None, 0
         else:
-            dims, order = notation.place(format, notation.Request(sizes, element, axes), pitch)
+            dims, order, tail = notation.place(format, notation.Request(sizes, element, axes), pitch)
         if strides is None:
             checks.check_blocks_hold(sizes, dims)
-        vars(self).update(written_blocks=dims, _order=order and tuple(order))
+        vars(self).update(written_blocks=dims, _order=order and tuple(order), _tail=tail)
         self._fill(sizes, element, chain(*dims), None if offset is None else checks.integer(offset, "offset="))
+        if tail and 8 * self.nbytes > _MAX_BITS:
+            raise _too_large(element, sizes)
 
     def _fill(
         self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[tuple[int, int]], offset: int | None
@@ -86,18 +89,21 @@ class Layout:
         if offset + low < 0:
             raise LayoutError(f"With offset={offset} the layout reaches slot {offset + low}. It needs at least {-low}.")
         if (offset + high + 1) * dtype.bits > _MAX_BITS:
-            raise LayoutError(
-                f"The layout of {dtype}{list(shape)} reaches past 2**63 bytes, more than can be addressed."
-            )
+            raise _too_large(dtype, shape)
         vars(self).update(shape=shape, dtype=dtype, offset=offset, _reach=(low, high))
 
     @staticmethod
     def _assemble(
-        shape: Sequence[int], dtype: DType, dims: Sequence[Dim], offset: int | None, order: Sequence[int] | None = None
+        shape: Sequence[int],
+        dtype: DType,
+        dims: Sequence[Dim],
+        offset: int | None,
+        order: Sequence[int] | None = None,
+        tail: int = 0,
     ) -> Layout:
         """A layout from parts that are known to fit together."""
         layout = object.__new__(Layout)
-        vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order))
+        vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order), _tail=tail)
         layout._fill(tuple(shape), dtype, chain(*dims), offset)
         return layout
 
@@ -177,8 +183,20 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        """The bytes from slot 0 to the highest slot reached: what a buffer must hold."""
-        return self.dtype.nbytes(self.lowest + self.span) if self.span else 0
+        """The bytes from slot 0 to the highest slot reached, and the tail if a vendor's format has one."""
+        return self.dtype.nbytes(self._slots)
+
+    @property
+    def _slots(self) -> int:
+        low, high = self._reach
+        return self.offset + high + 1 + self._tail if high >= low else 0
+
+    @property
+    def _trimmed(self) -> Layout:
+        """The same without its tail. Its `nbytes` are the least that a buffer must hold."""
+        if not self._tail:
+            return self
+        return self._assemble(self.shape, self.dtype, self.written_blocks, self.offset, self._order)
 
     @lazy
     def _origin(self) -> int:
@@ -229,9 +247,9 @@ class Layout:
 
     @lazy
     def storage_shape(self) -> tuple[int, ...]:
-        """The shape of the memory itself: every block as written, slowest first. Flat if the layout is not packed."""
-        if not self.is_packed:
-            return (self.lowest + self.span,)
+        """The shape of the memory itself: every block as written, slowest first. Flat if not packed, or with a tail."""
+        if self._tail or not self.is_packed:
+            return (self._slots,)
         sizes = [digit.size for digit in self._storage_order]
         return tuple(sizes) if math.prod(sizes) == self.span else self.padded_shape
 
@@ -305,7 +323,7 @@ class Layout:
         if sorted(picks) != list(range(self.ndim)):
             raise LayoutError(f"axes {tuple(order)} must name each of the {self.ndim} dims of {self} once.")
         shape, dims = [self.shape[axis] for axis in picks], [self.written_blocks[axis] for axis in picks]
-        return self._assemble(shape, self.dtype, dims, self.offset, self._order_among(picks))
+        return self._assemble(shape, self.dtype, dims, self.offset, self._order_among(picks), self._tail)
 
     def reshape(self, *shape: Any) -> Layout:
         """The same memory under another shape, read in row-major order. Refused if data would have to move."""
@@ -313,9 +331,8 @@ class Layout:
         sizes = checks.checked_shape(reshaping.resolved_shape(self.shape, given))
         if sizes == self.shape:
             return self
-        return self._assemble(
-            sizes, self.dtype, reshaping.reshaped(self.shape, self.written_blocks, sizes), self.offset
-        )
+        dims = reshaping.reshaped(self.shape, self.written_blocks, sizes)
+        return self._assemble(sizes, self.dtype, dims, self.offset, None, self._tail)
 
     def __getitem__(self, key: Any) -> Layout:
         """A view by integers, slices, `...` and `None`. It never gains padding; what would is refused."""
@@ -333,12 +350,12 @@ class Layout:
         spare, dims = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0, self.dim_blocks
         if not all(dims):
             dims = tuple([dim or (Block(size, 0),) for size, dim in zip(self.shape, dims, strict=True)])
-        if self._order is None and dims == self.written_blocks and self.lowest == spare:
+        if self._order is None and dims == self.written_blocks and self.lowest == spare and not self._tail:
             return self
         return self._assemble(self.shape, self.dtype, dims, spare - self._reach[0])
 
     def packed(self, dtype: object = None) -> Layout:
-        """The packed layout with these blocks in this order: no holes, no offset, and every stride positive."""
+        """The packed layout with these blocks in this order: no holes, offset or tail, and every stride positive."""
         dims, stride = [list(dim) for dim in self.written_blocks], 1
         for dim, level, size, _ in reversed(self._storage_order):
             dims[dim][level] = Block(size, stride)
@@ -364,7 +381,9 @@ class Layout:
     # A value
 
     def __str__(self) -> str:
-        format = spell_out(self.shape, self.written_blocks) if self.tag is None else self.tag
+        format = None if self._tail else self.tag
+        if format is None:
+            format = spell_out(self.shape, self.written_blocks, self._tail)
         return str(LayoutText(self.dtype.name, self.shape, format, self.offset if self.lowest else None))
 
     def __repr__(self) -> str:
@@ -388,13 +407,17 @@ class Layout:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._assemble, (self.shape, self.dtype, self.written_blocks, self.offset, self._order)
+        return self._assemble, (self.shape, self.dtype, self.written_blocks, self.offset, self._order, self._tail)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A Layout cannot be changed. Make a new one with another {name}.")
 
     def __delattr__(self, name: str) -> NoReturn:
         self.__setattr__(name, None)
+
+
+def _too_large(dtype: DType, shape: Sequence[int]) -> LayoutError:
+    return LayoutError(f"The layout of {dtype}{list(shape)} reaches past 2**63 bytes, more than can be addressed.")
 
 
 def _by_stride(dims: Sequence[Dim]) -> tuple[tuple[int, int, int], ...]:

@@ -51,8 +51,8 @@ def place(format: str | None, request: Request, pitch: Pitch | None) -> Placemen
 
 
 def _meaning(format: str, request: Request) -> Nest | Placement:
-    if (dims := parse_spelt_out(format, request.shape)) is not None:
-        return Placement(dims)
+    if (spelt_out := parse_spelt_out(format, request.shape)) is not None:
+        return spelt_out
     prefix = re.match(r"([A-Za-z_0-9]+)\s*:[\s'\"]*", format)
     if not prefix:
         try:

@@ -39,6 +39,7 @@ class Placement(NamedTuple):
 
     dims: tuple[Dim, ...]
     order: tuple[int, ...] | None = None  # the dims, slowest first: strides cannot tell where those of size 1 stand
+    tail: int = 0  # slots after the highest that the format counts as its own
 
 
 def digits_of(parts: Sequence[tuple[int, int | None]]) -> list[Digit]:
@@ -52,12 +53,15 @@ def digits_of(parts: Sequence[tuple[int, int | None]]) -> list[Digit]:
 
 
 def laid_out(shape: Sequence[int], nest: Nest) -> Placement:
-    """
+    """An aligned digit takes its whole stride on its last step too, which leaves a tail. A given pitch leaves none.
+
+    >>> laid_out((2, 3), Nest([Digit(0, alignment=8), Digit(1)])).tail
+    5
     >>> laid_out((3, 2), Nest(digits_of([(0, None), (1, None), (0, 2)]))).dims
     ((Block(size=2, stride=1), Block(size=2, stride=4)), (Block(size=2, stride=2),))
     """
     dims: list[list[tuple[float, Block]]] = [[] for _ in shape]
-    stride = 1
+    stride, highest = 1, 0
     for dim, place, size, alignment in reversed(nest.digits):
         if size == 1:
             continue
@@ -73,6 +77,8 @@ def laid_out(shape: Sequence[int], nest: Nest) -> Placement:
             stride = nest.pitches[dim]
         count = ceil_div(shape[dim], place) if size is None else size
         dims[dim].append((math.inf if size is None else place, Block(count, stride)))
+        highest += (count - 1) * stride
         stride *= max(count, 1)
     order = tuple([digit.dim for digit in nest.digits if digit.size is None])
-    return Placement(tuple([tuple([block for _, block in sorted(dim)]) for dim in dims]), order)
+    tail = 0 if nest.pitches or 0 in shape else stride - highest - 1
+    return Placement(tuple([tuple([block for _, block in sorted(dim)]) for dim in dims]), order, tail)

@@ -2,6 +2,8 @@
 
     f32[2,17,5,5]:aBcd16b    u8[2,3]:strides(8,1)@16    e8m0[128,4]:blocks((32,16)(4,4),(4,1))
 
+`strides(...)` and `blocks(...)` may end in a tail: `u8[2,3]:strides(8,1)+5` has 5 more slots after its highest.
+
 This text is stored in files and keys, so whatever it has once meant it must go on meaning.
 """
 
@@ -13,14 +15,16 @@ from typing import NamedTuple
 
 from restride.blocks import Block, Dim
 from restride.errors import LayoutError
+from restride.notation.nesting import Placement
 
 MAX_TEXT = 8192  # characters
 
 _NUMBER = r"-?[0-9]{1,30}"
 _BLOCK = rf"\({_NUMBER},{_NUMBER}\)"
 _LAYOUT = re.compile(r"(\w+)\s*\[([^\]]*)\]\s*(?::([^@]*))?(?:@\s*([0-9]{1,30}))?")
-_STRIDES = re.compile(rf"strides\(((?:{_NUMBER}(?:,{_NUMBER})*)?)\)")
-_BLOCKS = re.compile(rf"blocks\(((?:{_BLOCK})+(?:,(?:{_BLOCK})+)*)\)")
+_TAIL = r"(?:\+([0-9]{1,30}))?"
+_STRIDES = re.compile(rf"strides\(((?:{_NUMBER}(?:,{_NUMBER})*)?)\){_TAIL}")
+_BLOCKS = re.compile(rf"blocks\(((?:{_BLOCK})+(?:,(?:{_BLOCK})+)*)\){_TAIL}")
 
 
 class LayoutText(NamedTuple):
@@ -62,26 +66,29 @@ def parse_layout(text: str) -> LayoutText:
     return LayoutText(dtype, parse_shape(shape), format, None if offset is None else int(offset))
 
 
-def parse_spelt_out(text: str, shape: Sequence[int]) -> tuple[Dim, ...] | None:
+def parse_spelt_out(text: str, shape: Sequence[int]) -> Placement | None:
     """The blocks of `strides(...)` or `blocks(...)`; None for any other notation."""
     compact = "".join(text.split())
     if not compact.startswith(("strides(", "blocks(")):
         return None
     if match := _STRIDES.fullmatch(compact):
-        return strided(shape, [int(stride) for stride in match[1].split(",") if stride])
-    if match := _BLOCKS.fullmatch(compact):
+        dims = strided(shape, [int(stride) for stride in match[1].split(",") if stride])
+    elif match := _BLOCKS.fullmatch(compact):
         pairs = (re.findall(rf"({_NUMBER}),({_NUMBER})", dim) for dim in match[1].split("),("))
-        return tuple(tuple(Block(int(size), int(stride)) for size, stride in dim) for dim in pairs)
-    raise LayoutError(
-        f"{text!r} is malformed. Write one stride a dim, as in 'strides(8,1)', or each dim's (size,stride) pairs, "
-        "as in 'blocks((32,16)(4,4),(4,1))'."
-    )
+        dims = tuple(tuple(Block(int(size), int(stride)) for size, stride in dim) for dim in pairs)
+    else:
+        raise LayoutError(
+            f"{text!r} is malformed. Write one stride a dim, as in 'strides(8,1)', or each dim's (size,stride) pairs, "
+            "as in 'blocks((32,16)(4,4),(4,1))'."
+        )
+    return Placement(dims, None, 0 if 0 in shape else int(match[2] or 0))
 
 
-def spell_out(shape: Sequence[int], dims: Sequence[Dim]) -> str:
+def spell_out(shape: Sequence[int], dims: Sequence[Dim], tail: int = 0) -> str:
+    end = f"+{tail}" if tail else ""
     if all(len(dim) == 1 and dim[0].size == size for size, dim in zip(shape, dims, strict=True)):
-        return f"strides({','.join(str(dim[0].stride) for dim in dims)})"
-    return f"blocks({','.join(''.join(f'({size},{stride})' for size, stride in dim) for dim in dims)})"
+        return f"strides({','.join(str(dim[0].stride) for dim in dims)}){end}"
+    return f"blocks({','.join(''.join(f'({size},{stride})' for size, stride in dim) for dim in dims)}){end}"
 
 
 def strided(shape: Sequence[int], strides: Sequence[int]) -> tuple[Dim, ...]:
