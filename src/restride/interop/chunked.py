@@ -78,6 +78,7 @@ class DaskTensor(Tensor):
         self._layout = Layout(buffer.shape, dtype=as_dtype(buffer.dtype).stored_as_bytes) if layout is None else layout
         if not isinstance(self._layout, Layout):
             raise DTypeError(f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format).")
+        self._layout = self._layout._trimmed
         self._storage = storage = Storage(self._layout)
         if buffer.dtype != storage.carrier or buffer.size != math.prod(storage.shape):
             raise LayoutError(

@@ -17,7 +17,7 @@ from restride import arrays
 from restride.arrays import Array
 from restride.arrays.tracing import untraced
 from restride.blocks import ceil_div
-from restride.errors import LayoutError
+from restride.errors import LayoutError, warn
 from restride.interop.chunked import Storage, is_lazy
 from restride.layout.checks import integers
 from restride.ops import reorder as eager
@@ -80,6 +80,11 @@ def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
         adjust_chunks={dim: tuple(storage.steps(dim, size) for size in logical.chunks[dim]) for dim in dims},
         meta=np.empty((0,) * len(storage.shape), storage.carrier), token="restride-reorder",
     )  # fmt: skip
+    if layout._tail:
+        warn(
+            f"The Dask array lacks the tail of {layout}, so it holds {layout._trimmed.nbytes} of the {layout.nbytes} "
+            "bytes that the vendor reads. Compute the source first, and then reorder it."
+        )
     return Tensor(chunks, layout)
 
 

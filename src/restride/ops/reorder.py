@@ -62,7 +62,7 @@ def reorder(
                 values[name] = value
     if number(beta, "beta"):
         values["beta"] = beta
-    written = (to.written_blocks, to._order) if type(to) is Layout else None  # which its equality leaves out
+    written = (to.written_blocks, to._order, to._tail) if type(to) is Layout else None  # which == leaves out
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
     return call(
