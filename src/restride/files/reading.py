@@ -128,7 +128,7 @@ def layout_of(entry: Entry, said: Description) -> Layout:
             f". Leave the description out{remove}.",
         )
     if entry.note is None and entry.shape is not None and said.format is not None:
-        _check_header(entry, entry.shape, layout)
+        _check_header(entry, entry.shape, layout._trimmed)
     if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):
         raise LayoutError(
             Option("skip_bytes=", str(said.skip_bytes)), f" does not fit {entry}: it is for a header in a raw dump."

@@ -60,6 +60,6 @@ def unpack(storage):
 
 
 def pack(elements, fill=0):
-    storage = np.full({layout.lowest + layout.span if layout.span else 0}, fill, elements.dtype)
+    storage = np.full({layout._slots}, fill, elements.dtype)
     storage[offsets()] = elements
     return storage'''
