@@ -10,6 +10,7 @@ from restride.blocks import Block, Dim, capacity
 from restride.errors import LayoutError
 
 MAX_RANK = 64
+_TOO_LARGE = 10**60  # for any size, even of an empty layout. 64 of them multiply to a number that Python can print.
 
 
 def integer(value: Any, what: str) -> int:
@@ -33,6 +34,8 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     sizes = integers(shape, "A shape")
     if len(sizes) > MAX_RANK:
         raise LayoutError(f"The shape has {len(sizes)} dims, and the most is {MAX_RANK}. Merge some of them.")
+    if sizes and max(map(abs, sizes)) >= _TOO_LARGE:
+        raise LayoutError("The shape has a size of over 60 digits, far past 2**63 bytes. Check how it was computed.")
     if sizes and min(sizes) < 0:
         raise LayoutError(f"The shape {sizes} has a negative size. Sizes are 0 or more.")
     return sizes

@@ -11,6 +11,7 @@ from restride.errors import DTypeError, LayoutError, Option
 from restride.notation import cute, descriptors, mlir, openvino, tvm, vendors, xla
 from restride.notation.catalogue import VENDOR_ALIASES
 from restride.notation.faults import TextError, suggestion
+from restride.notation.limits import check_inner_blocks
 from restride.notation.nesting import Digit, Nest, Placement, Request, laid_out
 from restride.notation.tags import LETTERS, parse_tag
 from restride.notation.text import LayoutText, cleaned, parse_layout, parse_shape, parse_spelt_out
@@ -37,9 +38,11 @@ def place(format: str | None, request: Request, pitch: Pitch | None) -> Placemen
     else:
         meaning = _meaning(cleaned(format), request)
     if isinstance(meaning, Placement):
+        check_inner_blocks([block.size for dim in meaning.dims for block in dim[:-1]])
         if pitch is not None:
             raise LayoutError(f"{format!r} already gives every stride. Leave ", Option("pitch="), " out.")
         return meaning
+    check_inner_blocks([digit.size for digit in meaning.digits if digit.size])
     if pitch is not None:
         pitches = _pitches(pitch, request.axes or meaning.names, len(request.shape), request.dtype)
         if pitches.keys() & meaning.pitches.keys():

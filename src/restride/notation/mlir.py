@@ -28,7 +28,7 @@ def parse(text: str, request: Request) -> Nest:
         numbers = item[2].split(",") if item[2].strip() else []
         if not all(re.fullmatch(r"\s*[0-9]{1,19}\s*", number) for number in numbers):
             raise TextError("Expected whole numbers. Put in the value of a dynamic tile.", text, item.start(2))
-        given[item[1].lower()], at = list(map(int, numbers)), item.end()
+        given[item[1].lower()], at = [int(number.strip()) for number in numbers], item.end()
     outer, dims, tiles = given.get("outer_dims_perm") or list(range(rank)), *map(given.get, _ATTRIBUTES[1:])
     if dims is None or tiles is None or len(dims) != len(tiles) or 0 in tiles:
         raise LayoutError("linalg.pack needs inner_dims_pos and inner_tiles, with a tile of 1 or more for each dim.")

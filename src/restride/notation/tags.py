@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from restride.errors import LayoutError, Option
 from restride.notation.faults import TextError
+from restride.notation.limits import check_inner_blocks
 from restride.notation.nesting import Nest, digits_of
 
 LETTERS = "abcdefghijklmnopqrstuvw"  # `x` stands for "the rest"
@@ -59,6 +60,7 @@ def parse_tag(text: str, rank: int, axes: str | None = None) -> Tag:
     if "x" in outer and not (axes and "x" in axes):
         outer, inner = _expand_meta(text, outer, inner, rank)
     letters = outer.lower()
+    check_inner_blocks([size for size, _ in inner])
     _check_blocks(text, outer, inner)
     names = dim_names(text, letters, axes)
     if len(names) != rank:

@@ -15,9 +15,8 @@ from typing import NamedTuple
 
 from restride.blocks import Block, Dim
 from restride.errors import LayoutError
+from restride.notation.limits import check_text
 from restride.notation.nesting import Placement
-
-MAX_TEXT = 8192  # characters
 
 _NUMBER = r"-?[0-9]{1,30}"
 _BLOCK = rf"\({_NUMBER},{_NUMBER}\)"
@@ -42,8 +41,7 @@ def cleaned(text: object) -> str:
     """The text without the spaces and quotes that come along when it is pasted."""
     if not isinstance(text, str):
         raise LayoutError(f"A format is text such as 'nChw16c', not {text!r}. For strides, pass strides=.")
-    if len(text) > MAX_TEXT:
-        raise LayoutError(f"The text has {len(text)} characters, and a layout has at most {MAX_TEXT}.")
+    check_text(text)
     return text.strip().strip("'\"`").strip()
 
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 import re
 
-from restride.blocks import capacity
+from restride.blocks import ceil_div
 from restride.errors import LayoutError
 from restride.notation.faults import TextError
-from restride.notation.nesting import Digit, Nest, Request, laid_out
+from restride.notation.limits import check_inner_blocks
+from restride.notation.nesting import Digit, Nest, Request
 
 TYPES = {"pred": "bool", "f8e4m3fn": "f8_e4m3", "f8e5m2": "f8_e5m2", "f8e8m0fnu": "e8m0", "f4e2m1fn": "f4_e2m1"}
 
@@ -32,7 +33,8 @@ def parse(text: str, request: Request) -> Nest:
     if sorted(order) != list(range(len(request.shape))):
         raise TextError(f"An XLA layout lists each of the {len(request.shape)} dims once, fastest first.", text, 1)
     digits, at, kind = [Digit(dim) for dim in reversed(order)], head.end(), ""
-    while text[at:-1].strip():
+    end, slots = len(text[:-1].rstrip()), math.prod(request.shape)
+    while at < end:
         item = re.compile(rf"\s*([A-Z]*)\(({_NUMBERS})\)").match(text, at)
         kind = item[1] or kind if item and head[2] else ""
         if not item or kind not in ("T", "L", "E", "S"):
@@ -43,7 +45,7 @@ def parse(text: str, request: Request) -> Nest:
             message = "XLA pads this scalar to a tile, but a scalar has no dim to pad. Give it one: s32[1]{0:T(128)}."
             raise TextError(message, text, at)
         if kind == "L":
-            slots, multiple = math.prod(map(capacity, laid_out(request.shape, Nest(digits)).dims)), _numbers(item[2])[0]
+            multiple = _numbers(item[2])[0]
             if not multiple or slots % multiple:
                 raise TextError(
                     f"XLA's L({multiple}) adds a tail after the {slots} slots, which belongs to no dim. "
@@ -53,6 +55,8 @@ def parse(text: str, request: Request) -> Nest:
                 )
         elif kind == "T":
             digits = _tiled(digits, _numbers(item[2]))
+            check_inner_blocks([digit.size for digit in digits if digit.size])
+            slots = math.prod([size or ceil_div(request.shape[dim], place) for dim, place, size, _ in digits])
         elif kind == "E" and _numbers(item[2]) != [request.dtype.bits]:
             raise TextError(f"An element of {request.dtype} has {request.dtype.bits} bits.", text, at)
         at = item.end()
@@ -60,7 +64,7 @@ def parse(text: str, request: Request) -> Nest:
 
 
 def _numbers(text: str | None) -> list[int]:
-    return [int(number) for number in text.split(",")] if text else []
+    return [int(number.strip()) for number in text.split(",")] if text else []
 
 
 def _tiled(digits: list[Digit], tile: list[int]) -> list[Digit]:
