@@ -54,9 +54,11 @@ def parse(text: str, request: Request) -> Nest:
                     at,
                 )
         elif kind == "T":
-            digits = _tiled(digits, _numbers(item[2]))
-            check_inner_blocks([digit.size for digit in digits if digit.size])
-            slots = math.prod([size or ceil_div(request.shape[dim], place) for dim, place, size, _ in digits])
+            tile = _numbers(item[2])
+            digits[-len(tile) :] = tiled = _tiled(digits[-len(tile) :], tile)
+            if tiled[0].size is None:  # only a tile over a dim's highest digit can pad
+                check_inner_blocks([digit.size for digit in digits if digit.size])
+                slots = math.prod([size or ceil_div(request.shape[dim], place) for dim, place, size, _ in digits])
         elif kind == "E" and _numbers(item[2]) != [request.dtype.bits]:
             raise TextError(f"An element of {request.dtype} has {request.dtype.bits} bits.", text, at)
         at = item.end()
@@ -68,12 +70,13 @@ def _numbers(text: str | None) -> list[int]:
 
 
 def _tiled(digits: list[Digit], tile: list[int]) -> list[Digit]:
+    """`digits` are those that the tile covers."""
     if len(tile) > len(digits) or 0 in tile:
         raise LayoutError(
             f"The XLA tile {tuple(tile)} has a size of 0, or more dims than what it tiles. Reshape first."
         )
-    kept, inner = digits[: -len(tile)], []
-    for (dim, place, size, _), side in zip(digits[-len(tile) :], tile, strict=True):
+    kept, inner = [], []
+    for (dim, place, size, _), side in zip(digits, tile, strict=True):
         if size is not None and size % side:
             raise LayoutError(
                 f"The XLA tile {tuple(tile)} does not divide the one before it, which blocks cannot express."
