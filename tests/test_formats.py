@@ -139,6 +139,31 @@ def test_offsets_follow_the_formula_and_so_does_a_reorder(format, dtype, shape, 
     assert np.count_nonzero(slots) == values.size
 
 
+@pytest.mark.parametrize(
+    ("format", "dtype", "block"),
+    [("aiter:weights", "bf16", 8), ("aiter:weights", "s8", 16), ("aiter:weights", "f4_e2m1", 32), ("aiter:weights,block=32", "s8", 32)],
+)  # fmt: skip
+@pytest.mark.parametrize("k", [32, 64, 160])
+def test_aiter_pads_no_multiple_of_32_columns_and_keeps_experts_apart(format, dtype, block, k):
+    layout, (e, r, c) = Layout((3, 32, k), format, dtype=dtype), np.indices((3, 32, k))
+    assert np.array_equal(offsets(layout), (e * 2 + r // 16) * 16 * k + (c // block * 16 + r % 16) * block + c % block)
+    assert not layout.is_padded
+    assert Layout((3, k, 32), format, dtype=dtype, axes="ecr") == layout.transpose(0, 2, 1)
+
+
+def test_aiter_weights_that_were_padded_to_two_blocks_still_open(tmp_path):
+    x = np.arange(32 * 96).reshape(32, 96) % 13
+    rs.save(tmp_path / "w.bin", rs.reorder(x, "AB2b16a32b", dtype="u4"))
+    for layout in (None, "u4[32,96]:aiter:weights,pair=2"):
+        assert np.array_equal(rs.ascontiguous(rs.load(tmp_path / "w.bin", layout), "u8"), x)
+
+
+def test_an_ncnn_mat_of_4_dims_is_one_of_3_with_depth_and_height_merged():
+    layout, (c, d, h, w) = Layout((8, 3 * 3, 5), "ncnn:mat,elempack=4", dtype="f16"), np.indices((8, 3, 3, 5))
+    assert np.array_equal(offsets(layout.reshape(8, 3, 3, 5)), (c // 4 * 46 + (d * 3 + h) * 5 + w) * 4 + c % 4)
+    assert layout.reshape(8, 3, 3, 5).nbytes == 2 * 46 * 8
+
+
 def test_every_row_of_the_catalogue_has_a_formula():
     assert {format.name for format in FORMATS} <= {case[0].partition(",")[0] for case in CASES}
 

@@ -39,6 +39,8 @@ CASES = [
     ("ncnn:mat,elempack=1", "float32", (4, 5, 9), mat, 756, 768),
     ("ncnn:mat,elempack=1", "float32", (1, 3, 3), mat, 36, 48),
     ("ncnn:mat,elempack=4", "float16", (4, 1, 3), lambda x: mat(x.transpose(1, 2, 0)), 24, 32),
+    ("ncnn:mat2d,elempack=1", "float32", (3, 3), lambda x: mat(x[None]), 36, 48),
+    ("ncnn:mat2d,elempack=4", "float16", (4, 3), lambda x: mat(x.T[None]), 24, 32),
 ]
 
 

@@ -37,7 +37,8 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 - A choice that neither the name nor the type fixes is never guessed. The error lists the choices.
 - Sizes that do not divide are padded, even where the vendor would refuse them, and any element type is taken.
 - Padding gets zero bits unless you pass `fill=`. The fill below is what the vendor expects.
-- Text of over 8,192 characters is refused.
+- A format with `~` may have a [tail](layouts.md#tails), which makes its buffers as long as the vendor reads.
+- Every notation has the same [limits](layouts.md#limits-of-a-text).
 
 ## Grammars
 
@@ -47,8 +48,9 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 
 ## Fixed names
 
-Digits are listed slowest first: `c/16` is `c // 16`, `c%16` is what remains, and `~64` rounds a stride up to 64 bytes.
-`...` is any number of leading dims, and `rc` is a matrix in the last two. A parameter in brackets has a default.
+Digits are listed slowest first: `c/16` is `c // 16`, `c%16` is what remains, and `~64` rounds a stride up to 64 bytes,
+or alone the whole size. `...` is any number of leading dims, and `rc` is a matrix in the last two. A parameter in
+brackets has a default.
 
 | Name | Dims | Digits | Meaning | Parameters | Fill |
 |---|---|---|---|---|---|

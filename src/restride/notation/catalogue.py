@@ -2,8 +2,9 @@
 """Every vendor's fixed names, as data. To add one, add a row here and a formula to the tests.
 
 A row's recipe is its digits, slowest first: `c/16` is `c // 16`, `c%16` is what remains, and `r/32%4` is both. `~64`
-rounds a stride up to 64 bytes. A word in braces is a parameter. Its `dims` are the shape's, in order, and `...` stands
-for any number of further dims in front, which are row-major. `r` and `c` alone are a matrix's rows and columns.
+rounds a stride up to 64 bytes, or alone the whole size. A word in braces is a parameter. Its `dims` are the shape's, in
+order, and `...` stands for any number of further dims in front, which are row-major. `r` and `c` alone are a matrix's
+rows and columns.
 """
 
 from __future__ import annotations
@@ -13,11 +14,13 @@ from typing import NamedTuple
 
 from restride.notation.nesting import Request
 
+Default = str | Callable[[Request, Mapping[str, str]], int] | None  # a function also gets the parameters before its own
+
 
 class Parameter(NamedTuple):
     meaning: str
     choices: Mapping[str, str]  # each usual value, and what it puts in the recipe
-    default: str | Callable[[Request], int] | None = None  # None: it must be given
+    default: Default = None  # None: it must be given
     open: bool = False  # whether any other whole number is fine too
 
 
@@ -35,14 +38,12 @@ class Format(NamedTuple):
     )
 
 
-def _sizes(
-    meaning: str, *sizes: int, default: str | Callable[[Request], int] | None = None, open: bool = False
-) -> Parameter:
+def _sizes(meaning: str, *sizes: int, default: Default = None, open: bool = False) -> Parameter:
     return Parameter(meaning, {str(size): str(size) for size in sizes}, default, open)
 
 
-def _in_bytes(nbytes: int) -> Callable[[Request], int]:
-    return lambda request: max(1, 8 * nbytes // request.dtype.bits)
+def _in_bytes(nbytes: int) -> Default:
+    return lambda request, _: max(1, 8 * nbytes // request.dtype.bits)
 
 
 def _not_an_image(request: Request, values: Mapping[str, str]) -> str:
@@ -52,6 +53,13 @@ def _not_an_image(request: Request, values: Mapping[str, str]) -> str:
     if (channels == 1) != (values["pixel"] == "1"):
         return f"cannot have pixel={values['pixel']} where C is {channels}. Leave pixel out"
     return ""
+
+
+def _blocks_in_a_pair(request: Request, values: Mapping[str, str]) -> int:
+    """AITER takes any multiple of 32 columns as it is, so an odd number of whole blocks of 32 gets no padding."""
+    axes = request.axes or ""
+    columns = request.shape[axes.index("c") if {"r", "c"} <= set(axes) else -1]
+    return 1 if values["block"] == "32" and columns % 64 == 32 else 2
 
 
 def _channels_moved(request: Request, _: Mapping[str, str]) -> str:
@@ -73,7 +81,7 @@ _C0 = {
     "block": _sizes(
         "C0: by default 64 for 4-bit types, 32 for 8-bit, else 16",
         *(2, 4, 8, 16, 32, 64),
-        default=lambda request: {4: 64, 8: 32}.get(request.dtype.bits, 16),
+        default=lambda request, _: {4: 64, 8: 32}.get(request.dtype.bits, 16),
     )
 }
 _ELEMPACK = {"elempack": _sizes("elements in one packed element", 1, 4, 8, 16)}
@@ -92,7 +100,7 @@ FORMATS = (
     Format("tensorrt:DHWC8", "...cdhw", "d h w c/8 c%8", "Channels last, padded to 8", _UNSTATED),
     Format("tensorrt:DLA_LINEAR", "...chw", "c h~{align} w", "Planes with aligned rows", "", _DLA),
     Format("tensorrt:DLA_HWC4", "...chw", "h~{align} w c/{pixel} c%{pixel}", "Images of 1, 3 or 4 channels, with aligned rows", _UNSTATED,
-           {**_DLA, "pixel": _sizes("1 for one channel, else 4", 1, 4, default=lambda request: 1 if _channels(request) == 1 else 4)}, objection=_not_an_image),
+           {**_DLA, "pixel": _sizes("1 for one channel, else 4", 1, 4, default=lambda request, _: 1 if _channels(request) == 1 else 4)}, objection=_not_an_image),
     Format("cudnn:NCHW", "nchw", "n c h w", "Row-major"),
     Format("cudnn:NHWC", "nchw", "n h w c", "Channels last"),
     Format("cudnn:NCHW_VECT_C", "nchw", _CHANNEL_BLOCKS, "Channels in vectors", _UNSTATED,
@@ -117,11 +125,11 @@ FORMATS = (
     Format("onnxruntime:OIHWBo", "oihw", "o/{block} i h w o%{block}", "Weights in blocks of outputs", _ZERO, _MLAS),
     Format("onnx:int4", "...", "", "Row-major, two elements to a byte, so rows may start mid-byte", bits=(4,)),
     Format("mnn:NC4HW4", "nchw", "{batch} h w c%{block}", "Channels in blocks", _UNSTATED,
-           {"batch": Parameter("outer in early CPU code, inner (within the channel blocks) in later", {"outer": "n c/{block}", "inner": "c/{block} n"}),
-            "block": _sizes("8 with AVX2, 16 with AVX-512", 4, 8, 16, default="4")},
-           "the release that moved the batch, and what the GPU back ends do"),
-    Format("ncnn:mat", "chw", "c/{elempack}~16 h w c%{elempack}", "A Mat of 3 dims: packed channels, in planes aligned to 16 bytes", _UNSTATED, _ELEMPACK),
-    Format("ncnn:mat2d", "hw", "h/{elempack} w h%{elempack}", "A Mat of 2 dims: packed rows", _UNSTATED, _ELEMPACK),
+           {"batch": Parameter("outer up to MNN 1.2.1; inner, within the channel blocks, from 1.2.2 on the CPU and in today's Metal and OpenCL buffers", {"outer": "n c/{block}", "inner": "c/{block} n"}),
+            "block": _sizes("8 with AVX2 or Arm's f16, 16 with AVX-512", 4, 8, 16, default="4")},
+           "what the other GPU back ends do"),
+    Format("ncnn:mat", "chw", "c/{elempack}~16 h w c%{elempack}", "A Mat of 3 dims: packed channels, in planes aligned to 16 bytes. For 4 dims, merge d into h", _UNSTATED, _ELEMPACK),
+    Format("ncnn:mat2d", "hw", "~16 h/{elempack} w h%{elempack}", "A Mat of 2 dims: packed rows, and a size that ncnn rounds up since June 2025", _UNSTATED, _ELEMPACK),
     Format("rknn:NC1HWC2", "nchw", _CHANNEL_BLOCKS, "Rockchip's channels in blocks of C2", _UNSTATED,
            {"block": _sizes("C2, the last of the native dims that the runtime reports", 4, 8, 16, 32, open=True)}, "which C2 each chip uses"),
     Format("ascend:NC1HWC0", "nchw", _CHANNEL_BLOCKS, "Channels in blocks of C0", _ZERO, _C0),
@@ -137,8 +145,9 @@ FORMATS = (
     Format("torch:contiguous_format", "...", "", "Row-major", objection=_channels_moved),
     Format("torch:channels_last", "nchw", "n h w c", "Channels last"),
     Format("torch:channels_last_3d", "ncdhw", "n d h w c", "Channels last"),
-    Format("aiter:weights", "...rc", "r/16 c/{block}/2 c/{block}%2 r%16 c%{block}", "AMD's (16,16) preshuffle of weights", _MUST_DIVIDE,
-           {"block": _sizes("by default the elements in 16 bytes", 8, 16, default=_in_bytes(16))}),
+    Format("aiter:weights", "...rc", "r/16 c/{block}/{pair} c/{block}%{pair} r%16 c%{block}", "AMD's (16,16) preshuffle of weights [N,K], or of experts [E,N,K] with gate and up not interleaved", _MUST_DIVIDE,
+           {"block": _sizes("by default the elements in 16 bytes; 32 for use_int4", 8, 16, 32, default=_in_bytes(16)),
+            "pair": _sizes("pads columns to two blocks; by default 1 for an odd number of whole blocks of 32", 2, default=_blocks_in_a_pair)}),
     Format("aiter:scales", "...rc", "r/256 r/32%8 c/8 c%4 r%16 c/4%2 r/16%2", "AMD's shuffle of block scales", "0x7F, which is fill=1 in e8m0"),
     Format("awq:int4", "...rc", "r c/8 c%2 c/2%4", "Eight columns to a 32-bit word, the even ones first", _UNSTATED, bits=(4,)),
     Format("marlin:int4", "...rc", "r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2", "Weights [K,N] in 16x64 tiles, as u4 with a zero point of 8", _MUST_DIVIDE, bits=(4,)),

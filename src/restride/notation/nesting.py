@@ -32,6 +32,7 @@ class Nest(NamedTuple):
     digits: Sequence[Digit]  # slowest first
     names: str = ""  # the letter of each dim, if the format has letters
     pitches: Mapping[int, int] = {}  # strides, in elements, that are given for some dims' highest digits
+    alignment: int = 1  # the whole size is rounded up to a multiple of this
 
 
 class Placement(NamedTuple):
@@ -80,5 +81,5 @@ def laid_out(shape: Sequence[int], nest: Nest) -> Placement:
         highest += (count - 1) * stride
         stride *= max(count, 1)
     order = tuple([digit.dim for digit in nest.digits if digit.size is None])
-    tail = 0 if nest.pitches or 0 in shape else stride - highest - 1
+    tail = 0 if nest.pitches or 0 in shape else ceil_div(stride, nest.alignment) * nest.alignment - highest - 1
     return Placement(tuple([tuple([block for _, block in sorted(dim)]) for dim in dims]), order, tail)

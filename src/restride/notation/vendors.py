@@ -57,18 +57,17 @@ def nest_of(format: Format, given: dict[str, str], request: Request) -> Nest:
         raise LayoutError(
             f"{format.name} can mean several things. Say which with {' and '.join(missing)}, as in {example!r}."
         )
-    defaults = {
-        key: str(each.default(request) if callable(each.default) else each.default)
-        for key, each in format.parameters.items()
-    }
-    values = defaults | given
+    values = dict[str, str]()
+    for key, each in format.parameters.items():
+        values[key] = given.get(key) or str(each.default(request, values) if callable(each.default) else each.default)
     if format.objection and (reason := format.objection(request, values)):
         raise LayoutError(f"{format.name} {reason}.")
-    digits = [_digit(token, dims, request) for token in format.recipe.format_map(values).format_map(values).split()]
+    tokens = format.recipe.format_map(values).format_map(values).split()
+    alignment = _alignment(tokens.pop(0)[1:], request) if format.recipe.startswith("~") else 1
+    digits = [_digit(token, dims, request) for token in tokens]
     pitches = {digits[0].dim: ld} if (ld := int(values.get("ld", 0))) else {}
-    return Nest(
-        [*[Digit(dim) for dim in range(len(request.shape)) if dim not in dims.values()], *digits], names, pitches
-    )
+    leading = [Digit(dim) for dim in range(len(request.shape)) if dim not in dims.values()]
+    return Nest([*leading, *digits], names, pitches, alignment)
 
 
 def _dims(format: Format, request: Request) -> tuple[dict[str, int], str]:
@@ -91,5 +90,9 @@ def _digit(token: str, dims: dict[str, int], request: Request) -> Digit:
     token, _, nbytes = token.partition("~")
     token, _, size = token.partition("%")
     letter, *divisors = token.split("/")
-    alignment = max(1, 8 * int(nbytes) // request.dtype.bits) if nbytes not in ("", "1") else 1
-    return Digit(dims[letter], math.prod(map(int, divisors)), int(size) if size else None, alignment)
+    return Digit(dims[letter], math.prod(map(int, divisors)), int(size) if size else None, _alignment(nbytes, request))
+
+
+def _alignment(nbytes: str, request: Request) -> int:
+    """In elements."""
+    return max(1, 8 * int(nbytes) // request.dtype.bits) if nbytes not in ("", "1") else 1
