@@ -109,6 +109,12 @@ def test_dumps_with_no_note_open_at_either_size(case, tmp_path):
             assert rs.load(tmp_path / name, layout).data.tobytes() == want[:size]
 
 
+def test_guess_finds_a_dump_of_either_size_after_a_header(case):
+    x, _, layout, want, short = case
+    for size in (short, len(want)):
+        assert layout in list(rs.guess(b"\x7f" * 16 + want[:size], x))
+
+
 def test_strides_that_the_user_gives_leave_no_tail():
     assert Layout((2, 3), strides=(8, 1), dtype="u8").nbytes == 11
     assert Layout((2, 3), "ab", pitch={0: 8}, dtype="u8").nbytes == 11

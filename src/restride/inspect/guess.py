@@ -292,20 +292,27 @@ class _Search:
         return Match(layout, note, skip, not fits(layout, len(self.memory) - skip))
 
     def _named(self, ending: Ending, probes: Array) -> Iterator[Match]:
+        for format, layout in self._vendor_layouts():
+            spare = len(self.memory) - layout.nbytes
+            if (
+                fits(layout, len(self.memory))
+                if ending == "exact"
+                else 0 < spare < max(layout.nbytes, candidates.SPARE)
+            ):
+                skip = spare * (ending == "leading")
+                offsets = np.array([layout.offset_of(index) for index in probes.tolist()])
+                agree = self._agree(offsets + 8 * skip // self.dtype.bits, probes)
+                if 8 * skip % self.dtype.bits == 0 and np.count_nonzero(~agree) <= self.most_misses:
+                    yield Match(layout, format, skip, ending == "trailing")
+
+    def _vendor_layouts(self) -> Iterator[tuple[str, Layout]]:
+        """A dump may have its format's tail, or lack it."""
         for format in vendor_formats(self.dtype):
             with contextlib.suppress(LayoutError):
                 layout = Layout(self.want.shape, format, dtype=self.dtype)
-                spare = len(self.memory) - layout.nbytes
-                if (
-                    fits(layout, len(self.memory))
-                    if ending == "exact"
-                    else 0 < spare < max(layout.nbytes, candidates.SPARE)
-                ):
-                    skip = spare * (ending == "leading")
-                    offsets = np.array([layout.offset_of(index) for index in probes.tolist()])
-                    agree = self._agree(offsets + 8 * skip // self.dtype.bits, probes)
-                    if 8 * skip % self.dtype.bits == 0 and np.count_nonzero(~agree) <= self.most_misses:
-                        yield Match(layout, format, skip, ending == "trailing")
+                if layout._tail and layout.nbytes <= len(self.memory):
+                    yield format, layout
+                yield format, layout._trimmed
 
 
 def _probes(want: Array) -> Array:
