@@ -1,3 +1,4 @@
+import ctypes
 import gc
 
 import ml_dtypes
@@ -33,6 +34,28 @@ def test_any_producer_is_read_without_a_copy(name, old):
     gc.collect()
     assert tensor.unpack().dtype == getattr(ml_dtypes, name, name)
     assert rs.ascontiguous(tensor, "f32").tolist() == [[0, 3], [7, 4], [2, 5]]
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_descriptor_that_its_producer_keeps_is_left_as_it_was(lanes):
+    """NumPy refuses two lanes, after the type has been relabelled."""
+    one, size = ctypes.c_uint16(0x3F80), ctypes.c_int64(1)
+    bf16 = 4 | 16 << 8 | lanes << 16
+    words = [ctypes.addressof(one), 1, 1 | bf16 << 32, ctypes.addressof(size), 0, 0, 0, 0]
+    descriptor, name = (ctypes.c_uint64 * 8)(*words), b"dltensor"
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+
+    class Keeper(Producer):
+        def __dlpack__(self, **options):
+            return signature(("PyCapsule_New", ctypes.pythonapi))(descriptor, name, None)
+
+    for _ in range(2):
+        if lanes == 1:
+            assert rs.ascontiguous(Keeper(None), "f32").tolist() == [1.0]
+        else:
+            with pytest.raises(rs.DTypeError, match="lanes"):
+                rs.ascontiguous(Keeper(None), "f32")
+        assert list(descriptor) == words
 
 
 @pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.2.5", reason="NumPy imports everything as read-only")

@@ -106,6 +106,12 @@ def test_the_forms_of_softmax(machine):
 
 
 @on_each
+@pytest.mark.parametrize("axis", [(0, 1, 2, 3), (0,), (3,), (1, 2)])
+def test_blocks_that_do_not_nest_make_few_steps_of_softmax(machine, axis):
+    src, dst = (Layout((47,) * 4, tag) for tag in ("ABCD3a3b3c3d", "ABCD2a2b2c2d"))
+    assert len(schedule(rs.SoftmaxProblem(src, dst, axis), machine, Choices()).steps) < 150
+
+
 def test_a_new_row_length_needs_no_new_kernel(machine):
     known = {kernel for length in (100, 47, 20, 5, 3) for kernel in softmax(machine, (2048, length), 1).kernels}
     for length in [*range(4, 90), 1000, 4097]:

@@ -319,3 +319,47 @@ def test_what_a_mode_would_fake_is_refused():
     for call in (lambda: rs.Tensor(x), lambda: rs.softmax(negated)):
         with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(rs.DTypeError, match="no plain memory"):
             call()
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="came with torch 2.8")
+def test_pairs_of_4_bit_floats_are_two_elements_each():
+    raw = torch.tensor([[0x21, 0x43], [0x65, 0x97]], dtype=torch.uint8)
+    x, values = raw.view(torch.float4_e2m1fn_x2), [[0.5, 1, 1.5, 2], [3, 4, 6, -0.5]]
+    assert rs.ascontiguous(x, "f32").tolist() == rs.Tensor(x).unpack().tolist() == values
+    assert rs.ascontiguous(x.T, "f32").tolist() == [[0.5, 1, 3, 4], [1.5, 2, 6, -0.5]]
+    assert rs.ascontiguous(x[1, 1], "f32").tolist() == [6, -0.5]
+    assert rs.Layout.of(x) == rs.Layout((2, 4), dtype="f4_e2m1")
+    assert rs.Tensor(x, rs.Layout((4, 2), "ba", dtype="f4_e2m1")).unpack().T.tolist() == values
+    rs.reorder(torch.tensor(values[::-1]), out=x)
+    assert raw.tolist() == [[0x65, 0x97], [0x21, 0x43]]
+    with pytest.raises(rs.DTypeError, match="holds f4_e2m1"):
+        rs.Tensor(x, rs.Layout((2, 4), dtype="s4"))
+
+
+def test_the_storage_under_a_tensor_of_ours_cannot_be_resized():
+    held = rs.Tensor(x := torch.ones(2, 2))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        x.untyped_storage().resize_(0)
+    assert held.unpack().tolist() == [[1, 1], [1, 1]]
+
+
+WITHOUT_PRIVATES = """
+import pytest, restride.arrays.tracing as tracing
+tracing._private = lambda torch, path, otherwise=None: otherwise
+import test_torch as t, torch
+exec(t.COMPILED.format(backend="eager"))
+t.test_other_calls_inside_torch_compile_run_as_they_are()
+t.test_a_tracer_records_a_call_or_it_is_refused(torch.jit.trace)
+for pre in (False, True):
+    t.test_a_tracer_records_a_call_or_it_is_refused(lambda f, x: t.make_fx(f, pre_dispatch=pre)(x))
+x = torch.ones(2, 2)
+with t.forward_ad.dual_level(), pytest.raises(t.rs.DTypeError):
+    t.rs.softmax(t.forward_ad.make_dual(x, x))
+for transformed in (torch.vmap(t.rs.softmax), lambda x: torch.func.jvp(t.rs.softmax, (x,), (x,))):
+    with pytest.raises(t.rs.DTypeError):
+        transformed(x)
+"""
+
+
+def test_without_torchs_private_functions_nothing_goes_unrecorded(python):
+    assert python(WITHOUT_PRIVATES, timeout=600) == "same"

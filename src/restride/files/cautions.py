@@ -18,8 +18,9 @@ from restride.files.writing import PIECE_BYTES
 from restride.layout import Layout
 from restride.layout.pieces import pieces
 from restride.notation import is_whole, parse_whole
-from restride.notation.catalogue import FORMATS, NAME_PREFIXES, VENDOR_ALIASES, Format
+from restride.notation.catalogue import VENDOR_ALIASES, Format
 from restride.notation.text import cleaned
+from restride.notation.vendors import row_named
 from restride.ops.padding import check_padding
 from restride.runtime.numbers import fill_bits
 from restride.tensor import Tensor
@@ -79,5 +80,4 @@ def _row_of(text: str | Layout | None) -> Format | None:
         return None
     format = parse_whole(text)[0].format or "" if is_whole(text) else text
     vendor, _, name = (cleaned(word) for word in format.lower().partition(",")[0].partition(":"))
-    names = {f"{VENDOR_ALIASES.get(vendor, vendor)}:{name.removeprefix(prefix)}" for prefix in ("", *NAME_PREFIXES)}
-    return next((row for row in FORMATS if row.name.lower() in names), None)
+    return row_named(VENDOR_ALIASES.get(vendor, vendor), name)

@@ -25,6 +25,7 @@ from restride.files.entry import (
     parse_note,
     stored_as,
 )
+from restride.forks import unforked
 from restride.layout import Layout
 from restride.texts import excerpt
 
@@ -38,7 +39,8 @@ _TYPES = {theirs: DTYPES[ours] for ours, theirs in _NAMES.items()}
 
 
 def read(path: Path) -> Contents:
-    import safetensors
+    with unforked:
+        import safetensors
 
     with open(path, "rb") as file:
         if MOST_HEADER_BYTES < (length := int.from_bytes(file.read(8), "little")) <= path.stat().st_size:

@@ -21,13 +21,16 @@ def refuse_by_name(name: str) -> None:
             raise LayoutError(f"No layout can express {refused}, because {reason}.")
 
 
+def row_named(vendor: str, name: str) -> Format | None:
+    spellings = [f"{vendor}:{name.strip().lower().removeprefix(prefix)}" for prefix in ("", *NAME_PREFIXES)]
+    return next((_BY_NAME[spelling] for spelling in spellings if spelling in _BY_NAME), None)
+
+
 def parse(vendor: str, text: str, request: Request) -> Nest:
     """`text` is what follows the vendor's colon."""
     name, *options = text.split(",")
     refuse_by_name(f"{vendor}:{name.strip()}")
-    spellings = [f"{vendor}:{name.strip().lower().removeprefix(prefix)}" for prefix in ("", *NAME_PREFIXES)]
-    format = next((_BY_NAME[spelling] for spelling in spellings if spelling in _BY_NAME), None)
-    if format is None:
+    if (format := row_named(vendor, name)) is None:
         own = [each for each in NAMES if each.startswith(f"{vendor}:")]
         nearest = suggestion(name.strip(), own) or suggestion(name.strip(), NAMES) or f" It has {', '.join(own)}."
         raise TextError(f"{vendor} has no format {name.strip()!r}.{nearest}", text, 0)
@@ -57,18 +60,17 @@ def nest_of(format: Format, given: dict[str, str], request: Request) -> Nest:
         raise LayoutError(
             f"{format.name} can mean several things. Say which with {' and '.join(missing)}, as in {example!r}."
         )
-    defaults = {
-        key: str(each.default(request) if callable(each.default) else each.default)
-        for key, each in format.parameters.items()
-    }
-    values = defaults | given
+    values = dict[str, str]()
+    for key, each in format.parameters.items():
+        values[key] = given.get(key) or str(each.default(request, values) if callable(each.default) else each.default)
     if format.objection and (reason := format.objection(request, values)):
         raise LayoutError(f"{format.name} {reason}.")
-    digits = [_digit(token, dims, request) for token in format.recipe.format_map(values).format_map(values).split()]
+    tokens = format.recipe.format_map(values).format_map(values).split()
+    alignment = _alignment(tokens.pop(0)[1:], request) if format.recipe.startswith("~") else 1
+    digits = [_digit(token, dims, request) for token in tokens]
     pitches = {digits[0].dim: ld} if (ld := int(values.get("ld", 0))) else {}
-    return Nest(
-        [*[Digit(dim) for dim in range(len(request.shape)) if dim not in dims.values()], *digits], names, pitches
-    )
+    leading = [Digit(dim) for dim in range(len(request.shape)) if dim not in dims.values()]
+    return Nest([*leading, *digits], names, pitches, alignment)
 
 
 def _dims(format: Format, request: Request) -> tuple[dict[str, int], str]:
@@ -91,5 +93,9 @@ def _digit(token: str, dims: dict[str, int], request: Request) -> Digit:
     token, _, nbytes = token.partition("~")
     token, _, size = token.partition("%")
     letter, *divisors = token.split("/")
-    alignment = max(1, 8 * int(nbytes) // request.dtype.bits) if nbytes not in ("", "1") else 1
-    return Digit(dims[letter], math.prod(map(int, divisors)), int(size) if size else None, alignment)
+    return Digit(dims[letter], math.prod(map(int, divisors)), int(size) if size else None, _alignment(nbytes, request))
+
+
+def _alignment(nbytes: str, request: Request) -> int:
+    """In elements."""
+    return max(1, 8 * int(nbytes) // request.dtype.bits) if nbytes not in ("", "1") else 1

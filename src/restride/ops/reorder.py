@@ -64,7 +64,7 @@ def reorder(
                 values[name] = value
     if number(beta, "beta"):
         values["beta"] = beta
-    written = (to.written_blocks, to._order) if type(to) is Layout else type(dtype)
+    written = (to.written_blocks, to._order, to._tail) if type(to) is Layout else type(dtype)
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
     return call(
@@ -104,7 +104,7 @@ def prepare(
     if src.kind is NUMPY and not (src.is_tensor or problem.terms or isinstance(to, Layout) or (out and not to)):
         prepared.cautions += misread_name(dtype, src.layout.dtype)
     if out and to is not None and not out.is_tensor:
-        prepared.cautions += misshapen_storage(out.layout, layout)
+        prepared.cautions += misshapen_storage(out.layout, layout._trimmed)
     return prepared
 
 

@@ -49,10 +49,10 @@ def misshapen_storage(array: Layout, layout: Layout) -> Iterator[Words]:
 
     So storage of (3, 4, 6) may be an array of (72,) or (3, 24), but not of (3, 6, 4).
     """
-    if array.dtype is not layout.dtype or not array.is_contiguous or not array.size:
+    if array.dtype is not layout.dtype or not array.is_contiguous or not array.size or array.ndim < 2:
         return
     ours, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (layout.storage_shape, array.shape))
-    looks_logical = array.ndim > 1 and array.shape == layout.shape and ours != theirs and not layout.is_contiguous
+    looks_logical = array.shape == layout.shape and ours != theirs and not layout.is_contiguous
     if looks_logical or not (ours <= theirs or theirs <= ours or not layout.is_packed):
         yield (
             f"With a target, out= is raw storage, and that of {layout} has the shape {layout.storage_shape}, not "
