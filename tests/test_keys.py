@@ -98,3 +98,12 @@ def test_keys_are_the_same_in_every_process(python):
 def test_a_bad_key_is_refused(key):
     with pytest.raises(rs.Error):
         parse_key(key)
+
+
+@pytest.mark.parametrize(
+    ("key", "told"), [(FROZEN[0].ljust(32_769), "at most 32768"), (None, "is text")], ids=["long", "none"]
+)
+def test_what_cannot_be_a_key_is_refused_in_a_short_message(key, told):
+    with pytest.raises(rs.LayoutError, match=told) as refusal:
+        parse_key(key)
+    assert len(str(refusal.value)) < 200

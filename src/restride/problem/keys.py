@@ -14,9 +14,10 @@ from typing import Any
 
 from restride.errors import Error, LayoutError
 from restride.layout import Layout
-from restride.notation.text import LayoutText, parse_shape, spell_out
+from restride.notation.text import MAX_TEXT, LayoutText, parse_shape, spell_out
 
 VERSION = "v1"
+MOST_CHARACTERS = 4 * MAX_TEXT  # three layouts, and the rest
 
 
 def key_of(operation: str, problem: Any) -> str:
@@ -26,6 +27,10 @@ def key_of(operation: str, problem: Any) -> str:
 
 
 def problem_from(key: str, classes: Mapping[str, type]) -> Any:
+    if not isinstance(key, str):
+        raise LayoutError(f"A key is text, as problem.key gives it, and not a {type(key).__name__}.")
+    if len(key) > MOST_CHARACTERS:
+        raise LayoutError(f"The text has {len(key)} characters, and a key has at most {MOST_CHARACTERS}. Give one key.")
     version, operation, *words = [*key.split(), "", ""][: max(2, len(key.split()))]
     if version != VERSION or operation not in classes:
         raise LayoutError(f"{key!r} is not a key. One starts with {VERSION} and one of: {', '.join(classes)}.")
