@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from restride.drivers import runner
+from restride.drivers.benchdnn.batch import words_of
+from restride.drivers.benchdnn.cases import Script
 
 INPUTS = os.environ.get("RESTRIDE_BENCHDNN_DIR")
 needs_inputs = pytest.mark.skipif(not INPUTS, reason="RESTRIDE_BENCHDNN_DIR does not name oneDNN's benchdnn/inputs")
@@ -59,6 +61,8 @@ def test_match_is_a_basic_regular_expression(benchdnn):
         "--zeropad --allow-enum-tags-only=true --dt=f32,s8,s4 --tag=aBx16b,ABx3a5b2a 5x17x3",
         "--reorder --sdt=f32,u8 --ddt=s8 --attr-scales=src:per_dim_1+dst:common:0.5 --attr-post-ops=,sum:0.5 3x17x4",
         "--reorder --sdt=s4 --attr-scales=src:per_tensor:f16:8x1 --attr-zero-points=src:per_tensor:s8:16x1 32x6",
+        "--reorder --ddt=s8 --attr-scales=dst:host_scalar:2 --attr-zero-points=dst:host_scalar:3 2x32",
+        "--reorder --ddt=bf16 --attr-rounding-mode=dst:environment 2x32",
         "--reorder --ddt=u8 --attr-zero-points=dst:common:3 --strides=8x1:,:1x5,0x1:12x2 4x6",
         "--softmax --dir=FWD_D,BWD_D --alg=SOFTMAX,logsoftmax --inplace=true,false --stag=axb,aBx8b --mb=3 2x19x5",
         "--softmax --sdt=s8,bf16 --ddt=u8,f32 --attr-scales=src:common:64+dst:common:0.5 --axis=0,1 7x33",
@@ -73,6 +77,10 @@ def test_what_is_offered_passes(benchdnn, line):
     ("line", "reason"),
     [
         ("--reorder --cross-engine=cpu2gpu 4", "cross-engine"),
+        ("--reorder --attr-scales=dst:mx 2x32", "mx scales, which are computed from the data"),
+        ("--reorder --attr-scales=dst:mx:e8m0:1x32 2x32", "mx scales, which are computed from the data"),
+        ("--reorder --attr-scales=dst:dynamic_fp 2x32", "dynamic_fp scales, which are computed from the data"),
+        ("--reorder --attr-rounding-mode=dst:stochastic 2x32", "stochastic rounding"),
         ("--softmax --attr-dropout=0.5:1 4x4", "dropout"),
         ("--softmax --attr-post-ops=add:f32:per_oc 4x4", "post-ops other than sum"),
         ("--reorder --attr-post-ops=sum+linear:1:2 4", "post-ops other than sum"),
@@ -133,6 +141,15 @@ def test_batch_files_nest_glue_and_share_their_state(benchdnn, tmp_path, encodin
         ("--dtag=abc\n2x2", r"file:2: "),
         ("--sdt=f33 2x2", r"file:1: --sdt=f33 is not understood"),
         ("--attr-scales=src:common 2x2", r"file:1: .*must be given"),
+        ("--attr-scales=dst:host_scalar 2x2", r"file:1: .*must be given"),
+        ("--attr-scales=dst:per_oc 2x2", r"file:1: .*takes one of"),
+        pytest.param(f"--attr-scales=dst:{'9' * 5000} 2x2", r"file:1: .*whole number", id="long mask"),
+        pytest.param(f"--max-ms-per-prb={'9' * 400} 2x2", r"file:1: .*not a finite number", id="endless timing"),
+        pytest.param(f"--batch={'x' * 300}", r"file:1: There is no batch file", id="long name"),
+        ("--batch=~no-such-user/x", r"file:1: There is no batch file"),
+        (r"--match=a\{99999999999\} 2x2", r"file:1: .*no regular expression"),
+        pytest.param("--match=" + r"\(" * 2000, r"file:1: .*no regular expression", id="deep pattern"),
+        pytest.param("2x2\n--sdt=" + "s8,\\\n" * 30_000, r"file:2: A word has over 65536", id="long glued word"),
         ("2xx2", r"file:1: '2xx2' is not a problem"),
         (
             " ".join(
@@ -156,6 +173,73 @@ def test_batch_files_that_double_at_each_level_meet_a_limit(cli, tmp_path):
         (tmp_path / f"f{level}").write_text(f"--batch=f{level + 1} " * 2 if level < 39 else "")
     code, _, errors = cli("benchdnn", "--reorder", f"--batch={tmp_path / 'f0'}")
     assert (code, "over 500000 words" in errors) == (2, True)
+
+
+def test_a_long_file_that_is_included_many_times_meets_a_limit(cli, tmp_path):
+    (tmp_path / "long").write_text("#" * 2**20 + "\n2x2")
+    code, _, errors = cli("benchdnn", "--reorder", *[f"--batch={tmp_path / 'long'}"] * 32)
+    assert (code, "argument 33: The batch files come to over 33554432 characters" in errors) == (2, True)
+
+
+def test_depth_counts_through_a_file_that_was_read_before(cli, tmp_path):
+    for level in range(65):
+        (tmp_path / f"f{level}").write_text(f"--batch=f{level + 1}" if level < 64 else "2x2")
+    words = "benchdnn", "--mode=L", "--reorder", f"--batch={tmp_path / 'f1'}"
+    assert "listed:2" in cli(*words, "--batch=f1")[1]
+    assert "nests over 64 deep" in cli(*words, "--batch=f0")[2]
+
+
+def test_too_many_batch_files_meet_a_limit(cli, tmp_path):
+    (tmp_path / "file").write_text("2x2")
+    code, _, errors = cli("benchdnn", "--reorder", *[f"--batch={tmp_path}{'/' * n}file" for n in range(1, 1002)])
+    assert (code, "Over 1000 batch files" in errors) == (2, True)
+
+
+def test_a_match_that_would_never_end_is_refused(cli):
+    code, _, errors = cli("benchdnn", "--mode=L", "--reorder", r"--match=\(.*\)*!", "2x2n" + "a" * 60)
+    assert (code, "--match takes too long" in errors) == (2, True)
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "--sdt=s8 --reset"])
+def test_no_problem_at_all_is_an_error(cli, tmp_path, text):
+    (tmp_path / "file").write_text(text)
+    code, out, errors = cli("benchdnn", "--reorder", f"--batch={tmp_path / 'file'}")
+    assert (code, out, "No problem was given" in errors) == (2, "", True)
+
+
+def test_a_match_may_select_nothing(benchdnn):
+    assert benchdnn("--reorder --match=absent 2x2") == (0, [])
+
+
+def test_a_host_scalar_is_a_common_value():
+    lines = [f"--reorder --attr-scales=dst:{policy}:2 2x32".split() for policy in ("host_scalar", "common")]
+    (ours,), (common,) = (Script(words_of(line)) for line in lines)
+    assert ours.task() == common.task()
+
+
+@pytest.mark.parametrize(
+    ("line", "told"),
+    [
+        ("2x2 --sdt=s8", "no problem follows --sdt=s8"),
+        ("--ctx-exe=4 2x2", "RESTRIDE_NUM_THREADS"),
+        ("--perf-template=csv 2x2", "default columns"),
+        ("--fix-times-per-prb=-1 2x2", "1 or more"),
+        ("--attr-scales=src:per_dim_3 2x2", "more dims than the 2"),
+        ("--attr-scales=src:per_tensor:f32:2x2x2 2x2", "more dims than the 2"),
+        ("--attr-scales=src:common:2:f32:2x2 2x2", "no effect on a single value"),
+        ("--attr-scales=src:common:2+src:per_dim_0 2x2", "names src twice"),
+    ],
+)
+def test_an_option_without_effect_is_warned_of(cli, line, told):
+    code, out, errors = cli("benchdnn", "--reorder", *line.split())
+    assert (code, "passed:1 " in out, errors.count("warning: "), told in errors) == (0, True, 1, True)
+
+
+@pytest.mark.parametrize("text", ["2x2n\x1b[2J", "--\x1b[2J", "--sdt=\x1b[2J", "2x2 --impl=\x1b[2J"])
+def test_control_characters_are_shown_escaped(cli, tmp_path, text):
+    (tmp_path / "a\x07").write_text(text)
+    shown = "".join(cli("benchdnn", "--mode=L", "--reorder", f"--batch={tmp_path}/a\x07")[1:])
+    assert (r"\x1b[2J" in shown, shown.replace("\n", "").isprintable()) == (True, True)
 
 
 @needs_inputs

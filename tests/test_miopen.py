@@ -44,8 +44,20 @@ def test_a_spoilt_output_fails(cli, spoil, flag, direction):
 
 @pytest.mark.parametrize(
     ("words", "told"),
-    [("conv", "first word"), ("softmax -q 1", "no flag '-q'"), ("softmax -a 3", "0 to 2"), ("softmax -n", "next word")],
+    [
+        ("", "first word"),
+        ("conv", "first word"),
+        ("softmax -q 1", "no flag '-q'"),
+        ("softmax -a 3", "0 to 2"),
+        ("softmax -n", "next word"),
+    ],
 )
 def test_bad_flags(cli, words, told):
     code, out, errors = cli("miopen", *words.split())
     assert (code, out, told in errors) == (2, "", True)
+
+
+@pytest.mark.parametrize(("flags", "told"), [("-n 1 -w 1", "without -t 1"), ("-n 0", "nothing is checked")])
+def test_a_flag_that_achieves_nothing_is_warned_of(cli, flags, told):
+    code, _, errors = cli("miopen", "softmax", "-F", "1", *flags.split())
+    assert (code, told in errors) == (0, True)

@@ -104,6 +104,42 @@ def test_a_file_that_is_no_log_is_an_error(cli):
     assert (code, "ONEDNN_VERBOSE=1" in errors) == (2, True)
 
 
+@pytest.mark.parametrize(
+    "long", ["." * 200_000, "." * 65_536 + reorder_line("3x3", 1), reorder_line("1" * 5000, 1)], ids=len
+)
+def test_a_line_that_is_too_long_is_reported_once_and_skipped(run, long):
+    _, facts = run("\n".join([long, reorder_line("4x6", 2), MIOPEN[:-15]]))
+    assert [each["line"] for each in facts["not_understood"]["first"]] == [1, 3]
+    assert [each["problem"] for each in facts["problems"]] == ["4x6 f32:ab > f32:ba"]
+
+
+def test_a_line_of_the_greatest_length_is_read(run):
+    _, facts = run(reorder_line("4x6", 2).rjust(replay.LONGEST_LINE, ".") + "\n" + reorder_line("4x6", 2))
+    assert (facts["not_understood"]["count"], facts["totals"]["reorder"]["calls"]) == (0, 2)
+
+
+def test_groups_of_no_size_are_skipped(run):
+    _, facts = run(reorder_line("4x6", 2).replace(",,,", ",attr-scales:src:3:f32:0x0,,"))
+    assert [(each["status"], "size of 0" in each["reason"]) for each in facts["problems"]] == [("SKIPPED", True)]
+
+
+def test_control_characters_are_shown_escaped(cli, tmp_path):
+    (tmp_path / "log").write_text(reorder_line("4x6", 2).replace(",,,", ",\x1b[2J:1,,") + f"\n{HEAD},\x1b[2J")
+    _, out, _ = cli("replay", tmp_path / "log")
+    assert (out.count(r"\x1b[2J"), "\x1b" in out) == (3, False)
+
+
+def test_a_log_with_nothing_to_check_is_warned_of(cli, tmp_path):
+    (tmp_path / "log").write_text(reorder_line("4x6", 2).replace("reorder", "sum"))
+    code, _, errors = cli("replay", tmp_path / "log")
+    assert (code, "nothing was checked" in errors) == (0, True)
+
+
+def test_an_empty_log_is_an_error(cli, tmp_path):
+    (tmp_path / "log").touch()
+    assert cli("replay", tmp_path / "log")[:2] == (2, "")
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_million_distinct_lines_are_read_in_bounded_memory(python):

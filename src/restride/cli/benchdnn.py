@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-
 import typer
 
 from restride.cli.options import AsJson
@@ -21,9 +19,6 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
     Example: restride benchdnn --reorder --ddt=f32,s8 --stag=abx --dtag=aBx16b 2x17x5x5
     """
     script, summary, rows = Script(words_of(context.args)), results.Summary(), []
-    if script.unused:
-        word = script.unused[0]
-        print(f"warning: {word.where}: no problem follows {word.text}, so it has no effect.", file=sys.stderr)
     with progress_bar("Running") as progress:
         for index, case in enumerate(script):
             progress(index, script.total)

@@ -8,6 +8,7 @@ from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json, with_progress
 from restride.cpu.target import host
 from restride.drivers import miopen as driver
+from restride.errors import warn
 
 
 def miopen(context: typer.Context, as_json: AsJson = False) -> None:
@@ -25,6 +26,10 @@ def miopen(context: typer.Context, as_json: AsJson = False) -> None:
     """
     words = context.args[1:] if context.args and "MIOpenDriver" in context.args[0] else context.args
     command = driver.parse(words)
+    if command.flags["wall"] and not command.flags["time"]:
+        warn("-w 1 prints nothing without -t 1. Give both.")
+    if 0 in command.shape:
+        warn(f"A tensor of {command.shape} has no elements, so nothing is checked. Give lengths of 1 or more.")
     results = [driver.run(command, direction) for direction in with_progress(command.directions, "Running")]
     if as_json:
         print_json(

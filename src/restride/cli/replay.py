@@ -17,7 +17,7 @@ from restride.cli.output import Exit, duration, print_json, print_table, progres
 from restride.cpu.pool import get_threads, set_threads
 from restride.cpu.target import host
 from restride.drivers.replay import Call, Log, Outcome, Total, replayed
-from restride.errors import FileError
+from restride.errors import FileError, warn
 from restride.texts import lines_of
 
 _CAVEAT = "Logged times are single runs, perhaps from another machine."
@@ -46,6 +46,8 @@ def replay(
                 [f"{log} tells of no run. Log with ONEDNN_VERBOSE=1 or MIOPEN_ENABLE_LOGGING_CMD=1.", *_faults(read)]
             )
         )
+    if not read.distinct:
+        warn(f"{log} tells of no reorder and no softmax, so nothing was checked.")
     rows = [(call, total, replayed(call)) for call, total in with_progress(read.ranked()[:top], "Replaying")]
     if as_json:
         print_json(_facts(read, rows))
@@ -55,6 +57,8 @@ def replay(
 
 
 def _lines(name: str) -> Iterator[str]:
+    """Of a line that comes in parts, only the first, which is enough to refuse it."""
+    is_first = True
     with (
         contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream,
         progress_bar("Reading") as progress,
@@ -63,7 +67,9 @@ def _lines(name: str) -> Iterator[str]:
         for number, line in enumerate(lines_of(cast(io.BufferedReader, stream))):
             if number % 4096 == 0:
                 progress(stream.tell() if size else 0, size)
-            yield line
+            if is_first:
+                yield line
+            is_first = line.endswith("\n")
 
 
 def _faults(log: Log) -> list[str]:

@@ -44,10 +44,14 @@ class Command(NamedTuple):
     def directions(self) -> tuple[str, ...]:
         return (("Forward", "Backward"), ("Forward",), ("Backward",))[int(self.flags["forw"])]
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.flags[name] for name in ("batchsize", "in_channels", "in_h", "in_w"))
+
     def task(self, direction: str) -> Task:
         """FAST differs from ACCURATE only in that it may overflow, so both are run accurately."""
         flags = self.flags
-        layout = Layout([flags[name] for name in ("batchsize", "in_channels", "in_h", "in_w")], dtype=self.dtype)
+        layout = Layout(self.shape, dtype=self.dtype)
         axis, log, accumulate = (1,) if flags["mode"] else (1, 2, 3), flags["algorithm"] == 2, bool(flags["beta"])
         values = {name: flags[name] for name, unchanged in (("alpha", 1), ("beta", 0)) if flags[name] != unchanged}
         if direction == "Forward":

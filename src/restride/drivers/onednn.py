@@ -67,6 +67,8 @@ def reorder_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
     # A problem has one group shape. Where two differ, the finest that both are made of stands for them.
     grouped = [((1,) * len(shape) + each.groups)[len(each.groups) :] for each in terms.values() if each.groups]
     groups = tuple(math.gcd(*sizes) for sizes in zip(*grouped, strict=True)) or None
+    if any(0 in sizes for sizes in grouped):
+        raise LayoutError("A group of scales or zero points has a size of 0. Sizes are 1 or more.")
     options: dict[str, Any] = {"accumulate": bool(values), "group_shape": groups}
     for name, (mask, value, own_groups) in terms.items():
         steps = groups if groups and own_groups else (1,) * len(shape)

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.drivers import miopen, verbose
+from restride.drivers.controls import escaped
 from restride.drivers.runner import Task, Trial
 from restride.errors import Error
 
 MOST_DISTINCT = 20_000
+LONGEST_LINE = 65_535  # characters: `lines_of` gives a longer one in parts
+LONGEST_CALL = 4096  # characters of a reorder or a softmax, which are kept
 _MOST_SHOWN = 5
 _MIOPEN = re.compile(r"MIOpenDriver(?:\.exe)?\s+([a-z]\w*\s+-.*)")
 
@@ -24,6 +27,12 @@ class MIOpenCall(NamedTuple):
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def is_understood(self) -> bool:
+        """The log always has all nine flags, so defaults would only hide a cut."""
+        words = self.text.split()
+        return len(miopen.parse(words).directions) == 1 and "-B" in words
 
     def task(self) -> Task:
         command = miopen.parse(self.text.split())
@@ -47,26 +56,26 @@ class Log:
         self.faults, self.first_faults = 0, list[tuple[int, str]]()
         for number, line in enumerate(lines, 1):
             try:
-                self._read(line.rstrip())
+                self._read(line.removesuffix("\n"))
             except ValueError:
                 self.faults += 1
-                self.first_faults += [(number, line.strip()[:300])] * (self.faults <= _MOST_SHOWN)
+                self.first_faults += [(number, escaped(line.strip()[:300]))] if self.faults <= _MOST_SHOWN else []
 
     def _read(self, line: str) -> None:
         call: Call | None
+        if len(line) > LONGEST_LINE:
+            raise ValueError(line)
         if prefix := verbose.PREFIX.search(line):
-            if (parsed := verbose.parse(line[prefix.end() :])) is None:
+            if (parsed := verbose.parse(line[prefix.end() :].rstrip())) is None:
                 return
             call, milliseconds = parsed
-            if call and call not in self.distinct and not call.is_understood:
-                raise ValueError(line)
         elif command := _MIOPEN.search(line):
             words, milliseconds = command[1].split(), 0.0
             call = MIOpenCall(" ".join(words)) if words[0].startswith("softmax") else None
-            if call and call not in self.distinct and (len(miopen.parse(words).directions) > 1 or "-B" not in words):
-                raise ValueError(line)  # the log always has all nine flags, so defaults would only hide a cut
         else:
             return
+        if call and call not in self.distinct and (sum(map(len, call)) > LONGEST_CALL or not call.is_understood):
+            raise ValueError(line)
         for total in (self.kinds[call.kind], self.distinct[call]) if call else (self.kinds["other"],):
             total.calls += 1
             total.milliseconds += milliseconds

@@ -12,6 +12,7 @@ import re
 from typing import NamedTuple
 
 from restride.drivers import onednn
+from restride.drivers.controls import escaped
 from restride.drivers.runner import SkipError, Task
 from restride.layout import Layout
 from restride.notation.descriptors import Descriptor, parse_onednn
@@ -96,9 +97,8 @@ def parse(text: str) -> tuple[Call | None, float] | None:
     attributes, auxiliary = middle if len(middle) > 1 else ("", "")
     kept = [word for word in attributes.split() if _name(word) not in _HARMLESS]
     direction = "backward" if direction.startswith("backward") else ""
-    return Call(
-        primitive, direction, descriptors.strip(), " ".join(kept), auxiliary.strip(), dims.strip()
-    ), milliseconds
+    fields = descriptors, " ".join(kept), auxiliary, dims
+    return Call(primitive, direction, *[escaped(" ".join(field.split())) for field in fields]), milliseconds
 
 
 def _name(attribute: str) -> str:

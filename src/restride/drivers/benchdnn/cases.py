@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from restride.drivers import onednn
 from restride.drivers.benchdnn.batch import Word
 from restride.drivers.benchdnn.options import DRIVERS, GLOBALS, Option
+from restride.drivers.benchdnn.patterns import matches
 from restride.drivers.runner import SkipError, Task
-from restride.errors import Error, LayoutError
+from restride.errors import Error, LayoutError, warn
 from restride.layout import Layout
 from restride.notation.faults import suggestion
 from restride.notation.tags import parse_tag
@@ -38,11 +39,20 @@ class Case(NamedTuple):
             (options.get("cross-engine", "none") != "none", "cross-engine"),
             (options.get("oflag"), "compensation buffers"),
             (options.get("attr-dropout"), "dropout"),
+            (options.get("attr-rounding-mode"), "stochastic rounding"),
         ):
             if lacking:
                 raise SkipError(reason)
         if self.driver == "zeropad":
             return Task(PaddingProblem(_layout(shape, options["tag"], options["dt"])))
+        for quantity in (*options["attr-scales"].values(), *options["attr-zero-points"].values()):
+            if isinstance(quantity, str):
+                raise SkipError(f"{quantity} scales, which are computed from the data")
+            if quantity.mask >> len(shape) > 0 or len(quantity.groups) > len(shape):
+                warn(
+                    f"A scale or zero point names more dims than the {len(shape)} of its problem, and the others are "
+                    "ignored. Check its policy and its groups."
+                )
         attributes = onednn.Attributes(options["attr-scales"], options["attr-zero-points"], options["attr-post-ops"])
         if self.driver == "reorder":
             sides = zip("sd", options["strides"], strict=True)
@@ -73,7 +83,7 @@ class Script:
     """All of it is read and checked before anything runs."""
 
     def __init__(self, words: Iterable[Word]) -> None:
-        self._lines, self.total, self.unused = list[_Line](), 0, list[Word]()
+        self._lines, self.total, self._unused = list[_Line](), 0, list[Word]()
         self._driver, self._lists = "", _defaults(GLOBALS)
         for word in words:
             try:
@@ -82,6 +92,10 @@ class Script:
                 raise word.fault(str(error)) from None
         if not self._driver:
             raise LayoutError(f"Name a driver: {', '.join(f'--{name}' for name in DRIVERS)}.")
+        if not self._lines:
+            raise LayoutError("No problem was given. Add one such as 2x17x3x3, or a --batch file that holds some.")
+        for word in self._unused[:1]:
+            warn(f"{word.where}: no problem follows {word.text}, so it has no effect.")
 
     def _take(self, word: Word) -> None:
         name, has_value, text = word.text.removeprefix("--").partition("=")
@@ -99,7 +113,7 @@ class Script:
                 self._lists = self._lists | {name: _settings(known[name], text)}
             except Error as error:
                 raise LayoutError(f"{word.text} is not understood. {error}") from None
-            self.unused.append(word)
+            self._unused.append(word)
         elif name in (*known, "batch"):
             raise LayoutError(f"--{name} takes its value after an equals sign: --{name}=VALUE.")
         elif not self._driver:
@@ -112,6 +126,9 @@ class Script:
         if not self._driver or not re.fullmatch(r"[0-9]+(x[0-9]+)*_?", dims):
             raise LayoutError(f"{word.text!r} is not a problem such as 2x17x3x3, after a driver such as --reorder.")
         shape, lists = parse_shape(dims.removesuffix("_")), self._lists
+        self.total += math.prod(map(len, lists.values()))
+        if self.total > MOST_CASES:
+            raise LayoutError(f"The lists expand to over {MOST_CASES} problems. Shorten them, or run them in parts.")
         for side, key in enumerate(key for key in ("tag", "stag", "dtag") if key in lists):
             for _, tag in lists[key]:
                 if tag != "any" or self._driver != "softmax":
@@ -119,11 +136,8 @@ class Script:
                 for text, strides in lists.get("strides", ()):
                     if strides[side] and (tag != "abx" or len(strides[side]) != len(shape)):
                         raise LayoutError(f"--strides={text} needs a stride for each dim of {dims}, and no --{key}.")
-        self.total += math.prod(map(len, lists.values()))
-        if self.total > MOST_CASES:
-            raise LayoutError(f"The lists expand to over {MOST_CASES} problems. Shorten them, or run them in parts.")
         self._lines.append(_Line(self._driver, lists, word, shape, name))
-        self.unused.clear()
+        self._unused.clear()
 
     def __iter__(self) -> Iterator[Case]:
         for driver, lists, word, shape, name in self._lines:
@@ -133,7 +147,7 @@ class Script:
                 changed = [key for key, option in known.items() if chosen[key][0] != option.default and key != "match"]
                 flags = [f"--{key}={chosen[key][0]}" for key in changed if (key, chosen[key][1]) != ("mode", "l")]
                 command = " ".join([f"--{driver}", *flags, word.text])
-                if "match" not in chosen or chosen["match"][1].search(command):
+                if "match" not in chosen or matches(chosen["match"][1], command):
                     yield Case(driver, {key: value for key, (_, value) in chosen.items()}, shape, name, command)
 
 

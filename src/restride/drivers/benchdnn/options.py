@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+from restride.drivers.benchdnn.patterns import compiled
 from restride.drivers.onednn import ALGORITHMS, ARGUMENTS, Quantity
 from restride.dtypes import as_dtype
-from restride.errors import LayoutError
+from restride.errors import LayoutError, warn
 from restride.notation.text import parse_shape
 
 _POLICIES = {"common": 0, "per_dim_0": 1, "per_dim_1": 2, "per_dim_01": 3, "per_dim_2": 4, "per_dim_3": 8}
-_POLICIES |= {"per_tensor": -1}
+_POLICIES |= {"per_tensor": -1, "host_scalar": 0}
+_COMPUTED = ("mx", "dynamic_fp")  # policies under which the primitive finds the scales itself
 
 
 class Option(NamedTuple):
@@ -37,8 +40,8 @@ def _whole(text: str) -> int:
 
 
 def _real(text: str) -> float:
-    if not re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]{1,2})?", text):
-        raise LayoutError(f"{text!r} is not a number.")
+    if not re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?", text) or math.isinf(float(text)):
+        raise LayoutError(f"{text!r} is not a finite number.")
     return float(text)
 
 
@@ -52,31 +55,52 @@ def _strides(text: str) -> tuple[tuple[int, ...], ...]:
     return tuple(map(parse_shape, (text or ":").split(":")))
 
 
-def _quantities(text: str) -> dict[str, Quantity]:
-    """`ARG:POLICY[:VALUE][:TYPE[:G0xG1]]`, joined by `+`. The type is only checked: our values fit any."""
-    found = {}
+def _quantities(text: str) -> dict[str, Quantity | str]:
+    """`ARG:POLICY[:VALUE][:TYPE[:G0xG1]]`, joined by `+`. The type is only checked: our values fit any.
+
+    A policy that we do not offer stays as its name.
+    """
+    found = dict[str, Quantity | str]()
     for item in re.split(r"\+(?![0-9])", text) if text else ():
         argument, policy, *rest = item.split(":") if ":" in item else (item, "")
-        mask = int(policy) if policy.isdecimal() else _POLICIES[_one_of(_POLICIES)(policy)]
-        if policy == "common" and not rest:
-            raise LayoutError(f"A common value must be given, as in {argument}:common:2.")
+        side = ARGUMENTS[_one_of(ARGUMENTS)(argument)]
+        name = "" if policy.isdecimal() else _one_of([*_POLICIES, *_COMPUTED])(policy)
+        mask = _POLICIES.get(name, -1) if name else _whole(policy)
+        if policy in ("common", "host_scalar") and not rest:
+            raise LayoutError(f"A common value must be given, as in {argument}:{policy}:2.")
         value = _real(rest.pop(0).removesuffix("*")) if mask == 0 and rest and not rest[0][:1].isalpha() else None
         groups = parse_shape(rest[1]) if len(rest) > 1 else ()
         if (rest and as_dtype(rest[0]) and len(rest) > 2) or 0 in groups:
             raise LayoutError("It takes ARG:POLICY[:VALUE][:TYPE[:G0xG1]], with groups of 1 or more.")
-        found[ARGUMENTS[_one_of(ARGUMENTS)(argument)]] = Quantity(mask, value, groups)
+        if side in found:
+            warn(f"{text} names {side} twice, and only the last counts. To run each, put a comma between them.")
+        if groups and not mask:
+            warn(f"The groups in {item} have no effect on a single value. Use per_tensor for a value a group.")
+        found[side] = name if name in _COMPUTED else Quantity(mask, value, groups)
     return found
 
 
-def _pattern(text: str) -> re.Pattern[str]:
-    """In a POSIX basic expression, `(){}+?|` are plain unless a backslash comes first."""
-    swapped = re.sub(r"\\?[(){}+?|]", lambda found: found[0][1:] or f"\\{found[0]}", text)
-    for name, members in (("digit", "0-9"), ("alpha", "a-zA-Z"), ("alnum", "a-zA-Z0-9"), ("space", r"\s")):
-        swapped = swapped.replace(f"[:{name}:]", members)
-    try:
-        return re.compile(re.sub(r"^\*", r"\\*", swapped))
-    except re.error as error:
-        raise LayoutError(f"It is no regular expression: {error}.") from None
+def _is_stochastic(text: str) -> bool:
+    modes = [_one_of(("environment", "stochastic"))(item.partition(":")[2]) for item in text.split("+") if item]
+    return "stochastic" in modes
+
+
+def _threads(text: str) -> str:
+    if text not in ("", "auto"):
+        warn("--ctx-init and --ctx-exe have no effect. To limit the threads, set RESTRIDE_NUM_THREADS.")
+    return text
+
+
+def _repeats(text: str) -> int:
+    if (count := _whole(text)) < 0:
+        warn(f"--fix-times-per-prb={text} has no effect. Give a count of 1 or more.")
+    return count
+
+
+def _template(text: str) -> str:
+    if text == "csv":
+        warn("--perf-template=csv gives the default columns here. For others, list them, as in %prb%,%-time%.")
+    return PERF_TEMPLATE if text in ("def", "csv") else text
 
 
 _TYPE, _TAG = Option("f32", as_dtype), Option("abx")
@@ -86,10 +110,12 @@ _ATTRIBUTES = {
     "attr-zero-points": Option("", _quantities),
     "attr-post-ops": Option("", lambda text: text.split("+") if text else []),
     "attr-dropout": Option(""),
+    "attr-rounding-mode": Option("", _is_stochastic),
     **dict.fromkeys(("attr-acc-mode", "attr-scratchpad", "attr-fpmath", "attr-deterministic"), Option("")),
-    "match": Option("", _pattern, is_list=False),
+    "match": Option("", compiled, is_list=False),
 }
-_IMPLEMENTATIONS = dict.fromkeys(("skip-impl", "impl", "ctx-init", "ctx-exe"), _UNUSED)
+_IMPLEMENTATIONS = dict.fromkeys(("skip-impl", "impl"), _UNUSED)
+_IMPLEMENTATIONS |= dict.fromkeys(("ctx-init", "ctx-exe"), Option("", _threads, is_list=False))
 
 # In the order of the loops, slowest first.
 DRIVERS: Mapping[str, Mapping[str, Option]] = {
@@ -128,9 +154,7 @@ GLOBALS = {
     "mode": Option("C", _one_of(("c", "p", "l", "f", "r")), is_list=False),
     "engine": Option("cpu", is_list=False),
     "max-ms-per-prb": Option("3000", _real, is_list=False),
-    "fix-times-per-prb": Option("0", _whole, is_list=False),
-    "perf-template": Option(
-        PERF_TEMPLATE, lambda text: PERF_TEMPLATE if text in ("def", "csv") else text, is_list=False
-    ),
+    "fix-times-per-prb": Option("0", _repeats, is_list=False),
+    "perf-template": Option(PERF_TEMPLATE, _template, is_list=False),
     **dict.fromkeys(("allow-enum-tags-only", "verbose", "fast-ref", "mem-check", "global-skip-impl"), _UNUSED),
 }
