@@ -7,7 +7,7 @@ PYTHON_oldest ?= python3.11
 PYTHON_newest ?= python3.13
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
-.PHONY: demo test test-slow test-gpu test-versions conformance fuzz bench lint docs format
+.PHONY: demo test test-slow test-gpu test-versions conformance fuzz fuzz-parsers bench lint docs format
 
 demo: .venv/installed
 	$(BIN)/restride bench
@@ -33,6 +33,9 @@ conformance: .venv/installed
 
 fuzz: .venv/installed
 	$(BIN)/python tools/fuzz.py $(MINUTES)
+
+fuzz-parsers: .venv/installed
+	$(BIN)/python tools/fuzz.py $(MINUTES) --only parsers
 
 bench: .venv/installed
 	mkdir -p build

@@ -1,14 +1,20 @@
-"""Random layouts, types, options and schedules against the reference, between guard pages.
+"""Two fuzzers, which share the time.
 
-    python tools/fuzz.py [MINUTES [FIRST_SEED]]
+    python tools/fuzz.py [MINUTES [FIRST_SEED]] [--only kernels|parsers]
+
+kernels: random layouts, types, options and schedules against the reference, between guard pages.
+parsers: damaged texts, each of which must give a result or an `rs.Error` within a second of CPU time and 512 MiB.
 
 Batches run in child processes, so that a crash names its seed too. Run that seed again to see the fault.
 """
 
+import argparse
 import faulthandler
 import multiprocessing
 import os
 import random
+import resource
+import signal
 import sys
 import tempfile
 import time
@@ -16,10 +22,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-BATCH = 500
+KERNEL_BATCH, PARSER_BATCH = 500, 100_000
+PARSER_SECONDS, PARSER_BYTES = 1, 512 << 20
 
 
-def run(first, deadline, current):
+def kernels(first, deadline, current):
     import restride as rs
     from restride.cpu.plan.reorder.strategies import STRATEGIES
     from restride.cpu.target import host
@@ -45,24 +52,61 @@ def run(first, deadline, current):
     rs.set_threads(3)
     checks = engine.check_random_reorder, engine.check_random_conversion, rows.check_random_softmax, large, typical
     cpus = [None, None, targets.BASELINE, *[targets.AVX2] * host().has("avx2")]
-    for current.value in range(first, first + BATCH):
+    for current.value in range(first, first + KERNEL_BATCH):
         if time.time() > deadline:
             break
         checks[current.value % len(checks)](current.value, random.Random(-current.value).choice(cpus))
 
 
-def main(minutes=20, seed=None):
-    first = random.randrange(10**12) if seed is None else int(seed)
-    deadline, current = time.time() + 60 * float(minutes), multiprocessing.Value("q", first - 1)
+def parsers(first, deadline, current):
+    from support.parsers import PARSERS, accepts, drawn
+
+    faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)  # shows where the time ran out, and ends the process
+    folder = Path(os.environ["RESTRIDE_CACHE_DIR"])
+    for name, parser in PARSERS.items():  # so that imports count against neither limit
+        accepts(name, parser.samples[0], folder)
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + PARSER_BYTES,) * 2)
+    for current.value in range(first, first + PARSER_BATCH):
+        if time.time() > deadline:
+            break
+        name, text = drawn(current.value)
+        signal.setitimer(signal.ITIMER_PROF, PARSER_SECONDS)
+        try:
+            accepts(name, text, folder)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def fuzz(run, minutes, first):
+    deadline, current = time.time() + 60 * minutes, multiprocessing.Value("q", first - 1)
+    while time.time() < deadline:
+        child = multiprocessing.Process(target=run, args=(current.value + 1, deadline, current))
+        child.start()
+        child.join()
+        if child.exitcode:
+            if run is parsers:
+                from support.parsers import described
+
+                print(described(current.value), file=sys.stderr)
+            how = "ran out of time" if child.exitcode == -signal.SIGPROF else f"failed, with status {child.exitcode}"
+            sys.exit(f"Seed {current.value} of the {run.__name__} {how}.")
+    print(f"No fault in the {run.__name__}: {current.value - first} seeds from {first}, in {minutes:g} minutes.")
+
+
+def main():
+    fuzzers = {"parsers": parsers, "kernels": kernels}
+    command = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    command.add_argument("minutes", nargs="?", type=float, default=20)
+    command.add_argument("first_seed", nargs="?", type=int, default=random.randrange(10**12))
+    command.add_argument("--only", choices=fuzzers)
+    given = command.parse_args()
+    chosen = [run for name, run in fuzzers.items() if given.only in (None, name)]
     with tempfile.TemporaryDirectory() as os.environ["RESTRIDE_CACHE_DIR"]:
-        while time.time() < deadline:
-            child = multiprocessing.Process(target=run, args=(current.value + 1, deadline, current))
-            child.start()
-            child.join()
-            if child.exitcode:
-                sys.exit(f"Seed {current.value} failed, with status {child.exitcode}.")
-    print(f"No fault in seeds {first} to {current.value - 1}: {current.value - first} problems in {minutes} minutes.")
+        for run in chosen:
+            fuzz(run, given.minutes / len(chosen), given.first_seed)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
