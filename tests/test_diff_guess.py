@@ -168,3 +168,13 @@ def test_guess_owns_up_to_clamping_and_to_an_unknown_sign():
     x = np.arange(24).reshape(4, 6)
     found = rs.guess(x.astype(np.uint8).tobytes(), x / 2, scale=0.5)
     assert (found.ambiguous, "as s8 and as u8" in str(found)) == (True, True)
+
+
+@pytest.mark.parametrize(("tag", "pitch"), [("gfedcba", None), ("dgAfbCe2c4a", None), ("cagebfd", {4: 1024})])
+def test_guess_tries_every_order_of_seven_dims(tag, pitch):
+    x = np.random.default_rng(0).normal(size=(2, 3, 4, 5, 6, 7, 8)).astype(np.float32)
+    layout = rs.Layout(x.shape, tag, pitch=pitch)
+    dump = np.zeros(layout.nbytes // 4, np.float32)
+    rs.reorder(x, out=rs.Tensor(dump, layout))
+    assert layout in rs.guess(dump, x)
+    assert layout in [match.layout for match in rs.guess(dump + 0.01, x).nearest.matches]

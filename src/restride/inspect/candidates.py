@@ -2,7 +2,8 @@
 
 A candidate is a blocking (up to three inner blocks), an order of the dims, and perhaps a pitch on one of them. There
 are millions, but the dump's length leaves few: it must equal the padded size, or else it fixes the pitch, which must
-come out whole. Those that remain are rows of a table, so that one probe of the data tests them all.
+come out whole. A first few probes of the data sift those, as a grid of orders by blockings. What is left becomes the
+rows of a table, so that each further probe tests them all.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from restride.arrays import Array
+from restride.blocks import ceil_div
 from restride.dtypes import DType
 from restride.layout import Layout
 from restride.notation.tags import Tag
@@ -27,6 +29,8 @@ _USUAL = (16, 8, 4, 32, 2, 64, 128, 256)
 _SIZES = (*_USUAL, 3, 5, 6, 7, 9, 10, 11, 12, 13, 14, 15, 24, 48)
 SPARE = 1 << 16  # slots that may surround a layout, however small it is: a page or a header
 _MOST_ROWS = 1 << 18  # in one table
+_MOST_CELLS = 1 << 16  # in one grid, which then stays in the cache
+_FEW = 64  # a row of a table costs about as much as probing this many cells
 
 
 class Table(NamedTuple):
@@ -43,12 +47,8 @@ class Table(NamedTuple):
         return Table(*[column[rows] for column in self])
 
     def offsets(self, index: Array) -> Array:
-        rows, rest = np.arange(len(self.start)), np.tile(index, (len(self.start), 1))
-        total, stride = self.start, 1
-        for dim, size in zip(self.dims.T[::-1], self.sizes.T[::-1], strict=True):
-            rest[rows, dim], digit = np.divmod(rest[rows, dim], size)
-            total, stride = total + digit * stride, stride * size
-        return np.asarray(total + np.einsum("rd,rd->r", rest, self.strides))
+        within, highest = _digits(self.dims, self.sizes, index)
+        return np.asarray(self.start + within + np.einsum("rd,rd->r", highest, self.strides))
 
     def alike(self, shape: tuple[int, ...]) -> Array:
         """The rows that put every element where the first does. Offsets add up dim by dim, so the axes decide."""
@@ -65,7 +65,9 @@ class Table(NamedTuple):
         """Fewer blocks, usual sizes and dims in order come first."""
         blocks = (self.sizes > 1).sum(1) + 2 * (~np.isin(self.sizes, (1, *_USUAL))).sum(1)
         disorder = (np.diff(self.orders) < 0).sum(1) + (self.orders != np.arange(self.orders.shape[1])).sum(1) / 8
-        return self.select(np.argsort(blocks + 1.5 * (self.pitched >= 0) + disorder / 8, kind="stable")[:most])
+        depth = (self.orders == self.pitched[:, None]) @ np.arange(1, self.orders.shape[1] + 1)
+        score = blocks + 1.5 * (self.pitched >= 0) + disorder / 8
+        return self.select(np.lexsort((depth, *self.orders.T[::-1], score))[:most])
 
     def layout(self, row: int, shape: tuple[int, ...], dtype: DType) -> tuple[Layout, str]:
         """With the pitch in words, if it has one."""
@@ -74,6 +76,16 @@ class Table(NamedTuple):
         pitch = {dim: int(self.strides[row, dim]) * dtype.bits // 8} if dim >= 0 else None
         words = f"{tag} with a pitch of {pitch[dim]} bytes on dim {dim}" if pitch else ""
         return Layout(shape, str(tag), dtype=dtype, pitch=pitch), words
+
+
+def _digits(dims: Array, sizes: Array, index: Array) -> tuple[Array, Array]:
+    """Under each blocking: an element's offset within the inner blocks, and each dim's highest digit."""
+    rows, rest = np.arange(len(dims)), np.tile(index, (len(dims), 1))
+    within, stride = rows * 0, 1
+    for dim, size in zip(dims.T[::-1], sizes.T[::-1], strict=True):
+        rest[rows, dim], digit = np.divmod(rest[rows, dim], size)
+        within, stride = within + digit * stride, stride * size
+    return within, rest
 
 
 def joined(tables: list[Table], rank: int) -> Table:
@@ -102,7 +114,69 @@ def _blockings(shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
     return table[..., 0], table[..., 1], -(-np.array(shape) // blocks)
 
 
-def tables(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending) -> Iterator[Table]:
+class Sieve(NamedTuple):
+    """How the data refute a candidate."""
+
+    probes: Array  # [probe, dim]: indices
+    agree: Callable[[Array, Array], Array]  # whether each of some offsets holds the value of an index
+    most_misses: int
+
+
+class _Grid(NamedTuple):
+    """Some orders by some blockings. The first `depth` dims of each order are outside the pitch."""
+
+    orders: Array  # [order, position]
+    depth: int
+    dims: Array  # this and the rest have a row for each blocking
+    sizes: Array
+    counts: Array
+    pitch: Array
+    start: Array
+
+    def offsets(self, index: Array, word: type[np.int32 | np.int64]) -> Array:
+        """[order, blocking]"""
+        within, highest = _digits(self.dims, self.sizes, index)
+        counts, highest = (np.ascontiguousarray(each.T, word) for each in (self.counts, highest))
+        total = (self.start + within).astype(word)
+        for part, unit in zip(np.hsplit(self.orders, [self.depth]), (self.pitch, self.sizes.prod(1)), strict=True):
+            if part.size:
+                steps = highest[part[:, 0]]
+                for dims in part.T[1:]:
+                    steps *= counts[dims]
+                    steps += highest[dims]
+                total = total + steps * unit.astype(word)
+        return np.asarray(total)
+
+    def sifted(self, sieve: Sieve, slots: int) -> Table:
+        misses = np.zeros((len(self.orders), len(self.start)), np.int8)
+        for index in sieve.probes:
+            if _FEW * (np.count_nonzero(misses <= sieve.most_misses) - _FEW) < misses.size:
+                break
+            offsets = self.offsets(index, np.int32 if slots < 2**31 else np.int64)
+            misses += ~sieve.agree(offsets.reshape(-1), index).reshape(misses.shape)
+        which, rows = np.nonzero(misses <= sieve.most_misses)
+        orders, each = self.orders[which], np.arange(len(rows))
+        strides, stride = np.empty(orders.shape, np.int64), self.sizes[rows].prod(1)
+        for position, dims in reversed(list(enumerate(orders.T, 1))):
+            strides[each, dims] = stride = self.pitch[rows] if position == self.depth else stride
+            stride = stride * self.counts[rows, dims]
+        pitched = orders[:, self.depth - 1] if self.depth else np.full(len(rows), -1, np.int8)
+        return Table(self.dims[rows], self.sizes[rows], strides, orders, pitched, self.start[rows])
+
+
+def tables(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending, sieve: Sieve) -> Iterator[Table]:
+    """The candidates for a dump of `slots`, less most of those that the sieve refutes."""
+    batch, size = list[Table](), 0
+    for grid in _grids(shape, slots, per_byte, ending):
+        batch.append(grid.sifted(sieve, slots))
+        if (size := size + len(batch[-1].start)) > _MOST_ROWS:
+            yield joined(batch, len(shape))
+            batch, size = [], 0
+    if batch:
+        yield joined(batch, len(shape))
+
+
+def _grids(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending) -> Iterator[_Grid]:
     """Every candidate for a dump of `slots`. With `per_byte` 2, the last of them may be spare."""
     dims, sizes, counts = _blockings(shape)
     padded = counts.prod(1) * sizes.prod(1)
@@ -124,29 +198,27 @@ def tables(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending) ->
         good = (rest == 0) & (pitch > inside[rows]) & (steps[rows] > 1) & (pitch % per_byte == 0)
         return rows[good], pitch[good]
 
-    batch, size = list[Table](), 0
-    for order in _orders(shape):
-        for depth in range(len(shape) + 1 if ending == "exact" else 1):
-            rows, pitch = fitting(frozenset(order[:depth]))
-            if depth and len(rows):
-                moving = counts[rows, order[depth - 1]] > 1  # otherwise it is a pitch on the dim before
-                rows, pitch = rows[moving], pitch[moving]
-            if not len(rows):
-                continue
-            strides, stride = np.empty((len(rows), len(shape)), np.int64), sizes[rows].prod(1)
-            for position, dim in reversed(list(enumerate(order, 1))):
-                strides[:, dim] = stride = pitch if position == depth else stride
-                stride = stride * counts[rows, dim]
-            orders = np.broadcast_to(np.array(order, np.int8), strides.shape)
+    for (outer, pitched), orders in _orders_by_pitch(shape).items():
+        if outer and ending != "exact":
+            continue
+        rows, pitch = fitting(outer)
+        if outer:
+            moving = counts[rows, pitched] > 1  # otherwise it is a pitch on the dim before
+            rows, pitch = rows[moving], pitch[moving]
+        if len(rows):
             start = (slots - padded[rows]) // per_byte * per_byte * (ending == "leading")
-            pitched = np.full(len(rows), order[depth - 1] if depth else -1, np.int8)
-            batch.append(Table(dims[rows], sizes[rows], strides, orders, pitched, start))
-            size += len(rows)
-        if size > _MOST_ROWS:
-            yield joined(batch, len(shape))
-            batch, size = [], 0
-    if batch:
-        yield joined(batch, len(shape))
+            for some in np.array_split(orders, ceil_div(len(orders) * len(rows), _MOST_CELLS)):
+                yield _Grid(some, len(outer), dims[rows], sizes[rows], counts[rows], pitch, start)
+
+
+@functools.lru_cache(maxsize=4)
+def _orders_by_pitch(shape: tuple[int, ...]) -> dict[tuple[frozenset[int], int], Array]:
+    """For each set of outer dims and the fastest of them, the orders that start so. The same blockings fit them all."""
+    found = dict[tuple[frozenset[int], int], list[tuple[int, ...]]]()
+    for order in _orders(shape):
+        for depth, pitched in enumerate((-1, *order)):
+            found.setdefault((frozenset(order[:depth]), pitched), []).append(order)
+    return {key: np.array(orders, np.int8) for key, orders in found.items()}
 
 
 def _orders(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:

@@ -6,6 +6,7 @@ in full, simplest first. An element that refutes one candidate is then used as a
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.floats import FORMATS, integer_range
 from restride.inspect import candidates
-from restride.inspect.candidates import Ending, Table
+from restride.inspect.candidates import Ending, Sieve, Table
 from restride.inspect.diff import check_tolerances, compare, exceeds, unequal
 from restride.inspect.fits import fits
 from restride.inspect.names import vendor_formats
@@ -35,7 +36,7 @@ from restride.tensor import Tensor
 
 MOST_GROUPS = 8
 _MOST_SPELLINGS, _SPELLINGS_SHOWN = 64, 4
-_PROBES, _SAMPLE = 48, 4096
+_PROBES, _SIFTING_PROBES, _SAMPLE = 48, 12, 4096
 _MOST_SURVIVORS, _MOST_COMPARISONS = 20_000, 64
 # How the layout ends, and whether a header that is no whole number of elements comes first.
 _ATTEMPTS: tuple[tuple[Ending, bool], ...] = (("exact", False), ("exact", True), ("trailing", False), ("leading", True))
@@ -204,6 +205,7 @@ class _Search:
         slack: float = 0,
     ) -> None:
         self.unclamped, self.slack = want, slack
+        self._asked, self._answers = collections.Counter[bytes](), dict[bytes, Array]()  # by probe
         self.most_wrong = max(want.size // 100, want.size >= 8) if slack else 0  # elements
         self.most_misses = min(self.most_wrong, _MOST_MISSES)
         self.memory, self.dtype, self.want, self.options = memory, dtype, want, options
@@ -212,6 +214,7 @@ class _Search:
         if options and dtype.is_integer:  # what the reference becomes when it is rounded and clamped
             least, greatest = sorted((end - zero) * scale for end in integer_range(dtype))
             self.want = np.clip(want, least, greatest)
+            self.slack = min(slack, (greatest - least) / 8)  # or where most values are clamped, any layout is near
             self.atol, self.rtol = atol + abs(scale) / 2, 1e-6
         elif dtype.name in FORMATS and (options or dtype is not wanted):
             format = FORMATS[dtype.name]
@@ -222,7 +225,8 @@ class _Search:
         if self.slots < self.want.size or (self.dtype.family == "complex") != (self.want.dtype.kind == "c"):
             return []
         shape, probes, survivors = self.want.shape, _probes(self.want), []
-        for table in candidates.tables(shape, self.slots, ceil_div(8, self.dtype.bits), ending):
+        sieve = Sieve(probes[:_SIFTING_PROBES], self._looked_up, self.most_misses)
+        for table in candidates.tables(shape, self.slots, ceil_div(8, self.dtype.bits), ending, sieve):
             survivors.append(self._passing(table, probes).likeliest(_MOST_SURVIVORS))
         table = candidates.joined(survivors, len(shape)).likeliest(_MOST_SURVIVORS)
         named, groups = list(self._named(ending, probes)), list[Group]()
@@ -275,6 +279,15 @@ class _Search:
         (at, errors), agree = unequal(got, want), np.ones(len(got), bool)
         agree[at] = ~exceeds(errors, want[at], self.atol + self.slack, self.rtol)
         return agree
+
+    def _looked_up(self, offsets: Array, index: Array) -> Array:
+        """As `_agree`. Once a probe has been tried at more offsets than there are slots, all its answers are kept."""
+        if (probe := index.tobytes()) not in self._answers:
+            self._asked[probe] += len(offsets)
+            if self._asked[probe] < self.slots:
+                return self._agree(offsets, index)
+            self._answers[probe] = self._agree(np.arange(self.slots), index)
+        return self._answers[probe].take(offsets)
 
     def _passing(self, table: Table, probes: Array) -> Table:
         misses = np.zeros(len(table.start), np.int8)
