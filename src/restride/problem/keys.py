@@ -14,10 +14,10 @@ from typing import Any
 
 from restride.errors import Error, LayoutError
 from restride.layout import Layout
-from restride.notation.text import MAX_TEXT, LayoutText, parse_shape, spell_out
+from restride.notation.text import LayoutText, parse_shape, spell_out
 
 VERSION = "v1"
-MOST_CHARACTERS = 4 * MAX_TEXT  # three layouts, and the rest
+MOST_CHARACTERS = 32_768  # room for three layouts of the longest text, and the rest
 
 
 def key_of(operation: str, problem: Any) -> str:
