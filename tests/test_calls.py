@@ -35,7 +35,7 @@ PLAN = rs.ReorderProblem(Layout((3, 4)), Layout((3, 4)), src_scale=())
         lambda x, k: rs.log_softmax_backward(x, x * k),
         lambda x, k: rs.softmax(rs.Tensor(x), dtype="u8", dst_scale=np.float32(k)),
         lambda x, k: rs.reorder(x, "aB8b", dtype="s8", dst_scale=x[:, :1] * k, dst_zero_point=k, fill=k),
-        lambda x, k: rs.reorder(x, Layout((3, 4), "ba"), out=x * 1),
+        lambda x, k: rs.reorder(x, Layout((3, 4), "ba"), out=x.reshape(4, 3) * 1),
         lambda x, k: rs.fill_padding(rs.Tensor(x * 1, Layout((3, 3), "aB4b")), k),
         lambda x, k: rs.Tensor(x)[k % 2 :][:2].unpack(),
     ],
@@ -75,7 +75,7 @@ def test_a_large_integer_scale_is_rounded_once(kind):
 
 
 def test_options_that_only_compare_equal_do_not_share_a_call():
-    rs.softmax(X, 1), rs.softmax(X, (0, 1)), rs.reorder(X, group_shape=(1, 2))
+    rs.softmax(X, 1), rs.softmax(X, (0, 1)), rs.reorder(X, src_scale=1, group_shape=(1, 2))
     for bad in (
         lambda: rs.softmax(X, 1.0),
         lambda: rs.softmax(X, (0, 1.0)),

@@ -26,7 +26,7 @@ def planes(out):
         (lambda: rs.reorder(np.float32([1.0009]), dtype="f16", rounding="trunc").data, "for integer", [1 + 2**-10]),
         (lambda: rs.reorder(np.float32([1.9]), dtype="e8m0", rounding="trunc").data, "for integer", [2]),
         (lambda: rs.reorder(WIDE, dtype="s8", saturate=False).data, "never wraps", [127, 127]),
-        (lambda: planes(np.empty((3, 6, 4), "f4")).ravel()[:2], r"shape \(3, 4, 6\)", [0, 3]),
+        (lambda: rs.reorder(IMAGE, "cab", out=np.empty((3, 6, 4), "f4"))[0, 0], r"\(3, 4, 6\)", [0, 3, 6, 9]),
         (lambda: rs.reorder(np.eye(4, 2), "Ab2a", out=np.empty((4, 2)))[1], r"shape \(2, 2, 2\)", [0, 1]),
     ],
 )

@@ -153,7 +153,7 @@ def test_aiter_pads_no_multiple_of_32_columns_and_keeps_experts_apart(format, dt
 
 def test_aiter_weights_that_were_padded_to_two_blocks_still_open(tmp_path):
     x = np.arange(32 * 96).reshape(32, 96) % 13
-    rs.save(tmp_path / "w.bin", rs.reorder(x, "AB2b16a32b", dtype="u4"))
+    rs.save(tmp_path / "w.bin", rs.reorder(x, "AB2b16a32b", dtype="uint4"))
     for layout in (None, "u4[32,96]:aiter:weights,pair=2"):
         assert np.array_equal(rs.ascontiguous(rs.load(tmp_path / "w.bin", layout), "u8"), x)
 

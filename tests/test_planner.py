@@ -112,6 +112,7 @@ def test_blocks_that_do_not_nest_make_few_steps_of_softmax(machine, axis):
     assert len(schedule(rs.SoftmaxProblem(src, dst, axis), machine, Choices()).steps) < 150
 
 
+@on_each
 def test_a_new_row_length_needs_no_new_kernel(machine):
     known = {kernel for length in (100, 47, 20, 5, 3) for kernel in softmax(machine, (2048, length), 1).kernels}
     for length in [*range(4, 90), 1000, 4097]:

@@ -13,7 +13,7 @@ FIRST_CALLS = """
 import os, signal, sys, threading, time, numpy as np, restride as rs
 def work():
     rs.save(path := f"{folder}/{{os.getpid()}}.safetensors", {{"x": rs.reorder(np.eye(3), "ba", dtype="bf16")}})
-    return rs.softmax(rs.load(path, "x"), dtype="f64").unpack().sum().round()
+    return rs.softmax(rs.load(path)["x"].unpack(), dtype="f64").sum().round()
 """
 
 
@@ -42,7 +42,7 @@ class Watch:
 under_way = threading.Event()
 sys.meta_path.insert(0, Watch)
 threading.Thread(target=work).start()
-under_way.wait()
+assert under_way.wait(30)
 if (child := os.fork()) == 0:
     signal.alarm(60)
     os._exit(int(work()))

@@ -89,6 +89,19 @@ def test_gradients_agree_with_torch(shape, axis, log):
     torch.testing.assert_close(backward(y.detach().float(), dy.float(), axis), x.grad.float())
 
 
+@pytest.mark.parametrize("axis", [(0, 1, 2, 3), (0,), (3,), (1, 2), (0, 1, 3)])
+@pytest.mark.parametrize("shape", [(11, 13, 11, 9), (23, 29, 23, 23)])
+def test_blocks_that_nest_in_no_dim(shape, axis):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    y = np.exp(x, dtype=float) / np.exp(x, dtype=float).sum(axis, keepdims=True)
+    src, out = rs.reorder(x, "ABCD3a3b3c3d"), rs.reorder(np.ones_like(x), "DCBA2a2b2c2d", fill=7)
+    rs.softmax(src, axis, out=out, beta=2**-30)
+    np.testing.assert_allclose(out.unpack(), y + 2**-30, rtol=1e-5)
+    assert rs.check_padding(out)
+    dx = rs.softmax_backward(out, src, axis).unpack()
+    np.testing.assert_allclose(dx, y * (x - (y * x).sum(axis, keepdims=True)), atol=1e-5)
+
+
 def test_strides_are_not_ignored():
     buffer = np.arange(48, dtype=np.float32) / 8
     x = np.lib.stride_tricks.as_strided(buffer, (2, 4, 2, 2), (128, 16, 8, 4))

@@ -1,6 +1,6 @@
 """Work that a fork must not cut in two.
 
-A child has only the thread that forked. If another thread was importing a module or compiling a kernel, the child
+A child has only the thread that forked. If another thread was importing a module or calling LLVM, the child
 would inherit its lock, held for ever. So a fork waits until no thread is inside `with unforked:`, and every import
 that is put off until its first use stands in such a block.
 """

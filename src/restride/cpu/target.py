@@ -66,11 +66,11 @@ def host() -> Target:
     with unforked:
         import llvmlite.binding as llvm
 
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # on some systems LLVM knows only the CPU's name, which then implies its features
-        features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # on some systems LLVM knows only the CPU's name, which then implies its features
+            features = ""
+        return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any
 
 from restride.arrays import Array
 from restride.errors import Error
+from restride.forks import unforked
 from restride.tuning import timing
 
 _REPEATS = 25
@@ -20,7 +21,8 @@ def torch_for(device: str) -> tuple[Any, str]:
         torch = importlib.import_module("torch")
     except ImportError:
         raise Error(f"The device {device} needs a GPU build of torch.") from None
-    from restride.gpu.launch import is_interpreted
+    with unforked:
+        from restride.gpu.launch import is_interpreted
 
     if not (is_interpreted() or torch.cuda.is_available()):
         raise Error("torch finds no GPU. To check the kernels without one, set TRITON_INTERPRET=1.")

@@ -288,7 +288,8 @@ def load(
 
 def in_memory(entry: Entry, said: Description) -> Tensor:
     """Read, and not mapped: a mapping would end the caller's process if another program cut the file short."""
-    tensor = Tensor._allocate(layout_of(entry, said), NUMPY)
+    layout = layout_of(entry, said)
+    tensor = Tensor._allocate(layout._trimmed if entry.nbytes - said.skip_bytes < layout.nbytes else layout, NUMPY)
     reordered = entry.fortran and said.format is not None
     if entry.swapped or reordered:
         memory = _native(entry, _read_into(np.empty(entry.nbytes, np.uint8), entry.path, entry.start))
