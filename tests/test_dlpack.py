@@ -27,6 +27,8 @@ class Producer:
 @pytest.mark.parametrize("old", [False, True])
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"])
 def test_any_producer_is_read_without_a_copy(name, old):
+    if "float8" in name and torch.__version__ < "2.9":
+        pytest.skip("this torch exports no 8-bit float")
     x = torch.arange(6.0).reshape(2, 3).to(getattr(torch, name))
     tensor = rs.Tensor(Producer(x.T, old=old))
     x[0, 1] = 7

@@ -196,7 +196,7 @@ def drawn(seed):
 
 def described(seed):
     name, text = drawn(seed)
-    return f"Seed {seed} gives the {name} {text!a}"
+    return f"Seed {seed} gives the {name} {text[:2000]!a}, of {len(text)} characters"
 
 
 def accepts(name, text, folder):

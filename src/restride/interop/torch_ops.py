@@ -26,7 +26,7 @@ from restride.runtime.numbers import as_parameter, checked_scalar
 def softmax(x: Tensor, log: bool, axis: Any, dtype: object, masked: str, alpha: Any = 1) -> Tensor:
     _check(x)
     axes = list(axis) if isinstance(axis, tuple) else [axis]
-    if not (isinstance(alpha, int | float) and abs(alpha) < math.inf):
+    if not (isinstance(alpha, (int, float)) and abs(alpha) < math.inf):
         alpha = eagerly(_plain, alpha)
     wanted = x.dtype if dtype is None else _torch_type(dtype)
     if alpha == 1 or not wanted.is_floating_point:

@@ -33,7 +33,7 @@ from restride.runtime.operands import Given, Operand, mixed_devices_error
 Values = dict[str, Any]
 Pass = Callable[[Fields], Fields]  # checks an array, or converts it
 
-PLAIN = frozenset({bool, int, float, np.float32, np.float64})
+PLAIN = (float, int, bool, np.float32, np.float64)
 
 
 def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:

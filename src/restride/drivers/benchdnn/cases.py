@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import re
@@ -85,6 +86,7 @@ class Script:
     def __init__(self, words: Iterable[Word]) -> None:
         self._lines, self.total, self._unused = list[_Line](), 0, list[Word]()
         self._driver, self._lists = "", _defaults(GLOBALS)
+        self._ranks = set[int]()  # for which the present lists have been checked
         for word in words:
             try:
                 self._take(word)
@@ -98,13 +100,18 @@ class Script:
             warn(f"{word.where}: no problem follows {word.text}, so it has no effect.")
 
     def _take(self, word: Word) -> None:
-        name, has_value, text = word.text.removeprefix("--").partition("=")
-        known = {**GLOBALS, **DRIVERS.get(self._driver, {})}
-        if re.fullmatch(r"-v[0-9]*", word.text) or (not self._driver and re.search(r"benchdnn(\.exe)?$", word.text)):
+        if not self._driver and re.search(r"benchdnn(\.exe)?$", word.text):
             return
         if not word.text.startswith("-"):
             self._add(word)
-        elif word.text == "--reset" or (name in DRIVERS and not has_value):
+        elif not re.fullmatch(r"-v[0-9]*", word.text):
+            self._set(word)
+            self._ranks.clear()
+
+    def _set(self, word: Word) -> None:
+        name, has_value, text = word.text.removeprefix("--").partition("=")
+        known = {**GLOBALS, **DRIVERS.get(self._driver, {})}
+        if word.text == "--reset" or (name in DRIVERS and not has_value):
             if name != self._driver:
                 self._driver = self._driver if name == "reset" else name
                 self._lists = {each: self._lists[each] for each in GLOBALS} | _DEFAULTS.get(self._driver, {})
@@ -129,6 +136,13 @@ class Script:
         self.total += math.prod(map(len, lists.values()))
         if self.total > MOST_CASES:
             raise LayoutError(f"The lists expand to over {MOST_CASES} problems. Shorten them, or run them in parts.")
+        if len(shape) not in self._ranks:
+            self._check_tags(shape, dims)
+        self._lines.append(_Line(self._driver, lists, word, shape, name))
+        self._unused.clear()
+
+    def _check_tags(self, shape: tuple[int, ...], dims: str) -> None:
+        lists = self._lists
         for side, key in enumerate(key for key in ("tag", "stag", "dtag") if key in lists):
             for _, tag in lists[key]:
                 if tag != "any" or self._driver != "softmax":
@@ -136,19 +150,26 @@ class Script:
                 for text, strides in lists.get("strides", ()):
                     if strides[side] and (tag != "abx" or len(strides[side]) != len(shape)):
                         raise LayoutError(f"--strides={text} needs a stride for each dim of {dims}, and no --{key}.")
-        self._lines.append(_Line(self._driver, lists, word, shape, name))
-        self._unused.clear()
+        self._ranks.add(len(shape))
 
     def __iter__(self) -> Iterator[Case]:
         for driver, lists, word, shape, name in self._lines:
-            known = {"mode": GLOBALS["mode"], "engine": GLOBALS["engine"], **DRIVERS[driver]}
+            keys = tuple(lists)
             for combination in itertools.product(*lists.values()):
-                chosen = dict(zip(lists, combination, strict=True))
-                changed = [key for key, option in known.items() if chosen[key][0] != option.default and key != "match"]
-                flags = [f"--{key}={chosen[key][0]}" for key in changed if (key, chosen[key][1]) != ("mode", "l")]
-                command = " ".join([f"--{driver}", *flags, word.text])
-                if "match" not in chosen or matches(chosen["match"][1], command):
-                    yield Case(driver, {key: value for key, (_, value) in chosen.items()}, shape, name, command)
+                texts, values = zip(*combination, strict=True)
+                chosen = dict(zip(keys, values, strict=True))
+                command = f"{_flags(driver, keys, texts, chosen['mode'] == 'l')} {word.text}"
+                if "match" not in chosen or matches(chosen["match"], command):
+                    yield Case(driver, chosen, shape, name, command)
+
+
+@functools.lru_cache(maxsize=256)
+def _flags(driver: str, keys: tuple[str, ...], texts: tuple[str, ...], is_listing: bool) -> str:
+    """The start of the command that repeats one case: the options that differ from their defaults."""
+    known = {"mode": GLOBALS["mode"], "engine": GLOBALS["engine"], **DRIVERS[driver]}
+    given, unsaid = dict(zip(keys, texts, strict=True)), ("match", "mode") if is_listing else ("match",)
+    changed = [key for key, option in known.items() if given[key] != option.default and key not in unsaid]
+    return " ".join([f"--{driver}", *[f"--{key}={given[key]}" for key in changed]])
 
 
 def _settings(option: Option, text: str) -> list[Setting]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import signal
 import threading
@@ -27,6 +28,7 @@ def compiled(text: str) -> re.Pattern[str]:
         raise LayoutError(f"It is no regular expression: {error}.") from None
 
 
+@functools.lru_cache(maxsize=256)
 def matches(pattern: re.Pattern[str], command: str) -> bool:
     """Only a signal can stop a search, so the limit holds only in the main thread."""
     if not (pattern.pattern and hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()):
