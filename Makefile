@@ -7,7 +7,7 @@ PYTHON_oldest ?= python3.11
 PYTHON_newest ?= python3.13
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
-.PHONY: demo test test-slow test-gpu test-versions conformance fuzz fuzz-parsers bench lint docs format
+.PHONY: demo test test-slow test-gpu test-versions test-oldest-torch conformance fuzz fuzz-parsers bench lint docs format
 
 demo: .venv/installed
 	$(BIN)/restride bench
@@ -21,7 +21,13 @@ test-slow: .venv/installed-dev
 test-gpu: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pytest -q -n 2 tests/gpu
 
-test-versions: test-on-oldest test-on-newest
+test-versions: test-on-oldest test-on-newest test-oldest-torch
+
+# PyPI has no small CPU build of an old torch, and conda-forge does.
+test-oldest-torch:
+	micromamba create -q -y -p ./.venv-torch -c conda-forge python=3.11 pytorch-cpu=2.8 pip
+	.venv-torch/bin/pip install -q -e '.[test]'
+	.venv-torch/bin/pytest -q -n 2 tests/test_torch.py tests/test_dlpack.py
 
 test-on-%:
 	$(PYTHON_$*) -m venv .venv-$*

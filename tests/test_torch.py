@@ -363,3 +363,12 @@ for transformed in (torch.vmap(t.rs.softmax), lambda x: torch.func.jvp(t.rs.soft
 
 def test_without_torchs_private_functions_nothing_goes_unrecorded(python):
     assert python(WITHOUT_PRIVATES, timeout=600) == "same"
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_torchs_quantiser_is_never_more_than_one_step_from_ours():
+    x, scale = torch.arange(-200, 200) * 0.0185, float(np.float32(0.037))
+    theirs = torch.quantize_per_tensor(x, scale, 3, torch.qint8).int_repr()
+    ours = rs.reorder(x, dtype="s8", dst_scale=scale, dst_zero_point=3).data
+    assert (ours - theirs).abs().max() == 1
+    assert torch.equal(ours[::2], theirs[::2])  # the others are ties
