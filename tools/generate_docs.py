@@ -38,7 +38,7 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 - Sizes that do not divide are padded, even where the vendor would refuse them, and any element type is taken.
 - Padding gets zero bits unless you pass `fill=`. The fill below is what the vendor expects.
 - A format with `~` may have a [tail](layouts.md#tails), which makes its buffers as long as the vendor reads.
-- Every notation has the same [limits](layouts.md#limits-of-a-text).
+- Every notation has the same [limits](limits.md#what-is-read).
 
 ## Grammars
 
