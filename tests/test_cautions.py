@@ -27,7 +27,6 @@ def planes(out):
         (lambda: rs.reorder(np.float32([1.9]), dtype="e8m0", rounding="trunc").data, "for integer", [2]),
         (lambda: rs.reorder(WIDE, dtype="s8", saturate=False).data, "never wraps", [127, 127]),
         (lambda: rs.reorder(IMAGE, "cab", out=np.empty((3, 6, 4), "f4"))[0, 0], r"\(3, 4, 6\)", [0, 3, 6, 9]),
-        (lambda: rs.reorder(np.eye(4, 2), "Ab2a", out=np.empty((4, 2)))[1], r"shape \(2, 2, 2\)", [0, 1]),
     ],
 )
 def test_every_such_call_warns_once_at_the_callers_line(call, words, result):
@@ -67,6 +66,17 @@ def test_options_that_do_something_are_silent():
 )
 def test_storage_of_a_fitting_shape_is_silent(out):
     assert planes(out).tobytes() == IMAGE.transpose(2, 0, 1).tobytes()
+
+
+def test_storage_with_room_before_the_tensor_is_silent():
+    assert rs.reorder(FLOATS, rs.Layout((1, 4), offset=6), out=np.zeros((2, 5), "f4"))[1, 1] == FLOATS[0, 0]
+
+
+def test_convert_warns_of_a_name_that_numpy_reads_otherwise(cli, tmp_path):
+    np.save(source := tmp_path / "wide.npy", WIDE)
+    code, _, errors = cli("convert", source, "--to", "a", "--to-dtype", "i8", "-o", tmp_path / "narrow.npy")
+    assert (code, np.load(tmp_path / "narrow.npy").tolist()) == (0, [127, 127])
+    assert "'int64'" in errors
 
 
 def test_a_warning_that_is_an_error_comes_before_anything_is_written():

@@ -26,6 +26,9 @@ class Watch:
 seen = {}
 sys.meta_path.insert(0, Watch)
 work()
+x = np.arange(20.0).reshape(4, 5)
+rs.guess(x.T.tobytes(), x), rs.diff(x, x + 1), str(rs.explain(x)), rs.check_padding(rs.reorder(x, "aB4b"))
+rs.tune(rs.ReorderProblem(rs.Layout((4, 5)), rs.Layout((4, 5), "ba")))
 print({"llvmlite", "ml_dtypes", "platformdirs", "safetensors"} <= set(seen), [name for name in seen if not seen[name]])
 """
     assert python(FIRST_CALLS.format(folder=tmp_path) + watch) == "True []"

@@ -330,6 +330,9 @@ def test_pairs_of_4_bit_floats_are_two_elements_each():
     assert rs.ascontiguous(x[1, 1], "f32").tolist() == [6, -0.5]
     assert rs.Layout.of(x) == rs.Layout((2, 4), dtype="f4_e2m1")
     assert rs.Tensor(x, rs.Layout((4, 2), "ba", dtype="f4_e2m1")).unpack().T.tolist() == values
+    assert torch.compile(lambda x: rs.ascontiguous(x, "f32"), backend="eager")(x).tolist() == values
+    with pytest.raises(rs.DTypeError, match="being traced"):
+        make_fx(lambda x: rs.ascontiguous(x))(x.T)
     rs.reorder(torch.tensor(values[::-1]), out=x)
     assert raw.tolist() == [[0x65, 0x97], [0x21, 0x43]]
     with pytest.raises(rs.DTypeError, match="holds f4_e2m1"):

@@ -39,8 +39,8 @@ CASES = [
     ("ncnn:mat,elempack=1", "float32", (4, 5, 9), mat, 756, 768),
     ("ncnn:mat,elempack=1", "float32", (1, 3, 3), mat, 36, 48),
     ("ncnn:mat,elempack=4", "float16", (4, 1, 3), lambda x: mat(x.transpose(1, 2, 0)), 24, 32),
-    ("ncnn:mat2d,elempack=1", "float32", (3, 3), lambda x: mat(x[None]), 36, 48),
-    ("ncnn:mat2d,elempack=4", "float16", (4, 3), lambda x: mat(x.T[None]), 24, 32),
+    ("ncnn:mat2d,elempack=1,align=16", "float32", (3, 3), lambda x: mat(x[None]), 36, 48),
+    ("ncnn:mat2d,elempack=4,align=16", "float16", (4, 3), lambda x: mat(x.T[None]), 24, 32),
 ]
 
 
@@ -137,3 +137,10 @@ def test_a_lazy_result_says_that_it_lacks_the_tail():
     with pytest.warns(UserWarning, match="36 of the 48 bytes"):
         t = rs.reorder(dask.array.ones((1, 3, 3), dtype="f4"), "ncnn:mat,elempack=1")
     assert t.data.compute().nbytes == t.layout.nbytes == 36
+
+
+def test_a_file_with_a_tail_opens_under_an_equal_layout_with_none(tmp_path):
+    x = np.arange(9, dtype=np.float32).reshape(3, 3)
+    rs.save(tmp_path / "x.bin", rs.reorder(x, "ncnn:mat2d,elempack=1,align=16"))
+    assert rs.load(tmp_path / "x.bin", rs.Layout((3, 3))).unpack().tolist() == x.tolist()
+    assert rs.reorder(x, "ncnn:mat2d,elempack=1").data.tolist() == x.tolist()

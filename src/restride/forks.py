@@ -7,6 +7,7 @@ that is put off until its first use stands in such a block.
 
 from __future__ import annotations
 
+import importlib
 import logging  # noqa: F401  Its own hook must run after ours, since the import that a fork waits for may need it.
 import os
 import threading
@@ -22,3 +23,9 @@ def lock() -> Any:
 
 
 unforked = lock()
+
+
+def preload(module: str) -> None:
+    """For what another library would import by itself at its first use, as `np.unique` does `numpy.ma`."""
+    with unforked:
+        importlib.import_module(module)

@@ -114,7 +114,8 @@ def check_unrecorded(tensor: Any) -> None:
     if (tensor.requires_grad and torch.is_grad_enabled()) or is_graphed(torch):
         raise UnreadableError(
             "The tensor needs a gradient or is being traced, and this call would go unseen: only softmax, log_softmax "
-            "and ascontiguous are recorded, without out=. Pass x.detach(), or make the call under torch.no_grad()."
+            "and ascontiguous are recorded, without out= or a 4-bit type. Pass x.detach() or use torch.no_grad(); "
+            "under a tracer, make the call before or after the traced function."
         )
 
 

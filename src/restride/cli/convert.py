@@ -28,13 +28,15 @@ from restride.cli.inputs import (
 from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
-from restride.errors import LayoutError, spelt_as
+from restride.errors import LayoutError, spelt_as, warn
 from restride.files.cautions import warn_of_dirty_padding, warn_of_wrong_width
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.packing import repacked
 from restride.files.reading import axes_of, contents_of, formatted, kind_of, layout_of, pick, source_of
 from restride.files.writing import Job, write
+from restride.problem.cautions import misread_name
+from restride.problem.parameters import PARAMETERS
 from restride.texts import escaped
 
 Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
@@ -122,6 +124,9 @@ def convert(
             )
         options["fill"] = fill_value(fill, dst.dtype)
         jobs = Job(functools.partial(source_of, entry, said), dst, options, axes=None if unpack else axes).check(src)
+        if kind_of(entry.path) == ".npy" and not options.keys() & set(PARAMETERS):
+            for words in misread_name(to_dtype, src.dtype):
+                warn(*words)
         warn_of_wrong_width(target, src.dtype, dst.dtype)
         warn_of_dirty_padding(entry, said, [options["fill"], options.get("src_zero_point")])
 

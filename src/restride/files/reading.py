@@ -140,6 +140,8 @@ def layout_of(entry: Entry, said: Description) -> Layout:
             _SKIP if said.skip_bytes else str(layout),
             f". Leave the description out{remove}.",
         )
+    if entry.note is not None and entry.note.layout._tail:  # which an equal layout may lack
+        layout = entry.note.layout
     if entry.note is None and entry.shape is not None and said.format is not None:
         _check_header(entry, entry.shape, layout._trimmed)
     if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):

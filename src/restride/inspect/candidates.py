@@ -19,6 +19,7 @@ import numpy as np
 from restride.arrays import Array
 from restride.blocks import ceil_div
 from restride.dtypes import DType
+from restride.forks import preload
 from restride.layout import Layout
 from restride.notation.tags import Tag
 
@@ -54,6 +55,7 @@ class Table(NamedTuple):
         """The rows that put every element where the first does. Offsets add up dim by dim, so the axes decide."""
         table, rows = self, np.arange(len(self.start))
         for dim, size in enumerate(shape if len(rows) else ()):
+            preload("numpy.ma")
             edges = np.unique(np.where(table.dims == dim, table.sizes, 1)[:, ::-1].cumprod(1))
             for step in sorted({0, 1 % size, size - 1, *edges[edges < size].tolist()}):
                 offsets = table.offsets(step * (np.arange(len(shape)) == dim))

@@ -21,6 +21,7 @@ from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.floats import FORMATS, integer_range
+from restride.forks import preload
 from restride.inspect import candidates
 from restride.inspect.candidates import Ending, Sieve, Table
 from restride.inspect.diff import check_tolerances, compare, exceeds, unequal
@@ -330,6 +331,8 @@ class _Search:
 
 def _probes(want: Array) -> Array:
     """Indices to look up: by turns one with an outlying value and a random one, even where most values are alike."""
+    preload("numpy.random")
+    preload("numpy.ma")
     flat, random = want.reshape(-1), np.random.default_rng(0)
     at = random.integers(0, flat.size, _SAMPLE)
     values, counts = np.unique(flat[at], return_counts=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from restride.arrays import is_dask
+from restride.arrays.torch_kind import holds_pairs
 from restride.arrays.tracing import is_recorded, is_traced
 from restride.forks import unforked
 from restride.interop import dask_ops
@@ -25,7 +26,7 @@ def _torch_ops() -> Any:
 
 
 def _recorded_ascontiguous(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
-    if not is_recorded(inputs[0]):
+    if not is_recorded(inputs[0]) or holds_pairs(inputs[0].dtype):  # the operator keeps a tensor's shape
         return NotImplemented
     return _torch_ops().ascontiguous(*inputs, options[0])
 

@@ -52,8 +52,7 @@ def misshapen_storage(array: Layout, layout: Layout) -> Iterator[Words]:
     if array.dtype is not layout.dtype or not array.is_contiguous or not array.size or array.ndim < 2:
         return
     ours, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (layout.storage_shape, array.shape))
-    looks_logical = array.shape == layout.shape and ours != theirs and not layout.is_contiguous
-    if looks_logical or not (ours <= theirs or theirs <= ours or not layout.is_packed):
+    if layout.is_packed and not (layout.lowest or ours <= theirs or theirs <= ours):
         yield (
             f"With a target, out= is raw storage, and that of {layout} has the shape {layout.storage_shape}, not "
             f"{array.shape}, so the result will look scrambled. Give an array of that shape or a flat one, or leave "

@@ -10,6 +10,7 @@ import numpy as np
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, NO_CONSTANTS, SCALARS
 from restride.arrays import Array, aligned, read
 from restride.cpu.executable import CpuExecutable
+from restride.forks import preload
 from restride.layout import Layout
 from restride.problem import Problem, ReorderProblem, RowProblem
 from restride.runtime.calls import call
@@ -26,6 +27,7 @@ class Workload:
     """
 
     def __init__(self, problem: Problem, values: Mapping[str, Any] = {}) -> None:
+        preload("numpy.random")
         self.problem, signature, random = problem, problem.signature, np.random.default_rng(0)
         self.buffers = {name: _filled(layout, random, problem) for name, layout in problem.operands.items()}
         ((name, self.output),) = signature.outputs.items()
