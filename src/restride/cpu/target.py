@@ -53,6 +53,16 @@ class Target:
         return self.has("avx512bw")
 
     @property
+    def permutes_bytes(self) -> bool:
+        """Across two whole registers, by indices that are known only at run time."""
+        return self.has("avx512vbmi")
+
+    @property
+    def table_entries(self) -> int:
+        """Of the largest table of bytes that is quick to look up in registers."""
+        return 256 if self.permutes_bytes else 16 if self.is_arm or self.has("ssse3") else 0
+
+    @property
     def rounds_floats(self) -> bool:
         return self.is_arm or self.has("sse4.1")
 
@@ -79,7 +89,8 @@ def machine_for(target: Target) -> Machine:
     sizes = _darwin_caches() if sys.platform == "darwin" else _linux_caches()
     l2 = min(sizes.get(2, 512 * _KIB), 2 * _MIB)
     last = sizes[max(sizes)] if sizes else 16 * _MIB
-    return Machine(target.vector_bytes, l2, min(last, _MOST_LAST_CACHE), streams=target.is_x86)
+    abilities = target.is_x86, target.permutes_bytes, target.table_entries
+    return Machine(target.vector_bytes, l2, min(last, _MOST_LAST_CACHE), *abilities)
 
 
 def _linux_caches() -> dict[int, int]:

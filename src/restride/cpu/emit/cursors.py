@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from restride.cpu.emit.function import Pointer
+from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.shuffles import Source, picked
-from restride.cpu.emit.values import I8, I16, Type, Value, integer, undefined, vector
-from restride.cpu.target import Target
+from restride.cpu.emit.values import I1, I8, I16, Type, Value, integer, undefined, vector
 from restride.dtypes import DType
 
 
@@ -55,16 +54,17 @@ class Cursor:
         """What stands for elements that nobody reads."""
         return undefined(self._pointer.address.builder, vector(lane_type(self.dtype), count * self._parts))
 
-    def store(self, elements: Value, *, stream_alignment: int = 0) -> None:
-        self._pointer.store(elements, stream_alignment=stream_alignment)
+    def store(self, elements: Value) -> None:
+        self._pointer.store(elements)
 
-    def scatter(self, offsets: Sequence[int], elements: Value, target: Target) -> None:
+    def scatter(self, offsets: Sequence[int], elements: Value, f: Function) -> None:
         """Store at some rising constant offsets, and touch nothing between them."""
-        width = target.vector_bytes // self.dtype.itemsize if target.masks_stores else 1
+        width = f.target.vector_bytes // self.dtype.itemsize if f.target.masks_stores else 1
         for start in range(offsets[0], offsets[-1] + 1, width):
             lanes = [offsets.index(at) if at in offsets else None for at in range(start, start + width)]
             if any(lane is not None for lane in lanes):
-                (self + start)._pointer.store_some(elements.shuffled(lanes), [lane is not None for lane in lanes])
+                mask = f.constants([lane is not None for lane in lanes], I1)
+                (self + start)._pointer.store_some(elements.shuffled(lanes), mask)
 
     def fetch(self, offsets: Sequence[int | None], readable: range) -> Value:
         """The elements at some constant offsets, by the fewest loads that stay within `readable`."""

@@ -6,20 +6,23 @@ that may be absent, or pick an instruction that flushes subnormals.
 
 from __future__ import annotations
 
-from restride.cpu.emit.values import F16, F32, F64, I32, I64, Value
+from restride.cpu.emit.narrowing import to_byte
+from restride.cpu.emit.shuffles import halves
+from restride.cpu.emit.values import F16, F32, F64, I8, I16, I32, I64, Value
 from restride.cpu.target import Target
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat
 
-_F32 = FORMATS["f32"]
+_F32, _F16, _BF16 = FORMATS["f32"], FORMATS["f16"], FORMATS["bf16"]
 _MANTISSA, _MAGNITUDE, _EXPONENT, _QUIET = 23, 0x7FFF_FFFF, 0x7F80_0000, 0x0040_0000
 
 
 def widened(target: Target, raw: Value, dtype: DType) -> Value:
     """The f32 that each code of a float of up to 16 bits stands for."""
     format = FORMATS[dtype.stored_as_bits.name]
-    if target.converts_f16 and format.exponent_bits == 5:  # f16, or its upper byte
-        return (raw.resized(16) << 10 - format.mantissa_bits).viewed(F16).cast("fpext", F32)
+    if target.converts_f16 and format.exponent_bits <= _F16.exponent_bits:
+        value = _as_f16(raw, format).viewed(F16).cast("fpext", F32)
+        return value * 2.0 ** (_F16.bias - format.bias) if format.bias != _F16.bias else value
     code, shift = raw.resized(32), _MANTISSA - format.mantissa_bits
     if format.plain_power:  # the lowest code is subnormal in f32, and the highest is NaN
         return (code << shift | ((code + 1) & 0xFE).equals(0).select(code.like(_QUIET), 0)).viewed(F32)
@@ -34,19 +37,30 @@ def widened(target: Target, raw: Value, dtype: DType) -> Value:
     return (bits | (code & format.sign) << 31 - format.exponent_bits - format.mantissa_bits).viewed(F32)
 
 
+def _as_f16(raw: Value, format: FloatFormat) -> Value:
+    """The f16 with the same fields. Its value differs only by the two biases, for subnormals too."""
+    spare, at_top = _F16.exponent_bits - format.exponent_bits, raw.resized(16) << 16 - format.sign.bit_length()
+    if not spare:
+        return at_top
+    code = at_top.signed_shift(spare) & (_F16.sign | _F16.sign - 1 >> spare)
+    if format.nan is None:
+        return code
+    return ((code & _F16.sign - 1) > format.largest << 10 - format.mantissa_bits).select(code | 0x7C00, code)
+
+
 def narrowed(target: Target, value: Value, dtype: DType, *, saturate: bool) -> Value:
     """The nearest code to each f32, ties to even."""
-    format = FORMATS[dtype.stored_as_bits.name]
-    if target.converts_f16 and dtype == "f16":
-        return value.cast("fptrunc", F16).as_bits()
-    bits = value.viewed(I32)
+    format, bits = FORMATS[dtype.stored_as_bits.name], value.viewed(I32)
     if format.plain_power:
-        code = _nearest_power(bits)
-    elif format.exponent_bits == _F32.exponent_bits:
-        code = value.is_nan().select(bits | _QUIET, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    else:
-        code = _nearest_code(bits, format, clamps=format.nan is None or (saturate and dtype.bits == 8))
-    return code.resized(8 * dtype.itemsize)
+        return _nearest_power(bits).resized(8)
+    if dtype == "f16":
+        return value.cast("fptrunc", F16).as_bits() if target.converts_f16 else _nearest_f16(bits).resized(16)
+    low, high = halves(bits)
+    odd = high | low.intrinsic("umin", 1)  # a bf16 that is rounded to odd, as in `f32_to_odd`
+    if dtype.bits < 16:
+        return to_byte(target, odd, _BF16, format, saturate=saturate)
+    rounds_up = (low | high & 1).exceeds(0x8000)
+    return ((odd & 0x7FFF) > 0x7F80).select(high | _QUIET >> 16, rounds_up.select(high + 1, high))
 
 
 def _nearest_power(bits: Value) -> Value:
@@ -55,21 +69,19 @@ def _nearest_power(bits: Value) -> Value:
     return (bits > 0).select(code, 0xFF)
 
 
-def _nearest_code(bits: Value, format: FloatFormat, *, clamps: bool) -> Value:
-    """Adding a number so large that the unit of its last place is the format's own has the CPU do the rounding.
+def _nearest_f16(bits: Value) -> Value:
+    """Adding a number so large that the unit of its last place is f16's own has the CPU do the rounding.
 
-    That number follows each value's exponent down to the format's least, so subnormals need no case of their own.
+    That number follows each value's exponent down to f16's least, so subnormals need no case of their own.
     """
-    shift, magnitude = _MANTISSA - format.mantissa_bits, bits & _MAGNITUDE
-    limited = magnitude.min(_F32.nearest(format.value(format.largest + (not clamps))))
-    least = _F32.bias + 1 - format.bias << _MANTISSA
+    assert _F16.nan is not None
+    shift, magnitude = _MANTISSA - _F16.mantissa_bits, bits & _MAGNITUDE
+    limited = magnitude.min(_F32.nearest(_F16.value(_F16.largest + 1)))
+    least = _F32.bias + 1 - _F16.bias << _MANTISSA
     exponent = (limited & _EXPONENT).max(least)
     large = exponent + (shift << _MANTISSA)
     steps = (limited.viewed(F32) + large.viewed(F32)).viewed(I32) - large
-    code = steps + ((exponent - least) >> shift)
-    sign = bits >> 31 - format.exponent_bits - format.mantissa_bits & format.sign
-    is_nan = magnitude > _EXPONENT
-    return is_nan.select(0, code | sign) if format.nan is None else is_nan.select(format.nan, code) | sign
+    return (magnitude > _EXPONENT).select(_F16.nan, steps + ((exponent - least) >> shift)) | bits >> 16 & _F16.sign
 
 
 def f32_to_odd(value: Value) -> Value:

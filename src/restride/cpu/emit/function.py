@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from restride.cpu.emit.values import I1, I8, I32, I64, PTR, VOID, Type, Value, call, constant, mangled, vector
+from restride.cpu.emit.values import I8, I32, I64, PTR, VOID, Type, Value, call, constant, constants, mangled, vector
 from restride.cpu.target import Target
 
 Record = TypeVar("Record")
@@ -49,9 +49,8 @@ class Pointer:
         if stream_alignment:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
-    def store_some(self, value: Value, chosen: Sequence[bool]) -> None:
+    def store_some(self, value: Value, mask: Value) -> None:
         """The other lanes' memory is not touched, and need not exist."""
-        mask = Value(self._builder, ir.Constant(vector(I1, len(chosen)), list(map(I1, chosen))))
         alignment = Value(self._builder, I32(1))
         call(self._builder, f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, self.address, alignment, mask)
 
@@ -111,7 +110,7 @@ class Function:
         return Value(self.builder, constant(of, number))
 
     def constants(self, numbers: Sequence[float], element: Type) -> Value:
-        return Value(self.builder, ir.Constant(vector(element, len(numbers)), [constant(element, n) for n in numbers]))
+        return constants(self.builder, numbers, element)
 
     def _value(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else self.constant(value)

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from restride.arithmetic.transfer import Conversion
 from restride.cpu.emit import floats
 from restride.cpu.emit.cursors import lane_type
+from restride.cpu.emit.narrowing import to_byte
+from restride.cpu.emit.shuffles import truncated
 from restride.cpu.emit.values import F32, F64, Type, Value, integer
 from restride.cpu.target import Target
 from restride.dtypes import DType
-from restride.floats import integer_range
+from restride.floats import FORMATS, integer_range
 from restride.problem.parameters import Rounding, working_type
 
 Fetch = Callable[[str], Value]  # the raw bits of an operand or a scalar, one for each element
@@ -52,6 +54,9 @@ def converted(target: Target, fetch: Fetch, raw: Value, src: DType, dst: DType, 
 
 def _cast(target: Target, raw: Value, src: DType, dst: DType, conversion: Conversion) -> Value:
     """With no arithmetic between them, a value is rounded once at most."""
+    format = FORMATS.get(dst.stored_as_bits.name)
+    if src in ("f16", "bf16") and format and dst.bits <= 8 and not format.plain_power:
+        return to_byte(target, raw, FORMATS[src.name], format, saturate=conversion.saturate)
     if src.family in ("float", "complex"):
         value = decoded(target, raw, src, float_type(src))
     elif dst.family not in ("float", "complex"):
@@ -92,6 +97,8 @@ def encoded(
 ) -> Value:
     if dtype.family == "bool":
         return (~value.equals(0)).resized(8)
+    if dtype.is_integer and dtype.bits <= 16 and rounding == "even" and zero_point is None:
+        return _nearest_small(value, dtype)
     if dtype.is_integer:
         value = _rounded(target, value, rounding)
         return _saturated(value if zero_point is None else value + zero_point, dtype)
@@ -136,6 +143,15 @@ def _rounded(target: Target, value: Value, rounding: Rounding) -> Value:
     if rounding == "away":
         result = (size - result >= 0.5).select(result + 1, result)
     return result.intrinsic("copysign", value)
+
+
+def _nearest_small(value: Value, dtype: DType) -> Value:
+    """Adding a number whose last place is 1 rounds to even, and leaves the integer in the low bits."""
+    least, greatest = integer_range(dtype)
+    inside = value.max(least).min(greatest)
+    inside = value.is_nan().select(0, inside) if least else inside
+    bits = (inside + 1.5 * 2.0 ** (23 if value.element == F32 else 52)).as_bits()
+    return _in_lanes(truncated(bits, 8 * dtype.itemsize), dtype)
 
 
 def _saturated(whole: Value, dtype: DType) -> Value:

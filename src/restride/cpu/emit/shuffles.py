@@ -35,6 +35,22 @@ def joined(vectors: Sequence[Value]) -> Value:
     return picked([(vector, lane) for vector in (first, second) for lane in range(vector.lanes)])
 
 
+def sliced(vector: Value, lanes: int) -> list[Value]:
+    """The reverse of `joined`: pieces of so many lanes, of which the last may be short."""
+    return [vector.shuffled(range(vector.lanes)[start : start + lanes]) for start in range(0, vector.lanes, lanes)]
+
+
+def halves(vector: Value) -> tuple[Value, Value]:
+    """The lower and the upper half of each integer lane."""
+    parts = vector.viewed(integer(vector.bits // 2))
+    return parts.shuffled(range(0, parts.lanes, 2)), parts.shuffled(range(1, parts.lanes, 2))
+
+
+def truncated(vector: Value, bits: int) -> Value:
+    """The low bits of each lane. A shuffle takes them from two registers at once, and a cast from only one."""
+    return vector if vector.bits == bits else truncated(halves(vector)[0], bits)
+
+
 def picked(sources: Sequence[Source]) -> Value:
     """One vector made of lanes from any number of others, of which there is at least one."""
     vectors = list({id(source[0]): source[0] for source in sources if source}.values())

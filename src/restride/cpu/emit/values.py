@@ -46,6 +46,10 @@ def constant(of: Type, number: float) -> Any:
     return ir.Constant(of, float(number) if type(of) in _FLOAT_BITS else number)
 
 
+def constants(builder: Any, numbers: Sequence[float], element: Type) -> Value:
+    return Value(builder, ir.Constant(vector(element, len(numbers)), [constant(element, n) for n in numbers]))
+
+
 def undefined(builder: Any, of: Type) -> Value:
     return Value(builder, ir.Constant(of, ir.Undefined))
 
@@ -143,6 +147,10 @@ class Value:
     __ge__ = _comparison(">=")
     equals = _comparison("==")
     differs = _comparison("!=")
+
+    def exceeds(self, other: Value | int) -> Value:
+        """As unsigned integers."""
+        return self._new(self.builder.icmp_unsigned(">", self.ir, self.like(other).ir))
 
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self

@@ -17,6 +17,8 @@ class Choices(NamedTuple):
     prefetch: bool | None = None
     dst_prefetch: bool | None = None  # granted only where the destination is not streamed
     bulk: bool | None = None  # granted only to plain copies that would be staged and streamed
+    realigns: bool | None = None  # granted only where a tile streams whole vectors that may be misaligned
+    looks_up: bool | None = None  # granted only where a table of every source value fits in registers
     permutes: bool | None = None  # see `tilings.Widths`
     across: bool | None = None  # see `reduce.rows`
     block: int | None = None  # the bytes of a patch; see `patches.Goals`

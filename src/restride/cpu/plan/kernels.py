@@ -75,13 +75,17 @@ class TileKernel(NamedTuple):
     streams: bool  # whether the destination is written past the cache
     prefetches: tuple[int, ...]  # the operands whose next patch is fetched while this one is moved
     bulk: bool = False  # whether long runs are flushed straight from the source, so that no tile is needed
+    realigns: bool = False  # whether streamed vectors are shifted to fit the lines, wherever they start
+    looks_up: bool = False  # whether the conversion is a table of every value of the source
 
     def __str__(self) -> str:
         flags = {
             "permuted": self.tile.permutes,
+            "by table": self.looks_up,
             "with padding": any(self.padding),
             "prefetched": self.prefetches,
             "staged": self.staged,
+            "realigned": self.realigns,
             "streamed": self.streams,
         }
         types = (

@@ -15,3 +15,5 @@ class Machine(NamedTuple):
     l2_bytes: int  # of one core
     last_cache_bytes: int
     streams: bool  # whether it has stores that bypass the cache
+    realigns: bool = False  # whether it can shift two vectors, each a line long, by any number of bytes
+    table_entries: int = 0  # of the largest table that it looks up in registers

@@ -174,7 +174,8 @@ class Schedule(NamedTuple):
     @property
     def needs_alignment(self) -> bool:
         """Whether the destination must start on a cache line."""
-        return any(isinstance(step, Step) and step.kernel.streams and not step.flush for step in self.steps)
+        unstaged = [step.kernel for step in self.steps if isinstance(step, Step) and not step.flush]
+        return any(kernel.streams and not kernel.realigns for kernel in unstaged)
 
 
 def threads_for(works: Sequence[Work]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from restride.cpu.emit.cursors import Cursor, packed_nibbles, unpacked_nibbles
@@ -24,6 +24,9 @@ class Element(NamedTuple):
 Elements = Sequence[Element | None]  # None is a lane that nobody reads
 
 
+Write = Callable[[int, Pointer, Value], None]  # stores neighbouring elements, given the column that they start from
+
+
 class Place(NamedTuple):
     piece: tuple[int, int]  # the entries of the row and column tables from which the offset counts
     offset: int
@@ -33,8 +36,16 @@ class Operand:
     """Where one operand's elements of the current tile lie."""
 
     def __init__(
-        self, f: Function, base: Cursor, access: Access, real: Sequence[Element], rows: Pointer, cols: Pointer
+        self,
+        f: Function,
+        base: Cursor,
+        access: Access,
+        real: Sequence[Element],
+        rows: Pointer,
+        cols: Pointer,
+        write: Write,
     ) -> None:
+        self._write = write
         self._f, self._base, self._access, self._rows, self._cols = f, base, access, rows, cols
         ends = [self.place(element).offset for element in real]
         self._readable = range(min(ends), max(ends) + 1)  # between two elements lie only elements, padding and holes
@@ -76,7 +87,7 @@ class Operand:
         readable = range(self._readable.start >> in_bytes, (self._readable.stop - 1 >> in_bytes) + 1)
         return self._cursor(present[0][1], in_bytes=in_bytes).fetch([p and p.offset for p in places], readable)
 
-    def store(self, elements: Sequence[Element], values: Value, stream_alignment: int) -> None:
+    def store(self, elements: Sequence[Element], values: Value) -> None:
         """`elements` are in the order of memory."""
         places, paired = [self.place(element) for element in elements], self._access.paired
         if paired:
@@ -86,9 +97,9 @@ class Operand:
             offsets, cursor = [place.offset for place in group], self._cursor(piece, in_bytes=paired)
             part = values.shuffled(range(lane, lane + len(offsets) * parts))
             if offsets[-1] - offsets[0] < len(offsets):
-                (cursor + offsets[0]).store(part, stream_alignment=stream_alignment)
+                self._write(piece[1], (cursor + offsets[0]).bytes, part)
             else:
-                cursor.scatter(offsets, part, self._f.target)
+                cursor.scatter(offsets, part, self._f)
             lane += part.lanes
 
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from restride.arithmetic.constants import scalar_offset
 from restride.cpu.abi import OuterLoop, TileArguments, record_widths
 from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.numbers import float_type
+from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.flush import emit_flush, prefetch_ends
-from restride.cpu.emit.reorder.operands import Operand
+from restride.cpu.emit.reorder.lines import LineWriter
+from restride.cpu.emit.reorder.operands import Operand, Write
 from restride.cpu.emit.reorder.tile import elements_of, emit_tile, is_real
-from restride.cpu.emit.values import F64, I8, PTR, Value
+from restride.cpu.emit.values import PTR, Value
 from restride.cpu.plan.kernels import TileKernel
 from restride.nests.loops import DST, SRC
 
@@ -30,10 +31,9 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
         cursor_at(Pointer(at), transfer.type_of(name)) for at, name in zip(addresses, transfer.operands, strict=True)
     ]
     stage = Cursor(Pointer(scratch), transfer.dst.stored_as_bytes)
-    constants = {"fill": Cursor(Pointer(numbers), stage.dtype).load(1)}
-    for name in transfer.conversion.terms if transfer.conversion else ():
-        scalar = (Pointer(numbers, I8) + scalar_offset(name)).to(F64).load(1)
-        constants[name] = scalar.cast("fptrunc", float_type(transfer.type_of(name))).as_bits()
+    convert = Converter(f, kernel, Pointer(numbers))
+    columns = 1 if kernel.accesses and kernel.accesses[DST].cols else kernel.tile.cols
+    writers = [LineWriter(f) for _ in range(columns * kernel.realigns)]
 
     following = [
         f.variable(offset) for offset in locate(f, tables, arguments.outer, arguments.origins, first, len(arrays))
@@ -49,8 +49,13 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
             _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
         else:
             nexts = [(arrays[k] + ahead[k]).bytes for k in kernel.prefetches for _ in range(kernel.lines_per_tile(k))]
+            write = _write(
+                f, kernel, writers, (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
+            )
             with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
-                _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, constants)
+                _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, write)
+    for writer in writers:
+        writer.finish()
     if kernel.streams:
         f.fence_streams()
     f.finish()
@@ -67,6 +72,15 @@ def locate(f: Function, tables: Pointer, outer: Value, origins: Value, patch: Va
             offset.value += step * strides[operand]
     origin = tables + origins + rest.value * operands
     return [origin[operand] + offset.value for operand, offset in enumerate(offsets)]
+
+
+def _write(f: Function, kernel: TileKernel, writers: Sequence[LineWriter], ahead: Value) -> Write:
+    """How tiles store their vectors. The next patch is `ahead` bytes on."""
+    if kernel.realigns:
+        return lambda column, at, vectors: writers[column].write(at, vectors, ahead)
+    run_bytes = kernel.transfer.dst.nbytes(kernel.accesses[DST].run_length(kernel.tile))
+    alignment = math.gcd(run_bytes, f.target.vector_bytes) if kernel.streams and not kernel.staged else 0
+    return lambda _, at, vectors: at.store(vectors, stream_alignment=alignment)
 
 
 def _emit_runs(
@@ -108,7 +122,8 @@ def _emit_patch(
     arguments: TileArguments[Value],
     bases: Sequence[Cursor],
     nexts: Sequence[Pointer],
-    constants: Mapping[str, Value],
+    convert: Converter,
+    write: Write,
 ) -> None:
     tile, accesses = kernel.tile, kernel.accesses
     row_starts = [0, *accumulate(record_widths([access.rows for access in accesses], tile.rows))]
@@ -124,7 +139,7 @@ def _emit_patch(
             (start + (tables + line.value)[ahead]).prefetch()
         line.value += len(nexts)
         operands = [
-            Operand(f, bases[k], access, real, row + row_starts[k], col + col_starts[k])
+            Operand(f, bases[k], access, real, row + row_starts[k], col + col_starts[k], write)
             for k, access in enumerate(accesses)
         ]
-        emit_tile(f, kernel, operands, constants)
+        emit_tile(f, kernel, operands, convert)

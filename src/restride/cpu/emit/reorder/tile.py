@@ -6,13 +6,12 @@ such lists, so none of them needs to know the tile's kind.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.numbers import converted
+from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.operands import Element, Elements, Operand
 from restride.cpu.emit.shuffles import Source, permuted, picked, transposed
 from restride.cpu.emit.values import Value
@@ -33,42 +32,20 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
     return element.row not in kernel.padding.rows and element.depth < kernel.tile.depth - kernel.padding.depth
 
 
-def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], constants: Mapping[str, Value]) -> None:
-    transfer, convert = kernel.transfer, _converter(f, kernel, operands, constants)
+def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], convert: Converter) -> None:
+    transfer = kernel.transfer
 
     def read(elements: Elements) -> Value:
         raw = operands[SRC].fetch(elements)
-        return convert(elements, raw) if transfer.converts_first else raw
+        return convert(raw, elements, operands) if transfer.converts_first else raw
 
     fetch = _through_registers(f, kernel, operands, read) if kernel.tile.panel or kernel.tile.permutes else read
-    streams = kernel.streams and not kernel.staged
-    run_bytes = kernel.accesses[DST].run_length(kernel.tile) * transfer.dst.itemsize
     for elements in _stored_together(f, kernel):
         real = [element if transfer.src and is_real(element, kernel) else None for element in elements]
         values = None
         if any(real):
-            values = fetch(real) if transfer.converts_first else convert(real, fetch(real))
-        alignment = math.gcd(run_bytes, f.target.vector_bytes) if streams else 0
-        operands[DST].store(elements, _filled(values, real, constants["fill"]), alignment)
-
-
-def _converter(
-    f: Function, kernel: TileKernel, operands: Sequence[Operand], constants: Mapping[str, Value]
-) -> Callable[[Elements, Value], Value]:
-    """What takes some elements from the source's type to the destination's, each with its own scales."""
-    transfer = kernel.transfer
-
-    def convert(elements: Elements, raw: Value) -> Value:
-        def fetch(name: str) -> Value:
-            if name in transfer.operands:
-                return operands[transfer.operands.index(name)].fetch(elements)
-            return constants[name].shuffled([0] * len(elements))
-
-        if transfer.conversion is None or transfer.src is None:
-            return raw
-        return converted(f.target, fetch, raw, transfer.src, transfer.dst, transfer.conversion)
-
-    return convert
+            values = fetch(real) if transfer.converts_first else convert(fetch(real), real, operands)
+        operands[DST].store(elements, _filled(values, real, convert.fill))
 
 
 def _per_vector(f: Function, kernel: TileKernel) -> int:

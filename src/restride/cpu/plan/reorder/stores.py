@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from restride.blocks import ceil_div
 from restride.cpu.plan.machine import GROUP, LINE, WAY
 from restride.cpu.plan.reorder.patches import Patch
-from restride.cpu.plan.reorder.tilings import Tiling
+from restride.cpu.plan.reorder.tilings import Tiling, evenly, is_pow2
 from restride.cpu.plan.schedule import Axis, Segments
 from restride.nests.loops import DST, Loop, run_of, volume
 
@@ -67,6 +67,16 @@ def writes_whole_lines(tiling: Tiling, patch: Patch, origin: int, itemsize: int)
     for loop, chunk in patch.outer:
         offsets += [chunk * loop.strides[DST], (loop.size - chunk) * loop.strides[DST]]
     return all(offset * itemsize % LINE == 0 for offset in offsets)
+
+
+def strip_bytes(tiling: Tiling, patch: Patch, itemsize: int) -> int:
+    """How far successive tiles carry on each run of the destination, or 0 if they do not write it in whole vectors."""
+    tile, access = tiling.tile, tiling.dst
+    run = access.run_length(tile)
+    if access.rows != evenly(tile.rows, tile.depth) or run * itemsize % LINE or not is_pow2(tile.depth):
+        return 0
+    along = patch.cols.along if tile.cols > 1 and access.cols else ()
+    return volume([*patch.rows.along, *along]) * tile.depth * itemsize
 
 
 def staging_pitch(length: int, itemsize: int) -> int:

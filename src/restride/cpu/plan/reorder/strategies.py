@@ -24,7 +24,7 @@ def run_copy(box: Box, widths: Widths) -> Tiling | None:
         return None
     if len(box.loops) > 1 and (loop.steps * widths.wide < GROUP if loop.pad else _is_short(loop, widths)):
         return None
-    longest = max(widths.dst_piece // widths.dst, 2 * LINE // widths.wide)
+    longest = max(widths.dst_piece // widths.dst, 2 * LINE // widths.wide, widths.vector // widths.moving)
     rows = loop.steps if loop.pad and loop.steps <= longest else floor_pow2(min(loop.steps, longest))
     if widths.generic and rows != longest:
         rows = widths.vector // widths.wide

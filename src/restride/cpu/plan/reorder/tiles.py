@@ -28,7 +28,7 @@ MOST_CLASSES = 1024
 _SHORTEST_STREAM = 8 * LINE  # of a staged run, whose first and last lines are not streamed
 
 # The shares of the last cache past which patches are prefetched, whole lines streamed, and others staged for streaming.
-_PREFETCH, _STREAM, _STAGE = 0.3, 0.5, 1.0
+_PREFETCH, _STREAM, _STAGE = 0.5, 0.5, 1.0
 
 
 class TilePlanner(NamedTuple):
@@ -97,7 +97,7 @@ class TilePlanner(NamedTuple):
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
         transfer, choices, dst_crowded = self.transfer, self.choices, self._is_crowded(tiling.tile, tiling.cols, DST)
         name, origin = name if transfer.src else "fill", tiling.box.origin
-        patch, streams, staged = self._stores(tiling, widths, src_crowded, dst_crowded)
+        patch, streams, staged, realigns = self._stores(tiling, widths, src_crowded, dst_crowded)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.dst.bits < 8 and not staged:
             known["dst"] = tiling.dst._replace(paired=True)
@@ -119,11 +119,35 @@ class TilePlanner(NamedTuple):
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = dst_crowded or tiling.tile.depth.bit_count() > 1
         cols_inner = tiling.tile.cols > 1 and _chosen(choices.cols_inner, staged or not down)
+        if realigns:
+            cols_inner = tiling.tile.cols > 1 and tiling.dst.cols is not None
         accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
         padding = edges.padding_of(tiling)
-        kernel = TileKernel(transfer, tiling.tile, accesses, padding, cols_inner, staged, streams, prefetches)
+        kernel = TileKernel(
+            transfer,
+            tiling.tile,
+            accesses,
+            padding,
+            cols_inner,
+            staged,
+            streams,
+            prefetches,
+            False,
+            realigns,
+            self._looks_up,
+        )
         prefetch = tuple(stores.touched_by(inside, k, widths.dst if k == DST else widths.src) for k in prefetches)
         return Step(name, kernel, origin, *patch, flush, prefetch)
+
+    @property
+    def _looks_up(self) -> bool:
+        """A table costs a few instructions for each byte of the result, which beats all but the simplest arithmetic."""
+        src, dst, conversion = self.transfer
+        if not (src and conversion) or conversion.varying or self.transfer.accumulates or dst.itemsize > 4:
+            return False
+        simple = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
+        pays = not (self.generic or simple or (dst.itemsize > 2 and src.bits == 8))
+        return 1 << src.bits <= self.machine.table_entries and _chosen(self.choices.looks_up, pays)
 
     def _bulk_run(self, tiling: Tiling, patch: Patch) -> Segments | None:
         """The patch as runs that need no buffer, being as long in the source as streaming wants them."""
@@ -134,29 +158,38 @@ class TilePlanner(NamedTuple):
         long = run.size * transfer.dst.itemsize >= _SHORTEST_STREAM
         return Segments(run.size, tuple(rest)) if _chosen(self.choices.bulk, long) else None
 
-    def _stores(self, tiling: Tiling, widths: Widths, src_crowded: bool, dst_crowded: bool) -> tuple[Patch, bool, bool]:
+    def _stores(
+        self, tiling: Tiling, widths: Widths, src_crowded: bool, dst_crowded: bool
+    ) -> tuple[Patch, bool, bool, bool]:
         """The patch, whether it is streamed, and whether it is staged."""
         transfer, choices = self.transfer, self.choices
         if transfer.needs_staging:
             patch = self._growth(tiling, widths).patch(tiling.box.loops)
             may_pair = not (transfer.accumulates or choices.staged or self.generic)
-            return patch, False, not (may_pair and is_paired(DST, tiling.dst, tiling, patch))
+            return patch, False, not (may_pair and is_paired(DST, tiling.dst, tiling, patch)), False
         streams = self.machine.streams and _chosen(choices.streams, self._fills(_STREAM))
         staged = _chosen(choices.staged, not tiling.tile.permutes and (src_crowded or (streams and dst_crowded)))
         if streams and not staged and self.aligned:
             patch = self._growth(tiling, widths, long_runs=False).patch(tiling.box.loops)
             if stores.writes_whole_lines(tiling, patch, tiling.box.origin[DST], widths.dst):
-                return patch, True, False
+                return patch, True, False, False
+        if streams and self.machine.realigns and not choices.staged:
+            patch = self._growth(tiling, widths, realigned=True).patch(tiling.box.loops)
+            strip = stores.strip_bytes(tiling, patch, widths.dst)
+            if strip and _chosen(choices.realigns, strip >= _SHORTEST_STREAM):
+                return patch, True, False, True
         patch = self._growth(tiling, widths).patch(tiling.box.loops)
         streams = streams and _chosen(choices.streams, self._fills(_STAGE))
         if staged or streams:
             run = stores.written_by(stores.loops_in(patch, tiling.depth)).length
             staged = widths.staged or run * widths.dst >= _SHORTEST_STREAM
-        return patch, streams and staged, staged
+        return patch, streams and staged, staged, False
 
-    def _growth(self, tiling: Tiling, widths: Widths, *, long_runs: bool = True) -> Growth:
+    def _growth(self, tiling: Tiling, widths: Widths, *, long_runs: bool = True, realigned: bool = False) -> Growth:
         """A patch, the next one and a staging buffer fit in the second-level cache with room to spare."""
-        if not self._fills(_PREFETCH):
+        if realigned:
+            goals = Goals(8 * LINE, 16 * LINE, 64 << 10)
+        elif not self._fills(_PREFETCH):
             goals = Goals(16 * LINE, 8 * LINE, 32 << 10)
         elif long_runs and self._fills(_STAGE):
             goals = Goals(8 * LINE, 8 * LINE, min(self.machine.l2_bytes // 8, 64 << 10))
