@@ -45,6 +45,10 @@ class Transfer(NamedTuple):
         return self.conversion is not None and "beta" in self.conversion.terms
 
     @property
+    def copies_nibbles(self) -> bool:
+        return self.dst.bits < 8 and self.src is not None and self.conversion is None
+
+    @property
     def varying(self) -> tuple[str, ...]:
         return self.conversion.varying if self.conversion else ()
 

@@ -55,9 +55,7 @@ class Guard(NamedTuple, Generic[Word]):
 class Stage(NamedTuple, Generic[Word]):
     kernel: Word
     arguments: Word  # in words from the header
-    first_task: Word
     items: Word
-    items_per_task: Word
 
 
 class Screen(NamedTuple, Generic[Word]):

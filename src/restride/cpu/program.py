@@ -13,7 +13,8 @@ from restride.cpu.plan.schedule import Pipeline, Schedule, threads_for
 from restride.cpu.target import Target
 from restride.problem import Problem
 
-_TASK_COST = 32 << 10  # enough to hide the cost of taking a task, and little enough to wait for
+_TASK_COST = 64 << 10  # enough to hide the cost of taking a task, and little enough to wait for
+_STAGE_COST = 4 << 10  # that a task needs for each stage, to hide the cost of finding its share
 _COST_UNDER_GIL = 64 << 10  # less work than this takes a microsecond or two, which no other thread could use
 
 
@@ -25,18 +26,18 @@ def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
         may_be = [1 << k for k, each in enumerate(outputs) if layout._coincides(each)] if problem.works_in_place else ()
         words += (*layout._extent, sum(may_be))
     at = len(Header._fields) + len(arrays) * len(Guard._fields) + len(steps) * len(Stage._fields)
-    bodies, tasks, scratch = list[bytes](), 0, 0
-    for step, (patches, cost) in zip(steps, works, strict=True):
-        per_task = patches if threads == 1 else max(1, _TASK_COST // cost)
-        words += Stage(compiler.address_of(step.kernel, target), at, tasks, patches, per_task)
+    bodies, scratch, cost = list[bytes](), 0, sum(map(math.prod, works))
+    tasks = min(max(threads, cost // (_TASK_COST + _STAGE_COST * len(steps))), sum(work.patches for work in works))
+    for step, (patches, _) in zip(steps, works, strict=True):
+        words += Stage(compiler.address_of(step.kernel, target), at, patches)
         if isinstance(step, Pipeline):
             bodies.append(pipelines.arguments_of(step, functools.partial(compiler.address_of, target=target)))
             scratch = max(scratch, pipelines.scratch_bytes(step))
         else:
             bodies.append(tables.arguments_of(step, patches))
             scratch = max(scratch, tables.scratch_bytes(step))
-        at, tasks = at + len(bodies[-1]) // WORD_BYTES, tasks + ceil_div(patches, per_task)
-    releases_gil = threads > 1 or sum(map(math.prod, works)) > _COST_UNDER_GIL
+        at += len(bodies[-1]) // WORD_BYTES
+    releases_gil = threads > 1 or cost > _COST_UNDER_GIL
     scratch, misalignment = ceil_div(scratch, LINE) * LINE, (LINE - 1) * schedule.needs_alignment
     header = Header(
         pool.address(), len(outputs), len(arrays), len(steps), tasks, threads, scratch, releases_gil, misalignment

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from restride.cpu.emit.narrowing import to_byte
 from restride.cpu.emit.shuffles import halves
-from restride.cpu.emit.values import F16, F32, F64, I8, I16, I32, I64, Value
+from restride.cpu.emit.values import F16, F32, F64, I32, I64, Value
 from restride.cpu.target import Target
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat

@@ -8,7 +8,22 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from restride.cpu.emit.values import I8, I32, I64, PTR, VOID, Type, Value, call, constant, constants, mangled, vector
+from restride.cpu.emit.values import (
+    I1,
+    I8,
+    I32,
+    I64,
+    PTR,
+    VOID,
+    Type,
+    Value,
+    call,
+    constant,
+    constants,
+    mangled,
+    undefined,
+    vector,
+)
 from restride.cpu.target import Target
 
 Record = TypeVar("Record")
@@ -48,6 +63,12 @@ class Pointer:
         store = self._builder.store(value.ir, self.address.ir, align=stream_alignment or 1)
         if stream_alignment:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
+
+    def load_first(self, count: int, lanes: int) -> Value:
+        """A vector of which only the first `count` lanes are read. The others' memory need not exist."""
+        of, mask = vector(self.element, lanes), constants(self._builder, [k < count for k in range(lanes)], I1)
+        arguments = self.address, Value(self._builder, I32(1)), mask, undefined(self._builder, of)
+        return call(self._builder, f"llvm.masked.load.{mangled(of)}.p0", of, *arguments)
 
     def store_some(self, value: Value, mask: Value) -> None:
         """The other lanes' memory is not touched, and need not exist."""

@@ -45,29 +45,23 @@ def emit_launcher(module: Any, target: Target, name: str) -> None:
 
 
 def _emit_run_task(f: Function) -> None:
-    """Find the stage that a task belongs to, and call its kernel."""
+    """A task is an equal share of every stage's items.
+
+    So the stages move through the tensor together. Where they share lines, as a block's whole and padded parts do, one
+    thread writes both parts while the line is in its cache. Each stage rounds its shares at another place, or those
+    with few items would all fall to one task.
+    """
     program, operands, constants, task, scratch = f.arguments
     header = Pointer(program).record(Header)
     stages = Pointer(program) + len(Header._fields) + header.arrays * len(Guard._fields)
-    low, high = f.variable(0), f.variable(header.stages)
-    with f.forever() as leave_if:
-        leave_if(high.value - low.value <= 1)
-        middle = (low.value + high.value) >> 1
-        reached = (stages + middle * len(Stage._fields)).record(Stage).first_task <= task
-        low.value, high.value = reached.select(middle, low.value), reached.select(high.value, middle)
-    found = stages + low.value * len(Stage._fields)
-    stage = found.record(Stage)
-    first = (task - stage.first_task) * stage.items_per_task
-    stop = (first + stage.items_per_task).min(stage.items)
-    f.call_at(
-        found + Stage._fields.index("kernel"),
-        Pointer(program) + stage.arguments,
-        first,
-        stop,
-        operands,
-        constants,
-        scratch,
-    )
+    with f.loop(0, header.stages) as index:
+        record = stages + index * len(Stage._fields)
+        stage = record.record(Stage)
+        start = task * stage.items + index * header.tasks // header.stages
+        first, stop = start // header.tasks, (start + stage.items) // header.tasks
+        with f.when(first < stop):
+            kernel, arguments = record + Stage._fields.index("kernel"), Pointer(program) + stage.arguments
+            f.call_at(kernel, arguments, first, stop, operands, constants, scratch)
     f.finish()
 
 

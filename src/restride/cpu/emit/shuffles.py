@@ -57,6 +57,13 @@ def picked(sources: Sequence[Source]) -> Value:
     if len(vectors) > 2:
         half = len(sources) // 2
         parts = [sources[:half], sources[half:]]
+        if len({id(source[0]) for source in parts[0] if source} & {id(source[0]) for source in parts[1] if source}) > 1:
+            early = set(map(id, vectors[: len(vectors) // 2]))
+            sides = [source and id(source[0]) in early for source in sources]
+            both = [
+                picked([s if side is which else None for s, side in zip(sources, sides)]) for which in (False, True)
+            ]
+            return picked([None if side is None else (both[side], lane) for lane, side in enumerate(sides)])
         made = [picked(part) if any(part) else vectors[0].shuffled([None] * len(part)) for part in parts]
         return joined(made)
     width = max(vector.lanes for vector in vectors)
@@ -100,7 +107,7 @@ def permuted(
     Each half of what is wanted takes its lanes from the registers two at a time, and so has half as many to halve
     again. Where the permutation only exchanges binary digits of the position, that is N log N shuffles at most.
     """
-    for half in _halves(wanted):
+    for half in _two_halves(wanted):
         rank = {label: at for at, label in enumerate(label for labels in half for label in labels)}
         shares = [
             {rank[label]: (label, (value, lane)) for lane, label in enumerate(labels) if label in rank}
@@ -112,9 +119,16 @@ def permuted(
         for start in range(0, len(feeding), together):
             lanes = [item for share in feeding[start : start + together] for item in share.items()]
             labels, sources = zip(*[lane for _, lane in (sorted(lanes) if together > 1 else lanes)], strict=True)
-            kept.append((labels, picked(sources)))
+            kept.append((labels, picked(widened(sources))))
         yield from permuted(kept, half) if len(half) > 1 else kept
 
 
-def _halves(items: Sequence[Label]) -> list[Sequence[Label]]:
-    return [half for half in (items[: len(items) // 2], items[len(items) // 2 :]) if half]
+def widened(lanes: Sequence[Label]) -> list[Label | None]:
+    """With unread lanes up to a power of two. LLVM makes poor code for vectors of other lengths."""
+    return [*lanes, *[None] * ((1 << (len(lanes) - 1).bit_length()) - len(lanes))]
+
+
+def _two_halves(items: Sequence[Label]) -> list[Sequence[Label]]:
+    """The first is a power of two, whose shuffles are the most regular."""
+    cut = len(widened(items)) // 2
+    return [half for half in (items[:cut], items[cut:]) if half]

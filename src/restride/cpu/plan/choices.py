@@ -37,3 +37,7 @@ class Choices(NamedTuple):
 
 
 NO_CHOICES = Choices()
+
+
+def chosen(choice: bool | None, default: bool) -> bool:
+    return default if choice is None else choice

@@ -53,6 +53,7 @@ class Tile(NamedTuple):
     depth: int = 1
     panel: tuple[int, int] | None = None  # the matrix that is transposed within one group of some registers
     permutes: bool = False  # whether it is instead loaded in the source's order, and permuted across whole registers
+    packed: bool = False  # whether its 4-bit elements are transposed as bytes, which `panel` then counts
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.cols}" + (f"x{self.depth}" if self.depth > 1 else "")
@@ -81,6 +82,7 @@ class TileKernel(NamedTuple):
     def __str__(self) -> str:
         flags = {
             "permuted": self.tile.permutes,
+            "packed": self.tile.packed,
             "by table": self.looks_up,
             "with padding": any(self.padding),
             "prefetched": self.prefetches,

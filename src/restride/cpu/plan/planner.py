@@ -9,6 +9,7 @@ from restride.arithmetic.transfer import transfer_of
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.reduce.rows import schedule_rows
+from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.tiles import TilePlanner
 from restride.cpu.plan.schedule import Schedule
 from restride.nests.boxes import boxes_of, padding_boxes
@@ -36,4 +37,5 @@ def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: b
         halves = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]
         boxes = (Box(tuple(map(operator.add, box.origin, halves)), box.loops) for box in boxes)
     generic = slots < _GENERIC_BELOW if choices.generic is None else choices.generic
-    return Schedule(tuple(TilePlanner(transfer, machine, choices, traffic, aligned, generic).steps(boxes)))
+    caches = CachePlanner(machine, choices, traffic, aligned)
+    return Schedule(tuple(TilePlanner(transfer, machine, choices, caches, generic).steps(boxes)))

@@ -49,7 +49,7 @@ class Operand:
         self._f, self._base, self._access, self._rows, self._cols = f, base, access, rows, cols
         ends = [self.place(element).offset for element in real]
         self._readable = range(min(ends), max(ends) + 1)  # between two elements lie only elements, padding and holes
-        self._cursors: dict[tuple[int, int], Cursor] = {}
+        self._cursors: dict[tuple[tuple[int, int], bool], Cursor] = {}
         self._shared: Cursor | None = None
 
     def place(self, element: Element) -> Place:
@@ -60,13 +60,20 @@ class Operand:
 
     def _cursor(self, piece: tuple[int, int], *, in_bytes: bool) -> Cursor:
         """The entry that all pieces share is added first, and once. The other can be part of an addressing mode."""
-        if piece not in self._cursors:
+        if (piece, in_bytes) not in self._cursors:
             entries = [(self._rows, piece[0]), (self._cols, piece[1])]
             (first, i), (second, j) = entries if self._access.rows else entries[::-1]
             if self._shared is None or not (self._access.rows or self._access.cols):
                 self._shared = self._base + first[i]
-            self._cursors[piece] = self._shared + second[j]
-        return Cursor(self._cursors[piece].bytes, DTYPES["u8"]) if in_bytes else self._cursors[piece]
+                self._shared_bytes = Cursor(self._shared.bytes, DTYPES["u8"])
+            moved = self._shared_bytes + second[j].signed_shift(1) if in_bytes else self._shared + second[j]
+            self._cursors[piece, in_bytes] = moved
+        return self._cursors[piece, in_bytes]
+
+    def bytes_of(self, elements: Elements) -> Value:
+        """Of a paired operand: the bytes in which these elements lie."""
+        places = [element and self.place(element) for element in elements]
+        return self._gathered([place and Place(place.piece, place.offset // 2) for place in places], in_bytes=True)
 
     def fetch(self, elements: Elements) -> Value:
         places = [element and self.place(element) for element in elements]
@@ -85,13 +92,20 @@ class Operand:
             cut = min(cuts, key=lambda lane: abs(2 * lane - len(places)), default=len(places) // 2)
             return joined([self._gathered(part, in_bytes=in_bytes) for part in (places[:cut], places[cut:])])
         readable = range(self._readable.start >> in_bytes, (self._readable.stop - 1 >> in_bytes) + 1)
-        return self._cursor(present[0][1], in_bytes=in_bytes).fetch([p and p.offset for p in places], readable)
+        return self._cursor(present[0][1], in_bytes=in_bytes).fetch(
+            [p and p.offset for p in places], readable, masks=self._f.target.masks_stores
+        )
 
     def store(self, elements: Sequence[Element], values: Value) -> None:
         """`elements` are in the order of memory."""
-        places, paired = [self.place(element) for element in elements], self._access.paired
-        if paired:
-            places, values = [Place(piece, offset // 2) for piece, offset in places[::2]], packed_nibbles(values)
+        if self._access.paired:
+            elements, values = elements[::2], packed_nibbles(values)
+        self.store_whole(elements, values)
+
+    def store_whole(self, elements: Sequence[Element], values: Value) -> None:
+        """The same, but of a paired operand these are whole bytes, and their low elements."""
+        paired = self._access.paired
+        places = [Place(piece, offset >> paired) for piece, offset in map(self.place, elements)]
         lane, parts = 0, values.lanes // len(places)
         for piece, group in itertools.groupby(places, lambda place: place.piece):
             offsets, cursor = [place.offset for place in group], self._cursor(piece, in_bytes=paired)

@@ -7,13 +7,15 @@ such lists, so none of them needs to know the tile's kind.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, groupby
 from typing import TypeVar
 
 from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.operands import Element, Elements, Operand
-from restride.cpu.emit.shuffles import Source, permuted, picked, transposed
+from restride.cpu.emit.reorder.packed import as_bytes
+from restride.cpu.emit.shuffles import Source, permuted, picked, transposed, widened
 from restride.cpu.emit.values import Value
 from restride.cpu.plan.kernels import Tile, TileKernel
 from restride.cpu.plan.machine import GROUP
@@ -33,6 +35,8 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
 
 
 def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], convert: Converter) -> None:
+    if kernel.tile.packed and all(access.paired for access in kernel.accesses):
+        kernel, operands = as_bytes(kernel, operands)
     transfer = kernel.transfer
 
     def read(elements: Elements) -> Value:
@@ -71,8 +75,14 @@ def _through_registers(
     if tile.permutes:
         read_in_one = _per_vector(f, kernel) // tile.depth * (tile.depth - kernel.padding.depth)
         wanted = [element for element in elements_of(tile) if is_real(element, kernel)]
-        loads = _chunks(sorted(wanted, key=operands[SRC].place), read_in_one)
-        registers = permuted([(each, read(each)) for each in loads], _chunks(wanted, read_in_one))
+        pieces = [
+            [*piece]
+            for _, piece in groupby(sorted(wanted, key=operands[SRC].place), lambda e: operands[SRC].place(e).piece)
+        ]
+        if read_in_one % len(pieces[0]) == 0:
+            pieces = [[*chain(*pieces)]]
+        loads = [load for piece in pieces for load in _chunks(piece, read_in_one)]
+        registers = permuted([(each, read(each)) for each in map(widened, loads)], _chunks(wanted, read_in_one))
 
     def source(element: Element, part: int) -> Source:
         while element not in held:  # as late as possible, so that few registers are live

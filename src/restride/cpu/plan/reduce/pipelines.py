@@ -11,6 +11,7 @@ from restride.blocks import Block, ceil_div
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Phase, RowKernel
 from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.stores import staging_pitch, touched_by
 from restride.cpu.plan.reorder.tiles import TilePlanner
 from restride.cpu.plan.schedule import NEXT, SCRATCH, Call, Pipeline, RowStep, Segments, Slot, Step
@@ -69,7 +70,9 @@ class PipelinePlanner(NamedTuple):
         """Generic kernels, so that a new length of row compiles nothing. They may prefetch an operand, `lead` ahead."""
         nbytes = self.machine.l2_bytes if lead else None
         choices = Choices(prefetch=prefetch == SRC, dst_prefetch=prefetch == DST, block=nbytes)
-        steps = TilePlanner(transfer, self.machine, choices, traffic=0, aligned=False, generic=True).steps(boxes)
+        steps = TilePlanner(transfer, self.machine, choices, CachePlanner(self.machine, choices), generic=True).steps(
+            boxes
+        )
         return [step._replace(prefetch=tuple(each._replace(origin=lead) for each in step.prefetch)) for step in steps]
 
     def pipeline(self, phase: Phase, patch: Part, rows: Sequence[Layout], plane: int = 0) -> Pipeline:

@@ -26,7 +26,7 @@ _FEW_TILES = 16  # an inner loop shorter than this spends too much of its time s
 
 
 class Goals(NamedTuple):
-    """In bytes, or within a `Growth` in steps."""
+    """In bytes."""
 
     src_run: int
     dst_run: int
@@ -40,27 +40,27 @@ class Patch(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """How a patch grows, for any sizes. Loops are named by their positions in the box, and goals count steps."""
+    """How a patch grows, for any sizes. Loops are named by their positions in the box."""
 
     tile: Tile
     down: list[int]  # the loops along the tile's rows
     across: list[int]  # and along its cols
     by_dst: list[int]
     by_src: list[int]
-    goals: Goals
-    itemsizes: tuple[int, int]
+    bits: tuple[int, int]  # of an element of the destination and of the source
 
     @staticmethod
-    def of(tiling: Tiling, widths: Widths, goals: Goals) -> Growth:
+    def of(tiling: Tiling, widths: Widths) -> Growth:
         (_, loops), tile = tiling.box, tiling.tile
         by_dst = [k for k, loop in enumerate(loops) if loop is not tiling.depth]
         by_src = sorted(by_dst, key=lambda k: abs(loops[k].strides[: SRC + 1][-1]) or math.inf)
         down, across = ([*map(loops.index, side)] for side in (tiling.rows, tiling.cols))
-        steps = [goal // (tile.depth * n) for goal, n in zip(goals, (widths.src, widths.dst, widths.wide), strict=True)]
-        return Growth(tile, down, across, by_dst, by_src, Goals(*steps), (widths.dst, widths.src))
+        return Growth(tile, down, across, by_dst, by_src, widths.bits)
 
-    def patch(self, loops: Sequence[Loop]) -> Patch:
-        tile, down, across, by_dst, by_src, (src_run, dst_run, budget), _ = self
+    def patch(self, loops: Sequence[Loop], goals: Goals) -> Patch:
+        tile, down, across, by_dst, by_src, (dst_bits, src_bits) = self
+        src_run, dst_run = 8 * goals.src_run // (tile.depth * src_bits), 8 * goals.dst_run // (tile.depth * dst_bits)
+        budget = 8 * goals.patch // (tile.depth * max(dst_bits, src_bits))
         _grow(chunks := [1] * len(loops), loops, down, tile.rows)
         _grow(chunks, loops, across, tile.cols)
         least, inside, outer = chunks.copy(), list(loops), []
@@ -85,7 +85,7 @@ class Growth(NamedTuple):
         """How many steps of a loop make a whole number of tiles, and of lines on either side."""
         along, side = (self.down, self.tile.rows) if k in self.down else (self.across, self.tile.cols)
         before = volume(map(loops.__getitem__, along[: along.index(k)])) if k in along else side
-        lines = [LINE // math.gcd(LINE, nbytes) for nbytes in map(mul, loops[k].strides, self.itemsizes)]
+        lines = [8 * LINE // math.gcd(8 * LINE, bits) for bits in map(mul, loops[k].strides, self.bits)]
         return [side // math.gcd(side, before), *lines]
 
 

@@ -36,17 +36,17 @@ def touched_by(loops: Sequence[Loop], operand: int, itemsize: int) -> Segments:
     return Segments(length * direction, tuple(moving))
 
 
-def crowding(loops: Iterable[Loop], operand: int, itemsize: int, count: int) -> int:
+def crowding(loops: Iterable[Loop], operand: int, bits: int, count: int) -> int:
     """How many of the first `count` steps of a nest fall into the same set of the first-level cache."""
     for loop in loops:
-        stride = abs(loop.strides[operand]) * itemsize
+        stride = abs(loop.strides[operand]) * bits // 8
         if stride >= LINE:
             return ceil_div(min(count, loop.size) * math.gcd(stride, WAY), WAY) if stride % LINE == 0 else 1
         count = ceil_div(count, loop.size)
     return 1
 
 
-def writes_whole_lines(tiling: Tiling, patch: Patch, origin: int, itemsize: int) -> bool:
+def writes_whole_lines(tiling: Tiling, patch: Patch, bits: int) -> bool:
     """Whether, if the destination starts on a line, every line is completed as soon as it is begun.
 
     A streamed line waits in one of a few buffers. If it is evicted half full, it costs a whole trip to memory.
@@ -55,28 +55,33 @@ def writes_whole_lines(tiling: Tiling, patch: Patch, origin: int, itemsize: int)
     if access.rows is None:
         return False
     dense = tile.cols > 1 and access.cols is not None
-    piece = tile.rows * tile.depth * itemsize * (tile.cols if dense else 1)
-    extent = volume(patch.rows.along) * tile.depth * itemsize * (volume(patch.cols.along) if dense else 1)
+    piece = tile.rows * tile.depth * bits * (tile.cols if dense else 1)
+    extent = volume(patch.rows.along) * tile.depth * bits * (volume(patch.cols.along) if dense else 1)
     segments = written_by(loops_in(patch, tiling.depth))
-    in_order = tile.cols == 1 and piece % GROUP == 0 and volume(patch.rows.along) % tile.rows == 0
-    if not (in_order or (piece % LINE == 0 and extent % LINE == 0)):
+    in_order = tile.cols == 1 and piece % (8 * GROUP) == 0 and volume(patch.rows.along) % tile.rows == 0
+    if not (in_order or (piece % (8 * LINE) == 0 and extent % (8 * LINE) == 0)):
         return False
     if any(loop.table for loop in tiling.box.loops):
         return False
-    offsets = [origin, segments.length, *[loop.strides[DST] for loop in segments.starts]]
+    offsets = [tiling.box.origin[DST], segments.length, *[loop.strides[DST] for loop in segments.starts]]
     for loop, chunk in patch.outer:
         offsets += [chunk * loop.strides[DST], (loop.size - chunk) * loop.strides[DST]]
-    return all(offset * itemsize % LINE == 0 for offset in offsets)
+    return all(offset * bits % (8 * LINE) == 0 for offset in offsets)
 
 
-def strip_bytes(tiling: Tiling, patch: Patch, itemsize: int) -> int:
+def strip_bytes(tiling: Tiling, patch: Patch, bits: int) -> int:
     """How far successive tiles carry on each run of the destination, or 0 if they do not write it in whole vectors."""
     tile, access = tiling.tile, tiling.dst
     run = access.run_length(tile)
-    if access.rows != evenly(tile.rows, tile.depth) or run * itemsize % LINE or not is_pow2(tile.depth):
+    if (
+        access.rows != evenly(tile.rows, tile.depth)
+        or run * bits % (8 * LINE)
+        or not is_pow2(tile.depth)
+        or (bits < 8 and not tile.packed)
+    ):
         return 0
     along = patch.cols.along if tile.cols > 1 and access.cols else ()
-    return volume([*patch.rows.along, *along]) * tile.depth * itemsize
+    return volume([*patch.rows.along, *along]) * tile.depth * bits // 8
 
 
 def staging_pitch(length: int, itemsize: int) -> int:

@@ -26,6 +26,8 @@ def run_copy(box: Box, widths: Widths) -> Tiling | None:
         return None
     longest = max(widths.dst_piece // widths.dst, 2 * LINE // widths.wide, widths.vector // widths.moving)
     rows = loop.steps if loop.pad and loop.steps <= longest else floor_pow2(min(loop.steps, longest))
+    if not loop.pad and len(box.loops) > 1 and loop.size < 2 * longest:  # so that the last tile overlaps little
+        rows = min(rows, widths.vector // widths.moving)
     if widths.generic and rows != longest:
         rows = widths.vector // widths.wide
         if rows > loop.size:

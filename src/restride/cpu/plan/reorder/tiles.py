@@ -1,8 +1,4 @@
-"""From boxes to steps: each gets a strategy, a patch and a way to store.
-
-The numbers here were found by searching `Choices` over transposes, blockings and vendor formats of 0.1 to 200 MB, on
-one AVX2 and one AVX-512 server CPU. They follow the cache sizes and the vector width.
-"""
+"""From boxes to steps: each gets a strategy, a patch and a way to store."""
 
 from __future__ import annotations
 
@@ -11,13 +7,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from restride.arithmetic.transfer import Transfer
-from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
-from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
-from restride.cpu.plan.reorder import edges, stores
+from restride.cpu.plan.machine import GROUP, LINE, WAY, Machine
+from restride.cpu.plan.reorder import edges, nibbles, stores
+from restride.cpu.plan.reorder.caches import SHORTEST_STREAM, CachePlanner
 from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
-from restride.cpu.plan.reorder.nibbles import is_paired
-from restride.cpu.plan.reorder.patches import Goals, Growth, Patch
+from restride.cpu.plan.reorder.patches import Growth, Patch
 from restride.cpu.plan.reorder.scales import access_of
 from restride.cpu.plan.reorder.strategies import first_tiling
 from restride.cpu.plan.reorder.tilings import Tiling, Widths
@@ -25,52 +21,47 @@ from restride.cpu.plan.schedule import Segments, Step
 from restride.nests.loops import DST, SRC, Box, Loop, reversed_along, simplified, split
 
 MOST_CLASSES = 1024
-_SHORTEST_STREAM = 8 * LINE  # of a staged run, whose first and last lines are not streamed
-
-# The shares of the last cache past which patches are prefetched, whole lines streamed, and others staged for streaming.
-_PREFETCH, _STREAM, _STAGE = 0.5, 0.5, 1.0
 
 
 class TilePlanner(NamedTuple):
     transfer: Transfer
     machine: Machine
     choices: Choices
-    traffic: int  # bytes that the whole problem reads and writes
-    aligned: bool  # whether the destination starts a cache line
+    caches: CachePlanner
     generic: bool  # see `tilings.Widths`
-
-    def _fills(self, share: float) -> bool:
-        """Whether the problem takes more than this share of the last cache, which other programs use too."""
-        return self.traffic > self.machine.last_cache_bytes * share
 
     def steps(self, boxes: Iterable[Box]) -> list[Step]:
         steps = []
         for box in map(simplified, boxes):
-            planner = self if len(box.origin) > SRC else self._replace(transfer=Transfer.copy(None, self.transfer.dst))
+            planner = self
+            if len(box.origin) <= SRC:
+                planner = self._replace(transfer=Transfer.copy(None, self.transfer.dst))
+            elif self.transfer.copies_nibbles and (whole := nibbles.as_bytes(box)):
+                planner, box = self._replace(transfer=nibbles.BYTES), whole
             steps += planner._by_class(box) or planner._planned(box)
         return steps
 
     def _by_class(self, box: Box) -> list[Step]:
         """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
-        transfer, machine, choices, _, _, generic = self
-        model = None if self._fills(_PREFETCH) else model_of(box, transfer)
+        transfer, machine, choices, caches, generic = self
+        model = None if caches.spills else model_of(box, transfer)
         if not (known := model and schedule_of_class(transfer, machine, choices, generic, model)):
             return []
         strategy, kernel, growth, flipped = known
         for k in flipped:
             box = reversed_along(box, box.loops[k])
         down, across = map(box.loops.__getitem__, growth.down), map(box.loops.__getitem__, growth.across)
-        if self._is_crowded(kernel.tile, down, SRC) or self._is_crowded(kernel.tile, across, DST):
+        if caches.is_crowded(kernel.tile, down, SRC, transfer) or caches.is_crowded(kernel.tile, across, DST, transfer):
             return []
-        return [Step(strategy, kernel, box.origin, *growth.patch(box.loops), None, ())]
+        return [Step(strategy, kernel, box.origin, *growth.patch(box.loops, caches.goals()), None, ())]
 
     def _planned(self, box: Box) -> list[Step]:
-        name, tiling = first_tiling(box, widths := self._widths(LINE, 2 * GROUP), self.choices.strategy)
-        if crowded := self._is_crowded(tiling.tile, tiling.rows, SRC):
-            # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as
-            # a line can then write whole lines too. Narrower ones take few rows, and are staged.
-            whole = self.machine.vector_bytes >= LINE
-            widths = self._widths(LINE if whole else GROUP, LINE, permutes=whole)
+        name, tiling = first_tiling(box, widths := self._widths(box, LINE, 2 * GROUP), self.choices.strategy)
+        if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.transfer):
+            # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as a line
+            # can then write whole lines too, or half lines of small elements. Narrower ones take few rows, and are staged.
+            is_small = tiling.tile.depth * widths.moving < 4 and not self.caches.spills
+            widths = self._widths(box, GROUP if widths.vector < LINE else LINE // (1 + is_small), LINE)
             name, tiling = first_tiling(box, widths, self.choices.strategy)
         if parts := edges.recut(tiling, fuses=not self.generic):
             return self.steps(parts)
@@ -80,62 +71,54 @@ class TilePlanner(NamedTuple):
                 return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
 
-    def _widths(self, dst_piece: int, src_piece: int, *, permutes: bool = False) -> Widths:
-        transfer, choices = self.transfer, self.choices
-        sizes = transfer.type_of("src").itemsize, transfer.dst.itemsize, transfer.moving.itemsize
-        pieces = choices.dst_piece or dst_piece, choices.src_piece or src_piece
-        permutes, staged = _chosen(choices.permutes, permutes), transfer.needs_staging or bool(choices.staged)
-        return Widths(*sizes, self.machine.vector_bytes, *pieces, self.generic, permutes, staged)
-
-    def _is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int) -> bool:
-        """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
-        if tile.cols == 1 or self.traffic <= self.machine.l2_bytes:
-            return False
-        dtype, count = (self.transfer.type_of("src"), tile.rows) if operand == SRC else (self.transfer.dst, 4 * WAYS)
-        return stores.crowding(side, operand, dtype.itemsize, count) > WAYS
+    def _widths(self, box: Box, dst_piece: int, src_piece: int) -> Widths:
+        transfer, machine, choices, _, generic = self
+        return Widths(
+            src=transfer.type_of("src").itemsize,
+            dst=transfer.dst.itemsize,
+            moving=transfer.moving.itemsize,
+            bits=(transfer.dst.bits, transfer.type_of("src").bits),
+            vector=machine.vector_bytes,
+            dst_piece=choices.dst_piece or dst_piece,
+            src_piece=choices.src_piece or src_piece,
+            generic=generic,
+            permutes=chosen(choices.permutes, machine.shuffles or min(machine.vector_bytes, src_piece) >= LINE),
+            staged=transfer.needs_staging or bool(choices.staged),
+            packs=transfer.copies_nibbles and not (generic or choices.staged) and nibbles.is_even(box),
+            shuffles=machine.shuffles,
+        )
 
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
-        transfer, choices, dst_crowded = self.transfer, self.choices, self._is_crowded(tiling.tile, tiling.cols, DST)
-        name, origin = name if transfer.src else "fill", tiling.box.origin
-        patch, streams, staged, realigns = self._stores(tiling, widths, src_crowded, dst_crowded)
+        transfer, choices, name, origin = (
+            self.transfer,
+            self.choices,
+            name if self.transfer.src else "fill",
+            tiling.box.origin,
+        )
+        patch, cols_inner, staged, streams, realigns = self.caches.storing(transfer, tiling, widths, src_crowded)
+        inside = stores.loops_in(patch, tiling.depth)
+        if staged and streams and (run := self._bulk_run(tiling, patch)):
+            ahead = (SRC,) * chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
+            kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, ahead, bulk=True)
+            return Step(name, kernel, origin, *patch, run, ())
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.dst.bits < 8 and not staged:
             known["dst"] = tiling.dst._replace(paired=True)
         if transfer.src and transfer.src.bits < 8 and not self.generic:
-            known["src"] = tiling.src._replace(paired=is_paired(SRC, tiling.src, tiling, patch))
-        inside = stores.loops_in(patch, tiling.depth)
-        if staged and streams and (run := self._bulk_run(tiling, patch)):
-            ahead = (SRC,) * _chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
-            kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, ahead, bulk=True)
-            return Step(name, kernel, origin, *patch, run, ())
+            known["src"] = tiling.src._replace(paired=nibbles.is_paired(SRC, tiling.src, tiling, patch))
         flush = stores.written_by(inside) if staged else None
         if flush:
             patch = stores.staged(patch, flush, widths.dst)
         wanted = {
-            SRC: transfer.src is not None and _chosen(choices.prefetch, self._fills(_PREFETCH)),
-            DST: not streams and _chosen(choices.dst_prefetch, self._fills(_PREFETCH)),
+            SRC: transfer.src is not None and chosen(choices.prefetch, self.caches.spills),
+            DST: not streams and chosen(choices.dst_prefetch, self.caches.spills),
         }
         prefetches = tuple(operand for operand, is_wanted in wanted.items() if is_wanted)
-        # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
-        down = dst_crowded or tiling.tile.depth.bit_count() > 1
-        cols_inner = tiling.tile.cols > 1 and _chosen(choices.cols_inner, staged or not down)
-        if realigns:
-            cols_inner = tiling.tile.cols > 1 and tiling.dst.cols is not None
         accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
-        padding = edges.padding_of(tiling)
         kernel = TileKernel(
-            transfer,
-            tiling.tile,
-            accesses,
-            padding,
-            cols_inner,
-            staged,
-            streams,
-            prefetches,
-            False,
-            realigns,
-            self._looks_up,
-        )
+            transfer, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, streams, prefetches,
+            realigns=realigns, looks_up=self._looks_up,
+        )  # fmt: skip
         prefetch = tuple(stores.touched_by(inside, k, widths.dst if k == DST else widths.src) for k in prefetches)
         return Step(name, kernel, origin, *patch, flush, prefetch)
 
@@ -147,7 +130,7 @@ class TilePlanner(NamedTuple):
             return False
         simple = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
         pays = not (self.generic or simple or (dst.itemsize > 2 and src.bits == 8))
-        return 1 << src.bits <= self.machine.table_entries and _chosen(self.choices.looks_up, pays)
+        return 1 << src.bits <= self.machine.table_entries and chosen(self.choices.looks_up, pays)
 
     def _bulk_run(self, tiling: Tiling, patch: Patch) -> Segments | None:
         """The patch as runs that need no buffer, being as long in the source as streaming wants them."""
@@ -155,48 +138,8 @@ class TilePlanner(NamedTuple):
         plain = transfer.conversion is None and transfer.dst.bits >= 8 and transfer.src is transfer.dst
         if not plain or run.strides != (1, 1) or run.table or any(loop.pad for loop in (run, *rest)):
             return None
-        long = run.size * transfer.dst.itemsize >= _SHORTEST_STREAM
-        return Segments(run.size, tuple(rest)) if _chosen(self.choices.bulk, long) else None
-
-    def _stores(
-        self, tiling: Tiling, widths: Widths, src_crowded: bool, dst_crowded: bool
-    ) -> tuple[Patch, bool, bool, bool]:
-        """The patch, whether it is streamed, and whether it is staged."""
-        transfer, choices = self.transfer, self.choices
-        if transfer.needs_staging:
-            patch = self._growth(tiling, widths).patch(tiling.box.loops)
-            may_pair = not (transfer.accumulates or choices.staged or self.generic)
-            return patch, False, not (may_pair and is_paired(DST, tiling.dst, tiling, patch)), False
-        streams = self.machine.streams and _chosen(choices.streams, self._fills(_STREAM))
-        staged = _chosen(choices.staged, not tiling.tile.permutes and (src_crowded or (streams and dst_crowded)))
-        if streams and not staged and self.aligned:
-            patch = self._growth(tiling, widths, long_runs=False).patch(tiling.box.loops)
-            if stores.writes_whole_lines(tiling, patch, tiling.box.origin[DST], widths.dst):
-                return patch, True, False, False
-        if streams and self.machine.realigns and not choices.staged:
-            patch = self._growth(tiling, widths, realigned=True).patch(tiling.box.loops)
-            strip = stores.strip_bytes(tiling, patch, widths.dst)
-            if strip and _chosen(choices.realigns, strip >= _SHORTEST_STREAM):
-                return patch, True, False, True
-        patch = self._growth(tiling, widths).patch(tiling.box.loops)
-        streams = streams and _chosen(choices.streams, self._fills(_STAGE))
-        if staged or streams:
-            run = stores.written_by(stores.loops_in(patch, tiling.depth)).length
-            staged = widths.staged or run * widths.dst >= _SHORTEST_STREAM
-        return patch, streams and staged, staged, False
-
-    def _growth(self, tiling: Tiling, widths: Widths, *, long_runs: bool = True, realigned: bool = False) -> Growth:
-        """A patch, the next one and a staging buffer fit in the second-level cache with room to spare."""
-        if realigned:
-            goals = Goals(8 * LINE, 16 * LINE, 64 << 10)
-        elif not self._fills(_PREFETCH):
-            goals = Goals(16 * LINE, 8 * LINE, 32 << 10)
-        elif long_runs and self._fills(_STAGE):
-            goals = Goals(8 * LINE, 8 * LINE, min(self.machine.l2_bytes // 8, 64 << 10))
-        else:
-            goals = Goals(4 * LINE, 16 * LINE if long_runs else 4 * LINE, 64 << 10)
-        chosen = self.choices.src_run, self.choices.dst_run, self.choices.block
-        return Growth.of(tiling, widths, Goals(*[own or goal for own, goal in zip(chosen, goals, strict=True)]))
+        long = run.size * transfer.dst.itemsize >= SHORTEST_STREAM
+        return Segments(run.size, tuple(rest)) if chosen(self.choices.bulk, long) else None
 
 
 @functools.lru_cache(maxsize=MOST_CLASSES)
@@ -207,12 +150,8 @@ def schedule_of_class(
     moves = choices.streams or choices.staged or choices.prefetch or choices.dst_prefetch
     if moves or transfer.needs_staging or transfer.varying or transfer.type_of("src").bits < 8:
         return None
-    planner, box = TilePlanner(transfer, machine, choices, 0, False, generic), box_of(model)
-    name, tiling = first_tiling(box, widths := planner._widths(LINE, 2 * GROUP), choices.strategy)
+    planner, box = TilePlanner(transfer, machine, choices, CachePlanner(machine, choices), generic), box_of(model)
+    name, tiling = first_tiling(box, widths := planner._widths(box, LINE, 2 * GROUP), choices.strategy)
     step = planner._step(name, tiling, widths, False)
     flipped = [k for k, loop in enumerate(box.loops) if loop != tiling.box.loops[k]]
-    return ClassSchedule(step.strategy, step.kernel, planner._growth(tiling, widths), flipped)
-
-
-def _chosen(choice: bool | None, default: bool) -> bool:
-    return default if choice is None else choice
+    return ClassSchedule(step.strategy, step.kernel, Growth.of(tiling, widths), flipped)

@@ -10,6 +10,7 @@ from restride.cpu.plan.machine import GROUP
 from restride.nests.loops import Box, Loop
 
 MOST_STEP = 4  # a source with a longer step is gathered, not loaded whole and thinned out
+WINDOW = 9  # the longest odd loop that a tile takes whole, which is enough for a convolution's 3 x 3
 
 
 class Widths(NamedTuple):
@@ -18,12 +19,15 @@ class Widths(NamedTuple):
     src: int
     dst: int
     moving: int  # whichever of the two an element has while it is transposed
+    bits: tuple[int, int]  # of the destination's and the source's elements in memory, where two may share a byte
     vector: int
     dst_piece: int  # how much of each row of the destination a transposing tile should write
     src_piece: int  # and how much of each row of the source it should read
     generic: bool  # whether to keep to a handful of tiles, none of them made for a particular size
     permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across groups
     staged: bool  # whether tiles are sure to go to a buffer, which has none of the destination's holes
+    packs: bool  # whether these are 4-bit elements that may be transposed two to a byte
+    shuffles: bool  # whether any shuffle of two whole registers is one instruction
 
     @property
     def wide(self) -> int:
@@ -45,7 +49,7 @@ Strategy = Callable[[Box, Widths], Tiling | None]
 
 def near_of(src_bytes: int, dst_bytes: int) -> int:
     """In elements. A tile may be made for a size or a stride only up to this, since `classes` forgets the rest."""
-    return max(MOST_STEP, 2 * GROUP // min(src_bytes, dst_bytes))
+    return max(WINDOW, 2 * GROUP // min(src_bytes, dst_bytes))
 
 
 def evenly(count: int, stride: int = 1) -> tuple[int, ...]:

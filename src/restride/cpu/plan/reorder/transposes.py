@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, Tile
 from restride.cpu.plan.machine import GROUP, LINE
-from restride.cpu.plan.reorder.tilings import Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
+from restride.cpu.plan.reorder.tilings import WINDOW, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, reversed_along, run_of, volume
 
 MOST_CHANNELS = 8  # each count up to this that is narrower than a group gets an interleaving kernel of its own
@@ -40,8 +40,9 @@ def swizzle(box: Box, widths: Widths) -> Tiling | None:
     lanes = widths.vector // widths.moving
     if not any(loop.size < lanes and is_pow2(loop.size) for loop in box.loops):
         return None
+    odd = widths.shuffles
     for dst_run, src_run in ((lanes, lanes), (lanes, lanes // 2), (lanes // 2, lanes // 2), (lanes // 2, lanes // 4)):
-        down, across = _start_of(run_of(box.loops, DST), dst_run), _start_of(run_of(box.loops, SRC), src_run)
+        down, across = _start_of(run_of(box.loops, DST), dst_run), _start_of(run_of(box.loops, SRC), src_run, odd)
         counts = {loop: max(down.get(loop, 1), across.get(loop, 1)) for loop in down | across}
         if math.prod(counts.values()) <= REGISTERS * lanes:
             break
@@ -49,6 +50,8 @@ def swizzle(box: Box, widths: Widths) -> Tiling | None:
         return None
     shortest = min(math.prod(down.values()), 2 * math.prod(across.values())) * widths.moving
     inner = [*list(down)[:-1], *list(across)[:-1]]  # a shared loop that ends both runs is only an interleave's pixels
+    if not is_pow2(math.prod(across.values())):
+        inner += list(down)[1:]
     if shortest < GROUP or not any(o in down and o in across and o.strides[DST] * o.strides[SRC] > 1 for o in inner):
         return None
     rows, cols = list(down), [loop for loop in across if loop not in down]
@@ -108,26 +111,41 @@ def transpose(box: Box, widths: Widths) -> Tiling | None:
     found = _crossing(box, widths)
     if found is None:
         return None
-    if (found.is_odd or widths.permutes) and (tiling := _permuted(found, widths)):
+    if widths.packs and (tiling := _packed(found, widths)):
         return tiling
-    if found.is_odd:
-        return None
+    # Between single bytes a zip is the quicker shuffle, unless the source must be read in whole lines.
+    zips = found.width * widths.moving == 1 and volume(found.rows) >= widths.vector and widths.src_piece < LINE
+    if (found.is_odd or (widths.permutes and not zips)) and (tiling := _permuted(found, widths)):
+        return tiling
+    tile = None if found.is_odd else _zipped(found, widths, volume(found.rows), volume(found.cols))
+    return tile and found.tiling(tile)
+
+
+def _zipped(found: _Crossing, widths: Widths, most_rows: int, most_cols: int) -> Tile | None:
+    """A tile for a ladder of zips."""
     group = found.group(widths)
-    rows = floor_pow2(min(max(widths.dst_piece // (found.width * widths.dst), 2), volume(found.rows)))
+    rows = floor_pow2(min(max(widths.dst_piece // (found.width * widths.dst), 2), most_rows))
     if widths.generic:
-        rows = 2 * group if volume(found.rows) >= 2 * group else group
+        rows = 2 * group if most_rows >= 2 * group else group
     side_by_side = max(1, found.vector(widths) // rows)
     wanted = min(widths.src_piece // (found.width * widths.src), REGISTERS * found.vector(widths) // rows)
     wanted = max(wanted, side_by_side * group // 2, 2)
-    cols = floor_pow2(min(wanted, volume(found.cols)))
+    cols = floor_pow2(min(wanted, most_cols))
     if widths.generic:
         cols = 2 * group * group // rows
-        if volume(found.rows) < rows or volume(found.cols) < cols:
+        if most_rows < rows or most_cols < cols:
             return None
     height = min(rows, max(group, 2))
     width = min(cols, max(min(group, cols // side_by_side), 2 * group // height))
-    tile = Tile(rows, cols, found.width, (height, width) if height * width >= 2 * group else None)
-    return found.tiling(tile, Access(evenly(rows, found.width), None), Access(None, evenly(cols, found.width)))
+    return Tile(rows, cols, found.width, (height, width) if height * width >= 2 * group else None)
+
+
+def _packed(found: _Crossing, widths: Widths) -> Tiling | None:
+    """A transpose of 4-bit elements, as two of bytes: one for the even columns and one for the odd."""
+    tile = None if found.depth else _zipped(found, widths, volume(found.rows) // 2, volume(found.cols) // 2)
+    if tile is None or tile.panel is None:
+        return None
+    return found.tiling(Tile(2 * tile.rows, 2 * tile.cols, panel=tile.panel, packed=True))
 
 
 def _permuted(found: _Crossing, widths: Widths) -> Tiling | None:
@@ -135,12 +153,11 @@ def _permuted(found: _Crossing, widths: Widths) -> Tiling | None:
     places = floor_pow2(widths.vector // (max(found.width, found.pitch) * widths.moving))
     rows = places if found.is_odd else widths.dst_piece // (found.width * widths.dst)
     cols = max(places, 4) if found.is_odd else widths.src_piece // (found.width * widths.src)
-    rows = floor_pow2(min(max(rows, 2), volume(found.rows)))
-    cols = floor_pow2(min(cols, volume(found.cols), 2 * REGISTERS * places // rows))
+    rows, cols = floor_pow2(min(max(rows, 2), volume(found.rows))), floor_pow2(min(cols, volume(found.cols)))
+    cols = min(cols, REGISTERS * places // rows * (2 if found.is_odd or widths.src_piece >= LINE else 1))
     if widths.generic or widths.wide > 8 or cols < 2 or any(loop.pad for loop in found.rows):
         return None
-    dst, src = Access(evenly(rows, found.width), None), Access(None, evenly(cols, found.pitch))
-    return found.tiling(Tile(rows, cols, found.width, permutes=True), dst, src)
+    return found.tiling(Tile(rows, cols, found.width, permutes=True))
 
 
 class _Crossing(NamedTuple):
@@ -152,6 +169,7 @@ class _Crossing(NamedTuple):
     depth: Loop | None
     pitch: int  # between the source's places
     is_odd: bool  # whether a place cannot pass for one element of a ladder of zips
+    near: int  # rows of the source that are at most this far apart are built into the kernel
 
     @property
     def width(self) -> int:
@@ -165,7 +183,12 @@ class _Crossing(NamedTuple):
     def vector(self, widths: Widths) -> int:
         return widths.vector // (self.width * widths.moving)
 
-    def tiling(self, tile: Tile, dst: Access, src: Access) -> Tiling:
+    def tiling(self, tile: Tile, dst: Access | None = None, src: Access | None = None) -> Tiling:
+        """By default each column is dense in the destination, and each row in the source."""
+        dst = dst or Access(evenly(tile.rows, self.width), None)
+        (first, *others), step = self.rows, self.rows[0].strides[SRC]
+        is_near = not (others or first.pad) and 0 < step <= self.near
+        src = src or Access(evenly(tile.rows, step) if is_near else None, evenly(tile.cols, self.pitch))
         return Tiling(self.box, tile, dst, src, self.rows, self.cols, self.depth)
 
 
@@ -182,7 +205,14 @@ def _crossing(box: Box, widths: Widths) -> _Crossing | None:
     if not down or not across or down[0] is across[0]:
         return None
     plain = is_pow2(width) and pitch == width and width * widths.moving <= GROUP and not (depth and depth.pad)
-    return _Crossing(box, *_sides(down, across, widths), depth, pitch, not plain)
+    return _Crossing(
+        box,
+        *_sides(down, across, widths),
+        depth,
+        pitch,
+        not plain,
+        0 if widths.generic else near_of(widths.src, widths.dst),
+    )
 
 
 def _place(box: Box, widths: Widths) -> tuple[Loop | None, int, int]:
@@ -219,10 +249,13 @@ def _sides(down: list[Loop], across: list[Loop], widths: Widths) -> tuple[list[L
     return rows, cols
 
 
-def _start_of(run: Sequence[Loop], most: int) -> dict[Loop, int]:
+def _start_of(run: Sequence[Loop], most: int, odd: bool = False) -> dict[Loop, int]:
     """How many steps of each loop make up the longest start of a run that is a power of two, up to `most`."""
-    counts = {}
+    counts: dict[Loop, int] = {}
     for loop in run:
+        if odd and not counts and loop.size <= WINDOW and not is_pow2(loop.size):
+            counts[loop], most = loop.size, max(2, most // loop.size)
+            continue
         if (count := floor_pow2(min(loop.size, most))) > 1:
             counts[loop], most = count, most // count
         if count < loop.size:
