@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from restride.blocks import ceil_div
 from restride.cpu.abi import WORD_BYTES, TileArguments, packed, record_widths
 from restride.cpu.builtins import builtin
+from restride.cpu.plan.kernels import Lanes
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.reorder.stores import staging_pitch
-from restride.cpu.plan.schedule import Segments, Step
+from restride.cpu.plan.schedule import Axis, Segments, Step
 from restride.nests.loops import Loop, flattened, volume
 
 
@@ -50,9 +53,9 @@ def arguments_of(step: Step, patches: int) -> bytes:
     rows = cols = lines = segments = b""
     length = pitch = 0
     if not kernel.bulk:
-        row_lanes, col_lanes, *_ = zip(*kernel.accesses, strict=True)
-        rows = records(*step.rows, kernel.tile.rows, record_widths(row_lanes, kernel.tile.rows))
-        cols = records(*step.cols, kernel.tile.cols, record_widths(col_lanes, kernel.tile.cols))
+        row_lanes, col_lanes, *_, paired = zip(*kernel.accesses, strict=True)
+        rows = _side(step.rows, kernel.tile.rows, row_lanes, paired)
+        cols = _side(step.cols, kernel.tile.cols, col_lanes, paired)
         lines = packed(_lines(step)) if kernel.prefetches else b""
     if step.flush:
         segments = records(step.flush.starts, (), 1, (1, 1) if kernel.bulk else (1,))
@@ -62,6 +65,13 @@ def arguments_of(step: Step, patches: int) -> bytes:
     for table in (rows, cols, lines, segments):
         bounds.append(at := at + len(table) // WORD_BYTES)
     return b"".join([packed([*bounds, patches, length, pitch, *outer, *origins]), rows, cols, lines, segments])
+
+
+def _side(axis: Axis, side: int, lanes: Sequence[Lanes], paired: Sequence[bool]) -> bytes:
+    table = records(*axis, side, widths := record_widths(lanes, side))
+    if not any(paired):
+        return table
+    return (np.frombuffer(table, np.int64).reshape(-1, sum(widths)) >> np.repeat(paired, widths)).tobytes()
 
 
 def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:

@@ -40,7 +40,7 @@ class Access(NamedTuple):
     cols: Lanes = (0,)
     depth: int = 1  # the stride between the elements of one place
     kin: tuple[tuple[int, int], ...] = ()  # of rows in a table: whose entry each one uses, and its distance from that
-    paired: bool = False  # of a 4-bit operand: whether every entry of its tables is the low half of a byte
+    paired: bool = False  # of a 4-bit operand: whether every piece starts a byte, and so its tables count bytes
 
     def run_length(self, tile: Tile) -> int:
         """Of the destination: how many elements of the tile are known to be neighbours."""

@@ -32,7 +32,7 @@ def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: b
         traffic = dst.dtype.nbytes(slots)
     else:
         slots, boxes, src = math.prod(dst.padded_shape), boxes_of(layouts), layouts[SRC]
-        traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(src.size, src.span))
+        traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(math.prod(src.padded_shape), src.span))
     if min(transfer.dst.bits, transfer.type_of("src").bits) < 8:  # an address is a whole byte's
         halves = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]
         boxes = (Box(tuple(map(operator.add, box.origin, halves)), box.loops) for box in boxes)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from restride.cpu.emit.cursors import Cursor, packed_nibbles, unpacked_nibbles
+from restride.cpu.emit.cursors import Cursor, NibbleCursor, packed_nibbles, unpacked_nibbles
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.shuffles import joined
 from restride.cpu.emit.values import Value
@@ -24,12 +24,17 @@ class Element(NamedTuple):
 Elements = Sequence[Element | None]  # None is a lane that nobody reads
 
 
+Order = tuple[int, tuple[int, int], int]  # in which elements are best read: by half of a byte, by piece, by offset
 Write = Callable[[int, Pointer, Value], None]  # stores neighbouring elements, given the column that they start from
 
 
 class Place(NamedTuple):
     piece: tuple[int, int]  # the entries of the row and column tables from which the offset counts
     offset: int
+
+    def in_bytes(self) -> Place:
+        """Of a paired operand's element."""
+        return Place(self.piece, self.offset // 2)
 
 
 class Operand:
@@ -47,9 +52,10 @@ class Operand:
     ) -> None:
         self._write = write
         self._f, self._base, self._access, self._rows, self._cols = f, base, access, rows, cols
+        self._start = Cursor(base.bytes, DTYPES["u8"]) if access.paired else base  # from which the tables count
         ends = [self.place(element).offset for element in real]
         self._readable = range(min(ends), max(ends) + 1)  # between two elements lie only elements, padding and holes
-        self._cursors: dict[tuple[tuple[int, int], bool], Cursor] = {}
+        self._cursors: dict[tuple[int, int], Cursor] = {}
         self._shared: Cursor | None = None
 
     def place(self, element: Element) -> Place:
@@ -60,25 +66,26 @@ class Operand:
 
     def _cursor(self, piece: tuple[int, int], *, in_bytes: bool) -> Cursor:
         """The entry that all pieces share is added first, and once. The other can be part of an addressing mode."""
-        if (piece, in_bytes) not in self._cursors:
+        if piece not in self._cursors:
             entries = [(self._rows, piece[0]), (self._cols, piece[1])]
             (first, i), (second, j) = entries if self._access.rows else entries[::-1]
             if self._shared is None or not (self._access.rows or self._access.cols):
-                self._shared = self._base + first[i]
-                self._shared_bytes = Cursor(self._shared.bytes, DTYPES["u8"])
-            moved = self._shared_bytes + second[j].signed_shift(1) if in_bytes else self._shared + second[j]
-            self._cursors[piece, in_bytes] = moved
-        return self._cursors[piece, in_bytes]
+                self._shared = self._start + first[i]
+            self._cursors[piece] = self._shared + second[j]
+        cursor = self._cursors[piece]
+        return NibbleCursor(cursor.bytes, self._base.dtype) if self._access.paired and not in_bytes else cursor
 
-    def bytes_of(self, elements: Elements) -> Value:
-        """Of a paired operand: the bytes in which these elements lie."""
-        places = [element and self.place(element) for element in elements]
-        return self._gathered([place and Place(place.piece, place.offset // 2) for place in places], in_bytes=True)
+    def order(self, element: Element) -> Order:
+        return 0, *self.place(element)
+
+    def bytes_at(self, places: Sequence[Place | None]) -> Value:
+        """Of a paired operand."""
+        return self._gathered(places, in_bytes=True)
 
     def fetch(self, elements: Elements) -> Value:
         places = [element and self.place(element) for element in elements]
         if self._access.paired and (pairs := _as_bytes(places)):
-            return unpacked_nibbles(self._gathered(pairs, in_bytes=True))
+            return unpacked_nibbles(self.bytes_at(pairs))
         return self._gathered(places, in_bytes=False)
 
     def _gathered(self, places: Sequence[Place | None], *, in_bytes: bool) -> Value:
@@ -87,14 +94,14 @@ class Operand:
             return self._base.nothing(len(places))
         cuts = [lane for (_, before), (lane, piece) in itertools.pairwise(present) if piece != before]
         wanted = [place.offset for place in places if place]
-        scattered = max(wanted) - min(wanted) >= len(places) and len(places) * self._base.dtype.itemsize > GROUP
+        reach = len(places) * (1 + self._f.target.permutes_bytes)  # of the loads that one shuffle can pick from
+        scattered = max(wanted) - min(wanted) >= reach and len(places) * self._base.dtype.itemsize > GROUP
         if cuts or (scattered and len(wanted) > 1):
             cut = min(cuts, key=lambda lane: abs(2 * lane - len(places)), default=len(places) // 2)
             return joined([self._gathered(part, in_bytes=in_bytes) for part in (places[:cut], places[cut:])])
         readable = range(self._readable.start >> in_bytes, (self._readable.stop - 1 >> in_bytes) + 1)
-        return self._cursor(present[0][1], in_bytes=in_bytes).fetch(
-            [p and p.offset for p in places], readable, masks=self._f.target.masks_stores
-        )
+        cursor = self._cursor(present[0][1], in_bytes=in_bytes)
+        return cursor.fetch([p and p.offset for p in places], readable, masks=self._f.target.masks_stores)
 
     def store(self, elements: Sequence[Element], values: Value) -> None:
         """`elements` are in the order of memory."""
@@ -122,4 +129,4 @@ def _as_bytes(places: Sequence[Place | None]) -> list[Place | None]:
     lows = places[::2]
     highs = [low and Place(low.piece, low.offset + 1) for low in lows]
     whole = highs == list(places[1::2]) and not any(low and low.offset % 2 for low in lows)
-    return [low and Place(low.piece, low.offset // 2) for low in lows] if whole else []
+    return [low and low.in_bytes() for low in lows] if whole else []

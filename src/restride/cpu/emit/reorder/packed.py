@@ -1,7 +1,7 @@
 """A tile of 4-bit elements, posing as one of bytes, so that nothing is unpacked.
 
 Two rows of the source hold the halves of the same bytes of the destination. Exchanging nibbles between them leaves
-whole bytes, of the even columns and of the odd ones, which are then transposed like any others:
+whole bytes, of the even columns and of the odd ones, which are then moved like any others:
 
     row 0     ab cd          even columns    aA cC
     row 1     AB CD          odd columns     bB dD
@@ -11,35 +11,45 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from restride.cpu.emit.reorder.operands import Element, Elements, Operand
+from restride.cpu.emit.reorder.operands import Element, Elements, Operand, Order, Place
+from restride.cpu.emit.shuffles import picked
 from restride.cpu.emit.values import I8, I16, Value
-from restride.cpu.plan.kernels import Access, Tile, TileKernel
+from restride.cpu.plan.kernels import Padding, TileKernel
 from restride.cpu.plan.reorder.nibbles import BYTES
+from restride.nests.loops import DST
 
 
 def as_bytes(kernel: TileKernel, operands: Sequence[Operand]) -> tuple[TileKernel, list[Operand]]:
-    """It has a row for every two, and its even columns come before its odd ones."""
-    rows, cols, _, panel, *_ = kernel.tile
-    dst = Access(tuple(range(rows // 2)), None)
-    of_bytes = kernel._replace(transfer=BYTES, tile=Tile(rows // 2, cols, 1, panel), accesses=(dst,))
-    return of_bytes, [_Packed(operand, cols) for operand in operands]
+    """It has a row for every two. In a ladder of zips, its even columns come before its odd ones."""
+    tile = kernel.tile._replace(rows=kernel.tile.rows // 2)
+    dst = kernel.accesses[DST]._replace(rows=tuple(range(tile.rows)), paired=False)
+    padding = Padding(tuple(row // 2 for row in kernel.padding.rows[::2]), 0)
+    columns = sorted(range(tile.cols), key=lambda col: 0 if tile.permutes else col % 2)
+    of_bytes = kernel._replace(transfer=BYTES, tile=tile, accesses=(dst,), padding=padding)
+    return of_bytes, [_Packed(operand, columns) for operand in operands]
 
 
 class _Packed(Operand):
-    def __init__(self, nibbles: Operand, cols: int) -> None:
-        self._nibbles, self._columns = nibbles, [*range(0, cols, 2), *range(1, cols, 2)]
+    def __init__(self, nibbles: Operand, columns: Sequence[int]) -> None:
+        self._nibbles, self._columns = nibbles, columns
+        self._exchanged: dict[tuple[Place | None, ...], tuple[Value, Value]] = {}
 
     def _half(self, byte: Element, high: int) -> Element:
         return Element(2 * byte.row + high, self._columns[byte.col], 0)
 
+    def order(self, element: Element) -> Order:
+        """The even ones first, so that a register has only one kind."""
+        place = self._nibbles.place(self._half(element, 0))
+        return place.offset % 2, *place
+
     def fetch(self, elements: Elements) -> Value:
-        lows, highs = (
-            self._nibbles.bytes_of([each and self._half(each, high) for each in elements]) for high in (0, 1)
-        )
-        is_odd = [each is not None and self._columns[each.col] % 2 for each in elements]
-        even = lows & 0x0F | (highs.viewed(I16) << 4).viewed(I8) & 0xF0
-        odd = (lows.viewed(I16) >> 4).viewed(I8) & 0x0F | highs & 0xF0
-        return even.shuffled([lane + even.lanes * side for lane, side in enumerate(is_odd)], odd)
+        lows, highs = ([each and self._nibbles.place(self._half(each, high)) for each in elements] for high in (0, 1))
+        shared = tuple(place and place.in_bytes() for place in lows)
+        if shared not in self._exchanged:  # the even and the odd columns come from the same loads
+            low, high = self._nibbles.bytes_at(shared), self._nibbles.bytes_at([p and p.in_bytes() for p in highs])
+            even = low & 0x0F | (high.viewed(I16) << 4).viewed(I8) & 0xF0
+            self._exchanged[shared] = even, (low.viewed(I16) >> 4).viewed(I8) & 0x0F | high & 0xF0
+        return picked([place and (self._exchanged[shared][place.offset % 2], lane) for lane, place in enumerate(lows)])
 
     def store(self, elements: Sequence[Element], values: Value) -> None:
         self._nibbles.store_whole([self._half(each, 0) for each in elements], values)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -12,7 +11,7 @@ from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.flush import emit_flush, prefetch_ends
-from restride.cpu.emit.reorder.lines import LineWriter
+from restride.cpu.emit.reorder.stores import Stores
 from restride.cpu.emit.reorder.operands import Operand, Write
 from restride.cpu.emit.reorder.tile import elements_of, emit_tile, is_real
 from restride.cpu.emit.values import PTR, Value
@@ -31,9 +30,7 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
         cursor_at(Pointer(at), transfer.type_of(name)) for at, name in zip(addresses, transfer.operands, strict=True)
     ]
     stage = Cursor(Pointer(scratch), transfer.dst.stored_as_bytes)
-    convert = Converter(f, kernel, Pointer(numbers))
-    columns = 1 if kernel.accesses and kernel.accesses[DST].cols else kernel.tile.cols
-    writers = [LineWriter(f) for _ in range(columns * kernel.realigns)]
+    convert, stores = Converter(f, kernel, Pointer(numbers)), Stores(f, kernel)
 
     following = [
         f.variable(offset) for offset in locate(f, tables, arguments.outer, arguments.origins, first, len(arrays))
@@ -49,15 +46,10 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
             _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
         else:
             nexts = [(arrays[k] + ahead[k]).bytes for k in kernel.prefetches for _ in range(kernel.lines_per_tile(k))]
-            write = _write(
-                f, kernel, writers, (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
-            )
+            stores.ahead = (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
             with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
-                _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, write)
-    for writer in writers:
-        writer.finish()
-    if kernel.streams:
-        f.fence_streams()
+                _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, stores.write)
+    stores.finish()
     f.finish()
 
 
@@ -72,15 +64,6 @@ def locate(f: Function, tables: Pointer, outer: Value, origins: Value, patch: Va
             offset.value += step * strides[operand]
     origin = tables + origins + rest.value * operands
     return [origin[operand] + offset.value for operand, offset in enumerate(offsets)]
-
-
-def _write(f: Function, kernel: TileKernel, writers: Sequence[LineWriter], ahead: Value) -> Write:
-    """How tiles store their vectors. The next patch is `ahead` bytes on."""
-    if kernel.realigns:
-        return lambda column, at, vectors: writers[column].write(at, vectors, ahead)
-    run_bytes = kernel.transfer.dst.nbytes(kernel.accesses[DST].run_length(kernel.tile))
-    alignment = math.gcd(run_bytes, f.target.vector_bytes) if kernel.streams and not kernel.staged else 0
-    return lambda _, at, vectors: at.store(vectors, stream_alignment=alignment)
 
 
 def _emit_runs(

@@ -35,8 +35,9 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
 
 
 def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], convert: Converter) -> None:
+    fill = convert.fill
     if kernel.tile.packed and all(access.paired for access in kernel.accesses):
-        kernel, operands = as_bytes(kernel, operands)
+        kernel, operands, fill = *as_bytes(kernel, operands), fill & 15 | fill << 4
     transfer = kernel.transfer
 
     def read(elements: Elements) -> Value:
@@ -49,7 +50,7 @@ def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], conv
         values = None
         if any(real):
             values = fetch(real) if transfer.converts_first else convert(fetch(real), real, operands)
-        operands[DST].store(elements, _filled(values, real, convert.fill))
+        operands[DST].store(elements, _filled(values, real, fill))
 
 
 def _per_vector(f: Function, kernel: TileKernel) -> int:
@@ -75,13 +76,7 @@ def _through_registers(
     if tile.permutes:
         read_in_one = _per_vector(f, kernel) // tile.depth * (tile.depth - kernel.padding.depth)
         wanted = [element for element in elements_of(tile) if is_real(element, kernel)]
-        pieces = [
-            [*piece]
-            for _, piece in groupby(sorted(wanted, key=operands[SRC].place), lambda e: operands[SRC].place(e).piece)
-        ]
-        if read_in_one % len(pieces[0]) == 0:
-            pieces = [[*chain(*pieces)]]
-        loads = [load for piece in pieces for load in _chunks(piece, read_in_one)]
+        loads = _loads(operands[SRC], wanted, read_in_one)
         registers = permuted([(each, read(each)) for each in map(widened, loads)], _chunks(wanted, read_in_one))
 
     def source(element: Element, part: int) -> Source:
@@ -92,6 +87,14 @@ def _through_registers(
         return register, lane + part
 
     return lambda elements: picked([each and source(each, part) for each in elements for part in range(parts)])
+
+
+def _loads(src: Operand, elements: Sequence[Element], most: int) -> list[Sequence[Element]]:
+    """The elements in the source's order, a register at a time. Pieces share one only if they fill it exactly."""
+    pieces = [[*piece] for _, piece in groupby(sorted(elements, key=src.order), lambda each: src.order(each)[:2])]
+    if most % len(pieces[0]) == 0:
+        pieces = [[*chain(*pieces)]]
+    return [load for piece in pieces for load in _chunks(piece, most)]
 
 
 def _filled(values: Value | None, real: Elements, fill: Value) -> Value:

@@ -23,7 +23,11 @@ SHORTEST_STREAM = 8 * LINE  # of a run whose first and last lines are not stream
 
 # The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it
 # a prefetch only asks a second time for a line that the CPU has seen coming, and costs up to a third of the speed.
-_SPILLS = 0.45
+_SPILLS = 0.5
+
+# A staged patch that is one run of the destination is only a strip of this size. Reading and writing then take turns
+# so quickly that memory does both at once.
+_STRIP = 8 << 10
 
 
 class Storing(NamedTuple):
@@ -77,6 +81,8 @@ class CachePlanner(NamedTuple):
         streams = self.machine.streams and chosen(choices.streams, self.spills)
         staged = chosen(choices.staged, not tiling.tile.permutes and (src_crowded or (streams and dst_crowded)))
         is_dense = tiling.tile.cols > 1 and tiling.dst.cols is not None
+        # A strip of single bytes has more rows than the first-level cache can keep, before it has written a few lines.
+        is_tall = tiling.tile.rows >= LINE and tiling.tile.cols > WAYS and not is_dense
         if streams and self.aligned and not staged:
             patch = growth.patch(loops, self.goals(8, 4))
             if stores.writes_whole_lines(tiling, patch, bits) and not needs_staging(patch):
@@ -86,9 +92,8 @@ class CachePlanner(NamedTuple):
                 return Storing(patch, cols_inner(is_dense or not keeps), streams=True)
         if streams and self.machine.shuffles and not choices.staged:
             patch = growth.patch(loops, self.goals(4, 16))
-            strip, piece = stores.strip_bytes(tiling, patch, bits), tiling.dst.run_length(tiling.tile) * bits // 8
-            is_long = strip + LINE > SHORTEST_STREAM * (2 if strip and strip % piece else 1)
-            if strip and chosen(choices.realigns, is_long) and not needs_staging(patch):
+            strip = stores.strip_bytes(tiling, patch, bits)
+            if strip and chosen(choices.realigns, strip >= SHORTEST_STREAM and not is_tall) and not needs_staging(patch):
                 return Storing(patch, is_dense, streams=True, realigns=True)
         patch = growth.patch(loops, self.goals(8, 8) if self.spills else self.goals())
         streams = streams and chosen(choices.streams, self.traffic > self.machine.last_cache_bytes)
@@ -97,6 +102,9 @@ class CachePlanner(NamedTuple):
         elif staged or streams:
             run = stores.written_by(stores.loops_in(patch, tiling.depth)).length
             staged = widths.staged or run * widths.dst >= SHORTEST_STREAM
+            strip = growth.patch(loops, self.goals(4, 8)._replace(patch=choices.block or _STRIP))
+            if staged and streams and not is_tall and not stores.written_by(stores.loops_in(strip, tiling.depth)).starts:
+                return Storing(strip, cols_inner(is_dense), staged, streams)
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = dst_crowded or tiling.tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not is_dense)
         return Storing(patch, cols_inner(staged or not down), staged, streams and staged)

@@ -19,7 +19,7 @@ BYTES = Transfer.copy(DTYPES["u8"], DTYPES["u8"])
 def is_even(box: Box) -> bool:
     """Whether each operand has its bytes whole within the box, and the two halves of each along one loop."""
     return not any(offset % 2 for offset in box.origin) and all(
-        not (pad or table) and all(size % 2 == 0 if stride == 1 else stride % 2 == 0 for stride in strides)
+        not table and all((size | pad if stride == 1 else stride) % 2 == 0 for stride in strides)
         for size, strides, pad, table in box.loops
     )
 
@@ -32,6 +32,8 @@ def as_bytes(box: Box) -> Box | None:
     """
     pairs, *others = box.loops or [Loop(1, ())]
     if pairs.strides != (1, 1) or any(1 in loop.strides for loop in others) or not is_even(box):
+        return None
+    if any(loop.pad for loop in box.loops):  # the fill is only half of a byte
         return None
     halved = [Loop(size, (dst // 2, src // 2)) for size, (dst, src), _, _ in others]
     return simplified(Box(tuple(offset // 2 for offset in box.origin), (Loop(pairs.size // 2, (1, 1)), *halved)))

@@ -80,8 +80,9 @@ def strip_bytes(tiling: Tiling, patch: Patch, bits: int) -> int:
         or (bits < 8 and not tile.packed)
     ):
         return 0
-    along = patch.cols.along if tile.cols > 1 and access.cols else ()
-    return volume([*patch.rows.along, *along]) * tile.depth * bits // 8
+    is_one_run = tile.cols == 1 or access.cols is not None
+    length = written_by(loops_in(patch, tiling.depth)).length if is_one_run else volume(patch.rows.along) * tile.depth
+    return length * bits // 8
 
 
 def staging_pitch(length: int, itemsize: int) -> int:

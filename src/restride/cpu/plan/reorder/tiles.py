@@ -73,6 +73,7 @@ class TilePlanner(NamedTuple):
 
     def _widths(self, box: Box, dst_piece: int, src_piece: int) -> Widths:
         transfer, machine, choices, _, generic = self
+        packs = transfer.copies_nibbles and not (generic or choices.staged) and nibbles.is_even(box)
         return Widths(
             src=transfer.type_of("src").itemsize,
             dst=transfer.dst.itemsize,
@@ -84,7 +85,7 @@ class TilePlanner(NamedTuple):
             generic=generic,
             permutes=chosen(choices.permutes, machine.shuffles or min(machine.vector_bytes, src_piece) >= LINE),
             staged=transfer.needs_staging or bool(choices.staged),
-            packs=transfer.copies_nibbles and not (generic or choices.staged) and nibbles.is_even(box),
+            packs=packs and all(loop.strides != (1, 1) for loop in box.loops),
             shuffles=machine.shuffles,
         )
 

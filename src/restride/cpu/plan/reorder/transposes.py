@@ -23,13 +23,27 @@ from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, Tile
 from restride.cpu.plan.machine import GROUP, LINE
-from restride.cpu.plan.reorder.tilings import WINDOW, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
+from restride.cpu.plan.reorder.tilings import WINDOW, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, reversed_along, run_of, volume
 
 MOST_CHANNELS = 8  # each count up to this that is narrower than a group gets an interleaving kernel of its own
 REGISTERS = 16  # that a tile may fill. Larger tiles are no faster, and are slow to compile.
 
 
+def _packing(strategy: Strategy) -> Strategy:
+    """The strategy with a tile of twice the size, where 4-bit elements can stay two to a byte. See `emit.packed`."""
+
+    @functools.wraps(strategy)
+    def packed(box: Box, widths: Widths) -> Tiling | None:
+        tiling = strategy(box, widths._replace(vector=2 * widths.vector)) if widths.packs else None
+        if tiling is None or tiling.tile.rows % 2 or tiling.tile.depth > 1:
+            return strategy(box, widths)
+        return tiling._replace(tile=tiling.tile._replace(panel=None, permutes=True, packed=True))
+
+    return packed
+
+
+@_packing
 def swizzle(box: Box, widths: Widths) -> Tiling | None:
     """The two sides' runs are made of small loops, and have some in common, so that no matrix has both as its edges.
 
@@ -62,6 +76,7 @@ def swizzle(box: Box, widths: Widths) -> Tiling | None:
     return Tiling(box, Tile(len(kin), len(along), permutes=True), dst, Access(None, along, kin=kin), rows, cols)
 
 
+@_packing
 def interleave(box: Box, widths: Widths) -> Tiling | None:
     """A transpose whose destination is a row of pixels with few channels, written with whole vectors."""
     found = _crossing(box, widths)
@@ -87,6 +102,7 @@ def interleave(box: Box, widths: Widths) -> Tiling | None:
     return found._replace(cols=[pixels]).tiling(Tile(channels, cols, found.width, panel), dst, src)
 
 
+@_packing
 def deinterleave(box: Box, widths: Widths) -> Tiling | None:
     """A transpose whose source is a row of pixels with few channels, read with whole vectors. Some may go unused."""
     found = _crossing(box, widths)
