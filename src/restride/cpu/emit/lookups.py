@@ -29,7 +29,7 @@ class Table:
         found = []
         for part in parts:
             whole = part.shuffled([*range(part.lanes), *[None] * (width - part.lanes)])
-            found.append(_zipped([self._bytes(plane, whole) for plane in self._planes], part.lanes))
+            found.append(zipped([self._bytes(plane, whole) for plane in self._planes], part.lanes))
         return joined(found).viewed(self._element)
 
     def _bytes(self, plane: Value, codes: Value) -> Value:
@@ -50,7 +50,7 @@ def bytes_at(indices: Value, low: Value, high: Value) -> Value:
     return call(indices.builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, indices, high)
 
 
-def _zipped(planes: list[Value], count: int) -> Value:
+def zipped(planes: list[Value], count: int) -> Value:
     """The first `count` lanes of each plane, taking turns."""
     while len(planes) > 1:
         lanes, wider = planes[0].lanes, integer(2 * planes[0].bits)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride.cpu.emit.lookups import Table
+from restride.cpu.emit.packs import Packs
 from restride.cpu.emit.shuffles import halves
 from restride.cpu.emit.values import I8, Value, constants
 from restride.cpu.target import Target
@@ -26,32 +27,37 @@ def to_byte(target: Target, raw: Value, source: FloatFormat, format: FloatFormat
     limit = source.nearest(format.value(largest))
     if source is _BF16 and target.permutes_bytes and raw.lanes >= target.vector_bytes:
         return _by_tables(target, raw, format, limit)
-    return _by_shifts(raw, source, format, limit)
+    return _by_doubling(target, raw, source, format, limit)
 
 
-def _by_shifts(raw: Value, source: FloatFormat, format: FloatFormat, limit: int) -> Value:
-    """The magnitude is shifted until the code is its upper byte, and the lower byte says how to round.
+def _by_doubling(target: Target, raw: Value, source: FloatFormat, format: FloatFormat, limit: int) -> Value:
+    """The magnitude is stretched until the code is its upper byte, and the lower byte says how to round.
 
-    A subnormal result only takes a longer shift. From bf16 to f8_e4m3, whose least exponent is bf16's 121:
+    Codes are evenly spaced among subnormals, and there each exponent of the source spans twice as many as the last. So
+    whatever lies past 1 is doubled, then whatever lies past 2, and so on until results are normal. From bf16 to
+    f8_e4m3, whose code 1 is 2 ** -9, with the digits in units of 256:
 
-        1.0625        exponent 127, so (127 - 120).0001000            0x3880   a tie, which stays at the even 0x38
-        1.5 / 128     exponent 120, 1 too low, so 1.1000000 >> 1      0x0600   6 / 512
+        value * 512    0.5    1     1.5    2     3     4
+        digits         0.5    1     1.25   1.5   1.75  2      as bf16 has them
+                       0.5    1     1.5    2     2.5   3      doubled past 1
+                       0.5    1     1.5    2     3     4      and past 2
     """
     assert source.infinity is not None
-    point, spare = source.mantissa_bits, 8 + format.mantissa_bits - source.mantissa_bits
     size = raw & source.sign - 1
     digits = size.min(limit)
     if rebias := source.bias - format.bias:
-        if (lost := format.mantissa_bits + 1 - spare) > 0:  # bits that a subnormal's shift would drop unseen
-            digits |= (digits & (1 << lost) - 1) + (1 << lost) - 1 & 1 << lost
-        lack = digits.like((rebias + 2 << point) - 1).intrinsic("usub.sat", digits)
-        digits, too_low = digits + (lack & -1 << point) - (rebias << point), lack >> point
-        digits = digits << spare if spare >= 0 else digits >> -spare
-        digits = (too_low < 16).select(digits >> too_low, 0)
-    is_nan, rounded = size > source.infinity, digits + 0x7F + (digits >> 8 & 1)
-    sign = raw >> 8 - format.sign.bit_length() & format.sign << 8
-    code = is_nan.select(0, rounded | sign) if format.nan is None else is_nan.select(format.nan << 8, rounded) | sign
-    return halves(code)[1]
+        if lost := source.mantissa_bits - _BF16.mantissa_bits:  # rounded to odd, which never makes a tie
+            digits = (digits | (digits & (1 << lost) - 1) + (1 << lost) - 1) >> lost
+        digits = digits.intrinsic("usub.sat", rebias - format.mantissa_bits - 1 << _BF16.mantissa_bits)
+        for power in range(format.mantissa_bits + 1):
+            digits += digits.intrinsic("usub.sat", 0x100 << power)
+    packs = Packs(target, raw, 8)
+    code = packs.saturated(digits + 0x7F + (digits >> 8 & 1) >> 8)
+    is_nan = packs.saturated((size > source.infinity).resized(16, signed=True))
+    sign = packs.saturated(raw) >> 8 - format.sign.bit_length() & format.sign
+    if format.nan is None:
+        return packs.in_order((code | sign) & ~is_nan)
+    return packs.in_order(code.max(is_nan & format.nan) | sign)
 
 
 class _Factors(NamedTuple):

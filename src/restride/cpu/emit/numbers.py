@@ -11,8 +11,10 @@ from restride.arithmetic.transfer import Conversion
 from restride.cpu.emit import floats
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.narrowing import to_byte
-from restride.cpu.emit.shuffles import truncated
-from restride.cpu.emit.values import F32, F64, Type, Value, integer
+from restride.cpu.emit.packs import Packs
+from restride.cpu.emit.shuffles import joined, sliced, truncated
+from restride.cpu.emit.values import F32, F64, I32, Type, Value, call, integer
+from restride.cpu.emit.widening import WIDENINGS, from_byte
 from restride.cpu.target import Target
 from restride.dtypes import DType
 from restride.floats import FORMATS, integer_range
@@ -57,6 +59,8 @@ def _cast(target: Target, raw: Value, src: DType, dst: DType, conversion: Conver
     format = FORMATS.get(dst.stored_as_bits.name)
     if src in ("f16", "bf16") and format and dst.bits <= 8 and not format.plain_power:
         return to_byte(target, raw, FORMATS[src.name], format, saturate=conversion.saturate)
+    if (src.name, dst.name) in WIDENINGS and target.table_entries:
+        return from_byte(target, raw, FORMATS[src.name], FORMATS[dst.name])
     if src.family in ("float", "complex"):
         value = decoded(target, raw, src, float_type(src))
     elif dst.family not in ("float", "complex"):
@@ -98,7 +102,7 @@ def encoded(
     if dtype.family == "bool":
         return (~value.equals(0)).resized(8)
     if dtype.is_integer and dtype.bits <= 16 and rounding == "even" and zero_point is None:
-        return _nearest_small(value, dtype)
+        return _nearest_small(target, value, dtype)
     if dtype.is_integer:
         value = _rounded(target, value, rounding)
         return _saturated(value if zero_point is None else value + zero_point, dtype)
@@ -145,11 +149,16 @@ def _rounded(target: Target, value: Value, rounding: Rounding) -> Value:
     return result.intrinsic("copysign", value)
 
 
-def _nearest_small(value: Value, dtype: DType) -> Value:
+def _nearest_small(target: Target, value: Value, dtype: DType) -> Value:
     """Adding a number whose last place is 1 rounds to even, and leaves the integer in the low bits."""
     least, greatest = integer_range(dtype)
-    inside = value.max(least).min(greatest)
-    inside = value.is_nan().select(0, inside) if least else inside
+    inside, packs = (value.is_nan().select(0, value) if least else value), Packs(target, value, 8 * dtype.itemsize)
+    if packs.by_groups and value.element == F32 and dtype.stored_as_bits.bits >= 8:
+        # x86 makes the least integer of a NaN, and of what is out of range.
+        parts = sliced(value.like(greatest).min(inside), 8)
+        whole = joined([call(part.builder, "llvm.x86.avx.cvt.ps2dq.256", part.shaped(I32), part) for part in parts])
+        return packs.in_order(packs.saturated(packs.saturated(whole) if dtype.bits == 8 else whole, signed=least < 0))
+    inside = inside.max(least).min(greatest)
     bits = (inside + 1.5 * 2.0 ** (23 if value.element == F32 else 52)).as_bits()
     return _in_lanes(truncated(bits, 8 * dtype.itemsize), dtype)
 

@@ -107,4 +107,5 @@ class CachePlanner(NamedTuple):
                 return Storing(strip, cols_inner(is_dense), staged, streams)
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = dst_crowded or tiling.tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not is_dense)
+        down |= volume(tiling.cols) == tiling.tile.cols
         return Storing(patch, cols_inner(staged or not down), staged, streams and staged)

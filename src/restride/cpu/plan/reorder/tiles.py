@@ -56,7 +56,7 @@ class TilePlanner(NamedTuple):
         return [Step(strategy, kernel, box.origin, *growth.patch(box.loops, caches.goals()), None, ())]
 
     def _planned(self, box: Box) -> list[Step]:
-        name, tiling = first_tiling(box, widths := self._widths(box, LINE, 2 * GROUP), self.choices.strategy)
+        name, tiling = first_tiling(box, widths := self._widths(box), self.choices.strategy)
         if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.transfer):
             # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as a line
             # can then write whole lines too, or half lines of small elements. Narrower ones take few rows, and are staged.
@@ -71,8 +71,11 @@ class TilePlanner(NamedTuple):
                 return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
 
-    def _widths(self, box: Box, dst_piece: int, src_piece: int) -> Widths:
-        transfer, machine, choices, _, generic = self
+    def _widths(self, box: Box, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
+        """By default a tile writes whole lines. But that takes 64 rows of bytes, which only streaming makes worth it."""
+        transfer, machine, choices, caches, generic = self
+        is_tall = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
+        dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if is_tall else LINE)
         packs = transfer.copies_nibbles and not (generic or choices.staged) and nibbles.is_even(box)
         return Widths(
             src=transfer.type_of("src").itemsize,
@@ -152,7 +155,7 @@ def schedule_of_class(
     if moves or transfer.needs_staging or transfer.varying or transfer.type_of("src").bits < 8:
         return None
     planner, box = TilePlanner(transfer, machine, choices, CachePlanner(machine, choices), generic), box_of(model)
-    name, tiling = first_tiling(box, widths := planner._widths(box, LINE, 2 * GROUP), choices.strategy)
+    name, tiling = first_tiling(box, widths := planner._widths(box), choices.strategy)
     step = planner._step(name, tiling, widths, False)
     flipped = [k for k, loop in enumerate(box.loops) if loop != tiling.box.loops[k]]
     return ClassSchedule(step.strategy, step.kernel, Growth.of(tiling, widths), flipped)

@@ -30,6 +30,11 @@ MOST_CHANNELS = 8  # each count up to this that is narrower than a group gets an
 REGISTERS = 16  # that a tile may fill. Larger tiles are no faster, and are slow to compile.
 
 
+def X():
+    import os
+    return os.environ.get("X","")
+
+
 def _packing(strategy: Strategy) -> Strategy:
     """The strategy with a tile of twice the size, where 4-bit elements can stay two to a byte. See `emit.packed`."""
 
@@ -133,7 +138,15 @@ def transpose(box: Box, widths: Widths) -> Tiling | None:
     zips = found.width * widths.moving == 1 and volume(found.rows) >= widths.vector and widths.src_piece < LINE
     if (found.is_odd or (widths.permutes and not zips)) and (tiling := _permuted(found, widths)):
         return tiling
-    tile = None if found.is_odd else _zipped(found, widths, volume(found.rows), volume(found.cols))
+    if found.is_odd:
+        return None
+    cols, group = volume(found.cols), found.group(widths)
+    if group // 2 < cols <= WINDOW and not (is_pow2(cols) or widths.generic):
+        # One tile with some of its ladder unused is less work than two that overlap.
+        tile = _zipped(found, widths._replace(src_piece=group * found.width * widths.src), volume(found.rows), group)
+        if tile and tile.panel and tile.cols == group:
+            return found.tiling(tile._replace(cols=cols))
+    tile = _zipped(found, widths, volume(found.rows), cols)
     return tile and found.tiling(tile)
 
 
@@ -144,7 +157,7 @@ def _zipped(found: _Crossing, widths: Widths, most_rows: int, most_cols: int) ->
     if widths.generic:
         rows = 2 * group if most_rows >= 2 * group else group
     side_by_side = max(1, found.vector(widths) // rows)
-    wanted = min(widths.src_piece // (found.width * widths.src), REGISTERS * found.vector(widths) // rows)
+    wanted = min(widths.src_piece // (found.width * widths.src), max(group, REGISTERS * found.vector(widths) // rows) if most_cols == group else REGISTERS * found.vector(widths) // rows)
     wanted = max(wanted, side_by_side * group // 2, 2)
     cols = floor_pow2(min(wanted, most_cols))
     if widths.generic:
@@ -203,8 +216,13 @@ class _Crossing(NamedTuple):
         """By default each column is dense in the destination, and each row in the source."""
         dst = dst or Access(evenly(tile.rows, self.width), None)
         (first, *others), step = self.rows, self.rows[0].strides[SRC]
-        is_near = not (others or first.pad) and 0 < step <= self.near
-        src = src or Access(evenly(tile.rows, step) if is_near else None, evenly(tile.cols, self.pitch))
+        rows, kin = None, list[tuple[int, int]]()
+        if 0 < step <= self.near and not first.pad:
+            if not others:
+                rows = evenly(tile.rows, step)
+            elif first.size <= self.near and tile.rows % first.size == 0:
+                kin = [(row - row % first.size, row % first.size * step) for row in range(tile.rows)]
+        src = src or Access(rows, evenly(tile.cols, self.pitch), kin=tuple(kin))
         return Tiling(self.box, tile, dst, src, self.rows, self.cols, self.depth)
 
 
