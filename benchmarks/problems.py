@@ -17,9 +17,9 @@ def _factors(rng, total, rank):
     return [max(8, size // 8 * 8) if rng.random() < 0.5 else size for size in sizes]
 
 
-def permutations(count, nbytes):
+def permutations(seed, count, nbytes):
     """Of f32, at each rank from 2 to 6 in turn, in which no two neighbouring dims stay together."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     for rank in (2 + case % 5 for case in range(count)):
         order = list(range(rank))
         while any(b == a + 1 for a, b in itertools.pairwise(order)):
@@ -29,9 +29,9 @@ def permutations(count, nbytes):
         yield rs.ReorderProblem(rs.Layout(shape), rs.Layout(shape, "".join("abcdef"[dim] for dim in order)))
 
 
-def vendor_reorders(count, *, converting):
+def vendor_reorders(seed, count, *, converting):
     """1 to 64 MB of any type, into a vendor's format or out of it, from or to any plain order."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     while count:
         format, (dtype, other) = rng.choice(FORMATS), rng.choices(list(DTYPES.values()), k=2)
         other = other if converting else dtype

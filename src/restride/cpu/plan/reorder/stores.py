@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable, Sequence
 
 from restride.blocks import ceil_div
-from restride.cpu.plan.machine import GROUP, LINE, WAY
+from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS
 from restride.cpu.plan.reorder.patches import Patch
-from restride.cpu.plan.reorder.tilings import Tiling, evenly, is_pow2
+from restride.cpu.plan.reorder.tilings import Tiling, Widths, evenly, is_pow2
 from restride.cpu.plan.schedule import Axis, Segments
-from restride.nests.loops import DST, Loop, run_of, volume
+from restride.nests.loops import DST, SRC, Loop, run_of, volume
 
 
 def loops_in(patch: Patch, depth: Loop | None) -> list[Loop]:
@@ -67,6 +67,13 @@ def writes_whole_lines(tiling: Tiling, patch: Patch, bits: int) -> bool:
     for loop, chunk in patch.outer:
         offsets += [chunk * loop.strides[DST], (loop.size - chunk) * loop.strides[DST]]
     return all(offset * bits % (8 * LINE) == 0 for offset in offsets)
+
+
+def keeps_source(tiling: Tiling, patch: Patch, widths: Widths) -> bool:
+    """Whether tiles may go down a patch's rows, and still find the source's lines that they left half read."""
+    _, cols, depth, *_ = tiling.tile
+    reads_lines = cols == 1 or cols * depth * widths.src >= LINE
+    return reads_lines or crowding(tiling.rows, SRC, widths.bits[SRC], volume(patch.rows.along)) <= WAYS
 
 
 def strip_bytes(tiling: Tiling, patch: Patch, bits: int) -> int:

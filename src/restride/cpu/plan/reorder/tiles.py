@@ -9,7 +9,7 @@ from typing import NamedTuple
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
-from restride.cpu.plan.machine import GROUP, LINE, WAY, Machine
+from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
 from restride.cpu.plan.reorder import edges, nibbles, stores
 from restride.cpu.plan.reorder.caches import SHORTEST_STREAM, CachePlanner
 from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
@@ -58,10 +58,7 @@ class TilePlanner(NamedTuple):
     def _planned(self, box: Box) -> list[Step]:
         name, tiling = first_tiling(box, widths := self._widths(box), self.choices.strategy)
         if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.transfer):
-            # A line will be gone before the tile comes back to it, so it is read whole. Only vectors as long as a line
-            # can then write whole lines too, or half lines of small elements. Narrower ones take few rows, and are staged.
-            is_small = tiling.tile.depth * widths.moving < 4 and not self.caches.spills
-            widths = self._widths(box, GROUP if widths.vector < LINE else LINE // (1 + is_small), LINE)
+            widths = self._crowded_widths(box, tiling.tile.depth * widths.moving)
             name, tiling = first_tiling(box, widths, self.choices.strategy)
         if parts := edges.recut(tiling, fuses=not self.generic):
             return self.steps(parts)
@@ -70,6 +67,12 @@ class TilePlanner(NamedTuple):
             if loop.size % chunk:  # a last patch that moved back would add twice
                 return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
+
+    def _crowded_widths(self, box: Box, place_bytes: int) -> Widths:
+        """A line will be gone before a tile comes back to it, so it is read whole."""
+        if self.machine.vector_bytes < LINE:  # which takes several loads, so all of a tile's lines must fit one set
+            return self._widths(box, max(GROUP, min(WAYS * place_bytes, LINE)), LINE)
+        return self._widths(box, LINE // 2 if place_bytes < 4 and not self.caches.spills else LINE, LINE)
 
     def _widths(self, box: Box, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
         """By default a tile writes whole lines. But that takes 64 rows of bytes, which only streaming makes worth it."""
