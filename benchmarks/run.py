@@ -7,6 +7,8 @@ import platform
 import statistics
 from pathlib import Path
 
+SEEDS = (101, 102, 103)  # Those below 100 are for tuning. Once these have shaped a rule, move on to others.
+
 
 def figures(rows):
     """The geometric mean and the worst case: of the lead over each case's best peer, and of the share of copy speed."""
@@ -22,13 +24,26 @@ def _line(row):
     return " | ".join(words + ([f"{share[0]:.0%} of copy"] if share else []))
 
 
+def _hide_avx512():
+    import llvmlite.binding as llvm
+
+    features = llvm.get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex"))})
+    llvm.get_host_cpu_features = lambda: features
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help="by default all")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="from which the cases are drawn")
+    parser.add_argument("--avx2", action="store_true", help="on a CPU with AVX-512, compile as if it had none")
     parser.add_argument("--json", type=Path, help="a file for the results, which report.py reads")
     arguments = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = os.environ["RESTRIDE_NUM_THREADS"] = str(arguments.threads)
+
+    if arguments.avx2:
+        _hide_avx512()
 
     import llvmlite
 
@@ -48,7 +63,7 @@ def main():
     for name in arguments.suites or SUITES:
         print(f"\n{name}")
         results[name] = []
-        for row in SUITES[name]():
+        for row in SUITES[name](arguments.seeds):
             results[name].append(row._asdict())
             print(_line(row._asdict()), flush=True)
         lead, share = figures(results[name])
@@ -57,7 +72,8 @@ def main():
         if share:
             print(f"{name}: {share[0]:.0%} of copy speed, at worst {share[1]:.0%}")
     if arguments.json:
-        facts = {"cpu": host().name, "threads": arguments.threads, "versions": versions, "suites": results}
+        facts = {"cpu": host().name, "threads": arguments.threads, "seeds": arguments.seeds}
+        facts |= {"versions": versions, "suites": results}
         arguments.json.write_text(json.dumps(facts, indent=1))
 
 

@@ -1,11 +1,11 @@
-"""The benchmarks. Each is a generator of rows, and checks a result before it times it."""
+"""The benchmarks. Each takes the seeds to draw from, generates rows, and checks a result before it times it."""
 
 import functools
 import random
 import time
 import tracemalloc
-from pathlib import Path
 
+import cases
 import numpy as np
 
 import peers
@@ -18,15 +18,13 @@ from restride.drivers.runner import Task, Trial
 from restride.runtime.cache import forget_plans
 
 
-def listed(group):
-    """The cases of cases.txt, beside every peer, into a ready destination."""
-    for words in map(str.split, Path(__file__).with_name("cases.txt").read_text().splitlines()):
-        if words and words[0] == group:
-            yield _beside_peers(*words)
+def drawn(group, seeds):
+    """Beside every peer, into a ready destination."""
+    return (_beside_peers(group, case) for seed in seeds for case in cases.drawn(seed)[group])
 
 
-def _beside_peers(group, dims, source, target):
-    shape = tuple(map(int, dims.split("x")))
+def _beside_peers(group, case):
+    shape, source, target = case
     formats = (each.split(":") for each in (source, target if ":" in target else source))
     src, dst = (Side(rs.Layout(shape, tag, dtype=dtype)) for dtype, tag in formats)
     want, tolerance = np.random.default_rng(0).integers(0, 16, shape, np.uint8).astype(np.float32), 0
@@ -44,13 +42,13 @@ def _beside_peers(group, dims, source, target):
         want = np.exp(want) / np.exp(want, dtype=np.float64).sum(axis, keepdims=True)
     else:
         contenders = [*peers.reorders(src, dst), ("restride", lambda: rs.reorder(src.tensor, out=dst.tensor))]
-    case, want = f"{dims} {source} {target}".removesuffix(" -"), np.pad(want, dst.widths)
+    want = np.pad(want, dst.widths)
     for name, run in contenders:
         dst.bytes[:] = 0x55
         run()
         if not (np.allclose(dst.read(), want, tolerance, 1e-7) if tolerance else np.array_equal(dst.read(), want)):
             raise SystemExit(f"{name} is wrong on {case}")
-    return race(case, contenders + (copies(len(src.bytes) + len(dst.bytes)) if group != "zeropad" else []))
+    return race(str(case), contenders + (copies(len(src.bytes) + len(dst.bytes)) if group != "zeropad" else []))
 
 
 def _beside_copy(problem, **timing):
@@ -66,21 +64,19 @@ def _beside_copy(problem, **timing):
     return race(f"{problem.src} > {problem.dst}", contenders, rest=0.005, **timing)
 
 
-def high_rank():
-    return (_beside_copy(problem) for problem in problems.permutations(20, 200e6))
+def high_rank(seeds):
+    return (_beside_copy(problem) for seed in seeds for problem in problems.permutations(seed, 5, 200e6))
 
 
-def vendors(*, nibbles):
-    for problem in problems.vendor_reorders(300, converting=False):
-        if nibbles == (min(problem.src.dtype.bits, problem.dst.dtype.bits) < 8):
-            yield _beside_copy(problem, seconds=0.006)
+def vendors(seeds, count, *, converting=False, nibbles=None):
+    """Of `count` problems for each seed, all; or only those with 4-bit types, or without."""
+    for seed in seeds:
+        for problem in problems.vendor_reorders(seed, count, converting=converting):
+            if nibbles in (None, problem.src.dtype.bits < 8):
+                yield _beside_copy(problem, seconds=0.006)
 
 
-def conversions():
-    return (_beside_copy(problem, seconds=0.006) for problem in problems.vendor_reorders(100, converting=True))
-
-
-def small():
+def small(_):
     """A few hundred elements, allocation included, beside torch on the same tensor."""
     for shape in ((16, 16), (3, 10, 10), (20, 25)) if torch else ():
         x = torch.rand(shape)
@@ -94,7 +90,7 @@ def small():
                 yield _per_call(f"{name} {shape} of {kind}", "torch", (theirs, given), (ours, mine))
 
 
-def options():
+def options(_):
     """What an option costs a repeated call of 256 elements. The peer is the same call without it."""
     x, out, bytes_ = np.ones((16, 16), np.float32), np.ones((16, 16), np.float32), np.ones((16, 16), np.int8)
     scales = np.ones((16, 1), np.float32)
@@ -123,7 +119,7 @@ def _per_call(case, peer, theirs, ours):
     return Row(case, row.own / 100, {peer: row.peers[peer] / 100})
 
 
-def fresh():
+def fresh(_):
     """`ascontiguous`, with the allocation and the first touch of its result."""
     for nbytes in (1e5, 1e6, 1e7, 2e8):
         side, edge = round((nbytes / 4) ** (1 / 2)), round((nbytes / 4) ** (1 / 3))
@@ -141,7 +137,7 @@ def fresh():
             yield race(str(rs.Layout.of(x)), contenders)
 
 
-def new_shapes():
+def new_shapes(_):
     """200 transposes of about 1 MB, once each. Their kernels are loaded, but no shape or class of them has a plan."""
     rng, views = random.Random(0), []
     for rank in (2 + case % 3 for case in range(200)):
@@ -163,7 +159,7 @@ def new_shapes():
     yield Row("200 shapes of about 1 MB", own, {"numpy": theirs})
 
 
-def scaling():
+def scaling(_):
     """Ten times the elements, past the cache. The peer is ten runs of the smaller problem."""
     for shape, source, target in (
         ((4000, 4000), "ab", "ba"),
@@ -186,11 +182,11 @@ def scaling():
 
 
 SUITES = {
-    **{group: functools.partial(listed, group) for group in ("permute", "blocked", "convert", "zeropad", "softmax")},
+    **{group: functools.partial(drawn, group) for group in ("permute", "blocked", "convert", "zeropad", "softmax")},
     "high-rank": high_rank,
-    "vendors": functools.partial(vendors, nibbles=False),
-    "vendors-4-bit": functools.partial(vendors, nibbles=True),
-    "vendors-converting": conversions,
+    "vendors": functools.partial(vendors, count=60, nibbles=False),
+    "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),
+    "vendors-converting": functools.partial(vendors, count=50, converting=True),
     "small": small,
     "options": options,
     "fresh": fresh,

@@ -71,7 +71,7 @@ def _side(axis: Axis, side: int, lanes: Sequence[Lanes], paired: Sequence[bool])
     table = records(*axis, side, widths := record_widths(lanes, side))
     if not any(paired):
         return table
-    return (np.frombuffer(table, np.int64).reshape(-1, sum(widths)) >> np.repeat(paired, widths)).tobytes()
+    return bytes(np.frombuffer(table, np.int64).reshape(-1, sum(widths)) >> np.repeat(paired, widths))
 
 
 def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:

@@ -60,7 +60,7 @@ class Target:
     @property
     def table_entries(self) -> int:
         """Of the largest table of bytes that is quick to look up in registers."""
-        return 256 if self.permutes_bytes else 16 if self.is_arm or self.has("ssse3") else 0
+        return 256 if self.has("avx2") else 16 if self.is_arm or self.has("ssse3") else 0
 
     @property
     def rounds_floats(self) -> bool:

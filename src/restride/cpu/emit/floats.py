@@ -56,9 +56,9 @@ def narrowed(target: Target, value: Value, dtype: DType, *, saturate: bool) -> V
         return _nearest_power(bits).resized(8)
     if dtype == "f16":
         return value.cast("fptrunc", F16).as_bits() if target.converts_f16 else _nearest_f16(bits).resized(16)
-    if dtype == "bf16" and (packs := Packs(target, bits, 16)).by_groups:  # where `halves` would cost more than it saves
+    if dtype == "bf16" and (packs := Packs(target, bits, 16)).by_groups:  # `halves` would cost more than it saves
         rounded = value.is_nan().select(bits | _QUIET, bits + 0x7FFF + (bits >> 16 & 1))
-        return packs.in_order(packs.saturated(rounded.signed_shift(16)))
+        return packs.upper_halves(rounded)
     low, high = halves(bits)
     odd = high | low.intrinsic("umin", 1)  # a bf16 that is rounded to odd, as in `f32_to_odd`
     if dtype.bits < 16:

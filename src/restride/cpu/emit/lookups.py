@@ -16,7 +16,7 @@ from restride.cpu.target import Target
 class Table:
     """`results` has a lane for each code: 16, 64, 128 or 256 of them, and no more than `target.table_entries`.
 
-    A table of 64 or 128 ignores the higher bits of a code.
+    One of 64 or 128 is for a target that `permutes_bytes`, and ignores the higher bits of a code.
     """
 
     def __init__(self, target: Target, results: Value) -> None:
@@ -33,6 +33,8 @@ class Table:
         return joined(found).viewed(self._element)
 
     def _bytes(self, plane: Value, codes: Value) -> Value:
+        if plane.lanes > GROUP and not self._target.permutes_bytes:
+            return self._by_rows(plane, codes)
         if plane.lanes > GROUP:
             first, *others = sliced(plane, codes.lanes)
             if not others:
@@ -43,6 +45,19 @@ class Table:
         x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[codes.lanes]
         name = f"llvm.x86.{x86}" if self._target.is_x86 else "llvm.aarch64.neon.tbl1.v16i8"
         return call(codes.builder, name, codes.type, in_each_group, codes)
+
+    def _by_rows(self, plane: Value, codes: Value) -> Value:
+        """x86 finds 0 for a negative index, and otherwise goes by its low 4 bits.
+
+        So an index that falls by 16 at each row finds something in every row up to its own. Each row holds its
+        difference from the one before, so that those add up to the entry.
+        """
+        found = codes.like(0)
+        for half, indices in zip(sliced(plane, 128), (codes, codes ^ 0x80), strict=True):
+            for row in sliced(half - half.like(0).shuffled(range(128 - GROUP, 256 - GROUP), half), GROUP):
+                found += self._bytes(row, indices)
+                indices = indices.intrinsic("ssub.sat", GROUP)
+        return found
 
 
 def bytes_at(indices: Value, low: Value, high: Value) -> Value:

@@ -71,6 +71,8 @@ def _cast(target: Target, raw: Value, src: DType, dst: DType, conversion: Conver
         value = decoded(target, raw, src, F64)
     else:
         value = floats.f64_to_odd(raw, signed=src.family == "signed")
+    if dst == "bf16" and src.family != "float" and src.bits <= 8:  # so there is nothing to round
+        return Packs(target, value, 16).upper_halves(value.as_bits())
     return encoded(target, _with_parts(value, src, dst), dst, conversion.saturate, conversion.rounding)
 
 

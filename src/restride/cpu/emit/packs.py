@@ -8,7 +8,7 @@ does not mind the order of lanes, so that shuffle can wait until the end:
 
 from __future__ import annotations
 
-from restride.cpu.emit.shuffles import joined, sliced
+from restride.cpu.emit.shuffles import halves, joined, sliced
 from restride.cpu.emit.values import Value, call, integer
 from restride.cpu.plan.machine import GROUP
 from restride.cpu.target import Target
@@ -30,6 +30,12 @@ class Packs:
         registers = sliced(vector, 8 * GROUP // bits)
         pairs = zip(registers[::2], registers[1::2], strict=True)
         return joined([call(a.builder, name, a.viewed(integer(bits)).type, a, b) for a, b in pairs])
+
+    def upper_halves(self, vector: Value) -> Value:
+        """Of each lane, in order."""
+        if not self.by_groups:
+            return halves(vector)[1]
+        return self.in_order(self.saturated(vector.signed_shift(vector.bits // 2)))
 
     def in_order(self, vector: Value) -> Value:
         if not self.by_groups:

@@ -60,9 +60,8 @@ def picked(sources: Sequence[Source]) -> Value:
         if len({id(source[0]) for source in parts[0] if source} & {id(source[0]) for source in parts[1] if source}) > 1:
             early = set(map(id, vectors[: len(vectors) // 2]))
             sides = [source and id(source[0]) in early for source in sources]
-            both = [
-                picked([s if side is which else None for s, side in zip(sources, sides)]) for which in (False, True)
-            ]
+            marked = [*zip(sources, sides, strict=True)]
+            both = [picked([each if side is which else None for each, side in marked]) for which in (False, True)]
             return picked([None if side is None else (both[side], lane) for lane, side in enumerate(sides)])
         made = [picked(part) if any(part) else vectors[0].shuffled([None] * len(part)) for part in parts]
         return joined(made)

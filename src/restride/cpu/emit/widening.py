@@ -33,8 +33,8 @@ def from_byte(target: Target, raw: Value, source: FloatFormat, format: FloatForm
     indices = raw >> 4, raw & 15, wrapped.intrinsic("uadd.sat", 0x70) if target.is_x86 else wrapped  # past 15 gives 0
     planes = []
     for plane in _planes(source, format):
-        terms = [Table(target, constants(raw.builder, t, I8))[at] for t, at in zip(plane, indices, strict=True) if any(t)]
-        planes.append(sum(terms, raw.like(0)))
+        tables = [(constants(raw.builder, each, I8), at) for each, at in zip(plane, indices, strict=True) if any(each)]
+        planes.append(sum([Table(target, entries)[at] for entries, at in tables], raw.like(0)))
     return zipped(planes, raw.lanes)
 
 
@@ -55,6 +55,7 @@ def _widened(code: int, source: FloatFormat, format: FloatFormat) -> int:
     """A NaN keeps its mantissa, and is made quiet."""
     if code <= source.largest:
         return code and format.nearest(source.value(code))
-    assert format.infinity and format.nan
+    assert format.infinity is not None
+    assert format.nan is not None
     payload = code % (1 << source.mantissa_bits) << format.mantissa_bits - source.mantissa_bits
     return format.infinity if code == source.infinity else format.nan | payload

@@ -49,8 +49,9 @@ class _Packed(Operand):
             low, high = self._nibbles.bytes_at(shared), self._nibbles.bytes_at([p and p.in_bytes() for p in highs])
             even = low & 0x0F | (high.viewed(I16) << 4).viewed(I8) & 0xF0
             self._exchanged[shared] = even, (low.viewed(I16) >> 4).viewed(I8) & 0x0F | high & 0xF0
-        even, _ = exchanged = self._exchanged[shared]
-        return picked([place and (exchanged[place.offset % 2], lane) for lane, place in enumerate(lows)]) if any(lows) else even
+        exchanged = self._exchanged[shared]
+        sources = [place and (exchanged[place.offset % 2], lane) for lane, place in enumerate(lows)]
+        return picked(sources) if any(lows) else exchanged[0]
 
     def store(self, elements: Sequence[Element], values: Value) -> None:
         self._nibbles.store_whole([self._half(each, 0) for each in elements], values)

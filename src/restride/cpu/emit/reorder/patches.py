@@ -11,8 +11,8 @@ from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.flush import emit_flush, prefetch_ends
-from restride.cpu.emit.reorder.stores import Stores
 from restride.cpu.emit.reorder.operands import Operand, Write
+from restride.cpu.emit.reorder.stores import Stores
 from restride.cpu.emit.reorder.tile import elements_of, emit_tile, is_real
 from restride.cpu.emit.values import PTR, Value
 from restride.cpu.plan.kernels import TileKernel

@@ -26,6 +26,7 @@ SHORTEST_STREAM = 8 * LINE  # of a run whose first and last lines are not stream
 # The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it
 # a prefetch only asks a second time for a line that the CPU has seen coming, and costs up to a third of the speed.
 _SPILLS = 0.5
+_LINGERS = 0.22  # the same, for prefetching a transpose of single bytes in narrow vectors
 _STAGES = 0.75  # the same, for a problem that must pass through a buffer to be streamed
 
 # A staged patch that is one run of the destination is only a strip of this size. Reading and writing then take turns
@@ -41,6 +42,7 @@ class Storing(NamedTuple):
     staged: bool = False
     streams: bool = False
     realigns: bool = False
+    prefetches: bool = False  # even though the problem does not spill
 
 
 class CachePlanner(NamedTuple):
@@ -52,6 +54,11 @@ class CachePlanner(NamedTuple):
     @property
     def spills(self) -> bool:
         return self.traffic > self.machine.last_cache_bytes * _SPILLS
+
+    def lingers(self, tile: Tile, transfer: Transfer) -> bool:
+        """Whether a transpose is so slow that the last cache will have lost its lines, though they would all fit."""
+        is_slow = tile.cols > 1 and tile.depth * transfer.moving.itemsize == 1 and self.machine.vector_bytes < LINE
+        return is_slow and self.traffic > self.machine.last_cache_bytes * _LINGERS
 
     def is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int, transfer: Transfer, ways: int = WAYS) -> bool:
         """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
@@ -108,15 +115,17 @@ class CachePlanner(NamedTuple):
         streams = streams and chosen(choices.streams, staged or self.traffic > self.machine.last_cache_bytes * _STAGES)
         if (staged or streams) and not transfer.needs_staging:
             patch = grown(self.goals(4, 8, _STRIP))
-            if streams and not (is_tall or written(patch).starts) and written(patch).length * widths.dst >= SHORTEST_STREAM:
+            length, starts, _ = written(patch)
+            if streams and not (is_tall or starts) and length * widths.dst >= SHORTEST_STREAM:
                 return Storing(patch, along_cols(is_dense), staged=True, streams=True)
             patch = grown(self.goals(4, 16) if streams else self.goals(2, 8, 2 * _STRIP))
             if widths.staged or written(patch).length * widths.dst >= (SHORTEST_STREAM if streams else 4 * LINE):
                 return Storing(patch, along_cols(True), staged=True, streams=streams)
-        patch = grown(self.goals(8, 8) if self.spills else self.goals())
+        lingers = self.lingers(tile, transfer)
+        patch = grown(self.goals(8, 4, 2 * _STRIP) if lingers else self.goals(8, 8) if self.spills else self.goals())
         if needs_staging(patch):
-            return Storing(patch, along_cols(True), staged=True)
+            return Storing(patch, along_cols(True), staged=True, prefetches=lingers)
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = dst_crowded or tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not is_dense)
         down |= volume(tiling.cols) == tile.cols
-        return Storing(patch, along_cols(not down))
+        return Storing(patch, along_cols(not down), prefetches=lingers)

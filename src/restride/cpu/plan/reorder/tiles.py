@@ -45,7 +45,8 @@ class TilePlanner(NamedTuple):
         """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
         transfer, machine, choices, caches, generic = self
         model = None if caches.spills else model_of(box, transfer)
-        if not (known := model and schedule_of_class(transfer, machine, choices, generic, model)):
+        known = model and schedule_of_class(transfer, machine, choices, generic, model)
+        if not known or caches.lingers(known.kernel.tile, transfer):
             return []
         strategy, kernel, growth, flipped = known
         for k in flipped:
@@ -75,7 +76,7 @@ class TilePlanner(NamedTuple):
         return self._widths(box, LINE // 2 if place_bytes < 4 and not self.caches.spills else LINE, LINE)
 
     def _widths(self, box: Box, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
-        """By default a tile writes whole lines. But that takes 64 rows of bytes, which only streaming makes worth it."""
+        """By default a tile writes whole lines. Of bytes that takes 64 rows, which pays only when streaming."""
         transfer, machine, choices, caches, generic = self
         is_tall = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
         dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if is_tall else LINE)
@@ -96,17 +97,13 @@ class TilePlanner(NamedTuple):
         )
 
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
-        transfer, choices, name, origin = (
-            self.transfer,
-            self.choices,
-            name if self.transfer.src else "fill",
-            tiling.box.origin,
-        )
-        patch, cols_inner, staged, streams, realigns = self.caches.storing(transfer, tiling, widths, src_crowded)
+        transfer, choices, origin = self.transfer, self.choices, tiling.box.origin
+        name = name if transfer.src else "fill"
+        patch, cols_inner, staged, streams, realigns, ahead = self.caches.storing(transfer, tiling, widths, src_crowded)
         inside = stores.loops_in(patch, tiling.depth)
         if staged and streams and (run := self._bulk_run(tiling, patch)):
-            ahead = (SRC,) * chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
-            kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, ahead, bulk=True)
+            ahead = chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
+            kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, (SRC,) * ahead, bulk=True)
             return Step(name, kernel, origin, *patch, run, ())
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.dst.bits < 8 and not staged:
@@ -117,8 +114,8 @@ class TilePlanner(NamedTuple):
         if flush:
             patch = stores.staged(patch, flush, widths.dst)
         wanted = {
-            SRC: transfer.src is not None and chosen(choices.prefetch, self.caches.spills),
-            DST: not streams and chosen(choices.dst_prefetch, self.caches.spills),
+            SRC: transfer.src is not None and chosen(choices.prefetch, ahead or self.caches.spills),
+            DST: not streams and chosen(choices.dst_prefetch, ahead or self.caches.spills),
         }
         prefetches = tuple(operand for operand, is_wanted in wanted.items() if is_wanted)
         accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
@@ -135,8 +132,12 @@ class TilePlanner(NamedTuple):
         src, dst, conversion = self.transfer
         if not (src and conversion) or conversion.varying or self.transfer.accumulates or dst.itemsize > 4:
             return False
-        simple = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
-        pays = not (self.generic or simple or (dst.itemsize > 2 and src.bits == 8))
+        if src.bits == 8 and not self.machine.shuffles:  # 16 look-ups for each byte, which only small floats are worth
+            pays = dst.family == "float" and dst.bits <= 8
+        else:
+            is_cast = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
+            pays = not is_cast and (dst.itemsize <= 2 or src.bits < 8)
+        pays &= not self.generic
         return 1 << src.bits <= self.machine.table_entries and chosen(self.choices.looks_up, pays)
 
     def _bulk_run(self, tiling: Tiling, patch: Patch) -> Segments | None:

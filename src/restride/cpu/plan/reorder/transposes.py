@@ -30,13 +30,8 @@ MOST_CHANNELS = 8  # each count up to this that is narrower than a group gets an
 REGISTERS = 16  # that a tile may fill. Larger tiles are no faster, and are slow to compile.
 
 
-def X():
-    import os
-    return os.environ.get("X","")
-
-
 def _packing(strategy: Strategy) -> Strategy:
-    """The strategy with a tile of twice the size, where 4-bit elements can stay two to a byte. See `emit.packed`."""
+    """The strategy with a tile of twice the size, where 4-bit elements can stay two to a byte. See `packed`."""
 
     @functools.wraps(strategy)
     def packed(box: Box, widths: Widths) -> Tiling | None:
@@ -59,9 +54,9 @@ def swizzle(box: Box, widths: Widths) -> Tiling | None:
     lanes = widths.vector // widths.moving
     if not any(loop.size < lanes and is_pow2(loop.size) for loop in box.loops):
         return None
-    odd = widths.shuffles
     for dst_run, src_run in ((lanes, lanes), (lanes, lanes // 2), (lanes // 2, lanes // 2), (lanes // 2, lanes // 4)):
-        down, across = _start_of(run_of(box.loops, DST), dst_run), _start_of(run_of(box.loops, SRC), src_run, odd)
+        down = _start_of(run_of(box.loops, DST), dst_run)
+        across = _start_of(run_of(box.loops, SRC), src_run, takes_window=widths.shuffles)
         counts = {loop: max(down.get(loop, 1), across.get(loop, 1)) for loop in down | across}
         if math.prod(counts.values()) <= REGISTERS * lanes:
             break
@@ -157,7 +152,8 @@ def _zipped(found: _Crossing, widths: Widths, most_rows: int, most_cols: int) ->
     if widths.generic:
         rows = 2 * group if most_rows >= 2 * group else group
     side_by_side = max(1, found.vector(widths) // rows)
-    wanted = min(widths.src_piece // (found.width * widths.src), max(group, REGISTERS * found.vector(widths) // rows) if most_cols == group else REGISTERS * found.vector(widths) // rows)
+    fitting = REGISTERS * found.vector(widths) // rows
+    wanted = min(widths.src_piece // (found.width * widths.src), max(fitting, group if most_cols == group else 0))
     wanted = max(wanted, side_by_side * group // 2, 2)
     cols = floor_pow2(min(wanted, most_cols))
     if widths.generic:
@@ -283,11 +279,14 @@ def _sides(down: list[Loop], across: list[Loop], widths: Widths) -> tuple[list[L
     return rows, cols
 
 
-def _start_of(run: Sequence[Loop], most: int, odd: bool = False) -> dict[Loop, int]:
-    """How many steps of each loop make up the longest start of a run that is a power of two, up to `most`."""
+def _start_of(run: Sequence[Loop], most: int, *, takes_window: bool = False) -> dict[Loop, int]:
+    """How many steps of each loop make up the longest start of a run that is a power of two, up to `most`.
+
+    With `takes_window`, a short first loop of another length, such as the 9 of a 3 x 3 filter, is taken whole.
+    """
     counts: dict[Loop, int] = {}
     for loop in run:
-        if odd and not counts and loop.size <= WINDOW and not is_pow2(loop.size):
+        if takes_window and not counts and loop.size <= WINDOW and not is_pow2(loop.size):
             counts[loop], most = loop.size, max(2, most // loop.size)
             continue
         if (count := floor_pow2(min(loop.size, most))) > 1:
