@@ -46,7 +46,8 @@ class Transfer(NamedTuple):
 
     @property
     def copies_nibbles(self) -> bool:
-        return self.dst.bits < 8 and self.src is not None and self.conversion is None
+        """Whether both sides hold two elements in a byte, and their bits are only moved."""
+        return self.dst.bits < 8 and self.src is self.dst and self.conversion is None
 
     @property
     def varying(self) -> tuple[str, ...]:

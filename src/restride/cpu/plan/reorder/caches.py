@@ -127,5 +127,5 @@ class CachePlanner(NamedTuple):
             return Storing(patch, along_cols(True), staged=True, prefetches=lingers)
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = dst_crowded or tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not is_dense)
-        down |= volume(tiling.cols) == tile.cols
+        down |= volume(tiling.cols) == tile.cols and not widths.generic
         return Storing(patch, along_cols(not down), prefetches=lingers)
