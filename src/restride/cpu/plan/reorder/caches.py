@@ -26,7 +26,8 @@ SHORTEST_STREAM = 8 * LINE  # of a run whose first and last lines are not stream
 # The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it
 # a prefetch only asks a second time for a line that the CPU has seen coming, and costs up to a third of the speed.
 _SPILLS = 0.5
-_LINGERS = 0.22  # the same, for prefetching a transpose of single bytes in narrow vectors
+_LINGERS = 0.4  # the same, for prefetching a transpose, whose many short runs the CPU does not see coming
+_CRAWLS = 0.22  # and for one of single bytes in narrow vectors
 _STAGES = 0.75  # the same, for a problem that must pass through a buffer to be streamed
 
 # A staged patch that is one run of the destination is only a strip of this size. Reading and writing then take turns
@@ -57,8 +58,8 @@ class CachePlanner(NamedTuple):
 
     def lingers(self, tile: Tile, transfer: Transfer) -> bool:
         """Whether a transpose is so slow that the last cache will have lost its lines, though they would all fit."""
-        is_slow = tile.cols > 1 and tile.depth * transfer.moving.itemsize == 1 and self.machine.vector_bytes < LINE
-        return is_slow and self.traffic > self.machine.last_cache_bytes * _LINGERS
+        is_slow = tile.depth * transfer.moving.itemsize == 1 and self.machine.vector_bytes < LINE
+        return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * (_CRAWLS if is_slow else _LINGERS)
 
     def is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int, transfer: Transfer, ways: int = WAYS) -> bool:
         """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
@@ -70,7 +71,7 @@ class CachePlanner(NamedTuple):
         tiles = 8 if self.spills and tile.depth * transfer.moving.itemsize >= 4 else 1
         return stores.crowding(side, SRC, transfer.type_of("src").bits, tiles * tile.rows) > WAYS
 
-    def goals(self, src_lines: int = 16, dst_lines: int = 16, budget: int = 0) -> Goals:
+    def goals(self, src_lines: int = 8, dst_lines: int = 32, budget: int = 0) -> Goals:
         """A patch, the next one and a staging buffer fit in the second-level cache, and threads have many to share."""
         budget = budget or max(32 << 10, min(self.traffic // 64, self.machine.l2_bytes // 8, 128 << 10))
         choices = self.choices
@@ -99,7 +100,8 @@ class CachePlanner(NamedTuple):
             evicts = src_crowded or dst_crowded
         else:  # a tile that is narrower than a line comes back to those of the destination
             places = WAYS // 2 if src_crowded else WAYS
-            evicts = widths.vector < LINE and self.is_crowded(tile, tiling.cols, DST, transfer, places)
+            is_narrow = min(widths.vector, tile.rows * tile.depth * widths.dst) < LINE
+            evicts = is_narrow and self.is_crowded(tile, tiling.cols, DST, transfer, places)
         staged = chosen(choices.staged, evicts and not tile.permutes)
         if streams and self.aligned and not staged:
             patch = grown(self.goals(8, 4))

@@ -129,8 +129,9 @@ def transpose(box: Box, widths: Widths) -> Tiling | None:
         return None
     if widths.packs and (tiling := _packed(found, widths)):
         return tiling
-    # Between single bytes a zip is the quicker shuffle, unless the source must be read in whole lines.
-    zips = found.width * widths.moving == 1 and volume(found.rows) >= widths.vector and widths.src_piece < LINE
+    # Between single bytes a zip is the quicker shuffle, unless both sides must be moved in whole lines.
+    zips = found.width * widths.moving == 1 and volume(found.rows) >= widths.vector
+    zips &= min(widths.src_piece, widths.dst_piece) < LINE
     if (found.is_odd or (widths.permutes and not zips)) and (tiling := _permuted(found, widths)):
         return tiling
     if found.is_odd:
