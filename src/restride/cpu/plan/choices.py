@@ -16,7 +16,7 @@ class Choices(NamedTuple):
     staged: bool | None = None  # False is overruled where the destination needs staging
     prefetch: bool | None = None
     dst_prefetch: bool | None = None  # granted only where the destination is not streamed
-    bulk: bool | None = None  # granted only to plain copies that would be staged and streamed
+    bulk: bool | None = None  # granted only to plain copies of runs, with no strategy or staging chosen
     realigns: bool | None = None  # granted only where a tile streams whole vectors that may be misaligned
     looks_up: bool | None = None  # granted only where a table of every source value fits in registers
     permutes: bool | None = None  # see `tilings.Widths`

@@ -75,7 +75,7 @@ class TileKernel(NamedTuple):
     staged: bool  # whether tiles go to a small buffer, which is written out when the patch is done
     streams: bool  # whether the destination is written past the cache
     prefetches: tuple[int, ...]  # the operands whose next patch is fetched while this one is moved
-    bulk: bool = False  # whether long runs are flushed straight from the source, so that no tile is needed
+    bulk: bool = False  # whether long runs are copied whole, so that no tile is needed
     realigns: bool = False  # whether streamed vectors are shifted to fit the lines, wherever they start
     looks_up: bool = False  # whether the conversion is a table of every value of the source
 

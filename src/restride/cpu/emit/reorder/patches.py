@@ -74,8 +74,9 @@ def _emit_runs(
     bases: Sequence[Cursor],
     next_src: Cursor,
 ) -> None:
-    with f.loop(arguments.segments, arguments.end, 2) as at:
-        prefetch_ends(f, bases[DST] + tables[at + DST], arguments.segment_length)
+    if kernel.streams:
+        with f.loop(arguments.segments, arguments.end, 2) as at:
+            prefetch_ends(f, bases[DST] + tables[at + DST], arguments.segment_length)
     with f.loop(arguments.segments, arguments.end, 2) as at:
         dst, src = tables[at + DST], tables[at + SRC]
         ahead = (next_src + src).bytes if kernel.prefetches else None

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices, chosen
-from restride.cpu.plan.kernels import Padding, Tile, TileKernel
-from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS, Machine
+from restride.cpu.plan.kernels import TileKernel
+from restride.cpu.plan.machine import GROUP, LINE, WAYS, Machine
 from restride.cpu.plan.reorder import edges, nibbles, stores
-from restride.cpu.plan.reorder.caches import SHORTEST_STREAM, CachePlanner
+from restride.cpu.plan.reorder.bulk import in_bulk
+from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
-from restride.cpu.plan.reorder.patches import Growth, Patch
+from restride.cpu.plan.reorder.patches import Growth
 from restride.cpu.plan.reorder.scales import access_of
 from restride.cpu.plan.reorder.strategies import first_tiling
 from restride.cpu.plan.reorder.tilings import Tiling, Widths
-from restride.cpu.plan.schedule import Segments, Step
-from restride.nests.loops import DST, SRC, Box, Loop, reversed_along, simplified, split
+from restride.cpu.plan.schedule import Step
+from restride.nests.loops import DST, SRC, Box, reversed_along, simplified, split
 
 MOST_CLASSES = 1024
 
@@ -38,8 +39,14 @@ class TilePlanner(NamedTuple):
                 planner = self._replace(transfer=Transfer.copy(None, self.transfer.dst))
             elif self.transfer.copies_nibbles and (whole := nibbles.as_bytes(box)):
                 planner, box = self._replace(transfer=nibbles.BYTES), whole
-            steps += planner._by_class(box) or planner._planned(box)
+            steps += planner._steps(box)
         return steps
+
+    def _steps(self, box: Box) -> list[Step]:
+        bulk = not (self.generic or self.choices.strategy or self.choices.staged) and in_bulk(
+            box, self.transfer, self.caches
+        )
+        return bulk or self._by_class(box) or self._planned(box)
 
     def _by_class(self, box: Box) -> list[Step]:
         """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
@@ -101,10 +108,6 @@ class TilePlanner(NamedTuple):
         name = name if transfer.src else "fill"
         patch, cols_inner, staged, streams, realigns, ahead = self.caches.storing(transfer, tiling, widths, src_crowded)
         inside = stores.loops_in(patch, tiling.depth)
-        if staged and streams and (run := self._bulk_run(tiling, patch)):
-            ahead = chosen(choices.prefetch, run.length * widths.src < WAY)  # the CPU follows longer runs
-            kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, (SRC,) * ahead, bulk=True)
-            return Step(name, kernel, origin, *patch, run, ())
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.dst.bits < 8 and not staged:
             known["dst"] = tiling.dst._replace(paired=True)
@@ -139,15 +142,6 @@ class TilePlanner(NamedTuple):
             pays = not is_cast and (dst.itemsize <= 2 or src.bits < 8)
         pays &= not self.generic
         return 1 << src.bits <= self.machine.table_entries and chosen(self.choices.looks_up, pays)
-
-    def _bulk_run(self, tiling: Tiling, patch: Patch) -> Segments | None:
-        """The patch as runs that need no buffer, being as long in the source as streaming wants them."""
-        transfer, (run, *rest) = self.transfer, stores.loops_in(patch, tiling.depth) or [Loop(1, ())]
-        plain = transfer.conversion is None and transfer.dst.bits >= 8 and transfer.src is transfer.dst
-        if not plain or run.strides != (1, 1) or run.table or any(loop.pad for loop in (run, *rest)):
-            return None
-        long = run.size * transfer.dst.itemsize >= SHORTEST_STREAM
-        return Segments(run.size, tuple(rest)) if chosen(self.choices.bulk, long) else None
 
 
 @functools.lru_cache(maxsize=MOST_CLASSES)

@@ -1,0 +1,39 @@
+"""Plain copies of long runs, which need no tile.
+
+In the cache each run goes to the C library's `memmove`, which aligns its stores wherever the run starts. Past the
+cache its whole lines are streamed straight from the source.
+"""
+
+from __future__ import annotations
+
+from restride.arithmetic.transfer import Transfer
+from restride.cpu.plan.choices import chosen
+from restride.cpu.plan.kernels import Padding, Tile, TileKernel
+from restride.cpu.plan.machine import WAY
+from restride.cpu.plan.reorder import stores
+from restride.cpu.plan.reorder.caches import SHORTEST_STREAM, CachePlanner
+from restride.cpu.plan.reorder.patches import Growth
+from restride.cpu.plan.schedule import Segments, Step
+from restride.nests.loops import SRC, Box
+
+_SHORTEST_CALL = 2 * SHORTEST_STREAM  # bytes: of a run in the cache. A shorter one does not pay for its call.
+
+
+def in_bulk(box: Box, transfer: Transfer, caches: CachePlanner) -> list[Step]:
+    """No step, unless the box is such a copy."""
+    if not box.loops or box.loops[0].strides != (1, 1) or transfer.conversion or transfer.dst.bits < 8:
+        return []
+    if transfer.src is not transfer.dst or any(loop.pad or loop.table for loop in box.loops):
+        return []
+    choices, nbytes = caches.choices, box.loops[0].size * transfer.dst.itemsize
+    streams = caches.machine.streams and chosen(choices.streams, caches.spills)
+    if not chosen(choices.bulk, nbytes >= (SHORTEST_STREAM if streams else _SHORTEST_CALL)):
+        return []
+    by_dst = list(range(len(box.loops)))
+    by_src = sorted(by_dst, key=lambda k: (k > 0, abs(box.loops[k].strides[SRC])))
+    growth = Growth(Tile(min(box.loops[0].size, SHORTEST_STREAM)), [0], [], by_dst, by_src, (transfer.dst.bits,) * 2)
+    patch = growth.patch(box.loops, caches.goals(4, 16))
+    run, *others = stores.loops_in(patch, None)
+    prefetches = (SRC,) * (streams and chosen(choices.prefetch, nbytes < WAY))  # the CPU follows longer runs
+    kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, prefetches, bulk=True)
+    return [Step("run copy", kernel, box.origin, *patch, Segments(run.size, tuple(others)), ())]
