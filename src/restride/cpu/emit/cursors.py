@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.shuffles import Source, picked
 from restride.cpu.emit.values import I1, I8, I16, Type, Value, integer, undefined, vector
-from restride.dtypes import DType
+from restride.dtypes import DTYPES, DType
 
 
 def lane_type(dtype: DType) -> Type:
@@ -103,10 +103,34 @@ class NibbleCursor(Cursor):
         return NibbleCursor(self._pointer, self.dtype, self.position + elements)
 
     def load(self, count: int) -> Value:
-        """One element or an even number. Two loads give alternate ones, so neither parity reads a byte too many."""
-        shift = (self.position & 1).resized(16) << 2
-        even = self.bytes.load(max(1, count // 2)).resized(16) >> shift & 0x000F
+        """One element or an even number."""
         if count == 1:
-            return even.resized(8)
-        odd = (self + 1).bytes.load(count // 2).resized(16) << shift + 4 & 0x0F00
-        return (even | odd).viewed(I8)
+            return self.bytes.load(1) >> ((self.position & 1) << 2).resized(8) & 15
+        return unpacked_nibbles(self.pairs(count // 2))
+
+    def pairs(self, count: int) -> Value:
+        """So many bytes' worth of elements, a power of two, packed as if this were the start of a byte.
+
+        From the middle of a byte, the first load lacks the last element of each word and the second the first. So
+        neither reads a byte too many. From the start of a byte, both are the same load.
+
+            memory    . a | b c | d .        shifted down    a b c .        the next, shifted up    . b c d
+        """
+        word = integer(8 * min(count, 8))
+        shift = ((self.position & 1) << 2).resized(word.width)
+        first, second = (each.bytes.load(count).viewed(word) for each in (self, self + 1))
+        return (first >> shift | second << shift).viewed(I8)
+
+
+class PairCursor(Cursor):
+    """Over the same elements two at a time, as bytes, wherever the first one lies. It stores none."""
+
+    def __init__(self, nibbles: NibbleCursor) -> None:
+        super().__init__(nibbles.bytes, DTYPES["u8"])
+        self._nibbles = nibbles
+
+    def __add__(self, pairs: Value | int) -> PairCursor:
+        return PairCursor(self._nibbles + pairs * 2)
+
+    def load(self, count: int) -> Value:
+        return self._nibbles.pairs(count)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from restride.cpu.emit.cursors import Cursor, NibbleCursor, packed_nibbles
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.values import I8, Value
+from restride.cpu.emit.values import Value
 from restride.cpu.plan.machine import LINE
 
 
@@ -23,7 +23,7 @@ def emit_flush(
     Along with those lines, as many at `ahead` are prefetched.
     """
     if isinstance(dst, NibbleCursor):
-        _flush_nibbles(f, dst, stage.bytes, count)
+        _flush_nibbles(f, dst, stage, count)
         return
     to, source, nbytes = dst.bytes, stage.bytes, count * dst.dtype.itemsize
     if not streams:
@@ -41,23 +41,25 @@ def emit_flush(
         f.copy_bytes(to + tail, source + tail, nbytes - tail)
 
 
-def _flush_nibbles(f: Function, dst: NibbleCursor, stage: Pointer, count: Value) -> None:
-    """Pack a byte for each element into two elements a byte."""
+def _flush_nibbles(f: Function, dst: NibbleCursor, stage: Cursor, count: Value) -> None:
+    """The buffer has a byte for each element, or is packed already. The segment may start and end within a byte."""
     head = dst.position & 1
-    pairs, to, source = (count - head) >> 1, (dst + head).bytes, stage + head
+    pairs, to = (count - head) >> 1, (dst + head).bytes
 
     def pack(at: Value, lanes: int) -> None:
-        (to + at).store(packed_nibbles((source + at * 2).to(I8).load(2 * lanes)))
+        source = stage + (head + at * 2)
+        packed = source.pairs(lanes) if isinstance(source, NibbleCursor) else packed_nibbles(source.load(2 * lanes))
+        (to + at).store(packed)
 
     with f.when(head.differs(0)):
-        _replace_nibble(dst.bytes, stage[0], 4)
+        _replace_nibble(dst.bytes, stage.load(1).lane(0), 4)
     widths = sorted({f.target.vector_bytes, 16, 4, 1}, reverse=True)  # the widest that fits, with an overlapping last
     for wider, lanes in zip((None, *widths), widths, strict=False):
         fits = pairs >= lanes if wider is None else (pairs >= lanes) & (pairs < wider)
         with f.when(fits), f.loop(0, pairs, lanes) as at:
             pack(at.min(pairs - lanes), lanes)
     with f.when(((count - head) & 1).differs(0)):
-        _replace_nibble(to + pairs, stage[count - 1], 0)
+        _replace_nibble(to + pairs, (stage + (count - 1)).load(1).lane(0), 0)
 
 
 def _replace_nibble(byte: Pointer, value: Value, shift: int) -> None:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from restride.cpu.emit.cursors import Cursor, NibbleCursor, packed_nibbles, unpacked_nibbles
+from restride.cpu.emit.cursors import Cursor, NibbleCursor, PairCursor, packed_nibbles, unpacked_nibbles
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.shuffles import joined
 from restride.cpu.emit.values import Value
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     offset: int
 
     def in_bytes(self) -> Place:
-        """Of a paired operand's element."""
+        """Of a 4-bit element."""
         return Place(self.piece, self.offset // 2)
 
 
@@ -73,18 +73,25 @@ class Operand:
                 self._shared = self._start + first[i]
             self._cursors[piece] = self._shared + second[j]
         cursor = self._cursors[piece]
+        if isinstance(cursor, NibbleCursor):
+            return PairCursor(cursor) if in_bytes else cursor
         return NibbleCursor(cursor.bytes, self._base.dtype) if self._access.paired and not in_bytes else cursor
+
+    @property
+    def has_whole_pairs(self) -> bool:
+        """Of a 4-bit operand: whether it can be read two elements at a time, with none too many at either end."""
+        return self._access.paired or not (self._readable.start % 2 or self._readable.stop % 2)
 
     def order(self, element: Element) -> Order:
         return 0, *self.place(element)
 
     def bytes_at(self, places: Sequence[Place | None]) -> Value:
-        """Of a paired operand."""
+        """Of an operand that `has_whole_pairs`."""
         return self._gathered(places, in_bytes=True)
 
     def fetch(self, elements: Elements) -> Value:
         places = [element and self.place(element) for element in elements]
-        if self._access.paired and (pairs := _as_bytes(places)):
+        if self._base.dtype.bits < 8 and self.has_whole_pairs and (pairs := _as_bytes(places)):
             return unpacked_nibbles(self.bytes_at(pairs))
         return self._gathered(places, in_bytes=False)
 
@@ -101,7 +108,8 @@ class Operand:
             return joined([self._gathered(part, in_bytes=in_bytes) for part in (places[:cut], places[cut:])])
         readable = range(self._readable.start >> in_bytes, (self._readable.stop - 1 >> in_bytes) + 1)
         cursor = self._cursor(present[0][1], in_bytes=in_bytes)
-        return cursor.fetch([p and p.offset for p in places], readable, masks=self._f.target.masks_stores)
+        masks = self._f.target.masks_stores and not isinstance(cursor, PairCursor)
+        return cursor.fetch([p and p.offset for p in places], readable, masks=masks)
 
     def store(self, elements: Sequence[Element], values: Value) -> None:
         """`elements` are in the order of memory."""

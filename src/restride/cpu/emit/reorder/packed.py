@@ -19,6 +19,12 @@ from restride.cpu.plan.reorder.nibbles import BYTES
 from restride.nests.loops import DST
 
 
+def can_pose(kernel: TileKernel, src: Operand) -> bool:
+    """Whether the destination takes whole bytes, and each two rows of the source have their pairs in step."""
+    halves = [src.place(Element(row, 0, 0)).offset % 2 for row in range(kernel.tile.rows)]
+    return kernel.accesses[DST].paired and src.has_whole_pairs and halves[::2] == halves[1::2]
+
+
 def as_bytes(kernel: TileKernel, operands: Sequence[Operand]) -> tuple[TileKernel, list[Operand]]:
     """It has a row for every two. In a ladder of zips, its even columns come before its odd ones."""
     tile = kernel.tile._replace(rows=kernel.tile.rows // 2)

@@ -29,7 +29,8 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
     arrays = [
         cursor_at(Pointer(at), transfer.type_of(name)) for at, name in zip(addresses, transfer.operands, strict=True)
     ]
-    stage = Cursor(Pointer(scratch), transfer.dst.stored_as_bytes)
+    is_packed = kernel.staged and kernel.accesses[DST].paired
+    stage = cursor_at(Pointer(scratch), transfer.dst if is_packed else transfer.dst.stored_as_bytes)
     convert, stores = Converter(f, kernel, Pointer(numbers)), Stores(f, kernel)
 
     following = [

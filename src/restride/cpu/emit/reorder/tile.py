@@ -14,7 +14,7 @@ from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.operands import Element, Elements, Operand
-from restride.cpu.emit.reorder.packed import as_bytes
+from restride.cpu.emit.reorder.packed import as_bytes, can_pose
 from restride.cpu.emit.shuffles import Source, permuted, picked, transposed, widened
 from restride.cpu.emit.values import Value
 from restride.cpu.plan.kernels import Tile, TileKernel
@@ -36,7 +36,7 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
 
 def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], convert: Converter) -> None:
     fill = convert.fill
-    if kernel.tile.packed and all(access.paired for access in kernel.accesses):
+    if kernel.tile.packed and can_pose(kernel, operands[SRC]):
         kernel, operands, fill = *as_bytes(kernel, operands), fill & 15 | fill << 4
     transfer = kernel.transfer
 

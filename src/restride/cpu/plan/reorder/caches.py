@@ -126,6 +126,7 @@ class CachePlanner(NamedTuple):
         lingers = self.lingers(tile, transfer)
         patch = grown(self.goals(8, 4, 2 * _STRIP) if lingers else self.goals(8, 8) if self.spills else self.goals())
         if needs_staging(patch):
+            patch = grown(self.goals(2, 8, 2 * _STRIP)) if bits < 8 else patch  # its buffer may be twice its size
             return Storing(patch, along_cols(True), staged=True, prefetches=lingers)
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = dst_crowded or tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not is_dense)

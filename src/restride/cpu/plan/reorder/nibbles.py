@@ -1,7 +1,8 @@
 """Whether a 4-bit operand can be moved a byte at a time.
 
 In general a piece of a tile may start in either half of a byte. Loading it then takes shifts that are known only at run
-time, and storing it needs a staging buffer and atomic updates. Most real layouts need neither.
+time, and storing it needs a staging buffer and atomic updates. An operand that needs neither is *paired*, as most real
+layouts are. So is a staging buffer whose pieces all start a byte.
 """
 
 from __future__ import annotations
@@ -11,17 +12,34 @@ from restride.cpu.plan.kernels import Access
 from restride.cpu.plan.reorder.patches import Patch
 from restride.cpu.plan.reorder.tilings import Tiling
 from restride.dtypes import DTYPES
-from restride.nests.loops import DST, Box, Loop, flattened, simplified
+from restride.nests.loops import DST, Box, Loop, flattened, simplified, split
 
 BYTES = Transfer.copy(DTYPES["u8"], DTYPES["u8"])
+_LONG = 128  # elements
 
 
-def is_even(box: Box) -> bool:
+def _is_even(box: Box) -> bool:
     """Whether each operand has its bytes whole within the box, and the two halves of each along one loop."""
     return not any(offset % 2 for offset in box.origin) and all(
         not table and all((size | pad if stride == 1 else stride) % 2 == 0 for stride in strides)
         for size, strides, pad, table in box.loops
     )
+
+
+def packs(box: Box) -> bool:
+    """Whether tiles are likely to stay packed. An odd run or stride spoils that if it is short enough to be in one."""
+    if not box.loops or any(loop.table or loop.strides == (1, 1) for loop in box.loops):
+        return False
+    numbers = [box.loops[0].size, box.loops[0].steps, *[abs(s) for loop in box.loops for s in loop.strides if s != 1]]
+    return all(number % 2 == 0 or number >= _LONG for number in numbers)
+
+
+def evened(box: Box) -> list[Box]:
+    """The boxes to plan instead, if long runs all start a byte but are odd: all but their last elements, and those."""
+    run, *others = box.loops or [Loop(1, ())]
+    if run.size < _LONG or run.size % 2 == 0 or run.strides[DST] != 1 or run.table or box.origin[DST] % 2:
+        return []
+    return [] if any(o.table or o.strides[DST] % 2 for o in others) else [*split(box, run, run.size - 1)]
 
 
 def as_bytes(box: Box) -> Box | None:
@@ -31,7 +49,7 @@ def as_bytes(box: Box) -> Box | None:
     4:(1,1) 5:(4,10)
     """
     pairs, *others = box.loops or [Loop(1, ())]
-    if pairs.strides != (1, 1) or any(1 in loop.strides for loop in others) or not is_even(box):
+    if pairs.strides != (1, 1) or any(1 in loop.strides for loop in others) or not _is_even(box):
         return None
     if any(loop.pad for loop in box.loops):  # the fill is only half of a byte
         return None
@@ -39,10 +57,10 @@ def as_bytes(box: Box) -> Box | None:
     return simplified(Box(tuple(offset // 2 for offset in box.origin), (Loop(pairs.size // 2, (1, 1)), *halved)))
 
 
-def is_paired(operand: int, access: Access, tiling: Tiling, patch: Patch) -> bool:
-    """Whether every piece of every tile starts a byte and, in the destination, ends one."""
-    tile, starts = tiling.tile, [tiling.box.origin[operand]]
-    for loop, chunk in patch.outer:
+def is_paired(operand: int, access: Access, tiling: Tiling, patch: Patch, *, staged: bool = False) -> bool:
+    """Whether every piece of every tile starts a byte and, in the destination or its buffer, ends one."""
+    tile, starts = tiling.tile, [] if staged else [tiling.box.origin[operand]]
+    for loop, chunk in () if staged else patch.outer:
         stride = loop.strides[operand]
         starts += loop.table[operand] if loop.table else [chunk * stride, (loop.size - chunk) * stride]
     for axis, side, lanes in ((patch.rows, tile.rows, access.rows), (patch.cols, tile.cols, access.cols)):

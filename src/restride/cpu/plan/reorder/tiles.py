@@ -64,6 +64,8 @@ class TilePlanner(NamedTuple):
         return [Step(strategy, kernel, box.origin, *growth.patch(box.loops, caches.goals()), None, ())]
 
     def _planned(self, box: Box) -> list[Step]:
+        if self.transfer.dst.bits < 8 and not self.generic and (parts := nibbles.evened(box)):
+            return self.steps(parts)
         name, tiling = first_tiling(box, widths := self._widths(box), self.choices.strategy)
         if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.transfer):
             widths = self._crowded_widths(box, tiling.tile.depth * widths.moving)
@@ -87,7 +89,6 @@ class TilePlanner(NamedTuple):
         transfer, machine, choices, caches, generic = self
         is_tall = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
         dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if is_tall else LINE)
-        packs = transfer.copies_nibbles and not (generic or choices.staged) and nibbles.is_even(box)
         return Widths(
             src=transfer.type_of("src").itemsize,
             dst=transfer.dst.itemsize,
@@ -99,7 +100,7 @@ class TilePlanner(NamedTuple):
             generic=generic,
             permutes=chosen(choices.permutes, machine.shuffles or min(machine.vector_bytes, src_piece) >= LINE),
             staged=transfer.needs_staging or bool(choices.staged),
-            packs=packs and all(loop.strides != (1, 1) for loop in box.loops),
+            packs=transfer.copies_nibbles and not generic and nibbles.packs(box),
             shuffles=machine.shuffles,
         )
 
@@ -109,13 +110,13 @@ class TilePlanner(NamedTuple):
         patch, cols_inner, staged, streams, realigns, ahead = self.caches.storing(transfer, tiling, widths, src_crowded)
         inside = stores.loops_in(patch, tiling.depth)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
-        if transfer.dst.bits < 8 and not staged:
-            known["dst"] = tiling.dst._replace(paired=True)
         if transfer.src and transfer.src.bits < 8 and not self.generic:
             known["src"] = tiling.src._replace(paired=nibbles.is_paired(SRC, tiling.src, tiling, patch))
         flush = stores.written_by(inside) if staged else None
         if flush:
             patch = stores.staged(patch, flush, widths.dst)
+        if transfer.dst.bits < 8 and not (transfer.accumulates or self.generic):
+            known["dst"] = tiling.dst._replace(paired=nibbles.is_paired(DST, tiling.dst, tiling, patch, staged=staged))
         wanted = {
             SRC: transfer.src is not None and chosen(choices.prefetch, ahead or self.caches.spills),
             DST: not streams and chosen(choices.dst_prefetch, ahead or self.caches.spills),

@@ -168,6 +168,10 @@ def _zipped(found: _Crossing, widths: Widths, most_rows: int, most_cols: int) ->
 
 def _packed(found: _Crossing, widths: Widths) -> Tiling | None:
     """A transpose of 4-bit elements, as two of bytes: one for the even columns and one for the odd."""
+    if found.rows[0].strides[SRC] % 2 and volume(found.cols) >= 2 * widths.vector:
+        widths = widths._replace(
+            dst_piece=GROUP, src_piece=widths.vector
+        )  # each piece must be shifted, so few are best
     tile = None if found.depth else _zipped(found, widths, volume(found.rows) // 2, volume(found.cols) // 2)
     if tile is None or tile.panel is None:
         return None
