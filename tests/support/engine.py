@@ -37,7 +37,6 @@ def random_choices(rng, strategy=None):
         permutes=rng.choice([None, True, False]),
         bulk=rng.choice([None, True, False]),
         realigns=rng.choice([None, True, False]),
-        looks_up=rng.choice([None, True, False]),
         generic=rng.random() < 0.2,
         cols_inner=rng.choice([None, None, True, False]),
     )

@@ -18,7 +18,6 @@ class Choices(NamedTuple):
     dst_prefetch: bool | None = None  # granted only where the destination is not streamed
     bulk: bool | None = None  # granted only to plain copies of runs, with no strategy or staging chosen
     realigns: bool | None = None  # granted only where a tile streams whole vectors that may be misaligned
-    looks_up: bool | None = None  # granted only where a table of every source value fits in registers
     permutes: bool | None = None  # see `tilings.Widths`
     across: bool | None = None  # see `reduce.rows`
     block: int | None = None  # the bytes of a patch; see `patches.Goals`
@@ -28,7 +27,7 @@ class Choices(NamedTuple):
     dst_piece: int | None = None  # bytes; see `tilings.Widths`
     src_piece: int | None = None
     generic: bool | None = None
-    strategy: str | None = None  # tried first
+    strategy: str | None = None  # tried first. The tuner does not search it, since the planner's own order was never beaten.
     longest_row: int | None = None  # bytes
 
     @property

@@ -15,12 +15,13 @@ OPTIONS: dict[str, tuple[Any, ...]] = dict.fromkeys(Choices._fields, (False, Tru
     "src_run": (64, 256, 1024),
     "dst_piece": (16, 32, 64),
     "src_piece": (16, 32, 64),
-    "strategy": tuple(STRATEGIES),
     "longest_row": (128 << 10, 4 << 20),
 }
+_STORED = OPTIONS | {"strategy": tuple(STRATEGIES)}
+del OPTIONS["strategy"]
 
 
 def choices_of(made: Mapping[str, Any]) -> Choices | None:
     """None if a name or a value is not among the options, as happens with a record from another release."""
-    known = all((type(value), value) in [(type(o), o) for o in OPTIONS.get(name, ())] for name, value in made.items())
+    known = all((type(value), value) in [(type(o), o) for o in _STORED.get(name, ())] for name, value in made.items())
     return Choices(**made) if known else None

@@ -141,8 +141,7 @@ class TilePlanner(NamedTuple):
         else:
             is_cast = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
             pays = not is_cast and (dst.itemsize <= 2 or src.bits < 8)
-        pays &= not self.generic
-        return 1 << src.bits <= self.machine.table_entries and chosen(self.choices.looks_up, pays)
+        return pays and not self.generic and 1 << src.bits <= self.machine.table_entries
 
 
 @functools.lru_cache(maxsize=MOST_CLASSES)
