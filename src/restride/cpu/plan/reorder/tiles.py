@@ -88,6 +88,8 @@ class TilePlanner(NamedTuple):
         """By default a tile writes whole lines. Of bytes that takes 64 rows, which pays only when streaming."""
         transfer, machine, choices, caches, generic = self
         is_tall = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
+        if caches.spills and not dst_piece and transfer.dst.itemsize > transfer.moving.itemsize:
+            dst_piece, src_piece = 2 * LINE, GROUP  # widened, a longer piece would be too many runs to write at once
         dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if is_tall else LINE)
         return Widths(
             src=transfer.type_of("src").itemsize,
