@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,11 @@ import hypothesis
 import pytest
 
 import restride as rs
+from restride.cpu.target import host
 from restride.runtime.cache import forget_plans
+
+from support import arm, avx512
+from support.targets import ARM, BASELINE
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
@@ -20,6 +25,20 @@ def store(tmp_path, monkeypatch):
     forget_plans()
     yield tmp_path / "store"
     forget_plans()
+
+
+@pytest.fixture
+def cpu(request, tmp_path, monkeypatch):
+    """The target that a test was parametrised with, made to run here. None is this CPU."""
+    if (target := request.param) is ARM:
+        if not (all(map(shutil.which, arm.TOOLS)) or os.environ.get("CI")):  # CI must not pass for want of them
+            pytest.skip(f"{arm.TOOLS} are not installed")
+        arm.Emulator(tmp_path, monkeypatch)
+    elif target not in (None, BASELINE):
+        if not host().has("avx2"):
+            pytest.skip("this CPU has no AVX2")
+        avx512.emulate(monkeypatch)
+    return target
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def test_many_random_types_options_and_layouts(batch, target):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    ("target", "count"), [(None, 20), (BASELINE, 8), pytest.param(None, 200, marks=pytest.mark.slow)]
+    ("target", "count"), [(None, 20), (BASELINE, 12), pytest.param(None, 200, marks=pytest.mark.slow)]
 )
 def test_every_strategy_converts_alike(strategy, target, count):
     rng, taken = random.Random(f"{strategy}{count}"), 0

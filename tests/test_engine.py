@@ -3,15 +3,19 @@
 import itertools
 import random
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.reorder.strategies import STRATEGIES
+from restride.cpu.target import host
 
 from support.engine import check_random_reorder, check_reorder, random_choices
 from support.layouts import SWIZZLES, WIDTHS, strategy_example
+from support.targets import PERMUTING, name_of, on_every_cpu
 
 
 def strategies_of(schedule):
@@ -69,26 +73,71 @@ def test_images_are_turned_a_pixel_at_a_time(channels, source, target, dtype):
 
 
 @pytest.mark.parametrize(("rows", "cols", "offset"), list(itertools.product([64, 67], [96, 99], [0, 1])))
-def test_nibbles_move_as_bytes_only_where_every_piece_is_whole_bytes(rows, cols, offset):
+def test_nibbles_are_written_in_place_only_where_every_piece_is_whole_bytes(rows, cols, offset):
     src, dst = (Layout((rows, cols), tag, dtype="s4", offset=offset) for tag in ("ab", "ba"))
     (step,) = check_reorder(src, dst, random.Random(0), Choices(generic=False)).steps
-    assert [access.paired for access in step.kernel.accesses] == [not (size % 2 or offset) for size in (rows, cols)]
+    assert (step.kernel.staged, step.kernel.accesses[1].paired) == (bool(rows % 2 or offset), not (cols % 2 or offset))
 
 
-@pytest.mark.parametrize("dtype", ["u8", "f32", "c128"])
-def test_long_unaligned_runs_are_streamed_in_bulk(dtype):
-    src, dst = Layout((5, 7, 601), dtype=dtype), Layout((5, 7, 601), "bac", dtype=dtype)
-    (step,) = check_reorder(src, dst, random.Random(0), Choices(streams=True), placement="misaligned").steps
+@on_every_cpu
+def test_packed_tiles_with_odd_sizes_pitches_offsets_and_padding(cpu):
+    rng, kinds = random.Random(0), set()
+    for _ in range(40):
+        rows, cols = shape = [rng.choice([4, 32, 130, 131, 256, 257, 390]) for _ in "ab"]
+        source = rng.choice(["ab", f"strides({cols + 1},1)", "aB4b", "AB16a32b"])
+        target = rng.choice(["ba", f"strides(1,{rows + 1})", "Ab8a", "bA64a", "AB4b4a"])
+        src, dst = (Layout(shape, each, dtype="s4", offset=rng.choice([0, 0, 0, 1])) for each in (source, target))
+        choices = random_choices(rng)._replace(generic=False, strategy=None)
+        kernels = check_reorder(*rng.sample([src, dst], 2), rng, choices, cpu).kernels
+        kinds |= {(k.staged, k.accesses[1].paired) for k in kernels if k.tile.packed and k.accesses[0].paired}
+    assert len(kinds) == 4  # staged or not, from a source that starts whole bytes or not
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4", "float4_e2m1fn"])
+@pytest.mark.parametrize(("shape", "tag"), [((2, 4), "ab"), ((130, 256), "ab"), ((130, 256), "ba")])
+def test_nibbles_that_take_a_byte_each_are_not_taken_for_packed_ones(name, shape, tag):
+    x = np.random.default_rng(0).integers(0, 16, shape, np.uint8).view(getattr(ml_dtypes, name))
+    packed = rs.reorder(x, tag)
+    codes = x.view(np.uint8).ravel("C" if tag == "ab" else "F")
+    assert packed.data.tobytes() == (codes[::2] | codes[1::2] << 4).tobytes()
+    assert packed.unpack().tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("dtype", ["u4", "u8", "f32", "c128"])
+def test_long_runs_are_copied_in_bulk(dtype, streams):
+    src, dst = Layout((5, 7, 2102), dtype=dtype), Layout((5, 7, 2102), "bac", dtype=dtype)
+    (step,) = check_reorder(src, dst, random.Random(0), Choices(streams=streams), placement="misaligned").steps
     assert step.kernel.bulk
+
+
+@pytest.mark.parametrize("cpu", [None, PERMUTING], indirect=True, ids=name_of)
+def test_misaligned_rows_are_realigned_and_streamed(cpu):
+    rng, realigned = random.Random(0), set()
+    for strategy, dtype in itertools.product(["run copy", "transpose", "interleave", "deinterleave"], 3 * WIDTHS[1:4]):
+        src, dst = strategy_example(strategy, rng, dtype, rng.choice([dtype, "f32"]))
+        choices = random_choices(rng, strategy)._replace(streams=True, realigns=True, staged=None, generic=False)
+        steps = check_reorder(src, dst, rng, choices, cpu).steps
+        realigned |= {step.strategy for step in steps if step.kernel.realigns}
+    assert len(realigned) == 4 * (cpu or host()).permutes_bytes
+
+
+@on_every_cpu
+@pytest.mark.parametrize(("dtype", "tag"), [("s8", "ABcd4b16a4b"), ("f32", "ABcd8b8a"), ("bf16", "ABcd8b16a2b")])
+def test_a_filter_window_is_taken_in_one_tile(dtype, tag, cpu):
+    for side in (5, 3):
+        sides = Layout((35, 40, side, side), dtype=dtype), Layout((35, 40, side, side), tag, dtype=dtype)
+        for src, dst in (sides[::-1], sides):
+            first, *_ = check_reorder(src, dst, random.Random(0), Choices(generic=False), cpu).steps
+    assert first.kernel.tile.cols == 9 or not (cpu or host()).permutes_bytes
 
 
 @pytest.mark.parametrize("placement", ["start", "misaligned"])
 @pytest.mark.parametrize(("shape", "tag"), [((64, 128), "ba"), ((64, 128), "ab"), ((2, 32, 64), "aBc16b")])
 def test_streaming_needs_alignment_and_falls_back_without_it(shape, tag, placement):
     src, dst = Layout(shape), Layout(shape, tag)
-    assert check_reorder(
-        src, dst, random.Random(0), Choices(streams=True, generic=False), placement=placement
-    ).needs_alignment
+    choices = Choices(streams=True, generic=False, bulk=False)
+    assert check_reorder(src, dst, random.Random(0), choices, placement=placement).needs_alignment
 
 
 @pytest.mark.parametrize(

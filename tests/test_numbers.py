@@ -12,11 +12,12 @@ from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 
 import restride as rs
+from restride.cpu.plan.choices import Choices
 from restride.dtypes import DTYPES
 from restride.reference import numbers
 
 from support.engine import prepared, run
-from support.targets import BASELINE
+from support.targets import BASELINE, on_every_cpu
 
 REAL = [dtype for dtype in DTYPES.values() if dtype.family != "complex"]
 NARROW = [dtype for dtype in REAL if dtype.bits <= 16]
@@ -31,15 +32,17 @@ def every_pattern(dtype):
     return np.arange(2**dtype.bits).astype(f"u{dtype.itemsize}")
 
 
-def convert(bits, src, dst, target=None, **options):
+def convert(bits, src, dst, target=None, values=None, choices=None, **options):
     layouts = (rs.Layout(bits.shape, dtype=dtype.stored_as_bytes) for dtype in (src, dst))
+    problem = rs.ReorderProblem(*layouts, **dict.fromkeys(values or (), ()), **options)
     result = np.empty(bits.shape, f"u{dst.itemsize}" if dst.itemsize <= 8 else "V16")
-    run(prepared(rs.ReorderProblem(*layouts, **options), None, target), result, bits)
+    run(prepared(problem, choices, target), result, bits, values=values)
     return result
 
 
-def check(bits, src, dst, target=None, **options):
-    got, want = convert(bits, src, dst, target, **options), numbers.convert(bits, src, dst, **options)
+def check(bits, src, dst, target=None, values=None, choices=None, **options):
+    got = convert(bits, src, dst, target, values, choices, **options)
+    want = numbers.convert(bits, src, dst, **values or {}, **options)
     wrong = np.flatnonzero(~numbers.same(got, want, dst))
     assert not len(wrong), f"{src} {bits[wrong[0]]:#x} to {dst} {options}: {got[wrong[0]]}, not {want[wrong[0]]}"
     return got
@@ -91,6 +94,29 @@ def test_every_narrow_pattern_to_every_type(src, target):
     for dst in DTYPES.values():
         for options in options_for(dst) if src.family == "float" or not dst.is_integer else [{}]:
             check(every_pattern(DTYPES["u8"] if src == "bool" else src), src, dst, target, **options)
+
+
+FULL_SPEED = Choices(generic=False)
+
+
+@on_every_cpu
+@pytest.mark.parametrize("src", [dtype for dtype in NARROW if dtype.bits <= 8], ids=str)
+def test_every_byte_and_nibble_at_full_speed_with_and_without_a_scale(src, cpu):
+    bits = np.random.default_rng(0).permutation(np.resize(every_pattern(src), 512))
+    scaled = {"src_scale": 0.37, "dst_scale": 3.0, **({"src_zero_point": 3} if src.is_integer else {})}
+    for dst, values in itertools.product(("s8", "f8_e5m2", "f4_e2m1", "f16", "bf16", "f32"), (None, scaled)):
+        assert len(check(bits, src, DTYPES[dst], cpu, values, FULL_SPEED)) == 512
+
+
+@on_every_cpu
+@pytest.mark.parametrize("src", [DTYPES["f16"], DTYPES["bf16"], DTYPES["f32"]], ids=str)
+def test_every_way_of_narrowing_a_float_at_full_speed(src, cpu):
+    for dst in map(DTYPES.get, ("f8_e4m3", "f8_e5m2", "f4_e2m1", "s8", "u8", "s16", "u16", "bf16")):
+        bits = (
+            every_pattern(src) if src.bits == 16 else np.concatenate([around(boundaries(dst), src), wide_sample(src)])
+        )
+        for options in options_for(dst)[: 1 if dst.is_integer else 2]:
+            assert len(check(bits, src, dst, cpu, choices=FULL_SPEED, **options)) == len(bits)
 
 
 @pytest.mark.parametrize("target", TARGETS)

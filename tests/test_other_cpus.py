@@ -15,12 +15,11 @@ from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.cpu.plan.schedule import Pipeline
 from restride.cpu.target import host, machine_for
 
-from support import arm
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, random_choices, random_types
 from support.layouts import strategy_example
 from support.objects import undefined_symbols
 from support.rows import check_random_softmax
-from support.targets import ARM, AVX2, AVX512, BASELINE, MACOS, WIDE, WINDOWS
+from support.targets import ARM, AVX2, AVX512, BASELINE, MACOS, PERMUTING, VBMI, WIDE, WINDOWS, name_of
 
 pytestmark = pytest.mark.slow
 
@@ -37,24 +36,21 @@ def run_a_bit_of_everything(target, seeds):
         for check in (check_random_reorder, check_random_conversion, check_random_softmax):
             used.update(check(seed, target).strategies)
     for strategy in 3 * list(STRATEGIES):
-        for dtype in ("u8", "f16", "f32"):
+        for dtype in ("u4", "u8", "f16", "f32"):
             src, dst = strategy_example(strategy, rng, dtype, dtype)
             used.update(check_reorder(src, dst, rng, random_choices(rng, strategy), target).strategies)
     assert used >= {*STRATEGIES, "fill", "along rows", "across rows"}
 
 
-@pytest.mark.parametrize("target", [BASELINE, AVX2, WIDE], ids=["baseline", "avx2", "512 bits legalised"])
-def test_other_vector_widths_on_this_cpu(target):
-    if target is AVX2 and not host().has("avx2"):
-        pytest.skip("this CPU has no AVX2")
-    run_a_bit_of_everything(target, 100)
+@pytest.mark.parametrize("cpu", [BASELINE, AVX2, WIDE, PERMUTING], indirect=True, ids=name_of)
+def test_other_vector_widths_on_this_cpu(cpu):
+    run_a_bit_of_everything(cpu, 100)
 
 
-@needs(*arm.TOOLS)
-def test_aarch64_under_qemu(tmp_path, monkeypatch):
-    arm.Emulator(tmp_path, monkeypatch)
-    run_a_bit_of_everything(ARM, 50)
-    assert check_reorder(rs.Layout((700, 501)), rs.Layout((700, 501), "ba"), random.Random(0), target=ARM).threads > 2
+@pytest.mark.parametrize("cpu", [ARM], indirect=True, ids=name_of)
+def test_aarch64_under_qemu(cpu):
+    run_a_bit_of_everything(cpu, 50)
+    assert check_reorder(rs.Layout((700, 501)), rs.Layout((700, 501), "ba"), random.Random(0), target=cpu).threads > 2
 
 
 @needs("qemu-x86_64")
@@ -85,7 +81,7 @@ def kernels_for(target):
 
 
 @pytest.mark.parametrize(
-    "target", [BASELINE, AVX512, ARM, MACOS, WINDOWS], ids=lambda target: target.triple + target.cpu
+    "target", [BASELINE, AVX512, VBMI, ARM, MACOS, WINDOWS], ids=lambda target: target.triple + target.cpu
 )
 def test_code_compiles_and_calls_nothing_that_we_do_not_provide(target):
     needed = set()

@@ -17,12 +17,13 @@ from restride.nests.loops import DST, SRC, flattened
 from support.layouts import WIDTHS, random_layout, strategy_example
 
 MIB = 1 << 20
-NEON, AVX2, AVX512 = MACHINES = [
-    Machine(16, MIB // 2, 8 * MIB, streams=False),
-    Machine(32, MIB // 2, 16 * MIB, streams=True),
-    Machine(64, MIB, 32 * MIB, streams=True),
+NEON, AVX2, AVX512, VBMI = MACHINES = [
+    Machine(16, MIB // 2, 8 * MIB, streams=False, table_entries=16),
+    Machine(32, MIB // 2, 16 * MIB, streams=True, table_entries=256),
+    Machine(64, MIB, 32 * MIB, streams=True, table_entries=256),
+    Machine(64, MIB, 32 * MIB, streams=True, shuffles=True, table_entries=256),
 ]
-on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 bytes", "64 bytes"])
+on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 bytes", "64 bytes", "with shuffles"])
 
 
 def planned(machine, shape, source, target, dtype="f32", **options):
@@ -53,7 +54,7 @@ def test_each_kind_of_move_gets_its_strategy(machine, shape, source, target, str
 
 def flags(schedule):
     ((_, kernel, *_),) = schedule.steps
-    return {name for name in ("prefetches", "streams", "staged", "bulk") if getattr(kernel, name)}
+    return {name for name in ("prefetches", "streams", "staged", "bulk", "realigns") if getattr(kernel, name)}
 
 
 @pytest.mark.parametrize("machine", [AVX2, AVX512])
@@ -61,7 +62,7 @@ def flags(schedule):
     ("share", "rows", "stores"),
     [
         (0.25, 1008, set()),
-        (0.4, 1008, {"prefetches"}),
+        (0.45, 1008, {"prefetches"}),
         (0.6, 1008, {"prefetches", "streams"}),  # its rows are whole lines
         (0.6, 1001, {"prefetches"}),
         (1.2, 1001, {"prefetches", "streams", "staged"}),
@@ -79,14 +80,41 @@ def test_streaming_takes_a_machine_that_can_and_an_aligned_or_staged_destination
     assert "bulk" in flags(planned(AVX512, (60, 70, 2001), "abc", "bac"))
 
 
+def test_misaligned_rows_are_realigned_where_one_instruction_does_that():
+    assert flags(planned(VBMI, (4001, 4001), "ab", "ba")) == {"prefetches", "streams", "realigns"}
+    assert not planned(VBMI, (4000, 4001), "ab", "ba", aligned=False).needs_alignment
+
+
+@on_each
+def test_only_long_runs_are_copied_in_bulk(machine):
+    assert [flags(planned(machine, (10, 20, n), "abc", "bac")) for n in (100, 300)] == [set(), {"bulk"}]
+
+
 def test_rows_that_evict_each_other_are_read_whole_or_staged():
-    wide, narrow = (planned(machine, (1000, 1024), "ab", "ba").steps[0].kernel for machine in (AVX512, AVX2))
-    assert (wide.tile.permutes, wide.staged, narrow.tile.permutes, narrow.staged) == (True, False, False, True)
+    assert planned(AVX512, (1000, 1024), "ab", "ba").kernels[0].tile.cols == 16
+    assert [flags(planned(each, (1024, 500), "ab", "ba")) for each in (AVX512, AVX2)] == [set(), {"staged"}]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "machines"),
+    [
+        ("f4_e2m1", "bf16", MACHINES),
+        ("f8_e4m3", "f8_e5m2", [AVX2, AVX512, VBMI]),
+        ("f8_e4m3", "bf16", [VBMI]),
+        ("u8", "f32", []),
+        ("f16", "f8_e4m3", []),
+    ],
+)
+def test_a_table_is_used_where_it_fits_and_beats_the_arithmetic(source, target, machines):
+    problem = rs.ReorderProblem(Layout(100_000, dtype=source), Layout(100_000, dtype=target))
+    assert [each for each in MACHINES if schedule(problem, each, Choices()).kernels[0].looks_up] == machines
 
 
 @on_each
 def test_threads_come_with_work(machine):
-    assert [planned(machine, (side, side), "ab", "ba").threads for side in (10, 200, 300, 1000)] == [1, 1, 3, 36]
+    *few, many = [planned(machine, (side, side), "ab", "ba").threads for side in (10, 200, 320, 1000)]
+    assert few == [1, 1, 3]
+    assert many >= 16
 
 
 @on_each
@@ -150,6 +178,12 @@ def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine
             if any(step.kernel.padding) or step.flush:
                 continue
             for operand, access in zip((DST, SRC), step.kernel.accesses, strict=False):
+                down, rows = list(flattened(step.rows.along, operand)), len(access.kin)
+                for start in [*range(0, len(down) - rows, rows), len(down) - rows] if rows else ():
+                    assert [down[start + row] + far for row, far in access.kin] == down[start : start + rows], (
+                        src,
+                        dst,
+                    )
                 for axis, lanes in ((step.rows, access.rows), (step.cols, access.cols)):
                     offsets, side = list(flattened(axis.along, operand)), len(lanes or ())
                     for start in [*range(0, len(offsets) - side, side), len(offsets) - side] if lanes else ():

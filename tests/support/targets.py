@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import pytest
+
 from restride.cpu.target import Target, host
 
 BASELINE = dataclasses.replace(host(), cpu="x86-64" if host().is_x86 else "generic", features="")
@@ -14,9 +16,26 @@ class Wide(Target):
     vector_bytes = 64
 
 
-WIDE = Wide(host().triple, "x86-64", "+avx2,+fma,+f16c") if host().has("avx2") else Wide(*dataclasses.astuple(host()))
-AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+sse4.1,+avx2,+fma,+f16c")
+class Permuting(Wide):
+    """The same, with the tables and the realigning that take AVX-512 VBMI."""
+
+    permutes_bytes = True
+
+
+AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+ssse3,+sse4.1,+avx2,+fma,+f16c")
+WIDE, PERMUTING = (kind(AVX2.triple, "x86-64", AVX2.features) for kind in (Wide, Permuting))
 AVX512 = Target(AVX2.triple, "skylake-avx512", f"{AVX2.features},+avx512f,+avx512bw,+avx512vl,+avx512dq")
+VBMI = Target(AVX2.triple, "icelake-server", f"{AVX512.features},+avx512vbmi")
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon")
 MACOS = Target("arm64-apple-darwin", "apple-m1", "+neon")
 WINDOWS = dataclasses.replace(AVX2, triple="x86_64-pc-windows-msvc-elf")  # as llvmlite has it there
+
+
+def name_of(target):
+    return f"{type(target).__name__} {target.name}" if target else "this CPU"
+
+
+def on_every_cpu(test):
+    """With the fixture `cpu`: this one, and among the slow tests each form that the kernels have."""
+    others = [pytest.param(each, marks=pytest.mark.slow) for each in (BASELINE, AVX2, WIDE, PERMUTING, ARM)]
+    return pytest.mark.parametrize("cpu", [None, *others], indirect=True, ids=name_of)(test)

@@ -27,7 +27,9 @@ class Choices(NamedTuple):
     dst_piece: int | None = None  # bytes; see `tilings.Widths`
     src_piece: int | None = None
     generic: bool | None = None
-    strategy: str | None = None  # tried first. The tuner does not search it, since the planner's own order was never beaten.
+    strategy: str | None = (
+        None  # tried first. The tuner does not search it, since the planner's own order was never beaten.
+    )
     longest_row: int | None = None  # bytes
 
     @property
