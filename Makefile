@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MINUTES ?= 20
+REORDERS := permute blocked convert vendors vendors-4-bit vendors-converting
 
 # What `make test-versions` runs the tests on: the two ends of what pyproject.toml allows.
 PYTHON_oldest ?= python3.11
@@ -46,6 +47,7 @@ fuzz-parsers: .venv/installed
 bench: .venv/installed
 	mkdir -p build
 	for threads in 1 2; do $(BIN)/python benchmarks/run.py --threads $$threads --json build/bench-$$threads.json || exit; done
+	$(BIN)/python benchmarks/run.py --threads 1 --avx2 --json build/bench-avx2.json $(REORDERS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,8 @@
 """Write the tables of docs/performance.md, and its chart, from the results of `make bench`.
 
-python benchmarks/report.py build/bench-1.json build/bench-2.json
+python benchmarks/report.py build/bench-1.json build/bench-2.json build/bench-avx2.json
 
-Results of only the suites in `CALLS` rewrite only their table.
+The first two files alone, with only the suites in `CALLS`, rewrite only their table.
 """
 
 import json
@@ -17,6 +17,7 @@ from run import figures
 DOCS = Path(__file__).parent.parent / "docs"
 COLOURS = {"permute": "#1f77b4", "blocked": "#2ca02c", "convert": "#9467bd", "zeropad": "#8c564b", "softmax": "#e08214"}
 CALLS = ("small", "options", "new-shapes")  # what a call costs, which has a table of its own
+LOST = 0.9  # a lead under this is listed
 TITLES = {
     **{name: name for name in COLOURS},
     "high-rank": "Permutations of rank 2 to 6, 200 MB",
@@ -59,14 +60,16 @@ def calls_table(runs):
     return {"calls": f"{_machine(runs[0])}\n\n{_table(['Case', 'Against', *headers], rows)}"}
 
 
-def tables(runs):
+def tables(runs, narrow):
     sides = [
         f"{what}, {run['threads']} thread{'s' * (run['threads'] > 1)}" for run in runs for what in ("Lead", "Of copy")
     ]
-    groups = [(TITLES[name], [run["suites"][name] for run in runs]) for name in TITLES]
-    three = [[row for name in ("permute", "blocked", "convert") for row in run["suites"][name]] for run in runs]
-    groups.insert(3, ("**those three together**", three))
-    summary = [[title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)]] for title, each in groups]
+    groups = {title: [name] for name, title in list(TITLES.items())[:3]}
+    groups |= {"**those three together**": list(TITLES)[:3]} | {title: [name] for name, title in TITLES.items()}
+    summary = []
+    for title, names in groups.items():
+        *each, avx2 = ([row for name in names for row in run["suites"].get(name, ())] for run in (*runs, narrow))
+        summary.append([title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)], _cells(avx2)[1]])
     lost = [
         [
             name,
@@ -75,36 +78,34 @@ def tables(runs):
         ]
         for name in TITLES
         for rows in zip(*[run["suites"][name] for run in runs], strict=True)
-        if name != "scaling" and any(row["peers"] and min(row["peers"].values()) < row["own"] for row in rows)
+        if name != "scaling" and any(row["peers"] and min(row["peers"].values()) < LOST * row["own"] for row in rows)
     ]
     return {
-        "summary": f"{_machine(runs[0])}\n\n{_table(['Suite', 'Cases', *sides], summary)}",
+        "summary": f"{_machine(runs[0])} Seeds: {', '.join(map(str, runs[0]['seeds']))}.\n\n"
+        + _table(["Suite", "Cases", *sides, "Of copy, AVX2"], summary),
         "lost": _table(["Suite", "Case", *sides[::2]], lost),
     }
 
 
 def chart(run):
-    figure = Figure(figsize=(9, 9.5), layout="constrained")
-    axes, labels = figure.subplots(), []
-    for name, colour in COLOURS.items():
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for line, (name, colour) in enumerate(COLOURS.items()):
         rows = run["suites"][name]
-        leads = [figures([row])[0][0] for row in rows]
-        bars = axes.barh(
-            range(len(labels), len(labels) + len(rows)), [x - 1 for x in leads], left=1, color=colour, label=name
-        )
-        axes.bar_label(bars, [f"{lead:.1f}" for lead in leads], padding=2, fontsize=8)
-        labels += [row["case"] for row in rows]
+        leads, (mean, _) = [figures([row])[0][0] for row in rows], figures(rows)[0]
+        axes.scatter(leads, [line + (k % 5 - 2) / 12 for k in range(len(rows))], 14, colour, alpha=0.6, linewidths=0)
+        axes.vlines(mean, line - 0.3, line + 0.3, "black")
+        axes.annotate(f" {mean:.1f}x", (mean, line - 0.24), fontsize=8)
     axes.set_xscale("log")
-    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16], [f"{tick:g}x" for tick in ticks])
+    axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32, 64], [f"{tick:g}x" for tick in ticks])
     axes.set_xticks([], minor=True)
-    axes.set_yticks(range(len(labels)), labels, fontsize=8)
-    axes.set(ylim=(len(labels), -1), xlim=(0.5, 32))
+    axes.set_yticks(range(len(COLOURS)), list(COLOURS))
+    axes.set_ylim(len(COLOURS) - 0.5, -0.6)
     axes.set_title(
-        f"Speed over the best of oneDNN, ONNX Runtime, torch and NumPy\n{run['cpu']}, threads: {run['threads']}",
+        f"Lead over the best peer: each case, and the mean\n{run['cpu']}, threads: {run['threads']}",
         fontsize=10,
     )
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.legend(loc="lower right")
     return figure
 
 
@@ -114,7 +115,7 @@ if __name__ == "__main__":
     results, page = [json.loads(Path(name).read_text()) for name in sys.argv[1:]], DOCS / "performance.md"
     text = page.read_text()
     has_all = TITLES.keys() <= results[0]["suites"].keys()
-    for name, table in (calls_table(results) | (tables(results) if has_all else {})).items():
+    for name, table in (calls_table(results[:2]) | (tables(results[:2], results[2]) if has_all else {})).items():
         text = re.sub(rf"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n\n{table}\n\n\2", text, count=1, flags=re.DOTALL)
     page.write_text(text)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "restride"}):
