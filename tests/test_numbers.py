@@ -109,6 +109,15 @@ def test_every_byte_and_nibble_at_full_speed_with_and_without_a_scale(src, cpu):
 
 
 @on_every_cpu
+@pytest.mark.parametrize("rounding", ["even", "away", "trunc"])
+def test_a_signalling_nan_is_zero_in_every_integer(rounding, cpu):
+    for src, nan in (("f32", 0x7F80_0001), ("f64", 0xFFF0_0000_0000_0001)):
+        bits = np.full(64, nan, f"u{DTYPES[src].itemsize}")
+        for dst in ("u4", "u8", "s8", "u16", "u32", "u64"):
+            assert not convert(bits, DTYPES[src], DTYPES[dst], cpu, rounding=rounding).any()
+
+
+@on_every_cpu
 @pytest.mark.parametrize("src", [DTYPES["f16"], DTYPES["bf16"], DTYPES["f32"]], ids=str)
 def test_every_way_of_narrowing_a_float_at_full_speed(src, cpu):
     for dst in map(DTYPES.get, ("f8_e4m3", "f8_e5m2", "f4_e2m1", "s8", "u8", "s16", "u16", "bf16")):

@@ -107,7 +107,7 @@ def encoded(
         return _nearest_small(target, value, dtype)
     if dtype.is_integer:
         value = _rounded(target, value, rounding)
-        return _saturated(value if zero_point is None else value + zero_point, dtype)
+        return _saturated(target, value if zero_point is None else value + zero_point, dtype)
     if dtype.bits >= 32:
         return value.cast("fptrunc" if value.element == F64 else "fpext", float_type(dtype)).viewed(lane_type(dtype))
     return floats.narrowed(
@@ -151,10 +151,15 @@ def _rounded(target: Target, value: Value, rounding: Rounding) -> Value:
     return result.intrinsic("copysign", value)
 
 
+def _nan_bound_for_zero(target: Target, value: Value, least: int) -> Value:
+    """On x86, raising a NaN to a least value of 0 is enough. On Arm, a signalling one would come through that."""
+    return value if least == 0 and target.is_x86 else value.is_nan().select(0, value)
+
+
 def _nearest_small(target: Target, value: Value, dtype: DType) -> Value:
     """Adding a number whose last place is 1 rounds to even, and leaves the integer in the low bits."""
     least, greatest = integer_range(dtype)
-    inside, packs = (value.is_nan().select(0, value) if least else value), Packs(target, value, 8 * dtype.itemsize)
+    inside, packs = _nan_bound_for_zero(target, value, least), Packs(target, value, 8 * dtype.itemsize)
     if packs.by_groups and value.element == F32 and dtype.stored_as_bits.bits >= 8:
         # x86 makes the least integer of a NaN, and of what is out of range.
         parts = sliced(value.like(greatest).min(inside), 8)
@@ -165,12 +170,12 @@ def _nearest_small(target: Target, value: Value, dtype: DType) -> Value:
     return _in_lanes(truncated(bits, 8 * dtype.itemsize), dtype)
 
 
-def _saturated(whole: Value, dtype: DType) -> Value:
+def _saturated(target: Target, whole: Value, dtype: DType) -> Value:
     """Whole floats as integers. What is out of range clamps, and NaN is 0."""
     (least, greatest), precision = integer_range(dtype), 24 if whole.element == F32 else 53
     spare = max(0, greatest.bit_length() - precision)
     limit = greatest >> spare << spare  # the largest float that is in range
-    inside = (whole.is_nan().select(0, whole) if least else whole).max(least).min(limit)
+    inside = _nan_bound_for_zero(target, whole, least).max(least).min(limit)
     wide_unsigned = dtype.family == "unsigned" and dtype.bits >= 32
     result = inside.cast("fptoui" if wide_unsigned else "fptosi", integer(max(32, dtype.bits)))
     if spare:
