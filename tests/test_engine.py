@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import ml_dtypes
 import numpy as np
@@ -9,13 +10,15 @@ import pytest
 
 import restride as rs
 from restride import Layout
+from restride.cpu import compiler
 from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.reorder.strategies import STRATEGIES
-from restride.cpu.target import host
+from restride.cpu.target import host, machine_for
 
 from support.engine import check_random_reorder, check_reorder, random_choices
 from support.layouts import SWIZZLES, WIDTHS, strategy_example
-from support.targets import PERMUTING, name_of, on_every_cpu
+from support.targets import PERMUTING, VBMI, name_of, on_every_cpu
 
 
 def strategies_of(schedule):
@@ -91,6 +94,20 @@ def test_packed_tiles_with_odd_sizes_pitches_offsets_and_padding(cpu):
         kernels = check_reorder(*rng.sample([src, dst], 2), rng, choices, cpu).kernels
         kinds |= {(k.staged, k.accesses[1].paired) for k in kernels if k.tile.packed and k.accesses[0].paired}
     assert len(kinds) == 4  # staged or not, from a source that starts whole bytes or not
+
+
+@pytest.mark.parametrize("cpu", [None, PERMUTING], indirect=True, ids=name_of)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_an_odd_number_of_channels_stays_packed_only_from_the_start_of_a_byte(offset, cpu):
+    src, dst = Layout((1026, 5), strides=(6, 1), dtype="u4", offset=offset), Layout((1026, 5), "ba", dtype="u4")
+    (kernel,) = check_reorder(src, dst, random.Random(0), Choices(streams=True, generic=False), cpu).kernels
+    assert kernel.tile.packed == (not offset)
+
+
+def test_a_streamed_store_claims_no_more_alignment_than_it_has():
+    problem = rs.ReorderProblem(Layout(1 << 16, dtype="u8"), Layout(1 << 16, dtype="u4"))
+    text = compiler.ir(schedule(problem, machine_for(VBMI), Choices(streams=True)).kernels[0], VBMI)
+    assert set(re.findall(r"store <(\d+) x i8>.*align (\d+), !nontemporal", text)) == {("32", "32")}
 
 
 @pytest.mark.parametrize("name", ["int4", "uint4", "float4_e2m1fn"])

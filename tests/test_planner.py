@@ -21,9 +21,9 @@ NEON, AVX2, AVX512, VBMI = MACHINES = [
     Machine(16, MIB // 2, 8 * MIB, streams=False, table_entries=16),
     Machine(32, MIB // 2, 16 * MIB, streams=True, table_entries=256),
     Machine(64, MIB, 32 * MIB, streams=True, table_entries=256),
-    Machine(64, MIB, 32 * MIB, streams=True, shuffles=True, table_entries=256),
+    Machine(64, MIB, 32 * MIB, streams=True, permutes_bytes=True, table_entries=256),
 ]
-on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 bytes", "64 bytes", "with shuffles"])
+on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 bytes", "64 bytes", "VBMI"])
 
 
 def planned(machine, shape, source, target, dtype="f32", **options):

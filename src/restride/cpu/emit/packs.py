@@ -22,7 +22,7 @@ class Packs:
         self._registers = value.bits // bits  # that go into one
 
     def saturated(self, vector: Value, *, signed: bool = True) -> Value:
-        """Signed lanes clamped to half their width."""
+        """Signed lanes clamped to half their width, and perhaps out of order until they go through `in_order`."""
         bits = vector.bits // 2
         if not self.by_groups:
             return vector.max(-signed << bits - 1).min((1 << bits - signed) - 1).resized(bits)

@@ -118,16 +118,16 @@ def permuted(
         for start in range(0, len(feeding), together):
             lanes = [item for share in feeding[start : start + together] for item in share.items()]
             labels, sources = zip(*[lane for _, lane in (sorted(lanes) if together > 1 else lanes)], strict=True)
-            kept.append((labels, picked(widened(sources))))
+            kept.append((labels, picked(padded(sources))))
         yield from permuted(kept, half) if len(half) > 1 else kept
 
 
-def widened(lanes: Sequence[Label]) -> list[Label | None]:
+def padded(lanes: Sequence[Label]) -> list[Label | None]:
     """With unread lanes up to a power of two. LLVM makes poor code for vectors of other lengths."""
     return [*lanes, *[None] * ((1 << (len(lanes) - 1).bit_length()) - len(lanes))]
 
 
 def _two_halves(items: Sequence[Label]) -> list[Sequence[Label]]:
     """The first is a power of two, whose shuffles are the most regular."""
-    cut = len(widened(items)) // 2
+    cut = len(padded(items)) // 2
     return [half for half in (items[:cut], items[cut:]) if half]

@@ -27,9 +27,7 @@ class Choices(NamedTuple):
     dst_piece: int | None = None  # bytes; see `tilings.Widths`
     src_piece: int | None = None
     generic: bool | None = None
-    strategy: str | None = (
-        None  # tried first. The tuner does not search it, since the planner's own order was never beaten.
-    )
+    strategy: str | None = None  # tried first. The tuner leaves it alone, since no other order has won.
     longest_row: int | None = None  # bytes
 
     @property

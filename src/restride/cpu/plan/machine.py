@@ -15,5 +15,5 @@ class Machine(NamedTuple):
     l2_bytes: int  # of one core
     last_cache_bytes: int
     streams: bool  # whether it has stores that bypass the cache
-    shuffles: bool = False  # whether one instruction makes a line out of any bytes of two others
+    permutes_bytes: bool = False  # whether one instruction makes a line out of any bytes of two others
     table_entries: int = 0  # of the largest table that it looks up in registers

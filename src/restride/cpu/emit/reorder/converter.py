@@ -9,7 +9,7 @@ from restride.cpu.emit.cursors import Cursor
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.lookups import Table
 from restride.cpu.emit.numbers import converted, float_type
-from restride.cpu.emit.reorder.operands import Elements, Operand
+from restride.cpu.emit.reorder.operands import Elements, Side
 from restride.cpu.emit.values import F64, I8, Value
 from restride.cpu.plan.kernels import TileKernel
 
@@ -29,7 +29,7 @@ class Converter:
             codes = f.constants(range(1 << transfer.type_of("src").bits), I8)
             self._table = Table(f.target, self(codes, [None] * codes.lanes, ()))
 
-    def __call__(self, raw: Value, elements: Elements, operands: Sequence[Operand]) -> Value:
+    def __call__(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
         """`raw` holds these elements of the source. Each is converted with its own scales."""
         src, dst, conversion = self._transfer
 

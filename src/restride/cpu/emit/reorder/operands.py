@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from restride.cpu.emit.cursors import Cursor, NibbleCursor, PairCursor, packed_nibbles, unpacked_nibbles
 from restride.cpu.emit.function import Function, Pointer
@@ -35,6 +35,16 @@ class Place(NamedTuple):
     def in_bytes(self) -> Place:
         """Of a 4-bit element."""
         return Place(self.piece, self.offset // 2)
+
+
+class Side(Protocol):
+    """What a tile asks of an operand."""
+
+    def order(self, element: Element) -> Order: ...
+
+    def fetch(self, elements: Elements) -> Value: ...
+
+    def store(self, elements: Sequence[Element], values: Value) -> None: ...
 
 
 class Operand:
@@ -78,21 +88,21 @@ class Operand:
         return NibbleCursor(cursor.bytes, self._base.dtype) if self._access.paired and not in_bytes else cursor
 
     @property
-    def has_whole_pairs(self) -> bool:
+    def _has_whole_pairs(self) -> bool:
         """Of a 4-bit operand: whether it can be read two elements at a time, with none too many at either end."""
         return self._access.paired or not (self._readable.start % 2 or self._readable.stop % 2)
 
     def order(self, element: Element) -> Order:
         return 0, *self.place(element)
 
-    def bytes_at(self, places: Sequence[Place | None]) -> Value:
-        """Of an operand that `has_whole_pairs`."""
+    def pairs_at(self, places: Sequence[Place | None]) -> Value:
+        """Of a 4-bit operand: two elements in each byte, at places that count bytes."""
         return self._gathered(places, in_bytes=True)
 
     def fetch(self, elements: Elements) -> Value:
         places = [element and self.place(element) for element in elements]
-        if self._base.dtype.bits < 8 and self.has_whole_pairs and (pairs := _as_bytes(places)):
-            return unpacked_nibbles(self.bytes_at(pairs))
+        if self._base.dtype.bits < 8 and self._has_whole_pairs and (pairs := _pairs_of(places)):
+            return unpacked_nibbles(self.pairs_at(pairs))
         return self._gathered(places, in_bytes=False)
 
     def _gathered(self, places: Sequence[Place | None], *, in_bytes: bool) -> Value:
@@ -132,7 +142,7 @@ class Operand:
             lane += part.lanes
 
 
-def _as_bytes(places: Sequence[Place | None]) -> list[Place | None]:
+def _pairs_of(places: Sequence[Place | None]) -> list[Place | None]:
     """The places of the bytes, if these nibbles are whole bytes' two by two. Otherwise none."""
     lows = places[::2]
     highs = [low and Place(low.piece, low.offset + 1) for low in lows]

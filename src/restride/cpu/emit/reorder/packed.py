@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from restride.cpu.emit.reorder.operands import Element, Elements, Operand, Order, Place
+from restride.cpu.emit.reorder.operands import Element, Elements, Operand, Order, Place, Side
 from restride.cpu.emit.shuffles import picked
 from restride.cpu.emit.values import I8, I16, Value
 from restride.cpu.plan.kernels import Padding, TileKernel
@@ -19,13 +19,7 @@ from restride.cpu.plan.reorder.nibbles import BYTES
 from restride.nests.loops import DST
 
 
-def can_pose(kernel: TileKernel, src: Operand) -> bool:
-    """Whether the destination takes whole bytes, and each two rows of the source have their pairs in step."""
-    halves = [src.place(Element(row, 0, 0)).offset % 2 for row in range(kernel.tile.rows)]
-    return kernel.accesses[DST].paired and src.has_whole_pairs and halves[::2] == halves[1::2]
-
-
-def as_bytes(kernel: TileKernel, operands: Sequence[Operand]) -> tuple[TileKernel, list[Operand]]:
+def as_bytes(kernel: TileKernel, operands: Sequence[Operand]) -> tuple[TileKernel, list[Side]]:
     """It has a row for every two. In a ladder of zips, its even columns come before its odd ones."""
     tile = kernel.tile._replace(rows=kernel.tile.rows // 2)
     dst = kernel.accesses[DST]._replace(rows=tuple(range(tile.rows)), paired=False)
@@ -35,7 +29,7 @@ def as_bytes(kernel: TileKernel, operands: Sequence[Operand]) -> tuple[TileKerne
     return of_bytes, [_Packed(operand, columns) for operand in operands]
 
 
-class _Packed(Operand):
+class _Packed:
     def __init__(self, nibbles: Operand, columns: Sequence[int]) -> None:
         self._nibbles, self._columns = nibbles, columns
         self._exchanged: dict[tuple[Place | None, ...], tuple[Value, Value]] = {}
@@ -52,7 +46,7 @@ class _Packed(Operand):
         lows, highs = ([each and self._nibbles.place(self._half(each, high)) for each in elements] for high in (0, 1))
         shared = tuple(place and place.in_bytes() for place in lows)
         if shared not in self._exchanged:  # the even and the odd columns come from the same loads
-            low, high = self._nibbles.bytes_at(shared), self._nibbles.bytes_at([p and p.in_bytes() for p in highs])
+            low, high = self._nibbles.pairs_at(shared), self._nibbles.pairs_at([p and p.in_bytes() for p in highs])
             even = low & 0x0F | (high.viewed(I16) << 4).viewed(I8) & 0xF0
             self._exchanged[shared] = even, (low.viewed(I16) >> 4).viewed(I8) & 0x0F | high & 0xF0
         exchanged = self._exchanged[shared]

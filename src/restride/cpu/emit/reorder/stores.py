@@ -41,7 +41,8 @@ class Stores:
         if self._realigners:
             self._realigners[column].write(at, vectors, self.ahead)
         else:
-            at.store(vectors, stream_alignment=self._alignment)
+            nbytes = vectors.lanes * vectors.bits // 8
+            at.store(vectors, stream_alignment=self._alignment and math.gcd(self._alignment, nbytes))
 
     def finish(self) -> None:
         for realigner in self._realigners:

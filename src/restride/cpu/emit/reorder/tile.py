@@ -13,9 +13,9 @@ from typing import TypeVar
 from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.reorder.converter import Converter
-from restride.cpu.emit.reorder.operands import Element, Elements, Operand
-from restride.cpu.emit.reorder.packed import as_bytes, can_pose
-from restride.cpu.emit.shuffles import Source, permuted, picked, transposed, widened
+from restride.cpu.emit.reorder.operands import Element, Elements, Operand, Side
+from restride.cpu.emit.reorder.packed import as_bytes
+from restride.cpu.emit.shuffles import Source, padded, permuted, picked, transposed
 from restride.cpu.emit.values import Value
 from restride.cpu.plan.kernels import Tile, TileKernel
 from restride.cpu.plan.machine import GROUP
@@ -34,10 +34,11 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
     return element.row not in kernel.padding.rows and element.depth < kernel.tile.depth - kernel.padding.depth
 
 
-def emit_tile(f: Function, kernel: TileKernel, operands: Sequence[Operand], convert: Converter) -> None:
+def emit_tile(f: Function, kernel: TileKernel, given: Sequence[Operand], convert: Converter) -> None:
+    operands: Sequence[Side] = given
     fill = convert.fill
-    if kernel.tile.packed and can_pose(kernel, operands[SRC]):
-        kernel, operands, fill = *as_bytes(kernel, operands), fill & 15 | fill << 4
+    if kernel.tile.packed:
+        kernel, operands, fill = *as_bytes(kernel, given), fill & 15 | fill << 4
     transfer = kernel.transfer
 
     def read(elements: Elements) -> Value:
@@ -68,7 +69,7 @@ def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]
 
 
 def _through_registers(
-    f: Function, kernel: TileKernel, operands: Sequence[Operand], read: Callable[[Elements], Value]
+    f: Function, kernel: TileKernel, operands: Sequence[Side], read: Callable[[Elements], Value]
 ) -> Callable[[Elements], Value]:
     """What gives any elements of the tile, once it has been read in the source's order and rearranged."""
     tile, parts = kernel.tile, lanes_per_element(kernel.transfer.moving)
@@ -77,7 +78,7 @@ def _through_registers(
         read_in_one = _per_vector(f, kernel) // tile.depth * (tile.depth - kernel.padding.depth)
         wanted = [element for element in elements_of(tile) if is_real(element, kernel)]
         loads = _loads(operands[SRC], wanted, read_in_one)
-        registers = permuted([(each, read(each)) for each in map(widened, loads)], _chunks(wanted, read_in_one))
+        registers = permuted([(each, read(each)) for each in map(padded, loads)], _chunks(wanted, read_in_one))
 
     def source(element: Element, part: int) -> Source:
         while element not in held:  # as late as possible, so that few registers are live
@@ -89,7 +90,7 @@ def _through_registers(
     return lambda elements: picked([each and source(each, part) for each in elements for part in range(parts)])
 
 
-def _loads(src: Operand, elements: Sequence[Element], most: int) -> list[Sequence[Element]]:
+def _loads(src: Side, elements: Sequence[Element], most: int) -> list[Sequence[Element]]:
     """The elements in the source's order, a register at a time. Pieces share one only if they fill it exactly."""
     pieces = [[*piece] for _, piece in groupby(sorted(elements, key=src.order), lambda each: src.order(each)[:2])]
     if most % len(pieces[0]) == 0:

@@ -11,8 +11,9 @@ from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
 from restride.cpu.plan.machine import WAY
 from restride.cpu.plan.reorder import stores
-from restride.cpu.plan.reorder.caches import SHORTEST_STREAM, CachePlanner
+from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.patches import Growth
+from restride.cpu.plan.reorder.storing import SHORTEST_STREAM
 from restride.cpu.plan.schedule import Segments, Step
 from restride.nests.loops import SRC, Box
 
@@ -32,7 +33,7 @@ def in_bulk(box: Box, transfer: Transfer, caches: CachePlanner) -> list[Step]:
     by_dst = list(range(len(box.loops)))
     by_src = sorted(by_dst, key=lambda k: (k > 0, abs(box.loops[k].strides[SRC])))
     growth = Growth(Tile(min(box.loops[0].size, SHORTEST_STREAM)), [0], [], by_dst, by_src, (transfer.dst.bits,) * 2)
-    patch = growth.patch(box.loops, caches.goals(4, 16))
+    patch = growth.patch(box.loops, caches.goals(src_lines=4, dst_lines=16))
     run, *others = stores.loops_in(patch, None)
     prefetches = (SRC,) * (streams and chosen(choices.prefetch, nbytes < WAY))  # the CPU follows longer runs
     kernel = TileKernel(transfer, Tile(1), (), Padding((), 0), False, False, streams, prefetches, bulk=True)

@@ -8,7 +8,7 @@ layouts are. So is a staging buffer whose pieces all start a byte.
 from __future__ import annotations
 
 from restride.arithmetic.transfer import Transfer
-from restride.cpu.plan.kernels import Access
+from restride.cpu.plan.kernels import Access, TileKernel
 from restride.cpu.plan.reorder.patches import Patch
 from restride.cpu.plan.reorder.tilings import Tiling
 from restride.dtypes import DTYPES
@@ -18,40 +18,46 @@ BYTES = Transfer.copy(DTYPES["u8"], DTYPES["u8"])
 _LONG = 128  # elements
 
 
-def _is_even(box: Box) -> bool:
-    """Whether each operand has its bytes whole within the box, and the two halves of each along one loop."""
-    return not any(offset % 2 for offset in box.origin) and all(
-        not table and all((size | pad if stride == 1 else stride) % 2 == 0 for stride in strides)
-        for size, strides, pad, table in box.loops
-    )
-
-
-def packs(box: Box) -> bool:
-    """Whether tiles are likely to stay packed. An odd run or stride spoils that if it is short enough to be in one."""
+def may_stay_packed(box: Box) -> bool:
+    """Whether packed tiles are worth trying. An odd run or stride spoils one if it is short enough to lie within it."""
     if not box.loops or any(loop.table or loop.strides == (1, 1) for loop in box.loops):
         return False
     numbers = [box.loops[0].size, box.loops[0].steps, *[abs(s) for loop in box.loops for s in loop.strides if s != 1]]
     return all(number % 2 == 0 or number >= _LONG for number in numbers)
 
 
+def stays_packed(kernel: TileKernel) -> bool:
+    """Whether rows 0 and 1, 2 and 3, and so on can each be read two elements at a time, and written as whole bytes."""
+    (dst, src), rows = kernel.accesses, range(kernel.tile.rows)
+    down, across = src.rows or [distance for _, distance in src.kin] or [0 for _ in rows], src.cols or (0,)
+    kinds = [(offset % 2, row in kernel.padding.rows) for row, offset in zip(rows, down, strict=True)]
+    is_whole = (min(down) + min(across)) % 2 == 0 and (max(down) + max(across)) % 2 == 1  # no pair has one too many
+    return dst.paired and (src.paired or is_whole) and kinds[::2] == kinds[1::2]
+
+
 def evened(box: Box) -> list[Box]:
-    """The boxes to plan instead, if long runs all start a byte but are odd: all but their last elements, and those."""
+    """The boxes to plan instead, if long runs all start a byte but are odd: all but their last elements, and those.
+
+    >>> [str(part.loops[0]) for part in evened(Box((0, 0), (Loop(201, (1, 5)), Loop(5, (256, 1)))))]
+    ['200:(1,5)', '1:(1,5)']
+    """
     run, *others = box.loops or [Loop(1, ())]
     if run.size < _LONG or run.size % 2 == 0 or run.strides[DST] != 1 or run.table or box.origin[DST] % 2:
         return []
     return [] if any(o.table or o.strides[DST] % 2 for o in others) else [*split(box, run, run.size - 1)]
 
 
-def as_bytes(box: Box) -> Box | None:
+def byte_copy(box: Box) -> Box | None:
     """A copy of 4-bit elements as one of bytes, if the same two share a byte on both sides.
 
-    >>> print(*as_bytes(Box((0, 0), (Loop(8, (1, 1)), Loop(5, (8, 20))))).loops)
+    >>> print(*byte_copy(Box((0, 0), (Loop(8, (1, 1)), Loop(5, (8, 20))))).loops)
     4:(1,1) 5:(4,10)
     """
     pairs, *others = box.loops or [Loop(1, ())]
-    if pairs.strides != (1, 1) or any(1 in loop.strides for loop in others) or not _is_even(box):
+    numbers = [*box.origin, pairs.size, *[stride for loop in others for stride in loop.strides]]
+    if pairs.strides != (1, 1) or any(number % 2 for number in numbers):
         return None
-    if any(loop.pad for loop in box.loops):  # the fill is only half of a byte
+    if any(loop.pad or loop.table for loop in box.loops):  # the fill is only half of a byte
         return None
     halved = [Loop(size, (dst // 2, src // 2)) for size, (dst, src), _, _ in others]
     return simplified(Box(tuple(offset // 2 for offset in box.origin), (Loop(pairs.size // 2, (1, 1)), *halved)))

@@ -59,7 +59,7 @@ def scatter(box: Box, widths: Widths) -> Tiling | None:
         return None
     loops = box.loops[: 1 + (box.loops[0].strides[DST] == 1)]
     *cell, pixels = loops
-    if not widths.shuffles and volume(cell) * widths.dst in (8, GROUP):  # `gather` moves such a cell in one step
+    if not widths.permutes_bytes and volume(cell) * widths.dst in (8, GROUP):  # `gather` moves such a cell in one step
         return None
     count = 2 * widths.vector // floor_pow2(pixels.strides[DST] * widths.dst) or 1
     if any(loop.pad or loop.table for loop in loops) or pixels.size < count or pixels.strides[DST] == 1:

@@ -16,6 +16,7 @@ from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
 from restride.cpu.plan.reorder.patches import Growth
 from restride.cpu.plan.reorder.scales import access_of
+from restride.cpu.plan.reorder.storing import StorePlanner
 from restride.cpu.plan.reorder.strategies import first_tiling
 from restride.cpu.plan.reorder.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Step
@@ -37,7 +38,7 @@ class TilePlanner(NamedTuple):
             planner = self
             if len(box.origin) <= SRC:
                 planner = self._replace(transfer=Transfer.copy(None, self.transfer.dst))
-            elif self.transfer.copies_nibbles and (whole := nibbles.as_bytes(box)):
+            elif self.transfer.copies_nibbles and (whole := nibbles.byte_copy(box)):
                 planner, box = self._replace(transfer=nibbles.BYTES), whole
             steps += planner._steps(box)
         return steps
@@ -63,34 +64,37 @@ class TilePlanner(NamedTuple):
             return []
         return [Step(strategy, kernel, box.origin, *growth.patch(box.loops, caches.goals()), None, ())]
 
-    def _planned(self, box: Box) -> list[Step]:
+    def _planned(self, box: Box, *, may_pack: bool = True) -> list[Step]:
         if self.transfer.dst.bits < 8 and not self.generic and (parts := nibbles.evened(box)):
             return self.steps(parts)
-        name, tiling = first_tiling(box, widths := self._widths(box), self.choices.strategy)
+        packs = may_pack and self.transfer.copies_nibbles and not self.generic and nibbles.may_stay_packed(box)
+        name, tiling = first_tiling(box, widths := self._widths()._replace(packs=packs), self.choices.strategy)
         if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.transfer):
-            widths = self._crowded_widths(box, tiling.tile.depth * widths.moving)
+            widths = self._crowded_widths(tiling.tile.depth * widths.moving)._replace(packs=packs)
             name, tiling = first_tiling(box, widths, self.choices.strategy)
         if parts := edges.recut(tiling, fuses=not self.generic):
             return self.steps(parts)
         step = self._step(name, tiling, widths, crowded)
+        if tiling.tile.packed and not nibbles.stays_packed(step.kernel):
+            return self._planned(box, may_pack=False)
         for loop, chunk in step.outer if self.transfer.accumulates else ():
             if loop.size % chunk:  # a last patch that moved back would add twice
                 return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
 
-    def _crowded_widths(self, box: Box, place_bytes: int) -> Widths:
+    def _crowded_widths(self, place_bytes: int) -> Widths:
         """A line will be gone before a tile comes back to it, so it is read whole."""
         if self.machine.vector_bytes < LINE:  # which takes several loads, so all of a tile's lines must fit one set
-            return self._widths(box, max(GROUP, min(WAYS * place_bytes, LINE)), LINE)
-        return self._widths(box, LINE // 2 if place_bytes < 4 and not self.caches.spills else LINE, LINE)
+            return self._widths(max(GROUP, min(WAYS * place_bytes, LINE)), LINE)
+        return self._widths(LINE // 2 if place_bytes < 4 and not self.caches.spills else LINE, LINE)
 
-    def _widths(self, box: Box, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
-        """By default a tile writes whole lines. Of bytes that takes 64 rows, which pays only when streaming."""
+    def _widths(self, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
+        """By default a tile writes whole lines. Of bytes that takes 64 rows, so in the cache a vector will do."""
         transfer, machine, choices, caches, generic = self
-        is_tall = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
+        by_vector = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
         if caches.spills and not dst_piece and transfer.dst.itemsize > transfer.moving.itemsize:
             dst_piece, src_piece = 2 * LINE, GROUP  # widened, a longer piece would be too many runs to write at once
-        dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if is_tall else LINE)
+        dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if by_vector else LINE)
         return Widths(
             src=transfer.type_of("src").itemsize,
             dst=transfer.dst.itemsize,
@@ -100,16 +104,17 @@ class TilePlanner(NamedTuple):
             dst_piece=choices.dst_piece or dst_piece,
             src_piece=choices.src_piece or src_piece,
             generic=generic,
-            permutes=chosen(choices.permutes, machine.shuffles or min(machine.vector_bytes, src_piece) >= LINE),
+            permutes=chosen(choices.permutes, machine.permutes_bytes or min(machine.vector_bytes, src_piece) >= LINE),
             staged=transfer.needs_staging or bool(choices.staged),
-            packs=transfer.copies_nibbles and not generic and nibbles.packs(box),
-            shuffles=machine.shuffles,
+            permutes_bytes=machine.permutes_bytes,
         )
 
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
         transfer, choices, origin = self.transfer, self.choices, tiling.box.origin
         name = name if transfer.src else "fill"
-        patch, cols_inner, staged, streams, realigns, ahead = self.caches.storing(transfer, tiling, widths, src_crowded)
+        storing = StorePlanner(self.caches, transfer, tiling, widths, src_crowded).storing()
+        patch, cols_inner, staged, streams, realigns = storing
+        ahead = self.caches.spills or self.caches.lingers(tiling.tile, transfer)
         inside = stores.loops_in(patch, tiling.depth)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if transfer.src and transfer.src.bits < 8 and not self.generic:
@@ -120,8 +125,8 @@ class TilePlanner(NamedTuple):
         if transfer.dst.bits < 8 and not (transfer.accumulates or self.generic):
             known["dst"] = tiling.dst._replace(paired=nibbles.is_paired(DST, tiling.dst, tiling, patch, staged=staged))
         wanted = {
-            SRC: transfer.src is not None and chosen(choices.prefetch, ahead or self.caches.spills),
-            DST: not streams and chosen(choices.dst_prefetch, ahead or self.caches.spills),
+            SRC: transfer.src is not None and chosen(choices.prefetch, ahead),
+            DST: not streams and chosen(choices.dst_prefetch, ahead),
         }
         prefetches = tuple(operand for operand, is_wanted in wanted.items() if is_wanted)
         accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
@@ -138,7 +143,9 @@ class TilePlanner(NamedTuple):
         src, dst, conversion = self.transfer
         if not (src and conversion) or conversion.varying or self.transfer.accumulates or dst.itemsize > 4:
             return False
-        if src.bits == 8 and not self.machine.shuffles:  # 16 look-ups for each byte, which only small floats are worth
+        if (
+            src.bits == 8 and not self.machine.permutes_bytes
+        ):  # 16 look-ups for each byte, which only small floats are worth
             pays = dst.family == "float" and dst.bits <= 8
         else:
             is_cast = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
@@ -150,12 +157,12 @@ class TilePlanner(NamedTuple):
 def schedule_of_class(
     transfer: Transfer, machine: Machine, choices: Choices, generic: bool, model: Model
 ) -> ClassSchedule | None:
-    """None if the kernel would depend on the patch, as it does with staging, with 4-bit types and with scale arrays."""
+    """None if the kernel depends on the patch, as with staging, 4-bit types, scale arrays or chosen stores."""
     moves = choices.streams or choices.staged or choices.prefetch or choices.dst_prefetch
     if moves or transfer.needs_staging or transfer.varying or transfer.type_of("src").bits < 8:
         return None
     planner, box = TilePlanner(transfer, machine, choices, CachePlanner(machine, choices), generic), box_of(model)
-    name, tiling = first_tiling(box, widths := planner._widths(box), choices.strategy)
+    name, tiling = first_tiling(box, widths := planner._widths(), choices.strategy)
     step = planner._step(name, tiling, widths, False)
     flipped = [k for k, loop in enumerate(box.loops) if loop != tiling.box.loops[k]]
     return ClassSchedule(step.strategy, step.kernel, Growth.of(tiling, widths), flipped)

@@ -26,8 +26,8 @@ class Widths(NamedTuple):
     generic: bool  # whether to keep to a handful of tiles, none of them made for a particular size
     permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across groups
     staged: bool  # whether tiles are sure to go to a buffer, which has none of the destination's holes
-    packs: bool  # whether these are 4-bit elements that may be transposed two to a byte
-    shuffles: bool  # whether any shuffle of two whole registers is one instruction
+    permutes_bytes: bool  # see `Machine`
+    packs: bool = False  # whether these are 4-bit elements that may be transposed two to a byte
 
     @property
     def wide(self) -> int:

@@ -31,7 +31,10 @@ REGISTERS = 16  # that a tile may fill. Larger tiles are no faster, and are slow
 
 
 def _packing(strategy: Strategy) -> Strategy:
-    """The strategy with a tile of twice the size, where 4-bit elements can stay two to a byte. See `packed`."""
+    """The strategy with a permuted tile of twice the size, where 4-bit elements can stay two to a byte.
+
+    `emit.reorder.packed` shows how. `transpose` has `_packed` instead, since it keeps its ladder of zips.
+    """
 
     @functools.wraps(strategy)
     def packed(box: Box, widths: Widths) -> Tiling | None:
@@ -56,7 +59,7 @@ def swizzle(box: Box, widths: Widths) -> Tiling | None:
         return None
     for dst_run, src_run in ((lanes, lanes), (lanes, lanes // 2), (lanes // 2, lanes // 2), (lanes // 2, lanes // 4)):
         down = _start_of(run_of(box.loops, DST), dst_run)
-        across = _start_of(run_of(box.loops, SRC), src_run, takes_window=widths.shuffles)
+        across = _start_of(run_of(box.loops, SRC), src_run, takes_window=widths.permutes_bytes)
         counts = {loop: max(down.get(loop, 1), across.get(loop, 1)) for loop in down | across}
         if math.prod(counts.values()) <= REGISTERS * lanes:
             break
@@ -169,9 +172,8 @@ def _zipped(found: _Crossing, widths: Widths, most_rows: int, most_cols: int) ->
 def _packed(found: _Crossing, widths: Widths) -> Tiling | None:
     """A transpose of 4-bit elements, as two of bytes: one for the even columns and one for the odd."""
     if found.rows[0].strides[SRC] % 2 and volume(found.cols) >= 2 * widths.vector:
-        widths = widths._replace(
-            dst_piece=GROUP, src_piece=widths.vector
-        )  # each piece must be shifted, so few are best
+        # Each piece must be shifted to the start of a byte, so a few long ones are best.
+        widths = widths._replace(dst_piece=GROUP, src_piece=widths.vector)
     tile = None if found.depth else _zipped(found, widths, volume(found.rows) // 2, volume(found.cols) // 2)
     if tile is None or tile.panel is None:
         return None
