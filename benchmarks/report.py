@@ -64,10 +64,10 @@ def tables(runs, narrow):
     sides = [
         f"{what}, {run['threads']} thread{'s' * (run['threads'] > 1)}" for run in runs for what in ("Lead", "Of copy")
     ]
-    groups = {title: [name] for name, title in list(TITLES.items())[:3]}
-    groups |= {"**those three together**": list(TITLES)[:3]} | {title: [name] for name, title in TITLES.items()}
+    groups = [(title, [name]) for name, title in TITLES.items()]
+    groups.insert(3, ("**those three together**", ["permute", "blocked", "convert"]))
     summary = []
-    for title, names in groups.items():
+    for title, names in groups:
         *each, avx2 = ([row for name in names for row in run["suites"].get(name, ())] for run in (*runs, narrow))
         summary.append([title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)], _cells(avx2)[1]])
     lost = [

@@ -8,17 +8,18 @@ from typing import Any
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.reorder.strategies import STRATEGIES
 
-# What the tuner tries, with the decisions that matter most first.
-OPTIONS: dict[str, tuple[Any, ...]] = dict.fromkeys(Choices._fields, (False, True)) | {
+_STORED: dict[str, tuple[Any, ...]] = dict.fromkeys(Choices._fields, (False, True)) | {
     "block": (4 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10),
     "dst_run": (128, 512, 2048),
     "src_run": (64, 256, 1024),
     "dst_piece": (16, 32, 64),
     "src_piece": (16, 32, 64),
+    "strategy": tuple(STRATEGIES),
     "longest_row": (128 << 10, 4 << 20),
 }
-_STORED = OPTIONS | {"strategy": tuple(STRATEGIES)}
-del OPTIONS["strategy"]
+
+# What the tuner tries, with the decisions that matter most first.
+OPTIONS = {name: values for name, values in _STORED.items() if name != "strategy"}
 
 
 def choices_of(made: Mapping[str, Any]) -> Choices | None:

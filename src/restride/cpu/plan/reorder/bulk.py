@@ -28,7 +28,8 @@ def in_bulk(box: Box, transfer: Transfer, caches: CachePlanner) -> list[Step]:
         return []
     choices, nbytes = caches.choices, box.loops[0].size * transfer.dst.itemsize
     streams = caches.machine.streams and chosen(choices.streams, caches.spills)
-    if not chosen(choices.bulk, nbytes >= (SHORTEST_STREAM if streams else _SHORTEST_CALL)):
+    is_long = nbytes >= (SHORTEST_STREAM if streams else _SHORTEST_CALL)
+    if choices.strategy or choices.staged or not chosen(choices.bulk, is_long):
         return []
     by_dst = list(range(len(box.loops)))
     by_src = sorted(by_dst, key=lambda k: (k > 0, abs(box.loops[k].strides[SRC])))

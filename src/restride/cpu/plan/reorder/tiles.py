@@ -44,9 +44,7 @@ class TilePlanner(NamedTuple):
         return steps
 
     def _steps(self, box: Box) -> list[Step]:
-        bulk = not (self.generic or self.choices.strategy or self.choices.staged) and in_bulk(
-            box, self.transfer, self.caches
-        )
+        bulk = [] if self.generic else in_bulk(box, self.transfer, self.caches)
         return bulk or self._by_class(box) or self._planned(box)
 
     def _by_class(self, box: Box) -> list[Step]:
@@ -123,7 +121,8 @@ class TilePlanner(NamedTuple):
         if flush:
             patch = stores.staged(patch, flush, widths.dst)
         if transfer.dst.bits < 8 and not (transfer.accumulates or self.generic):
-            known["dst"] = tiling.dst._replace(paired=nibbles.is_paired(DST, tiling.dst, tiling, patch, staged=staged))
+            paired = not staged or nibbles.is_paired(DST, tiling.dst, tiling, patch, staged=True)
+            known["dst"] = tiling.dst._replace(paired=paired)
         wanted = {
             SRC: transfer.src is not None and chosen(choices.prefetch, ahead),
             DST: not streams and chosen(choices.dst_prefetch, ahead),
@@ -143,9 +142,8 @@ class TilePlanner(NamedTuple):
         src, dst, conversion = self.transfer
         if not (src and conversion) or conversion.varying or self.transfer.accumulates or dst.itemsize > 4:
             return False
-        if (
-            src.bits == 8 and not self.machine.permutes_bytes
-        ):  # 16 look-ups for each byte, which only small floats are worth
+        if src.bits == 8 and not self.machine.permutes_bytes:
+            # That takes 16 look-ups for each byte, which only small floats are worth.
             pays = dst.family == "float" and dst.bits <= 8
         else:
             is_cast = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
