@@ -79,7 +79,8 @@ def test_images_are_turned_a_pixel_at_a_time(channels, source, target, dtype):
 def test_nibbles_are_written_in_place_only_where_every_piece_is_whole_bytes(rows, cols, offset):
     src, dst = (Layout((rows, cols), tag, dtype="s4", offset=offset) for tag in ("ab", "ba"))
     (step,) = check_reorder(src, dst, random.Random(0), Choices(generic=False)).steps
-    assert (step.kernel.staged, step.kernel.accesses[1].paired) == (bool(rows % 2 or offset), not (cols % 2 or offset))
+    assert step.kernel.staged == bool(rows % 2 or offset)  # and a buffer always starts a byte
+    assert [access.paired for access in step.kernel.accesses] == [not rows % 2, not (cols % 2 or offset)]
 
 
 @on_every_cpu

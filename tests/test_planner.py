@@ -91,7 +91,9 @@ def test_only_long_runs_are_copied_in_bulk(machine):
 
 
 def test_rows_that_evict_each_other_are_read_whole_or_staged():
-    assert planned(AVX512, (1000, 1024), "ab", "ba").kernels[0].tile.cols == 16
+    wide, narrow = (planned(machine, (1000, 1024), "ab", "ba").steps[0].kernel for machine in (AVX512, AVX2))
+    assert (wide.tile.permutes, wide.staged, narrow.tile.permutes, narrow.staged) == (True, False, False, False)
+    assert wide.tile.cols == narrow.tile.cols == 16
     assert [flags(planned(each, (1024, 500), "ab", "ba")) for each in (AVX512, AVX2)] == [set(), {"staged"}]
 
 
@@ -110,11 +112,11 @@ def test_a_table_is_used_where_it_fits_and_beats_the_arithmetic(source, target, 
     assert [each for each in MACHINES if schedule(problem, each, Choices()).kernels[0].looks_up] == machines
 
 
-@on_each
-def test_threads_come_with_work(machine):
-    *few, many = [planned(machine, (side, side), "ab", "ba").threads for side in (10, 200, 320, 1000)]
-    assert few == [1, 1, 3]
-    assert many >= 16
+@pytest.mark.parametrize(("machine", "most"), [(NEON, 36), (AVX2, 36), (AVX512, 16), (VBMI, 16)])
+def test_threads_come_with_work(machine, most):
+    """Threads share out patches. At 300 the planner takes one patch rather than several that overlap."""
+    sides = (10, 200, 300, 320, 1000)
+    assert [planned(machine, (side, side), "ab", "ba").threads for side in sides] == [1, 1, 1, 3, most]
 
 
 @on_each
@@ -180,10 +182,8 @@ def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine
             for operand, access in zip((DST, SRC), step.kernel.accesses, strict=False):
                 down, rows = list(flattened(step.rows.along, operand)), len(access.kin)
                 for start in [*range(0, len(down) - rows, rows), len(down) - rows] if rows else ():
-                    assert [down[start + row] + far for row, far in access.kin] == down[start : start + rows], (
-                        src,
-                        dst,
-                    )
+                    by_kin = [down[start + row] + far for row, far in access.kin]
+                    assert by_kin == down[start : start + rows], (src, dst)
                 for axis, lanes in ((step.rows, access.rows), (step.cols, access.cols)):
                     offsets, side = list(flattened(axis.along, operand)), len(lanes or ())
                     for start in [*range(0, len(offsets) - side, side), len(offsets) - side] if lanes else ():
