@@ -20,6 +20,8 @@ CALLS = ("small", "options", "new-shapes")  # what a call costs, which has a tab
 LOST = 0.9  # a lead under this is listed
 TITLES = {
     **{name: name for name in COLOURS},
+    "softmax-kin": "Log-softmax and the gradients, beside torch eager and compiled",
+    "attention": "Masked and causal attention, beside the same",
     "high-rank": "Permutations of rank 2 to 6, 200 MB",
     "vendors": "Vendor formats, 1 to 64 MB, whole-byte types",
     "vendors-4-bit": "The same, 4-bit types",

@@ -5,6 +5,7 @@ import random
 import time
 import tracemalloc
 
+import attention
 import cases
 import numpy as np
 
@@ -183,6 +184,8 @@ def scaling(_):
 
 SUITES = {
     **{group: functools.partial(drawn, group) for group in ("permute", "blocked", "convert", "zeropad", "softmax")},
+    "softmax-kin": attention.kin,
+    "attention": attention.attention,
     "high-rank": high_rank,
     "vendors": functools.partial(vendors, count=60, nibbles=False),
     "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),

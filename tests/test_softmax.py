@@ -18,7 +18,12 @@ INF, NAN = math.inf, math.nan
 @pytest.mark.parametrize("batch", range(4))
 def test_random_layouts_axes_types_and_forms(batch):
     schedules = [check_random_softmax(seed) for seed in range(120 * batch, 120 * batch + 120)]
-    assert {step.strategy for each in schedules for step in each.steps} == {"along rows", "across rows", "fill"}
+    assert {step.strategy for each in schedules for step in each.steps} == {
+        "along rows",
+        "several rows",
+        "across rows",
+        "fill",
+    }
     assert any(each.prelude for each in schedules)
 
 

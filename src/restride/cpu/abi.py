@@ -40,6 +40,7 @@ class Header(NamedTuple, Generic[Word]):
     arrays: Word
     stages: Word
     tasks: Word
+    tasks_per_thread: Word  # the most, for kernels that take a while to get going; or 0
     threads: Word  # the most that would pay
     scratch_bytes: Word  # for each thread
     releases_gil: Word
@@ -104,9 +105,10 @@ def record_widths(lanes: Sequence[Lanes], side: int) -> tuple[int, ...]:
 class PipelineArguments(NamedTuple, Generic[Word]):
     outer: Word  # these two as in `TileArguments`, but with offsets in bytes
     origins: Word
+    arrays: Word  # each operand's `Moving.array`
     calls: Word
     end: Word
-    patches: Word
+    shares: Word  # items that each patch counts as
     buffer_bytes: Word  # the scratch memory after this is that of the kernels that are called
 
 
@@ -118,13 +120,26 @@ class CallRecord(NamedTuple, Generic[Word]):
     slot_count: Word
 
 
-class RowArguments(NamedTuple, Generic[Word]):
-    """Each operand's stride follows, and then its lead; or across rows the lines to prefetch, operands taking turns."""
+class Band(NamedTuple, Generic[Word]):
+    """The head of a row kernel's arguments, in the words of `plan.reduce.forms`. A `Place` follows for each array."""
 
+    rows: Word  # of the whole patch
     length: Word
-    rows: Word
-    plane: Word
-    line_words: Word
+    stored: Word  # the length, and any padding after it that is to be zero
+    run: Word
+    columns: Word
+    lead: Word  # how many positions ahead memory is prefetched. Past a column's last, they count on in the next.
 
 
-SPARE_LINES = 8  # at the end of each operand's lines, where a kernel stays once it has used up the rest
+class Place(NamedTuple, Generic[Word]):
+    """Where a row kernel finds an array, in elements."""
+
+    row: Word  # from one row to the next
+    position: Word  # from one of a row's vectors to the next
+    block: Word  # positions after which it moves to its next block instead
+    block_stride: Word
+    margin: Word  # a vector of which only a part is wanted may be moved whole, except in so many last rows of a band
+
+
+def unblocked(row: int, position: int = 0) -> Place[int]:
+    return Place(row, position, 1 << 62, 0, 0)

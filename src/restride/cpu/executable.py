@@ -30,8 +30,11 @@ class CpuExecutable:
         self.problem, self.choices, self._target, self._aligned = problem, choices, target or host(), aligned
         planned = schedule(problem, machine_for(self._target), choices, aligned=aligned)
         self._program, self._launch = program.assemble(problem, planned, self._target), builtin("launch")
-        self._prelude = planned.prelude and program.assemble(problem, planned.prelude, self._target)
-        self.attempt: Callable[..., int] = (lambda *_: 1) if self._prelude else MethodType(self._launch, self._program)
+        self._preludes, self._shared_bytes = list[bytes](), planned.shared_bytes
+        while planned.prelude:
+            planned = planned.prelude
+            self._preludes.insert(0, program.assemble(problem, planned, self._target))
+        self.attempt: Callable[..., int] = (lambda *_: 1) if self._preludes else MethodType(self._launch, self._program)
 
     @lazy
     def schedule(self) -> Schedule:
@@ -39,19 +42,11 @@ class CpuExecutable:
         return schedule(self.problem, machine_for(self._target), self.choices, aligned=self._aligned)
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
-        statistics = [self._statistics(self._prelude, constants, buffers)] if self._prelude else []
-        if self._launch(self._program, constants, (*buffers, *statistics)):
+        shared = [read(np.empty(self._shared_bytes, np.uint8))] if self._preludes else []
+        for prelude in self._preludes:
+            self._launch(prelude, constants, (*buffers, *shared))
+        if self._launch(self._program, constants, (*buffers, *shared)):
             self._unaligned.run(constants, buffers)
-
-    def _statistics(self, prelude: bytes, constants: bytes, buffers: tuple[Buffer, ...]) -> Buffer:
-        """The maximum and the sum of each row, from those of its chunks. They take the place of its first chunk's."""
-        maxima, sums = statistics = np.zeros(self.schedule.statistics)
-        buffer = read(statistics)
-        self._launch(prelude, constants, (*buffers, buffer))
-        with np.errstate(all="ignore"):
-            maximum = maxima.max(axis=0)
-            maxima[0], sums[0] = maximum, np.ascontiguousarray((sums * np.exp(maxima - maximum)).T).sum(axis=1)
-        return buffer
 
     @lazy
     def _unaligned(self) -> CpuExecutable:

@@ -97,7 +97,7 @@ def lines_of(segments: Segments, operand: int, bits: int) -> list[int]:
     within = list(range(0, length, LINE))
     if length > LINE // 2:
         within.append(length - 1)
-    starts = [(segments.origin + start) * bits // 8 for start in flattened(segments.starts, operand)]
+    starts = [start * bits // 8 for start in flattened(segments.starts, operand)]
     return [start + direction * at for start in starts for at in within]
 
 

@@ -58,6 +58,11 @@ class Target:
         return self.has("avx512vbmi")
 
     @property
+    def scales_floats(self) -> bool:
+        """By a power of two that is given as a float, as an exponential wants."""
+        return self.has("avx512dq")
+
+    @property
     def table_entries(self) -> int:
         """Of the largest table of bytes that is quick to look up in registers."""
         return 256 if self.has("avx2") else 16 if self.is_arm or self.has("ssse3") else 0

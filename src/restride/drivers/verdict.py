@@ -44,7 +44,7 @@ def judge(problem: Problem, values: Mapping[str, Any], inputs: Sequence[Array], 
     else:
         found = numbers.values(got, dst.dtype).astype(np.float64)
         exact, allowed = _softmax(problem, values, [*given, before])
-        close = (np.abs(found - exact) <= allowed) | (found == exact)
+        close = (np.abs(found - exact) <= allowed) | (found == exact) | (np.isnan(found) & np.isnan(exact))
         bits = np.where(close, got, numbers.encode(exact, dst.dtype))
         if found.size:
             rms = float(np.sqrt(np.mean((found - exact) ** 2)) / max(abs(found).max(), abs(exact).max(), 1e-300))
@@ -61,12 +61,17 @@ def _softmax(problem: RowProblem, values: Mapping[str, Any], bits: Sequence[Arra
     types = [layout.dtype for layout in problem.operands.values()]
     *given, old = (numbers.values(each, dtype).astype(np.float64) for each, dtype in zip(bits, types, strict=True))
     relative, absolute = (1e-12, 1e-14) if problem.working == "f64" else (1e-5, 2e-6)
+    mask = None if problem.mask is None else given.pop().astype(bool if problem.mask.dtype == "bool" else np.float64)
     if isinstance(problem, SoftmaxProblem):
-        exact = softmax.forward(given[0], problem.axis, log=problem.log, masked=problem.masked)
+        logits = softmax.logits(given[0], problem.working.long_name, 1, mask, problem.causal)
+        exact = softmax.forward(logits, problem.axis, log=problem.log, masked=problem.masked)
         allowed = relative * np.abs(exact) + absolute * problem.log + 1e-30
     else:  # its terms cancel, so the error goes with their sizes
         y, dy = given
-        exact, sizes = softmax.backward(y, dy, problem.axis, log=problem.log), np.abs(dy * (1 if problem.log else y))
+        exact = softmax.backward(
+            y, dy, problem.axis, log=problem.log, shown=softmax.shown(y.shape, mask, problem.causal)
+        )
+        sizes = np.abs(dy * (1 if problem.log else y))
         allowed = relative * (sizes + np.abs(np.exp(y) if problem.log else y) * sizes.sum(problem.axis, keepdims=True))
     factor, blended = values.get("alpha", 1) / values.get("dst_scale", 1), 0 * allowed
     if "beta" in values:

@@ -21,6 +21,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from restride.arithmetic.reductions import DIAGONAL
 from restride.arithmetic.transfer import Transfer, transfer_of
 from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.dtypes import DType
@@ -29,6 +30,7 @@ from restride.layout import Layout
 from restride.nests.boxes import boxes_of, element_boxes, padding_boxes, restricted
 from restride.nests.loops import DST, SRC, Box, simplified
 from restride.problem import PaddingProblem, Problem, ReorderProblem, RowProblem
+from restride.problem.masks import diagonal_of
 
 # None of these has been tuned on hardware.
 _MOST_BOXES = 8  # each is a launch
@@ -160,6 +162,9 @@ def _over_rows(problem: RowProblem) -> Grid:
     arrays = problem.signature.arrays
     dst, *_ = arrays.values()
     origin, nests = [0] * len(arrays), []
+    if problem.causal:
+        arrays[DIAGONAL], last_shown = diagonal_of(dst.shape, problem.causal)
+        origin.append(-last_shown)
     for dims in (problem.axis, [dim for dim in range(dst.ndim) if dim not in problem.axis]):
         layouts = [restricted(layout, dims) for layout in arrays.values()]
         box, *others = itertools.islice(element_boxes(layouts), 2)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from restride.arithmetic.constants import scalar_offset
+from restride.arithmetic.reductions import DIAGONAL
 from restride.arithmetic.transfer import Transfer, transfer_of
 from restride.errors import Error, LayoutError
 from restride.floats import encode
@@ -103,6 +104,9 @@ def launch_of(problem: Problem, grid: Grid, recipe: Recipe, memories: Mapping[st
         arguments |= {
             "x": operand(inputs[0]),
             "dy": None if isinstance(problem, SoftmaxProblem) else operand(inputs[1]),
+            "mask": operand("mask") if "mask" in inputs else None,
+            "diagonal": tuple(grid.walks[DIAGONAL]) if DIAGONAL in grid.walks else None,
+            "scale": term("scale"),
             "alpha": term("alpha"),
             "dst_scale": term("dst_scale"),
             "SPAN": grid.tile[0],
@@ -121,5 +125,6 @@ def launch_of(problem: Problem, grid: Grid, recipe: Recipe, memories: Mapping[st
             "COLS": grid.tile[1],
             "CROSSES": grid.strategy == "transpose",
         }
-    arguments |= {"num_warps": min(16, max(4, math.prod(grid.tile) // 512)), "enable_fp_fusion": grid.reduces}
+    # Fused with its scaling, the greatest logit less itself would not be 0.
+    arguments |= {"num_warps": min(16, max(4, math.prod(grid.tile) // 512)), "enable_fp_fusion": False}
     return Launch(softmax if grid.reduces else move, grid.programs, arguments)

@@ -58,6 +58,7 @@ class Recipe:
     dst: Type
     src: Type
     other: Type  # the second input of a backward pass
+    mask: Type  # of a softmax
     working: Type
     converts: bool
     computes: bool  # whether there is any scale, zero point or beta
@@ -72,4 +73,11 @@ class Recipe:
         widens = dst.family == "complex" and inputs[0].family != "complex"
         defaults = {"converts": True, "computes": True, "widens": widens, "saturate": True, "rounding": "even"}
         flags: dict[str, Any] = defaults | options
-        return Recipe(_part(dst), _part(inputs[0]), _part(inputs[-1]), _part(working_type(dst, *inputs)), **flags)
+        return Recipe(
+            _part(dst),
+            _part(inputs[0]),
+            _part(inputs[:2][-1]),
+            _part(inputs[-1]),
+            _part(working_type(dst, *inputs)),
+            **flags,
+        )

@@ -10,7 +10,7 @@ from restride.gpu.walks import inside, loaded, number, offsets, program
 
 @triton.jit
 def softmax(
-    dst, x, dy, alpha, beta, dst_scale, counts,
+    dst, x, dy, mask, diagonal, scale, alpha, beta, dst_scale, counts,
     R: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr, ACROSS: tl.constexpr,
     WHOLE: tl.constexpr, WIDE: tl.constexpr,
 ):  # fmt: skip
@@ -23,34 +23,63 @@ def softmax(
     maximum = tl.full(rows.shape, R.working.lowest, R.working.float)
     if WHOLE:
         at = (first, rows, zero)
-        values = _read(x, dy, at, counts, R)
+        values = _read(x, dy, mask, diagonal, scale, at, counts, R)
         if dy is None:
             maximum = _greatest(values[0], maximum, inside(counts, at), axis)
         total = _sum(values, maximum, inside(counts, at), axis, R)
-        _write(dst, alpha, beta, dst_scale, values, maximum, total, at, counts, R)
+        _write(dst, alpha, scale, beta, dst_scale, values, maximum, total, at, counts, R)
     else:
         start = zero
         if dy is None:
             while start < counts[0]:
                 some = (start + first, rows, zero)
-                maximum = _greatest(_read(x, dy, some, counts, R)[0], maximum, inside(counts, some), axis)
+                maximum = _greatest(
+                    _read(x, dy, mask, diagonal, scale, some, counts, R)[0], maximum, inside(counts, some), axis
+                )
                 start += SPAN
         start, sums = zero, tl.zeros(rows.shape, tl.float64)  # so that errors do not grow with the row
         while start < counts[0]:
             more = (start + first, rows, zero)
-            sums += _sum(_read(x, dy, more, counts, R), maximum, inside(counts, more), axis, R).to(tl.float64)
+            sums += _sum(
+                _read(x, dy, mask, diagonal, scale, more, counts, R), maximum, inside(counts, more), axis, R
+            ).to(tl.float64)
             start += SPAN
         start, total = zero, sums.to(R.working.float)
         while start < counts[0]:
             at = (start + first, rows, zero)
-            _write(dst, alpha, beta, dst_scale, _read(x, dy, at, counts, R), maximum, total, at, counts, R)
+            _write(
+                dst,
+                alpha,
+                scale,
+                beta,
+                dst_scale,
+                _read(x, dy, mask, diagonal, scale, at, counts, R),
+                maximum,
+                total,
+                at,
+                counts,
+                R,
+            )
             start += SPAN
 
 
 @triton.jit
-def _read(x, dy, at, counts, R: tl.constexpr):
-    first = decoded(loaded(x, at, inside(counts, at)), R.src, R.working.float)
-    return (first,) if dy is None else (first, decoded(loaded(dy, at, inside(counts, at)), R.other, R.working.float))
+def _read(x, dy, mask, diagonal, scale, at, counts, R: tl.constexpr):
+    """The logits; or going backward, both inputs and which of their elements are not hidden."""
+    shown = inside(counts, at)
+    if diagonal is not None:
+        shown &= offsets(diagonal, at) <= 0
+    if mask is not None and R.mask.family == "bool":
+        shown &= loaded(mask, at, shown) != 0
+    first = decoded(loaded(x, at, shown), R.src, R.working.float)
+    if dy is None:
+        first *= number(scale, at, shown, R.working)
+        if mask is not None and R.mask.family != "bool":
+            first += decoded(loaded(mask, at, shown), R.mask, R.working.float)
+        first = tl.where(shown, first, float("-inf"))
+    else:
+        second = decoded(loaded(dy, at, inside(counts, at) if R.log else shown), R.other, R.working.float)
+    return (first,) if dy is None else (first, second, shown)
 
 
 @triton.jit
@@ -69,13 +98,14 @@ def _sum(values, maximum, mask, axis: tl.constexpr, R: tl.constexpr):
 
 
 @triton.jit
-def _write(dst, alpha, beta, dst_scale, values, maximum, total, at, counts, R: tl.constexpr):
+def _write(dst, alpha, scale, beta, dst_scale, values, maximum, total, at, counts, R: tl.constexpr):
     mask = inside(counts, at)
     weight = number(alpha, at, mask, R.working)
     if R.zero_if_masked:
         total = tl.where(total == 0, 1, total)
     if len(values) > 1:
-        result = (values[1] - tl.exp(values[0]) * total if R.log else values[0] * (values[1] - total)) * weight
+        result = values[1] - tl.exp(values[0]) * total if R.log else values[0] * (values[1] - total)
+        result = tl.where(values[2], result * (weight * number(scale, at, mask, R.working)), 0)
     elif R.log:
         result = (values[0] - maximum - tl.where(total > 0, tl.log(total), float("nan"))) * weight
     else:

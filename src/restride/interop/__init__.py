@@ -32,9 +32,10 @@ def _recorded_ascontiguous(options: Any, inputs: Any, outputs: Any, values: Any)
 
 
 def _recorded_softmax(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
-    if len(inputs) > 1 or outputs or "beta" in values or "dst_scale" in values or not is_recorded(inputs[0]):
+    *forward, is_backward = options
+    if is_backward or outputs or "beta" in values or "dst_scale" in values or not any(map(is_recorded, inputs)):
         return NotImplemented
-    return _torch_ops().softmax(*inputs, *options, **values)
+    return _torch_ops().softmax(inputs[0], inputs[1] if inputs[1:] else None, *forward, **values)
 
 
 OTHER_TENSORS[DaskTensor] = is_dask

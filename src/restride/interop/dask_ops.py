@@ -19,10 +19,12 @@ from restride.arrays.tracing import untraced
 from restride.blocks import ceil_div
 from restride.errors import LayoutError, warn
 from restride.interop.chunked import Storage, is_lazy
+from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.ops import reorder as eager
 from restride.ops.pieces import check_options
 from restride.ops.softmax import over_rows
+from restride.problem.masks import broadcast, check_matrices
 from restride.problem.parameters import PARAMETERS
 from restride.runtime.numbers import as_parameter, shape_of
 from restride.tensor import Tensor
@@ -135,26 +137,45 @@ def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in itertools.pairwise(edges))
 
 
-def _of_chunks(*chunks: Array, **options: Any) -> Any:
-    return over_rows(inputs=chunks, **{"out": None, "alpha": 1, "beta": 0, "dst_scale": None, **options})
+def _of_chunks(*chunks: Array, has_mask: bool = False, **options: Any) -> Any:
+    """Stored graphs call this, and earlier releases' give none of the later options."""
+    inputs, mask = (chunks[:-1], chunks[-1]) if has_mask else (chunks, None)
+    usual: Any = {"out": None, "alpha": 1, "beta": 0, "dst_scale": None, "scale": 1, "causal": False}
+    return over_rows(inputs=inputs, mask=mask, **usual | options)
 
 
 @untraced
 def softmax(options: Any, given: Any, outputs: Any, values: Any) -> Any:
-    """A row is never cut. The result is a Dask array, or if the first input is a tensor, a lazy one in its layout."""
+    """A row is never cut, nor a causal matrix. The result is a Dask array, or for a tensor a lazy one in its layout."""
     if not (inputs := _lazy_inputs(given, outputs, values)):
         return NotImplemented
     import dask.array
 
-    (log, axis, dtype, masked), like = options, given[0]
-    verb = functools.partial(_of_chunks, log=log, axis=axis, dtype=dtype, masked=masked, **values)
-    first, *others = logical = [each.unpack() for each in inputs]
+    (log, axis, dtype, masked, causal, is_backward), like = options, given[0]
+    logical = [each.unpack() for each in inputs]
+    masks = [logical.pop()] if len(logical) > 1 + is_backward else []
+    first, *others = logical
     if any(other.shape != first.shape for other in others):
         raise LayoutError(f"The operands must have one shape, but they have {[each.shape for each in logical]}.")
-    meta = verb(*[np.empty((0,) * first.ndim, each.dtype) for each in logical])  # which also checks the arguments
+    fixed = {"log": log, "axis": axis, "dtype": dtype, "masked": masked, "has_mask": bool(masks), **values}
+    meta = _of_chunks(
+        *[np.empty((0,) * first.ndim, each.dtype) for each in logical + masks], **fixed
+    )  # which checks them
     axes = {each % first.ndim for each in integers(axis, "axis")}
-    if any(len(first.chunks[dim]) > 1 for dim in axes):
-        first = first.rechunk({dim: -1 if dim in axes else "auto" for dim in range(first.ndim)})
-    others = [other.rechunk(first.chunks) for other in others]
-    result = dask.array.map_blocks(verb, first, *others, meta=meta, token="restride-softmax")
+    check_matrices(causal, first.shape, tuple(sorted(axes)))
+    whole = axes | {first.ndim - 2} if causal else axes
+    if any(len(first.chunks[dim]) > 1 for dim in whole):
+        first = first.rechunk({dim: -1 if dim in whole else "auto" for dim in range(first.ndim)})
+    others = [other.rechunk(first.chunks) for other in others] + [_mask_for(first, mask) for mask in masks]
+    verb = functools.partial(_of_chunks, causal=causal, **fixed)
+    result = dask.array.map_blocks(verb, first, *others, chunks=first.chunks, meta=meta, token="restride-softmax")
     return eager.reorder(result, like.layout.packed(meta.dtype)) if isinstance(like, Tensor) else result
+
+
+def _mask_for(logits: Any, mask: Any) -> Any:
+    """Cut as they are, except along the dims that it is broadcast in."""
+    broadcast(Layout(mask.shape), logits.shape)  # which refuses one that does not fit
+    mask = mask[(None,) * (logits.ndim - mask.ndim)]
+    return mask.rechunk(
+        tuple(cuts if size == sum(cuts) else -1 for size, cuts in zip(mask.shape, logits.chunks, strict=True))
+    )

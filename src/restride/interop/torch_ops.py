@@ -20,19 +20,27 @@ from restride.layout import Layout
 from restride.ops import softmax as rows
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
+from restride.problem.masks import Causal
 from restride.runtime.numbers import as_parameter, checked_scalar
 
 
-def softmax(x: Tensor, log: bool, axis: Any, dtype: object, masked: str, alpha: Any = 1) -> Tensor:
-    _check(x)
+def softmax(
+    x: Any, mask: Any, log: bool, axis: Any, dtype: object, masked: str, causal: Causal, alpha: Any = 1, scale: Any = 1
+) -> Tensor:
+    if not isinstance(x, Tensor) or not (mask is None or isinstance(mask, Tensor)):
+        raise DTypeError(
+            f"A softmax that torch records takes torch tensors, but x is a {type(x).__name__} and the mask a "
+            f"{type(mask).__name__}. Convert with torch.as_tensor(), or detach them."
+        )
+    for each in (x,) if mask is None else (x, mask):
+        _check(each)
     axes = list(axis) if isinstance(axis, tuple) else [axis]
-    if not (isinstance(alpha, (int, float)) and abs(alpha) < math.inf):
-        alpha = eagerly(_plain, alpha)
+    alpha, options = _plain(alpha, "alpha"), (float(_plain(scale, "scale")), mask, str(causal))
     wanted = x.dtype if dtype is None else _torch_type(dtype)
     if alpha == 1 or not wanted.is_floating_point:
-        return _softmax(x, axes, log, wanted, masked)
+        return _softmax(x, axes, log, wanted, masked, *options)
     working = torch.float64 if torch.float64 in (x.dtype, wanted) else torch.float32  # so that it is rounded once
-    return (_softmax(x, axes, log, working, masked) * alpha).to(wanted)
+    return (_softmax(x, axes, log, working, masked, *options) * alpha).to(wanted)
 
 
 def ascontiguous(x: Tensor, dtype: object) -> Tensor:
@@ -49,9 +57,16 @@ def _check(x: Tensor) -> None:
         raise no_memory_error(x)
 
 
-def _plain(alpha: Any) -> float:
+def _plain(number: Any, name: str) -> Any:
     """Python's own number for one of NumPy's, or the error that an unrecorded call would give."""
-    return checked_scalar(as_parameter(alpha, "alpha"), "alpha", DTYPES["f32"], DTYPES["f64"])
+    if isinstance(number, (int, float)) and abs(number) < math.inf:
+        return number
+    return eagerly(lambda: checked_scalar(as_parameter(number, name), name, DTYPES["f32"], DTYPES["f64"]))
+
+
+def _causal(text: str) -> Any:
+    """An operator's argument has one type, so there it is text."""
+    return {"False": False, "True": True}.get(text, text)
 
 
 @torch.compiler.assume_constant_result
@@ -67,25 +82,33 @@ def _stand_in(x: Tensor, dtype: torch.dtype) -> Layout:
 
 
 @torch.library.custom_op("restride::softmax", mutates_args=())
-def _softmax(x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: str) -> Tensor:
+def _softmax(
+    x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: str,
+    scale: float = 1.0, mask: Tensor | None = None, causal: str = "False",
+) -> Tensor:  # fmt: skip
     forward: Any = rows.log_softmax if log else rows.softmax
-    return forward(x.detach(), tuple(axis), out=torch.empty_like(x, dtype=dtype), masked=masked)
+    options = {"scale": scale, "mask": None if mask is None else mask.detach(), "causal": _causal(causal)}
+    return forward(x.detach(), tuple(axis), out=torch.empty_like(x, dtype=dtype), masked=masked, **options)
 
 
 @_softmax.register_fake
-def _softmax_shape(x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: Any) -> Tensor:
+def _softmax_shape(x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: Any, *_: Any) -> Tensor:
     SoftmaxProblem(_stand_in(x, x.dtype), _stand_in(x, dtype), tuple(axis), masked=masked)
     return torch.empty_like(x, dtype=dtype)
 
 
 @torch.library.custom_op("restride::softmax_backward", mutates_args=())
-def _backward(y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype) -> Tensor:
-    backward = rows.log_softmax_backward if log else rows.softmax_backward
-    return backward(y.detach(), dy.detach(), tuple(axis), out=torch.empty_like(y, dtype=dtype))
+def _backward(
+    y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype,
+    scale: float = 1.0, mask: Tensor | None = None, causal: str = "False",
+) -> Tensor:  # fmt: skip
+    backward: Any = rows.log_softmax_backward if log else rows.softmax_backward
+    options = {"scale": scale, "mask": mask, "causal": _causal(causal)}
+    return backward(y.detach(), dy.detach(), tuple(axis), out=torch.empty_like(y, dtype=dtype), **options)
 
 
 @_backward.register_fake
-def _backward_shape(y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype) -> Tensor:
+def _backward_shape(y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, *_: Any) -> Tensor:
     return torch.empty_like(y, dtype=dtype)
 
 
@@ -101,29 +124,48 @@ def _contiguous_shape(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _save_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.axis, ctx.log, *_ = inputs
-    ctx.dtype = x.dtype
-    ctx.save_for_backward(output)
+    """Of a mask of floats, the gradients need only the shape and the type."""
+    x, ctx.axis, ctx.log, _, _, ctx.scale, mask, ctx.causal = inputs
+    ctx.dtype, ctx.added = x.dtype, (mask.shape, mask.dtype) if mask is not None and mask.requires_grad else None
+    ctx.save_for_backward(output, mask if mask is not None and mask.dtype == torch.bool else None)
 
 
 def _softmax_gradient(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    return _backward(*ctx.saved_tensors, dy, ctx.axis, ctx.log, ctx.dtype), None, None, None, None
+    y, mask = ctx.saved_tensors
+    if ctx.added is None:
+        return _backward(y, dy, ctx.axis, ctx.log, ctx.dtype, ctx.scale, mask, ctx.causal), *[None] * 7
+    shape, dtype = ctx.added
+    working = torch.float64 if torch.float64 in (ctx.dtype, dtype, y.dtype) else torch.float32
+    of_logits = _backward(y, dy, ctx.axis, ctx.log, working, 1.0, None, ctx.causal)
+    dx = (of_logits * ctx.scale).to(ctx.dtype) if ctx.needs_input_grad[0] else None
+    return dx, *[None] * 5, of_logits.sum_to_size(shape).to(dtype), None
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    y, dy, ctx.axis, ctx.log, _ = inputs
-    ctx.save_for_backward(y, dy)
+    y, dy, ctx.axis, ctx.log, _, ctx.scale, mask, ctx.causal = inputs
+    ctx.save_for_backward(y, dy, mask)
 
 
 def _second_gradient(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
-    y, dy = ctx.saved_tensors
+    y, dy, mask = ctx.saved_tensors
 
     def total(terms: Tensor) -> Tensor:
         return terms.sum(ctx.axis, keepdim=True)
 
+    def shown(terms: Tensor) -> Tensor:
+        terms = terms if mask is None else terms.where(mask, 0)
+        return (
+            terms.tril(y.shape[-1] - y.shape[-2] if ctx.causal == "bottom_right" else 0)
+            if _causal(ctx.causal)
+            else terms
+        )
+
+    ddx = shown(ddx) * ctx.scale
     if ctx.log:
-        return -ddx * y.exp() * total(dy), ddx - total(ddx * y.exp()), None, None, None
-    return ddx * (dy - total(y * dy)) - dy * total(ddx * y), y * (ddx - total(ddx * y)), None, None, None
+        weights = shown(y).exp()
+        return -ddx * weights * total(dy), ddx - total(ddx * weights), *[None] * 6
+    y, dy = shown(y), shown(dy)
+    return ddx * (dy - total(y * dy)) - dy * total(ddx * y), y * (ddx - total(ddx * y)), *[None] * 6
 
 
 def _save_type(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

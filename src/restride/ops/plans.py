@@ -11,6 +11,7 @@ from restride.arrays.tracing import untraced
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.problem import Problem
+from restride.problem.masks import broadcast
 from restride.runtime.backends import Executable, checked_device, executable_on, serves
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
@@ -31,12 +32,16 @@ class Plan:
         """Run on the problem's operands, such as `(src, dst)`, and return the last of them, which is written.
 
         Each is a `Tensor` or an array that lies as the problem's layout says, at any offset. `values` are the scales
-        and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`.
+        and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`
+        and `scale`. An operand may be given by name, as in `plan(x, y, mask=m)`. A mask is broadcast.
         A `beta` of 0 is the problem that does not accumulate, which is planned when it is first needed.
         """
-        operands += (
-            tuple([values.pop(name) for name in self._names[len(operands) :] if name in values]) if values else ()
-        )
+        if values and (named := {name: values.pop(name) for name in self._names if name in values}):
+            rest = list(operands)
+            operands = (
+                *[named[name] if name in named else rest.pop(0) for name in self._names if name in named or rest],
+                *rest,
+            )
         if len(operands) != len(self._names):
             raise DTypeError(f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given.")
         if values or fill is not None:
@@ -80,7 +85,8 @@ def plan(problem: Problem, device: str = "cpu") -> Plan:
 def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -> Prepared:
     problem, operands = planned.problem, given.inputs + given.outputs
     for (name, wanted), operand in zip(problem.operands.items(), operands, strict=True):
-        _check_fits(name, operand.layout, wanted, operand.is_tensor)
+        layout = broadcast(operand.layout, wanted.shape) if name == "mask" else operand.layout
+        _check_fits(name, layout, wanted, operand.is_tensor)
     if not serves(device, given.device, is_torch=all(each.kind is TORCH for each in operands)):
         raise LayoutError(f"The plan is for {device}, but its operands are on {given.device}. Move them, or plan anew.")
     if "fill" in given.values and "fill" not in problem.signature.numbers:

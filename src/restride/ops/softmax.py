@@ -10,6 +10,7 @@ from restride.dtypes import as_dtype
 from restride.errors import DTypeError
 from restride.layout.checks import integers
 from restride.problem import Masked, RowProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem.masks import Causal, checked_causal
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given
@@ -25,6 +26,9 @@ def softmax(
     x: Any,
     axis: Axis = -1,
     *,
+    scale: float = 1,
+    mask: Any = None,
+    causal: Causal = False,
     out: Any = None,
     dtype: object = None,
     alpha: float = 1,
@@ -34,6 +38,10 @@ def softmax(
 ) -> Any:
     """`alpha * exp(x) / sum(exp(x)) + beta * out` over one axis or several, for an array or a `Tensor` in any layout.
 
+    `scale` multiplies `x` first. `mask` broadcasts against it: bools keep a logit where they are true, and floats are
+    added after the scale. `causal` hides what lies above the diagonal of the last two dims. It is True for squares,
+    and otherwise "top_left" or "bottom_right". A hidden logit counts as -inf, whatever it holds.
+
     The result is of the kind of `x`, packed, in its order of dims and blocks; or it is `out`, which may be `x` itself.
     Padding is no logit, and comes out zero. An integer result needs `dst_scale`, by which it is divided. A row that is
     all -inf gives NaN, or zeros with `masked="zero"`.
@@ -41,14 +49,19 @@ def softmax(
     >>> import numpy as np
     >>> softmax(np.log(np.float32([[1, 3], [2, 2]]))).round(2).tolist()
     [[0.25, 0.75], [0.5, 0.5]]
+    >>> softmax(np.zeros((2, 2), np.float32), causal=True).tolist()
+    [[1.0, 0.0], [0.5, 0.5]]
     """
-    return over_rows(False, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
+    return over_rows(False, (x,), axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
 
 
 def log_softmax(
     x: Any,
     axis: Axis = -1,
     *,
+    scale: float = 1,
+    mask: Any = None,
+    causal: Causal = False,
     out: Any = None,
     dtype: object = None,
     alpha: float = 1,
@@ -57,46 +70,76 @@ def log_softmax(
     masked: Masked = "nan",
 ) -> Any:
     """`x - log(sum(exp(x)))`, with the options of `softmax`. With `masked="zero"` a row of -inf stays -inf."""
-    return over_rows(True, (x,), axis, out, dtype, alpha, beta, dst_scale, masked)
+    return over_rows(True, (x,), axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
 
 
 def softmax_backward(
-    y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
+    y: Any,
+    dy: Any,
+    axis: Axis = -1,
+    *,
+    scale: float = 1,
+    mask: Any = None,
+    causal: Causal = False,
+    out: Any = None,
+    dtype: object = None,
+    alpha: float = 1,
+    beta: float = 0,
 ) -> Any:
-    """The gradient `y * (dy - sum(y * dy))`, from the result `y` of `softmax`. It is laid out like `y`."""
-    return over_rows(False, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
+    """The gradient `scale * y * (dy - sum(y * dy))`, from the result `y` of `softmax`. It is laid out like `y`.
+
+    Give it the `scale`, `mask` and `causal` that made `y`. The gradient of a hidden logit is 0.
+    """
+    return over_rows(False, (y, dy), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
 
 
 def log_softmax_backward(
-    y: Any, dy: Any, axis: Axis = -1, *, out: Any = None, dtype: object = None, alpha: float = 1, beta: float = 0
+    y: Any,
+    dy: Any,
+    axis: Axis = -1,
+    *,
+    scale: float = 1,
+    mask: Any = None,
+    causal: Causal = False,
+    out: Any = None,
+    dtype: object = None,
+    alpha: float = 1,
+    beta: float = 0,
 ) -> Any:
-    """The gradient `dy - exp(y) * sum(dy)`, from the result `y` of `log_softmax`. It is laid out like `y`."""
-    return over_rows(True, (y, dy), axis, out, dtype, alpha, beta, None, "nan")
+    """The gradient `scale * (dy - exp(y) * sum(dy))`, from the result `y` of `log_softmax`. See `softmax_backward`."""
+    return over_rows(True, (y, dy), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
 
 
 def over_rows(
-    log: bool, inputs: Any, axis: Axis, out: Any, dtype: Any, alpha: Any, beta: Any, dst_scale: Any, masked: Masked
-) -> Any:
-    """All four verbs. A gradient has two inputs."""
+    log: bool, inputs: Any, axis: Axis, out: Any, dtype: Any, alpha: Any, beta: Any, dst_scale: Any, masked: Masked,
+    scale: Any, mask: Any, causal: Any,
+) -> Any:  # fmt: skip
+    """All four verbs. A gradient has two inputs, and a mask comes after them."""
     values: dict[str, Any] = {} if dst_scale is None else {"dst_scale": dst_scale}
     if type(alpha) is not int or alpha != 1:
         values["alpha"] = alpha if type(alpha) in PLAIN else number(alpha, "alpha")
+    if type(scale) is not int or scale != 1:
+        values["scale"] = scale if type(scale) in PLAIN else number(scale, "scale")
     if beta if type(beta) is int else number(beta, "beta"):
         values["beta"] = beta
     if type(axis) is not int:
         axis = tuple(axis) if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int} else _axes(axis, "axis")
-    return call(prepare, (log, axis, dtype, str(masked)), inputs, () if out is None else (out,), values)
+    options = log, axis, dtype, str(masked), causal if causal is False else checked_causal(causal), len(inputs) > 1
+    return call(prepare, options, inputs if mask is None else (*inputs, mask), () if out is None else (out,), values)
 
 
-def prepare(given: Given, log: bool, axis: Any, dtype: object, masked: object) -> Prepared:
-    first, *others = given.inputs
+def prepare(
+    given: Given, log: bool, axis: Any, dtype: object, masked: object, causal: Causal, is_backward: bool
+) -> Prepared:
+    first, layouts = given.inputs[0], [each.layout for each in given.inputs]
     dst = given.outputs[0].layout if given.outputs else first.layout.packed(dtype)
     if dtype is not None and as_dtype(dtype) is not dst.dtype:
         raise DTypeError(f"dtype= is {dtype}, but out= holds {dst.dtype}. Leave dtype= out.")
-    options: dict[str, Any] = {"log": log, "accumulate": given.accumulates}
+    mask = layouts.pop() if len(layouts) > 1 + is_backward else None
+    options: dict[str, Any] = {"log": log, "accumulate": given.accumulates, "mask": mask, "causal": causal}
     problem: RowProblem
-    if others:
-        problem = SoftmaxBackwardProblem(first.layout, others[0].layout, dst, axis, **options)
+    if is_backward:
+        problem = SoftmaxBackwardProblem(first.layout, layouts[1], dst, axis, **options)
     else:
         options |= {"dst_scale": given.shapes.get("dst_scale"), "masked": masked}
         problem = SoftmaxProblem(first.layout, dst, axis, **options)

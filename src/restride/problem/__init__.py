@@ -18,29 +18,30 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.lazy import lazy
-from restride.problem import keys, parameters
+from restride.problem import keys, masks, parameters
+from restride.problem.masks import Causal
 from restride.problem.parameters import PARAMETERS, Rounding, Shape, checked_parameter, working_type
 from restride.problem.signature import Signature
 
 Masked = Literal["nan", "zero"]
 
 _ROUNDINGS = get_args(Rounding)
-_FLOATS = ("f64", "f32", "f16", "bf16")
+_FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2")
 
 
 @dataclass(frozen=True, repr=False)
 class _Problem:
     operation: ClassVar[str]
     works_in_place: ClassVar[bool] = False  # whether an input may be an output itself, slot for slot
-    _outputs: ClassVar[tuple[str, ...]]  # these two name fields
+    _outputs: ClassVar[tuple[str, ...]]  # these two name fields; an input that is None is absent
     _inputs: ClassVar[tuple[str, ...]] = ()
-    _optional: ClassVar[str]  # the number that a run may be given without the problem saying so
+    _optional: ClassVar[tuple[str, ...]]  # the numbers that a run may be given without the problem saying so
 
     @lazy
     def signature(self) -> Signature:
         outputs = {name: getattr(self, name) for name in self._outputs}
-        inputs = {name: getattr(self, name) for name in self._inputs}
-        numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, self._optional])
+        inputs = {name: layout for name in self._inputs if (layout := getattr(self, name)) is not None}
+        numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, *self._optional])
         for name in self.varying:
             shape, groups = outputs[self._outputs[0]].shape, vars(self).get("group_shape")
             numbers[name] = parameters.parameter_layout(self.terms[name], shape, groups, self.working)
@@ -49,7 +50,7 @@ class _Problem:
     @property
     def operands(self) -> dict[str, Layout]:
         """The tensors, in the order in which a `Plan` takes them: the inputs, and then the outputs."""
-        return {name: getattr(self, name) for name in self._inputs + self._outputs}
+        return {name: layout for name in self._inputs + self._outputs if (layout := getattr(self, name)) is not None}
 
     @lazy
     def terms(self) -> dict[str, Shape]:
@@ -90,6 +91,8 @@ class _Problem:
     def _rebase(self) -> None:
         for name in self._inputs + self._outputs:
             layout = getattr(self, name)
+            if layout is None and name == "mask":
+                continue
             if not isinstance(layout, Layout):
                 raise DTypeError(
                     f"{name} must be a Layout, not a {type(layout).__name__}. Layout.of(x) gives an array's."
@@ -106,7 +109,7 @@ class ReorderProblem(_Problem):
     """
 
     operation: ClassVar[str] = "reorder"
-    _outputs, _inputs, _optional = ("dst",), ("src",), "fill"
+    _outputs, _inputs, _optional = ("dst",), ("src",), ("fill",)
 
     src: Layout
     dst: Layout
@@ -148,7 +151,7 @@ class PaddingProblem(_Problem):
     """Write one value to all of a layout's padding, and to none of its elements."""
 
     operation: ClassVar[str] = "padding"
-    _outputs, _optional = ("layout",), "fill"
+    _outputs, _optional = ("layout",), ("fill",)
 
     layout: Layout
 
@@ -161,14 +164,16 @@ class PaddingProblem(_Problem):
 @dataclass(frozen=True, repr=False)
 class _RowProblem(_Problem):
     works_in_place: ClassVar[bool] = True
+    _optional = ("alpha", "scale")
 
-    def _check(self, axis: object, allowed: tuple[str, ...]) -> None:
+    def _check(self, axis: object, allowed: tuple[str, ...], causal: object) -> None:
         self._rebase()
-        shapes = {name: layout.shape for name, layout in self.operands.items()}
-        output = getattr(self, self._outputs[0])
+        tensors, output = self.operands, getattr(self, self._outputs[0])
+        mask = tensors.pop("mask", None)
+        shapes = {name: layout.shape for name, layout in tensors.items()}
         if len(set(shapes.values())) > 1:
             raise LayoutError(f"The operands must have one shape, but they have {shapes}. Broadcast them first.")
-        for name, layout in self.operands.items():
+        for name, layout in tensors.items():
             if layout.dtype not in allowed:
                 raise DTypeError(
                     f"{name} holds {layout.dtype.stored_as_bits}, but {self.operation} takes only "
@@ -181,15 +186,23 @@ class _RowProblem(_Problem):
         if len(axes) < len(given):
             raise LayoutError(f"axis={axis} names a dim twice. Name each once.")
         check_destination(output)
-        vars(self).update(axis=tuple(axes), **{flag: bool(getattr(self, flag)) for flag in ("log", "accumulate")})
+        if mask is not None:
+            masks.check_mask_type(mask, _FLOATS)
+            vars(self)["mask"] = masks.broadcast(mask, output.shape).rebased()
+        masks.check_matrices(causal := masks.checked_causal(causal), output.shape, tuple(axes))
+        vars(self).update(axis=tuple(axes), causal=causal)
+        vars(self).update({flag: bool(getattr(self, flag)) for flag in ("log", "accumulate")})
 
 
 @dataclass(frozen=True, repr=False)
 class SoftmaxProblem(_RowProblem):
-    """Softmax or log-softmax over one axis or several. `dst_scale=()` says that the plan will be given one."""
+    """Softmax or log-softmax over one axis or several. `dst_scale=()` says that the plan will be given one.
+
+    `mask` is the layout of a mask, which is broadcast. A plan takes any `scale` as it runs. See `softmax` for the rest.
+    """
 
     operation: ClassVar[str] = "softmax"
-    _outputs, _inputs, _optional = ("dst",), ("src",), "alpha"
+    _outputs, _inputs = ("dst",), ("src", "mask")
 
     src: Layout
     dst: Layout
@@ -199,9 +212,11 @@ class SoftmaxProblem(_RowProblem):
     dst_scale: Shape | None = None
     accumulate: bool = False
     masked: Masked = "nan"
+    mask: Layout | None = None
+    causal: Causal = False
 
     def __post_init__(self) -> None:
-        self._check(self.axis, (*_FLOATS, "s8", "u8"))
+        self._check(self.axis, (*_FLOATS, "s8", "u8"), self.causal)
         if self.masked not in get_args(Masked):
             raise LayoutError(f"masked is 'nan' or 'zero', not {self.masked!r}.")
         if self.dst_scale is not None:
@@ -220,7 +235,7 @@ class SoftmaxBackwardProblem(_RowProblem):
     """The gradient `dx` of softmax or log-softmax, from its result `y` and that result's gradient `dy`."""
 
     operation: ClassVar[str] = "softmax_backward"
-    _outputs, _inputs, _optional = ("dx",), ("y", "dy"), "alpha"
+    _outputs, _inputs = ("dx",), ("y", "dy", "mask")
     masked: ClassVar[Masked] = "nan"
 
     y: Layout
@@ -230,9 +245,11 @@ class SoftmaxBackwardProblem(_RowProblem):
     _: dataclasses.KW_ONLY
     log: bool = False
     accumulate: bool = False
+    mask: Layout | None = None
+    causal: Causal = False
 
     def __post_init__(self) -> None:
-        self._check(self.axis, _FLOATS)
+        self._check(self.axis, _FLOATS, self.causal)
 
 
 RowProblem = SoftmaxProblem | SoftmaxBackwardProblem

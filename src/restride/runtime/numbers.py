@@ -17,7 +17,7 @@ from restride.errors import DTypeError, LayoutError, Option
 from restride.floats import encode, integer_range, rounded
 
 # These may have any value from TINY to HUGE, which an f32 holds and an f64 carries exactly, with no closer look.
-ANY_ORDINARY, TINY, HUGE = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha"}, 1e-37, 2.0**53
+ANY_ORDINARY, TINY, HUGE = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha", "scale"}, 1e-37, 2.0**53
 
 
 def number(value: Any, name: str) -> complex:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from restride.cpu.emit.values import F32, Value
+from restride.cpu.emit.values import F32, I16, I32, Value, call, vector
 from restride.cpu.target import Target
 from restride.floats import FORMATS
 
 # exp(r) for |r| <= ln(2) / 2. Both start with exactly 1, so that exp(0) is 1.
 _EXP_F32 = (1, 0.9999997019767761, 0.4999914765357971, 0.1666763722896576, 0.04189802333712578, 0.008290297351777554)
 _EXP_F64 = tuple(1 / math.factorial(power) for power in range(13))  # the first is a minimax fit, within 9.2e-8
+# 2**f for f from 0 to 1: another such fit, within 8.7e-8.
+_EXP2_F32 = (1, 0.6931512951850891, 0.24016445875167847, 0.05579990893602371, 0.0090170381590724, 0.001867126324214041)
 _LN2_HIGH = 45426 / 65536  # so short that its product with any exponent is exact
 _LN2_LOW = 1.4286068203094172321e-06
 
@@ -25,6 +27,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def exp(target: Target, x: Value, *, may_be_positive: bool = False) -> Value:
     """2**n * exp(r), where x = n * ln(2) + r. Results that would be subnormal may be 0, as that of -inf is."""
+    if x.type == vector(F32, 16) and target.scales_floats:
+        return _exp2(x * (1 / math.log(2)))
     format = FORMATS["f32" if x.element == F32 else "f64"]
     x = x.like(-format.bias * math.log(2)).max(x)  # in this order, NaN stays NaN
     if may_be_positive:
@@ -38,6 +42,14 @@ def exp(target: Target, x: Value, *, may_be_positive: bool = False) -> Value:
         r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
     power = (shifted.as_bits() << format.mantissa_bits).viewed(x.element)
     return _polynomial(r, _EXP_F32 if x.element == F32 else _EXP_F64) * power
+
+
+def _exp2(x: Value) -> Value:
+    """One instruction takes `x - floor(x)`, and another multiplies by `2 ** floor(x)`. Infinities need no care."""
+    every_lane, floor_quietly, as_usual = (Value(x.builder, flag) for flag in (I16(-1), I32(9), I32(4)))
+    fraction = call(x.builder, "llvm.x86.avx512.mask.reduce.ps.512", x.type, x, floor_quietly, x, every_lane, as_usual)
+    power = _polynomial(fraction, _EXP2_F32)
+    return call(x.builder, "llvm.x86.avx512.mask.scalef.ps.512", x.type, power, x, x, every_lane, as_usual)
 
 
 def log(x: Value) -> Value:

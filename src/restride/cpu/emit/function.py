@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from llvmlite import ir
 
@@ -27,6 +27,7 @@ from restride.cpu.emit.values import (
 from restride.cpu.target import Target
 
 Record = TypeVar("Record")
+_USUALLY = [100, 1]  # the odds of a branch that is laid out to cost no jump
 
 
 class Pointer:
@@ -65,8 +66,11 @@ class Pointer:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
     def load_first(self, count: int, lanes: int) -> Value:
-        """A vector of which only the first `count` lanes are read. The others' memory need not exist."""
-        of, mask = vector(self.element, lanes), constants(self._builder, [k < count for k in range(lanes)], I1)
+        return self.load_some(constants(self._builder, [k < count for k in range(lanes)], I1))
+
+    def load_some(self, mask: Value) -> Value:
+        """A vector of which only some lanes are read. The others' memory need not exist."""
+        of = vector(self.element, mask.lanes)
         arguments = self.address, Value(self._builder, I32(1)), mask, undefined(self._builder, of)
         return call(self._builder, f"llvm.masked.load.{mangled(of)}.p0", of, *arguments)
 
@@ -79,10 +83,10 @@ class Pointer:
         """The fields of a NamedTuple that was stored here. LLVM drops the loads that go unused."""
         return layout(*[self[field] for field in range(len(layout._fields))])  # type: ignore[attr-defined]
 
-    def prefetch(self) -> None:
-        """Ask for the line to be brought to the second-level cache. Never faults."""
-        read, second_level, data = (Value(self._builder, I32(flag)) for flag in (0, 2, 1))
-        call(self._builder, "llvm.prefetch.p0", VOID, self.address, read, second_level, data)
+    def prefetch(self, level: int = 2) -> None:
+        """Ask for the line to be brought to the cache of this level. Never faults."""
+        read, locality, data = (Value(self._builder, I32(flag)) for flag in (0, 4 - level, 1))
+        call(self._builder, "llvm.prefetch.p0", VOID, self.address, read, locality, data)
 
     def as_integer(self) -> Value:
         return self.address.cast("ptrtoint", I64)
@@ -180,14 +184,33 @@ class Function:
         self.builder.position_at_end(done)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, *, usually: bool = False) -> Iterator[None]:
         then, done = self.ir.append_basic_block(), self.ir.append_basic_block()
-        self.builder.cbranch(condition.ir, then, done)
+        branch = self.builder.cbranch(condition.ir, then, done)
+        if usually:
+            branch.set_weights(_USUALLY)
         self.builder.position_at_end(then)
         yield
         if not self.builder.block.is_terminated:
             self.builder.branch(done)
         self.builder.position_at_end(done)
+
+    def either(self, usually: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None]) -> Any:
+        """Run one of two pieces of code, and give its value if it has one. The second is kept out of the way."""
+        blocks, done = [self.ir.append_basic_block() for _ in range(2)], self.ir.append_basic_block()
+        self.builder.cbranch(usually.ir, *blocks).set_weights(_USUALLY)
+        results = []
+        for block, emit in zip(blocks, (then, otherwise), strict=True):
+            self.builder.position_at_end(block)
+            results.append((emit(), self.builder.block))
+            self.builder.branch(done)
+        self.builder.position_at_end(done)
+        if results[0][0] is None:
+            return None
+        merged = self.builder.phi(results[0][0].type)
+        for value, block in results:
+            merged.add_incoming(cast(Value, value).ir, block)
+        return Value(self.builder, merged)
 
     def call(self, name: str, returns: Type, *arguments: Value | Pointer | int) -> Value:
         """Call a function of this module, an intrinsic, or one of `compiler.IMPORTS`."""

@@ -37,7 +37,7 @@ DONE, DECLINED = 0, 1
 
 
 def emit_launcher(module: Any, target: Target, name: str) -> None:
-    _emit_run_task(Function(module, target, f"{name}_task", VOID, [PTR, PTR, PTR, I64, PTR]))
+    _emit_run_task(Function(module, target, f"{name}_task", VOID, [PTR, PTR, PTR, I64, I64, PTR]))
     _emit_work(Function(module, target, f"{name}_work", VOID, [PTR, I64]), f"{name}_task")
     worker = Function(module, target, f"{name}_worker", VOID, [PTR])
     _emit_worker(worker, f"{name}_work")
@@ -51,14 +51,14 @@ def _emit_run_task(f: Function) -> None:
     thread writes both parts while the line is in its cache. Each stage rounds its shares at another place, or those
     with few items would all fall to one task.
     """
-    program, operands, constants, task, scratch = f.arguments
+    program, operands, constants, task, tasks, scratch = f.arguments
     header = Pointer(program).record(Header)
     stages = Pointer(program) + len(Header._fields) + header.arrays * len(Guard._fields)
     with f.loop(0, header.stages) as index:
         record = stages + index * len(Stage._fields)
         stage = record.record(Stage)
-        start = task * stage.items + index * header.tasks // header.stages
-        first, stop = start // header.tasks, (start + stage.items) // header.tasks
+        start = task * stage.items + index * tasks // header.stages
+        first, stop = start // tasks, (start + stage.items) // tasks
         with f.when(first < stop):
             kernel, arguments = record + Stage._fields.index("kernel"), Pointer(program) + stage.arguments
             f.call_at(kernel, arguments, first, stop, operands, constants, scratch)
@@ -71,13 +71,15 @@ def _emit_work(f: Function, run_task: str) -> None:
     program, operands, constants, shared = (job.to(PTR)[field] for field in (PROGRAM, OPERANDS, CONSTANTS, SHARED))
     header, threads, counters = Pointer(program).record(Header), job[THREADS], Pointer(shared)
     scratch = (counters + threads * WORDS_PER_LINE).to(I8) + seat * header.scratch_bytes
+    most = threads.equals(1).select(1, threads * header.tasks_per_thread)
+    tasks = header.tasks_per_thread.equals(0).select(header.tasks, header.tasks.min(most))
     with standard_arithmetic(f), f.loop(0, threads) as turn:
         share = (seat + turn) % threads
-        start, stop = share * header.tasks // threads, (share + 1) * header.tasks // threads
+        start, stop = share * tasks // threads, (share + 1) * tasks // threads
         with f.forever() as leave_if:
             task = start + (counters + share * WORDS_PER_LINE).atomic("add", 1)
             leave_if(task >= stop)
-            f.call(run_task, VOID, program, operands, constants, task, scratch)
+            f.call(run_task, VOID, program, operands, constants, task, tasks, scratch)
     f.finish()
 
 

@@ -18,7 +18,17 @@ Type = Any  # llvmlite has no annotations
 VOID, PTR = ir.VoidType(), ir.PointerType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-_FLOAT_BITS = {ir.HalfType: 16, ir.FloatType: 32, ir.DoubleType: 64}
+
+
+class _BrainFloat(ir.Type):  # type: ignore[misc]
+    """llvmlite lacks it. It is only ever the result of an intrinsic."""
+
+    def __str__(self) -> str:
+        return "bfloat"
+
+
+BF16 = _BrainFloat()
+_FLOAT_BITS = {ir.HalfType: 16, _BrainFloat: 16, ir.FloatType: 32, ir.DoubleType: 64}
 
 
 def integer(bits: int) -> Type:
@@ -203,6 +213,14 @@ class Value:
 
     def lane(self, index: int) -> Value:
         return self._new(self.builder.extract_element(self.ir, I32(index)))
+
+    def permuted(self, indices: Value) -> Value:
+        """Lanes picked by indices that are known only at run time. AVX2 and AVX-512 do it in one instruction."""
+        result = undefined(self.builder, self.type).ir
+        for lane in range(self.lanes):
+            found = self.builder.extract_element(self.ir, indices.lane(lane).ir)
+            result = self.builder.insert_element(result, found, I32(lane))
+        return self._new(result)
 
     def splat(self, lanes: int) -> Value:
         single = self.builder.insert_element(ir.Constant(vector(self.type, 1), ir.Undefined), self.ir, I32(0))

@@ -20,6 +20,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from restride.arithmetic.reductions import Formula, Stage, stages_of
 from restride.arithmetic.transfer import Transfer
 from restride.blocks import ceil_div
 from restride.cpu.plan.machine import LINE
@@ -113,23 +114,28 @@ class TileKernel(NamedTuple):
         return lines + (lines + 2) // 4
 
 
-# whole: all of a row. partial: leave the maximum and the sum of a chunk. final: write a chunk, given those of its row.
-Phase = Literal["whole", "partial", "final"]
+# How many rows a vector has a part of: one, several, or as many as it has lanes. See `reduce.forms`.
+Direction = Literal["along rows", "several rows", "across rows"]
 
 
 @dataclass(frozen=True)
 class RowKernel:
-    log: bool
-    backward: bool
-    zero_if_masked: bool
-    across: bool
-    phase: Phase
+    formula: Formula
+    direction: Direction
+    row_by_row: bool  # whether the inner loop is over a row's positions, and not over a band's columns
     working: DType
-    dtypes: tuple[DType, ...]  # of the output and then each input, as the kernel finds them
+    dtypes: tuple[DType, ...]  # of the formula's arrays, as the kernel finds them
+    prefetches: bool
+    rereads: bool  # see `stages_of`
+    streams: bool  # whether the output is written past the cache
+
+    @property
+    def stages(self) -> list[Stage]:
+        return stages_of(self.formula, self.rereads)
 
     def __str__(self) -> str:
-        name = f"{'log_' * self.log}softmax{'_backward' * self.backward} in {self.working}"
-        return name + ("" if self.phase == "whole" else f", {self.phase} pass")
+        flags = {"row by row": self.row_by_row, "prefetched": self.prefetches, "streamed": self.streams}
+        return ", ".join([self.formula.name, f"in {self.working}", *filter(flags.get, flags)])
 
 
 @dataclass(frozen=True)

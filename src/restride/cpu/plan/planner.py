@@ -23,7 +23,7 @@ _GENERIC_BELOW = 1 << 14
 def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
     """`aligned` says whether the destination's element at index 0 starts a cache line."""
     if not isinstance(problem, (ReorderProblem, PaddingProblem)):
-        return schedule_rows(problem, machine, choices)
+        return schedule_rows(problem, machine, choices, aligned=aligned)
     layouts, transfer = [*problem.signature.arrays.values()], transfer_of(problem)
     dst = layouts[DST]
     layouts += [dst] * transfer.accumulates  # as the operand "old"

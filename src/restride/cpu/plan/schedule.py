@@ -19,10 +19,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
+from restride.cpu.abi import Band, Place
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
 from restride.nests.loops import Loop, volume
 
 _COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
+_COST_PER_LANE = 16  # of a row kernel's vector
 
 
 class Axis(NamedTuple):
@@ -54,7 +56,6 @@ class Segments(NamedTuple):
 
     length: int
     starts: tuple[Loop, ...]
-    origin: int = 0  # from the patch's own
 
 
 class Work(NamedTuple):
@@ -82,6 +83,10 @@ class Step(NamedTuple):
         nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
         return Work(math.prod(map(Outer.patches, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32))
 
+    @property
+    def needs_alignment(self) -> bool:
+        return self.kernel.streams and not (self.flush or self.kernel.realigns)
+
     def __str__(self) -> str:
         lines = [f"{self.strategy}: {self.kernel}", f"  loops  {_listed(self.outer)}", f"  rows   {self.rows}"]
         if self.cols.along or self.cols.repeats:
@@ -91,19 +96,25 @@ class Step(NamedTuple):
 
 class RowStep(NamedTuple):
     kernel: RowKernel
-    length: int
-    rows: int
-    strides: tuple[int, ...]  # of each operand, then of the held exponentials: between rows, or if across positions
-    plane: int  # of the statistics
-    prefetch: tuple[Segments | None, ...]  # across rows: what a patch touches of each operand
-    leads: tuple[int, ...]  # along them: how many elements ahead each operand is prefetched
+    band: Band[int]
+    places: tuple[Place[int], ...]  # one for each of the formula's arrays
+    band_rows: int
+
+    @property
+    def positions(self) -> int:
+        return ceil_div(self.band.length, self.band.run)
 
     @property
     def strategy(self) -> str:
-        return "across rows" if self.kernel.across else "along rows"
+        return self.kernel.direction
+
+    @property
+    def work(self) -> Work:
+        bands = ceil_div(self.band.rows, self.band_rows)
+        return Work(bands, ceil_div(self.band.rows * self.positions * self.band.run * _COST_PER_LANE, bands))
 
     def __str__(self) -> str:
-        return f"{self.strategy}: {self.rows} of {self.length}, {self.kernel}"
+        return f"{self.strategy}: {self.band.rows} of {self.band.length}, {self.kernel}"
 
 
 class Slot(NamedTuple):
@@ -113,8 +124,14 @@ class Slot(NamedTuple):
     offset: int = 0  # in bytes
 
 
-SCRATCH = 4  # as a base. Bases 0 to 3 are up to three operands, and then the statistics.
-NEXT = 5  # added to a base: that operand at the next patch
+SCRATCH = 6  # as a base. Those below it are a pipeline's operands.
+
+
+class Moving(NamedTuple):
+    """An operand of a pipeline."""
+
+    array: int  # which of the launch's it is; or -1 for one with no memory, whose address is just its offset
+    itemsize: int
 
 
 class Call(NamedTuple):
@@ -128,7 +145,7 @@ class Pipeline:
 
     origin: tuple[int, ...]
     outer: tuple[Loop, ...]
-    itemsizes: tuple[int, ...]
+    operands: tuple[Moving, ...]
     calls: tuple[Call, ...]
     buffer_bytes: int
 
@@ -136,12 +153,21 @@ class Pipeline:
 
     @property
     def work(self) -> Work:
-        cost = sum(s.length * s.rows * 24 if isinstance(s, RowStep) else math.prod(s.work) for s, _ in self.calls)
-        return Work(volume(self.outer), cost)
+        cost = sum(math.prod(step.work) for step, _ in self.calls)
+        return Work(volume(self.outer) * self.shares, cost // self.shares)
+
+    @property
+    def shares(self) -> int:
+        """Into which threads may divide a patch. With nothing staged, those are its bands."""
+        return self.calls[0].step.work.patches if len(self.calls) == 1 else 1
 
     @property
     def strategy(self) -> str:
         return next(step.strategy for step, _ in self.calls if isinstance(step, RowStep))
+
+    @property
+    def needs_alignment(self) -> bool:
+        return any(step.kernel.streams for step, _ in self.calls if isinstance(step, RowStep))
 
     def __str__(self) -> str:
         steps = "\n".join(str(step) for step, _ in self.calls)
@@ -150,8 +176,8 @@ class Pipeline:
 
 class Schedule(NamedTuple):
     steps: tuple[Step | Pipeline, ...]  # in any order: two that write the same slot write the same value
-    prelude: Schedule | None = None  # runs first, and fills an f64 array of the shape `statistics`
-    statistics: tuple[int, ...] = ()
+    prelude: Schedule | None = None  # is finished first
+    shared_bytes: int = 0  # of one more array, through which a prelude hands on what it found
 
     @property
     def strategies(self) -> list[str]:
@@ -159,7 +185,7 @@ class Schedule(NamedTuple):
 
     @property
     def all_steps(self) -> tuple[Step | Pipeline, ...]:
-        return (self.prelude.steps if self.prelude else ()) + self.steps
+        return (self.prelude.all_steps if self.prelude else ()) + self.steps
 
     @property
     def kernels(self) -> list[Hashable]:
@@ -174,8 +200,7 @@ class Schedule(NamedTuple):
     @property
     def needs_alignment(self) -> bool:
         """Whether the destination must start on a cache line."""
-        unstaged = [step.kernel for step in self.steps if isinstance(step, Step) and not step.flush]
-        return any(kernel.streams and not kernel.realigns for kernel in unstaged)
+        return any(step.needs_alignment for step in self.steps)
 
 
 def threads_for(works: Sequence[Work]) -> int:

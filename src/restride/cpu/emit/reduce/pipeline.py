@@ -5,27 +5,23 @@ from __future__ import annotations
 from restride.cpu.abi import MAX_OPERANDS, CallRecord, PipelineArguments
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reorder.patches import locate
-from restride.cpu.emit.values import I8, PTR, Value
+from restride.cpu.emit.values import I8, PTR
 from restride.cpu.plan.kernels import PipelineKernel
-from restride.cpu.plan.schedule import NEXT, SCRATCH
+from restride.cpu.plan.schedule import SCRATCH
 
 
 def emit_pipeline(f: Function, kernel: PipelineKernel) -> None:
     words, first, stop, slots, constants, scratch = f.arguments
     tables = Pointer(words)
     arguments = tables.record(PipelineArguments)
-    bases, passed = f.local(PTR, NEXT + SCRATCH), f.local(PTR, MAX_OPERANDS)
+    bases, passed = f.local(PTR, SCRATCH + 1), f.local(PTR, MAX_OPERANDS)
     bases[SCRATCH] = scratch
-
-    def aim_next_at(patch: Value) -> None:
+    with f.loop(first // arguments.shares, (stop - 1) // arguments.shares + 1) as patch:
+        begin, end = ((each - patch * arguments.shares).max(0).min(arguments.shares) for each in (first, stop))
         for slot, offset in enumerate(locate(f, tables, arguments.outer, arguments.origins, patch, SCRATCH)):
-            bases[NEXT + slot] = (Pointer(Pointer(slots, PTR)[slot], I8) + offset).address
-
-    aim_next_at(first)
-    with f.loop(first, stop) as patch:
-        for slot in range(SCRATCH):
-            bases[slot] = bases[NEXT + slot]
-        aim_next_at((patch + 1).min(arguments.patches - 1))
+            array = tables[arguments.arrays + slot]
+            start = (array < 0).select(0, Pointer(slots)[array.max(0)])
+            bases[slot] = (start + offset).cast("inttoptr", PTR)
         with f.loop(arguments.calls, arguments.end, len(CallRecord._fields)) as at:
             call = (tables + at).record(CallRecord)
             with f.loop(0, call.slot_count) as k:
@@ -35,8 +31,8 @@ def emit_pipeline(f: Function, kernel: PipelineKernel) -> None:
             f.call_at(
                 tables + at + CallRecord._fields.index("kernel"),
                 tables + call.arguments,
-                0,
-                call.items,
+                begin * call.items,
+                end * call.items,
                 passed,
                 constants,
                 own_scratch,

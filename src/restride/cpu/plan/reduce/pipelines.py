@@ -1,176 +1,125 @@
-"""What is done to one patch of rows: stage its inputs, do the arithmetic, and unstage its output."""
+"""What is done to one patch of rows: stage the inputs that need it, run the row kernel, and unstage the output."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, cast
 
-from restride.arithmetic.transfer import Conversion, Transfer
-from restride.blocks import Block, ceil_div
-from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.kernels import Phase, RowKernel
-from restride.cpu.plan.machine import Machine
+from restride.arithmetic.reductions import DIAGONAL, Formula
+from restride.arithmetic.terms import Scope
+from restride.blocks import ceil_div
+from restride.cpu.abi import Band, Place, unblocked
+from restride.cpu.plan.choices import chosen
+from restride.cpu.plan.kernels import RowKernel
+from restride.cpu.plan.reduce.forms import Form, digits_of
+from restride.cpu.plan.reduce.parts import Part
+from restride.cpu.plan.reduce.staging import Array, Buffer
 from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.stores import staging_pitch, touched_by
-from restride.cpu.plan.reorder.tiles import TilePlanner
-from restride.cpu.plan.schedule import NEXT, SCRATCH, Call, Pipeline, RowStep, Segments, Slot, Step
+from restride.cpu.plan.schedule import SCRATCH, Call, Moving, Pipeline, RowStep, Slot
 from restride.dtypes import DType
 from restride.layout import Layout
-from restride.nests.boxes import boxes_of, joined
-from restride.nests.loops import DST, SRC, Box, Loop, simplified, volume
-from restride.problem import RowProblem
+from restride.nests.loops import DST
 
-_LEAD = 3072  # elements: their arithmetic takes several times as long as a trip to memory
-
-
-class Part(NamedTuple):
-    """A share of a box, cut into equal patches."""
-
-    origin: tuple[int, ...]
-    inside: tuple[Loop, ...]
-    outer: tuple[Loop, ...]
-    whole: tuple[Layout, ...] = ()  # for each operand, the dims that lie whole within every step of `inside`
-
-    @property
-    def size(self) -> int:
-        return volume(self.inside) * (self.whole[DST].size if self.whole else 1)
+_LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
+_KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache, where its inputs do as well.
+_LEAD = 96  # vectors: their arithmetic takes longer than a trip to memory
 
 
-class _Place(NamedTuple):
-    """Where the arithmetic finds an operand."""
+class _Found(NamedTuple):
+    """Where the row kernel finds an array."""
 
     slot: Slot
-    stride: int
     dtype: DType
-
-
-class _Staging(NamedTuple):
-    """How one patch lies in a buffer, and what is fetched while it is copied."""
-
-    across: bool
-    pitch: int  # between rows, or if across between positions
-    nbytes: int
-    row: Layout
-    loops: list[Loop]  # over the patch's rows, with the buffer as one more operand
-    prefetches: bool
-    leads: tuple[int, ...] | None  # each operand's distance to the next patch, if that is what is prefetched
+    place: Place[int]
 
 
 class PipelinePlanner(NamedTuple):
-    problem: RowProblem
-    machine: Machine
-    across: bool
+    caches: CachePlanner
+    working: DType
+    terms: tuple[str, ...]  # that are applied to the output, which is staged for them
+    operands: tuple[Moving, ...]
+    form: Form
+    order: Layout  # which numbers the elements of a row
 
-    @property
-    def vector(self) -> int:
-        return self.machine.vector_bytes // self.problem.working.itemsize
+    def pipeline(self, formula: Formula, patch: Part, arrays: Mapping[str, Array]) -> Pipeline:
+        form, length = self.form, self.order.size
+        buffer = Buffer.of(form, patch, self.order, self.working.itemsize)
+        found, loads, stores, stored, used = dict[str, _Found](), list[Call](), list[Call](), length, 0
+        for name, scope in formula.arrays.items():
+            array, is_output = arrays[name], name in formula.outputs
+            slot, dtype = array.slot, array.row.dtype
+            if scope is Scope.ROW:
+                place = unblocked(1)
+            elif name == DIAGONAL:
+                step = next((stride for _, stride in digits_of(array.row, self.order) or ()), 1)
+                place = unblocked(patch.pitch(slot.base), step * form.run)
+            elif direct := self._where_it_lies(array, patch, is_output):
+                place, stored = direct, form.stored(array.row) if is_output else stored
+            else:
+                slot, dtype = Slot(SCRATCH, used), dtype if dtype.family == "bool" else self.working
+                place, used = cast(Place[int], form.place(buffer.digits, buffer.pitch)), used + buffer.nbytes
+                calls = buffer.moves(array, slot, dtype, self.caches, self.terms if is_output else None)
+                (stores if is_output else loads).extend(calls)
+            found[name] = _Found(slot, dtype, place)
+        call = Call(self._step(formula, patch, found, stored), tuple(each.slot for each in found.values()))
+        return Pipeline(patch.origin, patch.outer, self.operands, (*loads, call, *stores), used)
 
-    def tiles(self, transfer: Transfer, boxes: Iterable[Box], prefetch: int | None = None, lead: int = 0) -> list[Step]:
-        """Generic kernels, so that a new length of row compiles nothing. They may prefetch an operand, `lead` ahead."""
-        nbytes = self.machine.l2_bytes if lead else None
-        choices = Choices(prefetch=prefetch == SRC, dst_prefetch=prefetch == DST, block=nbytes)
-        steps = TilePlanner(transfer, self.machine, choices, CachePlanner(self.machine, choices), generic=True).steps(
-            boxes
-        )
-        return [step._replace(prefetch=tuple(each._replace(origin=lead) for each in step.prefetch)) for step in steps]
+    def stages(self, formula: Formula, patch: Part, arrays: Mapping[str, Array]) -> bool:
+        """Whether any of the arrays would go through a buffer."""
+        names = formula.arrays.keys() - {DIAGONAL}
+        return not all(self._where_it_lies(arrays[name], patch, name in formula.outputs) for name in names)
 
-    def pipeline(self, phase: Phase, patch: Part, rows: Sequence[Layout], plane: int = 0) -> Pipeline:
-        """`rows` has the first row of the output, and then of each input."""
-        staging = self._staging(patch, rows)
-        places = [self._place(staging, patch, row, k) for k, row in enumerate(rows)]
-        held = [*map(joined, rows, patch.whole)] or rows
-        loads = [call for k in range(SRC, len(rows)) for call in self._moves(staging, held[k], k, places[k].slot)]
-        stores = [] if phase == "partial" else self._moves(staging, held[DST], DST, places[DST].slot)
-        calls = (*loads, self._arithmetic(phase, staging, patch, rows, places, plane), *stores)
-        itemsizes = (*[row.dtype.itemsize for row in rows], 8)
-        return Pipeline(patch.origin, patch.outer, itemsizes, calls, staging.nbytes * (len(rows) - 1))
+    def _where_it_lies(self, array: Array, patch: Part, is_output: bool) -> Place[int] | None:
+        """None if the array must be staged."""
+        if patch.whole or len(patch.inside) > 1 or (is_output and self.terms):
+            return None
+        form, slots = self.form, self.form.stored(array.row) if is_output else self.order.size
+        pitch = patch.pitch(array.slot.base) if patch.inside else min(form.run, slots)
+        has_holes = pitch != min(form.run, slots) or slots % pitch  # which a store of several rows would write
+        if is_output and form.direction == "several rows" and has_holes:
+            return None
+        return form.place(digits_of(array.row, self.order), pitch)
 
-    def _staging(self, patch: Part, rows: Sequence[Layout]) -> _Staging:
-        working, length, count = self.problem.working, rows[DST].size, patch.size
-        across = self.across or length < self.vector
-        pitch = ceil_div(count if across else length, 2 * self.vector) * 2 * self.vector
-        pitch = staging_pitch(pitch, working.itemsize) if across else pitch
-        nbytes = pitch * (length if across else count) * working.itemsize
-        row = _buffer_row(rows[SRC], working, pitch if across else 1)
-        step = 1 if across else pitch
-        if patch.whole:
-            row, step = joined(row, _buffer_row(patch.whole[SRC], working, step)), step * patch.whole[SRC].size
-        loops = list(numbered(patch.inside, step))
-        # Across rows, every call fetches the next patch if both fit, since memory cannot keep up with a short burst.
-        # Otherwise staging looks ahead within the patch.
-        past_l2 = self.problem.operands_bytes > self.machine.l2_bytes
-        looks_ahead = past_l2 and across and nbytes <= self.machine.l2_bytes // 4
-        leads = patch.outer[0].strides if patch.outer else (0,) * len(rows)
-        return _Staging(across, pitch, nbytes, row, loops, past_l2, leads if looks_ahead else None)
+    def _step(self, formula: Formula, patch: Part, found: Mapping[str, _Found], stored: int) -> RowStep:
+        form, length, positions = self.form, self.order.size, ceil_div(self.order.size, self.form.run)
+        columns = min(form.columns(length), ceil_div(patch.size, form.rows_per_vector))
+        walked = [each.place for name, each in found.items() if formula.arrays[name] is Scope.ELEMENT]
+        is_contiguous = all(place.position == form.run and not place.block_stride for place in walked)
+        row_by_row = form.direction == "along rows" and is_contiguous and positions >= _LONG_ROW
+        lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
+        if is_contiguous and (lead > positions or not row_by_row):  # the same place in later rows
+            lead = ceil_div(lead, positions) * positions
+        band = Band(patch.size, length, stored, form.run, columns, lead)
 
-    def _place(self, staging: _Staging, patch: Part, row: Layout, k: int) -> _Place:
-        """Where it lies, if that suits. Buffer 0 holds the first input and then the output, and buffer 1 the second."""
-        suits = not (staging.across or patch.whole or len(patch.inside) > 1 or (k == DST and self.problem.terms))
-        if suits and [simplified(box).loops for box in boxes_of([row, staging.row])] == [(Loop(row.size, (1, 1)),)]:
-            return _Place(Slot(k), patch.inside[0].strides[k] if patch.inside else 0, row.dtype)
-        return _Place(Slot(SCRATCH, staging.nbytes * (k > SRC)), staging.pitch, self.problem.working)
+        places = [
+            each.place._replace(margin=self._margin(each.place, band, formula, name in formula.outputs))
+            for name, each in found.items()
+        ]
+        slots, dtypes, _ = zip(*found.values(), strict=True)
+        is_working = all(found[name].dtype is self.working for name in formula.inputs)
+        rereads = row_by_row and positions > _KEPT_ROW and is_working
+        streams = slots[DST].base == DST and self._streams(patch, band, places[DST])
+        flags = self.caches.spills, rereads, streams
+        kernel = RowKernel(formula, form.direction, row_by_row, self.working, dtypes, *flags)
+        return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)
 
-    def _moves(self, staging: _Staging, row: Layout, k: int, buffer: Slot) -> list[Call]:
-        """The calls that bring an input into its buffer, or take the output out of it."""
-        if buffer.base != SCRATCH:
-            return []
-        ends: Any = (row, k, Slot(k)), (staging.row, -1, buffer)  # a layout, its stride in each loop, and its slot
-        (dst, src), operands, slots = zip(*(ends if k == DST else ends[::-1]), strict=True)
-        transfer = _transfer(src.dtype, dst.dtype, tuple(self.problem.terms) if k == DST else ())
-        boxes = [_repeated(box, staging.loops, operands, old=transfer.accumulates) for box in boxes_of([dst, src])]
-        prefetch, lead = min(k, SRC) if staging.prefetches else None, staging.leads[k] if staging.leads else 0
-        return [Call(step, slots) for step in self.tiles(transfer, boxes, prefetch, lead)]
+    def _margin(self, place: Place[int], band: Band[int], formula: Formula, is_output: bool) -> int:
+        """A load may take in whatever lies before the end of its band's last row.
 
-    def _arithmetic(
-        self, phase: Phase, staging: _Staging, patch: Part, rows: Sequence[Layout], places: list[_Place], plane: int
-    ) -> Call:
-        problem, working, length = self.problem, self.problem.working, rows[DST].size
-        # Exponentials wait for their sum in the output, if it can hold them.
-        held = places[DST] if places[DST].dtype is working else _Place(Slot(SCRATCH), staging.pitch, working)
-        slots, strides, dtypes = zip(*places, held, strict=True)
-        is_backward, zero_if_masked = len(rows) > 2, problem.masked == "zero"
-        kernel = RowKernel(problem.log, is_backward, zero_if_masked, staging.across, phase, working, dtypes[:-1])
-        wanted = [staging.leads and (k != DST or phase != "partial") for k in range(len(rows))]
-        prefetch = tuple(_footprint(row, patch.inside, k) if wanted[k] else None for k, row in enumerate(rows))
-        leads = tuple(stride * ceil_div(_LEAD, length) or _LEAD for stride in strides[:-1])
-        step = RowStep(kernel, length, patch.size, strides, plane, prefetch, leads)
-        return Call(step, (Slot(len(rows)), *slots, *[Slot(NEXT + k) for k in range(len(rows))]))
+        A store may spill into the next row of its band, if that follows at once. It will be written later, and so long
+        as the formula reduces it has been read already, which matters in place.
+        """
+        form, length = self.form, band.stored if is_output else band.length
+        tail = (length - 1) % form.run + 1
+        if tail == form.lanes:
+            return 0
+        may_spill = not is_output or tail == form.run or (place.row == length and formula.reductions)
+        return ceil_div(form.lanes - tail, place.row) if may_spill and place.row > 0 else band.rows
 
-
-def numbered(loops: Sequence[Loop], stride: int) -> Iterator[Loop]:
-    """The loops with one more operand, which moves on by `stride` at each step of the nest."""
-    for loop in loops:
-        yield Loop(loop.size, (*loop.strides, stride))
-        stride *= loop.size
-
-
-def _transfer(src: DType, dst: DType, terms: tuple[str, ...]) -> Transfer:
-    if src is dst and not terms:
-        return Transfer.copy(src, dst)
-    return Transfer(src, dst, Conversion(terms, (), saturate=True, rounding="even"))
-
-
-def _buffer_row(source: Layout, dtype: DType, stride: int) -> Layout:
-    """A row with no padding or holes, in the source's own order, since any order gives the same row."""
-    if source.is_padded:
-        order = list(dict.fromkeys([*[dim for dim, _, _ in source.blocks], *range(source.ndim)]))
-        strides = [math.prod(source.shape[inner] for inner in order[: order.index(dim)]) for dim in range(source.ndim)]
-        source = Layout(source.shape, strides=strides)
-    blocks = [[Block(size, step * stride) for size, step in dim] for dim in source.packed().dim_blocks]
-    return Layout(source.shape, blocks=blocks, dtype=dtype)
-
-
-def _repeated(box: Box, loops: Sequence[Loop], operands: tuple[int, ...], *, old: bool = False) -> Box:
-    """A row's box, for each row of a patch. With `old`, the destination is an input too."""
-    more = [Loop(loop.size, tuple(loop.strides[k] for k in operands[: len(box.origin)])) for loop in loops]
-    if not old or len(box.origin) <= SRC:
-        return Box(box.origin, (*box.loops, *more))
-    loops = (*box.loops, *more)
-    nest = [Loop(o.size, (*o.strides, o.strides[DST]), o.pad, o.table and (*o.table, o.table[DST])) for o in loops]
-    return Box((*box.origin, box.origin[DST]), tuple(nest))
-
-
-def _footprint(row: Layout, inside: Sequence[Loop], operand: int) -> Segments:
-    steps = [(size, stride) for _, size, stride in row.blocks] + [(loop.size, loop.strides[operand]) for loop in inside]
-    return touched_by([Loop(size, (stride,)) for size, stride in steps], DST, row.dtype.itemsize)
+    def _streams(self, patch: Part, band: Band[int], place: Place[int]) -> bool:
+        """It takes whole, aligned vectors."""
+        form, (machine, choices, _, aligned) = self.form, self.caches
+        steps = [patch.origin[DST], *[loop.strides[DST] for loop in patch.outer], place.row * form.rows_per_vector]
+        steps += [place.position, place.block_stride] if band.length > form.run else []
+        fits = band.stored % form.run == 0 and not any(step % form.lanes for step in steps)
+        return machine.streams and aligned and fits and chosen(choices.streams, self.caches.spills)

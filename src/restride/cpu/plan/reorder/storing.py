@@ -128,7 +128,7 @@ class StorePlanner(NamedTuple):
 
     def _written(self, patch: Patch) -> tuple[int, bool]:
         """The bytes of each run that a patch writes, and whether it has only one."""
-        length, starts, _ = stores.written_by(stores.loops_in(patch, self.tiling.depth))
+        length, starts = stores.written_by(stores.loops_in(patch, self.tiling.depth))
         return length * self.widths.dst, not starts
 
     def _needs_staging(self, patch: Patch) -> bool:

@@ -1,0 +1,163 @@
+"""A row kernel's arrays, read and written as vectors of the working type, where they lie.
+
+An array is aimed at a band, then at one of a column and a position, and is given the other as it moves each vector. So
+whichever is the inner loop has only one stride to add.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from restride.cpu.abi import Place
+from restride.cpu.emit.cursors import lane_type
+from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.numbers import decoded, encoded
+from restride.cpu.emit.reduce.lanes import Lanes
+from restride.cpu.emit.values import BF16, F32, Value, call, vector
+from restride.cpu.target import Target
+from restride.dtypes import DType
+
+
+class Spot(NamedTuple):
+    """One vector of a band."""
+
+    column: Value
+    position: Value
+    is_tail: bool
+
+
+class Array:
+    """Where only a part of a vector is wanted, all of it is moved if `Place.margin` allows, which is nearly always."""
+
+    def __init__(self, f: Function, lanes: Lanes, start: Pointer, dtype: DType, place: Place[Value]) -> None:
+        self._f, self._lanes, self._dtype = f, lanes, dtype
+        self._start, self._place = start.to(lane_type(dtype)), place
+        self._column = lanes.count if lanes.direction == "across rows" else place.row * lanes.rows_per_vector
+        if lanes.direction == "several rows":  # whose runs may lie closer together in memory than in a vector
+            pitch = place.row
+            self._apart = lanes.rows * lanes.each(pitch) + lanes.places & lanes.count - 1
+            rows = lanes.indices * lanes.each((pitch + 255) // pitch.max(1)) >> 8  # a quotient, for such small numbers
+            self._together = lanes.indices + rows * lanes.each(lanes.run - pitch) & lanes.count - 1
+
+    def aim_at_band(self, first: Value, rows: Value) -> None:
+        self._band, self._rows = self._start + first * self._place.row, rows
+        self._roomy = self._lanes.columns_of(rows - self._place.margin)
+
+    def aim_at_column(self, column: Value) -> None:
+        lanes, self._here = self._lanes, self._band + column * self._column
+        self._ahead = self._here + (lanes.lead_turns * self._column + lanes.lead_positions * lanes.count)
+        self._offset: Callable[[Spot], Value] = lambda spot: spot.position * lanes.count
+
+    def aim_at_position(self, position: Value) -> None:
+        """The tail is the first of a band to be visited, so what lies ahead of the others may be in the next band."""
+        lanes, later = self._lanes, position + self._lanes.lead_positions
+        turns = lanes.lead_turns + (position < lanes.last).resized(64) * (later >= lanes.last).resized(64)
+        self._here = self._band + self._distance(position)
+        later = (later > lanes.last).select(later - lanes.last - 1, later)
+        self._ahead = self._band + (turns * lanes.columns * self._column + self._distance(later))
+        self._offset = lambda spot: spot.column * self._column
+
+    def _distance(self, position: Value) -> Value:
+        place, block = self._place, position // self._place.block
+        return block * place.block_stride + (position - block * place.block) * place.position
+
+    def load(self, spot: Spot, *, prefetches: bool) -> Value:
+        """As floats, or from bools as conditions."""
+        f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
+        if prefetches:
+            (self._ahead + self._offset(spot)).prefetch(level=1)
+        raw = self._moved(spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count))
+        is_bool = self._dtype.family == "bool"
+        value = raw if is_bool else decoded(f.target, raw, self._dtype, lanes.working)
+        if lanes.direction == "several rows":
+            value = (value.resized(lanes.indices.bits) if is_bool else value).permuted(self._apart)
+        return value.differs(0) if is_bool else value
+
+    def store(self, spot: Spot, value: Value, *, streams: bool, prefetches: bool) -> None:
+        f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
+        if prefetches and not streams:
+            (self._ahead + self._offset(spot)).prefetch(level=1)
+        value = lanes.in_tail.select(value, 0) if spot.is_tail and lanes.in_tail is not None else value
+        value = value.permuted(self._together) if lanes.direction == "several rows" else value
+        raw, alignment = _encoded(f.target, value, self._dtype), streams * lanes.count * self._dtype.itemsize
+        self._moved(
+            spot,
+            lanes.stored_tail,
+            lambda: at.store(raw, stream_alignment=alignment),
+            lambda count: _store_part(f, lanes, at, count, raw),
+        )
+
+    def _moved(self, spot: Spot, tail: Value, whole: Callable[[], Any], part: Callable[[Value], Any]) -> Any:
+        lanes = self._lanes
+        if lanes.direction == "along rows" and not spot.is_tail:
+            return whole()
+
+        def carefully() -> Any:
+            rows = (self._rows - spot.column * lanes.rows_per_vector).min(lanes.rows_per_vector)
+            return part((rows - 1) * self._place.row + (tail if spot.is_tail else lanes.run))
+
+        return self._f.either(spot.column < self._roomy, whole, carefully)
+
+    def load_rows(self, row: Value, count: Value) -> Value:
+        """Of an array with one value for each row, a vector of up to so many from this row on."""
+        return _load_part(self._f, self._lanes, self._start + row, count.min(self._lanes.count)).viewed(
+            self._lanes.working
+        )
+
+    def store_rows(self, row: Value, count: Value, value: Value) -> None:
+        _store_part(self._f, self._lanes, self._start + row, count.min(self._lanes.count), value.as_bits())
+
+
+class Diagonal:
+    """What stands for bools that are true on a diagonal and below it. Its address is a distance above that."""
+
+    def __init__(self, lanes: Lanes, start: Pointer, place: Place[Value]) -> None:
+        self._start, self._place, self._column = start.as_integer(), place, place.row * lanes.rows_per_vector
+        step = place.position.signed_shift(lanes.run_bits)  # from one element of a row to the next
+        self._offsets = lanes.rows.resized(64) * place.row + lanes.places.resized(64) * step
+        self._lowest = place.row.min(0) * (lanes.rows_per_vector - 1) + step.min(0) * (lanes.run - 1)
+
+    def aim_at_band(self, first: Value, rows: Value) -> None:
+        self._band = 0 - (self._start + first * self._place.row)
+
+    def aim_at_column(self, column: Value) -> None:
+        start = self._band - column * self._column
+        self._below: Callable[[Spot], Value] = lambda spot: start - spot.position * self._place.position
+
+    def aim_at_position(self, position: Value) -> None:
+        start = self._band - position * self._place.position
+        self._below = lambda spot: start - spot.column * self._column
+
+    def load(self, spot: Spot, *, prefetches: bool) -> Value:
+        return self._offsets <= self._below(spot)
+
+    def shows_any(self, spot: Spot) -> Value:
+        return self._lowest <= self._below(spot)
+
+
+def _encoded(target: Target, value: Value, dtype: DType) -> Value:
+    """The CPU's own rounding to bf16 takes subnormals for 0, which a reorder may not do, and a softmax may."""
+    if dtype == "bf16" and value.type == vector(F32, 16) and target.has("avx512bf16"):
+        return call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value).as_bits()
+    return encoded(target, value, dtype)
+
+
+def _load_part(f: Function, lanes: Lanes, at: Pointer, count: Value) -> Value:
+    """A vector of which only so many first lanes are read."""
+    if f.target.masks_stores:
+        return at.load_some(lanes.indices < lanes.each(count))
+    copy = f.local(at.element, lanes.count)
+    with f.loop(0, count) as lane:
+        copy[lane] = at[lane]
+    return copy.load(lanes.count)
+
+
+def _store_part(f: Function, lanes: Lanes, at: Pointer, count: Value, raw: Value) -> None:
+    if f.target.masks_stores:
+        at.store_some(raw, lanes.indices < lanes.each(count))
+        return
+    copy = f.local(at.element, lanes.count)
+    copy.store(raw)
+    with f.loop(0, count) as lane:
+        at[lane] = copy[lane]

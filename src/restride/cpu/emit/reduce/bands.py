@@ -1,0 +1,106 @@
+"""The row kernel, which runs any formula over one patch of rows.
+
+It takes the rows a band at a time, and each stage of the formula is a band behind the one before. All stages share one
+loop, so memory is read and written all the while that the arithmetic runs. With the three stages of a softmax:
+
+    turn                        0    1    2    3    4
+    read, and take the maximum  A    B    C
+    exponentiate, and add up         A    B    C
+    divide, and write                     A    B    C
+
+Within that loop the last stage goes first. So each stage reads what was kept for it just before the stage in front
+keeps the next band's in the same place, and one band's worth of scratch memory serves.
+"""
+
+from __future__ import annotations
+
+import functools
+
+from restride.cpu.emit.function import Function
+from restride.cpu.emit.reduce.arrays import Spot
+from restride.cpu.emit.reduce.stages import Patch, Worker
+from restride.cpu.emit.values import F64, Value
+from restride.cpu.plan.kernels import RowKernel
+
+_SUMMED_AT_ONCE = 24  # vectors, in the working type. Their total joins one in f64, so errors do not grow with the row.
+
+
+def emit_row_kernel(f: Function, kernel: RowKernel) -> None:
+    patch, workers = Patch(f, kernel), list[Worker]()
+    for stage in kernel.stages:
+        workers.insert(0, Worker(patch, stage, workers[0] if workers else None))
+    band = patch.size.columns * patch.lanes.rows_per_vector
+    start, stop = f.arguments[1] * band, (f.arguments[2] * band).min(patch.size.rows)
+    with f.loop(start - band * (len(workers) - 1), stop, band) as last:
+        for ahead, each in enumerate(workers):
+            first = last + band * ahead
+            each.begin_band(first, (first < start).select(0, (stop - first).min(band).max(0)))
+        busy = [each for each in workers if each.has_elements]
+        columns = functools.reduce(Value.max, [each.columns for each in busy])
+        (_row_by_row if kernel.row_by_row else _position_by_position)(f, patch, busy, columns)
+    if kernel.streams:
+        f.fence_streams()
+    f.finish()
+
+
+def _row_by_row(f: Function, patch: Patch, workers: list[Worker], columns: Value) -> None:
+    """For long rows. What is known of a row, and what is being found, stay in registers."""
+    folds, last = [fold for each in workers for fold in each.folds.values()], patch.lanes.last
+    with f.loop(0, columns) as column:
+        kept = patch.kept + column * (last + 1) * patch.kept_pitch
+        for each in workers:
+            each.recall(column)
+            for array in each.aimed:
+                array.aim_at_column(column)
+        for fold in folds:
+            fold.clear()
+        sums = {fold: f.variable(fold.partial.value.cast("fpext", F64)) for fold in folds if fold.adds}
+
+        def visit(position: Value, *, is_tail: bool) -> None:
+            for each in workers:
+                with f.when(column < each.columns, usually=True):
+                    each.work(Spot(column, position, is_tail), kept + position * patch.kept_pitch)
+
+        with f.loop(0, last, _SUMMED_AT_ONCE) as start:
+            with f.when(start > 0):
+                for fold, total in sums.items():
+                    total.value += fold.partial.value.cast("fpext", F64)
+                    fold.clear()
+            with f.loop(start, (start + _SUMMED_AT_ONCE).min(last)) as position:
+                visit(position, is_tail=False)
+        visit(last, is_tail=True)
+        with f.when(last > _SUMMED_AT_ONCE):
+            for fold, total in sums.items():
+                fold.partial.value = (total.value + fold.partial.value.cast("fpext", F64)).cast(
+                    "fptrunc", patch.lanes.working
+                )
+        for fold in folds:
+            fold.put_down(column)
+
+
+def _position_by_position(f: Function, patch: Patch, workers: list[Worker], columns: Value) -> None:
+    """For all others. Tails go first, so that what one spills into the next row is then overwritten."""
+    sums, last = [fold for each in workers for fold in each.folds.values() if fold.adds], patch.lanes.last
+
+    def visit(position: Value, *, is_tail: bool) -> None:
+        kept = patch.kept + position * patch.size.columns * patch.kept_pitch
+        for array in (array for each in workers for array in each.aimed):
+            array.aim_at_position(position)
+        with f.loop(0, columns) as column:
+            for each in workers:
+                with f.when(column < each.columns, usually=True):
+                    each.recall(column)
+                    for fold in each.folds.values():
+                        fold.clear() if is_tail else fold.pick_up(column)
+                    each.work(Spot(column, position, is_tail), kept + column * patch.kept_pitch)
+                    for fold in each.folds.values():
+                        fold.put_down(column)
+
+    visit(last, is_tail=True)
+    with f.loop(0, last, _SUMMED_AT_ONCE) as start:
+        stop = (start + _SUMMED_AT_ONCE).min(last)
+        with f.loop(start, stop) as position:
+            visit(position, is_tail=False)
+        with f.when(last > _SUMMED_AT_ONCE):
+            for fold in sums:
+                fold.bank(columns, start.equals(0), stop.equals(last))

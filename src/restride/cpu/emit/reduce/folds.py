@@ -1,0 +1,69 @@
+"""A reduction over each row of a band.
+
+While a band is walked, each column has a vector of partial results. Afterwards the lanes of each row are folded
+together, two vectors at a time, so that no lane idles. Here are two columns of runs of 2:
+
+    a0 a1 b0 b1    c0 c1 d0 d1        even lanes   a0 b0 c0 d0        their sum   a b c d
+                                      odd lanes    a1 b1 c1 d1
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from restride.arithmetic.terms import Term
+from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.reduce.lanes import Lanes
+from restride.cpu.emit.values import F32, F64, Value
+from restride.cpu.plan.reduce.scratch import LISTS_PER_REDUCTION
+from restride.floats import FORMATS
+
+
+class Fold:
+    """`partial` is the result so far of the column in hand. `lists` gives room for a vector for each column."""
+
+    def __init__(self, f: Function, lanes: Lanes, term: Term, lists: Iterator[Pointer]) -> None:
+        self._f, self._lanes, self.adds = f, lanes, term.operation == "total"
+        self._partials, self._sums, _ = islice(lists, LISTS_PER_REDUCTION)  # the sums take two
+        self._combine: Callable[[Value, Value], Value] = operator.add if self.adds else Value.max
+        format = FORMATS["f32" if lanes.working == F32 else "f64"]
+        self._nothing = f.constants(
+            [0 if self.adds else -float(format.value(format.largest))] * lanes.count, lanes.working
+        )
+        self.partial = f.variable(self._nothing)
+
+    def clear(self) -> None:
+        self.partial.value = self._nothing
+
+    def take(self, values: Value, real: Value | None) -> None:
+        combined = self._combine(values, self.partial.value)
+        self.partial.value = combined if real is None else real.select(combined, self.partial.value)
+
+    def put_down(self, column: Value) -> None:
+        (self._partials + column * self._lanes.count).store(self.partial.value)
+
+    def pick_up(self, column: Value) -> None:
+        self.partial.value = (self._partials + column * self._lanes.count).load(self._lanes.count)
+
+    def bank(self, columns: Value, is_first: Value, is_last: Value) -> None:
+        """Move what was put down to each column's sum in f64. At the last, put that sum down in its place."""
+        with self._f.loop(0, columns * self._lanes.count, self._lanes.count) as at:
+            own, sums = self._partials + at, self._sums.to(F64) + at
+            so_far = is_first.select(0, sums.load(self._lanes.count)) + own.load(self._lanes.count).cast("fpext", F64)
+            sums.store(so_far)
+            own.store(is_last.select(so_far.cast("fptrunc", self._lanes.working), 0))
+
+    def settle(self, columns: Value) -> None:
+        """Turn so many columns' partial results into one for each row."""
+        f, count = self._f, self._lanes.count
+        if self._lanes.direction == "across rows":
+            return
+        with f.loop(0, self._lanes.run_bits) as level, f.loop(0, (columns - 1).signed_shift(level + 1) + 1) as pair:
+            both = (self._partials + pair * (2 * count)).load(2 * count)
+            even, odd = (both.shuffled(range(first, 2 * count, 2)) for first in (0, 1))
+            (self._partials + pair * count).store(self._combine(even, odd))
+
+    def results(self, row: Value) -> Value:
+        return (self._partials + row).load(self._lanes.count)

@@ -1,0 +1,99 @@
+"""How rows lie in vectors, and whether an array lies so in memory.
+
+A vector has a **run** of neighbouring elements from each of some neighbouring rows. With 8 lanes, and rows a, b, c...:
+
+    along rows      a0 a1 a2 a3 a4 a5 a6 a7     runs of 8    contiguous rows, and channels in blocks of 8 or more
+    several rows    a0 a1 a2 .  b0 b1 b2 .      runs of 4    rows of 3 or 4, and channels in blocks of 4
+    across rows     a0 b0 c0 d0 e0 f0 g0 h0     runs of 1    where it is the rows that are neighbours in memory
+
+The vectors that those rows need are a **column**, and each is at a **position** in it. A **band** is the columns that
+the kernel takes together.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from restride.blocks import Block, Dim, ceil_div, normalized
+from restride.cpu.abi import Place, unblocked
+from restride.cpu.plan.kernels import Direction
+from restride.cpu.plan.reduce.scratch import MOST_COLUMNS
+from restride.layout import Layout
+from restride.nests.boxes import boxes_of
+from restride.nests.loops import SRC, simplified
+
+_BAND = 96  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
+_COLUMNS_ACROSS = 16  # at the least, so that each position is a run of memory that is worth fetching
+
+
+class Form(NamedTuple):
+    lanes: int
+    run: int
+
+    @property
+    def direction(self) -> Direction:
+        return "along rows" if self.run == self.lanes else "across rows" if self.run == 1 else "several rows"
+
+    @property
+    def rows_per_vector(self) -> int:
+        return self.lanes // self.run
+
+    def columns(self, length: int) -> int:
+        """Of a band."""
+        return min(MOST_COLUMNS, max(_COLUMNS_ACROSS if self.run == 1 else 1, _BAND // ceil_div(length, self.run)))
+
+    def stored(self, row: Layout) -> int:
+        """How many slots of an output's row are written: its elements, and any padding up to the end of their run."""
+        return min(row.padded_shape[0], ceil_div(row.size, self.run) * self.run) if row.ndim == 1 else row.size
+
+    def place(self, digits: Dim | None, pitch: int) -> Place[int] | None:
+        """Of an array whose rows lie `pitch` apart, each as `digits` say. None if vectors cannot be read from it."""
+        steps = None if digits is None else _between_runs(digits, self.run)
+        if steps is None or len(steps) > 2:
+            return None
+        if self.run < self.lanes and not (pitch == 1 if self.run == 1 else 0 <= pitch <= self.run):
+            return None
+        if len(steps) == 2:
+            return Place(pitch, steps[0].stride, steps[0].size, steps[1].stride, 0)
+        return unblocked(pitch, steps[0].stride if steps else self.run)
+
+
+def form_for(lanes: int, length: int, digits: Dim | None, pitch: int, *, across: bool) -> Form:
+    """The one in which the first input can be read where it lies, if there is any."""
+    if across or length == 1:
+        return Form(lanes, 1)
+    forms = [Form(lanes, 1 << bits) for bits in range(1, lanes.bit_length())]
+    usual = [form for form in forms if form.run >= min(length, lanes)]
+    by_blocks = [form for form in forms if digits and digits[1:] and form.run == digits[0].size]
+    return next((form for form in usual + by_blocks if form.place(digits, pitch)), usual[0])
+
+
+def _between_runs(digits: Dim, run: int) -> Dim | None:
+    """The blocks that lead from one run of a row to the next. None unless each run is contiguous."""
+    if run == 1 or not digits:
+        return digits
+    (size, stride), *others = digits
+    return None if stride != 1 or (others and size % run) else normalized([Block(ceil_div(size, run), run), *others])
+
+
+def in_order(source: Layout) -> Layout:
+    """A row with no padding or holes, which numbers the elements. Any order will do, so it is the source's."""
+    if source.ndim == 1:
+        return Layout._strided(source.shape, source.dtype)
+    if source.is_padded:
+        order = list(dict.fromkeys([*[dim for dim, _, _ in source.blocks], *range(source.ndim)]))
+        strides = [math.prod(source.shape[inner] for inner in order[: order.index(dim)]) for dim in range(source.ndim)]
+        source = Layout(source.shape, strides=strides)
+    return source.packed()
+
+
+def digits_of(row: Layout, order: Layout) -> Dim | None:
+    """The blocks that give an element's offset in a row from its number in `order`, if any do."""
+    if row.ndim == 1:
+        return row.dim_blocks[0]
+    box, *others = boxes_of([order, row])
+    loops = simplified(box).loops
+    if others or row.is_padded or len(loops) > 1 or any(loop.table for loop in loops):
+        return None
+    return tuple(Block(loop.size, loop.strides[SRC]) for loop in loops)

@@ -1,0 +1,82 @@
+"""What a softmax hides: a mask, and all that lies above a diagonal.
+
+The diagonal is a layout with no memory behind it. An element's offset in it is how far that element lies to the right
+of the main diagonal, so it goes through a planner as any operand does. For 2 queries and 3 keys:
+
+     0  1  2        "top_left" shows the offsets up to 0, and "bottom_right" those up to 1
+    -1  0  1
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, cast
+
+import numpy as np
+
+from restride.blocks import Block
+from restride.dtypes import DTYPES
+from restride.errors import DTypeError, LayoutError
+from restride.layout import Layout
+from restride.problem.parameters import Shape
+
+Causal = bool | Literal["top_left", "bottom_right"]
+
+
+class Diagonal(NamedTuple):
+    layout: Layout
+    last_shown: int  # the greatest offset that is not hidden
+
+
+def diagonal_of(shape: Shape, causal: Causal) -> Diagonal:
+    *others, queries, keys = shape
+    layout = Layout._strided(shape, DTYPES["bool"], [*[0] * len(others), -1, 1])
+    return Diagonal(layout, keys - queries if causal == "bottom_right" else 0)
+
+
+def checked_causal(causal: object) -> Causal:
+    if isinstance(causal, bool) or (isinstance(causal, str) and causal in ("top_left", "bottom_right")):
+        return cast(Causal, causal)
+    if isinstance(causal, np.bool_):
+        return bool(causal)
+    raise LayoutError(f"causal is False, True, 'top_left' or 'bottom_right', not {causal!r}.")
+
+
+def check_matrices(causal: Causal, shape: Shape, axes: Shape) -> None:
+    if causal and (len(shape) < 2 or axes != (len(shape) - 1,)):
+        raise LayoutError(
+            f"causal= takes the last two dims for queries and keys, and sums over the last alone, but the shape is "
+            f"{shape} and axis={axes}. Give a view in that order with axis=-1, or give a bool mask= instead."
+        )
+    if causal is True and shape[-2] != shape[-1]:
+        raise LayoutError(
+            f"causal=True is for squares, but these matrices are {shape[-2]} x {shape[-1]}, and libraries disagree on "
+            "where their diagonal lies. Give causal='top_left' if the first query sees only the first key, as with "
+            "torch's is_causal, or causal='bottom_right' if the last query sees every key, as with a cache of keys."
+        )
+
+
+def check_mask_type(mask: Layout, floats: tuple[str, ...]) -> None:
+    if mask.dtype not in ("bool", *floats):
+        raise DTypeError(
+            f"The mask holds {mask.dtype.stored_as_bits}. It must hold bools, which keep a logit where they are true, "
+            f"or floats, which are added to it ({', '.join(floats)}). For a mask of ones and zeros, give mask != 0."
+        )
+
+
+def broadcast(mask: Layout, shape: Shape) -> Layout:
+    """By NumPy's rule, with strides of 0.
+
+    >>> print(broadcast(Layout((2, 1, 4), dtype="bool"), (5, 2, 3, 4)))
+    bool[5,2,3,4]:strides(0,4,0,1)
+    """
+    if mask.shape == shape:
+        return mask
+    sizes = (1,) * (len(shape) - mask.ndim) + mask.shape
+    if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in zip(sizes, shape, strict=True)):
+        raise LayoutError(
+            f"A mask of the shape {mask.shape} does not broadcast to {shape}. Counted from the last, each of its dims "
+            "must be 1 or match. Add the dims that it lacks, as in mask[:, None, None, :] for one of batch x keys."
+        )
+    dims = zip(sizes, shape, [()] * (len(shape) - mask.ndim) + [*mask.written_blocks], strict=True)
+    blocks = [dim if dim and size == wanted else (Block(wanted, 0),) for size, wanted, dim in dims]
+    return Layout._assemble(shape, mask.dtype, blocks, None)
