@@ -40,7 +40,7 @@ class Header(NamedTuple, Generic[Word]):
     arrays: Word
     stages: Word
     tasks: Word
-    tasks_per_thread: Word  # the most, for kernels that take a while to get going; or 0
+    long_tasks: Word  # where kernels take a while to get going, the most tasks that are long enough; otherwise 0
     threads: Word  # the most that would pay
     scratch_bytes: Word  # for each thread
     releases_gil: Word

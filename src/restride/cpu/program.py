@@ -15,7 +15,7 @@ from restride.problem import Problem
 
 _TASK_COST = 64 << 10  # enough to hide the cost of taking a task, and little enough to wait for
 _STAGE_COST = 4 << 10  # that a task needs for each stage, to hide the cost of finding its share
-_LONG_TASKS = 4  # for each thread, where a row kernel must fill its stages anew for each task
+_LONG_TASK = 16  # bands. In a task's first two turns and its last two, the stages of a row kernel do not overlap.
 _COST_UNDER_GIL = 64 << 10  # less work than this takes a microsecond or two, which no other thread could use
 
 
@@ -40,7 +40,8 @@ def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
         at += len(bodies[-1]) // WORD_BYTES
     releases_gil = threads > 1 or cost > _COST_UNDER_GIL
     scratch, misalignment = ceil_div(scratch, LINE) * LINE, (LINE - 1) * schedule.needs_alignment
-    most = _LONG_TASKS * all(isinstance(step, Pipeline) for step in steps)
-    counts = len(outputs), len(arrays), len(steps), tasks, most, threads
+    is_pipelined = all(isinstance(step, Pipeline) for step in steps)
+    long_tasks = ceil_div(sum(work.patches for work in works), _LONG_TASK) * is_pipelined
+    counts = len(outputs), len(arrays), len(steps), tasks, long_tasks, threads
     header = Header(pool.address(), *counts, scratch, releases_gil, misalignment)
     return b"".join([packed([*header, *words]), *bodies])

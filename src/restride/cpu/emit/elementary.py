@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
+from restride.cpu.emit.function import Function
 from restride.cpu.emit.values import F32, I16, I32, Value, call, vector
-from restride.cpu.target import Target
 from restride.floats import FORMATS
 
 # exp(r) for |r| <= ln(2) / 2. Both start with exactly 1, so that exp(0) is 1.
@@ -18,37 +19,38 @@ _LN2_HIGH = 45426 / 65536  # so short that its product with any exponent is exac
 _LN2_LOW = 1.4286068203094172321e-06
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.intrinsic("fmuladd", x, coefficient)
     return result
 
 
-def exp(target: Target, x: Value, *, may_be_positive: bool = False) -> Value:
+def exp(f: Function, x: Value, *, may_be_positive: bool = False) -> Value:
     """2**n * exp(r), where x = n * ln(2) + r. Results that would be subnormal may be 0, as that of -inf is."""
-    if x.type == vector(F32, 16) and target.scales_floats:
-        return _exp2(x * (1 / math.log(2)))
+    held = functools.partial(f.held, of=x.type)
+    if x.type == vector(F32, 16) and f.target.scales_floats:
+        return _exp2(x * held(1 / math.log(2)), [*map(held, _EXP2_F32)])
     format = FORMATS["f32" if x.element == F32 else "f64"]
-    x = x.like(-format.bias * math.log(2)).max(x)  # in this order, NaN stays NaN
+    x = held(-format.bias * math.log(2)).max(x)  # in this order, NaN stays NaN
     if may_be_positive:
-        x = x.like((format.bias + 1) * math.log(2)).min(x)
-    large = 1.5 * 2.0**format.mantissa_bits + format.bias  # adding it leaves n's biased exponent in the lowest bits
-    shifted = x.intrinsic("fmuladd", 1 / math.log(2), large)
+        x = held((format.bias + 1) * math.log(2)).min(x)
+    large = held(1.5 * 2.0**format.mantissa_bits + format.bias)  # adding it leaves n's biased exponent in the last bits
+    shifted = x.intrinsic("fmuladd", held(1 / math.log(2)), large)
     n = shifted - large
-    if x.element == F32 and target.fuses:  # the product is then exact, and ln(2) is near enough to an f32
-        r = n.intrinsic("fmuladd", -math.log(2), x)
+    if x.element == F32 and f.target.fuses:  # the product is then exact, and ln(2) is near enough to an f32
+        r = n.intrinsic("fmuladd", held(-math.log(2)), x)
     else:
-        r = n.intrinsic("fmuladd", -_LN2_LOW, n.intrinsic("fmuladd", -_LN2_HIGH, x))
+        r = n.intrinsic("fmuladd", held(-_LN2_LOW), n.intrinsic("fmuladd", held(-_LN2_HIGH), x))
     power = (shifted.as_bits() << format.mantissa_bits).viewed(x.element)
-    return _polynomial(r, _EXP_F32 if x.element == F32 else _EXP_F64) * power
+    return _polynomial(r, [*map(held, _EXP_F32 if x.element == F32 else _EXP_F64)]) * power
 
 
-def _exp2(x: Value) -> Value:
+def _exp2(x: Value, coefficients: Sequence[Value]) -> Value:
     """One instruction takes `x - floor(x)`, and another multiplies by `2 ** floor(x)`. Infinities need no care."""
     every_lane, floor_quietly, as_usual = (Value(x.builder, flag) for flag in (I16(-1), I32(9), I32(4)))
     fraction = call(x.builder, "llvm.x86.avx512.mask.reduce.ps.512", x.type, x, floor_quietly, x, every_lane, as_usual)
-    power = _polynomial(fraction, _EXP2_F32)
+    power = _polynomial(fraction, coefficients)
     return call(x.builder, "llvm.x86.avx512.mask.scalef.ps.512", x.type, power, x, x, every_lane, as_usual)
 
 

@@ -27,7 +27,6 @@ from restride.cpu.emit.values import (
 from restride.cpu.target import Target
 
 Record = TypeVar("Record")
-_USUALLY = [100, 1]  # the odds of a branch that is laid out to cost no jump
 
 
 class Pointer:
@@ -130,12 +129,25 @@ class Function:
         self.ir.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.ir.append_basic_block())
         self.arguments = [Value(self.builder, argument) for argument in self.ir.args]
+        self._held = dict[tuple[float, str], Value]()
 
     def constant(self, number: float, of: Type = I64) -> Value:
         return Value(self.builder, constant(of, number))
 
     def constants(self, numbers: Sequence[float], element: Type) -> Value:
         return constants(self.builder, numbers, element)
+
+    def held(self, number: float, of: Type) -> Value:
+        """A vector of one float that stays in a register, where LLVM might load a constant anew at each use.
+
+        To that end it is disguised, by adding the last bit of the function's first argument, an aligned address.
+        """
+        if (number, str(of)) not in self._held:
+            with self.builder.goto_block(self.ir.entry_basic_block):
+                bits = self.constant(number, of).as_bits()
+                zero = (Pointer(self.arguments[0]).as_integer() & 1).resized(bits.bits)
+                self._held[number, str(of)] = (bits + zero).viewed(of.element)
+        return self._held[number, str(of)]
 
     def _value(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else self.constant(value)
@@ -184,11 +196,9 @@ class Function:
         self.builder.position_at_end(done)
 
     @contextmanager
-    def when(self, condition: Value, *, usually: bool = False) -> Iterator[None]:
+    def when(self, condition: Value) -> Iterator[None]:
         then, done = self.ir.append_basic_block(), self.ir.append_basic_block()
-        branch = self.builder.cbranch(condition.ir, then, done)
-        if usually:
-            branch.set_weights(_USUALLY)
+        self.builder.cbranch(condition.ir, then, done)
         self.builder.position_at_end(then)
         yield
         if not self.builder.block.is_terminated:
@@ -198,7 +208,7 @@ class Function:
     def either(self, usually: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None]) -> Any:
         """Run one of two pieces of code, and give its value if it has one. The second is kept out of the way."""
         blocks, done = [self.ir.append_basic_block() for _ in range(2)], self.ir.append_basic_block()
-        self.builder.cbranch(usually.ir, *blocks).set_weights(_USUALLY)
+        self.builder.cbranch(usually.ir, *blocks).set_weights([100, 1])
         results = []
         for block, emit in zip(blocks, (then, otherwise), strict=True):
             self.builder.position_at_end(block)

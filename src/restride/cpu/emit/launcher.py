@@ -27,6 +27,7 @@ from restride.cpu.target import Target
 
 UNBORN, SPINNING, ASLEEP = 0, 2, 4
 TAKEN = 1
+_LONG_TASKS_EACH = 4  # for a thread: enough that others can help one that falls behind
 SPINS = 4000  # pauses before a worker sleeps: about 0.1 ms, which bridges the gap between back-to-back calls
 
 # The pool is a line whose first word is the number of threads allowed, then a line for each worker.
@@ -71,8 +72,8 @@ def _emit_work(f: Function, run_task: str) -> None:
     program, operands, constants, shared = (job.to(PTR)[field] for field in (PROGRAM, OPERANDS, CONSTANTS, SHARED))
     header, threads, counters = Pointer(program).record(Header), job[THREADS], Pointer(shared)
     scratch = (counters + threads * WORDS_PER_LINE).to(I8) + seat * header.scratch_bytes
-    most = threads.equals(1).select(1, threads * header.tasks_per_thread)
-    tasks = header.tasks_per_thread.equals(0).select(header.tasks, header.tasks.min(most))
+    each = threads.equals(1).select(1, (header.long_tasks // threads).max(1).min(_LONG_TASKS_EACH))
+    tasks = header.long_tasks.equals(0).select(header.tasks, header.tasks.min(threads * each))
     with standard_arithmetic(f), f.loop(0, threads) as turn:
         share = (seat + turn) % threads
         start, stop = share * tasks // threads, (share + 1) * tasks // threads

@@ -14,7 +14,7 @@ from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.numbers import decoded, encoded
 from restride.cpu.emit.reduce.lanes import Lanes
-from restride.cpu.emit.values import BF16, F32, Value, call, vector
+from restride.cpu.emit.values import BF16, F32, I16, Value, call, vector
 from restride.cpu.target import Target
 from restride.dtypes import DType
 
@@ -25,6 +25,7 @@ class Spot(NamedTuple):
     column: Value
     position: Value
     is_tail: bool
+    is_roomy: bool  # whether it is known that all of it may be moved
 
 
 class Array:
@@ -42,7 +43,7 @@ class Array:
 
     def aim_at_band(self, first: Value, rows: Value) -> None:
         self._band, self._rows = self._start + first * self._place.row, rows
-        self._roomy = self._lanes.columns_of(rows - self._place.margin)
+        self.roomy = self._lanes.columns_of(rows - self._place.margin)
 
     def aim_at_column(self, column: Value) -> None:
         lanes, self._here = self._lanes, self._band + column * self._column
@@ -90,14 +91,14 @@ class Array:
 
     def _moved(self, spot: Spot, tail: Value, whole: Callable[[], Any], part: Callable[[Value], Any]) -> Any:
         lanes = self._lanes
-        if lanes.direction == "along rows" and not spot.is_tail:
+        if spot.is_roomy:
             return whole()
 
         def carefully() -> Any:
             rows = (self._rows - spot.column * lanes.rows_per_vector).min(lanes.rows_per_vector)
             return part((rows - 1) * self._place.row + (tail if spot.is_tail else lanes.run))
 
-        return self._f.either(spot.column < self._roomy, whole, carefully)
+        return self._f.either(spot.column < self.roomy, whole, carefully)
 
     def load_rows(self, row: Value, count: Value) -> Value:
         """Of an array with one value for each row, a vector of up to so many from this row on."""
@@ -139,7 +140,8 @@ class Diagonal:
 def _encoded(target: Target, value: Value, dtype: DType) -> Value:
     """The CPU's own rounding to bf16 takes subnormals for 0, which a reorder may not do, and a softmax may."""
     if dtype == "bf16" and value.type == vector(F32, 16) and target.has("avx512bf16"):
-        return call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value).as_bits()
+        rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
+        return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)  # or LLVM would not stream it
     return encoded(target, value, dtype)
 
 

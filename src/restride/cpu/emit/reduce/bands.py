@@ -15,9 +15,10 @@ keeps the next band's in the same place, and one band's worth of scratch memory 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.reduce.arrays import Spot
+from restride.cpu.emit.reduce.arrays import Array, Spot
 from restride.cpu.emit.reduce.stages import Patch, Worker
 from restride.cpu.emit.values import F64, Value
 from restride.cpu.plan.kernels import RowKernel
@@ -36,71 +37,90 @@ def emit_row_kernel(f: Function, kernel: RowKernel) -> None:
             first = last + band * ahead
             each.begin_band(first, (first < start).select(0, (stop - first).min(band).max(0)))
         busy = [each for each in workers if each.has_elements]
-        columns = functools.reduce(Value.max, [each.columns for each in busy])
-        (_row_by_row if kernel.row_by_row else _position_by_position)(f, patch, busy, columns)
+        (_row_by_row if kernel.row_by_row else _position_by_position)(f, patch, busy)
     if kernel.streams:
         f.fence_streams()
     f.finish()
 
 
-def _row_by_row(f: Function, patch: Patch, workers: list[Worker], columns: Value) -> None:
+def _columns(f: Function, workers: list[Worker], roomy: list[Value]) -> Iterator[tuple[Value, list[Worker]]]:
+    """Loops over a band's columns, each with the stages that share it.
+
+    The first has all of them, and goes as far as each has a column and each array has room. Then each finishes alone.
+    """
+    together = functools.reduce(Value.min, [each.columns for each in workers] + roomy).max(0)
+    with f.loop(0, together) as column:
+        yield column, workers
+    for each in workers:
+        with f.loop(together, each.columns) as column:
+            yield column, [each]
+
+
+def _row_by_row(f: Function, patch: Patch, workers: list[Worker]) -> None:
     """For long rows. What is known of a row, and what is being found, stay in registers."""
+    for column, sharing in _columns(f, workers, []):
+        _one_row(f, patch, sharing, column)
+
+
+def _one_row(f: Function, patch: Patch, workers: list[Worker], column: Value) -> None:
     folds, last = [fold for each in workers for fold in each.folds.values()], patch.lanes.last
-    with f.loop(0, columns) as column:
-        kept = patch.kept + column * (last + 1) * patch.kept_pitch
-        for each in workers:
-            each.recall(column)
-            for array in each.aimed:
-                array.aim_at_column(column)
-        for fold in folds:
-            fold.clear()
-        sums = {fold: f.variable(fold.partial.value.cast("fpext", F64)) for fold in folds if fold.adds}
-
-        def visit(position: Value, *, is_tail: bool) -> None:
-            for each in workers:
-                with f.when(column < each.columns, usually=True):
-                    each.work(Spot(column, position, is_tail), kept + position * patch.kept_pitch)
-
-        with f.loop(0, last, _SUMMED_AT_ONCE) as start:
-            with f.when(start > 0):
-                for fold, total in sums.items():
-                    total.value += fold.partial.value.cast("fpext", F64)
-                    fold.clear()
-            with f.loop(start, (start + _SUMMED_AT_ONCE).min(last)) as position:
-                visit(position, is_tail=False)
-        visit(last, is_tail=True)
-        with f.when(last > _SUMMED_AT_ONCE):
-            for fold, total in sums.items():
-                fold.partial.value = (total.value + fold.partial.value.cast("fpext", F64)).cast(
-                    "fptrunc", patch.lanes.working
-                )
-        for fold in folds:
-            fold.put_down(column)
-
-
-def _position_by_position(f: Function, patch: Patch, workers: list[Worker], columns: Value) -> None:
-    """For all others. Tails go first, so that what one spills into the next row is then overwritten."""
-    sums, last = [fold for each in workers for fold in each.folds.values() if fold.adds], patch.lanes.last
+    kept = patch.kept + column * (last + 1) * patch.kept_pitch
+    for each in workers:
+        each.recall(column)
+        for array in each.aimed:
+            array.aim_at_column(column)
+    for fold in folds:
+        fold.clear()
+    sums = {fold: f.variable(fold.partial.value.cast("fpext", F64)) for fold in folds if fold.adds}
 
     def visit(position: Value, *, is_tail: bool) -> None:
-        kept = patch.kept + position * patch.size.columns * patch.kept_pitch
-        for array in (array for each in workers for array in each.aimed):
-            array.aim_at_position(position)
-        with f.loop(0, columns) as column:
-            for each in workers:
-                with f.when(column < each.columns, usually=True):
-                    each.recall(column)
-                    for fold in each.folds.values():
-                        fold.clear() if is_tail else fold.pick_up(column)
-                    each.work(Spot(column, position, is_tail), kept + column * patch.kept_pitch)
-                    for fold in each.folds.values():
-                        fold.put_down(column)
+        for each in workers:
+            each.work(Spot(column, position, is_tail, not is_tail), kept + position * patch.kept_pitch)
 
+    with f.loop(0, last, _SUMMED_AT_ONCE) as start:
+        with f.when(start > 0):
+            for fold, total in sums.items():
+                total.value += fold.partial.value.cast("fpext", F64)
+                fold.clear()
+        with f.loop(start, (start + _SUMMED_AT_ONCE).min(last)) as position:
+            visit(position, is_tail=False)
     visit(last, is_tail=True)
+    with f.when(last > _SUMMED_AT_ONCE):
+        for fold, total in sums.items():
+            total.value += fold.partial.value.cast("fpext", F64)
+            fold.partial.value = total.value.cast("fptrunc", patch.lanes.working)
+    for fold in folds:
+        fold.put_down(column)
+
+
+def _position_by_position(f: Function, patch: Patch, workers: list[Worker]) -> None:
+    """For all others. Tails go first, so that what one spills into the next row is then overwritten."""
+    last = patch.lanes.last
+    _one_position(f, patch, workers, last, is_tail=True)
     with f.loop(0, last, _SUMMED_AT_ONCE) as start:
         stop = (start + _SUMMED_AT_ONCE).min(last)
         with f.loop(start, stop) as position:
-            visit(position, is_tail=False)
+            _one_position(f, patch, workers, position, is_tail=False)
         with f.when(last > _SUMMED_AT_ONCE):
-            for fold in sums:
-                fold.bank(columns, start.equals(0), stop.equals(last))
+            for each in workers:
+                for fold in (fold for fold in each.folds.values() if fold.adds):
+                    fold.bank(each.columns, start.equals(0), stop.equals(last))
+
+
+def _one_position(f: Function, patch: Patch, workers: list[Worker], position: Value, *, is_tail: bool) -> None:
+    kept, arrays = (
+        patch.kept + position * patch.size.columns * patch.kept_pitch,
+        [a for each in workers for a in each.aimed],
+    )
+    for array in arrays:
+        array.aim_at_position(position)
+    is_whole = patch.lanes.direction == "along rows" and not is_tail
+    roomy = [] if is_whole else [array.roomy for array in arrays if isinstance(array, Array)]
+    for column, sharing in _columns(f, workers, roomy):
+        for each in sharing:
+            each.recall(column)
+            for fold in each.folds.values():
+                fold.clear() if is_tail else fold.pick_up(column)
+            each.work(Spot(column, position, is_tail, is_whole or sharing is workers), kept + column * patch.kept_pitch)
+            for fold in each.folds.values():
+                fold.put_down(column)

@@ -57,13 +57,24 @@ class Fold:
 
     def settle(self, columns: Value) -> None:
         """Turn so many columns' partial results into one for each row."""
-        f, count = self._f, self._lanes.count
+        f, bits = self._f, self._lanes.run_bits
         if self._lanes.direction == "across rows":
             return
-        with f.loop(0, self._lanes.run_bits) as level, f.loop(0, (columns - 1).signed_shift(level + 1) + 1) as pair:
-            both = (self._partials + pair * (2 * count)).load(2 * count)
-            even, odd = (both.shuffled(range(first, 2 * count, 2)) for first in (0, 1))
-            (self._partials + pair * count).store(self._combine(even, odd))
+        with f.loop(2, bits + 1, 2) as done:  # two rounds at a time, to spare stores
+            self._fold((columns - 1).signed_shift(done) + 1, 4)
+        with f.when((bits & 1).equals(1)):
+            self._fold((columns - 1).signed_shift(bits) + 1, 2)
+
+    def _fold(self, results: Value, each: int) -> None:
+        """Make so many vectors, each from `each` of those before."""
+        count = self._lanes.count
+        even, odd = (range(first, 2 * count, 2) for first in (0, 1))
+        with self._f.loop(0, results * count, count) as at:
+            vectors = [(self._partials + at * each + k * count).load(count) for k in range(each)]
+            while len(vectors) > 1:
+                pairs = zip(vectors[::2], vectors[1::2], strict=True)
+                vectors = [self._combine(a.shuffled(even, b), a.shuffled(odd, b)) for a, b in pairs]
+            (self._partials + at).store(*vectors)
 
     def results(self, row: Value) -> Value:
         return (self._partials + row).load(self._lanes.count)

@@ -50,7 +50,7 @@ class Patch:
             number = (Pointer(constants, I8) + scalar_offset(term.name)).to(F64)[0]
             return number.cast("fptrunc", lanes.working).splat(lanes.count)
 
-        uniform = Terms(f.target, {}, fetch)
+        uniform = Terms(f, {}, fetch)
         self.uniform = {term: uniform[term] for term in formula.terms if term.scope is Scope.CALL}
 
     def is_condition(self, term: Term) -> bool:
@@ -92,7 +92,7 @@ class Worker:
                     return before.folds[term].results(row)
                 return patch.arrays[term.name].load_rows(first + row, rows - row)
 
-            terms = Terms(self._f.target, patch.uniform | earlier, fetch)
+            terms = Terms(self._f, patch.uniform | earlier, fetch)
             for term, at in self.held.items():
                 (at + row).store(terms[term])
             for name, term in outputs.items():
@@ -121,7 +121,7 @@ class Worker:
             known[term] = value.as_bits() < 0 if patch.is_condition(term) else value
         readers: dict[str, Any] = {**self._arrays, DIAGONAL: self._diagonal}
         terms = Terms(
-            self._f.target,
+            self._f,
             known,
             lambda term: readers[term.name].load(spot, prefetches=patch.kernel.prefetches and not self._before),
         )

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 
 from restride.arithmetic.terms import Term
 from restride.cpu.emit.elementary import exp, log
+from restride.cpu.emit.function import Function
 from restride.cpu.emit.values import Value
-from restride.cpu.target import Target
 
 
 class Terms:
@@ -18,7 +18,7 @@ class Terms:
     `fetch` gives those that have no operands, and the reductions.
     """
 
-    def __init__(self, target: Target, known: Mapping[Term, Value], fetch: Callable[[Term], Value]) -> None:
+    def __init__(self, f: Function, known: Mapping[Term, Value], fetch: Callable[[Term], Value]) -> None:
         self.known, self._fetch = dict(known), fetch
         self._operations: dict[str, Callable[..., Value]] = {
             "add": operator.add,
@@ -29,8 +29,8 @@ class Terms:
             "greater": operator.gt,
             "equal": Value.equals,
             "where": Value.select,
-            "exp": functools.partial(exp, target, may_be_positive=True),
-            "exp of nonpositive": functools.partial(exp, target),
+            "exp": functools.partial(exp, f, may_be_positive=True),
+            "exp of nonpositive": functools.partial(exp, f),
             "log": log,
         }
 

@@ -23,7 +23,7 @@ from restride.layout import Layout
 from restride.nests.boxes import boxes_of
 from restride.nests.loops import SRC, simplified
 
-_BAND = 96  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
+_BAND = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
 _COLUMNS_ACROSS = 16  # at the least, so that each position is a run of memory that is worth fetching
 
 
