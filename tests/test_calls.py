@@ -191,7 +191,7 @@ def test_a_plan_shows_the_code_of_each_of_its_kernels():
     (ir,), (assembly,) = plan.source("ir"), plan.source("asm")
     (plain,) = rs.plan(dataclasses.replace(PLAN, src_scale=None)).source("ir")
     assert ("fmul" in ir, "mul" in assembly, "fmul" in plain) == (True, True, False)
-    across = rs.plan(rs.SoftmaxProblem(Layout((9, 999)), Layout((9, 999)), 0)).source("ir")
+    across = rs.plan(rs.SoftmaxProblem(Layout((9, 999)), Layout((9, 999), "ba"), 0)).source("ir")
     assert len(across) == len(set(across)) >= 3  # the pipeline, the staging and the arithmetic
     assert rs.plan(rs.PaddingProblem(Layout(3))).source("asm") == []
     with pytest.raises(rs.LayoutError, match="'ir' and 'asm', not 'ptx'"):

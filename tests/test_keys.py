@@ -40,6 +40,9 @@ def random_problem(kind, rng, shape):
 
     flags = {"log": rng.random() < 0.5, "accumulate": rng.random() < 0.5}
     axis = rng.sample(range(len(shape)), rng.randint(1, len(shape)))
+    flags["mask"] = rng.choice([None, random_layout(rng, shape[-1:], "bool"), layout("f16")])
+    if len(shape) > 1 and rng.random() < 0.5:
+        axis, flags["causal"] = -1, rng.choice([shape[-1] == shape[-2], "top_left", "bottom_right"])
     if kind is rs.PaddingProblem:
         return kind(layout("f32", "u4"))
     if kind is rs.SoftmaxProblem:

@@ -39,7 +39,7 @@ def run_a_bit_of_everything(target, seeds):
         for dtype in ("u4", "u8", "f16", "f32"):
             src, dst = strategy_example(strategy, rng, dtype, dtype)
             used.update(check_reorder(src, dst, rng, random_choices(rng, strategy), target).strategies)
-    assert used >= {*STRATEGIES, "fill", "along rows", "across rows"}
+    assert used >= {*STRATEGIES, "fill", "along rows", "several rows", "across rows"}
 
 
 @pytest.mark.parametrize("cpu", [BASELINE, AVX2, WIDE, PERMUTING], indirect=True, ids=name_of)
@@ -75,6 +75,8 @@ def kernels_for(target):
     problems += [rs.ReorderProblem(*[rs.Layout((4096, 4096), tag, dtype="u8") for tag in ("ab", "ba")])]
     problems += [rs.SoftmaxProblem(rows, rows, axis, log=log) for axis in (0, 1) for log in (False, True)]
     problems += [rs.SoftmaxBackwardProblem(rows, rows, rows.packed("f64"), axis, log=True) for axis in (0, 1)]
+    short, keys = rs.Layout((70, 2), dtype="bf16"), rs.Layout(2, dtype="bool")
+    problems += [rs.SoftmaxProblem(short, short, 1, mask=keys, causal="top_left")]
     steps = [step for each in problems for step in schedule(each, machine_for(target), random_choices(rng)).steps]
     steps += [call.step for step in steps if isinstance(step, Pipeline) for call in step.calls]
     return [Builtins(), *dict.fromkeys(step.kernel for step in steps)]

@@ -129,9 +129,9 @@ def test_the_tuner_has_many_schedules_for_a_large_transpose(machine):
 @on_each
 def test_the_forms_of_softmax(machine):
     forms = [
-        softmax(machine, shape, axis).strategies for shape, axis in [((99, 500), 1), ((500, 99), 0), ((999, 7), 1)]
+        softmax(machine, shape, axis).strategies for shape, axis in [((99, 500), 1), ((500, 99), 0), ((999, 2), 1)]
     ]
-    assert forms == [["along rows"], ["across rows"], ["across rows"]]
+    assert forms == [["along rows"], ["across rows"], ["several rows"]]
     assert [bool(softmax(machine, (2, length), 1).prelude) for length in (200_000, 300_000)] == [False, True]
 
 
@@ -144,9 +144,33 @@ def test_blocks_that_do_not_nest_make_few_steps_of_softmax(machine, axis):
 
 @on_each
 def test_a_new_row_length_needs_no_new_kernel(machine):
-    known = {kernel for length in (100, 47, 20, 5, 3) for kernel in softmax(machine, (2048, length), 1).kernels}
-    for length in [*range(4, 90), 1000, 4097]:
-        assert set(softmax(machine, (2048, length), 1).kernels) <= known, length
+    """As for a reorder, a problem that leaves the cache has kernels of its own. So does a row that leaves the first."""
+
+    def kernels(rows, *lengths):
+        return {kernel for length in lengths for kernel in softmax(machine, (rows, length), 1).kernels}
+
+    assert kernels(2048, *range(4, 200)) <= kernels(2048, 100, 47, 20, 5, 3)
+    assert kernels(100, 1000) == kernels(2048, 100)
+    assert kernels(20_000, 1000, 1001, 1008, 4097, 4112, 50_257, 128_256) == kernels(20_000, 999, 1024, 9999, 32_000)
+
+
+@on_each
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "f8_e4m3"])
+@pytest.mark.parametrize("tag", ["abcd", "acdb", "aBcd4b", "aBcd8b", "aBcd16b", "aBcd32b"])
+def test_usual_layouts_are_not_staged(machine, dtype, tag):
+    for channels in (2, 7, 21, 32, 150):
+        layout = Layout((3, channels, 33, 33), tag, dtype=dtype)
+        for problem in (rs.SoftmaxProblem(layout, layout, 1), rs.SoftmaxBackwardProblem(*[layout] * 3, 1)):
+            steps = schedule(problem, machine, Choices()).steps
+            assert [len(step.calls) for step in steps if step.strategy != "fill"] == [1]
+
+
+@on_each
+@pytest.mark.parametrize("mask", ["bool[2,1,1,197]:abcd", "bf16[12,197,197]:abc", "f32[197,197]:ab"])
+def test_attention_is_not_staged(machine, mask):
+    scores = Layout((2, 12, 197, 197), dtype="bf16")
+    problem = rs.SoftmaxProblem(scores, scores, -1, mask=Layout.parse(mask), causal=True)
+    assert [len(step.calls) for step in schedule(problem, machine, Choices()).steps] == [1]
 
 
 @on_each

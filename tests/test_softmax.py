@@ -7,8 +7,11 @@ import torch
 
 import restride as rs
 from restride import Layout
+from restride.cpu.executable import CpuExecutable
+from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.reference import softmax as reference
 
+from support.engine import run
 from support.rows import assert_close, check_random_softmax
 from support.targets import BASELINE
 
@@ -31,6 +34,25 @@ def test_random_layouts_axes_types_and_forms(batch):
 @pytest.mark.parametrize("target", [None, BASELINE])
 def test_many_random_problems(target):
     assert sum(len(check_random_softmax(seed, target).steps) for seed in range(1000, 4000)) > 3000
+
+
+@pytest.mark.parametrize(
+    ("shape", "tag"),
+    [((30, 5000), "ab"), ((25, 4800), "ab"), ((900, 77), "ab"), ((9000, 7), "ab"), ((3, 40, 4096), "abc"),
+     ((3, 21, 4096), "aBc8b")],
+)  # fmt: skip
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_past_the_cache_in_place_and_at_any_alignment(shape, tag, dtype, monkeypatch):
+    """These are prefetched, and where they can be, streamed."""
+    monkeypatch.setattr(CachePlanner, "spills", True)
+    x = rs.reorder(np.random.default_rng(0).normal(0, 5, shape), tag, dtype=dtype)
+    want, plan = reference.forward(x.unpack(), (1,), log=False), CpuExecutable(rs.SoftmaxProblem(x.layout, x.layout, 1))
+    for shift in (0, 4):
+        y = rs.reorder(
+            x, out=rs.Tensor(rs.empty(Layout(x.layout.nbytes + 4, dtype="u8")).data[shift:], x.layout, exact=False)
+        )
+        run(plan, y, y)
+        assert_close(y.unpack(), want, dtype)
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 33, 1000, 200_000, 300_001, 10_000_000])

@@ -29,6 +29,10 @@ def row_problems():
             yield rs.SoftmaxBackwardProblem(layout, layout, layout, axis, log=log, accumulate=log)
     blocked = Layout((2, 21, 9, 9), "nChw8c", dtype="u8")
     yield rs.SoftmaxProblem(blocked, blocked, (1, 3), dst_scale=(), accumulate=True)
+    scores = Layout((2, 9, 70), dtype="f8_e4m3")
+    for mask in (Layout(70, dtype="bool"), Layout((9, 70), dtype="bf16")):
+        yield rs.SoftmaxProblem(scores, scores, 2, mask=mask, causal="bottom_right")
+        yield rs.SoftmaxBackwardProblem(scores, scores, scores, 2, mask=mask, causal="top_left")
     yield rs.SoftmaxProblem(Layout(1), Layout(1), 0)
 
 

@@ -11,7 +11,7 @@ from restride.drivers.runner import SkipError, Task
 from restride.errors import LayoutError
 from restride.floats import integer_range
 from restride.layout import Layout
-from restride.problem import ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem import SOFTMAX_FLOATS, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
 
 ALGORITHMS = {
     "softmax": (False, "nan"),
@@ -87,10 +87,8 @@ def softmax_task(
     if attributes.zero_points or any(scale.mask for scale in attributes.scales.values()):
         raise SkipError("invalid: softmax with a zero point, or with a scale that varies")
     for dtype in (layout.dtype for layout in layouts):
-        if dtype not in ("f64", "f32", "f16", "bf16", *["s8", "u8"] * (len(layouts) == 2)):
-            raise SkipError(
-                f"{'f8' if dtype.name.startswith('f8') else dtype} softmax{' backward' * (len(layouts) > 2)}"
-            )
+        if dtype not in (*SOFTMAX_FLOATS, *["s8", "u8"] * (len(layouts) == 2)):
+            raise SkipError(f"{dtype} softmax{' backward' * (len(layouts) > 2)}")
     if axis < 0:
         raise LayoutError(f"oneDNN takes no negative axis, such as {axis}. Count from 0.")
     scales = {

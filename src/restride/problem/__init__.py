@@ -26,7 +26,7 @@ from restride.problem.signature import Signature
 Masked = Literal["nan", "zero"]
 
 _ROUNDINGS = get_args(Rounding)
-_FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2")
+SOFTMAX_FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2")
 
 
 @dataclass(frozen=True, repr=False)
@@ -187,7 +187,7 @@ class _RowProblem(_Problem):
             raise LayoutError(f"axis={axis} names a dim twice. Name each once.")
         check_destination(output)
         if mask is not None:
-            masks.check_mask_type(mask, _FLOATS)
+            masks.check_mask_type(mask, SOFTMAX_FLOATS)
             vars(self)["mask"] = masks.broadcast(mask, output.shape).rebased()
         masks.check_matrices(causal := masks.checked_causal(causal), output.shape, tuple(axes))
         vars(self).update(axis=tuple(axes), causal=causal)
@@ -216,7 +216,7 @@ class SoftmaxProblem(_RowProblem):
     causal: Causal = False
 
     def __post_init__(self) -> None:
-        self._check(self.axis, (*_FLOATS, "s8", "u8"), self.causal)
+        self._check(self.axis, (*SOFTMAX_FLOATS, "s8", "u8"), self.causal)
         if self.masked not in get_args(Masked):
             raise LayoutError(f"masked is 'nan' or 'zero', not {self.masked!r}.")
         if self.dst_scale is not None:
@@ -249,7 +249,7 @@ class SoftmaxBackwardProblem(_RowProblem):
     causal: Causal = False
 
     def __post_init__(self) -> None:
-        self._check(self.axis, _FLOATS, self.causal)
+        self._check(self.axis, SOFTMAX_FLOATS, self.causal)
 
 
 RowProblem = SoftmaxProblem | SoftmaxBackwardProblem
