@@ -8,6 +8,7 @@ import restride as rs
 from restride.dtypes import DTYPES
 from restride.notation.catalogue import FORMATS
 
+_TYPES = [dtype for dtype in DTYPES.values() if not dtype.name.endswith("fnuz")]  # those would count f8 twice
 _CHANNELS = (3, 4, 8, 16, 17, 21, 24, 32, 48, 64, 85, 96, 128, 255, 256, 512, 1000)
 
 
@@ -33,7 +34,7 @@ def vendor_reorders(seed, count, *, converting):
     """1 to 64 MB of any type, into a vendor's format or out of it, from or to any plain order."""
     rng = random.Random(seed)
     while count:
-        format, (dtype, other) = rng.choice(FORMATS), rng.choices(list(DTYPES.values()), k=2)
+        format, (dtype, other) = rng.choice(FORMATS), rng.choices(_TYPES, k=2)
         other = other if converting else dtype
         total = 2 ** rng.uniform(20, 26) * 8 / max(dtype.bits, other.bits)
         letters = format.dims.removeprefix("...") or "rc"

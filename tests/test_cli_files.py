@@ -160,6 +160,15 @@ def raw(tensors):
     return {name: (t.dtype, t.shape, t.reshape(-1).view(torch.uint8).tolist()) for name, t in tensors.items()}
 
 
+def test_a_tensor_of_an_unknown_type_is_carried_over(cli, here):
+    entries = {"w": ("U8", [2, 2], [0, 4]), "six": ("F6_E2M3", [4], [4, 7])}
+    header = json.dumps({k: dict(zip(("dtype", "shape", "data_offsets"), v, strict=True)) for k, v in entries.items()})
+    (here / "m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header.encode() + b"abcdxyz")
+    assert cli("convert", "m.safetensors", "-o", "p.safetensors", "--pack", "w=ba")[0] == 0
+    written = (here / "p.safetensors").read_bytes()
+    assert (b"acbd" in written, b"xyz" in written, b"F6_E2M3" in written) == (True, True, True)
+
+
 def test_a_checkpoint_packs_and_unpacks_without_torch(cli, python, here, model):
     rules = ["--pack", "a.conv1.*=OIhw8i8o", "--pack", "*.conv*.weight=OIhw16i16o", "--skip", "a.conv2.*"]
     arguments = ["restride", "convert", "m.safetensors", "-o", "p.safetensors", *rules]

@@ -25,7 +25,9 @@ class Producer:
 
 
 @pytest.mark.parametrize("old", [False, True])
-@pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8"])
+@pytest.mark.parametrize(
+    "name", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "int8"]
+)
 def test_any_producer_is_read_without_a_copy(name, old):
     if "float8" in name and torch.__version__ < "2.9":
         pytest.skip("this torch exports no 8-bit float")
@@ -72,9 +74,10 @@ def test_only_a_producer_that_allows_it_is_written():
     assert y.tolist() == [1, 1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_another_device_or_an_unknown_type_is_refused():
-    for x in (Producer(np.ones(3), device=2), Producer(torch.ones(3).to(torch.float8_e4m3fnuz))):
-        with pytest.raises(rs.DTypeError, match=r"no CPU memory|fnuz is not supported"):
+    for x in (Producer(np.ones(3), device=2), Producer(torch.zeros(3, dtype=torch.int32).view(torch.complex32))):
+        with pytest.raises(rs.DTypeError, match=r"no CPU memory|complex32|cannot be read"):
             rs.reorder(x)
 
 

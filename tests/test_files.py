@@ -27,6 +27,8 @@ LAYOUTS = [
     "bf16[3,5]:ab",
     "f8_e4m3[33,5]:nvidia:sf128x4",
     "f8_e5m2[4]:a",
+    "f8_e4m3fnuz[4]:a",
+    "f8_e5m2fnuz[2,3]:ba",
     "e8m0[3,2]:ba",
     "s4[3,5]:aB4b",
     "u4[3,3]:ab",

@@ -120,7 +120,9 @@ def test_a_signalling_nan_is_zero_in_every_integer(rounding, cpu):
 @on_every_cpu
 @pytest.mark.parametrize("src", [DTYPES["f16"], DTYPES["bf16"], DTYPES["f32"]], ids=str)
 def test_every_way_of_narrowing_a_float_at_full_speed(src, cpu):
-    for dst in map(DTYPES.get, ("f8_e4m3", "f8_e5m2", "f4_e2m1", "s8", "u8", "s16", "u16", "bf16")):
+    for dst in map(
+        DTYPES.get, ("f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz", "f4_e2m1", "s8", "u8", "s16", "u16", "bf16")
+    ):
         bits = (
             every_pattern(src) if src.bits == 16 else np.concatenate([around(boundaries(dst), src), wide_sample(src)])
         )
@@ -142,6 +144,21 @@ def test_a_sample_of_each_wide_type_to_every_type(src, target):
     for dst in DTYPES.values():
         for options in options_for(dst) if src.family == "float" and dst.bits > 16 else [{}]:
             check(wide_sample(src), src, dst, target, **options)
+
+
+@pytest.mark.parametrize(("name", "largest", "least"), [("e4m3", 240, 2**-10), ("e5m2", 57344, 2**-17)])
+def test_the_fnuz_types_have_one_zero_and_one_nan(name, largest, least):
+    x = torch.tensor([-0.0, -least / 2, -least, largest, -math.inf, math.nan])
+    y = rs.ascontiguous(x, f"f8_{name}fnuz")
+    assert (y.dtype, y.view(torch.uint8).tolist()) == (
+        getattr(torch, f"float8_{name}fnuz"),
+        [0, 0, 0x81, 0x7F, 0xFF, 0x80],
+    )
+    np.testing.assert_array_equal(rs.ascontiguous(y, "f32"), [0, 0, -least, largest, -largest, math.nan])
+    fills = [
+        rs.reorder(y, "A8a", fill=fill).data.ravel()[-1:].view(torch.uint8).item() for fill in (-0.0, math.nan, -least)
+    ]
+    assert fills == [0, 0x80, 0x81]
 
 
 @pytest.mark.parametrize("dst", [dtype for dtype in NARROW if dtype.family == "float"], ids=str)

@@ -74,6 +74,8 @@ DTYPES = {
         DType("bf16", 16, "float", "bfloat16"),
         DType("f8_e4m3", 8, "float", "float8_e4m3fn"),
         DType("f8_e5m2", 8, "float", "float8_e5m2"),
+        DType("f8_e4m3fnuz", 8, "float", "float8_e4m3fnuz"),
+        DType("f8_e5m2fnuz", 8, "float", "float8_e5m2fnuz"),
         DType("e8m0", 8, "float", "float8_e8m0fnu"),
         DType("f4_e2m1", 4, "float", "float4_e2m1fn"),
         *(DType(f"s{bits}", bits, "signed", f"int{bits}") for bits in _WIDTHS),
@@ -132,7 +134,7 @@ def _look_up(table: dict[str, DType], name: str) -> DType:
         return table[name]
     if name.startswith("float8"):
         raise DTypeError(
-            f"{name} is not supported, and its bits mean other numbers than those of f8_e4m3 (float8_e4m3fn) or "
-            "f8_e5m2 (float8_e5m2). To move it unchanged, view it as uint8."
+            f"{name} is not supported, and its bits mean other numbers than those of f8_e4m3 (float8_e4m3fn), f8_e5m2 "
+            "(float8_e5m2) or their fnuz forms. To move it unchanged, view it as uint8."
         )
     raise DTypeError(f"The element type {name!r} is not supported. Use one of: {' '.join(DTYPES)}.")

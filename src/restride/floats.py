@@ -19,10 +19,11 @@ class FloatFormat(NamedTuple):
     infinity: int | None
     nan: int | None
     plain_power: bool = False  # no sign, no zero and no subnormals: the code is only an exponent
+    unsigned_zero: bool = False  # the code that would be -0 is the only NaN, and the bias is one more
 
     @property
     def bias(self) -> int:
-        return (1 << self.exponent_bits - 1) - 1
+        return (1 << self.exponent_bits - 1) - 1 + self.unsigned_zero
 
     @property
     def sign(self) -> int:
@@ -60,6 +61,8 @@ FORMATS = {
     "bf16": _ieee(8, 7),
     "f8_e5m2": _ieee(5, 2),
     "f8_e4m3": FloatFormat(4, 3, 0x7E, None, 0x7F),
+    "f8_e4m3fnuz": FloatFormat(4, 3, 0x7F, None, 0x80, unsigned_zero=True),
+    "f8_e5m2fnuz": FloatFormat(5, 2, 0x7F, None, 0x80, unsigned_zero=True),
     "f4_e2m1": FloatFormat(2, 1, 0x7, None, None),
     "e8m0": FloatFormat(8, 0, 0xFE, None, 0xFF, plain_power=True),
 }
@@ -105,7 +108,7 @@ def encode(value: complex, dtype: DType) -> int | None:
 def _encode_real(value: float, format: FloatFormat, *, rounds: bool) -> int | None:
     if value != value:
         return format.nan
-    negative = value < 0 or (value == 0 and math.copysign(1, value) < 0)
+    negative = value < 0 or (value == 0 and math.copysign(1, value) < 0 and not format.unsigned_zero)
     if format.plain_power and value <= 0:
         return None
     if abs(value) == math.inf:

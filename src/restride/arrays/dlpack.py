@@ -22,6 +22,7 @@ from restride.errors import DTypeError
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
 _UNSIGNED = 1
 _UNKNOWN_TO_NUMPY = {(4, 16): "bf16", (10, 8): "f8_e4m3", (12, 8): "f8_e5m2", (14, 8): "e8m0"}  # by code and bits
+_UNKNOWN_TO_NUMPY |= {(11, 8): "f8_e4m3fnuz", (13, 8): "f8_e5m2fnuz"}
 _TYPE_FIELD = {b"dltensor": 20, b"dltensor_versioned": 52}  # in bytes from the start of each kind of capsule
 _IS_COPIED, _FLAGS_FIELD = 2, 24
 

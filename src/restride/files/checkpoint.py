@@ -33,6 +33,7 @@ MOST_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _NOTE, _METADATA = "restride", "__metadata__"
 _TABLES = {"layout": "layouts", "axes": "axes", "fill": "fills"}  # for each field of a `Note`, its values by name
 _NAMES = {name: name.upper() for name in ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "c64", "bool")}
+_NAMES |= {name: name.upper() for name in ("f8_e4m3fnuz", "f8_e5m2fnuz")}
 _NAMES |= {f"{ours}{bits}": f"{theirs}{bits}" for ours, theirs in ("sI", "uU") for bits in (8, 16, 32, 64)}
 _NAMES |= {"e8m0": "F8_E8M0", "f4_e2m1": "F4"}
 _TYPES = {theirs: DTYPES[ours] for ours, theirs in _NAMES.items()}

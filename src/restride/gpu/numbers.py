@@ -136,6 +136,8 @@ def _widened(code, T: tl.constexpr):
         subnormal = (magnitude.to(tl.float32) * T.tiniest).to(tl.int32, bitcast=True)
         bits = tl.where(magnitude < 1 << T.mantissa_bits, subnormal, (magnitude << shift) + (127 - T.bias << 23))
         bits |= tl.where(magnitude > T.largest, 0x7F80_0000, 0) | (code & T.sign) << 24
+        if T.unsigned_zero:
+            bits = tl.where(code == T.nan, 0x7FC0_0000, bits)
     return bits
 
 
@@ -158,7 +160,9 @@ def _narrowed(value, T: tl.constexpr, saturate: tl.constexpr):
         large = exponent + (shift << 23)
         total = limited.to(tl.float32, bitcast=True) + large.to(tl.float32, bitcast=True)
         code = total.to(tl.int32, bitcast=True) - large + (exponent - least >> shift)
-        code = tl.where(magnitude > 0x7F80_0000, T.nan, code) | bits >> 24 & T.sign
+        code = tl.where(magnitude > 0x7F80_0000, T.nan, code)
+        sign = bits >> 24 & T.sign
+        code |= tl.where(code == 0, 0, sign) if T.unsigned_zero else sign
     return code
 
 

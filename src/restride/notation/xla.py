@@ -16,6 +16,7 @@ from restride.notation.limits import check_inner_blocks
 from restride.notation.nesting import Digit, Nest, Request
 
 TYPES = {"pred": "bool", "f8e4m3fn": "f8_e4m3", "f8e5m2": "f8_e5m2", "f8e8m0fnu": "e8m0", "f4e2m1fn": "f4_e2m1"}
+TYPES |= {"f8e4m3fnuz": "f8_e4m3fnuz", "f8e5m2fnuz": "f8_e5m2fnuz"}
 
 _NUMBERS = r"\s*[0-9]{1,19}\s*(?:,\s*[0-9]{1,19}\s*)*"
 

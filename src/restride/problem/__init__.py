@@ -26,7 +26,7 @@ from restride.problem.signature import Signature
 Masked = Literal["nan", "zero"]
 
 _ROUNDINGS = get_args(Rounding)
-SOFTMAX_FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2")
+SOFTMAX_FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz")
 
 
 @dataclass(frozen=True, repr=False)

@@ -114,6 +114,9 @@ def _to_small_floats(x: Array, dtype: DType, saturate: bool) -> Array:
     if dtype.bits == 4 or (dtype.bits == 8 and saturate):
         code = np.minimum(code, len(table) - 2)
     sign = 2 ** (dtype.bits - 1)
+    if dtype.name.endswith("fnuz"):  # there is no -0, and NaN has its code
+        signed = np.where(code == 0, 0, code + sign * np.signbit(x))
+        return np.where(np.isnan(x) | (code == sign), sign, signed).astype(np.uint8)
     return np.where(np.isnan(x), 0 if dtype.bits == 4 else sign - 1, code + sign * np.signbit(x)).astype(
         slot_type(dtype)
     )

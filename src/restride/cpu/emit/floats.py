@@ -6,6 +6,8 @@ that may be absent, or pick an instruction that flushes subnormals.
 
 from __future__ import annotations
 
+import math
+
 from restride.cpu.emit.narrowing import to_byte
 from restride.cpu.emit.packs import Packs
 from restride.cpu.emit.shuffles import halves
@@ -21,7 +23,12 @@ _MANTISSA, _MAGNITUDE, _EXPONENT, _QUIET = 23, 0x7FFF_FFFF, 0x7F80_0000, 0x0040_
 def widened(target: Target, raw: Value, dtype: DType) -> Value:
     """The f32 that each code of a float of up to 16 bits stands for."""
     format = FORMATS[dtype.stored_as_bits.name]
-    if target.converts_f16 and format.exponent_bits <= _F16.exponent_bits:
+    value = _by_fields(target, raw, format)
+    return raw.equals(format.sign).select(math.nan, value) if format.unsigned_zero else value
+
+
+def _by_fields(target: Target, raw: Value, format: FloatFormat) -> Value:
+    if target.converts_f16 and format.bias <= _F16.bias:
         value = _as_f16(raw, format).viewed(F16).cast("fpext", F32)
         return value * 2.0 ** (_F16.bias - format.bias) if format.bias != _F16.bias else value
     code, shift = raw.resized(32), _MANTISSA - format.mantissa_bits

@@ -23,6 +23,11 @@ _EXPONENTS = 64  # that a table tells apart: more than lie between any such form
 
 def to_byte(target: Target, raw: Value, source: FloatFormat, format: FloatFormat, *, saturate: bool) -> Value:
     """The nearest code in `format` to each code in `source`."""
+    if format.unsigned_zero and format.nan:  # as a format with no NaN, whose -0 is then put to that use
+        code = to_byte(target, raw, source, format._replace(nan=None), saturate=True)
+        overflow = source.nearest((format.value(format.largest) + format.value(format.largest + 1)) / 2)
+        is_nan = raw & source.sign - 1 > (source.largest + 1 if saturate else overflow - 1)
+        return is_nan.select(format.nan, code.equals(format.sign).select(0, code))
     largest = format.largest + (not saturate and format.nan is not None)
     limit = source.nearest(format.value(largest))
     if source is _BF16 and target.permutes_bytes and raw.lanes >= target.vector_bytes:

@@ -57,7 +57,8 @@ def converted(target: Target, fetch: Fetch, raw: Value, src: DType, dst: DType, 
 def _cast(target: Target, raw: Value, src: DType, dst: DType, conversion: Conversion) -> Value:
     """With no arithmetic between them, a value is rounded once at most."""
     format = FORMATS.get(dst.stored_as_bits.name)
-    if src in ("f16", "bf16") and format and dst.bits <= 8 and not format.plain_power:
+    is_small = format and dst.bits <= 8 and not format.plain_power
+    if format and is_small and src in ("f16", "bf16") and format.bias <= FORMATS[src.name].bias:
         return to_byte(target, raw, FORMATS[src.name], format, saturate=conversion.saturate)
     if (src.name, dst.name) in WIDENINGS and target.table_entries:
         return from_byte(target, raw, FORMATS[src.name], FORMATS[dst.name])
