@@ -138,6 +138,22 @@ def test_floats_of_8_bits():
     assert rs.softmax(x, dtype="f8_e5m2", dst_scale=2**-8)[0].tolist() == [64] * 4
 
 
+def test_floats_of_8_bits_saturate_and_have_second_gradients_under_autograd():
+    x = torch.zeros(2, requires_grad=True)
+    assert rs.softmax(x, dtype="f8_e5m2", alpha=2e5).float().tolist() == [57344] * 2
+    (first,) = torch.autograd.grad(rs.softmax(x, dtype="f8_e4m3").float()[0] ** 2, x, create_graph=True)
+    assert (first.tolist(), torch.autograd.grad(first[0], x)[0].tolist()) == ([0.25, -0.25], [0.125, -0.125])
+
+
+def test_a_scale_may_change_between_compiled_calls():
+    x, compiled = (
+        normal(3, 4),
+        torch.compile(lambda x, scale: rs.softmax(x, scale=scale), fullgraph=True, backend="aot_eager"),
+    )
+    for scale in range(1, 13):
+        torch.testing.assert_close(compiled(x, scale / 7), in_torch(x, scale=scale / 7))
+
+
 def test_plans_and_keys():
     x, keep, y = normal(2, 3, 4), torch.tensor([True, False, True, True]), torch.empty(2, 3, 4)
     problem = rs.SoftmaxProblem(Layout.of(x), Layout.of(y), -1, mask=Layout.of(keep), causal="bottom_right")
@@ -145,7 +161,12 @@ def test_plans_and_keys():
     plan, want = pickle.loads(pickle.dumps(rs.plan(problem))), in_torch(x, scale=3, mask=keep, causal="bottom_right")
     torch.testing.assert_close(plan(x, keep, y.zero_(), scale=3), want)
     torch.testing.assert_close(plan(x, y.zero_(), mask=keep.expand(2, 3, 4), scale=3), want)
-    for call, cause in [(lambda: plan(x, y), r"\(src, mask, dst\)"), (lambda: plan(x, x > 0, y), "plan's mask is")]:
+    for call, cause in [
+        (lambda: plan(x, y), r"\(src, mask, dst\)"),
+        (lambda: plan(x, x > 0, y), "plan's mask is"),
+        (lambda: plan(x, y, mask=None), "src, mask"),
+        (lambda: plan(x, keep, y, causal=True), "belongs to the problem"),
+    ]:
         with pytest.raises(rs.Error, match=cause):
             call()
     assert rs.tune(problem, 0.2).tried
@@ -186,7 +207,7 @@ def test_torch_compile_breaks_no_graph(backend, dynamic):
 
     torch.compiler.reset()
     compiled = torch.compile(attend(rs.softmax), fullgraph=True, backend=backend, dynamic=dynamic)
-    for size in (3, 5):
+    for size in range(3, 15 if dynamic else 5):  # more scales than torch would compile anew for
         inputs = normal(2, size, size).requires_grad_(), normal(size, size, seed=1).requires_grad_()
         results = [(y := f(*inputs), *torch.autograd.grad((y * y).sum(), inputs)) for f in (compiled, attend(in_torch))]
         torch.testing.assert_close(*results)
@@ -210,6 +231,8 @@ def test_dask_cuts_a_mask_to_fit_and_keeps_causal_matrices_whole(case):
         ({"mask": np.ones((2, 4), bool)}, r"\(2, 4\) does not broadcast to \(2, 3, 4\).*mask\[:, None"),
         ({"mask": np.ones((1, 2, 3, 4), bool)}, "does not broadcast"),
         ({"mask": np.ones(4, np.int64)}, "mask != 0"),
+        ({"mask": [True] * 4}, r"np.array\(mask\)"),
+        ({"scale": torch.ones((), requires_grad=True)}, r"x \* scale"),
         ({"causal": True}, "3 x 4.*'top_left'.*'bottom_right'"),
         ({"causal": "top_left", "axis": 1}, "axis=-1"),
         ({"causal": "top_left", "axis": (1, 2)}, "axis=-1"),

@@ -6,6 +6,7 @@ import pytest
 
 import restride as rs
 from restride import Layout
+from restride.cpu.pipelines import scratch_bytes
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.options import OPTIONS
@@ -166,11 +167,22 @@ def test_usual_layouts_are_not_staged(machine, dtype, tag):
 
 
 @on_each
-@pytest.mark.parametrize("mask", ["bool[2,1,1,197]:abcd", "bf16[12,197,197]:abc", "f32[197,197]:ab"])
+@pytest.mark.parametrize(
+    "mask", ["bool[2,1,1,197]:abcd", "bf16[12,197,197]:abc", "f32[197,197]:ab", "bool[2,1,197,1]:abcd"]
+)
 def test_attention_is_not_staged(machine, mask):
     scores = Layout((2, 12, 197, 197), dtype="bf16")
     problem = rs.SoftmaxProblem(scores, scores, -1, mask=Layout.parse(mask), causal=True)
     assert [len(step.calls) for step in schedule(problem, machine, Choices()).steps] == [1]
+
+
+@on_each
+@pytest.mark.parametrize("shape", [(4096, 1024), (29_000, 9), (150, 9000)])
+def test_across_rows_scratch_is_bounded_and_a_mask_of_classes_is_not_staged(machine, shape):
+    problem = rs.SoftmaxProblem(Layout(shape), Layout(shape), 0, mask=Layout((shape[0], 1), dtype="bool"))
+    steps = schedule(problem, machine, Choices()).all_steps
+    assert {len(step.calls) for step in steps} == {1}
+    assert max(map(scratch_bytes, steps)) < 2.2e6
 
 
 @on_each

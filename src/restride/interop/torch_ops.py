@@ -35,12 +35,13 @@ def softmax(
     for each in (x,) if mask is None else (x, mask):
         _check(each)
     axes = list(axis) if isinstance(axis, tuple) else [axis]
-    alpha, options = _plain(alpha, "alpha"), (float(_plain(scale, "scale")), mask, str(causal))
+    alpha, options = _plain(alpha, "alpha"), (_as_tensor(_plain(scale, "scale")), mask, str(causal))
     wanted = x.dtype if dtype is None else _torch_type(dtype)
-    if alpha == 1 or not wanted.is_floating_point:
+    if (alpha == 1 and wanted.itemsize > 1) or not wanted.is_floating_point:  # torch cannot add gradients of 8 bits
         return _softmax(x, axes, log, wanted, masked, *options)
     working = torch.float64 if torch.float64 in (x.dtype, wanted) else torch.float32  # so that it is rounded once
-    return (_softmax(x, axes, log, working, masked, *options) * alpha).to(wanted)
+    result, largest = _softmax(x, axes, log, working, masked, *options) * alpha, torch.finfo(wanted).max
+    return (result.clamp(-largest, largest) if wanted.itemsize == 1 else result).to(wanted)
 
 
 def ascontiguous(x: Tensor, dtype: object) -> Tensor:
@@ -64,6 +65,20 @@ def _plain(number: Any, name: str) -> Any:
     return eagerly(lambda: checked_scalar(as_parameter(number, name), name, DTYPES["f32"], DTYPES["f64"]))
 
 
+def _as_tensor(scale: Any) -> Tensor | None:
+    """`torch.compile` would compile anew for each value of an operator's float."""
+    return None if type(scale) is int and scale == 1 else torch.ones((), dtype=torch.float64, device="cpu") * scale
+
+
+def _options(scale: Tensor | None, mask: Tensor | None, causal: str) -> dict[str, Any]:
+    """As the verbs take them."""
+    return {
+        "scale": 1 if scale is None else scale.item(),
+        "mask": None if mask is None else mask.detach(),
+        "causal": _causal(causal),
+    }
+
+
 def _causal(text: str) -> Any:
     """An operator's argument has one type, so there it is text."""
     return {"False": False, "True": True}.get(text, text)
@@ -84,10 +99,10 @@ def _stand_in(x: Tensor, dtype: torch.dtype) -> Layout:
 @torch.library.custom_op("restride::softmax", mutates_args=())
 def _softmax(
     x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: str,
-    scale: float = 1.0, mask: Tensor | None = None, causal: str = "False",
+    scale: Tensor | None = None, mask: Tensor | None = None, causal: str = "False",
 ) -> Tensor:  # fmt: skip
     forward: Any = rows.log_softmax if log else rows.softmax
-    options = {"scale": scale, "mask": None if mask is None else mask.detach(), "causal": _causal(causal)}
+    options = _options(scale, mask, causal)
     return forward(x.detach(), tuple(axis), out=torch.empty_like(x, dtype=dtype), masked=masked, **options)
 
 
@@ -100,10 +115,10 @@ def _softmax_shape(x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype
 @torch.library.custom_op("restride::softmax_backward", mutates_args=())
 def _backward(
     y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype,
-    scale: float = 1.0, mask: Tensor | None = None, causal: str = "False",
+    scale: Tensor | None = None, mask: Tensor | None = None, causal: str = "False",
 ) -> Tensor:  # fmt: skip
     backward: Any = rows.log_softmax_backward if log else rows.softmax_backward
-    options = {"scale": scale, "mask": mask, "causal": _causal(causal)}
+    options = _options(scale, mask, causal)
     return backward(y.detach(), dy.detach(), tuple(axis), out=torch.empty_like(y, dtype=dtype), **options)
 
 
@@ -125,29 +140,29 @@ def _contiguous_shape(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _save_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Of a mask of floats, the gradients need only the shape and the type."""
-    x, ctx.axis, ctx.log, _, _, ctx.scale, mask, ctx.causal = inputs
+    x, ctx.axis, ctx.log, _, _, scale, mask, ctx.causal = inputs
     ctx.dtype, ctx.added = x.dtype, (mask.shape, mask.dtype) if mask is not None and mask.requires_grad else None
-    ctx.save_for_backward(output, mask if mask is not None and mask.dtype == torch.bool else None)
+    ctx.save_for_backward(output, scale, mask if mask is not None and mask.dtype == torch.bool else None)
 
 
 def _softmax_gradient(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    y, mask = ctx.saved_tensors
+    y, scale, mask = ctx.saved_tensors
     if ctx.added is None:
-        return _backward(y, dy, ctx.axis, ctx.log, ctx.dtype, ctx.scale, mask, ctx.causal), *[None] * 7
+        return _backward(y, dy, ctx.axis, ctx.log, ctx.dtype, scale, mask, ctx.causal), *[None] * 7
     shape, dtype = ctx.added
     working = torch.float64 if torch.float64 in (ctx.dtype, dtype, y.dtype) else torch.float32
-    of_logits = _backward(y, dy, ctx.axis, ctx.log, working, 1.0, None, ctx.causal)
-    dx = (of_logits * ctx.scale).to(ctx.dtype) if ctx.needs_input_grad[0] else None
+    of_logits = _backward(y, dy, ctx.axis, ctx.log, working, None, None, ctx.causal)
+    dx = (of_logits if scale is None else of_logits * scale).to(ctx.dtype) if ctx.needs_input_grad[0] else None
     return dx, *[None] * 5, of_logits.sum_to_size(shape).to(dtype), None
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    y, dy, ctx.axis, ctx.log, _, ctx.scale, mask, ctx.causal = inputs
-    ctx.save_for_backward(y, dy, mask)
+    y, dy, ctx.axis, ctx.log, _, scale, mask, ctx.causal = inputs
+    ctx.save_for_backward(y, dy, scale, mask)
 
 
 def _second_gradient(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
-    y, dy, mask = ctx.saved_tensors
+    y, dy, scale, mask = ctx.saved_tensors
 
     def total(terms: Tensor) -> Tensor:
         return terms.sum(ctx.axis, keepdim=True)
@@ -160,7 +175,7 @@ def _second_gradient(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
             else terms
         )
 
-    ddx = shown(ddx) * ctx.scale
+    ddx = shown(ddx if scale is None else ddx * scale)
     if ctx.log:
         weights = shown(y).exp()
         return -ddx * weights * total(dy), ddx - total(ddx * weights), *[None] * 6

@@ -36,6 +36,12 @@ class Plan:
         and `scale`. An operand may be given by name, as in `plan(x, y, mask=m)`. A mask is broadcast.
         A `beta` of 0 is the problem that does not accumulate, which is planned when it is first needed.
         """
+        if values:
+            values = {name: value for name, value in values.items() if value is not None}
+            if misplaced := [name for name in ("mask", "causal") if name in values and name not in self._names]:
+                raise LayoutError(
+                    f"This plan takes no {misplaced[0]}=. That belongs to the problem: give it there, and plan anew."
+                )
         if values and (named := {name: values.pop(name) for name in self._names if name in values}):
             rest = list(operands)
             operands = (
@@ -44,8 +50,8 @@ class Plan:
             )
         if len(operands) != len(self._names):
             raise DTypeError(f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given.")
-        if values or fill is not None:
-            values = {name: value for name, value in {**values, "fill": fill}.items() if value is not None}
+        if fill is not None:
+            values["fill"] = fill
         options = self._executable, self.device, "beta" in values and not number(values["beta"], "beta")
         return call(_prepare, options, operands[: self._inputs], operands[self._inputs :], values)
 

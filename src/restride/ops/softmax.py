@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from restride.arrays.tracing import untraced
+from restride.arrays.tracing import is_recorded, untraced
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError
 from restride.layout.checks import integers
@@ -119,13 +119,23 @@ def over_rows(
     if type(alpha) is not int or alpha != 1:
         values["alpha"] = alpha if type(alpha) in PLAIN else number(alpha, "alpha")
     if type(scale) is not int or scale != 1:
-        values["scale"] = scale if type(scale) in PLAIN else number(scale, "scale")
+        values["scale"] = scale if type(scale) in PLAIN else _scale(scale)
+    if mask is not None and isinstance(mask, (list, tuple, int, float)):
+        raise DTypeError(
+            f"mask= takes an array or a Tensor, not a {type(mask).__name__}. Make one with np.array(mask)."
+        )
     if beta if type(beta) is int else number(beta, "beta"):
         values["beta"] = beta
     if type(axis) is not int:
         axis = tuple(axis) if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int} else _axes(axis, "axis")
     options = log, axis, dtype, str(masked), causal if causal is False else checked_causal(causal), len(inputs) > 1
     return call(prepare, options, inputs if mask is None else (*inputs, mask), () if out is None else (out,), values)
+
+
+def _scale(value: Any) -> complex:
+    if getattr(value, "requires_grad", False) and is_recorded(value):
+        raise DTypeError("scale= is a plain number, and gets no gradient. For a learnt one, pass x * scale instead.")
+    return number(value, "scale")
 
 
 def prepare(

@@ -125,6 +125,7 @@ class RowKernel:
     row_by_row: bool  # whether the inner loop is over a row's positions, and not over a band's columns
     working: DType
     dtypes: tuple[DType, ...]  # of the formula's arrays, as the kernel finds them
+    broadcasts: tuple[str, ...]  # the inputs of which one element serves every lane of a vector
     prefetches: bool
     rereads: bool  # see `stages_of`
     streams: bool  # whether the output is written past the cache

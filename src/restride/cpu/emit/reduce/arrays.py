@@ -31,10 +31,13 @@ class Spot(NamedTuple):
 class Array:
     """Where only a part of a vector is wanted, all of it is moved if `Place.margin` allows, which is nearly always."""
 
-    def __init__(self, f: Function, lanes: Lanes, start: Pointer, dtype: DType, place: Place[Value]) -> None:
-        self._f, self._lanes, self._dtype = f, lanes, dtype
+    def __init__(
+        self, f: Function, lanes: Lanes, start: Pointer, dtype: DType, place: Place[Value], is_broadcast: bool
+    ) -> None:
+        self._f, self._lanes, self._dtype, self._is_broadcast = f, lanes, dtype, is_broadcast
         self._start, self._place = start.to(lane_type(dtype)), place
-        self._column = lanes.count if lanes.direction == "across rows" else place.row * lanes.rows_per_vector
+        self._vector = 0 if is_broadcast else lanes.count  # from one to the next, along the way that its lanes run
+        self._column = self._vector if lanes.direction == "across rows" else place.row * lanes.rows_per_vector
         if lanes.direction == "several rows":  # whose runs may lie closer together in memory than in a vector
             pitch = place.row
             self._apart = lanes.rows * lanes.each(pitch) + lanes.places & lanes.count - 1
@@ -47,8 +50,8 @@ class Array:
 
     def aim_at_column(self, column: Value) -> None:
         lanes, self._here = self._lanes, self._band + column * self._column
-        self._ahead = self._here + (lanes.lead_turns * self._column + lanes.lead_positions * lanes.count)
-        self._offset: Callable[[Spot], Value] = lambda spot: spot.position * lanes.count
+        self._ahead = self._here + (lanes.lead_turns * self._column + lanes.lead_positions * self._vector)
+        self._offset: Callable[[Spot], Value] = lambda spot: spot.position * self._vector
 
     def aim_at_position(self, position: Value) -> None:
         """The tail is the first of a band to be visited, so what lies ahead of the others may be in the next band."""
@@ -68,7 +71,12 @@ class Array:
         f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
         if prefetches:
             (self._ahead + self._offset(spot)).prefetch(level=1)
-        raw = self._moved(spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count))
+        if self._is_broadcast:
+            raw = at[0].splat(lanes.count)
+        else:
+            raw = self._moved(
+                spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count)
+            )
         is_bool = self._dtype.family == "bool"
         value = raw if is_bool else decoded(f.target, raw, self._dtype, lanes.working)
         if lanes.direction == "several rows":

@@ -37,7 +37,7 @@ class Patch:
             if name == DIAGONAL:
                 self.diagonal = Diagonal(lanes, start, place)
             else:
-                self.arrays[name] = Array(f, lanes, start, dtype, place)
+                self.arrays[name] = Array(f, lanes, start, dtype, place, name in kernel.broadcasts)
 
         memory = Pointer(scratch, I8)
         self.lists = ((memory + k * LIST_BYTES).to(lanes.working) for k in count())

@@ -24,7 +24,9 @@ from restride.nests.boxes import boxes_of
 from restride.nests.loops import SRC, simplified
 
 _BAND = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
-_COLUMNS_ACROSS = 16  # at the least, so that each position is a run of memory that is worth fetching
+# Across rows, each position is a run of memory of its own, which must be long enough to be worth fetching.
+_COLUMNS_ACROSS, _BAND_ACROSS = 16, 4096  # so many, if that makes no more vectors than the second cache keeps
+LEAST_ROWS_ACROSS = 64
 
 
 class Form(NamedTuple):
@@ -41,7 +43,13 @@ class Form(NamedTuple):
 
     def columns(self, length: int) -> int:
         """Of a band."""
-        return min(MOST_COLUMNS, max(_COLUMNS_ACROSS if self.run == 1 else 1, _BAND // ceil_div(length, self.run)))
+        positions = ceil_div(length, self.run)
+        least = (
+            max(LEAST_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _BAND_ACROSS // positions))
+            if self.run == 1
+            else 1
+        )
+        return min(MOST_COLUMNS, max(least, _BAND // positions))
 
     def stored(self, row: Layout) -> int:
         """How many slots of an output's row are written: its elements, and any padding up to the end of their run."""

@@ -31,6 +31,7 @@ class _Found(NamedTuple):
     slot: Slot
     dtype: DType
     place: Place[int]
+    is_broadcast: bool = False  # across the lanes of each vector
 
 
 class PipelinePlanner(NamedTuple):
@@ -49,18 +50,18 @@ class PipelinePlanner(NamedTuple):
             array, is_output = arrays[name], name in formula.outputs
             slot, dtype = array.slot, array.row.dtype
             if scope is Scope.ROW:
-                place = unblocked(1)
+                found[name] = _Found(slot, dtype, unblocked(1))
             elif name == DIAGONAL:
                 step = next((stride for _, stride in digits_of(array.row, self.order) or ()), 1)
-                place = unblocked(patch.pitch(slot.base), step * form.run)
+                found[name] = _Found(slot, dtype, unblocked(patch.pitch(slot.base), step * form.run))
             elif direct := self._where_it_lies(array, patch, is_output):
-                place, stored = direct, form.stored(array.row) if is_output else stored
+                found[name], stored = direct, form.stored(array.row) if is_output else stored
             else:
                 slot, dtype = Slot(SCRATCH, used), dtype if dtype.family == "bool" else self.working
-                place, used = cast(Place[int], form.place(buffer.digits, buffer.pitch)), used + buffer.nbytes
+                found[name] = _Found(slot, dtype, cast(Place[int], form.place(buffer.digits, buffer.pitch)))
                 calls = buffer.moves(array, slot, dtype, self.caches, self.terms if is_output else None)
                 (stores if is_output else loads).extend(calls)
-            found[name] = _Found(slot, dtype, place)
+                used += buffer.nbytes
         call = Call(self._step(formula, patch, found, stored), tuple(each.slot for each in found.values()))
         return Pipeline(patch.origin, patch.outer, self.operands, (*loads, call, *stores), used)
 
@@ -69,7 +70,7 @@ class PipelinePlanner(NamedTuple):
         names = formula.arrays.keys() - {DIAGONAL}
         return not all(self._where_it_lies(arrays[name], patch, name in formula.outputs) for name in names)
 
-    def _where_it_lies(self, array: Array, patch: Part, is_output: bool) -> Place[int] | None:
+    def _where_it_lies(self, array: Array, patch: Part, is_output: bool) -> _Found | None:
         """None if the array must be staged."""
         if patch.whole or len(patch.inside) > 1 or (is_output and self.terms):
             return None
@@ -78,12 +79,23 @@ class PipelinePlanner(NamedTuple):
         has_holes = pitch != min(form.run, slots) or slots % pitch  # which a store of several rows would write
         if is_output and form.direction == "several rows" and has_holes:
             return None
-        return form.place(digits_of(array.row, self.order), pitch)
+        digits, own = digits_of(array.row, self.order), (array.slot, array.row.dtype)
+        if form.direction == "along rows" and digits and not any(stride for _, stride in digits):
+            return _Found(*own, unblocked(pitch), is_broadcast=True)
+        if form.direction == "across rows" and not pitch and (place := form.place(digits, 1)):
+            return _Found(*own, place._replace(row=0), is_broadcast=True)
+        place = form.place(digits, pitch)
+        return _Found(*own, place) if place else None
 
     def _step(self, formula: Formula, patch: Part, found: Mapping[str, _Found], stored: int) -> RowStep:
         form, length, positions = self.form, self.order.size, ceil_div(self.order.size, self.form.run)
         columns = min(form.columns(length), ceil_div(patch.size, form.rows_per_vector))
-        walked = [each.place for name, each in found.items() if formula.arrays[name] is Scope.ELEMENT]
+        broadcasts = tuple([name for name, each in found.items() if each.is_broadcast])
+        walked = [
+            found[name].place
+            for name, scope in formula.arrays.items()
+            if scope is Scope.ELEMENT and name not in broadcasts
+        ]
         is_contiguous = all(place.position == form.run and not place.block_stride for place in walked)
         row_by_row = form.direction == "along rows" and is_contiguous and positions >= _LONG_ROW
         lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
@@ -91,30 +103,30 @@ class PipelinePlanner(NamedTuple):
             lead = ceil_div(lead, positions) * positions
         band = Band(patch.size, length, stored, form.run, columns, lead)
 
-        places = [
-            each.place._replace(margin=self._margin(each.place, band, formula, name in formula.outputs))
-            for name, each in found.items()
-        ]
-        slots, dtypes, _ = zip(*found.values(), strict=True)
         is_working = all(found[name].dtype is self.working for name in formula.inputs)
         rereads = row_by_row and positions > _KEPT_ROW and is_working
-        streams = slots[DST].base == DST and self._streams(patch, band, places[DST])
-        flags = self.caches.spills, rereads, streams
-        kernel = RowKernel(formula, form.direction, row_by_row, self.working, dtypes, *flags)
+        reads_first = bool(formula.reductions) and not rereads
+        places = [
+            each.place._replace(margin=self._margin(each, band, name in formula.outputs, reads_first))
+            for name, each in found.items()
+        ]
+        slots, dtypes, *_ = zip(*found.values(), strict=True)
+        flags = self.caches.spills, rereads, slots[DST].base == DST and self._streams(patch, band, places[DST])
+        kernel = RowKernel(formula, form.direction, row_by_row, self.working, dtypes, broadcasts, *flags)
         return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)
 
-    def _margin(self, place: Place[int], band: Band[int], formula: Formula, is_output: bool) -> int:
+    def _margin(self, array: _Found, band: Band[int], is_output: bool, reads_first: bool) -> int:
         """A load may take in whatever lies before the end of its band's last row.
 
-        A store may spill into the next row of its band, if that follows at once. It will be written later, and so long
-        as the formula reduces it has been read already, which matters in place.
+        A store may spill into the next row of its band if that follows at once, since it will be written later. In
+        place that takes `reads_first`: that a band is read for the last time before any of it is written.
         """
-        form, length = self.form, band.stored if is_output else band.length
+        form, pitch, length = self.form, array.place.row, band.stored if is_output else band.length
         tail = (length - 1) % form.run + 1
-        if tail == form.lanes:
+        if tail == form.lanes or array.is_broadcast:
             return 0
-        may_spill = not is_output or tail == form.run or (place.row == length and formula.reductions)
-        return ceil_div(form.lanes - tail, place.row) if may_spill and place.row > 0 else band.rows
+        may_spill = not is_output or tail == form.run or (pitch == length and reads_first)
+        return ceil_div(form.lanes - tail, pitch) if may_spill and pitch > 0 else band.rows
 
     def _streams(self, patch: Part, band: Band[int], place: Place[int]) -> bool:
         """It takes whole, aligned vectors."""

@@ -17,9 +17,10 @@ from itertools import accumulate
 from restride.arithmetic.reductions import DIAGONAL, Formula
 from restride.arithmetic.softmax import formula_of
 from restride.arithmetic.transfer import Transfer
+from restride.blocks import ceil_div
 from restride.cpu.plan.choices import Choices, chosen
-from restride.cpu.plan.machine import LINE, Machine
-from restride.cpu.plan.reduce.forms import digits_of, form_for, in_order
+from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.reduce.forms import LEAST_ROWS_ACROSS, digits_of, form_for, in_order
 from restride.cpu.plan.reduce.parts import Cut, Part, by_source, numbered
 from restride.cpu.plan.reduce.pipelines import PipelinePlanner
 from restride.cpu.plan.reduce.staging import Array, generic_steps
@@ -34,7 +35,6 @@ from restride.problem.masks import diagonal_of
 _STAGED_BYTES = 32 << 10  # of a patch that goes through buffers, where rows are short enough
 _MOST_BYTES = 1 << 20  # of the rows that are taken together. Longer ones are cut into chunks.
 _CHUNK_BYTES = 64 << 10
-_LEAST_RUN = 4 * LINE  # bytes of neighbouring rows to take together, where they are neighbours in memory
 _LEAST_CALL = 256  # elements: fewer are not worth a call of the kernel, and are gathered with others
 
 
@@ -68,11 +68,11 @@ class _RowPlanner:
         length, count = rows[DST].size, batch[DST].size
         runs_along = next((dim in axes for dim, _, stride in src.blocks if stride), True)
         across = chosen(choices.across, not runs_along and 2 * count > lanes)
-        least = min(count, _LEAST_RUN // self._itemsize) if across or not runs_along else 1
+        least = min(count, LEAST_ROWS_ACROSS) if across or not runs_along else 1
         longest = (choices.longest_row or _MOST_BYTES) // self._itemsize
         short = lanes * 3 // 4 if across else _LEAST_CALL // length
         pitch = next((loop.strides[SRC] for loop in by_source(simplified(next(element_boxes(batch))))), 0)
-        if length * least > longest:
+        if length * (ceil_div(least, lanes) * lanes if across else least) > longest:
             positions = max(1, (choices.block or _CHUNK_BYTES) // (least * self._itemsize))
             chunks = Cut(positions, longest // least, lanes, positions, self._linear).parts(rows)
             return self._in_chunks(

@@ -21,6 +21,6 @@ def kept_by(kernel: RowKernel) -> int:
 
 
 def scratch_of(step: RowStep) -> int:
-    """In bytes, for vectors of up to a line."""
-    kernel, band, *_ = step
-    return lists_of(kernel) * LIST_BYTES + kept_by(kernel) * step.positions * band.columns * LINE
+    """In bytes."""
+    kernel, elements = step.kernel, step.band_rows * step.positions * step.band.run
+    return lists_of(kernel) * LIST_BYTES + kept_by(kernel) * elements * kernel.working.itemsize
