@@ -111,7 +111,7 @@ def check_random_softmax(seed, target=None):
     given = [logits]
     if backward:
         given = [softmax.forward(np.where(shown, logits, -np.inf), axis, log=log), noise.normal(0, 1, shape)]
-    # What is hidden may hold anything. In 8 bits an infinity would saturate, and through a broadcast become an absurd y.
+    # What is hidden may hold anything. In 8 bits an infinity would saturate, and a broadcast could show it.
     for each, layout in zip(given[: 1 if log else 2], sources, strict=False):
         each[~shown & (noise.random(shape) < 0.5)] = rng.choice([np.inf if layout.dtype.bits > 8 else np.nan, np.nan])
     inputs = [filled(layout, each, rng, target) for layout, each in zip(sources, given, strict=True)]
