@@ -27,7 +27,7 @@ from restride.cpu.target import Target
 
 UNBORN, SPINNING, ASLEEP = 0, 2, 4
 TAKEN = 1
-_LONG_TASKS_EACH = 4  # for a thread: enough that others can help one that falls behind
+_LONG_TASKS_EACH = 16  # for a thread: enough that others can help one that falls behind
 SPINS = 4000  # pauses before a worker sleeps: about 0.1 ms, which bridges the gap between back-to-back calls
 
 # The pool is a line whose first word is the number of threads allowed, then a line for each worker.

@@ -22,6 +22,9 @@ from restride.nests.loops import DST
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
 _KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache, where its inputs do as well.
+# The share of the last cache from which to prefetch. That costs a tenth while the cache is ours, and halves the time
+# when other programs have taken it.
+_PREFETCHED = 0.25
 _LEAD = 96  # vectors: their arithmetic takes longer than a trip to memory
 
 
@@ -111,7 +114,8 @@ class PipelinePlanner(NamedTuple):
             for name, each in found.items()
         ]
         slots, dtypes, *_ = zip(*found.values(), strict=True)
-        flags = self.caches.spills, rereads, slots[DST].base == DST and self._streams(patch, band, places[DST])
+        prefetches = self.caches.traffic > self.caches.machine.last_cache_bytes * _PREFETCHED
+        flags = prefetches, rereads, slots[DST].base == DST and self._streams(patch, band, places[DST])
         kernel = RowKernel(formula, form.direction, row_by_row, self.working, dtypes, broadcasts, *flags)
         return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)
 
