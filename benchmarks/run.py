@@ -8,6 +8,7 @@ import statistics
 from pathlib import Path
 
 SEEDS = (101, 102, 103)  # Those below 100 are for tuning. Once these have shaped a rule, move on to others.
+LATER_SEEDS = dict.fromkeys(("softmax", "softmax-kin", "attention"), (104, 105, 106))  # for the suites that have had to
 
 
 def figures(rows):
@@ -36,7 +37,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help="by default all")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="from which the cases are drawn")
+    parser.add_argument("--seeds", type=int, nargs="+", help="from which the cases are drawn")
     parser.add_argument("--avx2", action="store_true", help="on a CPU with AVX-512, compile as if it had none")
     parser.add_argument("--json", type=Path, help="a file for the results, which report.py reads")
     arguments = parser.parse_args()
@@ -63,7 +64,7 @@ def main():
     for name in arguments.suites or SUITES:
         print(f"\n{name}")
         results[name] = []
-        for row in SUITES[name](arguments.seeds):
+        for row in SUITES[name](arguments.seeds or LATER_SEEDS.get(name, SEEDS)):
             results[name].append(row._asdict())
             print(_line(row._asdict()), flush=True)
         lead, share = figures(results[name])
@@ -72,7 +73,7 @@ def main():
         if share:
             print(f"{name}: {share[0]:.0%} of copy speed, at worst {share[1]:.0%}")
     if arguments.json:
-        facts = {"cpu": host().name, "threads": arguments.threads, "seeds": arguments.seeds}
+        facts = {"cpu": host().name, "threads": arguments.threads, "seeds": arguments.seeds or SEEDS}
         facts |= {"versions": versions, "suites": results}
         arguments.json.write_text(json.dumps(facts, indent=1))
 

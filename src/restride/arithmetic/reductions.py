@@ -22,7 +22,7 @@ from restride.lazy import lazy
 
 DIAGONAL = "diagonal"  # an input that no memory holds: bools that are true on the diagonal and below it
 
-_CHEAP = ("element", "multiply", "subtract")
+_CHEAP = ("element", "multiply", "subtract", "and")
 
 
 class Stage(NamedTuple):
@@ -92,7 +92,8 @@ class Formula:
 
 @functools.cache
 def stages_of(formula: Formula, rereads: bool) -> list[Stage]:
-    """With `rereads`, a term that is only a step or two from the inputs is computed again, instead of being kept."""
+    """With `rereads`, a term is computed at each use, unless it is dear and a reduction needs it anyway."""
+    reduced = {part for term in formula.reductions for part in term.parts()}
     count = max(result.stage for result in formula.results) + 1
     last_use, inputs = dict[Term, int](), [dict[str, None]() for _ in range(count)]
 
@@ -100,7 +101,7 @@ def stages_of(formula: Formula, rereads: bool) -> list[Stage]:
         last_use[term] = max(stage, last_use.get(term, 0))
         if term.scope is Scope.ROW:  # it is computed between stages, from what the earlier one has
             stage = term.stage - 1
-        elif rereads and _is_cheap(term):
+        elif rereads and (_is_cheap(term) or term not in reduced):
             del last_use[term]
         else:
             stage = term.stage

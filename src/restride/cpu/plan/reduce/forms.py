@@ -25,7 +25,8 @@ from restride.nests.loops import SRC, simplified
 
 _BAND = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
 # Across rows, each position is a run of memory of its own, which must be long enough to be worth fetching.
-_COLUMNS_ACROSS, _BAND_ACROSS = 16, 4096  # so many, if that makes no more vectors than the second cache keeps
+_FAR_BAND = 2560  # vectors, of which what is kept stays in the second cache
+_COLUMNS_ACROSS, _LARGEST_BAND = 16, 16_384  # the fewest columns, unless they would make more vectors than that
 LEAST_ROWS_ACROSS = 64
 
 
@@ -41,15 +42,13 @@ class Form(NamedTuple):
     def rows_per_vector(self) -> int:
         return self.lanes // self.run
 
-    def columns(self, length: int) -> int:
-        """Of a band."""
+    def columns(self, length: int, *, is_far: bool) -> int:
+        """Of a band. `is_far` says that the rows will probably have to come from memory."""
         positions = ceil_div(length, self.run)
-        least = (
-            max(LEAST_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _BAND_ACROSS // positions))
-            if self.run == 1
-            else 1
-        )
-        return min(MOST_COLUMNS, max(least, _BAND // positions))
+        if self.run > 1:
+            return max(1, min(MOST_COLUMNS, _BAND // positions))
+        least = max(LEAST_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _LARGEST_BAND // positions))
+        return max(least, min(MOST_COLUMNS, (_FAR_BAND if is_far else _BAND) // positions))
 
     def stored(self, row: Layout) -> int:
         """How many slots of an output's row are written: its elements, and any padding up to the end of their run."""

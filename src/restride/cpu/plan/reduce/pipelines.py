@@ -21,7 +21,7 @@ from restride.layout import Layout
 from restride.nests.loops import DST
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
-_KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache, where its inputs do as well.
+_KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache.
 # The share of the last cache from which to prefetch. That costs a tenth while the cache is ours, and halves the time
 # when other programs have taken it.
 _PREFETCHED = 0.25
@@ -92,7 +92,8 @@ class PipelinePlanner(NamedTuple):
 
     def _step(self, formula: Formula, patch: Part, found: Mapping[str, _Found], stored: int) -> RowStep:
         form, length, positions = self.form, self.order.size, ceil_div(self.order.size, self.form.run)
-        columns = min(form.columns(length), ceil_div(patch.size, form.rows_per_vector))
+        prefetches = self.caches.traffic > self.caches.machine.last_cache_bytes * _PREFETCHED
+        columns = min(form.columns(length, is_far=prefetches), ceil_div(patch.size, form.rows_per_vector))
         broadcasts = tuple([name for name, each in found.items() if each.is_broadcast])
         walked = [
             found[name].place
@@ -106,15 +107,17 @@ class PipelinePlanner(NamedTuple):
             lead = ceil_div(lead, positions) * positions
         band = Band(patch.size, length, stored, form.run, columns, lead)
 
+        # What leaves the first cache costs as much to keep as to read again, and a store besides. But to decode it
+        # twice pays only where there is little other arithmetic.
         is_working = all(found[name].dtype is self.working for name in formula.inputs)
-        rereads = row_by_row and positions > _KEPT_ROW and is_working
+        is_long, is_light = row_by_row and positions > _KEPT_ROW, len(formula.reductions) == 1
+        rereads = (is_long or form.direction == "across rows") if is_light else is_long and is_working
         reads_first = bool(formula.reductions) and not rereads
         places = [
             each.place._replace(margin=self._margin(each, band, name in formula.outputs, reads_first))
             for name, each in found.items()
         ]
         slots, dtypes, *_ = zip(*found.values(), strict=True)
-        prefetches = self.caches.traffic > self.caches.machine.last_cache_bytes * _PREFETCHED
         flags = prefetches, rereads, slots[DST].base == DST and self._streams(patch, band, places[DST])
         kernel = RowKernel(formula, form.direction, row_by_row, self.working, dtypes, broadcasts, *flags)
         return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)
