@@ -63,7 +63,8 @@ def narrowed(target: Target, value: Value, dtype: DType, *, saturate: bool) -> V
         return _nearest_power(bits).resized(8)
     if dtype == "f16":
         return value.cast("fptrunc", F16).as_bits() if target.converts_f16 else _nearest_f16(bits).resized(16)
-    if dtype == "bf16" and (packs := Packs(target, bits, 16)).by_groups:  # `halves` would cost more than it saves
+    packs, is_one_register = Packs(target, bits, 16), 4 * bits.lanes <= target.vector_bytes
+    if dtype == "bf16" and (packs.by_groups or is_one_register):  # `halves` would cost more than it saves
         rounded = value.is_nan().select(bits | _QUIET, bits + 0x7FFF + (bits >> 16 & 1))
         return packs.upper_halves(rounded)
     low, high = halves(bits)

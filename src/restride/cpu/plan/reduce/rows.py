@@ -35,6 +35,7 @@ from restride.problem.masks import diagonal_of
 _STAGED_BYTES = 32 << 10  # of a patch that goes through buffers, where rows are short enough
 _MOST_BYTES = 1 << 20  # of the rows that are taken together. Longer ones are cut into chunks.
 _CHUNK_BYTES = 64 << 10
+_ROWS_OF_CHUNKS = 1024  # of a patch, across rows: several bands, so that the stages overlap
 _LEAST_CALL = 256  # elements: fewer are not worth a call of the kernel, and are gathered with others
 
 
@@ -76,7 +77,10 @@ class _RowPlanner:
             positions = max(1, (choices.block or _CHUNK_BYTES) // (least * self._itemsize))
             chunks = Cut(positions, longest // least, lanes, positions, self._linear).parts(rows)
             return self._in_chunks(
-                self._patches(Cut(least, 1, lanes, short, self._linear), batch), chunks, pitch, across
+                self._patches(Cut(_ROWS_OF_CHUNKS if across else least, 1, lanes, short, self._linear), batch),
+                chunks,
+                pitch,
+                across,
             )
 
         planner, arrays = self._planner(rows[SRC], pitch, across), self._arrays(rows)
