@@ -11,9 +11,11 @@ from restride.inspect.guess import guess
 from restride.layout import Layout
 from restride.ops.padding import check_padding, empty, fill_padding, zero_pad
 from restride.ops.plans import plan
+from restride.ops.quantize import dequantize, quantize
 from restride.ops.reorder import ascontiguous, reorder
 from restride.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
-from restride.problem import PaddingProblem, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem import PaddingProblem, QuantizeProblem, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.tuning.tuner import tune
 
@@ -25,12 +27,15 @@ __all__ = [
     "Layout",
     "LayoutError",
     "PaddingProblem",
+    "QuantizeProblem",
+    "Quantized",
     "ReorderProblem",
     "SoftmaxBackwardProblem",
     "SoftmaxProblem",
     "Tensor",
     "ascontiguous",
     "check_padding",
+    "dequantize",
     "diff",
     "empty",
     "explain",
@@ -41,6 +46,7 @@ __all__ = [
     "log_softmax",
     "log_softmax_backward",
     "plan",
+    "quantize",
     "reorder",
     "save",
     "set_threads",

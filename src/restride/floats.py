@@ -77,6 +77,11 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return 0, 1 if dtype.family == "bool" else (1 << bits) - 1
 
 
+def largest(dtype: DType) -> float:
+    """The largest finite value of a float type."""
+    return float((format := FORMATS[dtype.name]).value(format.largest))
+
+
 def rounded(value: int, dtype: DType) -> Fraction:
     """The value of a float type that is nearest to an integer."""
     format = FORMATS[dtype.name]

@@ -134,9 +134,13 @@ class Tensor:
     @untraced
     def __getitem__(self, key: Any) -> Tensor:
         """A view of the same memory; see `Layout.__getitem__`."""
+        return self._seen_as(self._layout[key])
+
+    def _seen_as(self, layout: Layout) -> Tensor:
+        """The same memory through a layout that stays within it."""
         self._check_unmoved()
         at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin)
-        view = object.__new__(Tensor)._set(self._layout[key], self._kind, self._memory, at_slot_0)
+        view = object.__new__(Tensor)._set(layout, self._kind, self._memory, at_slot_0)
         view._place = self._place
         return view
 

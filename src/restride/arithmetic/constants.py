@@ -9,10 +9,10 @@ import struct
 
 from restride.problem.parameters import PARAMETERS
 
-SCALARS = (*PARAMETERS, "beta", "alpha", "scale")
+SCALARS = (*PARAMETERS, "beta", "alpha", "scale", "global_scale")
 FILL_BYTES = 16
 CONSTANTS = struct.Struct(f"={FILL_BYTES}s{len(SCALARS)}d")
-DEFAULTS = (b"", *[float(name in ("alpha", "scale")) for name in SCALARS])
+DEFAULTS = (b"", *[float(name in ("alpha", "scale", "global_scale")) for name in SCALARS])
 NO_CONSTANTS = CONSTANTS.pack(*DEFAULTS)
 
 

@@ -17,12 +17,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from restride.arithmetic.terms import Scope, Term, element, exp, greatest, row, total
+from restride.arithmetic.terms import ARRAYS, Scope, Term, element, exp, row
 from restride.lazy import lazy
 
 DIAGONAL = "diagonal"  # an input that no memory holds: bools that are true on the diagonal and below it
 
-_CHEAP = ("element", "multiply", "subtract", "and")
+_CHEAP = ("element", "multiply", "subtract", "and", "abs")
 
 
 class Stage(NamedTuple):
@@ -52,7 +52,7 @@ class Formula:
 
     @lazy
     def inputs(self) -> dict[str, Scope]:
-        return {term.name: term.scope for term in self.terms if term.operation in ("element", "row")}
+        return {term.name: term.scope for term in self.terms if term.operation in ARRAYS}
 
     @lazy
     def arrays(self) -> dict[str, Scope]:
@@ -63,6 +63,17 @@ class Formula:
     def reductions(self) -> list[Term]:
         return [term for term in self.terms if term.reduces]
 
+    @lazy
+    def maps(self) -> bool:
+        """Whether it writes anything for each element."""
+        return any(term.scope is Scope.ELEMENT for term in self.outputs.values())
+
+    @lazy
+    def only_compares(self) -> bool:
+        """Whether all that it asks of elements is their peaks, which their bits show with no decoding."""
+        asked = {term.operation for term in self.terms if term.scope is Scope.ELEMENT or term.reduces}
+        return asked <= {"element", "abs", "negative", "peak"}
+
     @property
     def results(self) -> list[Term]:
         return [*self.outputs.values(), *filter(None, [self.hidden])]
@@ -72,7 +83,8 @@ class Formula:
         """Three formulas that do its work on a row that is cut into chunks.
 
         The first takes each chunk for a row, and only writes its reductions. The second takes those for the elements of
-        a row, and reduces them in turn. The third maps each chunk, given the reductions of the whole row.
+        a row, and reduces them in turn. The third maps each chunk, given the reductions of the whole row. A formula
+        that maps nothing has no need of that: its second writes its own outputs.
         """
         names = {term: f"reduction {k}" for k, term in enumerate(self.reductions)}
         merged = dict[Term, Term]()
@@ -80,12 +92,13 @@ class Formula:
             own = element(f"{name} of chunks")
             if term.shift:
                 own *= exp(element(f"{names[term.shift]} of chunks") - merged[term.shift])
-            merged[term] = (greatest if term.operation == "greatest" else total)(own)
+            merged[term] = Term(term.operation, (own,))
         known = {term: row(name) for term, name in names.items()}
         mapped = {name: term.replacing(known) for name, term in self.outputs.items()}
+        wanted = {name: term for term, name in names.items()} if self.maps else self.outputs
         return (
             Formula(f"{self.name}, reducing chunks", {name: term for term, name in names.items()}, self.hidden),
-            Formula(f"{self.name}, merging chunks", {name: merged[term] for term, name in names.items()}),
+            Formula(f"{self.name}, merging chunks", {name: term.replacing(merged) for name, term in wanted.items()}),
             Formula(f"{self.name}, mapping chunks", mapped, self.hidden and self.hidden.replacing(known)),
         )
 

@@ -20,6 +20,7 @@ import enum
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
+from restride.dtypes import DType
 from restride.lazy import lazy
 
 
@@ -31,7 +32,8 @@ class Scope(enum.IntEnum):
     ELEMENT = 2
 
 
-_LEAVES = {"constant": Scope.CALL, "number": Scope.CALL, "row": Scope.ROW, "element": Scope.ELEMENT}
+ARRAYS = {"single": Scope.CALL, "row": Scope.ROW, "element": Scope.ELEMENT}  # the leaves that read memory
+_LEAVES = ARRAYS | {"constant": Scope.CALL, "number": Scope.CALL, "place": Scope.ELEMENT}
 
 
 def _operator(operation: str) -> Callable[[Term, Term | float], Term]:
@@ -45,7 +47,7 @@ def _operator(operation: str) -> Callable[[Term, Term | float], Term]:
 class Term:
     operation: str
     operands: tuple[Term, ...] = ()
-    name: str = ""  # of the array or the number that a leaf reads
+    name: str = ""  # of the array or the number that a leaf reads, or of the type that is rounded to
     value: float = 0  # of a constant
     shift: Term | None = None  # see `total`
 
@@ -56,10 +58,17 @@ class Term:
     __and__ = _operator("and")
     __gt__ = _operator("greater")
     equals = _operator("equal")
+    with_sign_of = _operator("copy sign")
+
+    def __abs__(self) -> Term:
+        return Term("abs", (self,))
+
+    def __neg__(self) -> Term:
+        return Term("negative", (self,))
 
     @property
     def reduces(self) -> bool:
-        return self.operation in ("greatest", "total")
+        return self.operation in ("greatest", "peak", "total")
 
     @lazy
     def scope(self) -> Scope:
@@ -103,6 +112,36 @@ def row(name: str) -> Term:
     return Term("row", name=name)
 
 
+def single(name: str) -> Term:
+    """From an array that has one value in all."""
+    return Term("single", name=name)
+
+
+def place() -> Term:
+    """The number of each element within its row, from 0. It is for rows that are never cut into chunks."""
+    return Term("place")
+
+
+def whole(value: Term) -> Term:
+    """The nearest whole number, ties to even."""
+    return Term("whole", (value,))
+
+
+def nearest(value: Term, dtype: DType) -> Term:
+    """The nearest value of a float type, ties to even."""
+    return Term("nearest", (value,), dtype.name)
+
+
+def exponent(positive: Term, carry: int) -> Term:
+    """The exponent of an f32 after adding `carry` to its bits: -127 for 0 and subnormals, and 128 for infinity."""
+    return Term("exponent", (positive,), value=carry)
+
+
+def power_of_two(exponent: Term) -> Term:
+    """Exactly, for a whole number from -127 to 127."""
+    return Term("power of two", (exponent,))
+
+
 def exp(power: Term, *, may_be_positive: bool = False) -> Term:
     return Term("exp" if may_be_positive else "exp of nonpositive", (power,))
 
@@ -118,6 +157,11 @@ def where(condition: Term, then: Term | float, otherwise: Term | float) -> Term:
 def greatest(values: Term) -> Term:
     """Of a row. It passes over NaN, and is never less than the least finite number, so it can be taken from -inf."""
     return Term("greatest", (values,))
+
+
+def peak(values: Term) -> Term:
+    """The greatest of 0 and a row's values, going by their bits. So a NaN with no sign is greater than any number."""
+    return Term("peak", (values,))
 
 
 def total(values: Term, shift: Term | None = None) -> Term:

@@ -28,6 +28,7 @@ class Conversion(NamedTuple):
     varying: tuple[str, ...]  # those of them that are arrays
     saturate: bool
     rounding: Rounding
+    addend: float = 0  # is added just before the rounding
 
 
 class Transfer(NamedTuple):

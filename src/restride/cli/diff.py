@@ -29,9 +29,11 @@ from restride.cli.options import AsJson, Axes
 from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import LayoutError
 from restride.files.entry import Contents, Entry
+from restride.files.quantized import Members
 from restride.files.reading import Description, axes_of, bytes_of, contents_of, pick, source_of
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
+from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.texts import escaped
 
@@ -59,28 +61,45 @@ def diff(
 ) -> None:
     """Compare two files by logical index, whatever their layouts and types. Exit 1 if they differ.
 
-    Two checkpoints are compared tensor by tensor.
+    Two checkpoints are compared tensor by tensor. What was saved as a Quantized is compared by what it stands for.
 
     Example: restride diff out.bin ref.npy --from 'f16[1,85,20,20]:tensorrt:CHW16' --atol 1e-3
     """
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     ours, theirs = contents_of(got), contents_of(ref)
-    if not (ours.lone or theirs.lone or tensor or ref_from or scale or zero_point or said != Description()):
-        raise typer.Exit(_checkpoints(ours, theirs, atol, rtol, as_json))
-    entry = pick(ours, tensor, got)
-    want = _in_order(*inputs.reference(ref, tensor, ref_from, axes), axes_of(entry, said))
-    if said.shape is None and entry.shape is None and entry.note is None:  # the two must have one shape anyway
-        said = dataclasses.replace(said, shape=want.shape)
+    members = Members(ours, got), Members(theirs, ref)
+    is_lone = any(each.lone for each in (ours, theirs, *members))
+    if not (is_lone or tensor or ref_from or scale or zero_point or said != Description()):
+        raise typer.Exit(_checkpoints(ours, theirs, members, atol, rtol, as_json))
+    quantized = [_quantized(each, tensor) for each in members]
+    want: Any = quantized[1]
+    if quantized[0] is not None and said == Description():
+        judged: Any = quantized[0]
+        want = want or inputs.reference(ref, tensor, ref_from, axes)[0]
+    else:
+        entry = pick(ours, tensor, got)
+        want = want or _in_order(*inputs.reference(ref, tensor, ref_from, axes), axes_of(entry, said))
+        if said.shape is None and entry.shape is None and entry.note is None:  # the two must have one shape anyway
+            said = dataclasses.replace(said, shape=want.shape)
+        judged = source_of(entry, said).tensor
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     options = inputs.parameters(terms, want.shape, scale_axis, group_shape)
     with progress_bar("Comparing") as progress:
-        found = compare(source_of(entry, said).tensor, want, atol, rtol, options, progress)
+        found = compare(judged, want, atol, rtol, options, progress)
     check_intact()
     if as_json:
         print_json(_facts(found))
     else:
         print(found)
     raise typer.Exit(Exit.FINE if found.ok else Exit.FAILED)
+
+
+def _mapped(entry: Entry) -> Tensor:
+    return source_of(entry, Description()).tensor
+
+
+def _quantized(members: Members, name: str | None) -> Quantized | Tensor | None:
+    return None if (chosen := members.chosen(name)) is None else members.open(chosen, _mapped)
 
 
 def _in_order(want: Tensor, own: str | None, axes: str | None) -> Tensor:
@@ -100,16 +119,28 @@ def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | st
         if got != want:
             return f"The types differ: got {got}, want {want}."
         return compare(bytes_of(entries[0]), bytes_of(entries[1]), 0, 0, {})
-    a, b = (source_of(entry, Description()).tensor for entry in entries)
-    b = _in_order(b, axes_of(entries[1], Description()), axes_of(entries[0], Description()))
+    a, b = map(_mapped, entries)
+    return _of_one_shape(
+        a, _in_order(b, axes_of(entries[1], Description()), axes_of(entries[0], Description())), atol, rtol
+    )
+
+
+def _of_one_shape(a: Quantized | Tensor, b: Quantized | Tensor, atol: float, rtol: float) -> Difference | str:
     return compare(a, b, atol, rtol, {}) if a.shape == b.shape else f"The shapes differ: got {a.shape}, want {b.shape}."
 
 
-def _checkpoints(ours: Contents, theirs: Contents, atol: float, rtol: float, as_json: bool) -> Exit:
-    results = {
-        name: _compared([side.entries[name] for side in (ours, theirs) if name in side.entries], atol, rtol)
-        for name in with_progress(list(ours.entries | theirs.entries), "Comparing")
-    }
+def _checkpoints(
+    ours: Contents, theirs: Contents, members: tuple[Members, Members], atol: float, rtol: float, as_json: bool
+) -> Exit:
+    def compared(name: str) -> Difference | str:
+        if not any(name in side.quantized for side in members):
+            return _compared([side.entries[name] for side in (ours, theirs) if name in side.entries], atol, rtol)
+        if len(having := [side for side in members if name in side.names]) == 1:
+            return f"It is only in {escaped(having[0].path)}."
+        return _of_one_shape(members[0].open(name, _mapped), members[1].open(name, _mapped), atol, rtol)
+
+    names = list(dict.fromkeys([*members[0].names, *members[1].names]))
+    results = {name: compared(name) for name in with_progress(names, "Comparing")}
     check_intact()
     bad = [name for name, found in results.items() if isinstance(found, str) or not found.ok]
     if as_json:
@@ -131,6 +162,8 @@ def _facts(found: Difference) -> dict[str, Any]:
         "size": found.size,
         "count": found.count,
         "max_error": found.max_error,
+        "cosine": found.cosine,
+        "snr": found.snr,
         "worst": found.worst and told(found.worst),
         "first": list(map(told, found.first)),
         "padding": {side: padding_facts(report) for side, report in found.padding.items()},

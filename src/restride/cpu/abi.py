@@ -12,12 +12,11 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from restride.cpu.plan.kernels import Lanes
 from restride.cpu.plan.machine import LINE
-
-Word = TypeVar("Word")  # an int when written, an emitted value when read
+from restride.cpu.plan.places import Word
 
 MAX_THREADS = 256
 MAX_OPERANDS = 12
@@ -44,7 +43,7 @@ class Header(NamedTuple, Generic[Word]):
     threads: Word  # the most that would pay
     scratch_bytes: Word  # for each thread
     releases_gil: Word
-    misalignment: Word  # the bits of an output's address that must be 0
+    misalignment: Word  # the bits of the first output's address that must be 0
 
 
 class Guard(NamedTuple, Generic[Word]):
@@ -86,6 +85,7 @@ class TileArguments(NamedTuple, Generic[Word]):
     patches: Word
     segment_length: Word
     segment_pitch: Word
+    stays: Word  # whether the lines count from this patch's start, and not from the next one's
 
 
 class OuterLoop(NamedTuple, Generic[Word]):
@@ -99,7 +99,7 @@ def record_widths(lanes: Sequence[Lanes], side: int) -> tuple[int, ...]:
     return tuple([1 if each else side for each in lanes])
 
 
-# The pipeline kernel, and the row kernels that it calls
+# The pipeline kernel
 
 
 class PipelineArguments(NamedTuple, Generic[Word]):
@@ -118,28 +118,3 @@ class CallRecord(NamedTuple, Generic[Word]):
     items: Word
     slots: Word  # where its `Slot`s lie
     slot_count: Word
-
-
-class Band(NamedTuple, Generic[Word]):
-    """The head of a row kernel's arguments, in the words of `plan.reduce.forms`. A `Place` follows for each array."""
-
-    rows: Word  # of the whole patch
-    length: Word
-    stored: Word  # the length, and any padding after it that is to be zero
-    run: Word
-    columns: Word
-    lead: Word  # how many positions ahead memory is prefetched. Past a column's last, they count on in the next.
-
-
-class Place(NamedTuple, Generic[Word]):
-    """Where a row kernel finds an array, in elements."""
-
-    row: Word  # from one row to the next
-    position: Word  # from one of a row's vectors to the next
-    block: Word  # positions after which it moves to its next block instead
-    block_stride: Word
-    margin: Word  # a vector of which only a part is wanted may be moved whole, except in so many last rows of a band
-
-
-def unblocked(row: int, position: int = 0) -> Place[int]:
-    return Place(row, position, 1 << 62, 0, 0)

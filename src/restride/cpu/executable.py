@@ -43,10 +43,8 @@ class CpuExecutable:
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         shared = [read(np.empty(self._shared_bytes, np.uint8))] if self._preludes else []
-        for prelude in self._preludes:
-            self._launch(prelude, constants, (*buffers, *shared))
-        if self._launch(self._program, constants, (*buffers, *shared)):
-            self._unaligned.run(constants, buffers)
+        if any(self._launch(each, constants, (*buffers, *shared)) for each in (*self._preludes, self._program)):
+            self._unaligned.run(constants, buffers)  # no pass before the one that streams reads an output
 
     @lazy
     def _unaligned(self) -> CpuExecutable:

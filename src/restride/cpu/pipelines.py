@@ -18,7 +18,7 @@ def scratch_bytes(pipeline: Pipeline) -> int:
 
 def arguments_of(pipeline: Pipeline, address_of: Callable[[Hashable], int]) -> bytes:
     def in_bytes(offsets: Sequence[int]) -> list[int]:
-        return padded([offset * each.itemsize for offset, each in zip(offsets, pipeline.operands, strict=False)])
+        return padded([offset * each.bits // 8 for offset, each in zip(offsets, pipeline.operands, strict=False)])
 
     def padded(words: list[int]) -> list[int]:
         return words + [0] * (SCRATCH - len(words))
@@ -41,5 +41,5 @@ def arguments_of(pipeline: Pipeline, address_of: Callable[[Hashable], int]) -> b
         if isinstance(step, RowStep):
             body += packed([*step.band, *[word for place in step.places for word in place]])
         else:
-            body += tables.arguments_of(step, items)
+            body += tables.arguments_of(step)
     return packed(head) + body

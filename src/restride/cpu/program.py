@@ -35,7 +35,7 @@ def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
             bodies.append(pipelines.arguments_of(step, functools.partial(compiler.address_of, target=target)))
             scratch = max(scratch, pipelines.scratch_bytes(step))
         else:
-            bodies.append(tables.arguments_of(step, patches))
+            bodies.append(tables.arguments_of(step))
             scratch = max(scratch, tables.scratch_bytes(step))
         at += len(bodies[-1]) // WORD_BYTES
     releases_gil = threads > 1 or cost > _COST_UNDER_GIL

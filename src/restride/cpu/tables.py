@@ -40,7 +40,7 @@ def scratch_bytes(step: Step) -> int:
     return ceil_div(staging_pitch(step.flush.length, itemsize) * volume(step.flush.starts) * itemsize, LINE) * LINE
 
 
-def arguments_of(step: Step, patches: int) -> bytes:
+def arguments_of(step: Step) -> bytes:
     kernel, outer, tabled = step.kernel, list[int](), list[Loop]()
     for each in step.outer:
         if each.loop.table:
@@ -64,7 +64,8 @@ def arguments_of(step: Step, patches: int) -> bytes:
     bounds = [at := len(TileArguments._fields), at := at + len(outer), at := at + len(origins)]
     for table in (rows, cols, lines, segments):
         bounds.append(at := at + len(table) // WORD_BYTES)
-    return b"".join([packed([*bounds, patches, length, pitch, *outer, *origins]), rows, cols, lines, segments])
+    head = [*bounds, step.work.patches, length, pitch, bool(step.onward), *outer, *origins]
+    return b"".join([packed(head), rows, cols, lines, segments])
 
 
 def _side(axis: Axis, side: int, lanes: Sequence[Lanes], paired: Sequence[bool]) -> bytes:
@@ -84,9 +85,10 @@ def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:
 def _lines(step: Step) -> list[int]:
     """For each tile, its share of each prefetched operand's lines."""
     kernel, columns = step.kernel, list[list[int]]()
-    for operand, segments in zip(kernel.prefetches, step.prefetch, strict=True):
+    onwards = step.onward or [0] * len(step.prefetch)
+    for operand, segments, onward in zip(kernel.prefetches, step.prefetch, onwards, strict=True):
         bits, share = kernel.transfer.type_of(kernel.transfer.operands[operand]).bits, kernel.lines_per_tile(operand)
-        lines = spread(lines_of(segments, operand, bits), step.tiles_per_patch * share)
+        lines = spread([onward + at for at in lines_of(segments, operand, bits)], step.tiles_per_patch * share)
         columns += [lines[k::share] for k in range(share)]
     return interleaved(columns)
 

@@ -11,7 +11,8 @@ from restride.drivers.runner import SkipError, Task
 from restride.errors import LayoutError
 from restride.floats import integer_range
 from restride.layout import Layout
-from restride.problem import SOFTMAX_FLOATS, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem import ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem.parameters import FLOATS
 
 ALGORITHMS = {
     "softmax": (False, "nan"),
@@ -87,7 +88,7 @@ def softmax_task(
     if attributes.zero_points or any(scale.mask for scale in attributes.scales.values()):
         raise SkipError("invalid: softmax with a zero point, or with a scale that varies")
     for dtype in (layout.dtype for layout in layouts):
-        if dtype not in (*SOFTMAX_FLOATS, *["s8", "u8"] * (len(layouts) == 2)):
+        if dtype not in (*FLOATS, *["s8", "u8"] * (len(layouts) == 2)):
             raise SkipError(f"{dtype} softmax{' backward' * (len(layouts) > 2)}")
     if axis < 0:
         raise LayoutError(f"oneDNN takes no negative axis, such as {axis}. Count from 0.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from restride.errors import FileError, LayoutError, Option
 from restride.files import checkpoint, npy, raw
 from restride.files.entry import Contents, Entry, squeezed
 from restride.files.mapping import mapped
+from restride.files.quantized import Members
 from restride.files.truncation import cut_short
 from restride.inspect.fits import fits, layouts_that_fit
 from restride.layout import Layout
@@ -276,6 +278,7 @@ def load(
     """Read a `.npy`, `.safetensors` or raw file into a `Tensor`, in the layout that it was stored in.
 
     A raw dump with no note needs `layout`. A checkpoint gives a dict of tensors, or the one called `name`.
+    What was saved as a `Quantized` comes back as one.
     With `as_bytes`, `layout` holds even against the type and shape in a header, or against a note.
     """
     path, said = (
@@ -283,9 +286,12 @@ def load(
         Description(layout, skip_bytes=skip_bytes, allow_trailing=allow_trailing, as_bytes=as_bytes),
     )
     contents = contents_of(path)
+    members, read = Members(contents, path), functools.partial(in_memory, said=said)
+    if said == Description() and (name is not None or members.lone) and (chosen := members.chosen(name)) is not None:
+        return members.open(chosen, read)
     if contents.lone or name is not None or said != Description():
-        return in_memory(pick(contents, name, path), said)
-    return {each: in_memory(entry, said) for each, entry in contents.entries.items()}
+        return read(pick(contents, name, path))
+    return {each: members.open(each, read) for each in members.names}
 
 
 def in_memory(entry: Entry, said: Description) -> Tensor:

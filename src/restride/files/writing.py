@@ -13,12 +13,14 @@ from restride.errors import LayoutError
 from restride.files import checkpoint, npy, raw
 from restride.files.entry import LONE_NAME, Entry, Note
 from restride.files.mapping import mapped, release, reserve
+from restride.files.quantized import flattened
 from restride.files.reading import Source, bytes_of, kind_of
 from restride.files.truncation import check_intact
 from restride.layout import Layout
 from restride.layout.pieces import pieces
 from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.reorder import reorder
+from restride.quantized import Quantized
 from restride.runtime.numbers import fill_bits
 from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor
@@ -72,7 +74,7 @@ def write(
     if kind == ".safetensors":
         header, starts = checkpoint.header(notes, metadata, lone=isinstance(jobs, Job))
     elif not isinstance(jobs, Job):
-        raise LayoutError(f"{path} can hold only one tensor. For several, write a .safetensors file.")
+        raise LayoutError(f"{path} can hold only one tensor. For several, or a Quantized, write a .safetensors file.")
     elif kind == ".npy":
         header = npy.header(jobs.note)
     else:
@@ -121,12 +123,17 @@ def save(path: str | os.PathLike[str], tensor: Any, *, overwrite: bool = True) -
     """Write a `Tensor` as it lies, with a note of its layout, or an array in row-major order.
 
     The name picks the format: `.npy`, `.safetensors`, or else raw with the note in `NAME.restride.json`. A dict of
-    tensors makes a checkpoint. The file is replaced only once all of it is written.
+    tensors makes a checkpoint, and a `Quantized` needs a `.safetensors`. The file is replaced only once all of it is
+    written.
 
     A slice keeps its strides, with zeros in its holes. To leave them out, save `restride.reorder(t)`.
     """
-    jobs = {name: _kept(each) for name, each in tensor.items()} if isinstance(tensor, Mapping) else _kept(tensor)
-    write(Path(path), jobs, overwrite=overwrite)
+    if not isinstance(tensor, Mapping | Quantized):
+        return write(Path(path), _kept(tensor), overwrite=overwrite)
+    lone = isinstance(tensor, Quantized)
+    tensors, metadata = flattened(tensor if isinstance(tensor, Mapping) else {LONE_NAME: tensor}, lone=lone)
+    jobs = {name: _kept(each) for name, each in tensors.items()}
+    return write(Path(path), jobs, overwrite=overwrite, metadata=metadata)
 
 
 def _kept(x: Any) -> Job:

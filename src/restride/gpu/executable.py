@@ -16,7 +16,7 @@ from restride.errors import LayoutError
 from restride.gpu.grids import grids_of
 from restride.gpu.launch import Launch, Memory, is_interpreted, launch_of, recipe_of
 from restride.layout import Layout
-from restride.problem import Problem, RowProblem
+from restride.problem import Problem, ReorderProblem
 
 
 class GpuExecutable:
@@ -24,7 +24,7 @@ class GpuExecutable:
         self.problem, self.grids = problem, grids_of(problem)
         self._recipes = [recipe_of(problem, grid) for grid in self.grids]
         self._layouts = problem.signature.arrays | dict.fromkeys(resident, Layout((), dtype=problem.working))
-        self._in_parts = not isinstance(problem, RowProblem) and transfer_of(problem).dst.family == "complex"
+        self._in_parts = isinstance(problem, ReorderProblem) and transfer_of(problem).dst.family == "complex"
         self.attempt: Callable[..., int] = lambda *_: 1  # the runtime's own checks are a small part of a launch
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:

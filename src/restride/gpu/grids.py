@@ -29,7 +29,7 @@ from restride.errors import DTypeError
 from restride.layout import Layout
 from restride.nests.boxes import boxes_of, element_boxes, padding_boxes, restricted
 from restride.nests.loops import DST, SRC, Box, simplified
-from restride.problem import PaddingProblem, Problem, ReorderProblem, RowProblem
+from restride.problem import DequantizeProblem, PaddingProblem, Problem, QuantizeProblem, ReorderProblem, RowProblem
 from restride.problem.masks import diagonal_of
 
 # None of these has been tuned on hardware.
@@ -99,6 +99,8 @@ def refuse_on_gpu(dtype: DType) -> None:
 
 def grids_of(problem: Problem) -> list[Grid]:
     """In any order: they write different slots, but for the fill."""
+    if isinstance(problem, QuantizeProblem | DequantizeProblem) or len(problem.signature.outputs) > 1:
+        raise DTypeError("Quantising, dequantising and compensation run only on the CPU. Bring it over with x.cpu().")
     layouts = problem.signature.arrays
     (output, dst), *_ = layouts.items()
     for layout in layouts.values():

@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride.arrays import Array
-from restride.dtypes import DType
+from restride.dtypes import DTYPES, DType
 from restride.errors import LayoutError
 from restride.layout import Layout
-from restride.layout.pieces import pieces
+from restride.layout.pieces import Piece, pieces
 from restride.ops.padding import PaddingReport, check_padding
 from restride.ops.pieces import check_options, options_for_piece
+from restride.ops.quantize import dequantize
 from restride.ops.reorder import ascontiguous, reorder
+from restride.quantized import Quantized
 from restride.runtime.numbers import as_parameter, number
 from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor
@@ -52,6 +54,8 @@ class Difference:
     first: tuple[Mismatch, ...]  # the first few of them, in logical order
     worst: Mismatch | None  # among all elements, those within the tolerance too. None if all are equal.
     padding: Mapping[str, PaddingReport]  # of "got" and "want", if they have any, against zero bits
+    cosine: float = math.nan  # of the angle between the two, as vectors. It is 0 if just one is all zeros.
+    snr: float = math.nan  # the energy of `want` over that of the error, in decibels
 
     @property
     def ok(self) -> bool:
@@ -71,6 +75,9 @@ class Difference:
             lines = [f"All {self.size} elements {'agree within the tolerance' if self.worst else 'are equal'}."]
         lines += [f"  worst {self.worst}"] if self.worst else []
         lines += [f"  {'' if k else 'first':5} {mismatch}" for k, mismatch in enumerate(self.first)]
+        lines += (
+            [f"The cosine is {self.cosine:.6f}, and the signal-to-noise ratio {self.snr:.1f} dB."] if self.worst else []
+        )
         for side, report in self.padding.items():
             state = f"{report.count or 'none'} of its {report.layout.padding_size} slots are not zero"
             lines.append(f"The padding of {side} was not compared: {state}.")
@@ -83,13 +90,15 @@ def diff(
     """Compare the values of two arrays or tensors of one logical shape. `scale` and `zero_point` dequantise `got`.
 
     An element differs if `abs(got - want) > atol + rtol * abs(want)`. NaN equals NaN, and -0.0 equals 0.0.
+    Either may be a `Quantized`, which is judged by the report's `cosine` and `snr`, the signal-to-noise ratio in dB.
 
     >>> print(diff(np.float32([[1, 2], [3, 4]]).T, np.int8([[1, 3], [2, 5]])))
     1 of 4 elements differ (25%).
       worst (1, 1): got 4, want 5, off by 1
       first (1, 1): got 4, want 5, off by 1
+    The cosine is 0.993999, and the signal-to-noise ratio 15.9 dB.
     """
-    check_on_host(got, want)
+    check_on_host(*map(_values, (got, want)))
     return compare(got, want, atol, rtol, dequantising(scale, zero_point))
 
 
@@ -114,23 +123,32 @@ def compare(
 ) -> Difference:
     """`options` are those with which `reorder` reads `got`."""
     check_tolerances(atol=atol, rtol=rtol)
-    layouts = [operand(each).layout for each in (got, want)]
-    shape, types = layouts[1].shape, [layout.dtype for layout in layouts]
+    if options and isinstance(got, Quantized):
+        raise LayoutError("A Quantized brings its own scales. Leave the scale and the zero point out.")
+    layouts = [operand(_values(each)).layout for each in (got, want)]
+    shape = layouts[1].shape
+    types = [DTYPES["f32"] if isinstance(x, Quantized) else o.dtype for x, o in zip((got, want), layouts, strict=True)]
     if layouts[0].shape != shape:
         hint = " If they are one tensor in two orders, transpose one." * (sorted(layouts[0].shape) == sorted(shape))
         raise LayoutError(f"The logical shapes differ: got {layouts[0].shape}, want {shape}.{hint}")
     wide = _common_types(types, bool(options))
     check_options(layouts[0], Layout(shape, dtype=wide[0]), options)
 
-    count, first, worst = 0, list[Mismatch](), None
-    cuts = pieces([*layouts, Layout(shape)], _PIECE, options.get("group_shape"))
+    count, first, worst, energies = 0, list[Mismatch](), None, np.zeros(4)
+    groups = [
+        options.get("group_shape") or (1,) * len(shape),
+        *[x._grains for x in (got, want) if isinstance(x, Quantized)],
+    ]
+    cuts = pieces([*layouts, Layout(shape)], _PIECE, [math.lcm(*each) for each in zip(*groups, strict=True)])
     for done, piece in enumerate(cuts, 1):
-        part = [each if len(cuts) == 1 else each[piece] for each in (got, want)]
+        part = [_numbers(each, piece if len(cuts) > 1 else None) for each in (got, want)]
         if options:  # in f32, as `reorder` would give it
             real = "f64" if "f64" in types or types[0].bits > 32 else "f32"
             part[0] = reorder(part[0], dtype=real, **options_for_piece(options, piece, shape))
         a, b = (np.asarray(ascontiguous(each, dtype)).reshape(-1) for each, dtype in zip(part, wide, strict=True))
         at, errors = unequal(a, b)
+        with np.errstate(all="ignore"):
+            energies += _energies(a, b, errors)
         beyond = np.flatnonzero(exceeds(errors, b[at], atol, rtol))
         count += len(beyond)
         if len(at):
@@ -142,9 +160,37 @@ def compare(
             first = sorted(first + shown, key=lambda mismatch: mismatch.at)[:MOST_SHOWN]
         if progress:
             progress(done, len(cuts))
-    padded = {"got": got, "want": want}.items()
+    padded = {"got": _values(got), "want": _values(want)}.items()
     padding = {side: check_padding(each) for side, each in padded if isinstance(each, Tensor) and each.layout.is_padded}
-    return Difference(math.prod(shape), count, tuple(first), worst, padding)
+    return Difference(math.prod(shape), count, tuple(first), worst, padding, *_likeness(*energies))
+
+
+def _values(x: Any) -> Any:
+    return x.values if isinstance(x, Quantized) else x
+
+
+def _numbers(x: Any, piece: Piece | None) -> Any:
+    if isinstance(x, Quantized):
+        return dequantize(x if piece is None else x._piece(piece))
+    return x if piece is None else x[piece]
+
+
+def _energies(got: Array, want: Array, errors: Array) -> list[float]:
+    """The product of the two, and the squares of each and of the errors. NaN and infinity count only as errors."""
+    finite = np.isfinite(got) & np.isfinite(want)
+    a, b = (
+        (each if finite.all() else each[finite]).astype(np.result_type(each, 1.0), copy=False) for each in (got, want)
+    )
+    return [np.vdot(x, y).real for x, y in ((a, b), (a, a), (b, b), (errors, errors))]
+
+
+def _likeness(product: Any, got: Any, want: Any, error: Any) -> tuple[float, float]:
+    """The cosine and the signal-to-noise ratio."""
+    if not error:
+        return 1.0, math.inf
+    with np.errstate(all="ignore"):
+        cosine = np.clip(product / (np.sqrt(got) * np.sqrt(want)), -1, 1) if got and want else 0
+        return float(cosine) if error < math.inf else math.nan, float(10 * np.log10(want / error))
 
 
 def unequal(a: Array, b: Array) -> tuple[Array, Array]:

@@ -20,6 +20,7 @@ from restride.layout import Layout
 from restride.nests.loops import DST, Box, Loop
 
 _FEW_BOXES = 32
+_FEW_PARTS = 4  # of one dim
 _LARGE_BOX = 1 << 18  # elements: moving them takes about as long as planning a box
 _LONGEST_TABLE = 1 << 16
 
@@ -52,6 +53,20 @@ def element_boxes(operands: Sequence[Layout]) -> Iterator[Box]:
     """Boxes that cover every element exactly once, with neither padding nor tables."""
     dims = zip(*[operand.dim_blocks for operand in operands], strict=True)
     return _product([_parts(dim, 0, size) for dim, size in zip(dims, operands[DST].shape, strict=True)], len(operands))
+
+
+def boxes_within(shape: Sequence[int], operands: Sequence[Sequence[tuple[Dim, int]]]) -> Iterator[Box]:
+    """Boxes that cover a part of a tensor exactly once. Each operand has, for each dim, its blocks and a first index.
+
+    Offsets count from those indices. A dim's are listed if it starts inside a block and runs past the end of it.
+    """
+    choices = []
+    for size, each in zip(shape, zip(*operands, strict=True), strict=True):
+        dims, starts = zip(*each, strict=True)
+        is_even = all(not at % place or at % place + size <= place for dim, at in each for place in places_of([dim]))
+        parts = _parts(dims, 0, size) if is_even else []
+        choices.append(parts if 0 < len(parts) <= _FEW_PARTS else [_tabulated(dims, size, starts)])
+    return _product(choices, len(operands))
 
 
 def padding_boxes(layout: Layout, starts: Sequence[int]) -> Iterator[Box]:
@@ -90,17 +105,21 @@ def _whole(dim: Dim) -> list[Box]:
 
 
 def _parts(dims: Sequence[Dim], start: int, stop: int) -> list[Box]:
-    return [_box(dims, piece) for piece in pieces(dims, start, stop)]
+    return [box_of(dims, piece) for piece in pieces(dims, start, stop)]
 
 
 def pieces(dims: Sequence[Dim], start: int, stop: int) -> list[Piece]:
     """Cut a range of one dim's indices, given that dim's blocks in each operand."""
-    places = {capacity(dim[:level]) for dim in dims for level in range(1, len(dim))}
-    return list(_cut(start, stop, sorted(places, reverse=True)))
+    return list(cut_at(start, stop, places_of(dims)))
 
 
-def _cut(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
-    """`places` are the periods, longest first, at whose multiples some operand's stride changes."""
+def places_of(dims: Sequence[Dim]) -> list[int]:
+    """The periods, longest first, at whose multiples some operand's stride changes."""
+    return sorted({capacity(dim[:level]) for dim in dims for level in range(1, len(dim))}, reverse=True)
+
+
+def cut_at(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
+    """Pieces within each of which no stride changes but from one digit to the next. See `places_of`."""
     if start >= stop:
         return
     if not places:
@@ -120,10 +139,10 @@ def _cut(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
 def _cut_at_each(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
     place = places[0]
     for low in range(start - start % place, stop, place):
-        yield from _cut(max(low, start), min(low + place, stop), places[1:])
+        yield from cut_at(max(low, start), min(low + place, stop), places[1:])
 
 
-def _box(dims: Sequence[Dim], piece: Piece) -> Box:
+def box_of(dims: Sequence[Dim], piece: Piece) -> Box:
     start, digits = piece
     origin = tuple([offset_in(dim, start) for dim in dims])
     loops = [
@@ -140,7 +159,7 @@ def _element_parts(dims: Sequence[Dim], size: int) -> tuple[list[Box], int]:
     The last piece runs on to the end of the destination's block, so that a line is written once, padding and all.
     """
     cut = pieces(dims, 0, size)
-    parts, dst = [_box(dims, piece) for piece in cut], dims[DST]
+    parts, dst = [box_of(dims, piece) for piece in cut], dims[DST]
     if capacity(dst) == size:
         return parts, size
     start, digits = cut[-1]
@@ -158,8 +177,9 @@ def _element_parts(dims: Sequence[Dim], size: int) -> tuple[list[Box], int]:
     return parts, end
 
 
-def _tabulated(dims: Sequence[Dim], size: int) -> Box:
-    table = tuple(tuple(offset_in(dim, index) for index in range(size)) for dim in dims)
+def _tabulated(dims: Sequence[Dim], size: int, starts: Sequence[int] = ()) -> Box:
+    each = zip(dims, starts or [0] * len(dims), strict=True)
+    table = tuple(tuple(offset_in(dim, at + step) - offset_in(dim, at) for step in range(size)) for dim, at in each)
     return Box((0,) * len(dims), (Loop(size, tuple(offsets[1] for offsets in table), 0, table),))
 
 

@@ -10,8 +10,10 @@ from restride.arrays.torch_kind import TORCH
 from restride.arrays.tracing import untraced
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
-from restride.problem import Problem
+from restride.problem import Problem, QuantizeProblem, ReorderProblem
+from restride.problem.compensation import check_no_fill
 from restride.problem.masks import broadcast
+from restride.quantized import Quantized
 from restride.runtime.backends import Executable, checked_device, executable_on, serves
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
@@ -29,13 +31,17 @@ class Plan:
 
     @untraced
     def __call__(self, *operands: Any, fill: Any = None, **values: Any) -> Any:
-        """Run on the problem's operands, such as `(src, dst)`, and return the last of them, which is written.
+        """Run on the problem's operands, such as `(src, dst)`, and return the one that is written.
 
         Each is a `Tensor` or an array that lies as the problem's layout says, at any offset. `values` are the scales
         and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`
         and `scale`. An operand may be given by name, as in `plan(x, y, mask=m)`. A mask is broadcast.
         A `beta` of 0 is the problem that does not accumulate, which is planned when it is first needed.
+
+        Compensation tables follow the destination, which is still what is returned. A quantisation takes `(x, q)`.
         """
+        if isinstance(problem := self.problem, QuantizeProblem):
+            return self._quantize(problem, operands, values | {"fill": fill})
         if values:
             values = {name: value for name, value in values.items() if value is not None}
             if misplaced := [name for name in ("mask", "causal") if name in values and name not in self._names]:
@@ -53,7 +59,16 @@ class Plan:
         if fill is not None:
             values["fill"] = fill
         options = self._executable, self.device, "beta" in values and not number(values["beta"], "beta")
-        return call(_prepare, options, operands[: self._inputs], operands[self._inputs :], values)
+        call(_prepare, options, operands[: self._inputs], operands[self._inputs :], values)
+        return operands[self._inputs]
+
+    def _quantize(self, problem: QuantizeProblem, operands: tuple[Any, ...], values: dict[str, Any]) -> Quantized:
+        if len(operands) != 2 or not isinstance(q := operands[1], Quantized):
+            raise DTypeError("This plan takes (x, q), where q is a Quantized that fits, such as one from quantize().")
+        outputs = q._written(problem.scheme, problem.group_shape)
+        values = {name: value for name, value in values.items() if value is not None}
+        call(_prepare, (self._executable, self.device, False), operands[:1], outputs, values)
+        return q
 
     def source(self, stage: str) -> list[str]:
         """The code that the plan runs, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn"."""
@@ -96,7 +111,10 @@ def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -
     if not serves(device, given.device, is_torch=all(each.kind is TORCH for each in operands)):
         raise LayoutError(f"The plan is for {device}, but its operands are on {given.device}. Move them, or plan anew.")
     if "fill" in given.values and "fill" not in problem.signature.numbers:
-        raise LayoutError("The padding of a softmax comes out zero. For another fill, call fill_padding after it.")
+        raise LayoutError(
+            f"The padding of a {problem.operation} comes out zero. For another fill, call fill_padding after it."
+        )
+    check_no_fill("fill" in given.values and isinstance(problem, ReorderProblem) and bool(problem.tables))
     shapes = {name: () if math.prod(shape) == 1 else shape for name, shape in given.shapes.items()}
     wanted_shapes = {name: () for name in problem.signature.numbers if name in shapes} | problem.terms
     if shapes != wanted_shapes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from restride.arrays import NUMPY
@@ -12,6 +13,7 @@ from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem import ReorderProblem
 from restride.problem.cautions import misread_name, misshapen_storage
+from restride.problem.compensation import padded_like, tables_in
 from restride.problem.parameters import PARAMETERS, Rounding
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
@@ -37,6 +39,7 @@ def reorder(
     fill: Any = None,
     saturate: bool = True,
     rounding: Rounding = "even",
+    compensation: Mapping[str, Any] | None = None,
 ) -> Any:
     """Copy `x`, an array, a view or a `Tensor`, into another layout and type, in one pass.
 
@@ -51,6 +54,9 @@ def reorder(
 
     A scale or zero point is a number, or an array of the rank of `x` whose extents are 1, the dim, or one for each
     group of `group_shape`. `rounding` ("even", "away" or "trunc") is for integers, and `saturate` for 8-bit floats.
+
+    `compensation` has oneDNN's tables for s8 weights, "s8s8" and "zero_point", which get -128 and -1 times the sums of
+    what was written. Each is an s32 array or `Tensor` of the rank of `x`, with an extent of 1 along the summed dims.
 
     >>> import numpy as np
     >>> image = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
@@ -67,13 +73,12 @@ def reorder(
     written = (to.written_blocks, to._order, to._tail) if type(to) is Layout else type(dtype)
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
-    return call(
-        prepare,
-        (to, written, axes, dtype, groups, saturates, str(rounding)),
-        (x,),
-        () if out is None else (out,),
-        values,
-    )
+    options, outputs = (to, written, axes, dtype, groups, saturates, str(rounding)), () if out is None else (out,)
+    if compensation is None:
+        return call(prepare, options, (x,), outputs, values)
+    tables = tables_in(compensation, fill)
+    result = call(prepare, (*options, *tables), (x,), (*outputs, *tables.values()), values)
+    return result if out is None else out
 
 
 def ascontiguous(x: Any, dtype: object = None) -> Any:
@@ -90,17 +95,31 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
 
 
 def prepare(
-    given: Given, to: object, _: object, axes: object, dtype: object, groups: Any, saturate: bool, rounding: object
+    given: Given,
+    to: object,
+    _: object,
+    axes: object,
+    dtype: object,
+    groups: Any,
+    saturate: bool,
+    rounding: object,
+    *tables: str,
 ) -> Prepared:
-    """The option with no name is for the cache: how a `Layout` or a type was written, which equality leaves out."""
+    """The option with no name is for the cache: how a `Layout` or a type was written, which equality leaves out.
+
+    `tables` names the last outputs.
+    """
+    first_table = len(given.outputs) - len(tables)
+    given, further = given._replace(outputs=given.outputs[:first_table]), given.outputs[first_table:]
     (src,), out = given.inputs, next(iter(given.outputs), None)
     layout = destination(src.layout, to, out, axes, dtype)
     terms: dict[str, Any] = {name: shape for name, shape in given.shapes.items() if name in PARAMETERS}
     terms |= {"accumulate": given.accumulates, "group_shape": groups, "saturate": saturate, "rounding": rounding}
+    terms |= {name: padded_like(each.layout, layout) for name, each in zip(tables, further, strict=True)}
     problem = ReorderProblem(src.layout, layout, **terms)
     skipped = layout._origin - out.layout._origin if out else 0  # raw storage starts at slot 0
     allocator = None if out else Tensor._allocator(layout, src.kind)
-    prepared = Prepared(problem, given, allocator, shifts=(skipped, 0) if skipped else ())
+    prepared = Prepared(problem, given, allocator, shifts=(skipped, *[0] * len(tables), 0) if skipped else ())
     if src.kind is NUMPY and not (src.is_tensor or problem.terms or isinstance(to, Layout) or (out and not to)):
         prepared.cautions += misread_name(dtype, src.layout.dtype)
     if out and to is not None and not out.is_tensor:

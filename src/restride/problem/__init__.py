@@ -11,105 +11,35 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self, cast, get_args
+from typing import ClassVar, Literal, cast, get_args
 
-from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
-from restride.lazy import lazy
 from restride.problem import keys, masks, parameters
+from restride.problem.base import BaseProblem, check_destination
+from restride.problem.compensation import TABLES, check_table
 from restride.problem.masks import Causal
-from restride.problem.parameters import PARAMETERS, Rounding, Shape, checked_parameter, working_type
-from restride.problem.signature import Signature
+from restride.problem.parameters import FLOATS, PARAMETERS, Rounding, Shape, checked_parameter
+from restride.problem.quantizing import DequantizeProblem as DequantizeProblem
+from restride.problem.quantizing import QuantizeProblem as QuantizeProblem
 
 Masked = Literal["nan", "zero"]
 
 _ROUNDINGS = get_args(Rounding)
-SOFTMAX_FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz")
 
 
 @dataclass(frozen=True, repr=False)
-class _Problem:
-    operation: ClassVar[str]
-    works_in_place: ClassVar[bool] = False  # whether an input may be an output itself, slot for slot
-    _outputs: ClassVar[tuple[str, ...]]  # these two name fields; an input that is None is absent
-    _inputs: ClassVar[tuple[str, ...]] = ()
-    _optional: ClassVar[tuple[str, ...]]  # the numbers that a run may be given without the problem saying so
-
-    @lazy
-    def signature(self) -> Signature:
-        outputs = {name: getattr(self, name) for name in self._outputs}
-        inputs = {name: layout for name in self._inputs if (layout := getattr(self, name)) is not None}
-        numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, *self._optional])
-        for name in self.varying:
-            shape, groups = outputs[self._outputs[0]].shape, vars(self).get("group_shape")
-            numbers[name] = parameters.parameter_layout(self.terms[name], shape, groups, self.working)
-        return Signature(outputs, inputs, numbers)
-
-    @property
-    def operands(self) -> dict[str, Layout]:
-        """The tensors, in the order in which a `Plan` takes them: the inputs, and then the outputs."""
-        return {name: layout for name in self._inputs + self._outputs if (layout := getattr(self, name)) is not None}
-
-    @lazy
-    def terms(self) -> dict[str, Shape]:
-        """The shape of each number that a run must be given."""
-        fields = vars(self)
-        shapes = {name: fields[name] for name in PARAMETERS if fields.get(name) is not None}
-        return shapes | {"beta": ()} if fields.get("accumulate") else shapes
-
-    @property
-    def operands_bytes(self) -> int:
-        return sum(layout.dtype.nbytes(layout.size) for layout in self.operands.values())
-
-    @property
-    def varying(self) -> tuple[str, ...]:
-        return tuple(filter(self.terms.get, self.terms))
-
-    @lazy
-    def working(self) -> DType:
-        return working_type(*[layout.dtype for layout in self.operands.values()])
-
-    @property
-    def key(self) -> str:
-        """Readable text that two problems share exactly when they are equal."""
-        return keys.key_of(self.operation, self)
-
-    @classmethod
-    def from_key(cls, key: str) -> Self:
-        """The problem whose key this is."""
-        return cast(Self, keys.problem_from(key, {cls.operation: cls}))
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.key}>"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only the fields: what was derived from them may be another release's."""
-        vars(self).update({name: value for name, value in state.items() if name in self.__dataclass_fields__})
-
-    def _rebase(self) -> None:
-        for name in self._inputs + self._outputs:
-            layout = getattr(self, name)
-            if layout is None and name == "mask":
-                continue
-            if not isinstance(layout, Layout):
-                raise DTypeError(
-                    f"{name} must be a Layout, not a {type(layout).__name__}. Layout.of(x) gives an array's."
-                )
-            vars(self)[name] = layout.rebased()
-
-
-@dataclass(frozen=True, repr=False)
-class ReorderProblem(_Problem):
+class ReorderProblem(BaseProblem):
     """Copy every element from one layout and type to another, and fill the destination's padding.
 
     Each scale and zero point is given by its shape, which is `()` for one number; its values go to the plan, as does
-    the `beta` of a problem that accumulates. `reorder` explains the options.
+    the `beta` of a problem that accumulates. `s8s8` and `zero_point` are the layouts of compensation tables, which are
+    further outputs. `reorder` explains the options.
     """
 
     operation: ClassVar[str] = "reorder"
-    _outputs, _inputs, _optional = ("dst",), ("src",), ("fill",)
+    _outputs, _inputs, _optional = ("dst", *TABLES), ("src",), ("fill",)
 
     src: Layout
     dst: Layout
@@ -122,6 +52,8 @@ class ReorderProblem(_Problem):
     accumulate: bool = False
     saturate: bool = True
     rounding: Rounding = "even"
+    s8s8: Layout | None = None
+    zero_point: Layout | None = None
 
     def __post_init__(self) -> None:
         self._rebase()
@@ -138,6 +70,8 @@ class ReorderProblem(_Problem):
         if self.rounding not in _ROUNDINGS:
             raise LayoutError(f"rounding is 'even', 'away' or 'trunc', not {self.rounding!r}.")
         check_destination(dst)
+        for name, table in self.tables.items():
+            check_table(name, table, dst)
         vars(self).update(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
         if self.group_shape is not None:
             vars(self)["group_shape"] = parameters.checked_groups(self.group_shape, dst.shape)
@@ -145,9 +79,13 @@ class ReorderProblem(_Problem):
             if (shape := getattr(self, name)) is not None:
                 vars(self)[name] = checked_parameter(name, shape, (src if "src" in name else dst), self.group_shape)
 
+    @property
+    def tables(self) -> dict[str, Layout]:
+        return self._present(tuple(TABLES))
+
 
 @dataclass(frozen=True, repr=False)
-class PaddingProblem(_Problem):
+class PaddingProblem(BaseProblem):
     """Write one value to all of a layout's padding, and to none of its elements."""
 
     operation: ClassVar[str] = "padding"
@@ -162,7 +100,7 @@ class PaddingProblem(_Problem):
 
 
 @dataclass(frozen=True, repr=False)
-class _RowProblem(_Problem):
+class _RowProblem(BaseProblem):
     works_in_place: ClassVar[bool] = True
     _optional = ("alpha", "scale")
 
@@ -187,7 +125,7 @@ class _RowProblem(_Problem):
             raise LayoutError(f"axis={axis} names a dim twice. Name each once.")
         check_destination(output)
         if mask is not None:
-            masks.check_mask_type(mask, SOFTMAX_FLOATS)
+            masks.check_mask_type(mask, FLOATS)
             vars(self)["mask"] = masks.broadcast(mask, output.shape).rebased()
         masks.check_matrices(causal := masks.checked_causal(causal), output.shape, tuple(axes))
         vars(self).update(axis=tuple(axes), causal=causal)
@@ -216,7 +154,7 @@ class SoftmaxProblem(_RowProblem):
     causal: Causal = False
 
     def __post_init__(self) -> None:
-        self._check(self.axis, (*SOFTMAX_FLOATS, "s8", "u8"), self.causal)
+        self._check(self.axis, (*FLOATS, "s8", "u8"), self.causal)
         if self.masked not in get_args(Masked):
             raise LayoutError(f"masked is 'nan' or 'zero', not {self.masked!r}.")
         if self.dst_scale is not None:
@@ -249,19 +187,11 @@ class SoftmaxBackwardProblem(_RowProblem):
     causal: Causal = False
 
     def __post_init__(self) -> None:
-        self._check(self.axis, SOFTMAX_FLOATS, self.causal)
+        self._check(self.axis, FLOATS, self.causal)
 
 
 RowProblem = SoftmaxProblem | SoftmaxBackwardProblem
-Problem = ReorderProblem | PaddingProblem | RowProblem
-
-
-def check_destination(layout: Layout) -> None:
-    if layout.is_overlapping:
-        raise LayoutError(
-            f"The destination {layout} overlaps itself, or is too tangled to show that it does not, so one slot could "
-            "get several values. Write to a layout whose strides step over each other, with no broadcast dim."
-        )
+Problem = ReorderProblem | PaddingProblem | RowProblem | QuantizeProblem | DequantizeProblem
 
 
 def parse_key(key: str) -> Problem:

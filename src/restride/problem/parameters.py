@@ -26,6 +26,8 @@ Rounding = Literal["even", "away", "trunc"]
 # The numbers of   dst = round((src_scale * (src - src_zero_point) + beta * ...) / dst_scale) + dst_zero_point
 # that may differ from element to element.
 PARAMETERS = ("src_scale", "src_zero_point", "dst_scale", "dst_zero_point")
+# What softmax and quantising take and give.
+FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz")
 
 
 def working_type(*dtypes: DType) -> DType:

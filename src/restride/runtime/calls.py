@@ -71,10 +71,10 @@ def call(
         run = _prepared(*key[1:])  # which refuses by name an option that cannot be hashed
     if not outputs:
         return run(buffers, numbers)
-    run(buffers, numbers)
+    result = run(buffers, numbers)
     for buffer in buffers[: len(outputs)]:
         buffer[KIND].written(buffer[OWNER])
-    return outputs[-1]
+    return outputs[-1] if result is None else result
 
 
 def _read_all(

@@ -49,6 +49,8 @@ def checked_scalar(value: Any, name: str, dst: DType, working: DType) -> float:
     finite, (least, greatest) = abs(value) < math.inf, integer_range(dst) if name == "dst_zero_point" else (0, 0)
     if name == "dst_scale" and not (finite and value):
         fault = f"holds {value}, and values are divided by it. Every scale must be finite and not 0"
+    elif name == "global_scale" and not (finite and value > 0):
+        fault = f"is {value}, and must be finite and above 0"
     elif name == "dst_zero_point" and not (least <= value <= greatest and value == int(value)):
         fault = f"holds {value}, which {dst} cannot. Give whole numbers from {least} to {greatest}"
     elif name != "src_scale" and not finite:

@@ -72,7 +72,7 @@ class Prepared:
             if not distance and name in inputs and layout._coincides(outputs[output]):
                 if problem.works_in_place:
                     continue
-                if isinstance(problem, ReorderProblem) and not transfer_of(problem).conversion:
+                if isinstance(problem, ReorderProblem) and not (transfer_of(problem).conversion or problem.tables):
                     cached(executable_on, PaddingProblem(layout), self._device).run(constants, (buffers[output],))
                     return
             if not share_memory(outputs[output], layout, distance):

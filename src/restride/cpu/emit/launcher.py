@@ -135,7 +135,7 @@ def _emit_worker(f: Function, work: str) -> None:
 def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
     """`launch(program, constants, buffers)`, which answers 0, or else has written nothing.
 
-    It declines a misaligned output if the program streams. With a fourth argument it is an executable's `attempt`.
+    A program that streams declines a misaligned first output. With a fourth argument it is an executable's `attempt`.
     """
     program, buffers = f.argument(0).words(), f.argument(2)
     header, operands = program.record(Header), f.local(PTR, MAX_OPERANDS)
@@ -147,7 +147,7 @@ def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
         operands[0] = f.argument(3).integer().cast("inttoptr", PTR)
     with f.when(f.count > 3):
         _guard(f, program, buffers, fresh, operands.to(I64))
-    with f.loop(0, header.outputs) as output, f.when((operands.to(I64)[output] & header.misalignment).differs(0)):
+    with f.when((operands.to(I64)[0] & header.misalignment).differs(0)):
         f.give(DECLINED)
 
     threads, line = header.threads.min(pool[0]), 8 * WORDS_PER_LINE

@@ -50,6 +50,8 @@ def converted(target: Target, fetch: Fetch, raw: Value, src: DType, dst: DType, 
         value += weight * (old - term("dst_zero_point", old) if "dst_zero_point" in terms else old)
     if "dst_scale" in terms:
         value /= term("dst_scale", value)
+    if conversion.addend:
+        value += conversion.addend
     zero_point = term("dst_zero_point", value) if "dst_zero_point" in terms else None
     return encoded(target, value, dst, conversion.saturate, conversion.rounding, zero_point)
 
@@ -107,7 +109,7 @@ def encoded(
     if dtype.is_integer and dtype.bits <= 16 and rounding == "even" and zero_point is None:
         return _nearest_small(target, value, dtype)
     if dtype.is_integer:
-        value = _rounded(target, value, rounding)
+        value = rounded(target, value, rounding)
         return _saturated(target, value if zero_point is None else value + zero_point, dtype)
     if dtype.bits >= 32:
         return value.cast("fptrunc" if value.element == F64 else "fpext", float_type(dtype)).viewed(lane_type(dtype))
@@ -140,7 +142,7 @@ def _in_lanes(value: Value, dtype: DType) -> Value:
     return value & 15 if dtype.stored_as_bits == "s4" else value
 
 
-def _rounded(target: Target, value: Value, rounding: Rounding) -> Value:
+def rounded(target: Target, value: Value, rounding: Rounding) -> Value:
     if target.rounds_floats and rounding != "away":
         return value.intrinsic("roundeven" if rounding == "even" else "trunc")
     size, whole = value.intrinsic("fabs"), 2.0 ** (23 if value.element == F32 else 52)  # from here up, all are whole

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from restride.cpu.emit.values import Value, integer
+from restride.cpu.plan.machine import GROUP
 
 Label = TypeVar("Label")
 Source = tuple[Value, int] | None  # a lane of a vector, or a lane that nobody reads
@@ -71,6 +72,13 @@ def picked(sources: Sequence[Source]) -> Value:
     return first.shuffled(indices, *second)
 
 
+def zips(first: Value, second: Value) -> list[Value]:
+    """Within each group, the lower halves of two vectors with their lanes taking turns, and then the upper halves."""
+    group, lanes = 8 * GROUP // first.bits, range(first.lanes)
+    lower = [lane - lane % group + lane % group // 2 + lane % 2 * first.lanes for lane in lanes]
+    return [first.shuffled([index + half for index in lower], second) for half in (0, group // 2)]
+
+
 def transposed(registers: Sequence[Value], rows: int, cols: int, element_bits: int) -> list[Value]:
     """Transpose `rows` x `cols` matrices, each spread in row-major order over one group of every register.
 
@@ -87,10 +95,8 @@ def transposed(registers: Sequence[Value], rows: int, cols: int, element_bits: i
         return [start + p % group + lanes * (p // group) for start in range(0, lanes, group) for p in positions]
 
     if rows & (rows - 1) == 0:
-        zipped = [p // 2 + group * (p % 2) for p in range(2 * group)]
-        masks = pairing(zipped[:group]), pairing(zipped[group:])
         for _ in range(rows.bit_length() - 1):
-            vectors = [vectors[k].shuffled(mask, vectors[half + k]) for k in range(half) for mask in masks]
+            vectors = [each for k in range(half) for each in zips(vectors[k], vectors[half + k])]
     else:
         masks = pairing(range(0, 2 * group, 2)), pairing(range(1, 2 * group, 2))
         for _ in range(cols.bit_length() - 1):

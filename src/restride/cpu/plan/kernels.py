@@ -124,11 +124,13 @@ class RowKernel:
     direction: Direction
     row_by_row: bool  # whether the inner loop is over a row's positions, and not over a band's columns
     working: DType
+    lanes: int
     dtypes: tuple[DType, ...]  # of the formula's arrays, as the kernel finds them
     broadcasts: tuple[str, ...]  # the inputs of which one element serves every lane of a vector
     prefetches: bool
     rereads: bool  # see `stages_of`
     streams: bool  # whether the output is written past the cache
+    compares: DType | None = None  # a narrower float, if the inputs' peaks are found in it
 
     @property
     def stages(self) -> list[Stage]:
@@ -136,7 +138,7 @@ class RowKernel:
 
     def __str__(self) -> str:
         flags = {"row by row": self.row_by_row, "prefetched": self.prefetches, "streamed": self.streams}
-        return ", ".join([self.formula.name, f"in {self.working}", *filter(flags.get, flags)])
+        return ", ".join([self.formula.name, f"in {self.compares or self.working}", *filter(flags.get, flags)])
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,34 @@ import operator
 from restride.arithmetic.transfer import transfer_of
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.reduce.groups import GroupPlanner
 from restride.cpu.plan.reduce.rows import schedule_rows
 from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.tiles import TilePlanner
-from restride.cpu.plan.schedule import Schedule
+from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
+from restride.cpu.plan.schedule import Schedule, Step
 from restride.nests.boxes import boxes_of, padding_boxes
 from restride.nests.loops import DST, SRC, Box
-from restride.problem import PaddingProblem, Problem, ReorderProblem
-
-# Below this many elements even a gather takes only microseconds, which is not worth a kernel made to measure.
-_GENERIC_BELOW = 1 << 14
+from restride.problem import DequantizeProblem, PaddingProblem, Problem, QuantizeProblem, ReorderProblem, RowProblem
+from restride.problem.compensation import TABLES
 
 
 def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
     """`aligned` says whether the destination's element at index 0 starts a cache line."""
-    if not isinstance(problem, (ReorderProblem, PaddingProblem)):
+    if isinstance(problem, RowProblem):
         return schedule_rows(problem, machine, choices, aligned=aligned)
-    layouts, transfer = [*problem.signature.arrays.values()], transfer_of(problem)
+    if isinstance(problem, QuantizeProblem):
+        return GroupPlanner(problem, machine, choices, aligned).quantizing(problem)
+    if isinstance(problem, DequantizeProblem):
+        return GroupPlanner(problem, machine, choices, aligned).dequantizing(problem)
+    moves = _moves(problem, machine, choices, aligned)
+    if isinstance(problem, ReorderProblem) and problem.tables:
+        return GroupPlanner(problem, machine, choices, aligned).compensating(problem, moves)
+    return Schedule(tuple(moves))
+
+
+def _moves(problem: ReorderProblem | PaddingProblem, machine: Machine, choices: Choices, aligned: bool) -> list[Step]:
+    layouts = [layout for name, layout in problem.signature.arrays.items() if name not in TABLES]
+    transfer = transfer_of(problem)
     dst = layouts[DST]
     layouts += [dst] * transfer.accumulates  # as the operand "old"
     if isinstance(problem, PaddingProblem):
@@ -36,6 +47,6 @@ def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: b
     if min(transfer.dst.bits, transfer.type_of("src").bits) < 8:  # an address is a whole byte's
         halves = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]
         boxes = (Box(tuple(map(operator.add, box.origin, halves)), box.loops) for box in boxes)
-    generic = slots < _GENERIC_BELOW if choices.generic is None else choices.generic
+    generic = slots < GENERIC_BELOW if choices.generic is None else choices.generic
     caches = CachePlanner(machine, choices, traffic, aligned)
-    return Schedule(tuple(TilePlanner(transfer, machine, choices, caches, generic).steps(boxes)))
+    return TilePlanner(transfer, machine, choices, caches, generic).steps(boxes)

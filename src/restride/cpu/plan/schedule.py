@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu.abi import Band, Place
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
+from restride.cpu.plan.places import Band, Place
 from restride.nests.loops import Loop, volume
 
 _COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
@@ -72,6 +72,7 @@ class Step(NamedTuple):
     cols: Axis
     flush: Segments | None  # where a patch goes in bulk, or once staged. Rows and columns then address the buffer.
     prefetch: tuple[Segments, ...]  # what a patch touches of each operand that the kernel prefetches
+    onward: tuple[int, ...] = ()  # within a pipeline: the bytes from each of those to what is prefetched instead
 
     @property
     def tiles_per_patch(self) -> int:
@@ -109,6 +110,10 @@ class RowStep(NamedTuple):
         return self.kernel.direction
 
     @property
+    def needs_alignment(self) -> bool:
+        return self.kernel.streams
+
+    @property
     def work(self) -> Work:
         bands = ceil_div(self.band.rows, self.band_rows)
         return Work(bands, ceil_div(self.band.rows * self.positions * self.band.run * _COST_PER_LANE, bands))
@@ -118,20 +123,20 @@ class RowStep(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An address that a pipeline passes on: one of its own operands at the current patch, or its scratch memory."""
+    """An address that a pipeline passes on: one of its own operands at the current patch, or some other memory."""
 
     base: int
     offset: int = 0  # in bytes
 
 
-SCRATCH = 6  # as a base. Those below it are a pipeline's operands.
+SCRATCH, CONSTANTS = 8, 9  # as bases. Those below them are a pipeline's operands.
 
 
 class Moving(NamedTuple):
     """An operand of a pipeline."""
 
     array: int  # which of the launch's it is; or -1 for one with no memory, whose address is just its offset
-    itemsize: int
+    bits: int  # of an element. From one patch to the next it moves by whole bytes.
 
 
 class Call(NamedTuple):
@@ -158,19 +163,21 @@ class Pipeline:
 
     @property
     def shares(self) -> int:
-        """Into which threads may divide a patch. With nothing staged, those are its bands."""
-        return self.calls[0].step.work.patches if len(self.calls) == 1 else 1
+        """Into which threads may divide a patch. Those of a lone call are its own patches, or bands."""
+        (first, _), *others = self.calls
+        return 1 if others else first.work.patches
 
     @property
     def strategy(self) -> str:
-        return next(step.strategy for step, _ in self.calls if isinstance(step, RowStep))
+        over_rows = [step for step, _ in self.calls if isinstance(step, RowStep)]
+        return (over_rows or self.calls[-1])[0].strategy
 
     @property
     def needs_alignment(self) -> bool:
-        return any(step.kernel.streams for step, _ in self.calls if isinstance(step, RowStep))
+        return any(step.needs_alignment for step, _ in self.calls)
 
     def __str__(self) -> str:
-        steps = "\n".join(str(step) for step, _ in self.calls)
+        steps = "\n".join(str(step) for step in dict.fromkeys(step for step, _ in self.calls))
         return f"for each of {_listed(self.outer)}\n{textwrap.indent(steps, '  ')}"
 
 
@@ -199,8 +206,14 @@ class Schedule(NamedTuple):
 
     @property
     def needs_alignment(self) -> bool:
-        """Whether the destination must start on a cache line."""
+        """Whether the first output must start on a cache line."""
         return any(step.needs_alignment for step in self.steps)
+
+
+def in_turn(passes: Sequence[Sequence[Step | Pipeline]], shared_bytes: int) -> Schedule:
+    """Each pass is finished before the next begins."""
+    *earlier, last = passes
+    return Schedule(tuple(last), in_turn(earlier, 0) if earlier else None, shared_bytes)
 
 
 def threads_for(works: Sequence[Work]) -> int:

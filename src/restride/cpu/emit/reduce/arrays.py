@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from restride.cpu.abi import Place
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.numbers import decoded, encoded
 from restride.cpu.emit.reduce.lanes import Lanes
 from restride.cpu.emit.values import BF16, F32, I16, Value, call, vector
+from restride.cpu.plan.places import Place
 from restride.cpu.target import Target
 from restride.dtypes import DType
 
@@ -67,7 +67,7 @@ class Array:
         return block * place.block_stride + (position - block * place.block) * place.position
 
     def load(self, spot: Spot, *, prefetches: bool) -> Value:
-        """As floats, or from bools as conditions."""
+        """As floats, or from bools as conditions. A kernel that only compares them gets their bits."""
         f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
         if prefetches:
             (self._ahead + self._offset(spot)).prefetch(level=1)
@@ -78,7 +78,7 @@ class Array:
                 spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count)
             )
         is_bool = self._dtype.family == "bool"
-        value = raw if is_bool else decoded(f.target, raw, self._dtype, lanes.working)
+        value = raw if is_bool or lanes.compares else decoded(f.target, raw, self._dtype, lanes.working)
         if lanes.direction == "several rows":
             value = (value.resized(lanes.indices.bits) if is_bool else value).permuted(self._apart)
         return value.differs(0) if is_bool else value
@@ -115,7 +115,11 @@ class Array:
         )
 
     def store_rows(self, row: Value, count: Value, value: Value) -> None:
-        _store_part(self._f, self._lanes, self._start + row, count.min(self._lanes.count), value.as_bits())
+        f, at, raw = self._f, self._start + row, value.as_bits()
+        f.either(count >= raw.lanes, lambda: at.store(raw), lambda: _store_part(f, self._lanes, at, count, raw))
+
+    def load_single(self) -> Value:
+        return self._start[0].viewed(self._lanes.working).splat(self._lanes.count)
 
 
 class Diagonal:

@@ -15,8 +15,11 @@ from itertools import islice
 
 from restride.arithmetic.terms import Term
 from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.numbers import decoded
 from restride.cpu.emit.reduce.lanes import Lanes
-from restride.cpu.emit.values import F32, F64, Value
+from restride.cpu.emit.shuffles import zips
+from restride.cpu.emit.values import F32, F64, Value, bits_of, integer
+from restride.cpu.plan.machine import GROUP
 from restride.cpu.plan.reduce.scratch import LISTS_PER_REDUCTION
 from restride.floats import FORMATS
 
@@ -26,19 +29,20 @@ class Fold:
 
     def __init__(self, f: Function, lanes: Lanes, term: Term, lists: Iterator[Pointer]) -> None:
         self._f, self._lanes, self.adds = f, lanes, term.operation == "total"
-        self._partials, self._sums, _ = islice(lists, LISTS_PER_REDUCTION)  # the sums take two
+        partials, self._sums, _ = islice(lists, LISTS_PER_REDUCTION)  # the sums take two
         self._combine: Callable[[Value, Value], Value] = operator.add if self.adds else Value.max
-        format = FORMATS["f32" if lanes.working == F32 else "f64"]
-        self._nothing = f.constants(
-            [0 if self.adds else -float(format.value(format.largest))] * lanes.count, lanes.working
-        )
+        format, element = FORMATS["f32" if lanes.working == F32 else "f64"], lanes.working
+        if term.operation == "peak":
+            element = integer(lanes.compares.bits if lanes.compares else bits_of(element))
+        least = -float(format.value(format.largest)) if term.operation == "greatest" else 0
+        self._partials, self._nothing = partials.to(element), f.constants([least] * lanes.count, element)
         self.partial = f.variable(self._nothing)
 
     def clear(self) -> None:
         self.partial.value = self._nothing
 
     def take(self, values: Value, real: Value | None) -> None:
-        combined = self._combine(values, self.partial.value)
+        combined = self._combine(values.viewed(self._nothing.element), self.partial.value)
         self.partial.value = combined if real is None else real.select(combined, self.partial.value)
 
     def put_down(self, column: Value) -> None:
@@ -60,6 +64,9 @@ class Fold:
         f, bits = self._f, self._lanes.run_bits
         if self._lanes.direction == "across rows":
             return
+        if self._lanes.direction == "along rows":
+            self._fold_whole(columns)
+            return
         with f.loop(2, bits + 1, 2) as done:  # two rounds at a time, to spare stores
             self._fold((columns - 1).signed_shift(done) + 1, 4)
         with f.when((bits & 1).equals(1)):
@@ -76,5 +83,28 @@ class Fold:
                 vectors = [self._combine(a.shuffled(even, b), a.shuffled(odd, b)) for a, b in pairs]
             (self._partials + at).store(*vectors)
 
+    def _fold_whole(self, columns: Value) -> None:
+        """Where each vector is one row's, folding is a transpose that combines both results of each zip.
+
+        Zips are cheaper than taking even and odd lanes, but stay within 16 bytes. Those groups are folded last.
+        """
+        count, per_group = self._lanes.count, 8 * GROUP // self._nothing.bits
+        halves = [[k for k in range(2 * count) if k // per_group % 2 == odd] for odd in (0, 1)]
+
+        def folded(vectors: list[Value]) -> Value:
+            if len(vectors) == 1:
+                return vectors[0]
+            if len(vectors) <= per_group:
+                return self._combine(*zips(folded(vectors[::2]), folded(vectors[1::2])))
+            first, second = folded(vectors[: len(vectors) // 2]), folded(vectors[len(vectors) // 2 :])
+            return self._combine(*[first.shuffled(half, second) for half in halves])
+
+        with self._f.loop(0, columns, count) as row:
+            vectors = [(self._partials + (row + k) * count).load(count) for k in range(count)]
+            (self._partials + row).store(folded(vectors))
+
     def results(self, row: Value) -> Value:
-        return (self._partials + row).load(self._lanes.count)
+        lanes, found = self._lanes, (self._partials + row).load(self._lanes.count)
+        if lanes.compares:
+            return decoded(self._f.target, found, lanes.compares, lanes.working)
+        return found.viewed(lanes.working)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from restride.cpu.abi import Band
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.numbers import float_type
 from restride.cpu.emit.values import I1, I64, Value, call, integer
 from restride.cpu.plan.kernels import RowKernel
+from restride.cpu.plan.places import Band
 
 
 class Lanes:
@@ -17,7 +17,8 @@ class Lanes:
 
     def __init__(self, f: Function, kernel: RowKernel, size: Band[Value]) -> None:
         self.direction, self.working = kernel.direction, float_type(kernel.working)
-        self.count = f.target.vector_bytes // kernel.working.itemsize
+        self.count = kernel.lanes
+        self.compares = kernel.compares
         self.run = {"along rows": f.constant(self.count), "across rows": f.constant(1)}.get(self.direction, size.run)
         self.run_bits = call(f.builder, "llvm.cttz.i64", I64, self.run, f.constant(0, I1))
         self.rows_per_vector = f.constant(self.count) >> self.run_bits

@@ -7,15 +7,15 @@ from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reorder.patches import locate
 from restride.cpu.emit.values import I8, PTR
 from restride.cpu.plan.kernels import PipelineKernel
-from restride.cpu.plan.schedule import SCRATCH
+from restride.cpu.plan.schedule import CONSTANTS, SCRATCH
 
 
 def emit_pipeline(f: Function, kernel: PipelineKernel) -> None:
     words, first, stop, slots, constants, scratch = f.arguments
     tables = Pointer(words)
     arguments = tables.record(PipelineArguments)
-    bases, passed = f.local(PTR, SCRATCH + 1), f.local(PTR, MAX_OPERANDS)
-    bases[SCRATCH] = scratch
+    bases, passed = f.local(PTR, CONSTANTS + 1), f.local(PTR, MAX_OPERANDS)
+    bases[SCRATCH], bases[CONSTANTS] = scratch, constants
     with f.loop(first // arguments.shares, (stop - 1) // arguments.shares + 1) as patch:
         begin, end = ((each - patch * arguments.shares).max(0).min(arguments.shares) for each in (first, stop))
         for slot, offset in enumerate(locate(f, tables, arguments.outer, arguments.origins, patch, SCRATCH)):

@@ -10,7 +10,6 @@ from typing import Any
 from restride.arithmetic.constants import scalar_offset
 from restride.arithmetic.reductions import DIAGONAL, Stage
 from restride.arithmetic.terms import Scope, Term
-from restride.cpu.abi import Band, Place
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reduce.arrays import Array, Diagonal, Spot
 from restride.cpu.emit.reduce.folds import Fold
@@ -18,6 +17,7 @@ from restride.cpu.emit.reduce.lanes import Lanes
 from restride.cpu.emit.reduce.terms import Terms
 from restride.cpu.emit.values import F64, I1, I8, PTR, Value
 from restride.cpu.plan.kernels import RowKernel
+from restride.cpu.plan.places import Band, Place
 from restride.cpu.plan.reduce.scratch import LIST_BYTES, kept_by, lists_of
 
 
@@ -47,6 +47,8 @@ class Patch:
         def fetch(term: Term) -> Value:
             if term.operation == "constant":
                 return f.constants([term.value] * lanes.count, lanes.working)
+            if term.operation == "single":
+                return self.arrays[term.name].load_single()
             number = (Pointer(constants, I8) + scalar_offset(term.name)).to(F64)[0]
             return number.cast("fptrunc", lanes.working).splat(lanes.count)
 
@@ -120,11 +122,13 @@ class Worker:
             value = (kept + at).load(lanes.count)
             known[term] = value.as_bits() < 0 if patch.is_condition(term) else value
         readers: dict[str, Any] = {**self._arrays, DIAGONAL: self._diagonal}
-        terms = Terms(
-            self._f,
-            known,
-            lambda term: readers[term.name].load(spot, prefetches=patch.kernel.prefetches and not self._before),
-        )
+
+        def fetch(term: Term) -> Any:
+            if term.operation == "place":
+                return (lanes.places + lanes.each(spot.position * lanes.run)).cast("sitofp", lanes.working)
+            return readers[term.name].load(spot, prefetches=patch.kernel.prefetches and not self._before)
+
+        terms = Terms(self._f, known, fetch)
         for term, fold in self.folds.items():
             fold.take(terms[term.operands[0]], lanes.in_tail if spot.is_tail else None)
         for term, at in self.kept.items():

@@ -37,7 +37,8 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
         f.variable(offset) for offset in locate(f, tables, arguments.outer, arguments.origins, first, len(arrays))
     ]
     with f.loop(first, stop) as patch:
-        bases = [start + offset.value for start, offset in zip(arrays, following, strict=True)]
+        here = [offset.value for offset in following]
+        bases = [start + offset for start, offset in zip(arrays, here, strict=True)]
         ahead = locate(
             f, tables, arguments.outer, arguments.origins, (patch + 1).min(arguments.patches - 1), len(arrays)
         )
@@ -46,7 +47,8 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
         if kernel.bulk:
             _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
         else:
-            nexts = [(arrays[k] + ahead[k]).bytes for k in kernel.prefetches for _ in range(kernel.lines_per_tile(k))]
+            starts = {k: arrays[k] + arguments.stays.differs(0).select(here[k], ahead[k]) for k in kernel.prefetches}
+            nexts = [start.bytes for k, start in starts.items() for _ in range(kernel.lines_per_tile(k))]
             stores.ahead = (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
             with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
                 _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, stores.write)

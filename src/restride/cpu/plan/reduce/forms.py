@@ -16,8 +16,8 @@ import math
 from typing import NamedTuple
 
 from restride.blocks import Block, Dim, ceil_div, normalized
-from restride.cpu.abi import Place, unblocked
 from restride.cpu.plan.kernels import Direction
+from restride.cpu.plan.places import Place, unblocked
 from restride.cpu.plan.reduce.scratch import MOST_COLUMNS
 from restride.layout import Layout
 from restride.nests.boxes import boxes_of

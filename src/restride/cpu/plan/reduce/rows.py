@@ -25,7 +25,7 @@ from restride.cpu.plan.reduce.parts import Cut, Part, by_source, numbered
 from restride.cpu.plan.reduce.pipelines import PipelinePlanner
 from restride.cpu.plan.reduce.staging import Array, generic_steps
 from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.schedule import Moving, Pipeline, Schedule, Slot, Step
+from restride.cpu.plan.schedule import Moving, Pipeline, Schedule, Slot, Step, in_turn
 from restride.layout import Layout
 from restride.nests.boxes import element_boxes, joined, padding_boxes, restricted
 from restride.nests.loops import DST, SRC, Loop, simplified, volume
@@ -50,12 +50,12 @@ class _RowPlanner:
         self._problem, self._caches, self._formula = problem, caches, formula_of(problem)
         self._layouts, self._itemsize = problem.signature.arrays, problem.working.itemsize
         self._dst, self._lanes = next(iter(self._layouts.values())), caches.machine.vector_bytes // self._itemsize
-        moving = [Moving(k, layout.dtype.itemsize) for k, layout in enumerate(self._layouts.values())]
-        self._origin, self._linear, table = [0] * len(moving), None, Moving(len(moving), self._itemsize)
+        moving = [Moving(k, layout.dtype.bits) for k, layout in enumerate(self._layouts.values())]
+        self._origin, self._linear, table = [0] * len(moving), None, Moving(len(moving), problem.working.bits)
         if problem.causal:
             diagonal = diagonal_of(self._dst.shape, problem.causal)
             self._linear, self._layouts[DIAGONAL] = len(moving), diagonal.layout
-            moving.append(Moving(-1, 1))
+            moving.append(Moving(-1, 8))
             self._origin.append(-diagonal.last_shown)
         self._operands = (*moving, table)
 
@@ -138,8 +138,8 @@ class _RowPlanner:
         merge = self._planner(of_chunks, 1, True).pipeline(
             merging, Part((*still, 0), (Loop(count, (*still, 1)),), ()), arrays
         )
-        prelude = Schedule((merge,), Schedule(tuple(over_chunks(reducing, count))))
-        return Schedule((*over_chunks(mapping, 0), *self._fills(self._dst.shape)), prelude, len(table) * plane)
+        last: list[Step | Pipeline] = [*over_chunks(mapping, 0), *self._fills(self._dst.shape)]
+        return in_turn([[*over_chunks(reducing, count)], [merge], last], len(table) * plane)
 
 
 def _added(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:

@@ -23,6 +23,8 @@ from restride.cpu.plan.schedule import Step
 from restride.nests.loops import DST, SRC, Box, reversed_along, simplified, split
 
 MOST_CLASSES = 1024
+# Below this many elements even a gather takes only microseconds, which is not worth a kernel made to measure.
+GENERIC_BELOW = 1 << 14
 
 
 class TilePlanner(NamedTuple):

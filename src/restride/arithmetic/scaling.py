@@ -1,0 +1,103 @@
+"""Finding a quantisation's scales, as formulas whose rows are its groups.
+
+A formula gives each group its `scale` and any `zero_point`, to be stored, and a `factor`. The values are then just what
+a reorder gives with that factor and zero point: see `conversion_of`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from restride.arithmetic import terms
+from restride.arithmetic.reductions import Formula
+from restride.arithmetic.terms import Term, constant, element, peak, total, where
+from restride.arithmetic.transfer import Conversion
+from restride.floats import FORMATS, integer_range, largest
+from restride.problem.compensation import TABLES
+from restride.problem.schemes import Scheme
+
+_X = element("src")
+_MAGNITUDE, _BELOW_ZERO = peak(abs(_X)), peak(-_X)
+_MANTISSA = 1 << FORMATS["f32"].mantissa_bits
+
+
+@functools.cache
+def formula_of(scheme: Scheme) -> Formula:
+    """A NaN reaches the scale, and so its whole group decodes as NaN.
+
+    It is replaced by a constant, and kept out of the factor, because CPUs disagree on the sign of a computed NaN.
+    """
+    measure = {"magnitude": _MAGNITUDE, "range": peak(_X) + _BELOW_ZERO, "extreme": _extreme(scheme)}[scheme.measure]
+    unrounded = _power_of_two(scheme) if scheme.rule else measure / scheme.reach
+    overall = terms.single("global_scale") if scheme.has_global_scale else None
+    scale = unrounded / overall if overall else unrounded
+    if scheme.limits:
+        scale = terms.nearest(_clamped(scale, *scheme.limits), scheme.scale)
+    if scheme.instead_of_zero:
+        scale = where(scale.equals(0), scheme.instead_of_zero, scale)
+    factor = {
+        "stored": scale,
+        "stored reciprocal": (constant(1) / overall if overall else constant(1)) / scale,
+        "reciprocal": where(unrounded.equals(0), 0, constant(1) / unrounded),
+    }[scheme.applies]
+    outputs = {"scale": _unless_nan(scale, math.nan), "factor": _unless_nan(factor, 1)}
+    if scheme.finds_zero_point:
+        least, greatest = integer_range(scheme.values)
+        zero_point = terms.whole(_clamped(_BELOW_ZERO / unrounded + least, least, greatest))
+        outputs["zero_point"] = where(unrounded > 0, _unless_nan(zero_point, 0), 0)
+    return Formula(f"scales of {scheme.text}", outputs)
+
+
+@functools.cache
+def global_formula_of(scheme: Scheme) -> Formula:
+    """For one row that is the whole tensor. The largest of the groups' scales is then the largest of its type."""
+    overall = _MAGNITUDE / (scheme.reach * largest(scheme.scale))
+    outputs = {"global_scale": where(overall.equals(0), 1, _unless_nan(overall, math.nan))}
+    return Formula(f"global scale of {scheme.text}", outputs)
+
+
+def conversion_of(scheme: Scheme) -> tuple[Conversion, dict[str, str]]:
+    """What makes the values, and which of the formula's outputs each of its terms is."""
+    given = {"dst_scale" if scheme.applies == "stored" else "src_scale": "factor"}
+    given |= {"dst_zero_point": "zero_point"} if scheme.finds_zero_point else {}
+    return Conversion(tuple(given), tuple(given), True, scheme.rounding, scheme.addend), given
+
+
+@functools.cache
+def compensation_formula_of(tables: tuple[str, ...]) -> Formula:
+    return Formula(f"compensation for {' and '.join(tables)}", {name: total(_X) * TABLES[name] for name in tables})
+
+
+def _extreme(scheme: Scheme) -> Term:
+    """Each element of the largest magnitude bids a whole number, more the earlier it is, and a quarter with its sign.
+
+    In the group 3, -5, 5, 1 the bids are 0, 2.75, 2.25 and 0. The highest is under a whole number, so -5 came first.
+    """
+    bid = constant(scheme.group) - terms.place() + constant(0.25).with_sign_of(_X)
+    highest = peak(where(abs(_X).equals(_MAGNITUDE), bid, 0))
+    return _MAGNITUDE.with_sign_of(highest - terms.whole(highest))
+
+
+def _power_of_two(scheme: Scheme) -> Term:
+    """The largest magnitude gets the exponent of the values' largest, or one less if the rule carries its own up."""
+    half_significand, top = math.frexp(scheme.reach)
+    carry = {
+        "floor": 0,
+        "ceil": _MANTISSA - 1,
+        "even": _MANTISSA >> FORMATS[scheme.values.name].mantissa_bits + 1,
+        "rceil": _MANTISSA - 1 - int((2 * half_significand - 1) * _MANTISSA),
+    }[str(scheme.rule)]
+    exponent = _clamped(terms.exponent(_MAGNITUDE, carry) - (top - 1), -127, 127)
+    if scheme.rule == "rceil":  # which takes the least scale that is large enough, and for infinity none is
+        exponent = where(_MAGNITUDE.equals(math.inf), 127, exponent)
+    return where(_MAGNITUDE.equals(_MAGNITUDE), terms.power_of_two(exponent), math.nan)
+
+
+def _clamped(value: Term, least: float, greatest: float) -> Term:
+    """NaN stays NaN."""
+    return where(value > greatest, greatest, where(constant(least) > value, least, value))
+
+
+def _unless_nan(value: Term, otherwise: float) -> Term:
+    return where(value.equals(value), value, otherwise)

@@ -1,0 +1,32 @@
+"""A row kernel's arguments: a `Band`, and then a `Place` for each array. They are records like those in `cpu.abi`."""
+
+from __future__ import annotations
+
+from typing import Generic, NamedTuple, TypeVar
+
+Word = TypeVar("Word")  # an int when written, an emitted value when read
+
+
+class Band(NamedTuple, Generic[Word]):
+    """The size of the work, in the words of `reduce.forms`."""
+
+    rows: Word  # of the whole patch
+    length: Word
+    stored: Word  # the length, and any padding after it that is to be zero
+    run: Word
+    columns: Word
+    lead: Word  # how many positions ahead memory is prefetched. Past a column's last, they count on in the next.
+
+
+class Place(NamedTuple, Generic[Word]):
+    """Where a row kernel finds an array, in elements."""
+
+    row: Word  # from one row to the next
+    position: Word  # from one of a row's vectors to the next
+    block: Word  # positions after which it moves to its next block instead
+    block_stride: Word
+    margin: Word  # a vector of which only a part is wanted may be moved whole, except in so many last rows of a band
+
+
+def unblocked(row: int, position: int = 0) -> Place[int]:
+    return Place(row, position, 1 << 62, 0, 0)

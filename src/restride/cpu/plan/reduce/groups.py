@@ -1,0 +1,235 @@
+"""Planning work on a tensor's groups: quantising, dequantising and compensation.
+
+Each is a pass over the tensor's windows (`nests.windows`), or a few passes. To quantise a window:
+
+    source --- row kernel ---> buffers of scales and factors --- reorder ---> the scales' layout
+       `------------------------ reorder, by those factors -----------------> the values' layout
+
+The last reorder finds the source in the cache, and prefetches the next window as it works. Dequantising is the same
+backwards: the scales are reordered into a buffer, by which the values are.
+
+Where groups do not fit a window, one pass finds their factors, and another applies them. To share out the first, it
+may cut each group into chunks, whose results wait in a table to be merged (`Formula.in_chunks`).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from restride.arithmetic import scaling
+from restride.arithmetic.constants import scalar_offset
+from restride.arithmetic.reductions import Formula
+from restride.arithmetic.terms import Scope
+from restride.arithmetic.transfer import Conversion
+from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.machine import LINE, Machine
+from restride.cpu.plan.reduce.passes import Operand, Work, alone, filling, over_windows
+from restride.cpu.plan.reduce.windows import View, WindowPlanner
+from restride.cpu.plan.reorder.caches import CachePlanner
+from restride.cpu.plan.reorder.tiles import GENERIC_BELOW
+from restride.cpu.plan.schedule import CONSTANTS, Pipeline, Schedule, Slot, Step, in_turn
+from restride.dtypes import DTYPES
+from restride.layout import Layout
+from restride.nests.boxes import boxes_of, padding_boxes
+from restride.nests.windows import Shape, grown, run_within
+from restride.problem import DequantizeProblem, Problem, QuantizeProblem, ReorderProblem
+from restride.problem.quantizing import scale_shape
+
+_WINDOW_BYTES = 64 << 10  # of the wider side
+_MOST_BYTES = 1 << 20  # of a window that has to hold whole groups
+_LEAST_RUN = 4 * LINE  # that is worth fetching. Across groups, it says how many a window has to hold.
+_CHUNKS = 64  # windows of a pass that only reduces, if it stages nothing. So its table does not grow with the tensor.
+
+Pass = list[Step | Pipeline]
+
+
+class GroupPlanner:
+    """For one schedule. Its tables lie in the array that follows the signature's."""
+
+    def __init__(self, problem: Problem, machine: Machine, choices: Choices, aligned: bool) -> None:
+        self._arrays, self._caches = (
+            problem.signature.arrays,
+            CachePlanner(machine, choices, problem.operands_bytes, aligned),
+        )
+        self._working = DTYPES["f64"] if isinstance(problem, ReorderProblem) else problem.working  # for exact sums
+        self._shape, self._tabled = next(iter(self._arrays.values())).shape, 0
+        self._whole = tuple([max(1, size) for size in self._shape])
+
+    def quantizing(self, problem: QuantizeProblem) -> Schedule:
+        scheme, groups, src, dst = problem.row, problem.group_shape, self._operand("src"), self._operand("values")
+        formula, (conversion, given) = scaling.formula_of(scheme), scaling.conversion_of(scheme)
+        stored = {name: self._operand(name, groups) for name in formula.outputs if name != "factor"}
+        fills = [fill for each in (dst, *stored.values()) for fill in self._padding(each)]
+        passes, inputs = list[Pass](), {"src": src}
+        if scheme.has_global_scale:
+            ones = Layout._strided((1,) * len(groups), self._working)
+            inputs["global_scale"] = overall = self._operand("global_scale")._replace(layout=ones, groups=self._whole)
+            if src.layout.size and problem.global_scale is None:
+                passes += self._reducing(scaling.global_formula_of(scheme), {"src": src}, {"global_scale": overall})
+            else:
+                passes.append(self._storing("global_scale", overall.array))
+        if not src.layout.size:
+            return in_turn([*passes, []], 0)
+        extents = self._whole_groups(src, dst, groups, [*stored.values()])
+        if extents is None:
+            found = stored | {"factor": self._table(scale_shape(self._shape, groups))._replace(groups=groups)}
+            passes += self._reducing(formula, inputs, found)
+            last = self._mapping(dst, src, conversion, {term: found[name] for term, name in given.items()})
+            return in_turn([*passes, last + fills], self._tabled * self._working.itemsize)
+
+        def work(window: WindowPlanner, views: dict[str, View], groups: Shape) -> None:
+            read = {name: views[name] for name in inputs}
+            read["src"] = window.readable(formula, views["src"], groups, _order(src.layout))
+            found = window.reduce(formula, read, groups, prefetches=False)
+            for name in stored:
+                window.move(views[name], found[name])
+            terms = [found[name].spread(groups) for name in given.values()]
+            window.move(views["dst"], read["src"], conversion, terms, streams=True)
+
+        last = self._pass(inputs | stored | {"dst": dst}, extents, groups, work)
+        return in_turn([*passes, last + fills], self._tabled * self._working.itemsize)
+
+    def dequantizing(self, problem: DequantizeProblem) -> Schedule:
+        dst, names = self._operand("dst"), {"src_scale": "scale", "src_zero_point": "zero_point"}
+        if not dst.layout.size:
+            return Schedule(())
+        terms = {term: self._operand(name, problem.group_shape) for term, name in names.items() if name in self._arrays}
+        conversion = Conversion(tuple(terms), tuple(terms), saturate=True, rounding="even")
+        steps = self._mapping(dst, self._operand("values"), conversion, terms, scaled=tuple(problem.terms))
+        return Schedule((*steps, *self._padding(dst)))
+
+    def compensating(self, problem: ReorderProblem, moves: Sequence[Step]) -> Schedule:
+        """After the reorder itself, the weights that it wrote are summed."""
+        moved = [k for k, name in enumerate(self._arrays) if name not in problem.tables]
+        passes, fills, weights = [Pass(alone(moves, moved))], Pass(), {"src": self._operand("dst")}
+        for shape in dict.fromkeys(table.shape for table in problem.tables.values()):
+            groups = tuple([whole if extent == 1 else 1 for extent, whole in zip(shape, self._whole, strict=True)])
+            tables = {name: self._operand(name, groups) for name, each in problem.tables.items() if each.shape == shape}
+            if problem.dst.size:
+                passes += self._reducing(scaling.compensation_formula_of(tuple(tables)), weights, tables)
+            for table in tables.values():
+                all_of_it = filling(self._caches.machine, table, boxes_of([table.layout]))
+                fills += self._padding(table) if problem.dst.size else all_of_it
+        return in_turn(
+            [*passes[:-1], passes[-1] + fills] if problem.dst.size else [fills], self._tabled * self._working.itemsize
+        )
+
+    def _reducing(self, formula: Formula, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> list[Pass]:
+        """One pass, or two if the groups are cut into chunks."""
+        (name, src), *_ = inputs.items()
+        groups, layout = next(iter(outputs.values())).groups, src.layout
+        extents = self._extents([src], groups, max(layout.nbytes // _CHUNKS, self._window_bytes))
+        if not self._planner().reads(formula, layout, extents, groups):
+            extents = self._extents([src], groups, self._window_bytes)
+        chunk = tuple(map(min, extents, groups))
+        if chunk == groups:
+            return [self._reduced(formula, inputs, outputs, extents)]
+        reducing, merging, _ = formula.in_chunks
+        table = {name: self._table(scale_shape(self._shape, chunk)) for name in reducing.outputs}
+        first = self._reduced(
+            reducing, {name: src}, {n: each._replace(groups=chunk) for n, each in table.items()}, extents
+        )
+
+        def by_chunks(operand: Operand) -> Operand:
+            return operand._replace(groups=scale_shape(operand.groups, chunk))
+
+        read = {f"{name} of chunks": each for name, each in table.items()}
+        read |= {name: by_chunks(each) for name, each in inputs.items() if each is not src}
+        chunks = scale_shape(groups, chunk)
+        extents = self._extents([*read.values()][:1], chunks, self._window_bytes, least=chunks)
+        return [first, self._reduced(merging, read, {n: by_chunks(each) for n, each in outputs.items()}, extents)]
+
+    def _reduced(
+        self, formula: Formula, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand], extents: Shape
+    ) -> Pass:
+        """Each window holds whole groups."""
+
+        def work(window: WindowPlanner, views: dict[str, View], groups: Shape) -> None:
+            read = {name: views[name] for name in inputs}
+            for name in (name for name in inputs if formula.inputs[name] is Scope.ELEMENT):
+                read[name] = window.readable(formula, read[name], groups, _order(inputs[name].layout))
+            for name, found in window.reduce(formula, read, groups, prefetches=True).items():
+                window.move(views[name], found)
+
+        return self._pass({**inputs, **outputs}, extents, next(iter(outputs.values())).groups, work)
+
+    def _mapping(
+        self,
+        dst: Operand,
+        src: Operand,
+        conversion: Conversion,
+        terms: Mapping[str, Operand],
+        scaled: tuple[str, ...] = (),
+    ) -> Pass:
+        """A reorder with a value of each term for each group. The first is multiplied by the numbers in `scaled`."""
+        groups, order, working = next(iter(terms.values())).groups, _order(src.layout), self._working
+
+        def work(window: WindowPlanner, views: dict[str, View], _: Shape) -> None:
+            source, target, spread = views["src"], views["dst"], list[View]()
+            for name in terms:
+                loading = conversion._replace(terms=() if spread else scaled, varying=(), addend=0)
+                loaded = window.move(window.buffer(views[name].shape, working, order), views[name], loading)
+                spread.append(loaded.spread(groups))
+            if source.dtype.bits > working.bits:  # a reorder would compute in the wider type
+                source = window.move(window.buffer(source.shape, working, order), source)
+            if target.dtype.bits > working.bits:
+                result = window.move(window.buffer(source.shape, working, order), source, conversion, spread)
+                window.move(target, result, streams=True)
+            else:
+                window.move(target, source, conversion, spread, streams=True)
+
+        extents = self._extents([src, dst], groups, self._window_bytes, [*terms.values()])
+        return self._pass({"src": src, "dst": dst, **terms}, extents, src.groups, work)
+
+    def _storing(self, number: str, array: int) -> Pass:
+        """That writes one of the call's numbers to an array."""
+        given = View(Slot(CONSTANTS, scalar_offset(number)), DTYPES["f64"], (), ())
+        operands = {number: Operand.of(array, Layout._strided((), self._working))}
+        return self._pass(operands, (), (), lambda window, views, _: window.move(views[number], given))
+
+    def _whole_groups(self, src: Operand, dst: Operand, groups: Shape, others: Sequence[Operand]) -> Shape | None:
+        """The extents of windows that hold whole groups, if any fit the cache."""
+        most, nbytes = self._caches.choices.longest_row or _MOST_BYTES, min(self._window_bytes, _MOST_BYTES)
+        while src.layout.dtype.nbytes(math.prod(groups)) <= most and nbytes <= most:
+            extents = self._extents([src, dst], groups, nbytes, others, least=groups)
+            if run_within(src.layout, extents)[0] >= _LEAST_RUN:
+                return extents
+            nbytes *= 2
+        return None
+
+    def _extents(
+        self, sides: Sequence[Operand], groups: Shape, nbytes: int, others: Sequence[Operand] = (), least: Shape = ()
+    ) -> Shape:
+        """`sides` are the source, and any destination."""
+        choices, widest = self._caches.choices, max(each.layout.dtype.itemsize for each in sides)
+        runs = zip([each.layout for each in sides], (choices.src_run or 1024, choices.dst_run or 256), strict=False)
+        return grown(least or (1,) * len(groups), groups, [*runs], nbytes // widest, [each.dims for each in others])
+
+    @property
+    def _window_bytes(self) -> int:
+        return self._caches.choices.block or _WINDOW_BYTES
+
+    def _pass(self, operands: Mapping[str, Operand], extents: Shape, groups: Shape, work: Work) -> Pass:
+        return [*over_windows(self._planner, operands, extents, groups, work)]
+
+    def _planner(self) -> WindowPlanner:
+        generic = self._caches.choices.generic
+        is_small = math.prod(self._shape) < GENERIC_BELOW
+        return WindowPlanner(self._caches, self._working, generic=is_small if generic is None else generic)
+
+    def _operand(self, name: str, groups: Shape | None = None) -> Operand:
+        return Operand.of(list(self._arrays).index(name), self._arrays[name], groups)
+
+    def _table(self, shape: Shape) -> Operand:
+        table = Operand.of(len(self._arrays), Layout._strided(shape, self._working))._replace(start=self._tabled)
+        self._tabled += math.prod(shape)
+        return table
+
+    def _padding(self, operand: Operand) -> list[Pipeline]:
+        return filling(self._caches.machine, operand, padding_boxes(operand.layout, operand.layout.shape))
+
+
+def _order(layout: Layout) -> list[int]:
+    """Its dims, fastest first."""
+    return list(dict.fromkeys([*[dim for dim, _, stride in layout.blocks if stride], *range(layout.ndim)]))

@@ -1,0 +1,122 @@
+"""Quantising a tensor, scales and all, and getting it back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from restride.arrays.tracing import untraced
+from restride.dtypes import DTYPES, as_dtype
+from restride.errors import DTypeError, LayoutError
+from restride.layout import Layout
+from restride.layout.checks import integers
+from restride.problem import DequantizeProblem, QuantizeProblem
+from restride.problem.quantizing import PARTS, checked_groups, layouts_of
+from restride.problem.schemes import parse_scheme
+from restride.quantized import Quantized
+from restride.runtime.calls import call
+from restride.runtime.operands import Given
+from restride.runtime.prepared import Buffers, Prepared
+from restride.runtime.values import Values
+
+
+@untraced
+def quantize(
+    x: Any,
+    scheme: str,
+    *,
+    group_shape: Sequence[int] | None = None,
+    to: str | Layout | None = None,
+    scale_to: str | Layout | None = None,
+    global_scale: Any = None,
+    out: Quantized | None = None,
+) -> Quantized:
+    """Find a scale for each group of `x`, and write the scales and the rounded values straight to their layouts.
+
+    `scheme` is "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8", "int8", "int4", "gguf:Q8_0" or "gguf:Q4_0", with any
+    options after it, as in "mxfp4,rule=even" or "int4,zero_point=1,scale=bf16". `group_shape` overrides its groups,
+    with -1 for a whole dim. NVFP4's `global_scale` is found unless it is given.
+
+    `to` and `scale_to` are formats or layouts, and row-major by default. `out` is a `Quantized` that fits, such as an
+    earlier result, and brings its own layouts and groups. It is returned.
+
+    >>> import numpy as np
+    >>> q = quantize(np.float32([[7.5, -3, 0.4], [0, 15, 8]]), "int4", group_shape=(1, -1))
+    >>> q.values.unpack().tolist(), q.scale.unpack().tolist()
+    ([[7, -3, 0], [0, 7, 4]], [[1.0], [2.0]])
+    """
+    groups = None if group_shape is None else integers(group_shape, "group_shape")
+    values = None if global_scale is None else {"global_scale": global_scale}
+    written = tuple([(each.written_blocks, each._order, each._tail) for each in (to, scale_to) if type(each) is Layout])
+    if out is None:
+        result: Quantized = call(prepare_quantize, (scheme, groups, to, scale_to, written), (x,), (), values)
+        return result
+    if not isinstance(out, Quantized):
+        raise DTypeError(f"out= is a {type(out).__name__}, and must be a Quantized, such as an earlier result.")
+    row = parse_scheme(scheme)
+    groups = out.group_shape if groups is None else checked_groups(groups, out.shape, row)
+    call(prepare_quantize, (scheme, groups, to, scale_to, ()), (x,), out._written(row.text, groups), values)
+    return out
+
+
+@untraced
+def dequantize(q: Quantized, dtype: object = None, out: Any = None) -> Any:
+    """The numbers that a quantised tensor stands for, as a row-major array of the caller's kind. They are f32 unless
+    `dtype` or `out` says otherwise, and are rounded once from f32.
+
+    `out` is a `Tensor` or any writable view, in any layout. It is returned.
+
+    >>> import numpy as np
+    >>> dequantize(quantize(np.float32([6.5, 1.25, -0.1, 0.75]), "mxfp4")).tolist()
+    [6.0, 1.0, -0.0, 1.0]
+    """
+    if not isinstance(q, Quantized):
+        raise DTypeError(
+            f"dequantize takes a Quantized, not a {type(q).__name__}. Make one with Quantized(values, scale, scheme)."
+        )
+    inputs = (q.values, q.scale) if (zero_point := q.zero_point) is None else (q.values, q.scale, zero_point)
+    values = None if q.global_scale is None else {"src_scale": q.global_scale}
+    return call(prepare_dequantize, (q.group_shape, dtype, type(dtype)), inputs, () if out is None else (out,), values)
+
+
+def prepare_quantize(given: Given, scheme: Any, groups: Any, to: object, scale_to: object, _: object) -> Prepared:
+    """The option with no name is for the cache: how the layouts were written, which equality leaves out."""
+    (src,), terms = given.inputs, dict[str, Any](given.shapes)
+    if not given.outputs:
+        problem = QuantizeProblem(src.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
+        return _Allocating(problem, given, layouts_of(src.layout.shape, problem.row, problem.group_shape, to, scale_to))
+    own = dict(zip(PARTS[:2], [each.layout for each in given.outputs], strict=False))
+    if own["values"].shape != src.layout.shape:
+        raise LayoutError(f"out= has the shape {own['values'].shape}, but the source has {src.layout.shape}.")
+    asked = layouts_of(src.layout.shape, row := parse_scheme(scheme), groups, to, scale_to)
+    for name, format in zip(own, (to, scale_to), strict=True):
+        if format is not None and asked[name].rebased() != own[name].rebased():
+            raise LayoutError(f"The {name} are to be {asked[name]}, but out= has {own[name]}. Give only one of them.")
+    layouts: dict[str, Any] = {"to": own["values"], "scale_to": own["scale"]}
+    layouts |= {"zero_point_to": given.outputs[2].layout} if row.finds_zero_point else {}
+    return Prepared(QuantizeProblem(src.layout, scheme, group_shape=groups, **layouts, **terms), given)
+
+
+class _Allocating(Prepared):
+    """It makes all of its outputs, as one `Quantized`."""
+
+    def __init__(self, problem: QuantizeProblem, given: Given, layouts: dict[str, Layout]) -> None:
+        super().__init__(problem, given)
+        self._new = Quantized._allocator(problem.row, problem.group_shape, layouts, given.inputs[0].kind)
+
+    def run(self, buffers: Buffers, values: Values | None) -> Quantized:
+        result = self._new()
+        super().run((*[part._buffer for part in result._parts.values()], *buffers), values)
+        return result
+
+
+def prepare_dequantize(given: Given, groups: tuple[int, ...], dtype: object, _: type) -> Prepared:
+    values, wanted = given.inputs[0], DTYPES["f32"] if dtype is None else as_dtype(dtype)
+    dst = given.outputs[0].layout if given.outputs else Layout._strided(values.layout.shape, wanted)
+    if dtype is not None and dst.dtype is not wanted:
+        raise DTypeError(f"dtype= is {wanted}, but out= holds {dst.dtype}. Leave dtype= out: out= converts by itself.")
+    terms = dict[str, Any](given.shapes)
+    problem = DequantizeProblem(dst, *[each.layout for each in given.inputs], group_shape=groups, **terms)
+    return Prepared(
+        problem, given, None if given.outputs else values.kind.allocator(dst.shape, dst.strides or (), wanted)
+    )

@@ -1,0 +1,211 @@
+"""The problems of quantising and dequantising, and the layouts of a quantised tensor's parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from restride.blocks import Block, ceil_div
+from restride.dtypes import DTYPES, DType
+from restride.errors import DTypeError, LayoutError
+from restride.layout import Layout
+from restride.layout.checks import integers
+from restride.lazy import lazy
+from restride.problem.base import BaseProblem, check_destination
+from restride.problem.parameters import FLOATS, Shape
+from restride.problem.schemes import Scheme, parse_scheme
+from restride.problem.signature import Signature
+
+PARTS = ("values", "scale", "zero_point", "global_scale")  # of a quantised tensor
+ONE_NUMBER = Layout(())
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizeProblem(BaseProblem):
+    """Find the scales of a tensor, and write them and its values. Its plan is called as `plan(x, q)`.
+
+    `to`, `scale_to` and `zero_point_to` are formats or layouts. Zero points lie as the scales do, unless told
+    otherwise. `global_scale=()` says that the plan will be given one. `quantize` explains the rest.
+    """
+
+    operation: ClassVar[str] = "quantize"
+
+    src: Layout
+    scheme: str
+    _: dataclasses.KW_ONLY
+    group_shape: Any = None
+    to: Any = None
+    scale_to: Any = None
+    zero_point_to: Any = None
+    global_scale: Shape | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(src := self.src, Layout):
+            raise DTypeError(f"src must be a Layout, not a {type(src).__name__}. Layout.of(x) gives an array's.")
+        scheme = parse_scheme(self.scheme)
+        check_float("The source", src.dtype)
+        if self.global_scale is not None:
+            check_takes_global_scale(scheme)
+            if not isinstance(self.global_scale, tuple) or math.prod(self.global_scale) != 1:
+                raise LayoutError(f"global_scale is one number, whose shape is (), and not {self.global_scale!r}.")
+            vars(self)["global_scale"] = ()
+        groups = checked_groups(self.group_shape, src.shape, scheme)
+        layouts = layouts_of(src.shape, scheme, groups, self.to, self.scale_to, self.zero_point_to)
+        for part, name in zip(PARTS, ("to", "scale_to", "zero_point_to"), strict=False):
+            if part in layouts:
+                check_destination(layouts[part])
+                vars(self)[name] = layouts[part].rebased()
+        vars(self).update(src=src.rebased(), scheme=scheme.text, group_shape=groups)
+
+    @lazy
+    def signature(self) -> Signature:
+        layouts = self.to, self.scale_to, self.zero_point_to, ONE_NUMBER if self.row.has_global_scale else None
+        outputs = {name: layout for name, layout in zip(PARTS, layouts, strict=True) if layout is not None}
+        return Signature(outputs, {"src": self.src}, dict.fromkeys(self.terms))
+
+    @property
+    def row(self) -> Scheme:
+        return parse_scheme(self.scheme)
+
+    @lazy
+    def terms(self) -> dict[str, Shape]:
+        return {} if self.global_scale is None else {"global_scale": ()}
+
+    @property
+    def working(self) -> DType:
+        return DTYPES["f32"]
+
+
+@dataclass(frozen=True, repr=False)
+class DequantizeProblem(BaseProblem):
+    """`dst = (values - zero_point) * (src_scale * scale)`, in f32. Its operands are those of a checked `Quantized`."""
+
+    operation: ClassVar[str] = "dequantize"
+    _outputs, _inputs, _optional = ("dst",), ("values", "scale", "zero_point"), ()
+
+    dst: Layout
+    values: Layout
+    scale: Layout
+    zero_point: Layout | None = None
+    _: dataclasses.KW_ONLY
+    group_shape: Shape
+    src_scale: Shape | None = None
+
+    def __post_init__(self) -> None:
+        self._rebase()
+        check_float("The result", self.dst.dtype)
+        check_destination(self.dst)
+        if self.dst.shape != self.values.shape:
+            raise LayoutError(f"out= has the shape {self.dst.shape}, but the tensor has {self.values.shape}.")
+        for name, layout in self._present(("scale", "zero_point")).items():
+            check_covers(name, layout.shape, self.values.shape, self.group_shape)
+
+    @property
+    def working(self) -> DType:
+        return DTYPES["f32"]
+
+
+def check_float(what: str, dtype: DType) -> None:
+    if dtype not in FLOATS:
+        raise DTypeError(
+            f"{what} holds {dtype.stored_as_bits}, and must be one of {', '.join(FLOATS)}. "
+            "Convert with restride.reorder(x, dtype=...)."
+        )
+
+
+def check_takes_global_scale(scheme: Scheme) -> None:
+    if not scheme.has_global_scale:
+        raise LayoutError(f"{scheme.text} has no global scale. Leave global_scale= out.")
+
+
+def checked_groups(given: object, shape: Shape, scheme: Scheme) -> Shape:
+    """A size for each dim, which is at least 1 and at most the dim's."""
+    if given is None and scheme.group and not shape:
+        raise LayoutError(f"{scheme.text} has groups along the last dim, and a tensor of rank 0 has none. Reshape it.")
+    usual = (*[1] * (len(shape) - 1), scheme.group) if scheme.group else (-1,) * len(shape)
+    groups = usual if given is None else integers(given, "group_shape")
+    if len(groups) != len(shape) or any(group < 1 and group != -1 for group in groups):
+        raise LayoutError(
+            f"group_shape={groups} must give each of the {len(shape)} dims of {shape} a group size of 1 or more, or -1 "
+            "for the whole dim. For a matrix, (1, -1) is a scale for each row."
+        )
+    fitted, fixed = (
+        tuple([max(1, size if group == -1 else min(group, size)) for group, size in zip(each, shape, strict=False)])
+        for each in (groups, usual)
+    )
+    if scheme.inline and (fitted != fixed or not shape or shape[-1] % scheme.group):
+        raise LayoutError(
+            f"{scheme.text} has whole blocks of {scheme.group} along the last dim, which does not suit the shape "
+            f"{shape}{'' if given is None else f' with group_shape={groups}'}. Pad that dim to a multiple of "
+            f"{scheme.group}, and leave group_shape= out."
+        )
+    return fitted
+
+
+def scale_shape(shape: Shape, groups: Shape) -> Shape:
+    return tuple(map(ceil_div, shape, groups))
+
+
+def check_covers(name: str, found: Shape, shape: Shape, groups: Shape) -> None:
+    """That there is a scale or a zero point for each group."""
+    if len(groups) != len(shape) or min(groups, default=1) < 1 or found != scale_shape(shape, groups):
+        wanted = scale_shape(shape, groups) if min(groups, default=1) > 0 else "no shape"
+        raise LayoutError(
+            f"{name} has the shape {found}, but values of {shape} in groups of {groups} need {wanted}. Give the "
+            "group_shape= that it was made with, or reshape it. Swizzled storage goes in Tensor(array, layout)."
+        )
+
+
+def layouts_of(
+    shape: Shape, scheme: Scheme, groups: Shape, to: object, scale_to: object, zero_point_to: object = None
+) -> dict[str, Layout]:
+    """Of the parts that quantising writes, by their names in `PARTS`."""
+    if scheme.inline and to is None and scale_to is None:
+        return inline_layouts(shape, scheme)
+    extents = scale_shape(shape, groups)
+    layouts = {
+        "values": _layout("to", to, shape, scheme.values, scheme),
+        "scale": _layout("scale_to", scale_to, extents, scheme.scale, scheme),
+    }
+    if scheme.finds_zero_point and zero_point_to is None:
+        layouts["zero_point"] = layouts["scale"].packed(scheme.values)
+    elif scheme.finds_zero_point:
+        layouts["zero_point"] = _layout("zero_point_to", zero_point_to, extents, scheme.values, scheme)
+    elif zero_point_to is not None:
+        raise LayoutError(f"{scheme.text} finds no zero points. Leave zero_point_to= out.")
+    return layouts | ({"global_scale": ONE_NUMBER} if scheme.has_global_scale else {})
+
+
+def inline_layouts(shape: Shape, scheme: Scheme) -> dict[str, Layout]:
+    """Two views of one buffer, in which each group is its scale and then its values.
+
+    >>> for layout in inline_layouts((2, 64), parse_scheme("gguf:Q8_0")).values():
+    ...     print(layout.dtype, layout.offset, layout.blocks)
+    s8 2 ((1, 32, 1), (1, 2, 34), (0, 2, 68))
+    f16 0 ((1, 2, 17), (0, 2, 34))
+    """
+    extents, bits = (*shape[:-1], shape[-1] // scheme.group), scheme.scale.bits + scheme.group * scheme.values.bits
+    steps = [bits * math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    *outer, last = [[Block(size, step // scheme.values.bits)] for size, step in zip(extents, steps, strict=True)]
+    blocks = [*outer, [*map(Block._make, scheme.inline), *last]]
+    offset = scheme.scale.bits // scheme.values.bits
+    return {
+        "values": Layout(shape, blocks=blocks, dtype=scheme.values, offset=offset),
+        "scale": Layout(extents, strides=[step // scheme.scale.bits for step in steps], dtype=scheme.scale),
+    }
+
+
+def _layout(option: str, given: object, shape: Shape, dtype: DType, scheme: Scheme) -> Layout:
+    if isinstance(given, str | None):
+        return Layout(shape, given, dtype=dtype)
+    if not isinstance(given, Layout):
+        raise DTypeError(
+            f"{option}= is a format such as 'ba' or a Layout, not a {type(given).__name__}. Memory is out=."
+        )
+    if given.dtype.stored_as_bits is not dtype:
+        raise DTypeError(f"{option}= is {given}, but {scheme.text} writes {dtype} there. Give it dtype='{dtype}'.")
+    if given.shape != shape:
+        raise LayoutError(f"{option}= is {given}, but it must have the shape {shape}. Give that, or only its format.")
+    return given

@@ -1,0 +1,252 @@
+"""A quantised tensor: its values, its scales, and the scheme that says what they mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from restride.arrays import Kind
+from restride.arrays.tracing import untraced
+from restride.dtypes import DTYPES
+from restride.errors import DTypeError, LayoutError
+from restride.layout import Layout
+from restride.layout.checks import checked_shape
+from restride.layout.pieces import grains
+from restride.problem.parameters import Shape
+from restride.problem.quantizing import (
+    PARTS,
+    check_covers,
+    check_takes_global_scale,
+    checked_groups,
+    inline_layouts,
+    scale_shape,
+)
+from restride.problem.schemes import Scheme, parse_scheme
+from restride.runtime.numbers import checked_scalar
+from restride.tensor import Tensor
+
+
+class Quantized:
+    """Values and scales that were made elsewhere, checked against a scheme and taken with no copy. See `quantize`.
+
+    Each part is a `Tensor` or an array, of its logical shape: packed or swizzled storage goes in a `Tensor`. `scale`
+    and `zero_point` have an extent of `ceil(dim / group)` along each dim. Where that is one number, one will do.
+
+    `values`, `scale`, `zero_point` and `global_scale` are then each a `Tensor`, or None if the scheme has none.
+
+    >>> q = Quantized(np.int8([[1, 2], [3, 4]]), np.float32([[0.5], [10]]), "int8", group_shape=(1, -1))
+    >>> q
+    <restride.Quantized int8 in groups of (1, 2): values s8[2,2]:ab, scale f32[2,1]:ab>
+    """
+
+    __slots__ = ("_bytes", "_groups", "_parts", "_scheme")
+
+    _parts: dict[str, Tensor]  # by their names in `PARTS`. A zero point that the scheme fixes is not among them.
+    _bytes: Tensor | None  # of which the parts are views, if they lie as ggml has them
+
+    @untraced
+    def __init__(
+        self,
+        values: Any,
+        scale: Any,
+        scheme: str,
+        *,
+        group_shape: Sequence[int] | None = None,
+        zero_point: Any = None,
+        global_scale: Any = None,
+    ) -> None:
+        row, parts = parse_scheme(scheme), {"values": values if isinstance(values, Tensor) else Tensor(values)}
+        shape = parts["values"].shape
+        _check_type("values", parts["values"], row)
+        groups = checked_groups(group_shape, shape, row)
+        parts["scale"] = _part("scale", scale, scale_shape(shape, groups))
+        check_covers("scale", parts["scale"].shape, shape, groups)
+        _check_type("scale", parts["scale"], row)
+        if zero_point is not None:
+            parts["zero_point"] = _part("zero_point", zero_point, parts["scale"].shape)
+            _check_zero_point(parts["zero_point"] if row.finds_zero_point else parts.pop("zero_point"), row)
+        if "zero_point" in parts:
+            check_covers("zero_point", parts["zero_point"].shape, shape, groups)
+        elif row.finds_zero_point:
+            raise LayoutError(f"{row.text} has a zero point for each scale. Give them as zero_point=.")
+        if global_scale is not None:
+            check_takes_global_scale(row)
+            parts["global_scale"] = overall = _part("global_scale", global_scale, ())
+            if overall.shape or overall.dtype != "f32":
+                raise DTypeError(f"global_scale is {overall.layout}, and must be one f32. Give that, or a number.")
+        elif row.has_global_scale:
+            raise LayoutError(f"{row.text} has a global scale. Give it as global_scale=, or 1 if yours has none.")
+        self._set(row, groups, parts)
+
+    def _set(self, scheme: Scheme, groups: Shape, parts: dict[str, Tensor], data: Tensor | None = None) -> Quantized:
+        self._scheme, self._groups, self._parts, self._bytes = scheme, groups, parts, data
+        return self
+
+    @staticmethod
+    @untraced
+    def frombuffer(buffer: Any, shape: Sequence[int], scheme: str) -> Quantized:
+        """ggml's bytes for a tensor of this shape, with no copy. A GGUF file lists a shape's dims in reverse.
+
+        >>> q = Quantized.frombuffer(bytes([0x00, 0x3C, 0x80, 0x8F, 0x86] + 13 * [0x88]), (32,), "gguf:Q4_0")
+        >>> q.scale.unpack().tolist(), q.values[:4].unpack().tolist()
+        ([1.0], [0, 15, 6, 8])
+        """
+        row, sizes = parse_scheme(scheme), checked_shape(shape)
+        _check_inline(row, "Give Quantized(values, scale, scheme) the two apart")
+        groups = checked_groups(None, sizes, row)
+        return Quantized._over(Tensor(buffer, _bytes_layout(sizes, row)), row, groups, inline_layouts(sizes, row))
+
+    @staticmethod
+    def _allocator(scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], kind: Kind) -> Callable[[], Quantized]:
+        shape = layouts["values"].shape
+        if scheme.inline and layouts == inline_layouts(shape, scheme):
+            new = Tensor._allocator(_bytes_layout(shape, scheme), kind).new
+            return lambda: Quantized._over(new(), scheme, groups, layouts)
+        each = {name: Tensor._allocator(layout, kind).new for name, layout in layouts.items()}
+        return lambda: object.__new__(Quantized)._set(scheme, groups, {name: new() for name, new in each.items()})
+
+    @staticmethod
+    def _over(data: Tensor, scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout]) -> Quantized:
+        parts = {name: data._seen_as(layout) for name, layout in layouts.items()}
+        return object.__new__(Quantized)._set(scheme, groups, parts, data)
+
+    @property
+    def values(self) -> Tensor:
+        return self._parts["values"]
+
+    @property
+    def scale(self) -> Tensor:
+        return self._parts["scale"]
+
+    @property
+    @untraced
+    def zero_point(self) -> Tensor | None:
+        if not self._scheme.zero_point:
+            return self._parts.get("zero_point")
+        shape = self.scale.shape
+        everywhere = Layout(shape, strides=[0] * len(shape), dtype=self._scheme.values)
+        return Tensor(bytes([self._scheme.zero_point]), everywhere, exact=False)
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        return self._parts.get("global_scale")
+
+    @property
+    def scheme(self) -> str:
+        """In its usual spelling, with no option that is at its default."""
+        return self._scheme.text
+
+    @property
+    def group_shape(self) -> tuple[int, ...]:
+        """None is larger than its dim, and -1 is worked out."""
+        return self._groups
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def data(self) -> Any:
+        """ggml's bytes, with a row of them for each row of the tensor."""
+        _check_inline(self._scheme, "Take q.values.data and q.scale.data")
+        if self._bytes is None:
+            raise LayoutError(
+                f"The values and scales of {self!r} do not lie as ggml's do. Quantise with no to= or scale_to=, or "
+                "reorder each into those of Quantized.frombuffer(bytearray(...), shape, scheme)."
+            )
+        return self._bytes.data
+
+    def _written(self, scheme: str, groups: Shape) -> tuple[Tensor, ...]:
+        """Its parts, as the outputs of a quantisation."""
+        if (self.scheme, self._groups) != (scheme, groups):
+            raise LayoutError(
+                f"The destination is {self.scheme} in groups of {self._groups}, and not {scheme} in groups of "
+                f"{groups}. Give one that fits, such as an earlier result."
+            )
+        return (*self._parts.values(),)
+
+    @property
+    def _grains(self) -> list[int]:
+        """For each dim, the step at whose multiples its scales can be cut."""
+        steps = grains([part.layout for name, part in self._parts.items() if name in ("scale", "zero_point")])
+        return [1 if n == 1 else g * step for n, g, step in zip(self.scale.shape, self._groups, steps, strict=True)]
+
+    def _piece(self, cuts: tuple[slice, ...]) -> Quantized:
+        """A view, which is cut at `_grains`."""
+        each = zip(cuts, self._groups, strict=True)
+        of_groups = tuple([slice(cut.start // group, -(-cut.stop // group)) for cut, group in each])
+        parts = {
+            name: part[of_groups] if part.shape else part for name, part in self._parts.items() if name != "values"
+        }
+        groups = tuple(map(min, self._groups, (values := self.values[cuts]).shape))
+        return object.__new__(Quantized)._set(self._scheme, groups, {"values": values, **parts})
+
+    @property
+    def _stored(self) -> dict[str, Tensor]:
+        return self._parts if self._bytes is None else {"data": self._bytes}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Quantized._restore, (self.scheme, self.shape, self._groups, self._stored)
+
+    @staticmethod
+    def _restore(scheme: str, shape: Shape, groups: Shape, parts: Mapping[str, Tensor]) -> Quantized:
+        """From a pickle or a file, so its arguments stay as they are."""
+        if "data" in parts:
+            return Quantized.frombuffer(parts["data"].data, shape, scheme)
+        given: dict[str, Any] = {name: parts.get(name) for name in PARTS}
+        return Quantized(scheme=scheme, group_shape=groups, **given)
+
+    def __repr__(self) -> str:
+        parts = ", ".join(f"{name} {part.layout}" for name, part in self._parts.items())
+        return f"<restride.Quantized {self.scheme} in groups of {self._groups}: {parts}>"
+
+
+def _part(name: str, given: Any, shape: Shape) -> Tensor:
+    """One number, or an array of one, takes the shape that is wanted if that has one element."""
+    if isinstance(given, int | float) and not isinstance(given, np.floating):
+        if name != "zero_point":
+            checked_scalar(given, name, DTYPES["f32"], DTYPES["f32"])
+        given = np.array(given, None if name == "zero_point" else np.float32)
+    elif given is None or isinstance(given, list | tuple | str):
+        raise DTypeError(f"{name} is a {type(given).__name__}. Give an array or a Tensor, which says its own type.")
+    part = given if isinstance(given, Tensor) else Tensor(np.array(given) if isinstance(given, np.generic) else given)
+    if part.shape != shape and math.prod(part.shape) == math.prod(shape) == 1:
+        return part._seen_as(part.layout.reshape(shape))
+    return part
+
+
+def _check_type(name: str, part: Tensor, scheme: Scheme) -> None:
+    held, wanted = part.dtype.stored_as_bits, getattr(scheme, name)
+    if held is wanted:
+        return
+    option = "dtype" if name == "values" else name
+    if held == "u8":
+        mend = f"If those are its bytes, give Tensor({name}, Layout(shape, dtype='{wanted}'))"
+    else:
+        mend = f"Convert with restride.reorder, or if the scheme has that option, add ',{option}={held}' to it"
+    raise DTypeError(f"{name} holds {held}, but {scheme.text} has {wanted} there. {mend}.")
+
+
+def _check_zero_point(part: Tensor, scheme: Scheme) -> None:
+    if not part.dtype.is_integer:
+        raise DTypeError(f"zero_point holds {part.dtype}, and must hold integers. Convert it with restride.reorder.")
+    if scheme.zero_point and not (part.unpack() == scheme.zero_point).all():
+        raise LayoutError(f"Every zero point of {scheme.text} is {scheme.zero_point}. Leave zero_point= out.")
+    if not (scheme.zero_point or scheme.finds_zero_point):
+        mend = "add ',zero_point=1' to the scheme, or " * scheme.values.is_integer
+        raise LayoutError(f"{scheme.text} has no zero points: {mend}leave zero_point= out.")
+
+
+def _check_inline(scheme: Scheme, mend: str) -> None:
+    if not scheme.inline:
+        raise LayoutError(
+            f"Only GGUF's schemes keep values and scales in one buffer, and {scheme.text} does not. {mend}."
+        )
+
+
+def _bytes_layout(shape: Shape, scheme: Scheme) -> Layout:
+    each = scheme.scale.itemsize + scheme.values.nbytes(scheme.group)
+    return Layout((*shape[:-1], shape[-1] // scheme.group * each), dtype="u8")

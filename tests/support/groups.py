@@ -1,0 +1,151 @@
+"""Quantising, dequantising and compensation under forced choices, with every byte compared with the reference."""
+
+import random
+
+import numpy as np
+
+import restride as rs
+from restride.arrays import numpy_type
+from restride.problem.compensation import TABLES
+from restride.problem.quantizing import DequantizeProblem, checked_groups, layouts_of, scale_shape
+from restride.problem.schemes import FAMILIES, parse_scheme
+from restride.reference import memory, numbers, quantizing
+
+from support.buffers import guarded
+from support.engine import origin, placed, prepared, random_choices, run, schedule_of
+from support.layouts import random_layout, random_shape
+
+SOURCES = ("f32", "f32", "bf16", "bf16", "bf16", "f16", "f64", "f8_e4m3")
+
+
+def random_scheme(rng):
+    name = rng.choice(list(FAMILIES))
+    options = {option: rng.choice([values[0], *values]) for option, values in FAMILIES[name].options.items()}
+    options |= {"zero_point": "1"} if options.get("dtype") in ("u8", "u4") else {}
+    return parse_scheme(",".join([name, *map("=".join, options.items())]))
+
+
+def random_groups(rng, scheme, most=20_000):
+    """A shape that suits the scheme, and its groups."""
+    shape = random_shape(rng, most // 8 if scheme.inline else most) or (rng.choice([1, 40]),)
+    if scheme.inline:
+        shape = (*shape[:-1], 32 * rng.choice([1, 2, 3, 8]))
+    given = [rng.choice([1, 1, 1, -1, -1, 2, 3, 16, 32, 128]) for _ in shape]
+    return shape, checked_groups(None if scheme.inline or rng.random() < 0.4 else given, shape, scheme)
+
+
+def weights(rng, shape, groups, dtype):
+    """Raw bits. Groups differ in size by many powers of two. Some are zero, some have ties, and a few hold anything."""
+    draw, extents = np.random.default_rng(rng.getrandbits(32)), scale_shape(shape, groups)
+
+    def each_group(values):
+        return numbers.spread(values, shape, groups)
+
+    x = np.where(each_group(draw.random(extents) < 0.4), draw.integers(-24, 25, shape) / 4, draw.normal(size=shape))
+    x = np.where(each_group(draw.random(extents) < 0.1), np.abs(x) * rng.choice([1, -1]), x)
+    widest = rng.choice([0, 3, 3, 20, 140])
+    x = x * each_group(2.0 ** draw.integers(-widest, widest + 1, extents) * (draw.random(extents) < 0.9))
+    if rng.random() < 0.2:
+        x = np.where(draw.random(shape) < 2 / x.size, draw.choice([np.nan, -np.nan, np.inf, -np.inf], shape), x)
+    with np.errstate(all="ignore"):
+        return numbers.encode(np.asarray(x), dtype)
+
+
+class Placed:
+    """A layout in guarded memory, all of which starts out random."""
+
+    def __init__(self, layout, rng, target, bits=None):
+        self.layout, (self.bytes, self._around) = layout, guarded(layout.nbytes, rng, placed(rng, target))
+        if bits is not None:
+            memory.write(self.bytes, layout, bits, rng.getrandbits(layout.dtype.bits))
+        self.origin, self._before = origin(self.bytes, layout), self._around.copy()
+
+    def check(self, want, context, excused=False):
+        """Its elements are right, its padding is zero, and nothing else has changed."""
+        got, after = memory.read(self.bytes, self.layout), self._around.copy()
+        right = numbers.same(got, want, self.layout.dtype) | excused
+        assert right.all(), f"{np.argwhere(~right)[0]}: {got[~right][0]}, not {want[~right][0]}\n{context}"
+        self._around[:] = self._before
+        memory.write(self.bytes, self.layout, got)
+        assert np.array_equal(after, self._around), context
+
+
+def _choices(rng):
+    return random_choices(rng)._replace(longest_row=rng.choice([None, None, 64, 1024]))
+
+
+def _layout(rng, shape, dtype, **options):
+    if rng.random() < 0.5:
+        return random_layout(rng, shape, dtype, **options)
+    return rs.Layout(shape, rng.choice([None, None, "abcde"[: len(shape)][::-1]]), dtype=dtype)
+
+
+def _context(executable, choices):
+    return "\n".join(map(str, [executable.problem.key, choices, *executable.describe()]))
+
+
+def check_quantize(problem, rng, choices=None, target=None):
+    src, groups, executable = problem.src, problem.group_shape, prepared(problem, choices, target)
+    x = Placed(src, rng, target, weights(rng, src.shape, groups, src.dtype))
+    parts = {name: Placed(layout, rng, target) for name, layout in problem.signature.outputs.items()}
+    values = dict.fromkeys(problem.terms, rng.choice([1, 0.003, 2.0**-9]))
+    run(executable, *[part.origin for part in parts.values()], x.origin, values=values)
+    given = numbers.values(memory.read(x.bytes, src), src.dtype)
+    want = quantizing.quantize(given, problem.scheme, groups, **values)
+    is_lost = np.isnan(numbers.values(want["scale"], problem.scale_to.dtype))
+    for name, part in parts.items():
+        excused = {"values": numbers.spread(is_lost, src.shape, groups), "zero_point": is_lost}.get(name, False)
+        part.check(want[name], f"{name}\n{_context(executable, choices)}", excused)
+    return schedule_of(executable)
+
+
+def check_random_quantize(seed, target=None):
+    rng = random.Random(seed)
+    shape, groups = random_groups(rng, scheme := random_scheme(rng))
+    usual = layouts_of(shape, scheme, groups, None, None)
+    names = {"values": "to", "scale": "scale_to", "zero_point": "zero_point_to"}
+    options = {names[part]: _layout(rng, each.shape, each.dtype) for part, each in usual.items() if part in names}
+    options = {} if scheme.inline and rng.random() < 0.5 else options
+    options |= {"global_scale": ()} if scheme.has_global_scale and rng.random() < 0.4 else {}
+    src = _layout(rng, shape, rng.choice(SOURCES), source=True)
+    return check_quantize(
+        rs.QuantizeProblem(src, scheme.text, group_shape=groups, **options), rng, _choices(rng), target
+    )
+
+
+def check_random_dequantize(seed, target=None):
+    """From any bits at all."""
+    rng = random.Random(seed)
+    shape, groups = random_groups(rng, scheme := random_scheme(rng))
+    layouts = {
+        name: each if scheme.inline and rng.random() < 0.5 else _layout(rng, each.shape, each.dtype, source=True)
+        for name, each in layouts_of(shape, scheme, groups, None, None).items()
+        if name != "global_scale"
+    }
+    dst, choices = Placed(_layout(rng, shape, rng.choice(SOURCES)), rng, target), _choices(rng)
+    values = {"src_scale": 0.3} if scheme.has_global_scale else {}
+    problem = DequantizeProblem(dst.layout, **layouts, group_shape=groups, **dict.fromkeys(values, ()))
+    executable, parts = prepared(problem, choices, target), [Placed(each, rng, target) for each in layouts.values()]
+    run(executable, dst.origin, *[part.origin for part in parts], values=values)
+    with np.errstate(all="ignore"):
+        held = [numbers.values(memory.read(part.bytes, part.layout), part.layout.dtype) for part in parts]
+        given = dict(zip(layouts, held, strict=True)) | {"global_scale": values.get("src_scale", 1)}
+        dst.check(numbers.encode(quantizing.dequantize(given, groups), dst.layout.dtype), _context(executable, choices))
+    return schedule_of(executable)
+
+
+def check_random_compensation(seed, target=None):
+    rng = random.Random(seed)
+    shape, choices, names = random_shape(rng), _choices(rng), rng.choice([["s8s8"], ["zero_point"], list(TABLES)])
+    extents = [[rng.choice([1, size]) for size in shape] for _ in range(2)]
+    tables = {name: Placed(_layout(rng, rng.choice(extents), "s32"), rng, target) for name in names}
+    x, w = Placed(_layout(rng, shape, "s8", source=True), rng, target), Placed(_layout(rng, shape, "s8"), rng, target)
+    layouts = {name: table.layout for name, table in tables.items()}
+    executable = prepared(rs.ReorderProblem(x.layout, w.layout, src_scale=(), **layouts), choices, target)
+    run(executable, w.origin, *[table.origin for table in tables.values()], x.origin, values={"src_scale": 0.5})
+    bits = numbers.convert(memory.read(x.bytes, x.layout), x.layout.dtype, w.layout.dtype, src_scale=0.5)
+    w.check(bits, context := _context(executable, choices))
+    for name, table in tables.items():
+        sums = quantizing.compensation(bits.view(numpy_type(w.layout.dtype)), table.layout.shape, TABLES[name])
+        table.check(sums.view(np.uint32), f"{name}\n{context}")
+    return schedule_of(executable)
