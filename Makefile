@@ -16,7 +16,7 @@ demo: .venv/installed
 test: lint
 	$(BIN)/pytest -q -n 2
 
-test-slow: .venv/installed-dev
+test-slow: .venv/installed-quantizers
 	$(BIN)/pytest -q -n 2 -m slow
 
 test-gpu: .venv/installed-dev .venv/installed-gpu
@@ -67,6 +67,11 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
+	touch $@
+
+# With no dependencies, so that they leave torch alone.
+.venv/installed-quantizers: .venv/installed-dev .venv/installed-peers
+	$(BIN)/pip install -q --no-deps torchao==0.18.0 compressed-tensors==0.21.0
 	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/pip

@@ -8,6 +8,7 @@ import tracemalloc
 import attention
 import cases
 import numpy as np
+import quantizing
 
 import peers
 import problems
@@ -186,6 +187,10 @@ SUITES = {
     **{group: functools.partial(drawn, group) for group in ("permute", "blocked", "convert", "zeropad", "softmax")},
     "softmax-kin": attention.kin,
     "attention": attention.attention,
+    "quantize": functools.partial(quantizing.beside_copy, backward=False),
+    "dequantize": functools.partial(quantizing.beside_copy, backward=True),
+    "quantize-peers": functools.partial(quantizing.beside_peers, backward=False),
+    "dequantize-peers": functools.partial(quantizing.beside_peers, backward=True),
     "high-rank": high_rank,
     "vendors": functools.partial(vendors, count=60, nibbles=False),
     "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),

@@ -74,6 +74,11 @@ class Formula:
         asked = {term.operation for term in self.terms if term.scope is Scope.ELEMENT or term.reduces}
         return asked <= {"element", "abs", "negative", "peak"}
 
+    @lazy
+    def may_be_cut(self) -> bool:
+        """Whether it can be done `in_chunks`, which know nothing of an element's place in its row."""
+        return all(term.operation != "place" for term in self.terms)
+
     @property
     def results(self) -> list[Term]:
         return [*self.outputs.values(), *filter(None, [self.hidden])]

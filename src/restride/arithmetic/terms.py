@@ -118,7 +118,7 @@ def single(name: str) -> Term:
 
 
 def place() -> Term:
-    """The number of each element within its row, from 0. It is for rows that are never cut into chunks."""
+    """The number of each element within its row, from 0."""
     return Term("place")
 
 

@@ -79,7 +79,7 @@ def grown(
     """
     shape, operands = layouts[0][0].shape, [*[layout.dim_blocks for layout, _ in layouts], *others]
     while extents != shape:
-        runs = [(nbytes / goal, dim) for layout, goal in layouts for nbytes, dim in [run_within(layout, extents)]]
+        runs = [(nbytes / goal, dim) for layout, goal in layouts for nbytes, dim, _ in [run_within(layout, extents)]]
         dim = min(runs, key=lambda run: run[0])[1]
         if dim is None:
             dim = next(dim for dim, size in enumerate(shape) if extents[dim] < size)
@@ -91,15 +91,22 @@ def grown(
     return extents
 
 
-def run_within(layout: Layout, extents: Shape) -> tuple[float, int | None]:
-    """How many bytes of a window are neighbours, holes aside, and the dim that cuts them short, if any does."""
-    steps = 1
+class Run(NamedTuple):
+    """Of a window's neighbouring bytes, holes aside."""
+
+    nbytes: float  # infinite if the window is all of the tensor
+    dim: int | None  # that cuts it short
+    pitch: int  # bytes to where the next one may start
+
+
+def run_within(layout: Layout, extents: Shape) -> Run:
+    steps, bits = 1, layout.dtype.bits
     for dim, level, size, stride in reversed(layout._storage_order):
         below = capacity(layout.written_blocks[dim][:level])
         if stride and extents[dim] < min(layout.shape[dim], below * size):
-            return steps * ceil_div(extents[dim], below) * layout.dtype.bits / 8, dim
+            return Run(steps * ceil_div(extents[dim], below) * bits / 8, dim, size * abs(stride) * bits // 8)
         steps *= size if stride else 1
-    return math.inf, None
+    return Run(math.inf, None, 0)
 
 
 def _next_extent(extent: int, group: int, size: int, places: Sequence[int]) -> int:

@@ -23,7 +23,7 @@ from restride.arithmetic.reductions import Formula
 from restride.arithmetic.terms import Scope
 from restride.arithmetic.transfer import Conversion
 from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.machine import LINE, Machine
+from restride.cpu.plan.machine import LINE, WAY, Machine
 from restride.cpu.plan.reduce.passes import Operand, Work, alone, filling, over_windows
 from restride.cpu.plan.reduce.windows import View, WindowPlanner
 from restride.cpu.plan.reorder.caches import CachePlanner
@@ -39,6 +39,7 @@ from restride.problem.quantizing import scale_shape
 _WINDOW_BYTES = 64 << 10  # of the wider side
 _MOST_BYTES = 1 << 20  # of a window that has to hold whole groups
 _LEAST_RUN = 4 * LINE  # that is worth fetching. Across groups, it says how many a window has to hold.
+_SRC_RUN, _DST_RUN = 16 * LINE, 3 * LINE  # that a window would like. Streamed lines need few neighbours.
 _CHUNKS = 64  # windows of a pass that only reduces, if it stages nothing. So its table does not grow with the tensor.
 
 Pass = list[Step | Pipeline]
@@ -80,12 +81,13 @@ class GroupPlanner:
 
         def work(window: WindowPlanner, views: dict[str, View], groups: Shape) -> None:
             read = {name: views[name] for name in inputs}
-            read["src"] = window.readable(formula, views["src"], groups, _order(src.layout))
+            source = read["src"] = window.no_wider(views["src"], order := _order(src.layout))
+            read["src"] = window.readable(formula, source._replace(onward=0), groups, order)
             found = window.reduce(formula, read, groups, prefetches=False)
             for name in stored:
                 window.move(views[name], found[name])
             terms = [found[name].spread(groups) for name in given.values()]
-            window.move(views["dst"], read["src"], conversion, terms, streams=True)
+            window.move(views["dst"], source, conversion, terms, streams=True)
 
         last = self._pass(inputs | stored | {"dst": dst}, extents, groups, work)
         return in_turn([*passes, last + fills], self._tabled * self._working.itemsize)
@@ -119,9 +121,10 @@ class GroupPlanner:
         """One pass, or two if the groups are cut into chunks."""
         (name, src), *_ = inputs.items()
         groups, layout = next(iter(outputs.values())).groups, src.layout
-        extents = self._extents([src], groups, max(layout.nbytes // _CHUNKS, self._window_bytes))
+        least = () if formula.may_be_cut else groups
+        extents = self._extents([src], groups, max(layout.nbytes // _CHUNKS, self._window_bytes), least=least)
         if not self._planner().reads(formula, layout, extents, groups):
-            extents = self._extents([src], groups, self._window_bytes)
+            extents = self._extents([src], groups, self._window_bytes, least=least)
         chunk = tuple(map(min, extents, groups))
         if chunk == groups:
             return [self._reduced(formula, inputs, outputs, extents)]
@@ -166,13 +169,11 @@ class GroupPlanner:
         groups, order, working = next(iter(terms.values())).groups, _order(src.layout), self._working
 
         def work(window: WindowPlanner, views: dict[str, View], _: Shape) -> None:
-            source, target, spread = views["src"], views["dst"], list[View]()
+            source, target, spread = window.no_wider(views["src"], order), views["dst"], list[View]()
             for name in terms:
                 loading = conversion._replace(terms=() if spread else scaled, varying=(), addend=0)
                 loaded = window.move(window.buffer(views[name].shape, working, order), views[name], loading)
                 spread.append(loaded.spread(groups))
-            if source.dtype.bits > working.bits:  # a reorder would compute in the wider type
-                source = window.move(window.buffer(source.shape, working, order), source)
             if target.dtype.bits > working.bits:
                 result = window.move(window.buffer(source.shape, working, order), source, conversion, spread)
                 window.move(target, result, streams=True)
@@ -193,8 +194,8 @@ class GroupPlanner:
         most, nbytes = self._caches.choices.longest_row or _MOST_BYTES, min(self._window_bytes, _MOST_BYTES)
         while src.layout.dtype.nbytes(math.prod(groups)) <= most and nbytes <= most:
             extents = self._extents([src, dst], groups, nbytes, others, least=groups)
-            if run_within(src.layout, extents)[0] >= _LEAST_RUN:
-                return extents
+            if run_within(src.layout, extents).nbytes >= _LEAST_RUN:
+                return extents if _footprint(src.layout, extents) <= 2 * most else None
             nbytes *= 2
         return None
 
@@ -203,8 +204,9 @@ class GroupPlanner:
     ) -> Shape:
         """`sides` are the source, and any destination."""
         choices, widest = self._caches.choices, max(each.layout.dtype.itemsize for each in sides)
-        runs = zip([each.layout for each in sides], (choices.src_run or 1024, choices.dst_run or 256), strict=False)
-        return grown(least or (1,) * len(groups), groups, [*runs], nbytes // widest, [each.dims for each in others])
+        goals = choices.src_run or _SRC_RUN, choices.dst_run or _DST_RUN
+        runs = [(each.layout, goal) for each, goal in zip(sides, goals, strict=False)]
+        return grown(least or (1,) * len(groups), groups, runs, nbytes // widest, [each.dims for each in others])
 
     @property
     def _window_bytes(self) -> int:
@@ -228,6 +230,12 @@ class GroupPlanner:
 
     def _padding(self, operand: Operand) -> list[Pipeline]:
         return filling(self._caches.machine, operand, padding_boxes(operand.layout, operand.layout.shape))
+
+
+def _footprint(layout: Layout, extents: Shape) -> float:
+    """The bytes of a cache that a window uses up. Runs whose pitch has a large power of 2 crowd into a few sets."""
+    run = run_within(layout, extents)
+    return layout.dtype.nbytes(math.prod(extents)) * max(1, math.gcd(run.pitch, WAY) / run.nbytes)
 
 
 def _order(layout: Layout) -> list[int]:

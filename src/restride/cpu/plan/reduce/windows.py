@@ -26,6 +26,7 @@ from restride.nests.windows import Shape
 
 _MOST_CALLS = 32  # of the row kernel, each on one line of groups. A window that would need more is staged.
 _FEW_GROUPS = 4  # the fewest that are worth a vector across them
+_FEW_COLUMNS = 16  # the fewest that repay finding the block of each position
 _MOST_LANES = 16  # so that a group of 16 fills a vector
 _PLAIN = Conversion((), (), saturate=True, rounding="even")
 
@@ -88,9 +89,9 @@ class WindowPlanner:
         is_copy = src.dtype is dst.dtype and not conversion.terms
         transfer = Transfer.copy(src.dtype, dst.dtype) if is_copy else Transfer(src.dtype, dst.dtype, conversion)
         is_far = traffic > machine.l2_bytes
-        choices = (choices if streams else Choices(streams=False))._replace(
-            bulk=False, prefetch=is_far and bool(src.onward), dst_prefetch=is_far and bool(dst.onward)
-        )
+        choices = choices if streams else Choices(streams=False)
+        choices = choices._replace(bulk=False, staged=bool(choices.staged))  # a window is too small to gain by either
+        choices = choices._replace(prefetch=is_far and bool(src.onward), dst_prefetch=is_far and bool(dst.onward))
         caches = CachePlanner(machine, choices, traffic if streams else 0, aligned and dst.is_aligned)
         boxes = [
             Box(tuple([at + view.half for at, view in zip(box.origin, views, strict=True)]), box.loops)
@@ -100,6 +101,11 @@ class WindowPlanner:
             onward = tuple([views[operand].onward for operand in step.kernel.prefetches])
             self.calls.append(Call(step._replace(onward=onward), tuple([view.slot for view in views])))
         return dst
+
+    def no_wider(self, src: View, order: Sequence[int]) -> View:
+        """A source of a wider type is rounded to the working one, since a reorder would compute in its own."""
+        is_wider = src.dtype.bits > self._working.bits
+        return self.move(self.buffer(src.shape, self._working, order), src) if is_wider else src
 
     def reads(self, formula: Formula, layout: Layout, extents: Shape, groups: Shape) -> bool:
         """Whether the row kernel can read a tensor's first window where it lies."""
@@ -180,6 +186,8 @@ class WindowPlanner:
         if not (self._compares(formula, src, form) and form.place(digits, pitch)):
             form = form_for(vector_bytes // self._working.itemsize, math.prod(groups), digits, pitch, across=across)
         place = form.place(digits, pitch)
+        if place and place.block_stride and line.size < _FEW_COLUMNS * form.rows_per_vector and form.run > 1:
+            return None
         return place and _Rows(form, place, line, tuple(rest), order)
 
 
