@@ -33,9 +33,8 @@ def test_result_and_summary_lines(cli):
     assert code == 0
     assert re.sub(r"\d+ ms", "0 ms", out).splitlines() == [
         '0:PASSED (0 ms) __REPRO: --reorder --ddt=s8 --dtag=aBx16b 2x17x3_n"a*3"',
-        "1:SKIPPED (compensation buffers) (0 ms) __REPRO: --reorder --ddt=s8 --dtag=aBx16b --oflag=s8s8_comp:1 "
-        '2x17x3_n"a*3"',
-        "tests:2 passed:1 skipped:1 mistrusted:0 unimplemented:0 invalid_arguments:0 failed:0 listed:0",
+        '1:PASSED (0 ms) __REPRO: --reorder --ddt=s8 --dtag=aBx16b --oflag=s8s8_comp:1 2x17x3_n"a*3"',
+        "tests:2 passed:2 skipped:0 mistrusted:0 unimplemented:0 invalid_arguments:0 failed:0 listed:0",
     ]
 
 
@@ -66,6 +65,9 @@ def test_match_is_a_basic_regular_expression(benchdnn):
         "--reorder --ddt=u8 --attr-zero-points=dst:common:3 --strides=8x1:,:1x5,0x1:12x2 4x6",
         "--softmax --dir=FWD_D,BWD_D --alg=SOFTMAX,logsoftmax --inplace=true,false --stag=axb,aBx8b --mb=3 2x19x5",
         "--softmax --sdt=s8,bf16 --ddt=u8,f32 --attr-scales=src:common:64+dst:common:0.5 --axis=0,1 7x33",
+        "--reorder --ddt=s8 --dtag=ABx4b16a4b,xba --oflag=s8s8_comp:1,zp_comp:3,s8s8_comp:1+zp_comp:2 20x12x3x3",
+        "--reorder --sdt=f32,bf16 --ddt=f8_e4m3,f8_e5m2,f4_e2m1 --dtag=ab,ba --attr-scales=dst:mx 6x80",
+        "--reorder --ddt=f8_e4m3 --attr-scales=dst:mx:e8m0:1x32,dst:mx:e8m0:32x1 3x64x32",
     ],
 )
 def test_what_is_offered_passes(benchdnn, line):
@@ -77,9 +79,13 @@ def test_what_is_offered_passes(benchdnn, line):
     ("line", "reason"),
     [
         ("--reorder --cross-engine=cpu2gpu 4", "cross-engine"),
-        ("--reorder --attr-scales=dst:mx 2x32", "mx scales, which are computed from the data"),
-        ("--reorder --attr-scales=dst:mx:e8m0:1x32 2x32", "mx scales, which are computed from the data"),
-        ("--reorder --attr-scales=dst:dynamic_fp 2x32", "dynamic_fp scales, which are computed from the data"),
+        ("--reorder --attr-scales=dst:mx 2x32", "invalid: mx scales other than from floats to f8 or f4"),
+        ("--reorder --attr-scales=src:mx 2x32", "mx scales other than the destination's, or with other attributes"),
+        ("--reorder --attr-scales=dst:dynamic_fp 2x32", "dynamic_fp scales"),
+        (
+            "--reorder --oflag=zp_comp:1 2x32",
+            "invalid: compensation for a type other than s8, or along a dim that is not there",
+        ),
         ("--reorder --attr-rounding-mode=dst:stochastic 2x32", "stochastic rounding"),
         ("--softmax --attr-dropout=0.5:1 4x4", "dropout"),
         ("--softmax --attr-post-ops=add:f32:per_oc 4x4", "post-ops other than sum"),
@@ -99,6 +105,8 @@ def test_what_is_not_offered_is_skipped_with_its_reason(benchdnn, line, reason):
         ("--reorder --dtag=ba 3x5", 4 * 7 + 3, "index (1, 2): got"),
         ("--reorder --dtag=aB4b 3x5", 4 * 5, "index (0, 5), in the padding"),
         ("--reorder --strides=:8x1 3x5", 4 * 6, "slot 6, a hole"),
+        ("--reorder --ddt=s8 --dtag=Ab4a --oflag=zp_comp:1 3x5", 12, "zero_point, index (3, 0), in the padding"),
+        ("--reorder --ddt=f4_e2m1 --attr-scales=dst:mx 3x64", 3, "scale, index (1, 1): got"),
         ("--zeropad --tag=aB4b 3x5", 4 * 15, "index (1, 7), in the padding"),
         ("--zeropad --tag=aB4b 3x5", 4 * 9, "index (1, 1): got"),
         ("--softmax 3x5", 4 * 7 + 2, "index (1, 2): got"),

@@ -112,3 +112,38 @@ with LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as 
     print(len(set(client.run(os.getpid).values()) - {os.getpid()}))
 """
     assert python(code).split() == ["True", "True", "2"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        ("mxfp4", {"scale_to": "aiter:scales"}),
+        ("nvfp4", {"scale_to": "nvidia:sf128x4", "to": "ba"}),
+        ("nvfp4", {"global_scale": 0.25}),
+        ("fp8", {}),
+        ("fp8,scale=bf16", {"group_shape": (32, 128)}),
+        ("int4,zero_point=1", {"group_shape": (1, -1)}),
+        ("int8,zero_point=1", {"group_shape": (-1, 7)}),
+        ("gguf:Q4_0", {}),
+    ],
+)
+def test_quantising_is_lazy_and_gives_the_eager_bits(scheme, options):
+    w = X.reshape(-1)[: 42 * 224].reshape(42, 224)
+    with never_computes():
+        q = rs.quantize(da.from_array(w, (20, 50)), scheme, **options)
+        back = rs.dequantize(q, "f16")
+    want = rs.quantize(w, scheme, **options)
+    assert (q.group_shape, min(q.values.unpack().npartitions, back.npartitions) > 2) == (want.group_shape, True)
+    for name, part in want._parts.items():
+        assert np.asarray(getattr(q, name).unpack()).tobytes() == part.unpack().tobytes(), name
+    if "gguf" in scheme:
+        assert np.array_equal(q.data.compute(), want.data)
+    if "to" in options:
+        assert q.scale.data.compute().tobytes() == want.scale.data.tobytes()
+    assert back.compute().tobytes() == rs.dequantize(want, "f16").tobytes()
+    assert rs.dequantize(pickle.loads(pickle.dumps(q))).compute().tobytes() == rs.dequantize(want).tobytes()
+
+
+def test_a_nan_in_one_chunk_reaches_the_scale_of_all():
+    q = rs.quantize(da.from_array(np.float32([1, 2, np.nan, 4]), 2), "int8")
+    assert np.isnan(rs.dequantize(q).compute()).all()

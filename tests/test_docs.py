@@ -13,6 +13,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted(ROOT.glob("tests/data/v*/manual/*.md"))
+# What a release said that it could not do, and now does.
+SINCE = {"SKIPPED (compensation buffers)": "PASSED", "tests:2 passed:1 skipped:1": "tests:2 passed:2 skipped:0"}
 
 
 @pytest.mark.parametrize("page", PAGES + RELEASED, ids=lambda page: f"{page.parent.name}/{page.name}")
@@ -23,6 +25,8 @@ def test_examples(page, tmp_path, monkeypatch):
     text = re.sub(
         r"^\$ restride (.*)", lambda line: f">>> run({line[1]!r})", "\n".join(b for _, b in blocks), flags=re.M
     )
+    for then, now in SINCE.items() if page in RELEASED else ():
+        text = text.replace(then, now)
     text = re.sub(r"^\.\.\.$", "<ANYTHING>", text, flags=re.M)
 
     def run(command):

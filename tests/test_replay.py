@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import restride as rs
-from restride.drivers import replay
+from restride.drivers import replay, verbose
 
 REAL = Path(__file__).parent / "data" / "onednn_verbose.log"
 HEAD = "onednn_verbose,v1,primitive,exec,cpu"
@@ -37,7 +37,21 @@ def test_every_line_of_a_real_log_replays_or_is_skipped_with_a_reason(run):
             f"exec,cpu,{kind},"
         )
     outcomes = {(each["status"], each["reason"]) for each in facts["problems"]}
-    assert outcomes == {("PASSED", ""), ("SKIPPED", "compensation buffers")}
+    assert outcomes == {("PASSED", "")}
+
+
+@pytest.mark.parametrize(
+    ("dst", "attributes", "key", "values"),
+    [
+        ("s8:p:blocked:Ab4a::f3:s8m1:sa0.5", "", "src_scale=[] s8s8=s32[6,1]:blocks((8,1),(1,0))", {"src_scale": 0.5}),
+        ("s8::blocked:ba::f9:s8m2:zpm2", "", "s8s8=s32[1,64]:strides(0,1) zero_point=s32[1,64]:strides(0,1)", {}),
+        ("f4_e2m1::blocked:ab::f0", "attr-scales:dst:3:e8m0:1x32:dynamic_mx", "scheme=mxfp4 group_shape=[1,32]", {}),
+    ],
+)
+def test_compensation_and_scales_that_are_found(dst, attributes, key, values):
+    call, _ = verbose.parse(f"exec,cpu,reorder,jit,undef,src:f32::blocked:ab::f0 dst:{dst},{attributes},,6x64,1")
+    task = call.task()
+    assert (key in task.problem.key, task.values, replay.replayed(call).status) == (True, values, "PASSED")
 
 
 @pytest.mark.parametrize(

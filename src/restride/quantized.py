@@ -186,7 +186,7 @@ class Quantized:
 
     @property
     def _stored(self) -> dict[str, Tensor]:
-        return self._parts if self._bytes is None else {"data": self._bytes}
+        return {"data": self._bytes} if type(self._bytes) is Tensor else self._parts  # lazy bytes have no views
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Quantized._restore, (self.scheme, self.shape, self._groups, self._stored)
@@ -248,5 +248,4 @@ def _check_inline(scheme: Scheme, mend: str) -> None:
 
 
 def _bytes_layout(shape: Shape, scheme: Scheme) -> Layout:
-    each = scheme.scale.itemsize + scheme.values.nbytes(scheme.group)
-    return Layout((*shape[:-1], shape[-1] // scheme.group * each), dtype="u8")
+    return Layout((*shape[:-1], shape[-1] // scheme.group * scheme.block_bytes), dtype="u8")

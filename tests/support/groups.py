@@ -146,6 +146,6 @@ def check_random_compensation(seed, target=None):
     bits = numbers.convert(memory.read(x.bytes, x.layout), x.layout.dtype, w.layout.dtype, src_scale=0.5)
     w.check(bits, context := _context(executable, choices))
     for name, table in tables.items():
-        sums = quantizing.compensation(bits.view(numpy_type(w.layout.dtype)), table.layout.shape, TABLES[name])
+        sums = quantizing.compensation(bits.view(numpy_type(w.layout.dtype)), table.layout.shape, name)
         table.check(sums.view(np.uint32), f"{name}\n{context}")
     return schedule_of(executable)

@@ -84,7 +84,7 @@ def _as_ndarray(source: Any) -> Array:
         return np.asarray(source)
     if is_dask(source):
         raise UnreadableError(
-            "Only reorder, ascontiguous and softmax take a Dask array, and never as out=. Compute it first."
+            "Only reorder, ascontiguous, softmax and quantising take a Dask array, and never as out=. Compute it first."
         )
     if hasattr(source, "__dlpack__"):
         return dlpack.imported(source)

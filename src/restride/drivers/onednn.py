@@ -11,7 +11,8 @@ from restride.drivers.runner import SkipError, Task
 from restride.errors import LayoutError
 from restride.floats import integer_range
 from restride.layout import Layout
-from restride.problem import ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem import QuantizeProblem, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
+from restride.problem.compensation import padded_like
 from restride.problem.parameters import FLOATS
 
 ALGORITHMS = {
@@ -22,6 +23,7 @@ ALGORITHMS = {
     "softmax_inf_as_zero": (False, "zero"),
     "softmax_accurate_inf_as_zero": (False, "zero"),
 }
+_MICROSCALED = {"f8_e4m3": "mxfp8", "f8_e5m2": "mxfp8_e5m2", "f4_e2m1": "mxfp4"}
 ARGUMENTS = {"src": "src", "src0": "src", "dst": "dst"}
 
 
@@ -31,12 +33,18 @@ class Quantity(NamedTuple):
     mask: int  # bit d is set if it varies along dim d
     value: float | None = None
     groups: tuple[int, ...] = ()  # of the last dims
+    found_by: str = ""  # "mx" or "dynamic_fp", if the primitive computes it from the data
 
 
 class Attributes(NamedTuple):
     scales: Mapping[str, Quantity] = {}  # of "src" and "dst"
     zero_points: Mapping[str, Quantity] = {}
     post_ops: Sequence[str] = ()
+    tables: Mapping[str, int] = {}  # the mask of each compensation table, by our name for it
+
+    @property
+    def rules(self) -> list[str]:
+        return [each.found_by for each in (*self.scales.values(), *self.zero_points.values()) if each.found_by]
 
     def beta(self) -> dict[str, float]:
         """The value of a sum, which is the only post-op that we offer."""
@@ -55,6 +63,8 @@ class Attributes(NamedTuple):
 
 
 def reorder_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
+    if attributes.rules:
+        return _quantize_task(src, dst, attributes)
     values, shape = attributes.beta(), src.shape
     for side, point in attributes.zero_points.items():
         dtype = (src if side == "src" else dst).dtype
@@ -71,11 +81,28 @@ def reorder_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
     if any(0 in sizes for sizes in grouped):
         raise LayoutError("A group of scales or zero points has a size of 0. Sizes are 1 or more.")
     options: dict[str, Any] = {"accumulate": bool(values), "group_shape": groups}
-    for name, (mask, value, own_groups) in terms.items():
+    for name, (mask, value, own_groups, _) in terms.items():
         steps = groups if groups and own_groups else (1,) * len(shape)
         options[name] = tuple(ceil_div(size, steps[d]) if mask >> d & 1 else 1 for d, size in enumerate(shape))
         values |= {} if value is None else {name: value}
+    for name, mask in attributes.tables.items():
+        if dst.dtype != "s8" or mask >> len(shape):
+            raise SkipError("invalid: compensation for a type other than s8, or along a dim that is not there")
+        extents = [size if mask >> d & 1 else 1 for d, size in enumerate(dst.padded_shape)]
+        options[name] = padded_like(Layout(extents, dtype="s32"), dst)
     return Task(ReorderProblem(src, dst, **options), values)
+
+
+def _quantize_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
+    """oneDNN's `mx` is the OCP rule, which is our default."""
+    if "dynamic_fp" in attributes.rules:
+        raise SkipError("dynamic_fp scales")
+    if list(attributes.scales) != ["dst"] or attributes.zero_points or attributes.beta() or attributes.tables:
+        raise SkipError("mx scales other than the destination's, or with other attributes")
+    if src.dtype not in FLOATS or dst.dtype.name not in _MICROSCALED:
+        raise SkipError("invalid: mx scales other than from floats to f8 or f4")
+    groups = ((1,) * src.ndim + (attributes.scales["dst"].groups or (32,)))[-src.ndim :]
+    return Task(QuantizeProblem(src, _MICROSCALED[dst.dtype.name], group_shape=groups, to=dst))
 
 
 def softmax_task(
@@ -85,7 +112,7 @@ def softmax_task(
     values, (log, masked), dst = attributes.beta(), ALGORITHMS[algorithm], layouts[-1]
     if in_place and layouts[-2] != dst:
         raise SkipError("invalid: in place with differing types or layouts")
-    if attributes.zero_points or any(scale.mask for scale in attributes.scales.values()):
+    if attributes.zero_points or attributes.rules or any(scale.mask for scale in attributes.scales.values()):
         raise SkipError("invalid: softmax with a zero point, or with a scale that varies")
     for dtype in (layout.dtype for layout in layouts):
         if dtype not in (*FLOATS, *["s8", "u8"] * (len(layouts) == 2)):

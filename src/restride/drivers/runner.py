@@ -16,7 +16,8 @@ from restride.drivers import devices
 from restride.drivers.verdict import Verdict, judge
 from restride.errors import Error
 from restride.ops.plans import plan
-from restride.problem import PaddingProblem, Problem
+from restride.problem import PaddingProblem, Problem, QuantizeProblem
+from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.tuning.timing import samples
 from restride.tuning.workload import Workload
@@ -48,7 +49,7 @@ class Trial:
     def __init__(self, task: Task, *, checked: bool = True, device: str = "cpu") -> None:
         self.task, self.problem = task, task.problem
         layouts = list(task.problem.operands.values())
-        (dst,) = task.problem.signature.outputs.values()
+        dst, *_ = task.problem.signature.outputs.values()
         needed = sum(layout.nbytes for layout in layouts) + 3 * dst.nbytes
         if needed + checked * _REFERENCE_BYTES * (dst.size + dst.padding_size) > available_memory():
             raise SkipError("not enough memory")
@@ -57,24 +58,33 @@ class Trial:
         self.planning_time = time.perf_counter() - start
         workload = Workload(task.problem, task.values)
         self.buffers, self._values = list(workload.buffers.values()), workload.values
+        self._inputs = len(task.problem.signature.inputs)
         if task.in_place:
             self.buffers[-1] = self.buffers[-2]
-        elif "beta" not in self._values:
-            self.buffers[-1] |= 0x11
+        for output in () if task.in_place or "beta" in self._values else self.buffers[self._inputs :]:
+            output |= 0x11
         self.memories: list[Any] = self.buffers if device == "cpu" else devices.uploaded(self.buffers, device)
-        self._operands = list(map(Tensor, self.memories, layouts))
+        self._operands: list[Any] = list(map(Tensor, self.memories, layouts))
+        if isinstance(problem := task.problem, QuantizeProblem):
+            parts = dict(zip(problem.operands, self._operands, strict=True))
+            self._operands = [
+                parts.pop("src"),
+                Quantized(**parts, scheme=problem.scheme, group_shape=problem.group_shape),
+            ]
 
     def run(self) -> None:
         self._plan(*self._operands, **self._values)
 
     def check(self) -> Verdict:
-        old = self.buffers[-1].copy()
-        inputs = [old if each is self.buffers[-1] else each for each in self.buffers[:-1]]
+        inputs, outputs = self.buffers[: self._inputs], self.buffers[self._inputs :]
+        old = [each.copy() for each in outputs]
+        inputs = [old[0] if each is outputs[0] else each for each in inputs]
         self.run()
-        if self.memories is not self.buffers:
-            self.buffers[-1][:] = self.memories[-1].cpu().numpy()
+        for output, memory in zip(outputs, self.memories[self._inputs :], strict=True):
+            if memory is not output:
+                output[:] = memory.cpu().numpy()
         with np.errstate(all="ignore"):
-            return judge(self.problem, self._values, inputs, old, self.buffers[-1])
+            return judge(self.problem, self._values, inputs, old, outputs)
 
     def times(self, seconds: float, least: int) -> list[float]:
         return samples(self.run, seconds, least)

@@ -22,6 +22,8 @@ PREFIX = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,")
 _HEAD = re.compile(r"(?:v\d+,)?(?:[0-9.]+,)?(?:(primitive|graph|ukernel|common),)?([a-z_]+)([:,])(?:[cg]pu[^,]*,)?")
 _NO_RUN = ("info", "create", "error", "warn", "warning", "compile", "debuginfo")
 _KINDS = {"reorder": "reorder", "softmax": "softmax", "softmax_v2": "softmax", "logsoftmax": "softmax"}
+_EXTRAS = re.compile(r"f\w+(:s8m(?P<s8s8>[0-9]{1,9}))?(:zpm(?P<zero_point>[0-9]{1,9}))?(:sa(?P<adjust>0?\.[0-9]+))?")
+_RULES = {"dynamic_mx": "mx", "dynamic_fp": "dynamic_fp"}
 _HARMLESS = ("scratchpad", "scratchpad-mode", "fpmath", "acc-mode", "deterministic")
 
 
@@ -64,20 +66,21 @@ class Call(NamedTuple):
         return bool(self._operands() and re.fullmatch(r"[0-9*]+(x[0-9*]+)*|(mb|i[cdhw]|[0-9])+", self.dims))
 
     def task(self) -> Task:
-        operands = self._operands()
-        if any(each.has_extras for each in operands):
-            raise SkipError("compensation buffers")
+        *inputs, output = self._operands()
+        if any(each.extras for each in inputs) or (output.extras and self.kind != "reorder"):
+            raise SkipError("a compensation buffer that is read")
         if "*" in self.dims:
             raise SkipError("its dims were known only at run time")
         shape = parse_shape("x".join(re.findall("[0-9]+", self.dims)))
-        layouts = [Layout(shape, each.format(shape), dtype=each.dtype) for each in operands]
+        sides, attributes = (*inputs, output._replace(extras="")), _attributes(self.attributes)
+        layouts = [Layout(shape, each.format(shape), dtype=each.dtype) for each in sides]
         if self.kind == "reorder":
-            return onednn.reorder_task(layouts[0], layouts[1], _attributes(self.attributes))
+            return onednn.reorder_task(layouts[0], layouts[1], _compensated(attributes, output.extras))
         said = dict(word.partition(":")[::2] for word in self.auxiliary.split())
         algorithm, axis = said.get("alg", self.primitive.removesuffix("_v2")), said.get("axis", "1")
         if algorithm not in onednn.ALGORITHMS or not axis.isdecimal():
             raise SkipError(f"the algorithm {self.auxiliary}")
-        return onednn.softmax_task(layouts, int(axis), algorithm, _attributes(self.attributes))
+        return onednn.softmax_task(layouts, int(axis), algorithm, attributes)
 
 
 def parse(text: str) -> tuple[Call | None, float] | None:
@@ -105,6 +108,18 @@ def _name(attribute: str) -> str:
     return attribute.partition(":")[0].removeprefix("attr-").replace("_", "-")
 
 
+def _compensated(attributes: onednn.Attributes, extras: str) -> onednn.Attributes:
+    """With the destination's tables. `sa` is a factor for the weights, which a made-up scale may as well include."""
+    if not extras:
+        return attributes
+    found = _EXTRAS.fullmatch(extras)
+    tables = {name: int(found[name]) for name in ("s8s8", "zero_point") if found and found[name]}
+    if not (found and tables):
+        raise SkipError(f"the extra buffer {extras}")
+    adjusted = {"src": onednn.Quantity(0, float(found["adjust"]))} if found["adjust"] else {}
+    return attributes._replace(scales={**adjusted, **attributes.scales}, tables=tables)
+
+
 def _attributes(text: str) -> onednn.Attributes:
     """The values of scales and zero points are not logged."""
     quantities: dict[str, dict[str, onednn.Quantity]] = {"scales": {}, "zero-points": {}}
@@ -119,6 +134,6 @@ def _attributes(text: str) -> onednn.Attributes:
             if name not in (*quantities, "oscale") or argument not in onednn.ARGUMENTS or not mask.isdecimal():
                 raise SkipError("dropout" if name == "dropout" else f"the attribute {word}")
             groups = next((parse_shape(each) for each in rest if re.fullmatch("[0-9]+x[0-9]+", each)), ())
-            quantity = onednn.Quantity(int(mask), None, groups)
+            quantity = onednn.Quantity(int(mask), None, groups, next(filter(None, map(_RULES.get, rest)), ""))
             quantities["scales" if name == "oscale" else name][onednn.ARGUMENTS[argument]] = quantity
     return onednn.Attributes(quantities["scales"], quantities["zero-points"], post_ops)

@@ -11,8 +11,8 @@ from restride.arithmetic.transfer import transfer_of
 from restride.arrays import Array
 from restride.floats import FORMATS, integer_range
 from restride.layout import Layout
-from restride.problem import PaddingProblem, Problem, ReorderProblem, RowProblem, SoftmaxProblem
-from restride.reference import memory, numbers, softmax
+from restride.problem import Problem, QuantizeProblem, ReorderProblem, RowProblem, SoftmaxProblem
+from restride.reference import memory, numbers, quantizing, softmax
 
 _MOST_SHOWN = 8
 
@@ -28,32 +28,48 @@ class Verdict(NamedTuple):
         return self.errors == 0
 
 
-def judge(problem: Problem, values: Mapping[str, Any], inputs: Sequence[Array], old: Array, new: Array) -> Verdict:
-    """`old` and `new` are the output's bytes before and after. A reorder must be right to the bit."""
-    (dst,), sources = problem.signature.outputs.values(), problem.signature.inputs.values()
-    given = list(map(memory.read, inputs, sources))
-    got, before, rms = memory.read(new, dst), memory.read(old, dst), 0.0
-    if isinstance(problem, PaddingProblem):
-        bits = before
-    elif isinstance(problem, ReorderProblem):
-        terms: dict[str, Any] = {name: numbers.spread(v, dst.shape, problem.group_shape) for name, v in values.items()}
-        options: dict[str, Any] = {"old": before, "saturate": problem.saturate, "rounding": problem.rounding}
-        bits = numbers.convert(given[0], problem.src.dtype, dst.dtype, **options, **terms)
-        if transfer_of(problem).conversion:
-            bits = np.where(numbers.same(got, bits, dst.dtype), got, bits)
-    else:
+def judge(
+    problem: Problem, values: Mapping[str, Any], inputs: Sequence[Array], old: Sequence[Array], new: Sequence[Array]
+) -> Verdict:
+    """`old` and `new` are the outputs' bytes before and after. All but a softmax must be right to the bit."""
+    outputs, sources, _ = problem.signature
+    dst, *_ = layouts = list(outputs.values())
+    given = list(map(memory.read, inputs, sources.values()))
+    got, before, rms = memory.read(new[0], dst), memory.read(old[0], dst), 0.0
+    if isinstance(problem, ReorderProblem):
+        wanted = _reordered(problem, values, given[0], before, got)
+    elif isinstance(problem, QuantizeProblem):
+        x = numbers.values(given[0], problem.src.dtype)
+        wanted = [*map(quantizing.quantize(x, problem.scheme, problem.group_shape, **values).__getitem__, outputs)]
+    elif isinstance(problem, RowProblem):
         found = numbers.values(got, dst.dtype).astype(np.float64)
         exact, allowed = _softmax(problem, values, [*given, before])
         close = (np.abs(found - exact) <= allowed) | (found == exact) | (np.isnan(found) & np.isnan(exact))
-        bits = np.where(close, got, numbers.encode(exact, dst.dtype))
+        wanted = [np.where(close, got, numbers.encode(exact, dst.dtype))]
         if found.size:
             rms = float(np.sqrt(np.mean((found - exact) ** 2)) / max(abs(found).max(), abs(exact).max(), 1e-300))
-    want = old.copy()
-    memory.write(want, dst, bits)
-    new_slots, want_slots = memory.slots(new, dst), memory.slots(want, dst)
-    wrong = np.flatnonzero(new_slots != want_slots)
-    first = tuple(_told(dst, int(slot), new_slots, want_slots) for slot in wrong[:_MOST_SHOWN])
-    return Verdict(len(wrong), dst.size + dst.padding_size, first, rms)
+    else:
+        wanted = [before]
+    errors, first = 0, list[str]()
+    for (name, layout), bits, was, now in zip(outputs.items(), wanted, old, new, strict=True):
+        memory.write(want := was.copy(), layout, bits)
+        new_slots, want_slots = memory.slots(now, layout), memory.slots(want, layout)
+        wrong, prefix = np.flatnonzero(new_slots != want_slots), f"{name}, " * (len(outputs) > 1)
+        errors += len(wrong)
+        first += [prefix + _told(layout, int(slot), new_slots, want_slots) for slot in wrong[:_MOST_SHOWN]]
+    return Verdict(errors, sum(each.size + each.padding_size for each in layouts), tuple(first[:_MOST_SHOWN]), rms)
+
+
+def _reordered(problem: ReorderProblem, values: Mapping[str, Any], src: Array, old: Array, got: Array) -> list[Array]:
+    """The bits of the destination, in which any NaN will do for another, and of its tables."""
+    dst = problem.dst
+    terms: dict[str, Any] = {name: numbers.spread(v, dst.shape, problem.group_shape) for name, v in values.items()}
+    options: dict[str, Any] = {"old": old, "saturate": problem.saturate, "rounding": problem.rounding}
+    bits = numbers.convert(src, problem.src.dtype, dst.dtype, **options, **terms)
+    if transfer_of(problem).conversion:
+        bits = np.where(numbers.same(got, bits, dst.dtype), got, bits)
+    sums = [quantizing.compensation(bits.view(np.int8), each.shape, name) for name, each in problem.tables.items()]
+    return [bits, *[each.view(np.uint32) for each in sums]]
 
 
 def _softmax(problem: RowProblem, values: Mapping[str, Any], bits: Sequence[Array]) -> tuple[Array, Array]:

@@ -8,9 +8,9 @@ from restride.arrays import is_dask
 from restride.arrays.torch_kind import holds_pairs
 from restride.arrays.tracing import is_recorded, is_traced
 from restride.forks import unforked
-from restride.interop import dask_ops
+from restride.interop import dask_groups, dask_ops
 from restride.interop.chunked import DaskTensor
-from restride.ops import reorder, softmax
+from restride.ops import quantize, reorder, softmax
 from restride.runtime.calls import FORMS
 from restride.runtime.prepared import row_major
 from restride.tensor import OTHER_TENSORS
@@ -40,5 +40,7 @@ def _recorded_softmax(options: Any, inputs: Any, outputs: Any, values: Any) -> A
 
 OTHER_TENSORS[DaskTensor] = is_dask
 FORMS[reorder.prepare] = [dask_ops.reorder]
+FORMS[quantize.prepare_quantize] = [dask_groups.quantize]
+FORMS[quantize.prepare_dequantize] = [dask_groups.dequantize]
 FORMS[row_major] = [_recorded_ascontiguous, dask_ops.ascontiguous]
 FORMS[softmax.prepare] = [_recorded_softmax, dask_ops.softmax]

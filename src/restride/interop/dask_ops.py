@@ -30,14 +30,14 @@ from restride.runtime.numbers import as_parameter, shape_of
 from restride.tensor import Tensor
 
 
-def _lazy_inputs(inputs: Sequence[Any], outputs: Sequence[Any], values: Any) -> list[Tensor]:
+def lazy_inputs(inputs: Sequence[Any], outputs: Sequence[Any], values: Any) -> list[Tensor]:
     """All of them as lazy tensors, or none if none is lazy."""
     if not any(map(is_lazy, inputs)):
         return []
     import dask.array
 
     if outputs or "beta" in (values or ()):
-        raise LayoutError("A Dask array's result is lazy, so it takes no out= and no beta. Use dask.array.store on it.")
+        raise LayoutError("A Dask result is lazy, so it takes no out=, beta or table. Use dask.array.store on it.")
     lazy = [x if is_lazy(x) else dask.array.from_array(_as_numpy(x)) for x in inputs]
     return [x if isinstance(x, Tensor) else Tensor(x) for x in lazy]
 
@@ -48,7 +48,7 @@ def _as_numpy(x: Any) -> Array:
 
 @untraced
 def ascontiguous(options: Any, *operands: Any) -> Any:
-    if not (inputs := _lazy_inputs(*operands)):
+    if not (inputs := lazy_inputs(*operands)):
         return NotImplemented
     logical = inputs[0].unpack()
     meta = eager.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which warns, if need be
@@ -57,7 +57,7 @@ def ascontiguous(options: Any, *operands: Any) -> Any:
 
 
 def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
-    if not (inputs := _lazy_inputs(inputs, outputs, values)):
+    if not (inputs := lazy_inputs(inputs, outputs, values)):
         return NotImplemented
     import dask.array
 
@@ -77,7 +77,7 @@ def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     logical = _cut_for(logical, storage, groups)
     operands = [logical, dims]
     for value in varying.values():
-        operands += [_cut_like(dask.array.asarray(value), logical, groups), dims[: value.ndim]]
+        operands += [cut_like(dask.array.asarray(value), logical, groups), dims[: value.ndim]]
     each = functools.partial(_reordered, verb, storage, list(varying), fixed)
     chunks = dask.array.blockwise(
         each, storage.labels, *operands, align_arrays=False,
@@ -107,10 +107,10 @@ def _cut_for(logical: Any, storage: Storage, groups: Sequence[int]) -> Any:
         size if padded - size >= grain else math.lcm(grain, group)
         for size, padded, grain, group in zip(layout.shape, layout.padded_shape, storage.grains, groups, strict=True)
     ]
-    return logical.rechunk(tuple(map(_at_multiples, logical.chunks, grains)))
+    return logical.rechunk(tuple(map(at_multiples, logical.chunks, grains)))
 
 
-def _cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
+def cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
     """So that each chunk of the tensor meets its own scales."""
     cuts = []
     for dim, extent in enumerate(scales.shape):
@@ -126,10 +126,10 @@ def _reordered(verb: Any, storage: Storage, names: list[str], options: Any, chun
     return verb(chunk, layout, dtype=layout.dtype, **options, **scales).data.reshape(shape)
 
 
-def _at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
+def at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
     """The chunks of a dim, with each cut moved to the nearest multiple.
 
-    >>> _at_multiples((10, 10, 10, 10, 5), 16)
+    >>> at_multiples((10, 10, 10, 10, 5), 16)
     (16, 16, 13)
     """
     cuts = {round(cut / grain) * grain for cut in itertools.accumulate(sizes[:-1])} if grain else set()
@@ -147,7 +147,7 @@ def _of_chunks(*chunks: Array, has_mask: bool = False, **options: Any) -> Any:
 @untraced
 def softmax(options: Any, given: Any, outputs: Any, values: Any) -> Any:
     """A row is never cut, nor a causal matrix. The result is a Dask array, or for a tensor a lazy one in its layout."""
-    if not (inputs := _lazy_inputs(given, outputs, values)):
+    if not (inputs := lazy_inputs(given, outputs, values)):
         return NotImplemented
     import dask.array
 

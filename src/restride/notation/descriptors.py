@@ -37,14 +37,14 @@ class Descriptor(NamedTuple):
     kind: str
     tag: str
     strides: str = ""
-    has_extras: bool = False
+    extras: str = ""  # what follows the elements, as in "f9:s8m1:zpm1"
     is_padded: bool = False
 
     def format(self, shape: Sequence[int]) -> str:
         """In our own notation."""
         if self.kind != "blocked":
             raise LayoutError(f"A descriptor of the kind {self.kind!r} does not say where its elements lie.")
-        if self.has_extras:
+        if self.extras:
             raise LayoutError("The descriptor has a compensation buffer after its elements, which no layout describes.")
         if "*" in self.tag + self.strides:
             raise LayoutError("The descriptor's strides were known only at run time, and are not in the log.")
@@ -66,8 +66,8 @@ class Descriptor(NamedTuple):
 
 def parse_onednn(text: str) -> Descriptor | None:
     if match := _CURRENT.fullmatch(text):
-        argument, dtype, marks, kind, tag, strides, flags, _ = match.groups("")
-        return Descriptor(argument, dtype, kind, tag, strides, bool(flags.strip("0")), "p" in marks)
+        argument, dtype, marks, kind, tag, strides, flags, more = match.groups("")
+        return Descriptor(argument, dtype, kind, tag, strides, f"f{flags}{more}" * bool(flags.strip("0")), "p" in marks)
     if match := _OLDEST.fullmatch(text):
         kind = "opaque" if match[3] in ("blocked", "undef", "any") else "blocked"
         return Descriptor({"in": "src", "out": "dst"}[match[1]], match[2], kind, match[3])

@@ -186,7 +186,7 @@ def inline_layouts(shape: Shape, scheme: Scheme) -> dict[str, Layout]:
     s8 2 ((1, 32, 1), (1, 2, 34), (0, 2, 68))
     f16 0 ((1, 2, 17), (0, 2, 34))
     """
-    extents, bits = (*shape[:-1], shape[-1] // scheme.group), scheme.scale.bits + scheme.group * scheme.values.bits
+    extents, bits = (*shape[:-1], shape[-1] // scheme.group), 8 * scheme.block_bytes
     steps = [bits * math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
     *outer, last = [[Block(size, step // scheme.values.bits)] for size, step in zip(extents, steps, strict=True)]
     blocks = [*outer, [*map(Block._make, scheme.inline), *last]]

@@ -47,6 +47,11 @@ class Scheme(NamedTuple):
     def finds_zero_point(self) -> bool:
         return self.measure == "range"
 
+    @property
+    def block_bytes(self) -> int:
+        """Of a scale and its group, where those lie `inline`."""
+        return self.scale.itemsize + self.values.nbytes(self.group)
+
 
 class _Family(NamedTuple):
     """Schemes that share a name. The first value of each option is its default."""

@@ -54,12 +54,11 @@ def dequantize(parts: Mapping[str, Array], groups: Shape) -> Array:
         return np.asarray((numbers["values"] - zero) * scale)
 
 
-def compensation(weights: Array, shape: Shape, factor: int) -> Array:
-    """A table of this shape, for s8 weights."""
+def compensation(weights: Array, shape: Shape, table: str) -> Array:
+    """Of this shape, for s8 weights."""
     summed = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
-    return np.asarray(
-        np.clip(weights.astype(np.int64).sum(summed, keepdims=True) * factor, -(2**31), 2**31 - 1), np.int32
-    )
+    sums = weights.astype(np.int64).sum(summed, keepdims=True)
+    return np.asarray(np.clip(sums * (-128 if table == "s8s8" else -1), -(2**31), 2**31 - 1), np.int32)
 
 
 def _over_groups(combine: Any, x: Array, groups: Shape) -> Array:

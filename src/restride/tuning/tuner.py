@@ -57,7 +57,7 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
         raise LayoutError(f"seconds is the time to search for, and must be above 0, not {seconds}.")
     workload, default = Workload(problem), CpuExecutable(problem)
     deadline, slice_ = time.perf_counter() + seconds * _SEARCH_SHARE, seconds / 100
-    want = workload.result_of(default).copy()
+    want = workload.result_of(default)
 
     def run(executable: CpuExecutable) -> functools.partial[None]:
         return functools.partial(executable.run, *workload.arguments)

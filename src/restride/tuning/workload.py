@@ -30,8 +30,7 @@ class Workload:
         preload("numpy.random")
         self.problem, signature, random = problem, problem.signature, np.random.default_rng(0)
         self.buffers = {name: _filled(layout, random, problem) for name, layout in problem.operands.items()}
-        ((name, self.output),) = signature.outputs.items()
-        self.dst, self.old = self.buffers[name], self.buffers[name].copy()
+        self._outputs = [(self.buffers[name], self.buffers[name].copy()) for name in signature.outputs]
         self.values = {name: _made_up(name, shape, random) for name, shape in problem.terms.items()} | dict(values)
         scalars = {name: value for name, value in self.values.items() if name not in problem.varying}
         arrays: list[Any] = [
@@ -42,16 +41,17 @@ class Workload:
         self.arguments = (constants, (*map(read, arrays),))
 
     def result_of(self, executable: CpuExecutable) -> Array:
-        """The destination's bytes after one run from the start. The next run overwrites them."""
-        self.dst[:] = self.old
+        """The outputs' bytes after one run from the start."""
+        for output, old in self._outputs:
+            output[:] = old
         executable.run(*self.arguments)
-        return self.dst
+        return np.concatenate([output for output, _ in self._outputs])
 
     def agree(self, a: Array, b: Array) -> bool:
         """Whether two such results are the same, as far as two schedules promise."""
         if not isinstance(self.problem, RowProblem):
             return bool(np.array_equal(a, b))
-        dtype = self.output.dtype
+        (dtype,) = [layout.dtype for layout in self.problem.signature.outputs.values()]
         flat = Layout(len(a) // dtype.itemsize, dtype=dtype)
         x, y = (call(row_major, ("f64",), (Tensor(each, flat),)) for each in (a, b))
         relative, absolute = (0, 1) if dtype.is_integer else (1e-4, 1e-5) if dtype.bits >= 32 else (2e-2, 1e-5)

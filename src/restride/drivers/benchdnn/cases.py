@@ -38,7 +38,6 @@ class Case(NamedTuple):
         for lacking, reason in (
             (options["engine"].partition(":")[0] != "cpu", "another engine"),
             (options.get("cross-engine", "none") != "none", "cross-engine"),
-            (options.get("oflag"), "compensation buffers"),
             (options.get("attr-dropout"), "dropout"),
             (options.get("attr-rounding-mode"), "stochastic rounding"),
         ):
@@ -47,14 +46,14 @@ class Case(NamedTuple):
         if self.driver == "zeropad":
             return Task(PaddingProblem(_layout(shape, options["tag"], options["dt"])))
         for quantity in (*options["attr-scales"].values(), *options["attr-zero-points"].values()):
-            if isinstance(quantity, str):
-                raise SkipError(f"{quantity} scales, which are computed from the data")
             if quantity.mask >> len(shape) > 0 or len(quantity.groups) > len(shape):
                 warn(
                     f"A scale or zero point names more dims than the {len(shape)} of its problem, and the others are "
                     "ignored. Check its policy and its groups."
                 )
-        attributes = onednn.Attributes(options["attr-scales"], options["attr-zero-points"], options["attr-post-ops"])
+        attributes = onednn.Attributes(
+            options["attr-scales"], options["attr-zero-points"], options["attr-post-ops"], options.get("oflag", {})
+        )
         if self.driver == "reorder":
             sides = zip("sd", options["strides"], strict=True)
             src, dst = (_layout(shape, options[f"{s}tag"], options[f"{s}dt"], strides) for s, strides in sides)

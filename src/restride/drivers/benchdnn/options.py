@@ -16,6 +16,7 @@ from restride.notation.text import parse_shape
 _POLICIES = {"common": 0, "per_dim_0": 1, "per_dim_1": 2, "per_dim_01": 3, "per_dim_2": 4, "per_dim_3": 8}
 _POLICIES |= {"per_tensor": -1, "host_scalar": 0}
 _COMPUTED = ("mx", "dynamic_fp")  # policies under which the primitive finds the scales itself
+_TABLES = {"s8s8_comp": "s8s8", "zp_comp": "zero_point"}
 
 
 class Option(NamedTuple):
@@ -55,12 +56,9 @@ def _strides(text: str) -> tuple[tuple[int, ...], ...]:
     return tuple(map(parse_shape, (text or ":").split(":")))
 
 
-def _quantities(text: str) -> dict[str, Quantity | str]:
-    """`ARG:POLICY[:VALUE][:TYPE[:G0xG1]]`, joined by `+`. The type is only checked: our values fit any.
-
-    A policy that we do not offer stays as its name.
-    """
-    found = dict[str, Quantity | str]()
+def _quantities(text: str) -> dict[str, Quantity]:
+    """`ARG:POLICY[:VALUE][:TYPE[:G0xG1]]`, joined by `+`. The type is only checked: our values fit any."""
+    found = dict[str, Quantity]()
     for item in re.split(r"\+(?![0-9])", text) if text else ():
         argument, policy, *rest = item.split(":") if ":" in item else (item, "")
         side = ARGUMENTS[_one_of(ARGUMENTS)(argument)]
@@ -76,8 +74,14 @@ def _quantities(text: str) -> dict[str, Quantity | str]:
             warn(f"{text} names {side} twice, and only the last counts. To run each, put a comma between them.")
         if groups and not mask:
             warn(f"The groups in {item} have no effect on a single value. Use per_tensor for a value a group.")
-        found[side] = name if name in _COMPUTED else Quantity(mask, value, groups)
+        found[side] = Quantity(mask, value, groups, name if name in _COMPUTED else "")
     return found
+
+
+def _tables(text: str) -> dict[str, int]:
+    """`FLAG:MASK`, joined by `+`."""
+    items = [item.partition(":") for item in text.split("+") if item not in ("", "none")]
+    return {_TABLES[_one_of(_TABLES)(flag)]: _whole(mask) for flag, _, mask in items}
 
 
 def _is_stochastic(text: str) -> bool:
@@ -126,7 +130,7 @@ DRIVERS: Mapping[str, Mapping[str, Option]] = {
         "stag": _TAG,
         "dtag": _TAG,
         "strides": Option("", _strides),
-        "oflag": Option(""),
+        "oflag": Option("", _tables),
         "cross-engine": Option("none", _one_of(("none", "cpu2gpu", "gpu2cpu"))),
         **_ATTRIBUTES,
         "runtime-dim-mask": Option("0", _whole),
