@@ -47,7 +47,7 @@ fuzz-parsers: .venv/installed
 bench: .venv/installed
 	mkdir -p build
 	for threads in 1 2; do $(BIN)/python benchmarks/run.py --threads $$threads --json build/bench-$$threads.json || exit; done
-	$(BIN)/python benchmarks/run.py --threads 1 --avx2 --json build/bench-avx2.json $(REORDERS) softmax
+	$(BIN)/python benchmarks/run.py --threads 1 --avx2 --json build/bench-avx2.json $(REORDERS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import math
 import random
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -82,8 +83,8 @@ def beside_copy(seeds, *, backward):
         yield race(str(case), [("restride", run), *copies(nbytes)])
 
 
-def beside_peers(seeds, *, backward):
-    """Every contender allocates its result, which is row-major. torch's are run both eager and compiled."""
+def beside_peers(seeds, *, backward, compiled=False):
+    """Every contender allocates its result, which is row-major. `compiled` puts the peer through torch.compile."""
     if not (torch and all(map(importlib.util.find_spec, ("torchao", "compressed_tensors", "gguf")))):
         return
     import quantizers
@@ -96,16 +97,17 @@ def beside_peers(seeds, *, backward):
         if backward:
             ours = functools.partial(rs.dequantize, ours(), dtype)
             theirs = functools.partial(peer.dequantize, theirs(), dtype)
-        contenders = [(peer.name, theirs), ("restride", ours)]
-        yield race(str(case), contenders + ([] if peer.name == "gguf" else _compiled(peer.name, theirs)))
+        if not compiled or (peer.name != "gguf" and (theirs := _compiled(theirs))):
+            yield race(str(case), [(peer.name, theirs), ("restride", ours)])
 
 
-def _compiled(name, run):
-    """No contender if Inductor cannot compile it for a CPU, as with e8m0."""
+def _compiled(run):
+    """None if Inductor cannot compile it for a CPU, as with e8m0."""
     torch.compiler.reset()
     compiled = torch.compile(lambda: run(), dynamic=False)
     try:
-        compiled()
+        with warnings.catch_warnings(action="ignore"):
+            compiled()
     except torch._inductor.exc.InductorError:
-        return []
-    return [(f"{name} compiled", compiled)]
+        return None
+    return compiled

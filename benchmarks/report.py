@@ -2,7 +2,8 @@
 
 python benchmarks/report.py build/bench-1.json build/bench-2.json build/bench-avx2.json
 
-The first two files alone, with only the suites in `CALLS`, rewrite only their table.
+Each table names its machine, and is rewritten only if the files have all of its suites.
+Only the first needs AVX2's.
 """
 
 import json
@@ -15,19 +16,32 @@ from matplotlib.figure import Figure
 from run import figures
 
 DOCS = Path(__file__).parent.parent / "docs"
-COLOURS = {"permute": "#1f77b4", "blocked": "#2ca02c", "convert": "#9467bd", "zeropad": "#8c564b", "softmax": "#e08214"}
+COLOURS = {"permute": "#1f77b4", "blocked": "#2ca02c", "convert": "#9467bd", "zeropad": "#8c564b"}
 CALLS = ("small", "options", "new-shapes")  # what a call costs, which has a table of its own
 LOST = 0.9  # a lead under this is listed
 TITLES = {
     **{name: name for name in COLOURS},
-    "softmax-kin": "Log-softmax and the gradients, beside torch eager and compiled",
-    "attention": "Masked and causal attention, beside the same",
     "high-rank": "Permutations of rank 2 to 6, 200 MB",
     "vendors": "Vendor formats, 1 to 64 MB, whole-byte types",
     "vendors-4-bit": "The same, 4-bit types",
     "vendors-converting": "The same, between two random types",
     "fresh": "`ascontiguous` with a fresh output, 100 kB to 200 MB",
-    "scaling": "Ten times the elements, against ten runs",
+}
+SECTIONS = {
+    "softmax": {
+        "softmax": "Softmax",
+        "softmax-kin": "Log-softmax and the gradients, beside torch eager and compiled",
+        "attention": "Masked and causal attention, beside the same",
+    },
+    "quantizing": {
+        "quantize": "Quantising, into a ready destination",
+        "quantize-peers": "Into a new one, beside torchao, compressed-tensors or gguf",
+        "quantize-compiled": "The same under `torch.compile`, where that works",
+        "dequantize": "Dequantising, into a ready destination",
+        "dequantize-peers": "Into a new one, beside those peers",
+        "dequantize-compiled": "The same under `torch.compile`",
+    },
+    "scaling": {"scaling": "Ten times the elements, against ten runs"},
 }
 
 
@@ -62,31 +76,45 @@ def calls_table(runs):
     return {"calls": f"{_machine(runs[0])}\n\n{_table(['Case', 'Against', *headers], rows)}"}
 
 
-def tables(runs, narrow):
-    sides = [
+def _sides(runs):
+    return [
         f"{what}, {run['threads']} thread{'s' * (run['threads'] > 1)}" for run in runs for what in ("Lead", "Of copy")
     ]
-    groups = [(title, [name]) for name, title in TITLES.items()]
-    groups.insert(3, ("**those three together**", ["permute", "blocked", "convert"]))
-    summary = []
-    for title, names in groups:
-        *each, avx2 = ([row for name in names for row in run["suites"].get(name, ())] for run in (*runs, narrow))
-        summary.append([title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)], _cells(avx2)[1]])
-    lost = [
-        [
-            name,
-            f"`{rows[0]['case']}`",
-            *[f"{_cells([row])[0]} {min(row['peers'], key=row['peers'].get)}" for row in rows],
-        ]
-        for name in TITLES
+
+
+def _lost(runs, names):
+    rows = [
+        [name, f"`{rows[0]['case']}`", *[f"{_cells([o])[0]} {min(o['peers'], key=o['peers'].get)}" for o in rows]]
+        for name in names
         for rows in zip(*[run["suites"][name] for run in runs], strict=True)
         if name != "scaling" and any(row["peers"] and min(row["peers"].values()) < LOST * row["own"] for row in rows)
     ]
+    return _table(["Suite", "Case", *_sides(runs)[::2]], rows) if rows else ""
+
+
+def _summary(runs, title, names):
+    each = [[row for name in names for row in run["suites"][name]] for run in runs]
+    return [title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)]]
+
+
+def tables(runs, narrow):
+    groups = [(title, [name]) for name, title in TITLES.items()]
+    groups.insert(3, ("**those three together**", ["permute", "blocked", "convert"]))
+    summary = [
+        [*_summary(runs, title, names), _cells([row for name in names for row in narrow["suites"].get(name, ())])[1]]
+        for title, names in groups
+    ]
     return {
         "summary": f"{_machine(runs[0])} Seeds: {', '.join(map(str, runs[0]['seeds']))}.\n\n"
-        + _table(["Suite", "Cases", *sides, "Of copy, AVX2"], summary),
-        "lost": _table(["Suite", "Case", *sides[::2]], lost),
+        + _table(["Suite", "Cases", *_sides(runs), "Of copy, AVX2"], summary),
+        "lost": _lost(runs, TITLES),
     }
+
+
+def section(runs, titles):
+    summary = _table(["Suite", "Cases", *_sides(runs)], [_summary(runs, t, [name]) for name, t in titles.items()])
+    lost = _lost(runs, titles)
+    return "\n\n".join([_machine(runs[0]), summary, *[f"The cases with a lead under {LOST}x:", lost] * bool(lost)])
 
 
 def chart(run):
@@ -116,8 +144,11 @@ if __name__ == "__main__":
 
     results, page = [json.loads(Path(name).read_text()) for name in sys.argv[1:]], DOCS / "performance.md"
     text = page.read_text()
-    has_all = TITLES.keys() <= results[0]["suites"].keys()
-    for name, table in (calls_table(results[:2]) | (tables(results[:2], results[2]) if has_all else {})).items():
+    timed, runs = results[0]["suites"].keys(), results[:2]
+    has_all = TITLES.keys() <= timed
+    written = {name: section(runs, titles) for name, titles in SECTIONS.items() if titles.keys() <= timed}
+    written |= (calls_table(runs) if set(CALLS) <= timed else {}) | (tables(runs, results[2]) if has_all else {})
+    for name, table in written.items():
         text = re.sub(rf"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n\n{table}\n\n\2", text, count=1, flags=re.DOTALL)
     page.write_text(text)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "restride"}):

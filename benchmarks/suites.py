@@ -167,19 +167,26 @@ def scaling(_):
         ((4000, 4000), "ab", "ba"),
         ((80, 64, 56, 56), "nchw", "nChw16c"),
         ((60, 60, 60, 70), "abcd", "dcba"),
-        ((16000, 1000), "ab", None),
+        ((16000, 1000), "ab", "softmax"),
+        ((4000, 4096), "ab", "nvfp4"),
+        ((4000, 4096), "ba", "mxfp8"),
     ):
         times, scratch = [], []
         for sizes in (shape, (10 * shape[0], *shape[1:])):
-            src, dst = (rs.empty(rs.Layout(sizes, tag)) for tag in (source, target or source))
+            src = rs.empty(rs.Layout(sizes, source))
             src.data[...] = 1
-            run = functools.partial(rs.reorder if target else rs.softmax, src, out=dst)
+            if target == "softmax":
+                run = functools.partial(rs.softmax, src, out=rs.empty(src.layout))
+            elif "fp" in target:
+                run = functools.partial(rs.quantize, src, target, out=rs.quantize(src, target))
+            else:
+                run = functools.partial(rs.reorder, src, out=rs.empty(rs.Layout(sizes, target)))
             times.append(race("", [("restride", run)], rounds=5).own)
             tracemalloc.start()
             run()
             scratch.append(tracemalloc.get_traced_memory()[1] // 1000)
             tracemalloc.stop()
-        case = f"{shape} {source} {target or 'softmax'}, scratch {scratch[0]} kB, then {scratch[1]} kB"
+        case = f"{shape} {source} {target}, scratch {scratch[0]} kB, then {scratch[1]} kB"
         yield Row(case, times[1], {"a tenth, ten times": 10 * times[0]})
 
 
@@ -191,6 +198,8 @@ SUITES = {
     "dequantize": functools.partial(quantizing.beside_copy, backward=True),
     "quantize-peers": functools.partial(quantizing.beside_peers, backward=False),
     "dequantize-peers": functools.partial(quantizing.beside_peers, backward=True),
+    "quantize-compiled": functools.partial(quantizing.beside_peers, backward=False, compiled=True),
+    "dequantize-compiled": functools.partial(quantizing.beside_peers, backward=True, compiled=True),
     "high-rank": high_rank,
     "vendors": functools.partial(vendors, count=60, nibbles=False),
     "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),

@@ -50,13 +50,31 @@ def random_problem(kind, rng, shape):
         return kind(layout("f32", "s8"), layout("f32", "f16"), axis, dst_scale=scale, masked=masked, **flags)
     if kind is rs.SoftmaxBackwardProblem:
         return kind(*(layout("f32", "bf16") for _ in range(3)), axis, **flags)
+    if kind is rs.QuantizeProblem:
+        scheme, tags = (
+            rng.choice(["nvfp4", "int4,zero_point=1", "int4,zero_point=1,dtype=s4", "mxfp4", "mxfp4,rule=even"]),
+            [None, "Ax4a"],
+        )
+        options = {
+            "to": rng.choice(tags),
+            "scale_to": rng.choice(tags),
+            "group_shape": rng.choice([None, (2,) * len(shape)]),
+        }
+        options |= {"global_scale": rng.choice([None, ()])} if scheme == "nvfp4" else {}
+        options |= {"zero_point_to": rng.choice(tags)} if "int4" in scheme else {}
+        return kind(layout("f32", "bf16"), scheme, **options)
+    if rng.random() < 0.2:
+        tables = {name: rng.choice([None, layout("s32")]) for name in ("s8s8", "zero_point")}
+        return kind(layout("f32"), layout("s8"), **tables)
     src, dst = random_types(rng)
     options, values = random_options(rng, shape, src, dst)
     shapes = {name: getattr(value, "shape", ()) for name, value in values.items() if name != "beta"}
     return kind(layout(src), layout(dst), accumulate="beta" in values, **shapes, **options)
 
 
-@pytest.mark.parametrize("kind", [rs.ReorderProblem, rs.PaddingProblem, rs.SoftmaxProblem, rs.SoftmaxBackwardProblem])
+@pytest.mark.parametrize(
+    "kind", [rs.ReorderProblem, rs.PaddingProblem, rs.SoftmaxProblem, rs.SoftmaxBackwardProblem, rs.QuantizeProblem]
+)
 def test_changing_any_one_field_changes_the_key_and_keys_parse_back(kind):
     changed = set()
     for seed in range(300):

@@ -77,7 +77,9 @@ def kernels_for(target):
     problems += [rs.SoftmaxBackwardProblem(rows, rows, rows.packed("f64"), axis, log=True) for axis in (0, 1)]
     short, keys = rs.Layout((70, 2), dtype="bf16"), rs.Layout(2, dtype="bool")
     problems += [rs.SoftmaxProblem(short, short, 1, mask=keys, causal="top_left")]
-    steps = [step for each in problems for step in schedule(each, machine_for(target), random_choices(rng)).steps]
+    schemes = "mxfp4,rule=rceil", "nvfp4", "fp8,scale=f16", "int4,zero_point=1", "gguf:Q8_0", "gguf:Q4_0"
+    problems += [rs.QuantizeProblem(rs.Layout((300, 64), "ba", dtype="bf16"), scheme) for scheme in schemes]
+    steps = [step for each in problems for step in schedule(each, machine_for(target), random_choices(rng)).all_steps]
     steps += [call.step for step in steps if isinstance(step, Pipeline) for call in step.calls]
     return [Builtins(), *dict.fromkeys(step.kernel for step in steps)]
 

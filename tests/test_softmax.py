@@ -8,7 +8,7 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.executable import CpuExecutable
-from restride.cpu.plan.reduce import pipelines
+from restride.cpu.plan.reduce import steps
 from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.reference import softmax as reference
 
@@ -46,7 +46,7 @@ def test_many_random_problems(target):
 def test_past_the_cache_in_place_and_at_any_alignment(shape, tag, dtype, monkeypatch):
     """These are prefetched, and where they can be, streamed."""
     monkeypatch.setattr(CachePlanner, "spills", True)
-    monkeypatch.setattr(pipelines, "_PREFETCHED", 0)
+    monkeypatch.setattr(steps, "_PREFETCHED", 0)
     x = rs.reorder(np.random.default_rng(0).normal(0, 5, shape), tag, dtype=dtype)
     want, plan = reference.forward(x.unpack(), (1,), log=False), CpuExecutable(rs.SoftmaxProblem(x.layout, x.layout, 1))
     for shift in (0, 4):

@@ -80,7 +80,9 @@ API = {
     "Layouts and tensors": "Layout Tensor empty",
     "Reordering": "reorder ascontiguous zero_pad fill_padding check_padding",
     "Softmax": "softmax log_softmax softmax_backward log_softmax_backward",
-    "Plans": "ReorderProblem PaddingProblem SoftmaxProblem SoftmaxBackwardProblem plan tune set_threads get_threads",
+    "Quantising": "quantize dequantize Quantized",
+    "Plans": "ReorderProblem PaddingProblem SoftmaxProblem SoftmaxBackwardProblem QuantizeProblem plan tune "
+    "set_threads get_threads",
     "Files and inspection": "save load explain diff guess",
     "Errors": "Error LayoutError DTypeError",
     "Testing": "testing.variants testing.layouts testing.layout_pairs",
@@ -100,7 +102,7 @@ def entry(name):
     text = inspect.getdoc(thing).partition(">>>")[0].strip()
     members = [
         f"`{signature(member, value) if callable(value) else member}`"
-        for member in (dir(thing) if name in ("Layout", "Tensor") else ())
+        for member in (dir(thing) if name in ("Layout", "Tensor", "Quantized") else ())
         if not member.startswith("_") and (value := getattr(thing, member))
     ]
     listing = f"\n\nMembers: {', '.join(members)}." * bool(members)

@@ -173,7 +173,9 @@ class Parser(NamedTuple):
     samples: list[str]
 
 
+_SCHEMES = ["int4,zero_point=1,scale=bf16", "mxfp8,rule=rceil,dtype=f8_e4m3fnuz", "gguf:Q4_0"]
 PARSERS = {
+    "scheme": Parser(lambda text, _: rs.QuantizeProblem(rs.Layout((2, 64)), text), _SCHEMES),
     "layout": Parser(lambda text, _: str(rs.Layout.parse(text)), _LAYOUTS),
     "format": Parser(_format, _FORMATS),
     "vendor's name": Parser(_format, [*_NAMES, *_FORMATS[-5:]]),

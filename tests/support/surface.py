@@ -24,7 +24,7 @@ def _of(name, value):
         for place, each in enumerate(inspect.signature(value).parameters.values()):
             default = "" if each.default is each.empty else f"={each.default!r}"
             yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}: {each.name}{default})"
-    if value in (rs.Layout, rs.Tensor):
+    if value in (rs.Layout, rs.Tensor, rs.Quantized):
         for member in (member for member in dir(value) if not member.startswith("_")):
             yield from _of(f"{name}.{member}", getattr(value, member))
 

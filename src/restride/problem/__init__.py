@@ -106,7 +106,7 @@ class _RowProblem(BaseProblem):
 
     def _check(self, axis: object, allowed: tuple[str, ...], causal: object) -> None:
         self._rebase()
-        tensors, output = self.operands, getattr(self, self._outputs[0])
+        tensors, output = self._present(self._inputs + self._outputs), getattr(self, self._outputs[0])
         mask = tensors.pop("mask", None)
         shapes = {name: layout.shape for name, layout in tensors.items()}
         if len(set(shapes.values())) > 1:
