@@ -53,12 +53,12 @@ def random_problem(kind, rng, shape):
     if kind is rs.QuantizeProblem:
         scheme, tags = (
             rng.choice(["nvfp4", "int4,zero_point=1", "int4,zero_point=1,dtype=s4", "mxfp4", "mxfp4,rule=even"]),
-            [None, "Ax4a"],
+            [None, "Abx4a"],
         )
         options = {
             "to": rng.choice(tags),
             "scale_to": rng.choice(tags),
-            "group_shape": rng.choice([None, (2,) * len(shape)]),
+            "group_shape": rng.choice([None, *[[n * k // 5 + 1 for n in shape] for k in (3, 4)]]),
         }
         options |= {"global_scale": rng.choice([None, ()])} if scheme == "nvfp4" else {}
         options |= {"zero_point_to": rng.choice(tags)} if "int4" in scheme else {}

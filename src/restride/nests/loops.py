@@ -79,15 +79,20 @@ def simplified(box: Box) -> Box:
     for loop in box.loops:
         if loop.strides[DST] < 0 and not (loop.pad or loop.table):
             box = reversed_along(box, loop)
+    return Box(box.origin, merged(sorted(box.loops, key=lambda loop: abs(loop.strides[DST]))))
+
+
+def merged(nest: Iterable[Loop]) -> tuple[Loop, ...]:
+    """Where one loop carries on from the one before it in every operand, they become one."""
     loops: list[Loop] = []
-    for loop in sorted(box.loops, key=lambda loop: abs(loop.strides[DST])):
+    for loop in nest:
         if loop.size + loop.pad == 1:
             continue
         if loops and _continues(loops[-1], loop):
             inner = loops.pop()
             loop = Loop(inner.size * loop.size, inner.strides, inner.size * loop.pad)
         loops.append(loop)
-    return Box(box.origin, tuple(loops))
+    return tuple(loops)
 
 
 def _continues(inner: Loop, outer: Loop) -> bool:

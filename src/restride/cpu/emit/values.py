@@ -1,8 +1,6 @@
 """Values of the emitted code, with Python's operators, so that a generator reads like the code it emits.
 
-An operator means what it means for the value's type, on scalars and vectors alike. A Python number becomes a constant
-of the other operand's type. Integers compare as signed; floats compare as ordered, so false for NaN. `>>` shifts in
-zeros. No float operation is ever fused or reordered.
+They are `arithmetic.vectors.Vector`s in LLVM IR, and may be scalars too. They add shuffles and intrinsics to that.
 """
 
 from __future__ import annotations
@@ -33,6 +31,10 @@ _FLOAT_BITS = {ir.HalfType: 16, _BrainFloat: 16, ir.FloatType: 32, ir.DoubleType
 
 def integer(bits: int) -> Type:
     return ir.IntType(bits)
+
+
+def floating(bits: int) -> Type:
+    return {16: F16, 32: F32, 64: F64}[bits]
 
 
 def vector(element: Type, lanes: int) -> Type:
@@ -207,6 +209,28 @@ class Value:
 
     def as_bits(self) -> Value:
         return self.viewed(integer(self.bits))
+
+    def as_float(self) -> Value:
+        return self.viewed(floating(self.bits))
+
+    def to_float(self, bits: int, *, signed: bool = True) -> Value:
+        of_floats, of_integers = "fpext" if bits > self.bits else "fptrunc", "sitofp" if signed else "uitofp"
+        return self.cast(of_floats if self.is_float else of_integers, floating(bits))
+
+    def to_integer(self, bits: int, *, signed: bool = True) -> Value:
+        return self.cast("fptosi" if signed else "fptoui", integer(bits))
+
+    def magnitude(self) -> Value:
+        return (self.as_bits() & (1 << self.bits - 1) - 1).viewed(self.element)
+
+    def __neg__(self) -> Value:
+        return (self.as_bits() ^ 1 << self.bits - 1).viewed(self.element)
+
+    def with_sign_of(self, other: Value) -> Value:
+        return self.intrinsic("copysign", other)
+
+    def unsigned_min(self, other: int) -> Value:
+        return self.intrinsic("umin", other)
 
     def is_nan(self) -> Value:
         return self._new(self.builder.fcmp_unordered("uno", self.ir, self.ir))

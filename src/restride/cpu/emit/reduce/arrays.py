@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.numbers import decoded, encoded
+from restride.cpu.emit.numbers import CpuNumbers
 from restride.cpu.emit.reduce.lanes import Lanes
 from restride.cpu.emit.values import BF16, F32, I16, Value, call, vector
 from restride.cpu.plan.places import Place
-from restride.cpu.target import Target
 from restride.dtypes import DType
 
 
@@ -78,7 +77,7 @@ class Array:
                 spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count)
             )
         is_bool = self._dtype.family == "bool"
-        value = raw if is_bool or lanes.compares else decoded(f.target, raw, self._dtype, lanes.working)
+        value = raw if is_bool or lanes.compares else CpuNumbers(f).decoded(raw, self._dtype, lanes.indices.bits)
         if lanes.direction == "several rows":
             value = (value.resized(lanes.indices.bits) if is_bool else value).permuted(self._apart)
         return value.differs(0) if is_bool else value
@@ -89,7 +88,7 @@ class Array:
             (self._ahead + self._offset(spot)).prefetch(level=1)
         value = lanes.in_tail.select(value, 0) if spot.is_tail and lanes.in_tail is not None else value
         value = value.permuted(self._together) if lanes.direction == "several rows" else value
-        raw, alignment = _encoded(f.target, value, self._dtype), streams * lanes.count * self._dtype.itemsize
+        raw, alignment = _encoded(f, value, self._dtype), streams * lanes.count * self._dtype.itemsize
         self._moved(
             spot,
             lanes.stored_tail,
@@ -149,12 +148,12 @@ class Diagonal:
         return self._lowest <= self._below(spot)
 
 
-def _encoded(target: Target, value: Value, dtype: DType) -> Value:
+def _encoded(f: Function, value: Value, dtype: DType) -> Value:
     """The CPU's own rounding to bf16 takes subnormals for 0, which a reorder may not do, and a softmax may."""
-    if dtype == "bf16" and value.type == vector(F32, 16) and target.has("avx512bf16"):
+    if dtype == "bf16" and value.type == vector(F32, 16) and f.target.has("avx512bf16"):
         rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
         return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)  # or LLVM would not stream it
-    return encoded(target, value, dtype)
+    return CpuNumbers(f).encoded(value, dtype)
 
 
 def _load_part(f: Function, lanes: Lanes, at: Pointer, count: Value) -> Value:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.numbers import float_type
-from restride.cpu.emit.values import I1, I64, Value, call, integer
+from restride.cpu.emit.values import I1, I64, Value, call, floating, integer
 from restride.cpu.plan.kernels import RowKernel
 from restride.cpu.plan.places import Band
 
@@ -16,7 +15,7 @@ class Lanes:
     """
 
     def __init__(self, f: Function, kernel: RowKernel, size: Band[Value]) -> None:
-        self.direction, self.working = kernel.direction, float_type(kernel.working)
+        self.direction, self.working = kernel.direction, floating(kernel.working.bits)
         self.count = kernel.lanes
         self.compares = kernel.compares
         self.run = {"along rows": f.constant(self.count), "across rows": f.constant(1)}.get(self.direction, size.run)

@@ -8,7 +8,7 @@ from restride.arithmetic.constants import scalar_offset
 from restride.cpu.emit.cursors import Cursor
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.lookups import Table
-from restride.cpu.emit.numbers import converted, float_type
+from restride.cpu.emit.numbers import CpuNumbers
 from restride.cpu.emit.reorder.operands import Elements, Side
 from restride.cpu.emit.values import F64, I8, Value
 from restride.cpu.plan.kernels import TileKernel
@@ -18,13 +18,13 @@ class Converter:
     """It is made before the kernel's loops, where it reads the call's single numbers and fills its table, if any."""
 
     def __init__(self, f: Function, kernel: TileKernel, constants: Pointer) -> None:
-        self._target, self._transfer, self._table = f.target, kernel.transfer, None
+        self._numbers, self._transfer, self._table = CpuNumbers(f), kernel.transfer, None
         transfer = kernel.transfer
         self.fill = Cursor(constants, transfer.dst.stored_as_bytes).load(1)
         self._scalars = {}
         for name in transfer.conversion.terms if transfer.conversion else ():
             scalar = (constants.to(I8) + scalar_offset(name)).to(F64).load(1)
-            self._scalars[name] = scalar.cast("fptrunc", float_type(transfer.type_of(name))).as_bits()
+            self._scalars[name] = scalar.to_float(transfer.type_of(name).bits).as_bits()
         if kernel.looks_up:
             codes = f.constants(range(1 << transfer.type_of("src").bits), I8)
             self._table = Table(f.target, self(codes, [None] * codes.lanes, ()))
@@ -40,4 +40,4 @@ class Converter:
 
         if conversion is None or src is None:
             return raw
-        return self._table[raw] if self._table else converted(self._target, fetch, raw, src, dst, conversion)
+        return self._table[raw] if self._table else self._numbers.converted(fetch, raw, src, dst, conversion)

@@ -1,0 +1,164 @@
+"""The arithmetic of docs/numbers.md: elements of any type to floats and back, for every back end.
+
+Elements come and go as raw bits, one to a lane of at least 8 bits. Nothing here knows of loops, tiles or memory.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Generic
+
+from restride.arithmetic import floats
+from restride.arithmetic.floats import V
+from restride.arithmetic.transfer import Conversion
+from restride.dtypes import DType
+from restride.floats import FORMATS, FloatFormat, integer_range
+from restride.problem.parameters import Rounding, working_type
+
+
+def float_bits(dtype: DType) -> int:
+    """Of the narrowest of f32 and f64 that holds a float's values, or those of a complex number's parts."""
+    return 64 if dtype in ("f64", "c128") else 32
+
+
+class Numbers(ABC, Generic[V]):
+    """A back end's subclass says how it holds complex numbers. It may swap any step for one with the same bits."""
+
+    def converted(self, fetch: Callable[[str], V], raw: V, src: DType, dst: DType, conversion: Conversion) -> V:
+        """`fetch` gives the raw bits of each term, and as "old" those that the destination holds."""
+        terms, working = conversion.terms, working_type(src, dst).bits
+        if not terms:
+            return self.cast(raw, src, dst, conversion)
+
+        def term(name: str, like: V) -> V:
+            return self.for_each_part(fetch(name).as_float(), like)
+
+        value = self.decoded(raw, src, working)
+        if "src_zero_point" in terms:
+            value -= term("src_zero_point", value)
+        if "src_scale" in terms:
+            value *= term("src_scale", value)
+        value = self._with_parts(value, src, dst)
+        if "beta" in terms:
+            old = self.decoded(fetch("old"), dst, working)
+            weight = term("beta", old) * term("dst_scale", old) if "dst_scale" in terms else term("beta", old)
+            value += weight * (old - term("dst_zero_point", old) if "dst_zero_point" in terms else old)
+        if "dst_scale" in terms:
+            value = self.divided(value, term("dst_scale", value), dst)
+        if conversion.addend:
+            value += conversion.addend
+        zero_point = term("dst_zero_point", value) if "dst_zero_point" in terms else None
+        return self.encoded(value, dst, conversion.saturate, conversion.rounding, zero_point)
+
+    def cast(self, raw: V, src: DType, dst: DType, conversion: Conversion) -> V:
+        """With no arithmetic between them, a value is rounded once at most."""
+        if src.family in ("float", "complex"):
+            value = self.decoded(raw, src, float_bits(src))
+        elif dst.family not in ("float", "complex"):
+            return _clamped(_integers(raw, src), src, dst)
+        elif src.bits <= 16 or dst.bits >= 32:
+            value = self.decoded(raw, src, float_bits(dst))
+        elif src.bits == 32:
+            value = self.decoded(raw, src, 64)
+        else:
+            value = floats.f64_to_odd(raw, signed=src.family == "signed")
+        return self.encoded(self._with_parts(value, src, dst), dst, conversion.saturate, conversion.rounding)
+
+    def decoded(self, raw: V, dtype: DType, bits: int) -> V:
+        """As floats of so many bits."""
+        if dtype.family not in ("float", "complex"):
+            value = _integers(raw, dtype)
+            value = value.resized(max(32, value.bits), signed=dtype.family == "signed")
+            return value.to_float(bits, signed=dtype.family != "unsigned" or dtype.bits < 32)
+        value = raw.as_float() if dtype.bits >= 32 else self.widened(raw, FORMATS[dtype.stored_as_bits.name])
+        return value.to_float(bits)
+
+    def encoded(
+        self, value: V, dtype: DType, saturate: bool = True, rounding: Rounding = "even", zero_point: V | None = None
+    ) -> V:
+        if dtype.family == "bool":
+            return (~value.equals(0)).resized(8)
+        if dtype.is_integer:
+            return self.integers(value, dtype, rounding, zero_point)
+        if dtype.bits >= 32:
+            return value.to_float(float_bits(dtype)).as_bits()
+        value = floats.f32_to_odd(value) if value.bits == 64 else value
+        return self.narrowed(value, FORMATS[dtype.stored_as_bits.name], saturate=saturate)
+
+    def integers(self, value: V, dtype: DType, rounding: Rounding, zero_point: V | None) -> V:
+        """What is out of range clamps, and NaN is 0."""
+        whole = self.rounded(value, rounding) if zero_point is None else self.rounded(value, rounding) + zero_point
+        (least, greatest), precision = integer_range(dtype), 24 if whole.bits == 32 else 53
+        spare = max(0, greatest.bit_length() - precision)
+        limit = greatest >> spare << spare  # the largest float that is in range
+        inside = self.nan_bound_for_zero(whole, least).max(least).min(limit)
+        result = inside.to_integer(max(32, dtype.bits), signed=dtype.family == "signed" or dtype.bits < 32)
+        if spare:
+            result = (whole > limit).select(greatest, result)
+        return in_lanes(result.resized(8 * dtype.itemsize), dtype)
+
+    def rounded(self, value: V, rounding: Rounding) -> V:
+        size, whole = value.magnitude(), 2.0 ** (23 if value.bits == 32 else 52)  # from here up, all are whole
+        result = (size < whole).select(size + whole - whole, size)
+        if rounding != "even":
+            result = (result > size).select(result - 1, result)
+        if rounding == "away":
+            result = (size - result >= 0.5).select(result + 1, result)
+        return result.with_sign_of(value)
+
+    def nan_bound_for_zero(self, value: V, least: int) -> V:
+        """Before it is raised to the least value of an integer type."""
+        return value.is_nan().select(0, value)
+
+    def divided(self, value: V, scale: V, dst: DType) -> V:
+        """On the way to that type."""
+        return value / scale
+
+    def widened(self, raw: V, format: FloatFormat) -> V:
+        return floats.widened(raw, format)
+
+    def narrowed(self, value: V, format: FloatFormat, *, saturate: bool) -> V:
+        return floats.narrowed(value, format, saturate=saturate)
+
+    def for_each_part(self, term: V, like: V) -> V:
+        """A value for each element, as one for each lane of `like`, which may hold complex numbers."""
+        return term
+
+    @abstractmethod
+    def as_complex(self, real: V) -> V:
+        """With imaginary parts of 0."""
+
+    @abstractmethod
+    def exp(self, power: V, *, may_be_positive: bool) -> V:
+        """This and `log` need only keep to the bounds of docs/softmax.md."""
+
+    @abstractmethod
+    def log(self, positive: V) -> V: ...
+
+    def _with_parts(self, value: V, src: DType, dst: DType) -> V:
+        return self.as_complex(value) if dst.family == "complex" and src.family != "complex" else value
+
+
+def in_lanes(value: V, dtype: DType) -> V:
+    return value & 15 if dtype.stored_as_bits == "s4" else value
+
+
+def _integers(raw: V, dtype: DType) -> V:
+    """Whole lanes that hold each value. Any byte but 0 is a true bool, and a nibble ignores the rest of its byte."""
+    if dtype.family == "bool":
+        return raw.differs(0).resized(8)
+    if dtype.stored_as_bits.bits == 4:
+        return (raw & 15 ^ 8) - 8 if dtype.family == "signed" else raw & 15
+    return raw
+
+
+def _clamped(value: V, src: DType, dst: DType) -> V:
+    if dst.family == "bool":
+        return value.differs(0).resized(8)
+    (lowest, highest), (least, greatest), signed = integer_range(src), integer_range(dst), src.family == "signed"
+    if lowest < least:
+        value = value.max(least)
+    if highest > greatest:
+        value = value.min(greatest) if signed else value.unsigned_min(greatest)
+    return in_lanes(value.resized(8 * dst.itemsize, signed=signed), dst)
