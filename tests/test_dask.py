@@ -137,7 +137,10 @@ def test_quantising_is_lazy_and_gives_the_eager_bits(scheme, options):
     for name, part in want._parts.items():
         assert np.asarray(getattr(q, name).unpack()).tobytes() == part.unpack().tobytes(), name
     if "gguf" in scheme:
-        assert np.array_equal(q.data.compute(), want.data)
+        assert np.array_equal(pickle.loads(pickle.dumps(q)).data.compute(), want.data)
+    if scheme == "nvfp4":
+        again = rs.quantize(da.from_array(w, 30), scheme, global_scale=q.global_scale)
+        assert np.array_equal(rs.dequantize(again).compute(), rs.dequantize(want))
     if "to" in options:
         assert q.scale.data.compute().tobytes() == want.scale.data.tobytes()
     assert back.compute().tobytes() == rs.dequantize(want, "f16").tobytes()

@@ -187,6 +187,21 @@ def test_what_was_stored_in_version_1_still_opens(name):
     }
 
 
+def test_plain_numbers_take_the_schemes_types():
+    q = rs.Quantized(np.int8([3, 5]), np.float64(0.5), "int8,zero_point=1,scale=bf16", zero_point=1)
+    assert (q.scale.dtype, q.zero_point.dtype, rs.dequantize(q).tolist()) == ("bf16", "s8", [1, 2])
+    assert rs.quantize(W, "mxfp8,dtype=f8_e5m2,rule=even").scheme == "mxfp8_e5m2,rule=even"
+    with pytest.raises(rs.DTypeError, match=r"dequantize\(q\)"):
+        rs.reorder(q)
+
+
+@pytest.mark.parametrize("scheme", ["gguf:Q4_0", "nvfp4"])
+def test_a_checkpoint_whose_parts_were_repacked_means_the_same(cli, tmp_path, scheme):
+    rs.save(source := tmp_path / "q.safetensors", {"w": (q := rs.quantize(W, scheme))})
+    assert cli("convert", source, "-o", packed := tmp_path / "p.safetensors", "--pack", "w.[dsv]*=ba")[0] == 0
+    assert np.array_equal(rs.dequantize(rs.load(packed)["w"]), rs.dequantize(q))
+
+
 def test_tuning(store):
     assert rs.tune(rs.QuantizeProblem(Layout((64, 64), "ba"), "nvfp4"), 0.3).tried > 1
 
@@ -246,7 +261,8 @@ def test_a_destination_that_does_not_fit_is_left_alone(x, scheme, options, words
         (1.0, "fp8", {}, "values holds s8"),
         (1.0, "int8", {"zero_point": 3}, "add ',zero_point=1'"),
         (1.0, "int8,zero_point=1", {}, "Give them as zero_point="),
-        (1.0, "int8,zero_point=1", {"zero_point": 0.5}, "must hold integers"),
+        (1.0, "int8,zero_point=1", {"zero_point": np.float32(1)}, "must hold integers"),
+        (1.0, "int8,zero_point=1", {"zero_point": 1000}, "s8 cannot hold"),
         ([[1.0]], "int8", {}, "Give an array or a Tensor"),
     ],
 )

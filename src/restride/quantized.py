@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from restride.arrays import Kind
+from restride.arrays import READERS, Kind
 from restride.arrays.tracing import untraced
-from restride.dtypes import DTYPES
+from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
+from restride.floats import encode
 from restride.layout import Layout
 from restride.layout.checks import checked_shape
 from restride.layout.pieces import grains
@@ -62,19 +63,20 @@ class Quantized:
         shape = parts["values"].shape
         _check_type("values", parts["values"], row)
         groups = checked_groups(group_shape, shape, row)
-        parts["scale"] = _part("scale", scale, scale_shape(shape, groups))
+        parts["scale"] = _part("scale", scale, scale_shape(shape, groups), row.scale)
         check_covers("scale", parts["scale"].shape, shape, groups)
         _check_type("scale", parts["scale"], row)
         if zero_point is not None:
-            parts["zero_point"] = _part("zero_point", zero_point, parts["scale"].shape)
-            _check_zero_point(parts["zero_point"] if row.finds_zero_point else parts.pop("zero_point"), row)
+            given = _part("zero_point", zero_point, parts["scale"].shape, row.values)
+            _check_zero_point(given, row)
+            parts |= {"zero_point": given} if row.finds_zero_point else {}
         if "zero_point" in parts:
             check_covers("zero_point", parts["zero_point"].shape, shape, groups)
         elif row.finds_zero_point:
             raise LayoutError(f"{row.text} has a zero point for each scale. Give them as zero_point=.")
         if global_scale is not None:
             check_takes_global_scale(row)
-            parts["global_scale"] = overall = _part("global_scale", global_scale, ())
+            parts["global_scale"] = overall = _part("global_scale", global_scale, (), DTYPES["f32"])
             if overall.shape or overall.dtype != "f32":
                 raise DTypeError(f"global_scale is {overall.layout}, and must be one f32. Give that, or a number.")
         elif row.has_global_scale:
@@ -97,7 +99,15 @@ class Quantized:
         row, sizes = parse_scheme(scheme), checked_shape(shape)
         _check_inline(row, "Give Quantized(values, scale, scheme) the two apart")
         groups = checked_groups(None, sizes, row)
-        return Quantized._over(Tensor(buffer, _bytes_layout(sizes, row)), row, groups, inline_layouts(sizes, row))
+        layout = _bytes_layout(sizes, row)
+        if (held := Tensor(buffer).layout.nbytes) != layout.nbytes:
+            raise LayoutError(
+                f"The buffer holds {held} bytes, but {row.text} of {sizes} takes {layout.nbytes}. Check the shape and "
+                "the scheme, or slice the buffer."
+            )
+        if type(data := Tensor(buffer, layout)) is not Tensor:
+            raise LayoutError("ggml's bytes cannot be taken apart lazily. Compute them first.")
+        return Quantized._over(data, row, groups, inline_layouts(sizes, row))
 
     @staticmethod
     def _allocator(scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], kind: Kind) -> Callable[[], Quantized]:
@@ -141,7 +151,7 @@ class Quantized:
 
     @property
     def group_shape(self) -> tuple[int, ...]:
-        """None is larger than its dim, and -1 is worked out."""
+        """Each size is at most its dim's, and -1 is worked out."""
         return self._groups
 
     @property
@@ -154,8 +164,8 @@ class Quantized:
         _check_inline(self._scheme, "Take q.values.data and q.scale.data")
         if self._bytes is None:
             raise LayoutError(
-                f"The values and scales of {self!r} do not lie as ggml's do. Quantise with no to= or scale_to=, or "
-                "reorder each into those of Quantized.frombuffer(bytearray(...), shape, scheme)."
+                f"{self!r} was not made over ggml's bytes. Quantise with no to= or scale_to=, or reorder its values "
+                "and scales into those of Quantized.frombuffer(bytearray(...), shape, scheme)."
             )
         return self._bytes.data
 
@@ -166,6 +176,8 @@ class Quantized:
                 f"The destination is {self.scheme} in groups of {self._groups}, and not {scheme} in groups of "
                 f"{groups}. Give one that fits, such as an earlier result."
             )
+        if (points := self._parts.get("zero_point")) and points.dtype.stored_as_bits is not self._scheme.values:
+            raise DTypeError(f"out.zero_point holds {points.dtype}, but {scheme} writes {self._scheme.values} there.")
         return (*self._parts.values(),)
 
     @property
@@ -186,36 +198,47 @@ class Quantized:
 
     @property
     def _stored(self) -> dict[str, Tensor]:
-        return {"data": self._bytes} if type(self._bytes) is Tensor else self._parts  # lazy bytes have no views
+        return self._parts if self._bytes is None else {"data": self._bytes}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Quantized._restore, (self.scheme, self.shape, self._groups, self._stored)
+        parts = self._stored | ({} if type(self.values) is Tensor else self._parts)  # lazy bytes have no views
+        return Quantized._restore, (self.scheme, self.shape, self._groups, parts)
 
     @staticmethod
     def _restore(scheme: str, shape: Shape, groups: Shape, parts: Mapping[str, Tensor]) -> Quantized:
         """From a pickle or a file, so its arguments stay as they are."""
-        if "data" in parts:
-            return Quantized.frombuffer(parts["data"].data, shape, scheme)
+        if "values" not in parts:
+            data = parts["data"]
+            return Quantized.frombuffer(data.data if data.layout.is_contiguous else data.unpack(), shape, scheme)
         given: dict[str, Any] = {name: parts.get(name) for name in PARTS}
-        return Quantized(scheme=scheme, group_shape=groups, **given)
+        q = Quantized(scheme=scheme, group_shape=groups, **given)
+        return q._set(q._scheme, q._groups, q._parts, parts.get("data"))
 
     def __repr__(self) -> str:
         parts = ", ".join(f"{name} {part.layout}" for name, part in self._parts.items())
         return f"<restride.Quantized {self.scheme} in groups of {self._groups}: {parts}>"
 
 
-def _part(name: str, given: Any, shape: Shape) -> Tensor:
-    """One number, or an array of one, takes the shape that is wanted if that has one element."""
-    if isinstance(given, int | float) and not isinstance(given, np.floating):
-        if name != "zero_point":
-            checked_scalar(given, name, DTYPES["f32"], DTYPES["f32"])
-        given = np.array(given, None if name == "zero_point" else np.float32)
+def _has_no_memory(q: Quantized, aliased: bool) -> NoReturn:
+    raise DTypeError("A Quantized is not an array. Give restride.dequantize(q), or one of its parts, such as q.values.")
+
+
+READERS[Quantized] = _has_no_memory
+
+
+def _part(name: str, given: Any, shape: Shape, dtype: DType) -> Tensor:
+    """A plain number takes the type that is wanted, if that holds it. Anything with one element takes the shape."""
+    if isinstance(given, int | float):
+        number = checked_scalar(given, name, dtype, dtype) if name == "global_scale" else given
+        if (bits := encode(number, dtype)) is None:
+            raise LayoutError(f"{name} is {given}, which {dtype} cannot hold. Give one of its values.")
+        given = Tensor(bytearray(bits.to_bytes(dtype.itemsize, "little")), Layout((), dtype=dtype))
     elif given is None or isinstance(given, list | tuple | str):
         raise DTypeError(f"{name} is a {type(given).__name__}. Give an array or a Tensor, which says its own type.")
     part = given if isinstance(given, Tensor) else Tensor(np.array(given) if isinstance(given, np.generic) else given)
-    if part.shape != shape and math.prod(part.shape) == math.prod(shape) == 1:
-        return part._seen_as(part.layout.reshape(shape))
-    return part
+    if part.shape == shape or not math.prod(part.shape) == math.prod(shape) == 1:
+        return part
+    return part._seen_as(part.layout.reshape(shape)) if type(part) is Tensor else Tensor(part.unpack().reshape(shape))
 
 
 def _check_type(name: str, part: Tensor, scheme: Scheme) -> None:
@@ -223,7 +246,9 @@ def _check_type(name: str, part: Tensor, scheme: Scheme) -> None:
     if held is wanted:
         return
     option = "dtype" if name == "values" else name
-    if held == "u8":
+    if held == "u8" and wanted == "s8":
+        mend = "For unsigned values, use the scheme 'int8,dtype=u8,zero_point=1'"
+    elif held == "u8":
         mend = f"If those are its bytes, give Tensor({name}, Layout(shape, dtype='{wanted}'))"
     else:
         mend = f"Convert with restride.reorder, or if the scheme has that option, add ',{option}={held}' to it"

@@ -34,7 +34,8 @@ def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any]
             raise LayoutError(f"The name '{name}.{taken[0]}' is kept for a part of the quantised {name!r}. Rename one.")
         flat |= {f"{name}.{part}": each for part, each in q._stored.items()}
         notes[name] = {"scheme": q.scheme, "shape": q.shape, "group_shape": q.group_shape}
-    return flat, {_KEY: note_text(quantized=notes, **{"lone": True} if lone else {})} if notes else None
+    flags = {"lone": True} if lone else {}
+    return flat, {_KEY: note_text(quantized=notes, **flags)} if notes else None
 
 
 class Members:

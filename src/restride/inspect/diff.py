@@ -162,7 +162,9 @@ def compare(
             progress(done, len(cuts))
     padded = {"got": _values(got), "want": _values(want)}.items()
     padding = {side: check_padding(each) for side, each in padded if isinstance(each, Tensor) and each.layout.is_padded}
-    return Difference(math.prod(shape), count, tuple(first), worst, padding, *_likeness(*energies))
+    return Difference(
+        math.prod(shape), count, tuple(first), worst, padding, *(_likeness(*energies) if worst else (1.0, math.inf))
+    )
 
 
 def _values(x: Any) -> Any:
@@ -185,9 +187,9 @@ def _energies(got: Array, want: Array, errors: Array) -> list[float]:
 
 
 def _likeness(product: Any, got: Any, want: Any, error: Any) -> tuple[float, float]:
-    """The cosine and the signal-to-noise ratio."""
+    """The cosine and the signal-to-noise ratio, of two that differ. Squares that leave the range of f64 give NaN."""
     if not error:
-        return 1.0, math.inf
+        return math.nan, math.nan
     with np.errstate(all="ignore"):
         cosine = np.clip(product / (np.sqrt(got) * np.sqrt(want)), -1, 1) if got and want else 0
         return float(cosine) if error < math.inf else math.nan, float(10 * np.log10(want / error))

@@ -14,17 +14,19 @@ import numpy as np
 
 from restride.arrays import Array, numpy_type
 from restride.arrays.tracing import untraced
-from restride.blocks import ceil_div
+from restride.dtypes import DTYPES
 from restride.errors import LayoutError
-from restride.interop.chunked import Storage
+from restride.interop.chunked import Storage, is_lazy
 from restride.interop.dask_ops import at_multiples, cut_like, lazy_inputs
 from restride.layout import Layout
 from restride.ops import quantize as eager
 from restride.ops.reorder import ascontiguous, reorder
 from restride.problem import QuantizeProblem
-from restride.problem.quantizing import layouts_of
+from restride.problem.quantizing import layouts_of, scale_shape
+from restride.problem.schemes import Scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
+from restride.runtime.numbers import checked_scalar, shape_of
 from restride.tensor import Tensor
 
 
@@ -35,7 +37,7 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     import dask.array
 
     (x,), (scheme, groups, to, scale_to, _) = inputs, options
-    terms: dict[str, Any] = dict.fromkeys(values or (), ())
+    terms: dict[str, Any] = {name: shape_of(value) for name, value in (values or {}).items()}
     problem = QuantizeProblem(x.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
     row, groups, logical = problem.row, problem.group_shape, ascontiguous(x.unpack(), "f32")
     if not logical.size:
@@ -43,19 +45,14 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     each = zip(groups, x.shape, logical.numblocks, strict=True)
     spanned = [dim for dim, (group, size, count) in enumerate(each) if group == size and count > 1 and not row.inline]
     logical = _between_groups(logical, groups, spanned)
-    overall = (values or {}).get("global_scale")
-    if row.has_global_scale and overall is None:
-        both = dask.array.stack([logical.min(), logical.max()]).rechunk(-1)
-        overall = both.map_blocks(_global_scale, row.text, drop_axis=0, meta=np.float32(0))
-    elif overall is not None:
-        overall = np.asarray(eager.quantize(np.zeros(1), row.text, global_scale=overall).global_scale)[()]  # checks it
-    extremes = [each(spanned, keepdims=True) for each in (logical.min, logical.max)] if spanned else []
+    overall = _overall(logical, row, (values or {}).get("global_scale")) if row.has_global_scale else None
+    extremes = [find(spanned, keepdims=True) for find in (logical.min, logical.max)] if spanned else []
     chunks = dask.array.map_blocks(
         functools.partial(_quantized, row.text, groups, spanned), logical, overall, *extremes,
         chunks=logical.chunks, meta=logical._meta, token="restride-quantize",
     )  # fmt: skip
 
-    of_groups = [tuple([ceil_div(size, group) for size in cuts]) for cuts, group in zip(logical.chunks, groups)]  # noqa: B905
+    of_groups = [scale_shape(cuts, (group,) * len(cuts)) for cuts, group in zip(logical.chunks, groups, strict=True)]
 
     def part(name: str, layout: Layout) -> Tensor:
         cuts, asked = (logical.chunks, to) if name == "values" else (of_groups, scale_to)
@@ -64,11 +61,22 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
 
     layouts = layouts_of(x.shape, row._replace(inline=()), groups, to, scale_to)
     parts = {name: part(name, layout) for name, layout in layouts.items() if name != "global_scale"}
-    q = Quantized(**parts, scheme=row.text, group_shape=groups, global_scale=overall)
     if row.inline and to is scale_to is None:
         cuts = (*of_groups[:-1], tuple([count * row.block_bytes for count in of_groups[-1]]))
-        q._bytes = Tensor(chunks.map_blocks(_part, "data", chunks=cuts, meta=np.empty((0,) * len(cuts), np.uint8)))
-    return q
+        parts["data"] = Tensor(chunks.map_blocks(_part, "data", chunks=cuts, meta=np.empty((0,) * len(cuts), np.uint8)))
+    return Quantized._restore(row.text, x.shape, groups, parts | {"global_scale": overall})
+
+
+def _overall(logical: Any, scheme: Scheme, given: Any) -> Any:
+    """The global scale, which is lazy unless it was given as a number."""
+    import dask.array
+
+    if given is None:
+        extremes = dask.array.stack([logical.min(), logical.max()]).rechunk(-1)
+        return extremes.map_blocks(_global_scale, scheme.text, drop_axis=0, meta=np.float32(0))
+    if is_lazy(given):
+        return ascontiguous(given, "f32").reshape(())
+    return np.float32(checked_scalar(np.asarray(given).item(), "global_scale", DTYPES["f32"], DTYPES["f32"]))
 
 
 @untraced
@@ -106,6 +114,10 @@ def _laid_out(logical: Any, layout: Layout, *, is_asked: bool) -> Tensor:
 
 
 def _global_scale(extremes: Array, scheme: str) -> Array:
+    if not np.isfinite(extremes).all():
+        raise LayoutError(
+            f"The Dask array holds NaN or infinity, so {scheme} has no global scale. Replace those first."
+        )
     return np.asarray(eager.quantize(extremes, scheme).global_scale)
 
 

@@ -131,17 +131,18 @@ def checked_groups(given: object, shape: Shape, scheme: Scheme) -> Shape:
             f"group_shape={groups} must give each of the {len(shape)} dims of {shape} a group size of 1 or more, or -1 "
             "for the whole dim. For a matrix, (1, -1) is a scale for each row."
         )
-    fitted, fixed = (
-        tuple([max(1, size if group == -1 else min(group, size)) for group, size in zip(each, shape, strict=False)])
-        for each in (groups, usual)
-    )
-    if scheme.inline and (fitted != fixed or not shape or shape[-1] % scheme.group):
+    fitted = _fitted(groups, shape)
+    if scheme.inline and (not shape or fitted != _fitted(usual, shape) or shape[-1] % scheme.group):
         raise LayoutError(
             f"{scheme.text} has whole blocks of {scheme.group} along the last dim, which does not suit the shape "
             f"{shape}{'' if given is None else f' with group_shape={groups}'}. Pad that dim to a multiple of "
             f"{scheme.group}, and leave group_shape= out."
         )
     return fitted
+
+
+def _fitted(groups: Shape, shape: Shape) -> Shape:
+    return tuple([max(1, size if group == -1 else min(group, size)) for group, size in zip(groups, shape, strict=True)])
 
 
 def scale_shape(shape: Shape, groups: Shape) -> Shape:

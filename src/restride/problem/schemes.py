@@ -97,6 +97,7 @@ FAMILIES = {
     "gguf:Q8_0": _Family(_Q8_0, {}),
     "gguf:Q4_0": _Family(_Q4_0, {}),
 }
+_TWINS = {("mxfp8", dtype): "mxfp8_e5m2" for dtype in FAMILIES["mxfp8_e5m2"].options["dtype"]}  # a second spelling
 
 
 def parse_scheme(text: object) -> Scheme:
@@ -116,6 +117,8 @@ def _parsed(text: str) -> Scheme:
         raise LayoutError(f"There is no scheme {written!r}. Use one of: {', '.join(FAMILIES)}.")
     row, options = FAMILIES[name]
     chosen = {option: values[0] for option, values in options.items()} | _chosen(name, words, options)
+    if twin := _TWINS.get((name, chosen.get("dtype", ""))):
+        return _parsed(",".join([twin, *map("=".join, chosen.items())]))
     changed = [f"{option}={value}" for option, value in chosen.items() if value != options[option][0]]
     values = DTYPES[chosen.get("dtype", row.values.name)]
     row = row._replace(text=",".join([name, *changed]), values=values, rule=chosen.get("rule"))

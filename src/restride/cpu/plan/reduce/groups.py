@@ -54,7 +54,7 @@ class GroupPlanner:
             CachePlanner(machine, choices, problem.operands_bytes, aligned),
         )
         self._working = DTYPES["f64"] if isinstance(problem, ReorderProblem) else problem.working  # for exact sums
-        self._shape, self._tabled = next(iter(self._arrays.values())).shape, 0
+        self._shape, self._shared_bytes = next(iter(self._arrays.values())).shape, 0
         self._whole = tuple([max(1, size) for size in self._shape])
 
     def quantizing(self, problem: QuantizeProblem) -> Schedule:
@@ -77,7 +77,7 @@ class GroupPlanner:
             found = stored | {"factor": self._table(scale_shape(self._shape, groups))._replace(groups=groups)}
             passes += self._reducing(formula, inputs, found)
             last = self._mapping(dst, src, conversion, {term: found[name] for term, name in given.items()})
-            return in_turn([*passes, last + fills], self._tabled * self._working.itemsize)
+            return in_turn([*passes, last + fills], self._shared_bytes)
 
         def work(window: WindowPlanner, views: dict[str, View], groups: Shape) -> None:
             read = {name: views[name] for name in inputs}
@@ -90,7 +90,7 @@ class GroupPlanner:
             window.move(views["dst"], source, conversion, terms, streams=True)
 
         last = self._pass(inputs | stored | {"dst": dst}, extents, groups, work)
-        return in_turn([*passes, last + fills], self._tabled * self._working.itemsize)
+        return in_turn([*passes, last + fills], self._shared_bytes)
 
     def dequantizing(self, problem: DequantizeProblem) -> Schedule:
         dst, names = self._operand("dst"), {"src_scale": "scale", "src_zero_point": "zero_point"}
@@ -113,9 +113,7 @@ class GroupPlanner:
             for table in tables.values():
                 all_of_it = filling(self._caches.machine, table, boxes_of([table.layout]))
                 fills += self._padding(table) if problem.dst.size else all_of_it
-        return in_turn(
-            [*passes[:-1], passes[-1] + fills] if problem.dst.size else [fills], self._tabled * self._working.itemsize
-        )
+        return in_turn([*passes[:-1], passes[-1] + fills] if problem.dst.size else [fills], self._shared_bytes)
 
     def _reducing(self, formula: Formula, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand]) -> list[Pass]:
         """One pass, or two if the groups are cut into chunks."""
@@ -127,10 +125,10 @@ class GroupPlanner:
             extents = self._extents([src], groups, self._window_bytes, least=least)
         chunk = tuple(map(min, extents, groups))
         if chunk == groups:
-            return [self._reduced(formula, inputs, outputs, extents)]
+            return [self._one_reduction(formula, inputs, outputs, extents)]
         reducing, merging, _ = formula.in_chunks
         table = {name: self._table(scale_shape(self._shape, chunk)) for name in reducing.outputs}
-        first = self._reduced(
+        first = self._one_reduction(
             reducing, {name: src}, {n: each._replace(groups=chunk) for n, each in table.items()}, extents
         )
 
@@ -141,9 +139,9 @@ class GroupPlanner:
         read |= {name: by_chunks(each) for name, each in inputs.items() if each is not src}
         chunks = scale_shape(groups, chunk)
         extents = self._extents([*read.values()][:1], chunks, self._window_bytes, least=chunks)
-        return [first, self._reduced(merging, read, {n: by_chunks(each) for n, each in outputs.items()}, extents)]
+        return [first, self._one_reduction(merging, read, {n: by_chunks(each) for n, each in outputs.items()}, extents)]
 
-    def _reduced(
+    def _one_reduction(
         self, formula: Formula, inputs: Mapping[str, Operand], outputs: Mapping[str, Operand], extents: Shape
     ) -> Pass:
         """Each window holds whole groups."""
@@ -224,8 +222,9 @@ class GroupPlanner:
         return Operand.of(list(self._arrays).index(name), self._arrays[name], groups)
 
     def _table(self, shape: Shape) -> Operand:
-        table = Operand.of(len(self._arrays), Layout._strided(shape, self._working))._replace(start=self._tabled)
-        self._tabled += math.prod(shape)
+        start = self._shared_bytes // self._working.itemsize
+        table = Operand.of(len(self._arrays), Layout._strided(shape, self._working))._replace(start=start)
+        self._shared_bytes += table.layout.nbytes
         return table
 
     def _padding(self, operand: Operand) -> list[Pipeline]:
