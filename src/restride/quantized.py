@@ -205,7 +205,7 @@ class Quantized:
         return Quantized._restore, (self.scheme, self.shape, self._groups, parts)
 
     @staticmethod
-    def _restore(scheme: str, shape: Shape, groups: Shape, parts: Mapping[str, Tensor]) -> Quantized:
+    def _restore(scheme: str, shape: Shape, groups: Shape, parts: Mapping[str, Any]) -> Quantized:
         """From a pickle or a file, so its arguments stay as they are."""
         if "values" not in parts:
             data = parts["data"]
@@ -230,7 +230,7 @@ def _part(name: str, given: Any, shape: Shape, dtype: DType) -> Tensor:
     """A plain number takes the type that is wanted, if that holds it. Anything with one element takes the shape."""
     if isinstance(given, int | float):
         number = checked_scalar(given, name, dtype, dtype) if name == "global_scale" else given
-        if (bits := encode(number, dtype)) is None:
+        if (bits := encode(float(number) if isinstance(number, float) else number, dtype)) is None:
             raise LayoutError(f"{name} is {given}, which {dtype} cannot hold. Give one of its values.")
         given = Tensor(bytearray(bits.to_bytes(dtype.itemsize, "little")), Layout((), dtype=dtype))
     elif given is None or isinstance(given, list | tuple | str):

@@ -112,7 +112,7 @@ def _guarded_copy(array, rng, target):
 
 def check_random_reorder(seed, target=None):
     rng = random.Random(seed)
-    shape, dtype = random_shape(rng), rng.choice(WIDTHS[target == GPU :])
+    shape, dtype = random_shape(rng), rng.choice(WIDTHS)
     src, dst = random_layout(rng, shape, dtype, source=True), random_layout(rng, shape, dtype)
     return check_reorder(src, dst, rng, random_choices(rng), target)
 
@@ -137,14 +137,14 @@ def random_options(rng, shape, src, dst):
     return options, values
 
 
-def random_types(rng, least_bits=4):
-    src, dst = rng.choices([dtype for dtype in DTYPES.values() if dtype.bits >= least_bits], k=2)
+def random_types(rng):
+    src, dst = rng.choices(list(DTYPES.values()), k=2)
     return (dst, src) if src.family == "complex" else (src, dst)
 
 
 def check_random_conversion(seed, target=None):
     rng = random.Random(seed)
-    shape, (src, dst) = random_shape(rng, 6000), random_types(rng, 8 if target == GPU else 4)
+    shape, (src, dst) = random_shape(rng, 6000), random_types(rng)
     options, values = random_options(rng, shape, src, dst)
     src, dst = random_layout(rng, shape, src, source=True), random_layout(rng, shape, dst)
     return check_reorder(src, dst, rng, random_choices(rng), target, options=options, values=values)

@@ -7,16 +7,17 @@ import torch
 
 from restride.arrays import Buffer
 from restride.arrays.torch_kind import kind_on
-from restride.gpu.launch import is_interpreted
+from restride.gpu.compiler import is_interpreted
 
 DEVICE = "cpu:0" if is_interpreted() else "cuda:0"
 
 
 class Mirrored:
-    """The interpreter works on the very buffers, between their guard pages. A GPU gets copies, and gives one back."""
+    """The interpreter works on the very buffers, between their guard pages. A GPU gets copies, and gives the outputs back."""
 
     def __init__(self, executable):
-        self._executable, self.steps, self.describe = executable, executable.grids, executable.describe
+        self._executable, self.steps, self.describe = executable, executable.launches, executable.describe
+        self.problem = executable.problem
 
     def run(self, constants, buffers):
         if is_interpreted():
@@ -33,5 +34,6 @@ class Mirrored:
             memory.copy_(torch.from_numpy(host))
             mirrors.setdefault(buffer.address, (host, memory, Buffer(*mirror).moved(-low)))
         self._executable.run(constants, tuple(mirrors[buffer.address][2] for buffer in buffers))
-        host, memory, _ = mirrors[buffers[0].address]
-        host[:] = memory.cpu().numpy()
+        for buffer in buffers[: len(self.problem.signature.outputs)]:
+            host, memory, _ = mirrors[buffer.address]
+            host[:] = memory.cpu().numpy()

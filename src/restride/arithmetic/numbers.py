@@ -88,7 +88,8 @@ class Numbers(ABC, Generic[V]):
 
     def integers(self, value: V, dtype: DType, rounding: Rounding, zero_point: V | None) -> V:
         """What is out of range clamps, and NaN is 0."""
-        whole = self.rounded(value, rounding) if zero_point is None else self.rounded(value, rounding) + zero_point
+        whole = self.rounded(value, rounding, is_small=dtype.bits <= 16)
+        whole = whole if zero_point is None else whole + zero_point
         (least, greatest), precision = integer_range(dtype), 24 if whole.bits == 32 else 53
         spare = max(0, greatest.bit_length() - precision)
         limit = greatest >> spare << spare  # the largest float that is in range
@@ -98,8 +99,12 @@ class Numbers(ABC, Generic[V]):
             result = (whole > limit).select(greatest, result)
         return in_lanes(result.resized(8 * dtype.itemsize), dtype)
 
-    def rounded(self, value: V, rounding: Rounding) -> V:
-        size, whole = value.magnitude(), 2.0 ** (23 if value.bits == 32 else 52)  # from here up, all are whole
+    def rounded(self, value: V, rounding: Rounding, *, is_small: bool = False) -> V:
+        """`is_small` says that what lies past 2 ** 20 need only stay there, and that zero's sign does not matter."""
+        whole = 2.0 ** (23 if value.bits == 32 else 52)  # from here up, all are whole
+        if is_small and rounding == "even":
+            return value + 1.5 * whole - 1.5 * whole
+        size = value.magnitude()
         result = (size < whole).select(size + whole - whole, size)
         if rounding != "even":
             result = (result > size).select(result - 1, result)

@@ -97,7 +97,7 @@ class Formula:
             own = element(f"{name} of chunks")
             if term.shift:
                 own *= exp(element(f"{names[term.shift]} of chunks") - merged[term.shift])
-            merged[term] = Term(term.operation, (own,))
+            merged[term] = Term(term.operation, (own,), shift=term.shift and merged[term.shift])
         known = {term: row(name) for term, name in names.items()}
         mapped = {name: term.replacing(known) for name, term in self.outputs.items()}
         wanted = {name: term for term, name in names.items()} if self.maps else self.outputs

@@ -65,6 +65,14 @@ def conversion_of(scheme: Scheme) -> tuple[Conversion, dict[str, str]]:
 
 
 @functools.cache
+def dequantizing_formula_of(has_zero_point: bool, has_global_scale: bool) -> Formula:
+    value = element("values") - element("zero_point") if has_zero_point else element("values")
+    scale = element("scale") * terms.number("src_scale") if has_global_scale else element("scale")
+    name = "dequantize" + " with zero points" * has_zero_point + " with a global scale" * has_global_scale
+    return Formula(name, {"dst": value * scale})
+
+
+@functools.cache
 def compensation_formula_of(tables: tuple[str, ...]) -> Formula:
     return Formula(f"compensation for {' and '.join(tables)}", {name: total(_X) * TABLES[name] for name in tables})
 

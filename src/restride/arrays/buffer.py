@@ -97,6 +97,6 @@ def check_aligned(address: int, width: int) -> None:
 
 def on_device_error(device: str) -> DTypeError:
     return DTypeError(
-        f"The tensor is on {device}, where only reorder, ascontiguous, the padding functions and softmax run, and "
-        "their alpha, beta and fill are numbers of the host's. Bring it over with x.cpu()."
+        f"The tensor is on {device}, where nothing is compared, guessed or saved, and where "
+        "alpha, beta and fill are numbers of the host's. Bring it over with x.cpu()."
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +18,11 @@ Found = tuple[int, list[tuple[int, int]]]  # how many; and of the first few, the
 def scanner(memory: Any, dtype: DType, expected: int) -> Callable[[int, list[int], list[int], int], Found]:
     """`scan(start, shape, strides, most)`, over these bytes."""
     wanted = expected.to_bytes(dtype.itemsize, "little")
-    if not isinstance(memory, np.ndarray):
-        return functools.partial(_on_device, memory, wanted)
+    is_on_host = isinstance(memory, np.ndarray)
     if dtype.bits < 8:
-        memory = np.stack([memory & 15, memory >> 4], axis=-1).reshape(-1)
+        memory = (np if is_on_host else sys.modules["torch"]).stack([memory & 15, memory >> 4], -1).reshape(-1)
+    if not is_on_host:
+        return functools.partial(_on_device, memory, wanted)
     slot = np.dtype(f"u{dtype.itemsize}" if dtype.itemsize <= 8 else f"V{dtype.itemsize}")
     return functools.partial(_on_host, memory.view(slot), np.frombuffer(wanted, slot)[0])
 

@@ -120,6 +120,11 @@ class TorchKind:
         return strides
 
     def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
+        if dtype.bits < 8 and self.device != "cpu":
+            raise DTypeError(
+                f"torch has no arrays of {dtype}, and on a GPU there is no other kind. Take a Tensor from reorder, "
+                "whose .data are the packed bytes, or convert with ascontiguous(t, dtype='s8') or 'f16'."
+            )
         if dtype.bits < 8:  # torch cannot compute with these, or even print them
             return NUMPY.allocator(shape, strides, dtype)
         torch, nbytes = _torch(), math.prod(shape) * dtype.itemsize

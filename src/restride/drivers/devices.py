@@ -22,7 +22,7 @@ def torch_for(device: str) -> tuple[Any, str]:
     except ImportError:
         raise Error(f"The device {device} needs a GPU build of torch.") from None
     with unforked:
-        from restride.gpu.launch import is_interpreted
+        from restride.gpu.compiler import is_interpreted
 
     if not (is_interpreted() or torch.cuda.is_available()):
         raise Error("torch finds no GPU. To check the kernels without one, set TRITON_INTERPRET=1.")

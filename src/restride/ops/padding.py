@@ -11,7 +11,6 @@ from restride import arrays
 from restride.arrays.scans import scanner
 from restride.arrays.tracing import untraced
 from restride.errors import DTypeError
-from restride.gpu.grids import refuse_on_gpu
 from restride.layout import Layout
 from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
@@ -37,8 +36,6 @@ def empty(layout: Layout, like: Any = None, fill: Any = None) -> Tensor:
     if not isinstance(layout, Layout):
         raise DTypeError(f"empty() takes a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...).")
     kind = like._kind if isinstance(like, Tensor) else arrays.kind_of(like)
-    if kind.device != "cpu":
-        refuse_on_gpu(layout.dtype)
     return fill_padding(Tensor._allocate(layout, kind), fill)
 
 
@@ -107,9 +104,7 @@ def check_padding(tensor: Tensor, value: Any = None) -> PaddingReport:
     1 of the 1 padding slots of u8[1,3]:aB4b differ from 0x0.
       slot 3, index (0, 3): 0x9
     """
-    layout, kind, _ = operand(_with_padding(tensor))
-    if kind.device != "cpu":
-        refuse_on_gpu(layout.dtype)
+    layout = operand(_with_padding(tensor)).layout
     expected, count, found = fill_bits(value, layout.dtype), 0, list[tuple[int, int]]()
     scan = scanner(tensor._memory[: layout.nbytes], layout.dtype, expected)
     for box in map(simplified, disjoint_padding_boxes(layout)):

@@ -90,6 +90,7 @@ def plan(problem: Problem, device: str = "cpu") -> Plan:
     """Plan and compile a problem, for "cpu" or "cuda". Printing the plan shows its strategies, loops and tiles.
 
     `plan.source(stage)` gives its code, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn".
+    A plan for "sm_90" or "gfx942" is compiled with no GPU, to be read and not run.
 
     >>> import numpy as np
     >>> from restride import ReorderProblem

@@ -41,6 +41,15 @@ def padded_like(table: Layout, weights: Layout) -> Layout:
     return Layout(shape, blocks=table.written_blocks, offset=table.offset, dtype=table.dtype)
 
 
+def table_groups(tables: Mapping[str, Layout], shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[str, ...]]:
+    """For each group of weights that is summed, the names of its tables."""
+    groups = {
+        name: tuple([max(1, size) if extent == 1 else 1 for extent, size in zip(table.shape, shape, strict=True)])
+        for name, table in tables.items()
+    }
+    return {group: tuple([name for name in groups if groups[name] == group]) for group in groups.values()}
+
+
 def check_table(name: str, table: Layout, weights: Layout) -> None:
     if weights.dtype != "s8":
         raise DTypeError(f"Compensation is for s8 weights, and the destination holds {weights.dtype}. Leave it out.")

@@ -63,7 +63,9 @@ class Prepared:
     def _run_carefully(self, constants: bytes, given: Buffers) -> None:
         """Refuse a buffer that is too short. With overlap, the result is the one that copies of the inputs give."""
         problem, executable, (outputs, inputs, _) = self.problem, self.executable, self.problem.signature
-        layouts = problem.signature.arrays | dict.fromkeys(self._resident, Layout._strided((), problem.working))
+        layouts = problem.signature.arrays | {
+            f"given {n}": Layout._strided((), problem.working) for n in self._resident
+        }
         buffers, copied = dict(zip(layouts, map(Buffer._make, given), strict=True)), dict[str, Any]()
         for name, layout in layouts.items():
             check_within(buffers[name], *layout._extent)

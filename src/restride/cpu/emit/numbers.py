@@ -82,10 +82,10 @@ class CpuNumbers(Numbers[Value]):
         rounds_up = (low | high & 1).exceeds(0x8000)
         return ((odd & 0x7FFF) > 0x7F80).select(high | floats.QUIET >> 16, rounds_up.select(high + 1, high))
 
-    def rounded(self, value: Value, rounding: Rounding) -> Value:
+    def rounded(self, value: Value, rounding: Rounding, *, is_small: bool = False) -> Value:
         if self._target.rounds_floats and rounding != "away":
             return value.intrinsic("roundeven" if rounding == "even" else "trunc")
-        return super().rounded(value, rounding)
+        return super().rounded(value, rounding, is_small=is_small)
 
     def nan_bound_for_zero(self, value: Value, least: int) -> Value:
         """On x86, raising a NaN to a least value of 0 is enough. On Arm, a signalling one would come through that."""

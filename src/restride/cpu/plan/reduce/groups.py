@@ -24,7 +24,7 @@ from restride.arithmetic.terms import Scope
 from restride.arithmetic.transfer import Conversion
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE, WAY, Machine
-from restride.cpu.plan.reduce.passes import Operand, Work, alone, filling, over_windows
+from restride.cpu.plan.reduce.passes import Work, alone, filling, over_windows
 from restride.cpu.plan.reduce.windows import View, WindowPlanner
 from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.tiles import GENERIC_BELOW
@@ -32,8 +32,10 @@ from restride.cpu.plan.schedule import CONSTANTS, Pipeline, Schedule, Slot, Step
 from restride.dtypes import DTYPES
 from restride.layout import Layout
 from restride.nests.boxes import boxes_of, padding_boxes
+from restride.nests.operands import Operand
 from restride.nests.windows import Shape, grown, run_within
 from restride.problem import DequantizeProblem, Problem, QuantizeProblem, ReorderProblem
+from restride.problem.compensation import table_groups
 from restride.problem.quantizing import scale_shape
 
 _WINDOW_BYTES = 64 << 10  # of the wider side
@@ -105,11 +107,10 @@ class GroupPlanner:
         """After the reorder itself, the weights that it wrote are summed."""
         moved = [k for k, name in enumerate(self._arrays) if name not in problem.tables]
         passes, fills, weights = [Pass(alone(moves, moved))], Pass(), {"src": self._operand("dst")}
-        for shape in dict.fromkeys(table.shape for table in problem.tables.values()):
-            groups = tuple([whole if extent == 1 else 1 for extent, whole in zip(shape, self._whole, strict=True)])
-            tables = {name: self._operand(name, groups) for name, each in problem.tables.items() if each.shape == shape}
+        for groups, names in table_groups(problem.tables, self._shape).items():
+            tables = {name: self._operand(name, groups) for name in names}
             if problem.dst.size:
-                passes += self._reducing(scaling.compensation_formula_of(tuple(tables)), weights, tables)
+                passes += self._reducing(scaling.compensation_formula_of(names), weights, tables)
             for table in tables.values():
                 all_of_it = filling(self._caches.machine, table, boxes_of([table.layout]))
                 fills += self._padding(table) if problem.dst.size else all_of_it

@@ -4,38 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from restride.arithmetic.transfer import Transfer
-from restride.blocks import Block, Dim, ceil_div, normalized
+from restride.blocks import ceil_div
 from restride.cpu.plan.machine import LINE, Machine
 from restride.cpu.plan.reduce.staging import generic_steps
 from restride.cpu.plan.reduce.windows import View, WindowPlanner
 from restride.cpu.plan.schedule import Call, Moving, Pipeline, Slot, Step
-from restride.layout import Layout
 from restride.nests.loops import DST, Box
+from restride.nests.operands import Operand
 from restride.nests.windows import Shape, Window, by_whole_bytes, windows_of
 
 Work = Callable[[WindowPlanner, dict[str, View], Shape], object]
 """Plans the calls for a window, given each operand's view of it and the shape of its groups."""
-
-
-class Operand(NamedTuple):
-    array: int  # which of the launch's it lies in
-    layout: Layout
-    groups: Shape  # of the tensor's elements, for each of which it has one
-    start: int = 0  # elements from the array's address
-
-    @staticmethod
-    def of(array: int, layout: Layout, groups: Shape | None = None) -> Operand:
-        """An address is a whole byte's, so a layout of 4 bits may start one element after it."""
-        return Operand(array, layout, groups or (1,) * layout.ndim, layout.offset % 2 * (layout.dtype.bits < 8))
-
-    @property
-    def dims(self) -> list[Dim]:
-        """Its blocks, by the tensor's indices."""
-        each = zip(self.groups, self.layout.dim_blocks, strict=True)
-        return [normalized([Block(group, 0), *dim]) for group, dim in each]
 
 
 def over_windows(

@@ -1,0 +1,95 @@
+"""Loading and storing a tile of any operand, as raw bits.
+
+Two 4-bit elements that share a byte are moved as that byte, if the tile always has both. Otherwise each is shifted out
+of its byte, or put in by two atomic operations, since the other half may be another program's, or a hole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from restride.gpu.emit.program import Program
+from restride.gpu.emit.values import Value
+from restride.gpu.emit.views import View, digits, exchanged
+from restride.gpu.plan.covers import Access
+from restride.gpu.plan.grids import WIDEST
+from restride.nests.loops import Loop
+
+
+class Memory:
+    """`alignments` has, for each of the launch's arrays, a power of two that divides its address."""
+
+    def __init__(self, program: Program, alignments: Sequence[int]) -> None:
+        self._program, self._grid, self._source, self._alignments = program, program.grid, program.source, alignments
+
+    def offsets(self, access: Access, view: View, unit: int = 1) -> Value:
+        """In units of so many elements."""
+        program, most = self._program, 8 * WIDEST // (access.dtype.bits * unit)
+        offsets = program.within(access.track, view, unit, most) + program.start(access.track, unit, most)
+        for track, dim in access.rest:
+            index = program.at(track, view)
+            offsets = offsets.computed(" + ".join([str(offsets), *digits(str(index), dim)]), index)
+        return offsets
+
+    def load(self, access: Access, view: View, shown: Callable[[View], Value] | None = None) -> Value:
+        """It has an extent of 1 along an axis where the operand stands still. Only what is `shown` need be read."""
+        moving = view.only(access.moves_along)
+        own = View.by_run(moving.loops, access.track)
+        if not moving.loops and not access.limits:
+            return self._scalar(access)
+        if any(part and part != axis for part, axis in zip(moving.axes, view.axes, strict=True)):
+            return self._loaded(access, view, None)
+        if self._grid.is_exact and moving != view:  # a second gather would cost more than it saves
+            return self._loaded(access, moving, None)
+        if pairs := self._pairs(access, own):
+            both = self._loaded(access, pairs, None, unit=2)
+            raw = both.computed(f"tl.reshape(tl.join({both & 15}, {both >> 4}), {own.shape})", shape=own.shape)
+        else:
+            raw = self._loaded(access, own, shown)
+        return exchanged(raw, own, moving)
+
+    def _scalar(self, access: Access) -> Value:
+        raw = self._loaded(access, View(((),)), None)
+        return raw.computed(f"tl.reshape({raw}, ())", shape=()) if raw.shape else raw
+
+    def _loaded(self, access: Access, view: View, shown: Callable[[View], Value] | None, unit: int = 1) -> Value:
+        offsets, bits = self.offsets(access, view, unit), 8 * access.dtype.itemsize
+        is_nibble = access.dtype.bits * unit < 8
+        mask = self._program.mask((*access.limits, *self._grid.edges), view, *[shown(view)] if shown else [])
+        place = f"{self._pointer(access)} + {f'({offsets} >> 1)' if is_nibble else offsets}"
+        model = Value(self._source, "", "int", bits)
+        raw = model.computed(f"tl.load({place}, {mask})" if mask else f"tl.load({place})", offsets, mask or offsets)
+        return raw.computed(f"{raw} >> {(offsets & 1).resized(8) << 2}") & 15 if is_nibble else raw
+
+    def store(self, access: Access, view: View, raw: Value) -> None:
+        moving = view.only(access.moves_along)
+        own, unit = View.by_run(moving.loops, access.track), 1
+        raw = exchanged(raw, moving, own)
+        if pairs := self._pairs(access, own):
+            halves = f"tl.split(tl.reshape(tl.broadcast_to({raw}, {own.shape}), {(*pairs.shape, 2)}))"
+            low, high = (raw.computed(f"{self._source.named(halves)}[{k}]", shape=pairs.shape) for k in (0, 1))
+            raw, own, unit = low & 15 | high << 4, pairs, 2
+        offsets = self.offsets(access, own, unit)
+        mask = self._program.mask((*access.limits, *self._grid.edges), own)
+        if access.dtype.bits * unit >= 8:
+            self._source.lines.append(f"tl.store({self._pointer(access)} + {offsets}, {raw}{f', {mask}' * bool(mask)})")
+            return
+        nibble = offsets.computed(f"({self._pointer(access)}.to(tl.int64) << 1) + {offsets}")._as("int", 64)
+        word = self._source.named(f"(({nibble} >> 3) << 2).to(tl.pointer_type(tl.int32))", "a")
+        shift = (nibble & 7).resized(32) << 2
+        for operation, operand in (("and", ~(shift.like(15) << shift)), ("or", (raw.resized(32) & 15) << shift)):
+            self._source.lines.append(f'tl.atomic_{operation}({word}, {operand}, {mask}, sem="relaxed")')
+
+    def _pointer(self, access: Access) -> str:
+        return self._program.pointer(access.array, 8 * access.dtype.itemsize, self._alignments[access.array])
+
+    def _pairs(self, access: Access, own: View) -> View | None:
+        """For a 4-bit operand, the view of its bytes, if no edge or limit ever parts the two halves of one."""
+        (others, run), grid = own.axes, self._grid
+        if access.dtype.bits > 4 or access.rest or not run or grid.width(access) < 8:
+            return None
+        first, limits = run[0], (*access.limits, *grid.edges)
+        if first.size % 2 or any(bound % (2 * first.strides[k]) for k, bound in limits if first.strides[k]):
+            return None
+        halved = Loop(first.size // 2, tuple([2 * stride for stride in first.strides]))
+        return View((others, (halved, *run[1:])))

@@ -1,0 +1,1 @@
+"""From a problem to launches, as plain data. It needs neither Triton nor a GPU."""

@@ -1,0 +1,153 @@
+"""A grid of programs, each of which takes one tile of a cover: so many steps of each loop.
+
+Memory is fast where each side is read or written in runs of 64 bytes or more, by accesses of 16. So a tile grows by
+doubling whichever side's run is the shorter. An f32 transpose goes 2 x 1, 2 x 2, 4 x 2, and so on to 64 x 64.
+
+Triton wants every extent to be a power of two, and a loop of 3 channels is then masked to 3 of 4, which cuts its run
+short. An **exact** tile takes such a loop as it is, so that 3 x 1024 elements are one run, masked to 3072 of 4096.
+
+The sizes follow from timings of 520 variants of such kernels on an H100. Ours have not been timed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from restride.blocks import ceil_div
+from restride.gpu.plan.covers import Access, Cover, Limit
+from restride.nests.loops import Loop, run_of, volume
+
+WIDEST = 16  # bytes that a thread moves at once
+SHORT = 64  # the longest loop that an exact tile takes whole, and the largest number that a kernel is made for
+_RUN = 64  # bytes
+_MOVE, _LARGE_MOVE = (
+    4096,
+    16_384,
+)  # elements of a tile. The large one is for narrow types, and rows that are not aligned.
+_EXCHANGED = 32 << 10  # bytes of a tile that passes through shared memory, of which AMD has 64 kB
+_ROWS, _CHUNK, _HELD = 2048, 8192, 32_768  # f32 in a tile: of short rows, of a part of a long one, and at most
+
+
+class Grid(NamedTuple):
+    origin: tuple[int, ...]
+    inner: tuple[Loop, ...]  # of the tile
+    outer: tuple[Loop, ...]  # from one tile to the next, fastest first
+    accesses: Mapping[str, Access]
+    real: tuple[Limit, ...]
+    edges: tuple[Limit, ...]  # of the loops that tiles overshoot
+    in_row: int  # how many of the first inner loops run within a row
+
+    @property
+    def programs(self) -> int:
+        return volume(self.outer)
+
+    @property
+    def is_exact(self) -> bool:
+        return any(loop.size != ceil_pow2(loop.size) for loop in self.inner)
+
+    def width(self, access: Access) -> int:
+        """The bits that one access can move, up to `WIDEST` bytes."""
+        run = run_of(self.inner, access.track)
+        steps = [loop.strides[access.track] for loop in (*self.inner, *self.outer) if loop not in run]
+        return math.gcd(8 * WIDEST, access.dtype.bits * math.gcd(volume(run), self.origin[access.track], *steps))
+
+
+def grid_of(cover: Cover, extents: Sequence[int], leader: Access, steps: Mapping[int, Sequence[int]] = {}) -> Grid:
+    """Programs follow one another as `leader` lies. A track in `steps` moves so much further from tile to tile.
+
+    The slowest loop keeps its edge even where tiles divide it, so that a new batch size needs no new kernel.
+    """
+
+    def further(track: int, loop: int) -> int:
+        return steps[track][loop] if track in steps else 0
+
+    edges, order = list[Limit](), _fastest_first(cover.box.loops, leader)
+    for k, (loop, extent) in enumerate(zip(cover.box.loops, extents, strict=True)):
+        if loop.size % extent or (k == order[-1] and 1 < extent < loop.size):
+            cover, track = cover.with_track([int(other == k) for other in range(len(extents))])
+            edges.append(Limit(track, loop.size))
+    origin, loops = cover.box
+    inner = [Loop(extent, loop.strides) for loop, extent in zip(loops, extents, strict=True) if extent > 1]
+    outer = [
+        Loop(ceil_div(size, extents[k]), tuple([s * extents[k] + further(track, k) for track, s in enumerate(strides)]))
+        for k in order
+        for size, strides, _, _ in [loops[k]]
+        if extents[k] < size
+    ]
+    in_row = sum(extent > 1 for extent in extents[: cover.in_row])
+    return Grid(origin, tuple(inner), tuple(outer), cover.accesses, cover.real, tuple(edges), in_row)
+
+
+def for_moving(cover: Cover, sides: Sequence[Access]) -> Grid:
+    """`sides` are the destination and any source. The tile is exact if that makes either's accesses wider."""
+    leader, narrowest = max(sides, key=lambda side: side.dtype.bits), max(8, min(side.dtype.bits for side in sides))
+
+    def tiled(most: int, *, exact: bool = False) -> Grid:
+        return grid_of(cover, _Growth(cover, sides, exact).grow(most).extents, leader)
+
+    def widths(grid: Grid) -> list[int]:
+        return [grid.width(side) for side in sides]
+
+    usual = min(_MOVE, 8 * _EXCHANGED // narrowest)
+    plain, exact = tiled(usual), tiled(usual, exact=True)
+    if math.prod(widths(exact)) > math.prod(widths(plain)):
+        return exact
+    _, *others = {tuple(_fastest_first(cover.box.loops, side)[:1]) for side in sides}
+    is_slow = leader.dtype.bits <= 16 or min(widths(plain)) < 8 * WIDEST
+    is_square = others and min(volume(run_of(plain.inner, side.track)) for side in sides) >= SHORT // 2
+    return tiled(min(_LARGE_MOVE, 8 * _EXCHANGED // narrowest)) if is_slow and is_square else plain
+
+
+def for_rows(cover: Cover, sides: Sequence[Access], bits: int, *, may_cut: bool) -> list[int]:
+    """The extents of a tile of floats of so many bits. It holds whole rows, or if they are too long, chunks of them."""
+    usual, chunk, held = (each * 32 // bits for each in (_ROWS, _CHUNK, _HELD))
+    growth = _Growth(cover, sides)
+    growth.extents[: cover.in_row] = [ceil_pow2(loop.size) for loop in cover.box.loops[: cover.in_row]]
+    if math.prod(growth.grow(run=_RUN // 2).extents) <= held or not may_cut:
+        return growth.grow(held // 4, run=_RUN).grow(usual if cover.in_row else _MOVE).extents
+    return _Growth(cover, sides).grow(chunk // 8, run=2 * _RUN).grow(chunk, among=cover.in_row).grow(chunk).extents
+
+
+class _Growth:
+    def __init__(self, cover: Cover, sides: Sequence[Access], exact: bool = False) -> None:
+        self._loops, self._sides, self._exact = cover.box.loops, sides, exact
+        self.extents = [1] * len(self._loops)
+
+    def grow(self, most: float = math.inf, *, run: float = math.inf, among: int | None = None) -> _Growth:
+        """Until the tile has `most` elements, or each side's run has so many bytes. `among` is so many first loops."""
+        while steps := [step for side in self._sides if (step := self._next(side, among))]:
+            nbytes, k, extent = min(steps)
+            if nbytes >= run or math.prod(self.extents) // self.extents[k] * extent > most:
+                break
+            self.extents[k] = extent
+        return self
+
+    def _next(self, side: Access, among: int | None) -> tuple[float, int, int] | None:
+        """The bytes of a side's run, and the loop that would lengthen it, with its next extent.
+
+        Once the run is long enough, a loop is passed over if doubling would leave much more of its last tile idle.
+        """
+        nbytes = side.dtype.bits / 8
+        for k in _fastest_first(self._loops[:among], side):
+            size, extent = self._loops[k].size, self.extents[k]
+            nbytes *= min(extent, size)
+            is_whole = self._exact and size <= SHORT and size != ceil_pow2(size)
+            larger = size if is_whole else 2 * extent
+            wastes = ceil_div(size, larger) * larger > 1.25 * ceil_div(size, extent) * extent
+            if extent < size and not (wastes and nbytes >= _RUN):
+                return nbytes, k, larger
+        return None
+
+
+def _fastest_first(loops: Sequence[Loop], access: Access) -> list[int]:
+    return sorted(range(len(loops)), key=lambda k: abs(loops[k].strides[access.track]) or math.inf)
+
+
+def ceil_pow2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def listed(loops: Iterable[Loop]) -> str:
+    return " x ".join(str(loop.size) for loop in loops) or "1"
