@@ -6,6 +6,7 @@ REORDERS := permute blocked convert vendors vendors-4-bit vendors-converting
 # What `make test-versions` runs the tests on: the two ends of what pyproject.toml allows.
 PYTHON_oldest ?= python3.11
 PYTHON_newest ?= python3.13
+OLDEST_TRITON := 3.6.0
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
 .PHONY: demo test test-slow test-gpu test-versions test-oldest-torch conformance fuzz fuzz-parsers bench lint docs format
@@ -21,6 +22,8 @@ test-slow: .venv/installed-quantizers
 
 test-gpu: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pytest -q -n 2 tests/gpu
+	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest-triton triton==$(OLDEST_TRITON)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/pytest -q -n 2 tests/gpu
 
 test-versions: test-on-oldest test-on-newest test-oldest-torch
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from restride.arrays import READERS, Kind
+from restride.arrays import NUMPY, READERS, Kind
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
@@ -43,10 +43,11 @@ class Quantized:
     <restride.Quantized int8 in groups of (1, 2): values s8[2,2]:ab, scale f32[2,1]:ab>
     """
 
-    __slots__ = ("_bytes", "_groups", "_parts", "_scheme")
+    __slots__ = ("_bytes", "_fixed", "_groups", "_parts", "_scheme")
 
     _parts: dict[str, Tensor]  # by their names in `PARTS`. A zero point that the scheme fixes is not among them.
     _bytes: Tensor | None  # of which the parts are views, if they lie as ggml has them
+    _fixed: Tensor | None  # that zero point, once it has been asked for
 
     @untraced
     def __init__(
@@ -84,7 +85,7 @@ class Quantized:
         self._set(row, groups, parts)
 
     def _set(self, scheme: Scheme, groups: Shape, parts: dict[str, Tensor], data: Tensor | None = None) -> Quantized:
-        self._scheme, self._groups, self._parts, self._bytes = scheme, groups, parts, data
+        self._scheme, self._groups, self._parts, self._bytes, self._fixed = scheme, groups, parts, data, None
         return self
 
     @staticmethod
@@ -136,9 +137,11 @@ class Quantized:
     def zero_point(self) -> Tensor | None:
         if not self._scheme.zero_point:
             return self._parts.get("zero_point")
-        shape = self.scale.shape
-        everywhere = Layout(shape, strides=[0] * len(shape), dtype=self._scheme.values)
-        return Tensor(bytes([self._scheme.zero_point]), everywhere, exact=False)
+        if self._fixed is None:
+            shape, kind = self.scale.shape, self.values._kind if type(self.values) is Tensor else NUMPY
+            self._fixed = Tensor._allocate(Layout(shape, strides=[0] * len(shape), dtype=self._scheme.values), kind)
+            self._fixed._memory[:] = self._scheme.zero_point
+        return self._fixed
 
     @property
     def global_scale(self) -> Tensor | None:

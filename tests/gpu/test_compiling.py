@@ -1,15 +1,20 @@
 """Every kind of kernel compiles for NVIDIA's and AMD's current server GPUs."""
 
 import json
+import os
 import re
+import sys
 
 import pytest
 
 import restride as rs
 from restride import Layout
 from restride.dtypes import DTYPES
+from restride.problem import DequantizeProblem, RowProblem
 
-TYPES = [name for name, dtype in DTYPES.items() if dtype.bits >= 8]
+from support import machine_code
+
+TYPES = list(DTYPES)
 
 
 def reorder(shape, source=None, target=None, src="f32", dst=None, **options):
@@ -36,6 +41,16 @@ def row_problems():
     yield rs.SoftmaxProblem(Layout(1), Layout(1), 0)
 
 
+def group_problems():
+    schemes = "mxfp8", "mxfp4,rule=rceil", "nvfp4", "fp8,scale=bf16", "int4,zero_point=1", "gguf:Q8_0", "gguf:Q4_0"
+    for k, scheme in enumerate(schemes):
+        weight = Layout((300, 256), "ba" if k % 2 else "ab", dtype="bf16")
+        yield (problem := rs.QuantizeProblem(weight, scheme, scale_to=None if "gguf" in scheme else "nvidia:sf128x4"))
+        yield DequantizeProblem(
+            weight, problem.to, problem.scale_to, problem.zero_point_to, group_shape=problem.group_shape
+        )
+
+
 SCALED = {"src_scale": (64, 1), "src_zero_point": (), "dst_scale": (64, 3), "dst_zero_point": (1, 96)}
 PROBLEMS = [
     *(reorder((100, 70), "ab", "ba", dtype) for dtype in ("u8", "f16", "f32", "f64", "c128")),
@@ -59,19 +74,25 @@ PROBLEMS = [
     ),
     reorder((64, 96), dst="c128", dst_scale=(), accumulate=True),
     *row_problems(),
+    *(reorder(shape, "ab", "ba", "u4") for shape in ((256, 256), (99, 77))),
+    reorder((2, 3, 32, 32), "nhwc", "nchw", "u8", "f16", src_scale=(1, 3, 1, 1)),
+    *(reorder((64, 96), "ab", "ba", "bf16", dst, dst_scale=(64, 1)) for dst in ("s8", "u8", "u4", "f8_e4m3")),
+    reorder((64, 99), dst="s8", s8s8=Layout((64, 1), dtype="s32")),
+    *group_problems(),
 ]
 
 
 @pytest.fixture
 def compiled(python, tmp_path):
     def assembly(problems, target):
+        folders = {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
         code = f"""
 import json
 from restride.problem import parse_key
 from support.offline import compiled
 print(json.dumps([compiled(parse_key(key), {target!r}) for key in {[problem.key for problem in problems]!r}]))
 """
-        return json.loads(python(code, timeout=900, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)))
+        return json.loads(python(code, timeout=900, TRITON_INTERPRET="0", **folders))
 
     return assembly
 
@@ -81,8 +102,9 @@ def test_every_kind_compiles(compiled, target):
     results = compiled(PROBLEMS, target)
     assert list(map(bool, results)) == [True] * len(PROBLEMS)
     for problem, kernels in zip(PROBLEMS, results, strict=True):
-        if isinstance(problem, rs.ReorderProblem) and target == "sm_90":  # the same bits as on a CPU
-            assert not re.findall(r"fma\.|\.ftz|div\.(?:full|approx)", "".join(kernels)), problem
+        if not isinstance(problem, RowProblem) and target == "sm_90":  # the same bits as on a CPU
+            fuses = "tl.fma" in "".join(rs.plan(problem, target).source("triton"))
+            assert not re.findall(r"\.ftz|div\.(?:full|approx)" + r"|fma\." * (not fuses), "".join(kernels)), problem
 
 
 def test_both_sides_of_large_problems_move_16_bytes_at_a_time(compiled):
@@ -93,6 +115,16 @@ def test_both_sides_of_large_problems_move_16_bytes_at_a_time(compiled):
         reorder((32, 64, 56, 56), "nchw", "nChw16c", "f16"),
         reorder((8, 512, 12, 64), "abcd", "acbd"),
         rs.SoftmaxProblem(scores, scores, 2),
+        rs.SoftmaxProblem(scores, scores, 2, causal=True),
+        reorder((8, 3, 224, 224), "nhwc", "nchw", "u8"),
+        reorder((8, 512, 7, 7), "nchw", "nhwc", "f16"),
+        reorder((1024, 1024), "ab", "BA16a64b4a", "s8"),
+        reorder((4096, 256), "ab", "nvidia:sf128x4", "u8"),
     ]
     for problem, (ptx,) in zip(problems, compiled(problems, "sm_90"), strict=True):
         assert set(re.findall(r"(?:ld|st)\.global\S*", ptx)) == {"ld.global.v4.b32", "st.global.v4.b32"}, problem
+
+
+def test_the_check_for_the_miscompilation_knows_it_when_it_sees_it():
+    assert machine_code.is_miscompiled("add.f32 %f1, %f0, 0f4B400000; st.global.b8", ["FADD", "F2IP.U8.F32.NTZ"])
+    assert not machine_code.is_miscompiled("cvt.rzi.s32.f32 %r1, %f0;", ["F2IP.U8.F32.NTZ"])

@@ -3,22 +3,23 @@
 import itertools
 import math
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import restride as rs
 from restride import Layout
-from restride.arithmetic.constants import NO_CONSTANTS
-from restride.arrays import read
 from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.dtypes import DTYPES
-from restride.gpu.launch import is_interpreted
+from restride.gpu.emit.program import Program
+from restride.gpu.emit.values import Source
+from restride.gpu.plan import grids
+from restride.nests.loops import Loop
 from restride.reference import numbers, softmax
 from restride.runtime.backends import executable_on
 
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, prepared, run
+from support.groups import check_random_compensation, check_random_dequantize, check_random_quantize
 from support.layouts import strategy_example
 from support.rows import assert_close, cancellation, check_random_softmax
 from support.targets import GPU
@@ -32,17 +33,72 @@ def strategies_of(check, seeds):
 
 @pytest.mark.parametrize("check", [check_random_reorder, check_random_conversion])
 def test_random_layouts_types_and_scales(check):
-    assert strategies_of(check, range(250)) == {"runs", "transpose", "gather", "fill"}
+    assert strategies_of(check, range(250)) == {"runs", "transpose", "gather"}
 
 
 def test_random_softmaxes():
-    assert strategies_of(check_random_softmax, range(250)) == {"along rows", "across rows", "fill"}
+    assert strategies_of(check_random_softmax, range(250)) >= {"along rows", "across rows"}
+
+
+@pytest.mark.parametrize("check", [check_random_quantize, check_random_dequantize, check_random_compensation])
+def test_random_schemes_and_groups(check):
+    assert "fill" in strategies_of(check, range(200)) or check is check_random_dequantize
+
+
+@pytest.mark.parametrize("check", [check_random_softmax, check_random_quantize, check_random_compensation])
+def test_rows_that_are_split_between_programs(check, monkeypatch):
+    """With tiles so small that the drawn rows are too long."""
+    for name, size in (("_ROWS", 256), ("_CHUNK", 128), ("_HELD", 256)):
+        monkeypatch.setattr(grids, name, size)
+    assert strategies_of(check, range(250, 275)) >= {"chunks along rows", "chunks across rows"}
+
+
+@pytest.mark.parametrize("dst", ["s8", "u16", "s4", "f8_e4m3", "f8_e5m2", "f4_e2m1"])
+def test_a_reciprocal_gives_what_a_division_would(dst):
+    """Around every tie, and with scales and values that are zero, subnormal, huge, infinite and NaN."""
+    rng, dst = np.random.default_rng(0), DTYPES[dst]
+    odd = np.float32([0, 1e-45, 3e-39, 1.2e-38, 1e-20, 1, 1.9999999, 1e30, 1.8e38, 3.4e38, math.inf, math.nan])
+    scales = np.concatenate([odd, -odd, rng.uniform(1, 2, 104) * 2.0 ** rng.integers(-140, 120, 104)], dtype="f4")[
+        :, None
+    ]
+    with np.errstate(all="ignore"):
+        ties = (np.arange(-80, 80, dtype="f4") * 2.0 ** rng.integers(-12, 4, 160)).astype("f4") * scales
+        near = [np.nextafter(ties, np.float32(each)) for each in (-math.inf, math.inf)]
+    x = np.concatenate([ties, *near, np.tile(np.concatenate([odd, -odd]), (len(scales), 1))], 1)
+    problem = rs.ReorderProblem(Layout.of(x), Layout(x.shape, dtype=dst.stored_as_bytes), dst_scale=scales.shape)
+    run(prepared(problem, None, GPU), got := np.empty(x.shape, f"u{dst.itemsize}"), x, scales)
+    assert "tl.clamp" in executable_on(problem, GPU).source("triton")[0]
+    right = numbers.same(got, numbers.convert(x.view("u4"), DTYPES["f32"], dst, dst_scale=scales), dst)
+    assert [(x[i, j], scales[i, 0], got[i, j]) for i, j in np.argwhere(~right)[:8]] == []
+
+
+def test_a_table_of_chunks_that_is_split_in_turn(monkeypatch):
+    for name in ("_ROWS", "_CHUNK", "_HELD"):
+        monkeypatch.setattr(grids, name, 32)
+    x, layout = np.random.default_rng(0).normal(0, 9, 2500).astype(np.float32), Layout(2500)
+    run(executable := prepared(rs.SoftmaxProblem(layout, layout, 0), None, GPU), y := np.empty_like(x), x)
+    assert len(executable.steps) == 4
+    assert_close(y, softmax.forward(x.astype(float), (0,)), "f32")
+
+
+def test_a_new_batch_size_makes_no_new_kernel():
+    def sources(batch):
+        images, scores, weight = (batch, 20, 56, 56), Layout((batch, 12, 197, 197)), Layout((64 * batch, 4096))
+        problems = [
+            rs.ReorderProblem(Layout(images), Layout(images, "nChw16c", dtype="f16")),
+            rs.ReorderProblem(weight, Layout(weight.shape, "ba")),
+            rs.SoftmaxProblem(scores, scores, 3, causal=True),
+            rs.QuantizeProblem(weight, "nvfp4"),
+        ]
+        return [text for problem in problems for text in executable_on(problem, GPU).source("triton")]
+
+    assert len({text for batch in range(3, 40) for text in sources(batch)}) <= len(sources(3)) + 8
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_problems_of_each_cpu_strategy(strategy):
     rng = random.Random(strategy)
-    for dtype in ("u8", "f16", "f32", "c128"):
+    for dtype in ("u4", "u8", "f16", "f32", "c128"):
         assert check_reorder(*strategy_example(strategy, rng, dtype, dtype), rng, target=GPU).steps
 
 
@@ -86,7 +142,7 @@ def test_every_type_to_every_type(src):
             assert right.all(), f"to {dst} {options}: {bits[~right][0]:#x} gave {got[~right][0]:#x}"
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((2, 40_001), 1), ((3000, 40), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((2, 40_001), 1), ((5000, 40), 0)])
 def test_rows_too_long_for_one_tile(shape, axis):
     x = np.random.default_rng(0).normal(0, 5, shape).astype(np.float32)
     layout, y = Layout(shape), np.empty_like(x)
@@ -99,7 +155,7 @@ def test_rows_too_long_for_one_tile(shape, axis):
             want = softmax.backward(inputs[0].astype(float), x.astype(float), (axis,), log=log)
         executable = prepared(problem, None, GPU)
         run(executable, y, *inputs)
-        assert executable.steps[0].tile[0] < shape[axis]
+        assert len(executable.steps) == 3
         assert_close(y, want, "f32", absolute=absolute)
 
 
@@ -112,16 +168,9 @@ def test_offsets_past_32_bits():
     assert y.tolist() == [[1, 2], [3, 4], [5, 6]]
 
 
-def test_a_count_just_under_2_to_the_31():
-    """The interpreter runs only the last program, which an overflow in the count of tiles would send astray."""
-    x, y = np.full(1 << 16, 7, np.uint8), np.zeros(2**31 - 1, np.uint8)
-    problem = rs.ReorderProblem(Layout(y.shape, strides=(0,), dtype="u8"), Layout.of(y))
-    if not is_interpreted():
-        run(prepared(problem, None, GPU), y, x)
-        assert y.min() == 7
-        return
-    (launch,) = executable_on(problem, GPU).launches(NO_CONSTANTS, [read(y), read(x)])
-    program = launch.kernel.fn.__globals__["program"]
-    with mock.patch.dict(launch.kernel.fn.__globals__, program=lambda wide: program(wide) + (launch.programs - 1)):
-        launch._replace(programs=1)()
-    assert y[-2047:].min() == 7
+@pytest.mark.parametrize("count", [2, 3, 7, 641, 65_536, 2**30 + 1])
+def test_the_last_of_2_to_the_31_programs_finds_its_tile(count):
+    grid = grids.Grid((0,), (), (Loop(count, (0,)), Loop(2, (0,))), {}, (), (), 0, ())
+    magic, shift, _ = Program(Source(), grid, backward=False).parameters.numbers
+    for program in (2**31 - 1, 2**31 // count * count - 1, count, count - 1):
+        assert program * (magic % 2**32) >> 32 + shift == program // count

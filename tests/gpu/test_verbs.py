@@ -9,7 +9,7 @@ import torch
 
 import restride as rs
 from restride.cpu import pool
-from restride.gpu.launch import is_interpreted
+from restride.gpu.compiler import is_interpreted
 from restride.reference import memory
 from restride.runtime.cache import forget_plans
 
@@ -61,6 +61,43 @@ def test_scales_stay_on_the_device(x):
     assert int(rs.softmax(x * 0, 0, dtype="u8", dst_scale=one * 0 + 0.01).min()) == 50
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "int4,zero_point=1", "gguf:Q4_0"])
+def test_quantising_gives_the_cpus_bits(request, scheme):
+    w = X.reshape(-1)[:1024].reshape(8, 128)
+    want = rs.quantize(w, scheme)
+    back, overall = rs.dequantize(want), {"global_scale": want.global_scale} if scheme == "nvfp4" else {}
+    x = request.getfixturevalue("x").reshape(-1)[:1024].reshape(8, 128)
+    found = rs.quantize(x, scheme)
+    given = rs.quantize(x.T.contiguous().T, scheme, **dict.fromkeys(overall, found.global_scale))
+    for q in (found, given, rs.quantize(x, scheme, to="ba", scale_to="nvidia:sf128x4")):
+        assert rs.dequantize(q).cpu().numpy().tobytes() == back.tobytes()
+    assert found.values.data.cpu().view(torch.uint8).numpy().tobytes() == want.values.data.tobytes()
+
+
+def test_4_bit_tensors(x):
+    packed = rs.reorder(x, "nChw16c", dtype="s4", fill=-1)
+    assert (packed.data.device, rs.check_padding(packed, -1).ok, rs.check_padding(packed).count) == (
+        x.device,
+        True,
+        780,
+    )
+    assert torch.equal(rs.ascontiguous(packed[:, 1:16], "f32"), x[:, 1:16].round().clamp(-8, 7))
+
+
+def test_a_plan_for_a_target_is_only_read():
+    plan = rs.plan(rs.ReorderProblem(rs.Layout.of(X), rs.Layout.of(X)), "gfx942")
+    assert ("device: gfx942" in str(plan), len(plan.source("triton"))) == (True, 1)
+    with pytest.raises(rs.LayoutError, match="only there to be read"):
+        plan(X, X.copy())
+    with pytest.raises(rs.LayoutError, match="has no ptx"):
+        plan.source("ptx")
+
+
+def test_sources_are_kept_in_the_store(store, cli, on_gpu):
+    rs.ascontiguous(on_gpu(np.ones((3, 11, 13), np.int16)).mT)
+    assert "Triton source: def move" in cli("cache", "list")[1]
+
+
 def test_padding(x, on_gpu):
     layout = rs.Layout((3, 5), "AB2a4b", dtype="s16")
     tensor = rs.Tensor(on_gpu(np.arange(32, dtype=np.int16)), layout)
@@ -92,8 +129,7 @@ def test_overlapping_operands_behave_as_if_the_source_were_copied_first(on_gpu):
         (lambda x: rs.softmax(X, out=x), "different devices"),
         (lambda x: rs.softmax_backward(x, X), "different devices"),
         (lambda x: rs.reorder(x, src_scale=X), "different devices"),
-        (lambda x: rs.reorder(x, dtype="s4"), "s4 is not offered on a GPU"),
-        (lambda x: rs.ascontiguous(x, "f4_e2m1"), "f4_e2m1 is not offered on a GPU"),
+        (lambda x: rs.ascontiguous(x, "f4_e2m1"), "torch has no arrays of f4_e2m1"),
         (lambda x: rs.softmax(x, alpha=x.max()), "numbers of the host's"),
         (lambda x: rs.diff(x, X), "x.cpu()"),
         (lambda x: rs.diff(rs.Tensor(x), X), "x.cpu()"),
@@ -102,7 +138,6 @@ def test_overlapping_operands_behave_as_if_the_source_were_copied_first(on_gpu):
         (lambda x: np.asarray(rs.Tensor(x)), "x.cpu()"),
         (lambda x: rs.reorder(rs.Tensor(x.view(torch.uint8).ravel()[1:9], rs.Layout(2))), "multiples of 4"),
         (lambda x: rs.Tensor(x.view(torch.uint8).ravel()[1:9], rs.Layout(2)).data, "multiples of 4"),
-        (lambda x: rs.empty(rs.Layout(4, dtype="u4"), like=x), "u4 is not offered on a GPU"),
     ],
 )
 def test_what_is_not_offered_is_refused_by_name(on_gpu, call, cause):

@@ -13,7 +13,7 @@ DEVICE = "cpu:0" if is_interpreted() else "cuda:0"
 
 
 class Mirrored:
-    """The interpreter works on the very buffers, between their guard pages. A GPU gets copies, and gives the outputs back."""
+    """The interpreter works on the very buffers, between their guard pages. A GPU gets copies of them."""
 
     def __init__(self, executable):
         self._executable, self.steps, self.describe = executable, executable.launches, executable.describe

@@ -63,6 +63,8 @@ class Terms(Generic[V]):
                 return numbers.rounded(first, "even")
             case "exp" | "exp of nonpositive":
                 return numbers.exp(first, may_be_positive=term.operation == "exp")
+            case "roughly divide":
+                return numbers.roughly_divided(first, *others)
             case "log":
                 return numbers.log(first)
         result: V = _OPERATIONS[term.operation](first, *others)

@@ -120,6 +120,9 @@ class Numbers(ABC, Generic[V]):
         """On the way to that type."""
         return value / scale
 
+    def roughly_divided(self, value: V, divisor: V) -> V:
+        return value / divisor
+
     def widened(self, raw: V, format: FloatFormat) -> V:
         return floats.widened(raw, format)
 

@@ -28,8 +28,13 @@ def formula_of(scheme: Scheme) -> Formula:
 
     It is replaced by a constant, and kept out of the factor, because CPUs disagree on the sign of a computed NaN.
     """
+    if scheme.rule:
+        exponent, is_number = _exponent(scheme), _MAGNITUDE.equals(_MAGNITUDE)
+        scale, factor = (terms.power_of_two(each) for each in (exponent, -exponent))
+        outputs = {"scale": where(is_number, scale, math.nan), "factor": where(is_number, factor, 1)}
+        return Formula(f"scales of {scheme.text}", outputs)
     measure = {"magnitude": _MAGNITUDE, "range": peak(_X) + _BELOW_ZERO, "extreme": _extreme(scheme)}[scheme.measure]
-    unrounded = _power_of_two(scheme) if scheme.rule else measure / scheme.reach
+    unrounded = measure / scheme.reach
     overall = terms.single("global_scale") if scheme.has_global_scale else None
     scale = unrounded / overall if overall else unrounded
     if scheme.limits:
@@ -87,8 +92,8 @@ def _extreme(scheme: Scheme) -> Term:
     return _MAGNITUDE.with_sign_of(highest - terms.whole(highest))
 
 
-def _power_of_two(scheme: Scheme) -> Term:
-    """The largest magnitude gets the exponent of the values' largest, or one less if the rule carries its own up."""
+def _exponent(scheme: Scheme) -> Term:
+    """Of a scale. The largest magnitude gets the exponent of the values' largest, or one less if the rule carries."""
     half_significand, top = math.frexp(scheme.reach)
     carry = {
         "floor": 0,
@@ -99,7 +104,7 @@ def _power_of_two(scheme: Scheme) -> Term:
     exponent = _clamped(terms.exponent(_MAGNITUDE, carry) - (top - 1), -127, 127)
     if scheme.rule == "rceil":  # which takes the least scale that is large enough, and for infinity none is
         exponent = where(_MAGNITUDE.equals(math.inf), 127, exponent)
-    return where(_MAGNITUDE.equals(_MAGNITUDE), terms.power_of_two(exponent), math.nan)
+    return exponent
 
 
 def _clamped(value: Term, least: float, greatest: float) -> Term:

@@ -33,7 +33,7 @@ def _forward(is_log: bool, adds_mask: bool, shown_by: tuple[str, ...], zero_if_m
     def result(logit: Term) -> Term:
         if is_log:
             return (logit - top - where(weight > 0, log(weight), math.nan)) * _ALPHA
-        return exp(logit - top) * (_ALPHA / weight)
+        return exp(logit - top) * _ALPHA.roughly_over(weight)
 
     name = _named("softmax", is_log, shown_by) + " plus mask" * adds_mask + ", zero if masked" * zero_if_masked
     return Formula(name, {"dst": result(logit)}, result(constant(-math.inf)) if DIAGONAL in shown_by else None)

@@ -55,6 +55,7 @@ class Term:
     __sub__ = _operator("subtract")
     __mul__ = _operator("multiply")
     __truediv__ = _operator("divide")
+    roughly_over = _operator("roughly divide")  # to within a few units of the last place
     __and__ = _operator("and")
     __gt__ = _operator("greater")
     equals = _operator("equal")

@@ -16,13 +16,14 @@ from restride.floats import largest
 from restride.gpu.emit.memory import Memory
 from restride.gpu.emit.numbers import GpuNumbers
 from restride.gpu.emit.program import Parameters, Program
-from restride.gpu.emit.values import Value
+from restride.gpu.emit.values import Source, Value
 from restride.gpu.emit.views import View
 from restride.gpu.plan.covers import Access
 from restride.gpu.plan.grids import WIDEST
 from restride.gpu.plan.launches import Computation, Launch
 from restride.gpu.plan.rows import PLACE
 from restride.gpu.target import Target
+from restride.nests.loops import Loop
 
 
 class Kernel(NamedTuple):
@@ -48,7 +49,7 @@ def written(launch: Launch, target: Target, alignments: Sequence[int]) -> tuple[
 
 class _Tile:
     def __init__(self, launch: Launch, target: Target, alignments: Sequence[int]) -> None:
-        self.program = Program(launch.grid, backward=launch.backward)
+        self.program = Program(Source(for_hardware=bool(target.backend)), launch.grid, backward=launch.backward)
         self._grid, self._accesses, self._target = launch.grid, launch.grid.accesses, target
         self._memory = Memory(self.program, alignments)
 
@@ -87,9 +88,8 @@ class _Tile:
     def compute(self, work: Computation) -> None:
         formula, working, conversion, given = work
         numbers, accesses = GpuNumbers(self._target), self._accesses
-        leader = accesses[next(iter(formula.inputs), "dst") if "src" not in formula.inputs else "src"]
+        leader = accesses[next((name for name in formula.arrays if formula.arrays[name] is Scope.ELEMENT), "dst")]
         view = View.by_loops(self._grid.inner, leader.track)
-        shown = self._shown if formula.hidden else None
 
         def fetch(term: Term) -> Value:
             if term.reduces:
@@ -102,7 +102,8 @@ class _Tile:
                 return self._memory.offsets(accesses[PLACE], view).to_float(working.bits)
             if term.name == DIAGONAL:
                 return self._memory.offsets(accesses[DIAGONAL], view) < 1
-            raw, dtype = self._memory.load(accesses[term.name], view, shown), accesses[term.name].dtype
+            dtype, is_whole = accesses[term.name].dtype, all(map(accesses[term.name].moves_along, self._grid.inner))
+            raw = self._memory.load(accesses[term.name], view, self._shown if formula.hidden and is_whole else None)
             return raw.differs(0) if dtype.family == "bool" else numbers.decoded(raw, dtype, working.bits)
 
         def term_of(access: Access, name: str) -> Value:
@@ -127,20 +128,19 @@ class _Tile:
 
     def _shown(self, view: View) -> Value:
         """Where a wide access would have anything on the diagonal or below it."""
-        track = self._accesses[DIAGONAL].track
-        *others, run = view.axes
-        above = self.program.at(track, View((*others, ())))
-        if len(run) != 1 or run[0].strides[track] != 1:
-            return self.program.at(track, view) < 1
-        *_, (_, index) = view.indices(self.program.source, self.program.bits)
-        return above + index.computed(f"{index} // {WIDEST} * {WIDEST}") < 1
+        track, (others, run) = self._accesses[DIAGONAL].track, view.axes
+        if run and run[0].strides[track] > 0:  # each access goes by its first element
+            (size, strides, _, _), step = run[0], min(WIDEST, run[0].size)
+            run = Loop(step, (0,) * len(strides)), Loop(size // step, tuple([step * s for s in strides])), *run[1:]
+        return self.program.at(track, View((others, run))) < 1
 
     def _reduced(self, term: Term, value: Value, view: View, working: DType) -> Value:
         grid = self._grid
-        in_row = grid.inner[: grid.in_row]
+        in_row, within = grid.inner[: grid.in_row], (*grid.inner[: grid.in_row], *grid.chunks)
         value, nothing = (value.as_bits(), 0.0) if term.operation == "peak" else (value, 0.0)
         nothing = -largest(working) if term.operation == "greatest" else nothing
-        if real := self.program.mask((*grid.real, *grid.edges), view):
+        limits = [each for each in (*grid.real, *grid.edges) if any(loop.strides[each.track] for loop in within)]
+        if real := self.program.mask(limits, view):
             value = real.select(value, nothing)
         value = (
             value.computed(f"tl.broadcast_to({value}, {view.shape})", shape=view.shape)

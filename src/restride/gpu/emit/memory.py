@@ -22,14 +22,18 @@ class Memory:
     def __init__(self, program: Program, alignments: Sequence[int]) -> None:
         self._program, self._grid, self._source, self._alignments = program, program.grid, program.source, alignments
 
-    def offsets(self, access: Access, view: View, unit: int = 1) -> Value:
-        """In units of so many elements."""
+    def offsets(self, access: Access, view: View) -> Value:
+        start, within = self._offsets(access, view)
+        return within + start
+
+    def _offsets(self, access: Access, view: View, unit: int = 1) -> tuple[Value, Value]:
+        """To the tile, and from there to each element of the view, in units of so many elements."""
         program, most = self._program, 8 * WIDEST // (access.dtype.bits * unit)
-        offsets = program.within(access.track, view, unit, most) + program.start(access.track, unit, most)
+        within = program.within(access.track, view, unit, most)
         for track, dim in access.rest:
             index = program.at(track, view)
-            offsets = offsets.computed(" + ".join([str(offsets), *digits(str(index), dim)]), index)
-        return offsets
+            within = within.computed(" + ".join([str(within), *digits(str(index), dim)]), index)
+        return program.start(access.track, unit, most), within
 
     def load(self, access: Access, view: View, shown: Callable[[View], Value] | None = None) -> Value:
         """It has an extent of 1 along an axis where the operand stands still. Only what is `shown` need be read."""
@@ -53,13 +57,15 @@ class Memory:
         return raw.computed(f"tl.reshape({raw}, ())", shape=()) if raw.shape else raw
 
     def _loaded(self, access: Access, view: View, shown: Callable[[View], Value] | None, unit: int = 1) -> Value:
-        offsets, bits = self.offsets(access, view, unit), 8 * access.dtype.itemsize
-        is_nibble = access.dtype.bits * unit < 8
+        (start, within), model = (
+            self._offsets(access, view, unit),
+            Value(self._source, "", "int", 8 * access.dtype.itemsize),
+        )
         mask = self._program.mask((*access.limits, *self._grid.edges), view, *[shown(view)] if shown else [])
-        place = f"{self._pointer(access)} + {f'({offsets} >> 1)' if is_nibble else offsets}"
-        model = Value(self._source, "", "int", bits)
-        raw = model.computed(f"tl.load({place}, {mask})" if mask else f"tl.load({place})", offsets, mask or offsets)
-        return raw.computed(f"{raw} >> {(offsets & 1).resized(8) << 2}") & 15 if is_nibble else raw
+        is_nibble = access.dtype.bits * unit < 8
+        place = f"{self._pointer(access)} + " + (f"({within + start} >> 1)" if is_nibble else f"{start} + {within}")
+        raw = model.computed(f"tl.load({place}, {mask})" if mask else f"tl.load({place})", within, mask or within)
+        return raw.computed(f"{raw} >> {(within + start & 1).resized(8) << 2}") & 15 if is_nibble else raw
 
     def store(self, access: Access, view: View, raw: Value) -> None:
         moving = view.only(access.moves_along)
@@ -69,12 +75,16 @@ class Memory:
             halves = f"tl.split(tl.reshape(tl.broadcast_to({raw}, {own.shape}), {(*pairs.shape, 2)}))"
             low, high = (raw.computed(f"{self._source.named(halves)}[{k}]", shape=pairs.shape) for k in (0, 1))
             raw, own, unit = low & 15 | high << 4, pairs, 2
-        offsets = self.offsets(access, own, unit)
+        start, within = self._offsets(access, own, unit)
         mask = self._program.mask((*access.limits, *self._grid.edges), own)
         if access.dtype.bits * unit >= 8:
-            self._source.lines.append(f"tl.store({self._pointer(access)} + {offsets}, {raw}{f', {mask}' * bool(mask)})")
-            return
-        nibble = offsets.computed(f"({self._pointer(access)}.to(tl.int64) << 1) + {offsets}")._as("int", 64)
+            self._source.lines.append(f"tl.store({self._pointer(access)} + {start} + {within}, {raw}, {mask})")
+        else:
+            self._store_nibbles(access, within + start, raw, mask)
+
+    def _store_nibbles(self, access: Access, offsets: Value, raw: Value, mask: Value | None) -> None:
+        """Atomics take whole words, which may reach past the operand, but change only its own bits."""
+        nibble = offsets.cast("int", 64, f"(({self._pointer(access)}.to(tl.int64) << 1) + {offsets})")
         word = self._source.named(f"(({nibble} >> 3) << 2).to(tl.pointer_type(tl.int32))", "a")
         shift = (nibble & 7).resized(32) << 2
         for operation, operand in (("and", ~(shift.like(15) << shift)), ("or", (raw.resized(32) & 15) << shift)):

@@ -19,7 +19,7 @@ class GpuNumbers(Numbers[Value]):
     """Complex numbers are taken a part at a time, and `is_imaginary` says which."""
 
     def __init__(self, target: Target, is_imaginary: Value | None = None) -> None:
-        self._target, self._is_imaginary = target, is_imaginary
+        self._is_imaginary = is_imaginary
         self._casts = {FORMATS["f16"]: "float16"} | (_CASTS if target.casts_small_floats else {})
 
     def as_complex(self, real: Value) -> Value:
@@ -33,6 +33,9 @@ class GpuNumbers(Numbers[Value]):
 
     def log(self, positive: Value) -> Value:
         return positive.computed(f"tl.log({positive})")
+
+    def roughly_divided(self, value: Value, divisor: Value) -> Value:
+        return value.computed(f"{value} / {divisor}", divisor)
 
     def widened(self, raw: Value, format: FloatFormat) -> Value:
         if format not in self._casts:
@@ -64,11 +67,5 @@ class GpuNumbers(Numbers[Value]):
         reciprocal, x = one / divisor, value * factor.with_sign_of(scale)
         x = x.computed(f"tl.clamp({x}, {-_FAR}, {_FAR}, tl.PropagateNan.ALL)")
         quotient = x * reciprocal
-        excess = self._fused(quotient, divisor, x * -1)  # so signed that -0 stays -0
-        return self._fused(excess, -reciprocal, quotient)
-
-    def _fused(self, a: Value, b: Value, c: Value) -> Value:
-        """`a * b + c`, rounded once. The interpreter's `fma` rounds twice."""
-        if not self._target.backend:
-            return (a.to_float(64) * b.to_float(64) + c.to_float(64)).to_float(32)
-        return a.computed(f"tl.fma({a}, {b}, {c})", b, c)
+        excess = quotient.fused(divisor, x * -1)  # so signed that -0 stays -0
+        return excess.fused(-reciprocal, quotient)

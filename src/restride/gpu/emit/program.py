@@ -1,7 +1,7 @@
 """One program of a launch: its parameters, which tile it has, and the value of each track within that.
 
-A short number is written into the kernel. Any other is a parameter, of which the kernel knows only the power of two that
-divides it, up to what a wide access needs. So a new batch size or length seldom makes a new kernel.
+A short number is written into the kernel. Any other is a parameter, of which the kernel knows only the power of two
+that divides it, up to what a wide access needs. So a new batch size or length seldom makes a new kernel.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from restride.blocks import Block
+from restride.blocks import Block, ceil_div
 from restride.gpu.emit.values import Source, Value
 from restride.gpu.emit.views import View, digits
 from restride.gpu.plan.covers import Limit
@@ -29,20 +29,26 @@ class Parameters(NamedTuple):
 
 
 class Program:
-    def __init__(self, grid: Grid, *, backward: bool) -> None:
-        self.source, self.grid, self.parameters = Source(), grid, Parameters([], [], [])
+    def __init__(self, source: Source, grid: Grid, *, backward: bool) -> None:
+        self.source, self.grid, self.parameters = source, grid, Parameters([], [], [])
         loops = (*grid.inner, *grid.outer)
         reach = [abs(at) + sum(abs(o.strides[k]) * o.size for o in loops) for k, at in enumerate(grid.origin)]
         reach += [size * abs(stride) for each in grid.accesses.values() for _, dim in each.rest for size, stride in dim]
         self.bits = 32 if max(volume(loops), *reach) < 1 << 29 else 64  # of offsets, which overshoot
         self._numbers = dict[object, str]()
-        rest = "tl.program_id(0)" if not backward else "tl.num_programs(0) - 1 - tl.program_id(0)"
-        rest, self._steps = self.source.named(f"({rest}).to(tl.uint32)", "p"), list[str]()
+        number = "tl.num_programs(0) - 1 - tl.program_id(0)" if backward else "tl.program_id(0)"
+        rest, self._steps = source.named(f"tl.cast({number}, tl.uint32)", "p"), list[str]()
         for loop in grid.outer[:-1]:
-            count = self._parameter(loop.size, "uint32")
-            self._steps.append(self.source.named(f"({rest} % {count}).to(tl.int{self.bits})", "p"))
-            rest = self.source.named(f"{rest} // {count}", "p")
-        self._steps += [self.source.named(f"{rest}.to(tl.int{self.bits})", "p") for _ in grid.outer[-1:]]
+            higher = self._quotient(rest, loop.size)
+            self._steps.append(f"{rest} - {higher} * {self._parameter(loop.size, 'uint32')}")
+            rest = higher
+        self._steps = [source.named(f"tl.cast({each}, tl.int{self.bits})", "p") for each in (*self._steps, rest)]
+
+    def _quotient(self, number: str, divisor: int) -> str:
+        """By a multiplication, which is exact below 2 ** 31. A division would take every thread 25 instructions."""
+        shift = (divisor - 1).bit_length() - 1
+        magic = self._parameter(ceil_div(1 << 32 + shift, divisor) - (1 << 32), "uint32")
+        return self.source.named(f"tl.umulhi({number}, {magic}) >> {self._parameter(shift, 'uint32')}", "p")
 
     def _parameter(self, number: int, type: str) -> str:
         self.parameters.numbers.append(number)
@@ -68,12 +74,12 @@ class Program:
         """To integers of so many bits. The address is known to be a multiple of `alignment`."""
         if array not in self.parameters.addresses:
             self.parameters.addresses.append(array)
-        address = f"(tl.cast(address{array}, tl.int64) >> {alignment.bit_length() - 1}) * {alignment}"
-        return self.source.named(f"({address}).to(tl.pointer_type(tl.int{bits}))", "a")
+        pointer = f"tl.cast(address{array}, tl.int64).to(tl.pointer_type(tl.int{bits}))"
+        return self.source.named(f"tl.multiple_of({pointer}, {alignment})", "a")
 
     def start(self, track: int, unit: int = 1, most: int = WIDEST) -> Value:
         """A track at the tile's first element, in units of so many."""
-        each = [(step, loop.strides[track] // unit) for step, loop in zip(self._steps, self.grid.outer, strict=True)]
+        each = [(step, loop.strides[track] // unit) for step, loop in zip(self._steps, self.grid.outer, strict=False)]
         terms = [f"{step} * {self._spelt(stride, (track, unit, step), most)}" for step, stride in each if stride]
         if origin := self.grid.origin[track] // unit:
             terms.append(self._spelt(origin, (track, unit), most))
@@ -109,13 +115,14 @@ class Program:
         return functools.reduce(operator.and_, [*conditions, *more]) if conditions or more else None
 
     def _below(self, limit: Limit, view: View) -> Value:
-        """If it cuts only an axis's slowest loop, it is put as a bound on the flat index, whose alignment then shows."""
+        """If it cuts only the run's slowest loop, it bounds the flat index, whose alignment then shows."""
         track, run = limit.track, view.axes[-1]
-        most = WIDEST if any(loop.strides[track] for loop in run) else 1
+        cut = [loop for loop in view.loops if loop.strides[track]]
+        step = run[-1].strides[track] if run and cut == [run[-1]] else 0
+        most = WIDEST * (1 + (step == 2)) if any(loop in run for loop in cut) else 1
         start = self.start(track)
         left = start.computed(f"{self._spelt(limit.bound, (limit, most), most)} - {start}")
-        cut: Sequence[object] = [loop for loop in view.loops if loop.strides[track]]
-        if len(run) > 1 and cut == [run[-1]] and run[-1].strides[track] == 1:
+        if (step == 1 and len(run) > 1) or (step == 2 and limit.bound % 2 == 0):  # 2 is that of pairs of nibbles
             *_, (_, index) = view.indices(self.source, self.bits)
-            return index < left * volume(run[:-1])
+            return index < left.computed(f"{left} // {step} * {volume(run[:-1])}")
         return self.within(track, view) < left

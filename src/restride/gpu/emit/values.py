@@ -22,11 +22,15 @@ Kind = Literal["float", "int", "bool"]
 
 
 class Source:
-    def __init__(self) -> None:
-        self.lines, self._names = list[str](), dict[str, str]()
+    """Unless it is `for_hardware`, it keeps clear of operations that Triton's interpreter gets wrong."""
+
+    def __init__(self, *, for_hardware: bool = False) -> None:
+        self.lines, self.for_hardware, self._names = list[str](), for_hardware, dict[str, str]()
 
     def named(self, text: str, prefix: str = "v") -> str:
         """The variable that holds an expression. One that is spelt alike is computed once."""
+        if text.isidentifier():
+            return text
         if text not in self._names:
             self._names[text] = name = f"{prefix}{len(self._names)}"
             self.lines.append(f"{name} = {text}")
@@ -125,10 +129,28 @@ class Value:
         return model.computed(f"tl.where({self}, {then}, {otherwise})", self, then, otherwise)
 
     def min(self, other: Value | float) -> Value:
-        return (self < other).select(self, other)
+        return self._extreme("minimum", self.like(other), self.__lt__)
 
     def max(self, other: Value | float) -> Value:
-        return (self > other).select(self, other)
+        return self._extreme("maximum", self.like(other), self.__gt__)
+
+    def _extreme(self, function: str, other: Value, wins: Callable[[Value], Value]) -> Value:
+        """The interpreter's would keep a NaN."""
+        if self.kind == "float" and not self.source.for_hardware:
+            return wins(other).select(self, other)
+        return self.computed(f"tl.{function}({self}, {other})", other)
+
+    def fused(self, factor: Value, addend: Value) -> Value:
+        """A product and a sum of f32, rounded once.
+
+        The interpreter's would round twice. There the sum is taken in f64, and rounded to odd by what that lost.
+        """
+        if self.source.for_hardware:
+            return self.computed(f"tl.fma({self}, {factor}, {addend})", factor, addend)
+        a, b = self.to_float(64) * factor.to_float(64), addend.to_float(64)
+        lost = a - (a + b - (a + b - a)) + (b - (a + b - a))
+        toward_zero = (a + b).as_bits() + (lost * (a + b) < 0).resized(64, signed=True)
+        return (toward_zero | lost.differs(0).resized(64)).as_float().to_float(32)
 
     def unsigned_min(self, other: int) -> Value:
         return self.computed(f"tl.minimum({self._unsigned}, {self.like(other)._unsigned}).to(tl.int{self.bits})")

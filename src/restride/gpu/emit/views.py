@@ -1,8 +1,8 @@
 """Ways to see a tile as a Triton tensor, and how values pass from one to another.
 
-Triton moves 16 bytes at a time only where it can tell that one axis is contiguous. So an operand is loaded or stored as
-`[others, run]`, whose last axis is all the loops along which it is dense. Arithmetic sees an axis for each loop, so that
-scales broadcast and rows reduce. Take a tile of 16 channels x 64 pixels, from planes to blocks:
+Triton moves 16 bytes at a time only where it can tell that one axis is contiguous. So an operand is loaded or stored
+as `[others, run]`, whose last axis is all the loops along which it is dense. Arithmetic sees an axis for each loop, so
+that scales broadcast and rows reduce. Take a tile of 16 channels x 64 pixels, from planes to blocks:
 
     load      [16, 64]      the run is the pixels
     compute   [64, 16]      by a permutation

@@ -22,12 +22,10 @@ from restride.nests.loops import Loop, run_of, volume
 WIDEST = 16  # bytes that a thread moves at once
 SHORT = 64  # the longest loop that an exact tile takes whole, and the largest number that a kernel is made for
 _RUN = 64  # bytes
-_MOVE, _LARGE_MOVE = (
-    4096,
-    16_384,
-)  # elements of a tile. The large one is for narrow types, and rows that are not aligned.
+_MOVE = 4096  # elements of a tile, and twice as many for an exact one of bytes
+_LARGE_MOVE = 16_384  # for a transpose of narrow types or of rows that are not aligned, and half that if it converts
 _EXCHANGED = 32 << 10  # bytes of a tile that passes through shared memory, of which AMD has 64 kB
-_ROWS, _CHUNK, _HELD = 2048, 8192, 32_768  # f32 in a tile: of short rows, of a part of a long one, and at most
+_ROWS, _CHUNK, _HELD = 1024, 8192, 32_768  # f32 in a tile: of short rows for one warp, of a part of a long one, at most
 
 
 class Grid(NamedTuple):
@@ -38,6 +36,7 @@ class Grid(NamedTuple):
     real: tuple[Limit, ...]
     edges: tuple[Limit, ...]  # of the loops that tiles overshoot
     in_row: int  # how many of the first inner loops run within a row
+    chunks: tuple[Loop, ...]  # the outer loops that do
 
     @property
     def programs(self) -> int:
@@ -70,14 +69,17 @@ def grid_of(cover: Cover, extents: Sequence[int], leader: Access, steps: Mapping
             edges.append(Limit(track, loop.size))
     origin, loops = cover.box
     inner = [Loop(extent, loop.strides) for loop, extent in zip(loops, extents, strict=True) if extent > 1]
-    outer = [
-        Loop(ceil_div(size, extents[k]), tuple([s * extents[k] + further(track, k) for track, s in enumerate(strides)]))
+    outer = {
+        k: Loop(
+            ceil_div(size, extents[k]), tuple([s * extents[k] + further(track, k) for track, s in enumerate(strides)])
+        )
         for k in order
         for size, strides, _, _ in [loops[k]]
         if extents[k] < size
-    ]
+    }
+    chunks = tuple([loop for k, loop in outer.items() if k < cover.in_row])
     in_row = sum(extent > 1 for extent in extents[: cover.in_row])
-    return Grid(origin, tuple(inner), tuple(outer), cover.accesses, cover.real, tuple(edges), in_row)
+    return Grid(origin, tuple(inner), tuple(outer.values()), cover.accesses, cover.real, tuple(edges), in_row, chunks)
 
 
 def for_moving(cover: Cover, sides: Sequence[Access]) -> Grid:
@@ -90,14 +92,14 @@ def for_moving(cover: Cover, sides: Sequence[Access]) -> Grid:
     def widths(grid: Grid) -> list[int]:
         return [grid.width(side) for side in sides]
 
-    usual = min(_MOVE, 8 * _EXCHANGED // narrowest)
-    plain, exact = tiled(usual), tiled(usual, exact=True)
+    fits = 8 * _EXCHANGED // narrowest
+    plain, exact = tiled(min(_MOVE, fits)), tiled(min(_MOVE << (leader.dtype.bits <= 8), fits), exact=True)
     if math.prod(widths(exact)) > math.prod(widths(plain)):
         return exact
-    _, *others = {tuple(_fastest_first(cover.box.loops, side)[:1]) for side in sides}
-    is_slow = leader.dtype.bits <= 16 or min(widths(plain)) < 8 * WIDEST
-    is_square = others and min(volume(run_of(plain.inner, side.track)) for side in sides) >= SHORT // 2
-    return tiled(min(_LARGE_MOVE, 8 * _EXCHANGED // narrowest)) if is_slow and is_square else plain
+    _, *crosses = {tuple(_fastest_first(cover.box.loops, side)[:1]) for side in sides}
+    if crosses and (leader.dtype.bits <= 16 or min(widths(plain)) < 8 * WIDEST):
+        return tiled(min(_LARGE_MOVE >> (leader.dtype.bits > narrowest), fits))
+    return plain
 
 
 def for_rows(cover: Cover, sides: Sequence[Access], bits: int, *, may_cut: bool) -> list[int]:

@@ -11,7 +11,7 @@ from restride.dtypes import DType
 from restride.gpu.plan.grids import Grid, ceil_pow2, listed
 from restride.nests.loops import volume
 
-_EACH = 16, 32  # elements for a thread: of 32 bits or more, and of fewer
+_EACH = 32  # elements for a thread: half as many of 64 bits, and twice as many of bytes that are gathered
 _MOST_THREADS = 512
 
 
@@ -32,12 +32,9 @@ class Launch(NamedTuple):
 
     @property
     def threads(self) -> int:
-        grid = self.grid
-        bits = max(
-            [o.dtype.bits for o in grid.accesses.values() if o.array >= 0 and all(map(o.moves_along, grid.inner))],
-            default=8,
-        )
-        return max(32, min(_MOST_THREADS, ceil_pow2(volume(grid.inner)) // _EACH[bits < 32]))
+        bits = max(each.dtype.bits for each in self.grid.accesses.values())
+        each = _EACH // 2 if bits == 64 else 2 * _EACH if bits <= 8 and self.grid.is_exact else _EACH
+        return max(32, min(_MOST_THREADS, ceil_pow2(volume(self.grid.inner)) // each))
 
     def __str__(self) -> str:
         what = f", {self.work.formula.name}" if isinstance(self.work, Computation) else ""
