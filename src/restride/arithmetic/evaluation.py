@@ -52,6 +52,9 @@ class Terms(Generic[V]):
             self._known[term] = self._fetch(term) if is_given else self._of(term, *map(self.__getitem__, term.operands))
         return self._known[term]
 
+    def __setitem__(self, term: Term, value: V) -> None:
+        self._known[term] = value
+
     def _of(self, term: Term, first: V, *others: V) -> V:
         numbers = self._numbers
         match term.operation:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -93,7 +94,7 @@ class _Tile:
 
         def fetch(term: Term) -> Value:
             if term.reduces:
-                return self._reduced(term, terms[term.operands[0]], view, working)
+                return self._reduced(term, terms, view, working)
             if term.operation == "constant":
                 return Value(self.program.source, "", "float", working.bits).like(term.value)
             if term.operation == "number":
@@ -114,6 +115,8 @@ class _Tile:
             )
 
         terms = Terms(numbers, {}, fetch)
+        for term in formula.reductions:
+            terms[term] = fetch(term)
         for name, term in formula.outputs.items():
             if (access := accesses.get(name)) is None:
                 continue
@@ -134,14 +137,17 @@ class _Tile:
             run = Loop(step, (0,) * len(strides)), Loop(size // step, tuple([step * s for s in strides])), *run[1:]
         return self.program.at(track, View((others, run))) < 1
 
-    def _reduced(self, term: Term, value: Value, view: View, working: DType) -> Value:
-        grid = self._grid
+    def _reduced(self, term: Term, terms: Terms[Value], view: View, working: DType) -> Value:
+        """What a maximum is taken of becomes -inf outside the row. So its exponentials need no second mask."""
+        grid, (operand,), is_maximum = self._grid, term.operands, term.operation == "greatest"
         in_row, within = grid.inner[: grid.in_row], (*grid.inner[: grid.in_row], *grid.chunks)
-        value, nothing = (value.as_bits(), 0.0) if term.operation == "peak" else (value, 0.0)
-        nothing = -largest(working) if term.operation == "greatest" else nothing
+        value = terms[operand].as_bits() if term.operation == "peak" else terms[operand]
         limits = [each for each in (*grid.real, *grid.edges) if any(loop.strides[each.track] for loop in within)]
-        if real := self.program.mask(limits, view):
-            value = real.select(value, nothing)
+        is_masked = term.shift and operand.operation == "exp of nonpositive"
+        if not is_masked and (real := self.program.mask(limits, view)):
+            value = real.select(value, -math.inf if is_maximum else 0)
+        if is_maximum:
+            terms[operand] = value
         value = (
             value.computed(f"tl.broadcast_to({value}, {view.shape})", shape=view.shape)
             if value.shape != view.shape
@@ -151,4 +157,4 @@ class _Tile:
             shape = (*value.shape[:axis], 1, *value.shape[axis + 1 :])
             function = "sum" if term.operation == "total" else "max"
             value = value.computed(f"tl.{function}({value}, {axis}, keep_dims=True)", shape=shape)
-        return value if term.operation == "total" else value.max(nothing).as_float()
+        return value if term.operation == "total" else value.max(-largest(working) if is_maximum else 0).as_float()
