@@ -22,6 +22,7 @@ test-slow: .venv/installed-quantizers
 
 test-gpu: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pytest -q -n 2 tests/gpu
+	$(BIN)/pytest -q tests/test_docs.py -k gpu
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest-triton triton==$(OLDEST_TRITON)
 	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/pytest -q -n 2 tests/gpu
 

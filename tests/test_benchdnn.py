@@ -150,7 +150,7 @@ def test_batch_files_nest_glue_and_share_their_state(benchdnn, tmp_path, encodin
         ("--sdt=f33 2x2", r"file:1: --sdt=f33 is not understood"),
         ("--attr-scales=src:common 2x2", r"file:1: .*must be given"),
         ("--attr-scales=dst:host_scalar 2x2", r"file:1: .*must be given"),
-        ("--attr-scales=dst:per_oc 2x2", r"file:1: .*takes one of"),
+        ("--attr-scales=dst:per_row 2x2", r"file:1: .*takes one of"),
         pytest.param(f"--attr-scales=dst:{'9' * 5000} 2x2", r"file:1: .*whole number", id="long mask"),
         pytest.param(f"--max-ms-per-prb={'9' * 400} 2x2", r"file:1: .*not a finite number", id="endless timing"),
         pytest.param(f"--batch={'x' * 300}", r"file:1: There is no batch file", id="long name"),
@@ -271,3 +271,36 @@ def test_onednns_files_all_list(cli, driver):
             assert " failed:0 " in out.splitlines()[-1]
     assert len(paths) > 10
     assert refused == [(f"test_{driver}_gpu", True)] * (not Path(INPUTS, driver, "option_set_fwks_ext_gpu").exists())
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("--reorder --ddt=s8 --attr-oscale=per_dim_1:0.5 2x8x3x3", 1),
+        ("--reorder --alg=reference --oflag=none --attr-oscale=none,common,per_oc:2*,per_dim_01 2x8", 4),
+        ("--reorder --ddt=s8 --alg=bootstrap --oflag=conv_s8s8,gconv_s8s8:gconv_zp_comp 2x8x3x3", 2),
+        ("--reorder --attr-oscale=common:0,common:3 --def-scales=0.5,2 4x4", 3),
+        ("--reorder --sdt=u8 --ddt=s8 --attr-zero-points=src:common:1*_dst:common:-2 --attr-post-ops='sum:2;' 4x4", 1),
+        ("--softmax --dt=bf16,f32 --tag=axb 2x8x3x3", 2),
+        ("--cold-cache=all --mode-modifier=P --canonical=true --reorder --summary=no-failures --num-streams=2 4x4", 1),
+        ("--reorder --repeats-per-prb=3 4x4 2x2", 6),
+    ],
+)
+def test_the_flags_of_every_era(cli, line, count):
+    code, out, _ = cli("benchdnn", *line.split())
+    assert (code, out.splitlines()[-1].split()[:2]) == (0, [f"tests:{count}", f"passed:{count}"])
+
+
+def test_old_flags_mean_what_they_meant(cli):
+    def task(line):
+        (case,) = Script(words_of(line.split()))
+        return case.task()
+
+    assert task("--reorder --attr-oscale=common:0.5* 2x8") == task("--reorder --attr-scales=src:common:0.5 2x8")
+    assert task("--softmax --dt=f16 --tag=ba 2x8") == task("--softmax --sdt=f16 --ddt=f16 --stag=ba --dtag=ba 2x8")
+    assert task("--softmax --dt=f16 --sdt=bf16 2x8") == task("--softmax --sdt=bf16 2x8")
+    assert "SKIPPED (post-ops" in cli("benchdnn", "--reorder", "--attr-post-ops='sum;relu'", "2x8")[1]
+    lines = cli("benchdnn", "--start=1", "--mode=PC", "--fix-times-per-prb=1", "--reorder", "2x8", "3x8")[
+        1
+    ].splitlines()
+    assert [line[:6] for line in lines[:3]] == ["0:SKIP", "1:PASS", "perf,c"]

@@ -115,7 +115,7 @@ def test_scales_by_groups_follow_their_pieces(cli):
         ("nibbles.npy --from s4[4,4] --allow-trailing", "a byte for each element"),
         ("stale.bin", "stale.bin.restride.json"),
         ("missing.npy", "missing.npy"),
-        (".", "not an ordinary file"),
+        (".", "a folder with no model.safetensors"),
     ],
 )
 def test_bad_input_is_refused_and_nothing_is_written(cli, here, arguments, cause):

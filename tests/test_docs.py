@@ -19,6 +19,8 @@ SINCE = {"SKIPPED (compensation buffers)": "PASSED", "tests:2 passed:1 skipped:1
 
 @pytest.mark.parametrize("page", PAGES + RELEASED, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_examples(page, tmp_path, monkeypatch):
+    if page == ROOT / "docs/gpu.md":
+        pytest.importorskip("triton", reason="`make test-gpu` installs Triton, and runs this")
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```(python|console)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert all(block.startswith(">>> " if kind == "python" else "$ restride ") for kind, block in blocks)

@@ -12,7 +12,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import restride as rs
-from restride.files import cautions, checkpoint, npy, raw, tables
+from restride.files import cautions, tables
+from restride.files.containers import npy, raw
+from restride.files.containers.safetensors import MOST_HEADER_BYTES
 
 NAME, SHOWN = "a\x1b[2J\nb", r"a\x1b[2J\nb"
 
@@ -95,7 +97,6 @@ def test_stored_scales_are_finite(cli, flag, value):
         ("convert x.npy --scale two.safetensors -o y.npy", "--scale must hold one tensor"),
         ("convert x.npy --scale void.npy -o y.npy", "save the numbers as f32"),
         ("explain void.npy", "in place of the file"),
-        ("explain s.csv", "in place of the file"),
         ("convert x.npy -o loop.npy", "loop.npy leads through a loop"),
         ("convert x.npy -o loop.bin", "loop.bin leads through a loop"),
         ("explain x.npy --svg loop.bin", "loop.bin leads through a loop"),
@@ -105,7 +106,7 @@ def test_stored_scales_are_finite(cli, flag, value):
 def test_a_message_names_a_mend_that_the_command_has(cli, arguments, cause):
     Path("s.csv").write_text("1,2,3,4")
     rs.save("two.safetensors", {"a": np.ones(3), "b": np.ones(3)})
-    np.save("void.npy", np.ones(3, ml_dtypes.bfloat16))
+    np.save("void.npy", np.ones(3, ml_dtypes.float8_e4m3fn))
     for name in ("loop.npy", "loop.bin"):
         os.symlink(name, name)
     assert cause in refusal(cli, *arguments.split())
@@ -157,7 +158,7 @@ def test_a_wild_npy_header_gives_a_short_message(cli, descr, shape):
 @pytest.mark.parametrize(
     ("name", "most", "arguments"),
     [
-        ("m.safetensors", checkpoint.MOST_HEADER_BYTES, "explain m.safetensors"),
+        ("m.safetensors", MOST_HEADER_BYTES, "explain m.safetensors"),
         ("d.bin.restride.json", raw.MOST_NOTE_BYTES, "explain d.bin"),
         ("s.csv", tables.MOST_TEXT_BYTES, "convert x.npy --scale s.csv -o y.npy"),
     ],

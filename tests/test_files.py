@@ -110,10 +110,10 @@ def test_what_numpy_writes_is_read(dtype, order, version, tmp_path):
 
 
 def test_void_items_need_their_type(tmp_path):
-    np.save(tmp_path / "t.npy", np.array([1.5, 2], ml_dtypes.bfloat16))
+    np.save(tmp_path / "t.npy", np.array([1.5, 2], ml_dtypes.float8_e4m3fn))
     with pytest.raises(rs.LayoutError, match="with layout="):
         rs.load(tmp_path / "t.npy")
-    assert rs.load(tmp_path / "t.npy", "bf16[2]").unpack().tolist() == [1.5, 2]
+    assert rs.load(tmp_path / "t.npy", "f8_e4m3[2]").unpack().tolist() == [1.5, 2]
 
 
 def test_pickles_are_never_loaded(tmp_path):

@@ -65,8 +65,8 @@ def test_a_source_that_is_cut_short_is_named_and_nothing_is_left(arguments, name
 
 @pytest.mark.parametrize("name", ["ref.npy", "m.safetensors"])
 def test_load_raises_for_a_file_that_is_cut_short_after_its_header_was_read(name, monkeypatch):
-    def contents_of(path, honest=reading.contents_of):
-        contents = honest(path)
+    def contents_of(path, said, honest=reading.contents_of):
+        contents = honest(path, said)
         os.truncate(path, 5000)
         return contents
 

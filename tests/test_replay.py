@@ -158,10 +158,51 @@ def test_an_empty_log_is_an_error(cli, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_million_distinct_lines_are_read_in_bounded_memory(python):
     code = f"""
-from restride.drivers.replay import Log
+from restride.drivers.replay import Log, Log, replayed
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 before = peak()
 log = Log({reorder_line("%dx2", "%d")!r} % (n + 1, 9 if n == 5 else 1) for n in range(1_000_000))
 print(log.kinds["reorder"].calls, log.ranked()[0][0].dims, peak() - before < 40_000)
 """
     assert python(code) == "1000000 6x2 True"  # the lines alone come to 120,000 kB
+
+
+def old_call(attributes, destination="dst_s8::blocked:acdb:f0"):
+    line = (
+        f"dnnl_verbose,exec,cpu,reorder,jit:uni,undef,src_u8::blocked:abcd:f0 {destination},{attributes},,2x8x3x3,0.01"
+    )
+    ((call, _),) = replay.Log([line]).ranked()
+    return call
+
+
+def test_the_attributes_of_2_x_are_run_and_shown():
+    call = old_call("scratchpad_mode:user;oscale:2;post_ops:'sum;';")
+    problem, values, _ = call.task()
+    assert (problem.src_scale, problem.accumulate, values) == ((1, 8, 1, 1), True, {"beta": 1})
+    assert (replay.replayed(call).status, str(call).split()[-2:]) == ("PASSED", ["oscale:2", "post_ops:sum"])
+    for text in (
+        "oscale:0:0.5;zero_points:'src:0:3_dst:0:*';post_ops:'sum:0.25;';",
+        "attr-oscale:0:0.5 attr-zero-points:src:0:3+dst:0:* attr-post-ops:sum:0.25 ",
+    ):
+        problem, values, _ = old_call(text).task()
+        assert (problem.dst_zero_point, values) == ((), {"src_scale": 0.5, "src_zero_point": 3, "beta": 0.25})
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "scratchpad_mode:user;post_ops:'sum:0.5;eltwise_relu;';",
+        "rnn_data_qparams:1:2;",
+        "novel;",
+        "zero_points:'wei:0:1';",
+    ],
+)
+def test_an_attribute_that_cannot_be_run_is_never_dropped(attributes):
+    assert replay.replayed(old_call(attributes)).status == "SKIPPED"
+
+
+@pytest.mark.parametrize(("extras", "tables"), [("f1", 1), ("f3", 1), ("f9:s8m1:zpm1", 2), ("f3:s8m3:sa0.5", 1)])
+def test_the_compensation_of_2_x(extras, tables):
+    call = old_call("", f"dst_s8:p:blocked:ABcd4b16a4b:{extras}")
+    assert (replay.replayed(call).status, len(call.task().problem.tables)) == ("PASSED", tables)
+    assert ("assumed" in str(call)) == (":" not in extras)

@@ -17,6 +17,7 @@ FORMATS_PAGE = """\
 
 Wherever a format is taken, `vendor:NAME[,key=value]` works, in any letter case but for oneDNN's and TVM's letters.
 `restride formats [QUERY]` prints the same list, and [`restride explain`](explain.md) translates between the names.
+Whole lines from other programs' logs [can be pasted](inputs.md) too.
 
 ```python
 >>> import restride as rs
@@ -24,10 +25,6 @@ Wherever a format is taken, `vendor:NAME[,key=value]` works, in any letter case 
 >>> names = "nChw32c", "tensorrt:CHW32", "openvino:b_fs_yx_fsv32", "ascend:NC1HWC0"
 >>> len({{rs.Layout(shape, name, dtype="s8") for name in names}})
 1
->>> rs.Layout.parse("bf16[16,256]{{1,0:T(8,128)(2,1)}}")  # a whole XLA shape
-Layout.parse('bf16[16,256]:AB4a128b2a')
->>> rs.Layout.parse("dst:f32:p:blocked:aBcd16b::f0 2x17x7x7")  # from a oneDNN verbose line, with its dims
-Layout.parse('f32[2,17,7,7]:aBcd16b')
 ```
 
 The meanings come from the vendors' documentation and source. **None was compared with bytes from vendor hardware.**
@@ -46,11 +43,24 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 |---|---|---|
 {grammars}
 
+## Your own format
+
+`digits:` lists a format's digits, slowest first. `c/16` is `c // 16`, `c%16` is what remains, and `r/32%4` is both. `~64`
+after a digit rounds its stride up to 64 bytes, and alone in front, the whole size. `...` in front stands for all the dims
+that no digit names, row-major.
+
+```python
+>>> rs.Layout((200, 6), "digits:r/128 c/4 r%32 r/32%4 c%4", axes="rc") == rs.Layout((200, 6), "nvidia:sf128x4")
+True
+```
+
+`axes=` gives the letters in the shape's order. It may be left out for `abc`, and for the usual letters, such as `nchw`,
+`oihw` or `rc`. Digits that miss or repeat a part of an index are refused.
+
 ## Fixed names
 
-Digits are listed slowest first: `c/16` is `c // 16`, `c%16` is what remains, and `~64` rounds a stride up to 64 bytes,
-or alone the whole size. `...` is any number of leading dims, and `rc` is a matrix in the last two. A parameter in
-brackets has a default.
+Each is such digits. In its dims, `...` is any number of leading ones, and `rc` is a matrix in the last two. A word in braces
+is a parameter, and one in brackets has a default.
 
 | Name | Dims | Digits | Meaning | Parameters | Fill |
 |---|---|---|---|---|---|

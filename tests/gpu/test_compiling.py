@@ -39,6 +39,9 @@ def row_problems():
         yield rs.SoftmaxProblem(scores, scores, 2, mask=mask, causal="bottom_right")
         yield rs.SoftmaxBackwardProblem(scores, scores, scores, 2, mask=mask, causal="top_left")
     yield rs.SoftmaxProblem(Layout(1), Layout(1), 0)
+    for shape in ((4, 16, 2048), (4, 64, 512)):  # long rows that are exchanged through shared memory
+        yield rs.SoftmaxProblem(Layout(shape), Layout(shape, "acb"), (1, 2))
+    yield rs.SoftmaxProblem(Layout(shape), Layout(shape), (1, 2), mask=Layout(shape, "acb"))
 
 
 def group_problems():
@@ -78,6 +81,8 @@ PROBLEMS = [
     reorder((2, 3, 32, 32), "nhwc", "nchw", "u8", "f16", src_scale=(1, 3, 1, 1)),
     *(reorder((64, 96), "ab", "ba", "bf16", dst, dst_scale=(64, 1)) for dst in ("s8", "u8", "u4", "f8_e4m3")),
     reorder((64, 99), dst="s8", s8s8=Layout((64, 1), dtype="s32")),
+    reorder(4096, dst="f16", src_scale=()),
+    reorder(4096, src="f16", dst="f32", src_scale=()),
     *group_problems(),
 ]
 
@@ -102,6 +107,8 @@ def test_every_kind_compiles(compiled, target):
     results = compiled(PROBLEMS, target)
     assert list(map(bool, results)) == [True] * len(PROBLEMS)
     for problem, kernels in zip(PROBLEMS, results, strict=True):
+        if not isinstance(problem, RowProblem) and target == "gfx942":  # a product that is fused into a cast loses -0
+            assert not re.findall(r"v_fma_mix(?:lo|hi)|v_fma_mix\w* .*, 0\b", "".join(kernels)), problem
         if not isinstance(problem, RowProblem) and target == "sm_90":  # the same bits as on a CPU
             fuses = "tl.fma" in "".join(rs.plan(problem, target).source("triton"))
             assert not re.findall(r"\.ftz|div\.(?:full|approx)" + r"|fma\." * (not fuses), "".join(kernels)), problem
@@ -123,6 +130,12 @@ def test_both_sides_of_large_problems_move_16_bytes_at_a_time(compiled):
     ]
     for problem, (ptx,) in zip(problems, compiled(problems, "sm_90"), strict=True):
         assert set(re.findall(r"(?:ld|st)\.global\S*", ptx)) == {"ld.global.v4.b32", "st.global.v4.b32"}, problem
+
+
+@pytest.mark.parametrize("target", ["sm_99", "gfx000"])
+def test_a_target_that_triton_lacks_is_refused_by_name(compiled, target):
+    with pytest.raises(AssertionError, match=f"restride.errors.Error: Triton .* {target.removeprefix('sm_')}"):
+        compiled(PROBLEMS[:1], target)
 
 
 def test_the_check_for_the_miscompilation_knows_it_when_it_sees_it():

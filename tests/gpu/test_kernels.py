@@ -78,7 +78,7 @@ def test_a_table_of_chunks_that_is_split_in_turn(monkeypatch):
     x, layout = np.random.default_rng(0).normal(0, 9, 2500).astype(np.float32), Layout(2500)
     run(executable := prepared(rs.SoftmaxProblem(layout, layout, 0), None, GPU), y := np.empty_like(x), x)
     assert len(executable.steps) == 4
-    assert_close(y, softmax.forward(x.astype(float), (0,)), "f32")
+    assert_close(y, softmax.forward(x.astype(float), (0,), log=False), "f32")
 
 
 def test_a_new_batch_size_makes_no_new_kernel():
@@ -93,6 +93,20 @@ def test_a_new_batch_size_makes_no_new_kernel():
         return [text for problem in problems for text in executable_on(problem, GPU).source("triton")]
 
     assert len({text for batch in range(3, 40) for text in sources(batch)}) <= len(sources(3)) + 8
+
+
+@pytest.mark.parametrize(
+    "problem_of",
+    [
+        lambda rows: rs.SoftmaxProblem(Layout((rows, 128)), Layout((rows, 128)), 1),
+        lambda rows: rs.SoftmaxProblem(Layout((rows, 128256)), Layout((rows, 128256)), 1),
+        lambda rows: rs.ReorderProblem(Layout((rows, 12, 64)), Layout((rows, 12, 64), "bac")),
+        lambda rows: rs.QuantizeProblem(Layout((rows, 4096), dtype="bf16"), "mxfp8", scale_to="nvidia:sf128x4"),
+    ],
+)
+def test_the_small_batches_of_decoding_share_kernels(problem_of):
+    texts = {text for rows in range(1, 129) for text in executable_on(problem_of(rows), GPU).source("triton")}
+    assert len(texts) < 64
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

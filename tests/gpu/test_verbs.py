@@ -95,7 +95,7 @@ def test_a_plan_for_a_target_is_only_read():
 
 def test_sources_are_kept_in_the_store(store, cli, on_gpu):
     rs.ascontiguous(on_gpu(np.ones((3, 11, 13), np.int16)).mT)
-    assert "Triton source: def move" in cli("cache", "list")[1]
+    assert "Triton source: def restride_" in cli("cache", "list")[1]
 
 
 def test_padding(x, on_gpu):
@@ -164,7 +164,7 @@ def test_a_plan_prints_pickles_and_runs():
     y = plan(x, rs.empty(layout, like=x), dst_scale=torch.full((2, 1, 1, 1), 0.5, device=device))
     assert torch.equal(y.unpack(), (2 * x).round().to(torch.int8))
     assert "transpose: " in str(plan)
-    assert {"def move(" in text for text in plan.source("triton")} == {True}
+    assert {"def restride_" in text for text in plan.source("triton")} == {True}
     with pytest.raises(rs.LayoutError, match="'triton', 'ptx' and 'amdgcn'"):
         plan.source("asm")
     with pytest.raises(rs.LayoutError, match="plan is for cuda"):

@@ -22,6 +22,7 @@ from restride.drivers.replay import Log
 from restride.drivers.runner import SkipError
 from restride.errors import Caution
 from restride.files.numbers import parameter
+from restride.notation import stated_by
 from restride.notation.catalogue import FORMATS
 from restride.problem import parse_key
 from restride.texts import lines_of
@@ -88,6 +89,17 @@ def _checkpoint_note(text, folder):
     rs.load(folder / "m.safetensors")
 
 
+def _index(text, folder):
+    rs.save(folder / "m.safetensors", {"w": rs.empty(rs.Layout(6))})
+    rs.load(_saved(folder / "model.safetensors.index.json", text))
+
+
+def _numbers(text, folder):
+    with contextlib.suppress(rs.Error):
+        rs.load(_saved(folder / "dump.dat", text), "s8[2,3]")
+    rs.load(_saved(folder / "dump.txt", text))
+
+
 def _log(text, folder):
     with open(_saved(folder / "log", text), "rb") as stream:
         log = Log(lines_of(stream))
@@ -129,6 +141,23 @@ _LAYOUTS = [
     *["f16[64,128]:cute:((32,2),128):((16,4),512)", "u4[16,64]:marlin:int4", "f32[2,17,5,5]:tvm:NCHW16c"],
     "f32[9,40]:mlir:inner_dims_pos = [0, 1] inner_tiles = [8, 32]",
 ]
+_LINES = [
+    'mul: "f32[2, 3][3, 1]cuda:0" = torch.ops.aten.mul.Tensor(x, 2);  x = None',
+    '%t : Tensor "f8e4m3fn[4, 1, 8][16, 0, 2]cpu"[num_users=1] = call_function[target=f](args = (%a,))',
+    "ROOT %copy.1 = f32[<=8,3]{0,1} copy(f32[8,3]{1,0} %p)",
+    "Shape: pred[8,128]{1,0:T(8,128)E(32)}",
+    "%0 = linalg.pack %a inner_dims_pos = [0, 1] inner_tiles = [8, 4] into %b : tensor<8x16xi8> -> tensor<1x4x8x4xi8>",
+    "f16[8,3]:mlir:tensor.unpack %a inner_dims_pos = [0] inner_tiles = [4] into %b "
+    ": tensor<?x3x4xf16> -> tensor<?x3xf16>",
+    "gA: gmem_ptr[16b](0x7f0000000000) o ((_2,_64),_64):((_1,_2),_128):",
+    "Sw<0,4,3> o smem_ptr[8b](unset) o ((2, 4), (8,)):((1, 16), (2,))",
+    "f16[2,3,4,5]:tensorrt:*** Autotuning Reformat: Float(1,5,20,60) -> Half(40,20:2,5,1) ***",
+    "index=0, name=a/b::c, n_dims=5, dims=[1, 2, 3, 3, 16], w_stride=4, fmt=NC1HWC2, type=INT8, zp=-5, scale=0.25",
+    "index=1, n_dims=4, dims=[1, 3, 5, 3, 0], w_stride = 8, h_stride=4, fmt=NHWC, type=FP16",
+]
+_DIGITS = ["digits:r/128 c/4 r%32 r/32%4 c%4", "digits:~16 ... c/4 h~64 w c%4", "digits:a, b // 16, c, d, b % 16"]
+_INDEXES = ['{"metadata": {"total_size": 24}, "weight_map": {"w": "m.safetensors"}}']
+_TEXTS = ["0 1 2\n3 4 5\n", "# x\n1.5e+00,-inf,nan\r\n1,2,3\r\n", "1;2;3;4\n5;6", "[[1, 2, 3], [4, 5, 6]]"]
 _RAW_NOTES = [
     '{"restride": 1, "layout": "u8[2,3,4]:abc"}',
     '{"restride": 1, "layout": "s8[2,3,3]:abC4c", "axes": "hwc", "fill": "0x80"}',
@@ -149,8 +178,14 @@ _LOGS = [
     "mkldnn_verbose,exec,softmax,ref:any,forward_inference,fdata:nc fdiff:undef,,mb2ic10,0.01",
     "onednn_verbose,v1,primitive,exec,cpu,reorder,simple:any,undef,src:s4::blocked:ab::f0 dst:f32::blocked:ab:8x1:f0,"
     "attr-scales:src0:3:f16:8x1 attr-zero-points:src0:3:s8:16x1 attr-post-ops:sum:0.5,,32x6,0.1",
+    "dnnl_verbose,exec,cpu,reorder,jit:uni,undef,src_u8::blocked:ab:f0 dst_s8::blocked:ba:f1,"
+    "oscale:0:0.5;zero_points:'src:0:3_dst:0:*';post_ops:'sum:0.5;';,,2x8,0.01",
 ]
 _BENCHDNN = [
+    "--start=1 --repeats-per-prb=2 --reorder --ddt=s8 --attr-oscale=per_oc:0*,none "
+    "--def-scales=2,4 --oflag=conv_s8s8 2x8",
+    "--mode=PC --softmax --dt=bf16,f32 --tag=axb --attr-post-ops='sum:2;relu' "
+    "--attr-zero-points=src:common:1_dst:common:2 2x8",
     "--mode=L --zeropad --dt=f32,s4 --tag=aBx16b,ABx3a5b2a 5x17x3",
     "--reorder --sdt=f32,u8 --ddt=s8 --attr-scales=src:per_dim_1+dst:common:0.5 --attr-post-ops=,sum:0.5 3x17x4",
     "--reorder --sdt=s4 --attr-scales=src:per_tensor:f16:8x1 --attr-zero-points=src:3:s8:16x1 32x6",
@@ -186,6 +221,10 @@ PARSERS = {
     "MIOpen command": Parser(_miopen, _MIOPEN),
     "benchdnn command": Parser(lambda text, _: _benchdnn(text.split(" ")), _BENCHDNN),
     "batch file": Parser(_batch, _BATCHES),
+    "pasted line": Parser(lambda text, _: (str(rs.Layout.parse(text)), stated_by(text)), _LINES),
+    "digits": Parser(_format, _DIGITS),
+    "index of shards": Parser(_index, _INDEXES),
+    "tensor in text": Parser(_numbers, _TEXTS),
     "scales": Parser(lambda text, at: parameter(str(_saved(at / "s.csv", text)), "--scale", (3, 4), None), _SCALES),
 }
 

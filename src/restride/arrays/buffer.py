@@ -98,5 +98,5 @@ def check_aligned(address: int, width: int) -> None:
 def on_device_error(device: str) -> DTypeError:
     return DTypeError(
         f"The tensor is on {device}, where nothing is compared, guessed or saved, and where "
-        "alpha, beta and fill are numbers of the host's. Bring it over with x.cpu()."
+        "alpha, beta, fill and a softmax's scale are numbers of the host's. Bring it over with x.cpu()."
     )

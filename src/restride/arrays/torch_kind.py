@@ -93,7 +93,12 @@ def _gpu_kind(tensor: Any) -> TorchKind:
     """ROCm's devices are called "cuda" too."""
     if not tensor.is_cuda:
         raise no_memory_error(tensor)
-    return kind_on(str(tensor.device))
+    return _kind_of_gpu(tensor.get_device())
+
+
+@functools.cache
+def _kind_of_gpu(index: int) -> TorchKind:
+    return kind_on(f"cuda:{index}")
 
 
 def no_memory_error(tensor: Any) -> DTypeError:

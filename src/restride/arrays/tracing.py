@@ -123,3 +123,9 @@ def empty_strided(torch: Any, device: str) -> Callable[[Any, Any, Any], Any]:
     """Takes a shape, strides and a type. On the CPU it is Inductor's own, at a third of the public one's cost."""
     direct = _private(torch, "_C._dynamo.guards._empty_strided_cpu") if device == "cpu" else None
     return direct or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+
+
+def raw_stream(torch: Any) -> Callable[[int], int]:
+    """Gives the current stream of the GPU with that number. The public way takes 5 microseconds."""
+    direct = _private(torch, "_C._cuda_getCurrentRawStream")
+    return direct or (lambda index: torch.cuda.current_stream(index).cuda_stream)

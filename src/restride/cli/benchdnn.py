@@ -22,7 +22,7 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
     with progress_bar("Running") as progress:
         for index, case in enumerate(script):
             progress(index, script.total)
-            summary.add(result := results.run(case))
+            summary.add(result := results.run(case, index))
             if as_json:
                 rows.append(result.as_dict())
             else:

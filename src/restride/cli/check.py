@@ -12,9 +12,10 @@ from restride.cli.inputs import AllowTrailing, AsBytes, Fill, From, Name, Pitch,
 from restride.cli.options import AsJson, Axes
 from restride.cli.output import Exit, print_json, with_progress
 from restride.errors import FileError
+from restride.files.describing import Description
 from restride.files.entry import Entry
 from restride.files.numbers import fill_value
-from restride.files.reading import Description, contents_of, pick, source_of
+from restride.files.reading import contents_of, pick, source_of
 from restride.files.truncation import check_intact
 from restride.ops.padding import PaddingReport, check_padding
 from restride.texts import escaped
@@ -38,12 +39,12 @@ def check(
 
     Example: restride check out.bin --from 'f16[1,24,1,1]:nChw16c'
     """
-    said, contents = (
-        inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes),
-        contents_of(file),
-    )
-    one = contents.lone or tensor is not None or said != Description()
+    said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
+    contents = contents_of(file, said)
+    one = (contents.lone and not contents.quantized) or tensor is not None or said != Description()
     entries = [pick(contents, tensor, file)] if one else [entry for entry in contents.entries.values() if entry.note]
+    if one and entries[0].parts:
+        entries, one = list(entries[0].parts.stored.values()), False
     if source is None and not any(entry.note or entry.shape is None for entry in entries):
         raise FileError(
             f"{file} has no note of a layout, so it would pass for having no padding. Give one with --from."

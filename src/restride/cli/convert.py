@@ -20,6 +20,8 @@ from restride.cli.inputs import (
     Pitch,
     Scale,
     ScaleAxis,
+    ScaleTensor,
+    ScaleType,
     Shape,
     SkipBytes,
     StoredType,
@@ -29,11 +31,13 @@ from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError, spelt_as, warn
-from restride.files.cautions import warn_of_dirty_padding, warn_of_wrong_width
+from restride.files.cautions import warn_of_assumptions, warn_of_dirty_padding, warn_of_wrong_width
+from restride.files.describing import axes_of, formatted, layout_of
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.packing import repacked
-from restride.files.reading import axes_of, contents_of, formatted, kind_of, layout_of, pick, source_of
+from restride.files.quantized import KEY
+from restride.files.reading import contents_of, pick, source_of
 from restride.files.writing import Job, write
 from restride.problem.cautions import misread_name
 from restride.problem.parameters import PARAMETERS
@@ -44,7 +48,7 @@ ToPitch = Annotated[list[str] | None, inputs.pitch_option("output")]
 
 
 def convert(
-    file: Annotated[Path, typer.Argument(help="A .npy, a .safetensors, or a raw dump.")],
+    file: Annotated[Path, typer.Argument(help="A tensor, a checkpoint, a model's folder, or a raw dump.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="A .npy, a .safetensors, or any other name for raw.")],
     source: From = None,
     shape: Shape = None,
@@ -56,6 +60,8 @@ def convert(
     as_bytes: AsBytes = False,
     tensor: Name = None,
     scale: Scale = None,
+    scale_tensor: ScaleTensor = None,
+    scale_dtype: ScaleType = None,
     zero_point: ZeroPoint = None,
     target: TargetFormat = None,
     to_dtype: TargetType = None,
@@ -76,20 +82,22 @@ def convert(
     \b
     Examples:
       restride convert out.bin --from 's8[1,85,20,20]:tensorrt:CHW32' --scale 0.02 -o out.npy
+      restride convert model/ --tensor w --scale-tensor w_scale --group-shape 128,128 -o w.npy
       restride convert in.npy --to nChw16c -o in.bin
       restride convert rgb.npy --axes hwc --to-pitch h=1536 -o frame.bin
       restride convert m.safetensors -o p.safetensors --pack '*.conv*.weight=OIhw16i16o'
       restride convert p.safetensors -o m.safetensors --unpack
     """
-    contents = contents_of(file)
-    check_free(output, overwrite=force)
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
+    contents = contents_of(file, said)
+    check_free(output, overwrite=force)
     terms = {"src_scale": scale, "src_zero_point": zero_point, "dst_scale": to_scale, "dst_zero_point": to_zero_point}
+    numbers, metadata = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype), contents.metadata
     jobs: Job | dict[str, Job | Entry]
 
     if pack or skip or (unpack and not contents.lone):
         for_one = [source, shape, dtype, pitch, skip_bytes, allow_trailing, tensor, target, to_dtype, to_pitch]
-        if any([*for_one, *terms.values(), group_shape, as_bytes, scale_axis is not None]):
+        if any([*for_one, as_bytes, numbers.are_given]):
             raise LayoutError(
                 "--pack, --skip and --unpack take a whole checkpoint. Leave out the flags for one tensor."
             )
@@ -101,19 +109,20 @@ def convert(
         if unpack and target:
             raise LayoutError("--unpack means row-major, which contradicts --to. Give one of them.")
         entry = pick(contents, tensor, file)
-        if len(contents.entries) > 1 and output.exists() and output.samefile(file):
+        if len(contents.entries) > 1 and output.exists() and any(map(output.samefile, [file, *contents.shards])):
             raise LayoutError(
                 f"Writing {entry.name!r} over {file} would delete its other tensors. Write elsewhere, or use --pack."
             )
         if unpack and entry.note is None and source is None:
             raise _nothing_to_unpack(file)
         src, axes = layout_of(entry, said), axes_of(entry, said)
-        options = inputs.parameters(terms, src.shape, scale_axis, group_shape)
+        options = numbers.options(file, entry, src, as_dtype(to_dtype) if to_dtype else None)
+        metadata = metadata and ({key: text for key, text in metadata.items() if key != KEY} or None)
         if (to_scale or to_zero_point) and not to_dtype:
             raise LayoutError(
                 "--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8."
             )
-        implied = "f32" if (scale or zero_point) and src.dtype not in ("f64", "c64", "c128") else src.dtype
+        implied = "f32" if numbers.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
         with spelt_as({"pitch=": "--to-pitch"}):
             dst = formatted(target, src.shape, to_dtype or implied, axes, inputs.parse_pitch(to_pitch))
         if to_dtype and as_dtype(to_dtype) is not dst.dtype:
@@ -124,16 +133,17 @@ def convert(
             )
         options["fill"] = fill_value(fill, dst.dtype)
         jobs = Job(functools.partial(source_of, entry, said), dst, options, axes=None if unpack else axes).check(src)
-        if kind_of(entry.path) == ".npy" and not options.keys() & set(PARAMETERS):
+        if entry.path.suffix.lower() == ".npy" and not options.keys() & set(PARAMETERS):
             for words in misread_name(to_dtype, src.dtype):
                 warn(*words)
+        warn_of_assumptions(source, src)
         warn_of_wrong_width(target, src.dtype, dst.dtype)
         warn_of_dirty_padding(entry, said, [options["fill"], options.get("src_zero_point")])
 
-    keeps_name = not contents.lone and kind_of(output) == ".safetensors"
+    keeps_name = not contents.lone and output.suffix.lower() == ".safetensors"
     named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
     with progress_bar("Converting") as progress:
-        write(output, named, overwrite=force, metadata=contents.metadata, progress=progress)
+        write(output, named, overwrite=force, metadata=metadata, progress=progress)
     _report(output, jobs, contents, as_json)
 
 
@@ -146,7 +156,7 @@ def _nothing_to_unpack(file: Path) -> LayoutError:
 
 def _check_checkpoints(file: Path, output: Path, has_work: bool) -> None:
     for path in (file, output):
-        if kind_of(path) != ".safetensors":
+        if path.suffix.lower() != ".safetensors":
             raise LayoutError(f"--pack and --unpack are for .safetensors files, not {path}. For one tensor, use --to.")
     if not has_work:
         raise LayoutError("--skip makes an exception to --pack or --unpack. Add one of them.")

@@ -20,6 +20,8 @@ from restride.cli.inputs import (
     Pitch,
     Scale,
     ScaleAxis,
+    ScaleTensor,
+    ScaleType,
     Shape,
     SkipBytes,
     StoredType,
@@ -28,11 +30,12 @@ from restride.cli.inputs import (
 from restride.cli.options import AsJson, Axes
 from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import LayoutError
-from restride.files.entry import Contents, Entry
-from restride.files.quantized import Members
-from restride.files.reading import Description, axes_of, bytes_of, contents_of, pick, source_of
+from restride.files.describing import Description, axes_of, layout_of
+from restride.files.entry import Entry
+from restride.files.reading import bytes_of, contents_of, opened, pick
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
+from restride.notation import is_whole
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.texts import escaped
@@ -50,6 +53,8 @@ def diff(
     allow_trailing: AllowTrailing = False,
     as_bytes: AsBytes = False,
     scale: Scale = None,
+    scale_tensor: ScaleTensor = None,
+    scale_dtype: ScaleType = None,
     zero_point: ZeroPoint = None,
     scale_axis: ScaleAxis = None,
     group_shape: GroupShape = None,
@@ -66,24 +71,17 @@ def diff(
     Example: restride diff out.bin ref.npy --from 'f16[1,85,20,20]:tensorrt:CHW16' --atol 1e-3
     """
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
-    ours, theirs = contents_of(got), contents_of(ref)
-    members = Members(ours, got), Members(theirs, ref)
-    is_lone = any(each.lone for each in (ours, theirs, *members))
-    if not (is_lone or tensor or ref_from or scale or zero_point or said != Description()):
-        raise typer.Exit(_checkpoints(ours, theirs, members, atol, rtol, as_json))
-    quantized = [_quantized(each, tensor) for each in members]
-    want: Any = quantized[1]
-    if quantized[0] is not None and said == Description():
-        judged: Any = quantized[0]
-        want = want or inputs.reference(ref, tensor, ref_from, axes)[0]
-    else:
-        entry = pick(ours, tensor, got)
-        want = want or _in_order(*inputs.reference(ref, tensor, ref_from, axes), axes_of(entry, said))
-        if said.shape is None and entry.shape is None and entry.note is None:  # the two must have one shape anyway
-            said = dataclasses.replace(said, shape=want.shape)
-        judged = source_of(entry, said).tensor
     terms = {"src_scale": scale, "src_zero_point": zero_point}
-    options = inputs.parameters(terms, want.shape, scale_axis, group_shape)
+    numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
+    ours = contents_of(got, said)
+    is_one = ours.lone or tensor or ref_from or numbers.dequantises or said != Description()
+    if not (is_one or (theirs := contents_of(ref)).lone):
+        raise typer.Exit(_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol, as_json))
+    entry = pick(ours, tensor, got)
+    want = _in_order(*inputs.reference(ref, tensor, ref_from, axes), axes_of(entry, said))
+    if said.shape is None and entry.note is None and (entry.shape is None or (source and not is_whole(source))):
+        said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
+    judged, options = opened(entry, said), numbers.options(got, entry, layout_of(entry, said))
     with progress_bar("Comparing") as progress:
         found = compare(judged, want, atol, rtol, options, progress)
     check_intact()
@@ -94,17 +92,9 @@ def diff(
     raise typer.Exit(Exit.FINE if found.ok else Exit.FAILED)
 
 
-def _mapped(entry: Entry) -> Tensor:
-    return source_of(entry, Description()).tensor
-
-
-def _quantized(members: Members, name: str | None) -> Quantized | Tensor | None:
-    return None if (chosen := members.chosen(name)) is None else members.open(chosen, _mapped)
-
-
-def _in_order(want: Tensor, own: str | None, axes: str | None) -> Tensor:
+def _in_order(want: Tensor | Quantized, own: str | None, axes: str | None) -> Tensor | Quantized:
     """The reference, whose dims are called `own`, with them in the order of `axes`."""
-    if own is None or axes is None:
+    if own is None or axes is None or isinstance(want, Quantized):
         return want
     if sorted(own) != sorted(axes):
         raise LayoutError(f"The dims are called {axes!r}, but those of the reference {own!r}. Use the same letters.")
@@ -112,34 +102,25 @@ def _in_order(want: Tensor, own: str | None, axes: str | None) -> Tensor:
 
 
 def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | str:
-    if len(entries) == 1:
-        return f"It is only in {escaped(entries[0].path)}."
+    if refusal := entries[0].refusal or entries[1].refusal:
+        return refusal
     if not all(entry.dtype for entry in entries):  # of a type that we lack, only the bytes can be compared
         got, want = (f"{entry.type_name}{list(entry.shape or ())}" for entry in entries)
         if got != want:
             return f"The types differ: got {got}, want {want}."
         return compare(bytes_of(entries[0]), bytes_of(entries[1]), 0, 0, {})
-    a, b = map(_mapped, entries)
-    return _of_one_shape(
-        a, _in_order(b, axes_of(entries[1], Description()), axes_of(entries[0], Description())), atol, rtol
-    )
-
-
-def _of_one_shape(a: Quantized | Tensor, b: Quantized | Tensor, atol: float, rtol: float) -> Difference | str:
+    a = opened(entries[0])
+    b = _in_order(opened(entries[1]), axes_of(entries[1], Description()), axes_of(entries[0], Description()))
     return compare(a, b, atol, rtol, {}) if a.shape == b.shape else f"The shapes differ: got {a.shape}, want {b.shape}."
 
 
-def _checkpoints(
-    ours: Contents, theirs: Contents, members: tuple[Members, Members], atol: float, rtol: float, as_json: bool
-) -> Exit:
+def _checkpoints(sides: list[tuple[Path, dict[str, Entry]]], atol: float, rtol: float, as_json: bool) -> Exit:
     def compared(name: str) -> Difference | str:
-        if not any(name in side.quantized for side in members):
-            return _compared([side.entries[name] for side in (ours, theirs) if name in side.entries], atol, rtol)
-        if len(having := [side for side in members if name in side.names]) == 1:
-            return f"It is only in {escaped(having[0].path)}."
-        return _of_one_shape(members[0].open(name, _mapped), members[1].open(name, _mapped), atol, rtol)
+        if len(having := [path for path, members in sides if name in members]) == 1:
+            return f"It is only in {escaped(having[0])}."
+        return _compared([members[name] for _, members in sides], atol, rtol)
 
-    names = list(dict.fromkeys([*members[0].names, *members[1].names]))
+    names = list(dict.fromkeys(name for _, members in sides for name in members))
     results = {name: compared(name) for name in with_progress(names, "Comparing")}
     check_intact()
     bad = [name for name, found in results.items() if isinstance(found, str) or not found.ok]

@@ -13,15 +13,16 @@ from restride.atomic import replacing
 from restride.cli.inputs import Name
 from restride.cli.options import AsJson, Axes, Force
 from restride.cli.output import print_json, print_table, wants_colour
-from restride.files.entry import Contents
-from restride.files.reading import Description, axes_of, check_described, contents_of, layout_of, pick
-from restride.notation import is_whole
+from restride.files.describing import Description, axes_of, check_described, layout_of
+from restride.files.entry import Entry
+from restride.files.reading import contents_of, pick
+from restride.notation import is_whole, stated_by
 from restride.notation.text import parse_shape
 
 
 def explain(
     layout: Annotated[
-        str, typer.Argument(help="A layout such as 'f16[1,3,2,2]:tensorrt:CHW16', a whole XLA shape, or a file.")
+        str, typer.Argument(help="A layout such as 'f16[1,3,2,2]:tensorrt:CHW16', a line from a log, or a file.")
     ],
     index: Annotated[str | None, typer.Option(help="Say where this index lies, such as 0,2,1,1.")] = None,
     offset: Annotated[int | None, typer.Option(help="Say what lies in this slot.")] = None,
@@ -38,12 +39,19 @@ def explain(
     """
     at = None if index is None else parse_shape(index.strip("()[] "))
     subject: str | rs.Layout = layout
-    if os.path.exists(layout) or (Path(layout).suffix and not is_whole(layout)):
+    if os.path.exists(layout) or (Path(layout).suffix and not (is_whole(layout) or stated_by(layout))):
         contents = contents_of(Path(layout))
-        if len(contents.entries) != 1 and all(each is None for each in (tensor, index, offset, emit, svg)):
-            _list(contents, as_json)
+        if len(contents.members) != 1 and all(each is None for each in (tensor, index, offset, emit, svg)):
+            _list(contents.members, as_json)
             return
         entry, said = pick(contents, tensor, Path(layout)), Description(axes=axes)
+        if entry.parts:
+            _list(
+                {entry.name: entry}
+                | {part.name: part for part in entry.parts.stored.values() if part.name != entry.name},
+                as_json,
+            )
+            return
         check_described(entry, "Give its layout in place of the file, as in 's8[1,85,20,20]:nchw'.")
         subject, axes = layout_of(entry, said), axes_of(entry, said)
     explanation = rs.explain(subject, index=at, offset=offset, axes=axes)
@@ -57,13 +65,20 @@ def explain(
         print(explanation.text(colour=wants_colour()) if code is None else code)
 
 
-def _list(contents: Contents, as_json: bool) -> None:
-    layouts = {
-        name: str(layout_of(entry, Description()) if entry.dtype else f"{entry.type_name}{list(entry.shape or ())}")
-        for name, entry in contents.entries.items()
-    }
+def _list(entries: dict[str, Entry], as_json: bool) -> None:
+    layouts = {name: _layout(entry) for name, entry in entries.items()}
     if as_json:
         print_json({"layouts": layouts})
     else:
-        rows = [(name, layouts[name], str(entry.nbytes)) for name, entry in contents.entries.items()]
+        rows = [(name, layouts[name], str(_stored_bytes(entry))) for name, entry in entries.items()]
         print_table(("tensor", "layout", "bytes"), rows, text_columns=2)
+
+
+def _layout(entry: Entry) -> str:
+    if entry.dtype and not entry.parts:
+        return str(layout_of(entry, Description()))
+    return f"{entry.type_name}{list(entry.shape or ())}"
+
+
+def _stored_bytes(entry: Entry) -> int:
+    return sum(part.nbytes for part in entry.parts.stored.values()) if entry.parts else entry.nbytes

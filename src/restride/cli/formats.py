@@ -24,6 +24,7 @@ def listed(format: Format) -> dict[str, Any]:
         "meaning": format.meaning,
         "dims": format.dims,
         "digits": format.recipe,
+        "notation": f"digits:{format.digits(leading=format.dims.startswith('...'))}" if format.dims else "",
         "parameters": [
             ("[{}]" if parameter.default else "{}").format(described(key, parameter))
             for key, parameter in format.parameters.items()
@@ -60,7 +61,7 @@ def formats(
         print_json(rows)
     for row in [] if as_json else rows:
         print(f"{row['name']:28} {row['meaning']}")
-        details = [("digits", f"{row['digits']}, of the dims {row['dims']}")] * bool(row["digits"])
+        details = [("same as", f"'{row['notation']}', of the dims {row['dims']}")] * bool(row["dims"])
         details += [("parameter", each) for each in row["parameters"]]
         for name, value in [*details, ("fill", row["fill"]), ("unconfirmed", row["unconfirmed"])]:
             if value:

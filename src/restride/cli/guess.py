@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +14,13 @@ from restride.cli.inputs import Atol, Name, SkipBytes, StoredType
 from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json
 from restride.errors import LayoutError
+from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.numbers import single
-from restride.files.reading import Description, contents_of, layout_of, pick, storage_of
+from restride.files.reading import contents_of, pick, storage_of
 from restride.files.truncation import check_intact
-from restride.inspect.guess import Group, Match
+from restride.inspect.search import Group, Match
+from restride.texts import escaped
 
 
 def guess(
@@ -34,10 +37,14 @@ def guess(
 ) -> None:
     """Find a dump's layout from a reference. Exit 1 if none matches, and 3 if the values fit several.
 
+    A quantised dump with no --scale has one fitted, with a zero point.
+
     Example: restride guess out.bin --ref onnx.npy --scale 0.02 --zero-point -128 --atol 0.05
     """
     want, _ = inputs.reference(ref, tensor, ref_from, None)
-    entry = pick(contents_of(dump), tensor, dump)
+    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else want
+    contents = contents_of(dump, Description(dtype=dtype))
+    entry = pick(contents, tensor, dump)
     terms = {"scale": scale, "zero_point": zero_point}
     numbers = {k: single(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text}
     stored = None if entry.dtype == "u8" else entry.dtype
@@ -46,11 +53,18 @@ def guess(
     found = rs.guess(storage_of(entry)[skip_bytes:], want, dtype=dtype or stored, atol=atol, **numbers)
     check_intact()
     found = found.with_matches(lambda match: _for_file(match.after(skip_bytes), entry))
+    command = None
+    if found.scale and found.best:
+        member = [] if contents.lone else ["--tensor", entry.name]
+        command = f"{shlex.join(['restride', 'convert', str(dump), *member])} {found.best.flags} -o decoded.npy"
     if as_json:
         groups, nearest = list(map(_facts, found.groups)), found.nearest and _facts(found.nearest)
-        print_json({"ok": bool(found), "ambiguous": found.ambiguous, "groups": groups, "nearest": nearest})
+        facts = {"ok": bool(found), "ambiguous": found.ambiguous, "groups": groups, "nearest": nearest}
+        print_json(
+            facts | ({"scale": found.scale, "zero_point": found.zero_point or 0, "command": command} if command else {})
+        )
     else:
-        print(found)
+        print(found, *[f"To decode it:\n  {escaped(command)}"] * bool(command), sep="\n")
     raise typer.Exit(Exit.AMBIGUOUS if found.ambiguous else Exit.FINE if found else Exit.FAILED)
 
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from restride.dtypes import DType
 from restride.errors import Flags, LayoutError, spelt_as
-from restride.files.numbers import parameter
-from restride.files.reading import Description, axes_of, contents_of, pick, source_of
+from restride.files.describing import Description, axes_of
+from restride.files.entry import Entry
+from restride.files.numbers import Scaling, parameter
+from restride.files.reading import contents_of, opened, pick
 from restride.files.tables import parse_number
+from restride.layout import Layout
 from restride.notation.text import parse_shape
+from restride.quantized import Quantized
 from restride.tensor import Tensor
 
 FLAGS: Flags = {
@@ -57,6 +63,10 @@ AllowTrailing = Annotated[bool, typer.Option("--allow-trailing", help="Ignore by
 AsBytes = Annotated[bool, typer.Option("--as-bytes", help="Believe --from over the file's header and note.")]
 Name = Annotated[str | None, typer.Option("--tensor", metavar="NAME", help="Which tensor of a checkpoint.")]
 Scale = Annotated[str | None, typer.Option(metavar="N|FILE", help="Dequantise: multiply by this.")]
+ScaleTensor = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Take the scales from this tensor of the checkpoint.")
+]
+ScaleType = Annotated[str | None, typer.Option(metavar="TYPE", help="What the scales' bytes are, such as e8m0.")]
 ZeroPoint = Annotated[str | None, typer.Option(metavar="N|FILE", help="Subtract this first.")]
 ScaleAxis = Annotated[int | None, typer.Option(metavar="DIM", help="The dim that a list of scales runs along.")]
 GroupShape = Annotated[str | None, typer.Option(metavar="1,32", help="How many elements share a scale, in each dim.")]
@@ -81,11 +91,13 @@ def description(
 
 
 @spelt_as(_OF_REFERENCE)
-def reference(path: Path, name: str | None, layout: str | None, axes: str | None) -> tuple[Tensor, str | None]:
+def reference(
+    path: Path, name: str | None, layout: str | None, axes: str | None
+) -> tuple[Tensor | Quantized, str | None]:
     """With the letters of its dims: those in its note, or else `axes`."""
-    entry = pick(contents_of(path), name, path)
+    entry = pick(contents_of(path, Description(layout, axes=axes)), name, path)
     axes = axes_of(entry, Description()) or axes
-    return source_of(entry, Description(layout, axes=axes)).tensor, axes
+    return opened(entry, Description(layout, axes=axes if layout else None)), axes
 
 
 def parse_pitch(texts: list[str] | None) -> Any:
@@ -99,9 +111,37 @@ def parse_pitch(texts: list[str] | None) -> Any:
     return pitch[""] if list(pitch) == [""] else pitch or None
 
 
-def parameters(
-    texts: Mapping[str, str | None], shape: tuple[int, ...], axis: int | None, group_shape: str | None
-) -> dict[str, Any]:
-    """The options of `reorder`, from the text of each scale and zero point under its name there."""
-    options = {name: parameter(text, str(FLAGS[name]), shape, axis) for name, text in texts.items() if text is not None}
-    return options | ({} if group_shape is None else {"group_shape": parse_shape(group_shape)})
+class Numbers(NamedTuple):
+    """The flags for scales and zero points, as they were typed."""
+
+    texts: Mapping[str, str | None]  # under the names that `reorder` has for them
+    axis: int | None
+    group_shape: str | None
+    scale_tensor: str | None
+    scale_dtype: str | None
+
+    @property
+    def dequantises(self) -> bool:
+        return bool(self.texts["src_scale"] or self.texts["src_zero_point"] or self.scale_tensor)
+
+    @property
+    def are_given(self) -> bool:
+        return any(each is not None for each in (*self.texts.values(), *self[1:]))
+
+    def options(self, file: Path, entry: Entry, src: Layout, dst: DType | None = None) -> dict[str, Any]:
+        """Those of `reorder`, for a member of `file`."""
+        texts = {name: text for name, text in self.texts.items() if text is not None}
+        if entry.parts and self.dequantises:
+            raise LayoutError(f"{entry} is {entry.type_name}, which brings its own scales. Leave yours out.")
+        if self.scale_tensor and parse_number(texts.setdefault("src_scale", os.path.join(".", file))) is not None:
+            raise LayoutError("--scale-tensor contradicts a number for --scale. Give one of them.")
+        if self.scale_dtype and not texts.keys() & {"src_scale", "dst_scale"}:
+            raise LayoutError("--scale-dtype says what the scales are. Give them with --scale or --scale-tensor.")
+        scalings = {
+            "src_scale": Scaling(src.dtype, self.scale_tensor, self.scale_dtype),
+            "dst_scale": Scaling(dst, None, None if "src_scale" in texts else self.scale_dtype),
+        }
+        options = {
+            n: parameter(text, str(FLAGS[n]), src.shape, self.axis, scalings.get(n)) for n, text in texts.items()
+        }
+        return options | ({} if self.group_shape is None else {"group_shape": parse_shape(self.group_shape)})

@@ -25,6 +25,7 @@ ALGORITHMS = {
 }
 _MICROSCALED = {"f8_e4m3": "mxfp8", "f8_e5m2": "mxfp8_e5m2", "f4_e2m1": "mxfp4"}
 ARGUMENTS = {"src": "src", "src0": "src", "dst": "dst"}
+NUMBER = r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?"
 
 
 class Quantity(NamedTuple):

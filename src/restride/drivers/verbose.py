@@ -23,6 +23,7 @@ _HEAD = re.compile(r"(?:v\d+,)?(?:[0-9.]+,)?(?:(primitive|graph|ukernel|common),
 _NO_RUN = ("info", "create", "error", "warn", "warning", "compile", "debuginfo")
 _KINDS = {"reorder": "reorder", "softmax": "softmax", "softmax_v2": "softmax", "logsoftmax": "softmax"}
 _EXTRAS = re.compile(r"f\w+(:s8m(?P<s8s8>[0-9]{1,9}))?(:zpm(?P<zero_point>[0-9]{1,9}))?(:sa(?P<adjust>0?\.[0-9]+))?")
+_MASKLESS = ("f1", "f3")  # s8s8 compensation, as it was logged up to 2.3
 _RULES = {"dynamic_mx": "mx", "dynamic_fp": "dynamic_fp"}
 _HARMLESS = ("scratchpad", "scratchpad-mode", "fpmath", "acc-mode", "deterministic")
 
@@ -42,7 +43,9 @@ class Call(NamedTuple):
     def __str__(self) -> str:
         sides = [f"{each.dtype}:{each.tag}{f':{each.strides}' * bool(each.strides)}" for each in self._operands()]
         if self.kind == "reorder":
-            return " ".join(filter(None, [self.dims, " > ".join(sides), self.attributes]))
+            extras = "".join(each.extras for each in self._operands())
+            assumed = " (mask assumed)" * (extras in _MASKLESS)
+            return " ".join(filter(None, [self.dims, " > ".join(sides), extras + assumed, self.attributes]))
         words = [self.dims, " > ".join(dict.fromkeys(sides)), self.direction, self.auxiliary, self.attributes]
         return " ".join(filter(None, [*words, "(axis 1 assumed)" * ("axis:" not in self.auxiliary)]))
 
@@ -75,7 +78,7 @@ class Call(NamedTuple):
         sides, attributes = (*inputs, output._replace(extras="")), _attributes(self.attributes)
         layouts = [Layout(shape, each.format(shape), dtype=each.dtype) for each in sides]
         if self.kind == "reorder":
-            return onednn.reorder_task(layouts[0], layouts[1], _compensated(attributes, output.extras))
+            return onednn.reorder_task(layouts[0], layouts[1], _compensated(attributes, output.extras, len(shape)))
         said = dict(word.partition(":")[::2] for word in self.auxiliary.split())
         algorithm, axis = said.get("alg", self.primitive.removesuffix("_v2")), said.get("axis", "1")
         if algorithm not in onednn.ALGORITHMS or not axis.isdecimal():
@@ -98,20 +101,35 @@ def parse(text: str) -> tuple[Call | None, float] | None:
     if primitive not in _KINDS:
         return None, milliseconds
     attributes, auxiliary = middle if len(middle) > 1 else ("", "")
-    kept = [word for word in attributes.split() if _name(word) not in _HARMLESS]
+    kept = [word for word in _words(attributes) if _name(word) not in _HARMLESS]
     direction = "backward" if direction.startswith("backward") else ""
     fields = descriptors, " ".join(kept), auxiliary, dims
     return Call(primitive, direction, *[escaped(" ".join(field.split())) for field in fields]), milliseconds
+
+
+def _words(attributes: str) -> list[str]:
+    """Up to 2.2 each attribute ends with a semicolon, and its items are in quotes.
+
+    >>> _words("oscale:2;zero_points:'src:0:3_dst:0:*';post_ops:'sum:0.5;eltwise_relu;';")
+    ['oscale:2', 'zero_points:src:0:3+dst:0:*', 'post_ops:sum:0.5+eltwise_relu']
+    """
+    words = re.findall(r"(?:'[^']*'?|[^\s;'])+", attributes)
+    return [
+        re.sub(r"[;\s]+|_(?=src|wei|dst)", "+", word.replace("'", "").rstrip("; ")) if "'" in word else word
+        for word in words
+    ]
 
 
 def _name(attribute: str) -> str:
     return attribute.partition(":")[0].removeprefix("attr-").replace("_", "-")
 
 
-def _compensated(attributes: onednn.Attributes, extras: str) -> onednn.Attributes:
+def _compensated(attributes: onednn.Attributes, extras: str, rank: int) -> onednn.Attributes:
     """With the destination's tables. `sa` is a factor for the weights, which a made-up scale may as well include."""
     if not extras:
         return attributes
+    if extras in _MASKLESS:  # a matrix's columns, or a convolution's outputs, with groups if the rank allows
+        extras += f":s8m{2 if rank == 2 else 3 if rank > 4 else 1}"
     found = _EXTRAS.fullmatch(extras)
     tables = {name: int(found[name]) for name in ("s8s8", "zero_point") if found and found[name]}
     if not (found and tables):
@@ -121,19 +139,20 @@ def _compensated(attributes: onednn.Attributes, extras: str) -> onednn.Attribute
 
 
 def _attributes(text: str) -> onednn.Attributes:
-    """The values of scales and zero points are not logged."""
+    """The value of a single scale or zero point is logged up to 2.7, or `*` if it was given at run time."""
     quantities: dict[str, dict[str, onednn.Quantity]] = {"scales": {}, "zero-points": {}}
     post_ops: list[str] = []
     for word in text.split():
-        name, items = _name(word), re.findall(r"[^+;']+", word.partition(":")[2])
+        name, items = _name(word), re.split(r"\+(?![0-9])", word.partition(":")[2])
         if name == "post-ops":
-            post_ops = items
+            post_ops += filter(None, items)
             continue
         for item in items:
-            argument, mask, *rest = [*f"{'src:' * (name == 'oscale')}{item}".split(":"), ""]
-            if name not in (*quantities, "oscale") or argument not in onednn.ARGUMENTS or not mask.isdecimal():
+            argument, mask, *rest = [*f"{'src:' * (name == 'oscale')}{item}".split(":"), "", ""]
+            into, side = quantities.get("scales" if name == "oscale" else name), onednn.ARGUMENTS.get(argument)
+            if into is None or side is None or side in into or not re.fullmatch("[0-9]{1,9}", mask):
                 raise SkipError("dropout" if name == "dropout" else f"the attribute {word}")
+            value = float(rest[0]) if mask == "0" and re.fullmatch(onednn.NUMBER, rest[0]) else None
             groups = next((parse_shape(each) for each in rest if re.fullmatch("[0-9]+x[0-9]+", each)), ())
-            quantity = onednn.Quantity(int(mask), None, groups, next(filter(None, map(_RULES.get, rest)), ""))
-            quantities["scales" if name == "oscale" else name][onednn.ARGUMENTS[argument]] = quantity
+            into[side] = onednn.Quantity(int(mask), value, groups, next(filter(None, map(_RULES.get, rest)), ""))
     return onednn.Attributes(quantities["scales"], quantities["zero-points"], post_ops)

@@ -9,15 +9,16 @@ from typing import Any
 
 from restride.dtypes import DType
 from restride.errors import Error, Option, warn
+from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.mapping import release
 from restride.files.numbers import value_of_bits
-from restride.files.reading import Description, Source, layout_of, source_of
+from restride.files.reading import Source, source_of
 from restride.files.truncation import check_intact
 from restride.files.writing import PIECE_BYTES
 from restride.layout import Layout
 from restride.layout.pieces import pieces
-from restride.notation import is_whole, parse_whole
+from restride.notation import is_whole, parse_whole, stated_by
 from restride.notation.catalogue import VENDOR_ALIASES, Format
 from restride.notation.text import cleaned
 from restride.notation.vendors import row_named
@@ -36,6 +37,13 @@ def warn_of_wrong_width(format: str | None, source: DType, target: DType) -> Non
             Option("dst_scale"),
             ".",
         )
+
+
+def warn_of_assumptions(text: str | None, layout: Layout) -> None:
+    """Those that were needed to make a layout of a pasted line."""
+    if text and (line := stated_by(text)) and layout.shape == line.shape and layout.dtype in line.types[:1]:
+        for remark in line.remarks:
+            warn(remark)
 
 
 def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any]) -> None:

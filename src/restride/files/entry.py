@@ -11,15 +11,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from restride.arrays import Array
 from restride.dtypes import DTYPES, DType
 from restride.errors import Error, FileError, LayoutError
 from restride.layout import Layout
 from restride.notation import check_axes
+from restride.ops.reorder import reorder
+from restride.tensor import Tensor
 from restride.texts import escaped, excerpt
 
 NOTE_VERSION = 1
@@ -35,9 +38,20 @@ class Note(NamedTuple):
         return {key: str(value) for key, value in self._asdict().items() if value is not None}
 
 
+class Parts(NamedTuple):
+    """What a quantised tensor is stored as."""
+
+    stored: Mapping[str, Entry]
+    scheme: str = ""  # if it is one of ours
+    group_shape: Any = None
+
+
 @dataclass(frozen=True)
 class Entry:
-    """One tensor's bytes in a file."""
+    """One member of a file. Its bytes lie there from `start`, unless it has `fetch` or `parts`.
+
+    A quantised tensor passes for the row-major f32 that it stands for.
+    """
 
     path: Path
     name: str
@@ -49,6 +63,9 @@ class Entry:
     note: Note | None = None
     fortran: bool = False
     swapped: bool = False
+    fetch: Callable[[], Array] | None = None  # gives its bytes, by inflating, parsing or decoding
+    parts: Parts | None = None
+    refusal: str = ""  # why it cannot be read, though others in its file can
 
     def __str__(self) -> str:
         return escaped(self.path if self.name == LONE_NAME else f"{self.name!r} in {self.path}")
@@ -58,6 +75,21 @@ class Contents(NamedTuple):
     entries: dict[str, Entry]
     metadata: Mapping[str, str] | None = None
     lone: bool = True  # whether it is one tensor rather than a collection
+    quantized: Mapping[str, Entry] = {}  # those that we saved, whose parts are among the entries
+    shards: Mapping[Path, Contents] = {}  # if it came from a folder or an index
+
+    @property
+    def members(self) -> dict[str, Entry]:
+        """With the parts of each quantised tensor taken together."""
+        parts = {part.name for each in self.quantized.values() if each.parts for part in each.parts.stored.values()}
+        return {name: entry for name, entry in self.entries.items() if name not in parts} | dict(self.quantized)
+
+
+def packed_bytes(x: Any) -> Array:
+    """Those of an array or a tensor in row-major order, with no copy if it lies so."""
+    tensor = x if isinstance(x, Tensor) else Tensor(x)
+    memory: Array = (tensor if tensor.layout.is_contiguous and not tensor.layout.offset else reorder(tensor))._memory
+    return memory[: tensor.dtype.nbytes(tensor.layout.size)]
 
 
 def stored_as(layout: Layout) -> tuple[DType, tuple[int, ...]]:

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+import os
 import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride.arrays import Array
-from restride.dtypes import DType
-from restride.errors import FileError, LayoutError
-from restride.files import raw
-from restride.files.reading import Description, check_described, contents_of, in_memory, kind_of
+from restride.dtypes import DType, as_dtype
+from restride.errors import FileError, LayoutError, warn
+from restride.files import containers
+from restride.files.containers import raw
+from restride.files.describing import check_described
+from restride.files.entry import Entry
+from restride.files.reading import contents_of, in_memory, pick
 from restride.files.tables import parse_number, read_table
 from restride.layout import Layout
 from restride.ops.reorder import ascontiguous
@@ -43,9 +48,17 @@ def fill_value(text: str | None, dtype: DType) -> Any:
     return number
 
 
-def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None) -> Any:
-    """A number, or an array for a tensor of `shape`. A plain list runs along `axis`."""
-    values = _given(text, flag, shape)
+class Scaling(NamedTuple):
+    """What else is known of a scale."""
+
+    of: DType | None = None  # the type of the quantised values
+    name: str | None = None  # of the member that holds it, in a checkpoint
+    dtype: str | None = None  # that its bytes or codes are of
+
+
+def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None, scaling: Scaling | None = None) -> Any:
+    """A number, or an array for a tensor of `shape`. A plain list runs along `axis`. A zero point has no `scaling`."""
+    values = _given(text, flag, shape, scaling)
     if not isinstance(values, np.ndarray):
         return values
     path = Path(text)
@@ -76,7 +89,7 @@ def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None) ->
 
 def single(text: str, flag: str, shape: tuple[int, ...]) -> float:
     """For a flag that takes no array."""
-    if isinstance(values := _given(text, flag, shape), np.ndarray):
+    if isinstance(values := _given(text, flag, shape, Scaling() if flag == "--scale" else None), np.ndarray):
         raise LayoutError(
             f"Here {flag} takes one number, and {text} holds {values.size}. Give one, or a reference that is quantised "
             "as the dump is."
@@ -84,35 +97,81 @@ def single(text: str, flag: str, shape: tuple[int, ...]) -> float:
     return values
 
 
-def _given(text: str, flag: str, shape: tuple[int, ...]) -> float | Array:
-    if (number := parse_number(text)) is not None:
+def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None) -> float | Array:
+    path, number = Path(text), parse_number(text)
+    wanted = as_dtype(scaling.dtype) if scaling and scaling.dtype else None
+    if number is not None and wanted != "e8m0":
         if flag == "--scale" and not 0 < abs(number) < math.inf:
             raise LayoutError(f"--scale {text} would erase every value. A scale is finite and not 0.")
         return number
-    path = Path(text)
-    if not path.is_file():
+    if number is None and not os.path.exists(path):
         raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
-    values = _stored(path, flag, shape) if _has_header(path) else read_table(path, shape)
-    if not (finite := np.isfinite(values)).all():
+    if number is None and _has_header(path):
+        tensor = _stored(path, flag, shape, scaling, wanted)
+    else:
+        numbers = read_table(path, shape) if number is None else np.array([number], np.float64)
+        tensor = _exponents(numbers, text) if wanted == "e8m0" else Tensor(numbers)
+    values: Array = ascontiguous(tensor, "f64")
+    if not (finite := np.isfinite(values)).all() and (tensor.dtype != "e8m0" or values.size == 1):
         at = tuple(map(int, np.unravel_index(finite.argmin(), values.shape)))
         raise FileError(f"{path} holds {values[at]} at {list(at)}, and {flag} takes finite numbers. Mend it.")
-    return _given(repr(values.item()), flag, shape) if values.size == 1 else values
+    return _given(repr(values.item()), flag, shape, None) if values.size == 1 else values
 
 
 def _has_header(path: Path) -> bool:
-    return bool(kind_of(path)) or raw.note_path(path).exists()
+    return containers.kind_of(path) not in ("raw", "text") or raw.note_path(path).exists()
 
 
-def _stored(path: Path, flag: str, shape: tuple[int, ...]) -> Array:
-    entries = list(contents_of(path).entries.values())
-    if len(entries) != 1:
-        raise FileError(
-            f"The file for {flag} must hold one tensor, and {path} holds {len(entries)}. Take it out first, as in: "
-            f"restride convert {path} --tensor NAME -o scales.npy"
+def _exponents(numbers: Array, source: str) -> Tensor:
+    if not np.isin(numbers, range(256)).all():
+        raise LayoutError(
+            f"With --scale-dtype e8m0, {source} must be its bytes, from 0 to 255. If it has the scales, leave that out."
         )
-    check_described(entries[0], f"For {flag}, save the numbers as f32.")
-    tensor = in_memory(entries[0], Description())
+    return Tensor(numbers.astype(np.uint8), Layout(numbers.shape, dtype="e8m0"))
+
+
+def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | None, wanted: DType | None) -> Tensor:
+    contents, name = contents_of(path), scaling.name if scaling else None
+    if name is None and (count := len(contents.members)) != 1:
+        mend = (
+            "Name it with --scale-tensor"
+            if flag == "--scale"
+            else f"Take it out first, as in: restride convert {path} --tensor NAME -o numbers.npy"
+        )
+        raise FileError(f"The file for {flag} must hold one tensor, and {path} holds {count}. {mend}")
+    if name is not None and contents.lone:
+        raise FileError(f"{path} is one tensor, with none called {name!r}. Give the scales' own file with --scale.")
+    entry = pick(contents, name, path)
+    if scaling and wanted is None and (entry.note.layout.dtype if entry.note else entry.dtype) == "u8":
+        _doubt_bytes(entry, scaling.of)
+    entry = _retyped(entry, wanted) if wanted else entry
+    check_described(
+        entry, f"For {flag}, save the numbers as f32{', or give --scale-dtype' * bool(scaling and scaling.of)}."
+    )
+    tensor = in_memory(entry)
     if tensor.layout.is_overlapping and tensor.layout.size > math.prod(shape):
         raise FileError(f"{path} is {tensor.layout}, which has more numbers than {shape} has elements. Check the name.")
-    values: Array = ascontiguous(tensor, "f64")
-    return values
+    return tensor
+
+
+def _doubt_bytes(entry: Entry, values: DType | None) -> None:
+    doubt = (
+        f"The scales of {entry} are U8, which is how MX checkpoints store powers of two. "
+        "For those pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
+    )
+    if values and values.family == "float" and values.bits <= 8:
+        raise LayoutError(doubt)
+    warn(f"{doubt} They are taken as plain numbers.")
+
+
+def _retyped(entry: Entry, dtype: DType) -> Entry:
+    """Unsigned integers and voids may be the bits of any type that is as wide."""
+    held, count = entry.note.layout.dtype if entry.note else entry.dtype, math.prod(entry.shape or ())
+    if held is dtype:
+        return entry
+    if not (held.family == "unsigned" and held.bits == dtype.bits if held else entry.nbytes * 8 == count * dtype.bits):
+        raise LayoutError(f"--scale-dtype says {dtype}, but {entry} holds {held or entry.type_name}. Leave it out.")
+    if not (note := entry.note):
+        return replace(entry, dtype=dtype)
+    layout = Layout(note.layout.shape, blocks=note.layout.written_blocks, offset=note.layout.offset, dtype=dtype)
+    return replace(entry, dtype=dtype, note=note._replace(layout=layout))

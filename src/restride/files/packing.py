@@ -8,9 +8,10 @@ from fnmatch import fnmatchcase
 
 from restride.errors import Error, LayoutError
 from restride.files.cautions import warn_of_wrong_width
+from restride.files.describing import Description, axes_of, formatted, layout_of
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
-from restride.files.reading import Description, axes_of, formatted, layout_of, source_of
+from restride.files.reading import source_of
 from restride.files.writing import Job
 from restride.notation import is_whole
 from restride.notation.faults import suggestion

@@ -8,21 +8,24 @@ The parts of `w` are `w.values`, `w.scale`, and any `w.zero_point` and `w.global
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from restride.dtypes import DTYPES
 from restride.errors import Error, FileError, LayoutError
-from restride.files.entry import Contents, Entry, note_text, parse_note
+from restride.files.entry import Contents, Entry, Parts, note_text, parse_note
+from restride.layout.checks import checked_shape
 from restride.problem.quantizing import PARTS
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.texts import excerpt
 
-_KEY, _PARTS = "restride.quantized", (*PARTS, "data")
+KEY, _PARTS = "restride.quantized", (*PARTS, "data")
 
 
-def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any], dict[str, str] | None]:
+def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any], dict[str, str]]:
     """The tensors with each quantised one in parts, and the metadata that says so."""
     flat, notes = {name: each for name, each in tensors.items() if not isinstance(each, Quantized)}, {}
     for name, q in tensors.items():
@@ -35,35 +38,47 @@ def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any]
         flat |= {f"{name}.{part}": each for part, each in q._stored.items()}
         notes[name] = {"scheme": q.scheme, "shape": q.shape, "group_shape": q.group_shape}
     flags = {"lone": True} if lone else {}
-    return flat, {_KEY: note_text(quantized=notes, **flags)} if notes else None
+    return flat, {KEY: note_text(quantized=notes, **flags)} if notes else {}
 
 
-class Members:
-    """What a file holds, with the parts of each quantised tensor taken together."""
+def gathered(contents: Contents, path: Path) -> Contents:
+    """With an entry for each quantised tensor that its metadata tells of."""
+    if not (text := (contents.metadata or {}).get(KEY)):
+        return contents
+    note = parse_note(text, "quantized", dict, path)
+    contents = contents._replace(
+        quantized={name: _entry(name, each, contents, path) for name, each in note["quantized"].items()}
+    )
+    return contents._replace(lone=note.get("lone") is True and len(contents.members) == 1)
 
-    def __init__(self, contents: Contents, path: Path) -> None:
-        text, self._entries, self.path = (contents.metadata or {}).get(_KEY), contents.entries, path
-        note = parse_note(text, "quantized", dict, path) if text else {"quantized": {}}
-        self.quantized: dict[str, Any] = note["quantized"]
-        parts = {f"{name}.{part}" for name in self.quantized for part in _PARTS}
-        self.names = [*[name for name in contents.entries if name not in parts], *self.quantized]
-        self.lone = bool(self.quantized) and note.get("lone") is True and len(self.names) == 1
 
-    def chosen(self, name: str | None) -> str | None:
-        """The quantised tensor that is meant, if one is. A file that is one tensor has it under any name, or none."""
-        if name is None or (self.lone and name not in self._entries):
-            name = self.names[0] if len(self.names) == 1 else None
-        return name if name in self.quantized else None
+def _entry(name: str, note: Any, contents: Contents, path: Path) -> Entry:
+    stored = {part: entry for part in _PARTS if (entry := contents.entries.get(f"{name}.{part}"))}
+    try:
+        shape, parts = checked_shape(note["shape"]), Parts(stored, str(note["scheme"]), note["group_shape"])
+        if "data" not in stored and (missing := [part for part in PARTS[:2] if part not in stored]):
+            raise FileError(f"its part '{name}.{missing[0]}' is missing.")
+    except (Error, KeyError, TypeError) as error:
+        return Entry(path, name, 0, 0, "damaged", shape=(), refusal=_damaged(name, path, error))
+    return Entry(path, name, 0, 4 * math.prod(shape), parts.scheme, DTYPES["f32"], shape, parts=parts)
 
-    def open(self, name: str, read: Callable[[Entry], Tensor]) -> Quantized | Tensor:
-        if name not in self.quantized:
-            return read(self._entries[name])
-        parts = {part: read(entry) for part in _PARTS if (entry := self._entries.get(f"{name}.{part}"))}
-        try:
-            note = self.quantized[name]
-            return Quantized._restore(note["scheme"], note["shape"], note["group_shape"], parts)
-        except (Error, KeyError, TypeError) as error:
-            raise FileError(
-                f"The quantised tensor {excerpt(name)!r} in {self.path} does not agree with its note: {excerpt(error)} "
-                f"Save it again, or load each part with name=."
-            ) from None
+
+def assembled(entry: Entry, read: Callable[[Entry], Tensor]) -> Quantized:
+    assert entry.parts
+    assert entry.shape is not None
+    stored, scheme, group_shape = entry.parts
+    parts = {name: read(part) for name, part in stored.items()}
+    try:
+        q = Quantized._restore(scheme, entry.shape, group_shape, parts)
+        if q.shape != entry.shape:
+            raise FileError(f"its values have the shape {q.shape}.")
+    except (Error, TypeError) as error:
+        raise FileError(_damaged(entry.name, entry.path, error)) from None
+    return q
+
+
+def _damaged(name: str, path: Path, error: Exception) -> str:
+    return (
+        f"The quantised tensor {excerpt(name)!r} in {path} does not agree with its note: {excerpt(error)} "
+        "Save it again, or read each part by its own name."
+    )

@@ -8,6 +8,7 @@ import io
 import json
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from restride.errors import FileError
 from restride.texts import text_of
 
 MOST_TEXT_BYTES = 64 << 20
+Check = Callable[[str, float], None]  # of a word, and the number that it is
 
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)", re.I | re.ASCII)
 _DECIMAL_COMMA = re.compile(r'[0-9],[0-9]+[;"\t]|[;\t]-?[0-9]+,[0-9]|^\s*-?0,[0-9]+\s*$')
@@ -40,8 +42,16 @@ def parse_number(text: str) -> float | None:
     return None
 
 
-def read_table(path: Path, shape: tuple[int, ...]) -> Array:
-    """A JSON array, or lines of numbers, for a tensor of `shape`. One row or one column is a plain list."""
+def _check_finite(word: str, number: float) -> None:
+    if not math.isfinite(number):
+        raise FileError(f"{word[:40]!r} is not finite, as a scale or a zero point must be. Mend it.")
+
+
+def read_table(path: Path, shape: tuple[int, ...], *, check: Check = _check_finite, ragged: bool = False) -> Array:
+    """A JSON array, or lines of numbers, for a tensor of `shape`. One row or one column is a plain list.
+
+    So are rows of different lengths, if they may be `ragged`.
+    """
     with open(path, "rb") as file:
         head = file.read(4096)
     if re.search(rb"[\0-\x08\x0e-\x1f]", head) and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -52,7 +62,7 @@ def read_table(path: Path, shape: tuple[int, ...]) -> Array:
     if path.stat().st_size > MOST_TEXT_BYTES:
         raise FileError(f"{path} has over {MOST_TEXT_BYTES} bytes, the most for numbers in text. Save them as a .npy.")
     text = text_of(path, MOST_TEXT_BYTES)
-    return _from_json(text, path) if text.lstrip().startswith("[") else _from_lines(text, path, shape)
+    return _from_json(text, path) if text.lstrip().startswith("[") else _from_lines(text, path, shape, check, ragged)
 
 
 def _from_json(text: str, path: Path) -> Array:
@@ -64,16 +74,17 @@ def _from_json(text: str, path: Path) -> Array:
     raise FileError(f"{path} starts with '[', but is not a JSON array of numbers with rows of one length.")
 
 
-def _from_lines(text: str, path: Path, shape: tuple[int, ...]) -> Array:
-    numbers, width, doubt = array.array("d"), 0, None
+def _from_lines(text: str, path: Path, shape: tuple[int, ...], check: Check, ragged: bool) -> Array:
+    numbers, width, doubt, is_even = array.array("d"), 0, None, True
     empty, first_empty, gap = 0, 0, 0  # of rows with only separators, which spreadsheets write around a table
     for at, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip() and not line.strip(",;\"' \t\n"):
             empty, first_empty, gap = empty + 1, first_empty or at, gap or at * bool(width)
             continue
         try:
-            row, loose = _row(line.rstrip("\n"))
-            if row and width not in (0, len(row)):
+            row, loose = _row(line.rstrip("\n"), check)
+            is_even &= not row or width in (0, len(row))
+            if not (is_even or ragged):
                 raise FileError(f"it has {len(row)} numbers, and those above have {width}. Give all the same count.")
         except FileError as error:
             raise FileError(f"{path}, line {at}: {error}") from None
@@ -83,7 +94,7 @@ def _from_lines(text: str, path: Path, shape: tuple[int, ...]) -> Array:
         width, doubt = width or len(row), doubt or ((at, loose) if loose else None)
     if not width:
         raise FileError(f"{path} holds no numbers. Give them with commas, spaces or line ends between.")
-    table = np.array(numbers).reshape(-1, width)
+    table = np.array(numbers).reshape(-1, width if is_even else 1)
     if empty and _fits(len(table) + empty, width, shape):
         raise _empty_row(path, first_empty)
     if doubt and _fits(len(table), width + doubt[1], shape):
@@ -102,7 +113,7 @@ def _empty_row(path: Path, at: int) -> FileError:
     return FileError(f"{path}, line {at}: cell 1 is empty, as is its whole row. Fill it, or remove the line.")
 
 
-def _row(line: str) -> tuple[list[float], int]:
+def _row(line: str, check: Check = _check_finite) -> tuple[list[float], int]:
     r"""A line's numbers, and how many separators at its edges may be either a habit or empty cells.
 
     >>> _row("1, 1/2  # two"), _row("1, 2,"), _row("\t1\t2\t")
@@ -128,7 +139,6 @@ def _row(line: str) -> tuple[list[float], int]:
         for word in words:
             if (number := parse_number(word)) is None:
                 raise FileError(f"{word[:40]!r} is not a number. Start a comment with #.")
-            if not math.isfinite(number):
-                raise FileError(f"{word[:40]!r} is not finite, as a scale or a zero point must be. Mend it.")
+            check(word, number)
             row.append(number)
     return row, loose

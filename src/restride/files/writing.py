@@ -10,11 +10,11 @@ from typing import IO, Any
 
 from restride.atomic import replacing
 from restride.errors import LayoutError
-from restride.files import checkpoint, npy, raw
+from restride.files.containers import SUFFIXES, npy, raw, safetensors
 from restride.files.entry import LONE_NAME, Entry, Note
 from restride.files.mapping import mapped, release, reserve
 from restride.files.quantized import flattened
-from restride.files.reading import Source, bytes_of, kind_of
+from restride.files.reading import Source, bytes_of
 from restride.files.truncation import check_intact
 from restride.layout import Layout
 from restride.layout.pieces import pieces
@@ -29,7 +29,18 @@ PIECE_BYTES = 32 << 20
 
 # Names that promise something other than raw bytes.
 _NOT_RAW = {".csv", ".tsv", ".txt", ".json", ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".mat", ".hdf5"}
-_NOT_RAW |= {".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".safetensor", ".np", ".numpy", ".pb"}
+_NOT_RAW |= {
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".zst",
+    ".zip",
+    ".tar",
+    ".safetensor",
+    ".np",
+    ".numpy",
+    *SUFFIXES - {".npy", ".safetensors"},
+}
 
 Progress = Callable[[int, int], None]  # told the bytes done, and those in all
 
@@ -67,12 +78,12 @@ def write(
         raise LayoutError(
             f"{path} would get raw bytes, which is not what that name means. Write a .npy, a .safetensors or a .bin."
         )
-    kind, named = kind_of(path), {LONE_NAME: jobs} if isinstance(jobs, Job) else jobs
+    kind, named = path.suffix.lower(), {LONE_NAME: jobs} if isinstance(jobs, Job) else jobs
     tensors = {name: job.layout if isinstance(job, Job) else job for name, job in named.items()}
     notes = {name: job.note if isinstance(job, Job) else job for name, job in named.items()}
     header, starts, companions = b"", {LONE_NAME: 0}, {}
     if kind == ".safetensors":
-        header, starts = checkpoint.header(notes, metadata, lone=isinstance(jobs, Job))
+        header, starts = safetensors.header(notes, metadata, lone=isinstance(jobs, Job))
     elif not isinstance(jobs, Job):
         raise LayoutError(f"{path} can hold only one tensor. For several, or a Quantized, write a .safetensors file.")
     elif kind == ".npy":
@@ -119,21 +130,29 @@ def _with_padding(tensor: Tensor) -> Tensor:
     return Tensor(tensor._memory, whole, exact=False)
 
 
-def save(path: str | os.PathLike[str], tensor: Any, *, overwrite: bool = True) -> None:
+def save(
+    path: str | os.PathLike[str], tensor: Any, *, overwrite: bool = True, metadata: Mapping[str, str] | None = None
+) -> None:
     """Write a `Tensor` as it lies, with a note of its layout, or an array in row-major order.
 
     The name picks the format: `.npy`, `.safetensors`, or else raw with the note in `NAME.restride.json`. A dict of
-    tensors makes a checkpoint, and a `Quantized` needs a `.safetensors`. The file is replaced only once all of it is
-    written.
+    tensors makes a checkpoint, and it needs a `.safetensors`, as do a `Quantized` and `metadata`, which are notes of
+    your own from text to text. The file is replaced only once all of it is written.
 
     A slice keeps its strides, with zeros in its holes. To leave them out, save `restride.reorder(t)`.
     """
-    if not isinstance(tensor, Mapping | Quantized):
-        return write(Path(path), _kept(tensor), overwrite=overwrite)
-    lone = isinstance(tensor, Quantized)
-    tensors, metadata = flattened(tensor if isinstance(tensor, Mapping) else {LONE_NAME: tensor}, lone=lone)
-    jobs = {name: _kept(each) for name, each in tensors.items()}
-    return write(Path(path), jobs, overwrite=overwrite, metadata=metadata)
+    if metadata is not None:
+        safetensors.check_metadata(metadata)
+        if Path(path).suffix.lower() != ".safetensors":
+            raise LayoutError(f"{path} has no place for metadata=. Write a .safetensors file.")
+    jobs: Job | dict[str, Job]
+    if isinstance(tensor, Mapping | Quantized):
+        lone = isinstance(tensor, Quantized)
+        tensors, note = flattened(tensor if isinstance(tensor, Mapping) else {LONE_NAME: tensor}, lone=lone)
+        jobs, metadata = {name: _kept(each) for name, each in tensors.items()}, {**(metadata or {}), **note}
+    else:
+        jobs = _kept(tensor)
+    write(Path(path), jobs, overwrite=overwrite, metadata=dict(metadata) if metadata else None)
 
 
 def _kept(x: Any) -> Job:

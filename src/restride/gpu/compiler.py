@@ -6,11 +6,13 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import io
 import linecache
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from restride.arrays.tracing import raw_stream
 from restride.errors import Error, LayoutError
 from restride.gpu.emit.kernels import Kernel
 from restride.gpu.target import Target
@@ -47,7 +49,14 @@ def compiled(kernel: Kernel, target: Target) -> Any:
     function, backends = _function(kernel.text), importlib.import_module("triton.backends.compiler")
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, kernel.types, strict=True)))
     options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
-    return triton.compile(source, backends.GPUTarget(*target, target.warp), options)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # where it would print all the PTX
+            return triton.compile(source, backends.GPUTarget(*target, target.warp), options)
+    except (RuntimeError, triton.errors.TritonError) as error:
+        raise Error(
+            f"Triton {triton.__version__} could not compile a kernel for {target.backend} {target.architecture}. "
+            "Check the target's name, and that this Triton knows it."
+        ) from error
 
 
 class Device:
@@ -55,11 +64,9 @@ class Device:
 
     def __init__(self, name: str) -> None:
         self._torch, driver = importlib.import_module("torch"), triton.runtime.driver.active
-        self._index = int(name.partition(":")[2] or driver.get_current_device())
-        self._current, self.stream = (
-            driver.get_current_device,
-            functools.partial(driver.get_current_stream, self._index),
-        )
+        self._current = self._torch.cuda.current_device
+        self._index = int(name.partition(":")[2] or self._current())
+        self.stream = functools.partial(raw_stream(self._torch), self._index)
         with self.entered():
             found = driver.get_current_target()
         self.target, self._loaded = Target(found.backend, found.arch), dict[Kernel, Any]()
@@ -72,8 +79,9 @@ class Device:
         return entered
 
     def start(self, kernel: Kernel, programs: int) -> Start:
+        """A kernel is never let go, even by threads that race here: a captured graph may still use it."""
         if kernel not in self._loaded:
-            self._loaded[kernel] = compiled(kernel, self.target)
+            self._loaded.setdefault(kernel, compiled(kernel, self.target))
         with self.entered():
             start: Start = self._loaded[kernel][programs, 1, 1]
         return start
@@ -103,9 +111,11 @@ class Interpreter(Device):
         return self._torch.empty(nbytes, dtype=self._torch.uint8)
 
 
-@functools.cache
+_devices: dict[str, Device] = {}
+
+
 def device_named(name: str) -> Device:
-    return Interpreter() if is_interpreted() else Device(name)
+    return _devices.get(name) or _devices.setdefault(name, Interpreter() if is_interpreted() else Device(name))
 
 
 def target_of(name: str) -> Target:

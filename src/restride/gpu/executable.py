@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,8 +18,10 @@ from restride.gpu.plan.grids import WIDEST
 from restride.gpu.plan.planner import Planner
 from restride.gpu.target import Target
 from restride.layout import Layout
+from restride.layout.overlap import share_memory
 from restride.problem import Problem
 
+_shares = functools.lru_cache(256)(share_memory)  # as operands that interleave are asked at every call
 _WORDS = struct.Struct(f"={CONSTANTS.size // 8}q").unpack
 
 
@@ -60,12 +63,10 @@ class GpuExecutable:
             addresses.append(address)
         for output, k, may_be_one in self._pairs:
             if output >= made:
-                distance, (low, end), (other_low, other_end) = (
-                    addresses[k] - addresses[output],
-                    extents[k],
-                    extents[output],
-                )
-                if distance + low < other_end and other_low < distance + end and (distance or not may_be_one):
+                distance = addresses[k] - addresses[output]
+                (low, end), (other_low, other_end) = extents[k], extents[output]
+                is_near = distance + low < other_end and other_low < distance + end and (distance or not may_be_one)
+                if is_near and _shares(self._layouts[output], self._layouts[k], distance):
                     return 1
         self._launch(constants, addresses, buffers[0][KIND].device)
         return 0

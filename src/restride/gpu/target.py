@@ -23,5 +23,5 @@ class Target(NamedTuple):
 
     @property
     def casts_small_floats(self) -> bool:
-        """To bf16, and to and from the OCP's f8. On an H100 those gave our bits for all 2 ** 32 inputs."""
+        """To bf16, and to and from the OCP's f8. On an H100 those rounded all f32 but NaN as torch does."""
         return self.backend == "cuda" and int(self.architecture) >= 90

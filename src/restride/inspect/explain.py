@@ -13,12 +13,14 @@ from restride.inspect import formulas, picture, svg
 from restride.inspect.names import other_names
 from restride.layout import Layout
 from restride.layout.checks import integer, integers
-from restride.notation import check_axes
+from restride.notation import check_axes, stated_by
 from restride.notation.tags import LETTERS
 
 
 class Explanation:
     """Prints as text, and shows as a picture in a notebook."""
+
+    _notes: Sequence[str] = ()  # of a pasted line
 
     def __init__(self, layout: Layout, axes: str | None, index: Sequence[int] | None, offset: int | None) -> None:
         self.layout, self._axes = layout, axes
@@ -77,6 +79,7 @@ class Explanation:
             "formula": formulas.formula(layout, self._names),
             "names": other_names(layout, self._axes),
             **self._queries,
+            **({"notes": list(self._notes)} if self._notes else {}),
         }
 
     def code(self, language: str) -> str:
@@ -116,6 +119,7 @@ class Explanation:
             ],
             ("offset", facts["formula"]),
             *[("also" * (k == 0), line) for k, line in enumerate(_wrapped(facts["names"]))],
+            *[("note", note) for note in self._notes],
         ]
         for query in self._queries.values():
             index = "" if query["index"] is None else f": index {query['index']}"
@@ -144,13 +148,17 @@ def explain(
     >>> explain("f16[1,3,2,2]:tensorrt:CHW16").as_dict()["padding"]
     [{'dim': 'b', 'size': 3, 'padded': 16, 'bytes': 104}]
     """
+    line = None
     if isinstance(layout, str):
-        layout = Layout.parse(layout, axes=axes)
+        layout, line = Layout.parse(layout, axes=axes), stated_by(layout)
     elif not isinstance(layout, Layout):
         layout = Layout.of(layout)
     if axes is not None:
         check_axes(axes, layout.ndim)
-    return Explanation(layout, axes, index, offset)
+    explanation = Explanation(layout, axes, index, offset)
+    if line:
+        explanation._notes = [*line.remarks, *[f"To decode it, pass {line.flags}"] * bool(line.flags)]
+    return explanation
 
 
 def _wrapped(names: Sequence[str]) -> list[str]:

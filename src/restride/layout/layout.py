@@ -152,7 +152,7 @@ class Layout:
 
     @classmethod
     def parse(cls, text: str, *, axes: str | None = None, pitch: notation.Pitch | None = None) -> Layout:
-        """Read what `str` wrote, with the format in any notation; a whole XLA shape; or a logged oneDNN descriptor.
+        """Read what `str` wrote, with the format in any notation, or a line that another program printed.
 
         >>> Layout.parse("f32[3,5]{1,0:T(2,2)}"), Layout.parse("src:s8:p:blocked:aB4b::f0 3x5")
         (Layout.parse('f32[3,5]:AB2a2b'), Layout.parse('s8[3,5]:aB4b'))

@@ -6,17 +6,28 @@ import numbers
 import re
 from collections.abc import Callable, Mapping
 
-from restride.dtypes import DType, as_dtype
-from restride.errors import DTypeError, LayoutError, Option
-from restride.notation import cute, descriptors, mlir, openvino, tvm, vendors, xla
+from restride.dtypes import DType
+from restride.errors import LayoutError, Option
+from restride.notation import cute, descriptors, digits, inductor, mlir, openvino, rknn, tensorrt, tvm, vendors, xla
 from restride.notation.catalogue import VENDOR_ALIASES
 from restride.notation.faults import TextError, suggestion
 from restride.notation.limits import check_inner_blocks
 from restride.notation.nesting import Digit, Nest, Placement, Request, laid_out
+from restride.notation.stated import Stated, type_named
 from restride.notation.tags import LETTERS, parse_tag
 from restride.notation.text import LayoutText, cleaned, parse_layout, parse_shape, parse_spelt_out
 
-__all__ = ["Pitch", "Request", "check_axes", "is_whole", "parse_whole", "place", "relettered"]
+__all__ = [
+    "Pitch",
+    "Request",
+    "UnknownTypeError",
+    "check_axes",
+    "is_whole",
+    "parse_whole",
+    "place",
+    "relettered",
+    "stated_by",
+]
 
 Pitch = Mapping[str, int] | Mapping[int, int]
 
@@ -27,7 +38,11 @@ _GRAMMARS: dict[str, Callable[[str, Request], Nest | Placement]] = {
     "xla": xla.parse,
     "cute": cute.parse,
     "mlir": mlir.parse,
+    "digits": digits.parse,
 }
+_LINES = (rknn.stated, inductor.stated, cute.stated, mlir.stated, tensorrt.stated, xla.stated)
+_PREFIX = re.compile(r"([A-Za-z_0-9]+)\s*:[\s'\"]*")
+_OUR_OWN = re.compile(r"\w+\s*\[[^\]]*\]\s*[:@]")
 
 
 def place(format: str | None, request: Request, pitch: Pitch | None) -> Placement:
@@ -56,8 +71,9 @@ def place(format: str | None, request: Request, pitch: Pitch | None) -> Placemen
 def _meaning(format: str, request: Request) -> Nest | Placement:
     if (spelt_out := parse_spelt_out(format, request.shape)) is not None:
         return spelt_out
-    prefix = re.match(r"([A-Za-z_0-9]+)\s*:[\s'\"]*", format)
-    if not prefix:
+    if line := _line(format):
+        return line.placed(request)
+    if not (prefix := _PREFIX.match(format)):
         try:
             return _GRAMMARS["onednn"](format, request)
         except TextError as error:
@@ -69,7 +85,7 @@ def _meaning(format: str, request: Request) -> Nest | Placement:
         raise TextError(f"There is no vendor {prefix[1]!r}.{nearest}", format, 0)
     try:
         if vendor == "tensorrt" and "(" in rest:
-            return descriptors.parse_tensorrt(rest, request)
+            return tensorrt.parse(rest, request)
         return _GRAMMARS[vendor](rest, request) if vendor in _GRAMMARS else vendors.parse(vendor, rest, request)
     except TextError as error:
         raise error.within(format, prefix.end()) from None
@@ -86,23 +102,38 @@ def _other_notation(format: str, request: Request) -> str:
     return suggestion(format.partition(",")[0], vendors.NAMES)
 
 
+def _line(text: str) -> Stated | None:
+    """What the text says, if it is a line that another program printed."""
+    is_possible = ("[" in text or "(" in text or "<" in text) and not _OUR_OWN.match(text)
+    return next(filter(None, (read(text) for read in _LINES)), None) if is_possible else None
+
+
+def stated_by(text: str) -> Stated | None:
+    """The same for a line that may come after a type and a shape of the user's."""
+    return _line(text[given.end() :] if (given := _OUR_OWN.match(text := cleaned(text))) else text)
+
+
 def is_whole(text: str) -> bool:
     """Whether the text is meant for `parse_whole`, and is not just a format."""
     text = cleaned(text)
+    if (prefix := _PREFIX.match(text)) and prefix[1].lower() in (*_GRAMMARS, *vendors.VENDORS):
+        return False
+    if line := _line(text):
+        return bool(line.types) and line.shape is not None
     return bool(re.match(r"\w+\s*\[", text) or descriptors.parse_onednn(re.split(r"[\s,]", text)[0]))
 
 
 def parse_whole(text: str) -> tuple[LayoutText, DType]:
-    """Our own text, a whole XLA shape, or a oneDNN descriptor and its dims."""
+    """Our own text, a line of another program's, or a oneDNN descriptor and its dims."""
     text = cleaned(text)
     words = text.replace(",", " ").split()
-    if shape := re.fullmatch(r"(\w+)\s*\[([^\]]*)\]\s*(\{.*)", text, re.DOTALL):
-        dtype = xla.TYPES.get(shape[1].lower(), shape[1])
-        parsed = LayoutText(dtype, parse_shape(shape[2]), f"xla:{shape[3]}", None)
-        if dtype in ("s4", "u4", "f4_e2m1") and "E(4)" not in shape[3]:
+    if line := _line(text):
+        if line.shape is None or not line.types:
             raise LayoutError(
-                f"Without E(4), XLA may hold {dtype} a byte each. Add E(4) if it is packed; if not, use s8 or u8."
+                f"The line does not say the tensor's {'whole shape' if line.shape is None else 'type'}. "
+                "Put the type and the shape in front of it, as in 'f32[2,3,4,5]:LINE'."
             )
+        parsed = LayoutText(line.types[0].name, line.shape, text, None)
     elif words and (descriptor := descriptors.parse_onednn(words[0])):
         if len(words) < 2:
             raise LayoutError(
@@ -112,10 +143,7 @@ def parse_whole(text: str) -> tuple[LayoutText, DType]:
         parsed = LayoutText(descriptor.dtype, sizes, descriptor.format(sizes), None)
     else:
         parsed = parse_layout(text)
-    try:
-        return parsed, as_dtype(parsed.dtype)
-    except DTypeError as error:
-        raise UnknownTypeError(*error.args) from None
+    return parsed, type_named(parsed.dtype)
 
 
 def relettered(format: str, rank: int, axes: str) -> str:
@@ -123,10 +151,6 @@ def relettered(format: str, rank: int, axes: str) -> str:
     check_axes(axes, rank)
     letters = sorted(re.match("[a-z]*", format.strip().lower())[0])  # type: ignore[index]
     return parse_tag(format.strip(), rank).spelt(axes) if letters == list(LETTERS[:rank]) != sorted(axes) else format
-
-
-class UnknownTypeError(LayoutError, DTypeError):
-    """In a layout's text, a bad type is a fault of the text too."""
 
 
 def check_axes(axes: object, rank: int) -> None:

@@ -1,10 +1,9 @@
 # ruff: noqa: E501
 """Every vendor's fixed names, as data. To add one, add a row here and a formula to the tests.
 
-A row's recipe is its digits, slowest first: `c/16` is `c // 16`, `c%16` is what remains, and `r/32%4` is both. `~64`
-rounds a stride up to 64 bytes, or alone the whole size. A word in braces is a parameter. Its `dims` are the shape's, in
-order, and `...` stands for any number of further dims in front, which are row-major. `r` and `c` alone are a matrix's
-rows and columns.
+A row's recipe is written in `digits`, and a word in braces is a parameter. Its `dims` are the shape's, in order, and
+`...` stands for any number of further dims in front, which are row-major. `r` and `c` alone are a matrix's rows and
+columns.
 """
 
 from __future__ import annotations
@@ -36,6 +35,12 @@ class Format(NamedTuple):
     objection: Callable[[Request, Mapping[str, str]], str] | None = (
         None  # why a tensor and its parameters cannot have it
     )
+
+    def digits(self, *, leading: bool) -> str:
+        """The recipe, with the `...` that stands for any `leading` dims."""
+        words = self.recipe.split()
+        words.insert(self.recipe.startswith("~"), "..." * leading)
+        return " ".join(filter(None, words))
 
 
 def _sizes(meaning: str, *sizes: int, default: Default = None, open: bool = False) -> Parameter:
@@ -155,6 +160,7 @@ FORMATS = (
 )
 
 GRAMMARS = (
+    Format("digits:n c/16 h w c%16", "", "", "Any format, as its digits", _ZERO),
     Format("onednn:nChw16c", "", "", "Any oneDNN tag. The prefix may be left out.", _ZERO),
     Format("openvino:b_fs_yx_fsv16", "", "", "Any OpenVINO GPU format that its name describes", _ZERO,
            unconfirmed="that names with swizzled, __ai, yxsv, winograd or image_2d have no such meaning; they are refused"),
@@ -163,8 +169,8 @@ GRAMMARS = (
            unconfirmed="later tiles that reach beyond the tile before them"),
     Format("cute:((32,4),4):((16,4),1)", "", "", "Any CuTe layout without a Swizzle"),
     Format("mlir:inner_dims_pos = [0, 1] inner_tiles = [8, 32]", "", "", "The attributes of linalg.pack", "its padding_value"),
-    Format("tensorrt:Half(9,9:16,3,1)", "", "", "Strides as TensorRT's log prints them, counted in vectors. The type must be the tensor's.", _UNSTATED,
-           unconfirmed="the whole notation, which was inferred from a log"),
+    Format("tensorrt:Half(9,9:16,3,1)", "", "", "Strides as TensorRT's log prints them, counted in vectors. The type must be the tensor's. Those of version 7, which are in reverse, are told apart.", _UNSTATED,
+           unconfirmed="the whole notation, which was inferred from logs"),
 )
 # fmt: on
 

@@ -1,23 +1,70 @@
-"""The attributes of MLIR's `linalg.pack`: `outer_dims_perm = [1, 0] inner_dims_pos = [0, 1] inner_tiles = [8, 32]`."""
+"""The attributes of MLIR's `linalg.pack`: `outer_dims_perm = [1, 0] inner_dims_pos = [0, 1] inner_tiles = [8, 32]`.
+
+A whole operation also has the types before and after, which must agree with the attributes:
+
+    %0 = linalg.pack %a inner_dims_pos = [0, 1] inner_tiles = [8, 4] into %b : tensor<8x16xf16> -> tensor<1x4x8x4xf16>
+"""
 
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
+from restride.blocks import ceil_div
+from restride.dtypes import DType
 from restride.errors import LayoutError
 from restride.notation.faults import TextError, suggestion
 from restride.notation.nesting import Nest, Request, digits_of
+from restride.notation.stated import Stated, sizes_of, type_named
 
 _ATTRIBUTES = ("outer_dims_perm", "inner_dims_pos", "inner_tiles")
 
-# What surrounds the attributes when a whole operation is pasted.
-_BEFORE = re.compile(r"(?:%\w+\s*=\s*)?(?:linalg|tensor)\.(?:un)?pack\s+%\w+\s*(?:padding_value\s*\([^)]*\))?|")
+_OPERATION = re.compile(r"\b(?:linalg|tensor)\.(un)?pack\s+%[\w.#$-]+\s*(?:padding_value\s*\([^)]*\))?")
 _AFTER = re.compile(r"[\s,]*(?:into\s.*)?", re.DOTALL)
+_TYPE = re.compile(r"\b(?:tensor|memref)<\s*((?:(?:[0-9]+|\?)x)*)(\w+)\s*(,?)")
+
+
+def stated(text: str) -> Stated | None:
+    if not (operation := _OPERATION.search(text)):
+        return None
+    attributes, _, rest = text[operation.end() :].partition("into ")
+    types = [*map(_shaped, _TYPE.finditer(rest)), None, None][:2]
+    logical, packed = types[::-1] if operation[1] else types
+    if logical and packed and logical.types != packed.types:
+        raise LayoutError(f"The line packs {logical.types[0]} as {packed.types[0]}. Give it one type.")
+
+    def meaning(request: Request) -> Nest:
+        nest = parse(attributes.strip(), request)
+        sizes = [size or ceil_div(request.shape[dim], place) for dim, place, size, _ in nest.digits]
+        own = packed.sizes if packed else None
+        if own is not None and not (len(own) == len(sizes) and all(map(range.__contains__, own, sizes))):
+            raise LayoutError(
+                f"The line's attributes pack {tuple(request.shape)} as {'x'.join(map(str, sizes))}, which is not its "
+                "packed type. Check the shape, and that the line is whole."
+            )
+        return nest
+
+    return Stated(meaning, known.types if (known := logical or packed) else (), logical.sizes if logical else None)
+
+
+class _Shaped(NamedTuple):
+    types: list[DType]
+    sizes: list[range]
+
+
+def _shaped(match: re.Match[str]) -> _Shaped:
+    """MLIR's integers such as i8 have no sign, and so agree with either."""
+    dims, name, has_more = match.groups()
+    if has_more:
+        raise LayoutError(
+            "A type in the line has an encoding or strides of its own, which are not read. Give its blocks."
+        )
+    names = [name, f"u{name[1:]}"] if re.fullmatch("i(4|8|16|32|64)", name) else [name]
+    return _Shaped([*map(type_named, names)], sizes_of(dims.split("x")[:-1], "type"))
 
 
 def parse(text: str, request: Request) -> Nest:
-    given, rank = dict[str, list[int]](), len(request.shape)
-    at = before.end() if (before := _BEFORE.match(text)) else 0
+    given, rank, at = dict[str, list[int]](), len(request.shape), 0
     while not _AFTER.fullmatch(text, at):
         item = re.compile(r"[\s,]*(\w+)\s*=\s*\[([^\]]*)\]").match(text, at)
         if not item:

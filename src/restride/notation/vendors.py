@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 
 from restride.errors import LayoutError, Option
+from restride.notation import digits
 from restride.notation.catalogue import FORMATS, NAME_PREFIXES, REFUSED, Format, Parameter
 from restride.notation.faults import TextError, suggestion
-from restride.notation.nesting import Digit, Nest, Request
+from restride.notation.nesting import Nest, Request
 
 _BY_NAME = {format.name.lower(): format for format in FORMATS}
 NAMES = [format.name for format in FORMATS]
@@ -65,12 +65,11 @@ def nest_of(format: Format, given: dict[str, str], request: Request) -> Nest:
         values[key] = given.get(key) or str(each.default(request, values) if callable(each.default) else each.default)
     if format.objection and (reason := format.objection(request, values)):
         raise LayoutError(f"{format.name} {reason}.")
-    tokens = format.recipe.format_map(values).format_map(values).split()
-    alignment = _alignment(tokens.pop(0)[1:], request) if format.recipe.startswith("~") else 1
-    digits = [_digit(token, dims, request) for token in tokens]
-    pitches = {digits[0].dim: ld} if (ld := int(values.get("ld", 0))) else {}
-    leading = [Digit(dim) for dim in range(len(request.shape)) if dim not in dims.values()]
-    return Nest([*leading, *digits], names, pitches, alignment)
+    nest = digits.nest_of(format.digits(leading=True).format_map(values).format_map(values), dims, request)
+    slowest = len(request.shape) - len(dims)
+    return nest._replace(
+        names=names, pitches={nest.digits[slowest].dim: ld} if (ld := int(values.get("ld", 0))) else {}
+    )
 
 
 def _dims(format: Format, request: Request) -> tuple[dict[str, int], str]:
@@ -87,15 +86,3 @@ def _dims(format: Format, request: Request) -> tuple[dict[str, int], str]:
             f"{format.name} needs the dims {letters!r}, but ", Option("axes="), f" calls them {request.axes!r}."
         )
     return {letter: request.axes.index(letter) for letter in letters}, request.axes
-
-
-def _digit(token: str, dims: dict[str, int], request: Request) -> Digit:
-    token, _, nbytes = token.partition("~")
-    token, _, size = token.partition("%")
-    letter, *divisors = token.split("/")
-    return Digit(dims[letter], math.prod(map(int, divisors)), int(size) if size else None, _alignment(nbytes, request))
-
-
-def _alignment(nbytes: str, request: Request) -> int:
-    """In elements."""
-    return max(1, 8 * int(nbytes) // request.dtype.bits) if nbytes not in ("", "1") else 1

@@ -14,11 +14,34 @@ from restride.errors import LayoutError
 from restride.notation.faults import TextError
 from restride.notation.limits import check_inner_blocks
 from restride.notation.nesting import Digit, Nest, Request
-
-TYPES = {"pred": "bool", "f8e4m3fn": "f8_e4m3", "f8e5m2": "f8_e5m2", "f8e8m0fnu": "e8m0", "f4e2m1fn": "f4_e2m1"}
-TYPES |= {"f8e4m3fnuz": "f8_e4m3fnuz", "f8e5m2fnuz": "f8_e5m2fnuz"}
+from restride.notation.stated import TYPES, Stated, listed, sizes_of, type_named
 
 _NUMBERS = r"\s*[0-9]{1,19}\s*(?:,\s*[0-9]{1,19}\s*)*"
+_LABEL = r"(?:\bShape:|^xla:|(?:^|[\s:])%?[\w.-]+\s*=)\s*"
+_SHAPE = re.compile(rf"(?:^|({_LABEL}))(\()?[(\s]*(\w+)\s*\[([^\]]*)\]\s*?(\{{[^}}]*(?:\}}|$))?(?=$|[,)]|\s+[\w%])")
+
+
+def stated(text: str) -> Stated | None:
+    """A shape such as `f32[8,3]{0,1}`, alone or after a label. An instruction means its result."""
+    if not (match := _SHAPE.search(text)):
+        return None
+    label, is_tuple, name, dims, layout = match.groups("")
+    if is_tuple:
+        raise LayoutError("That is a tuple of XLA's, and so several tensors. Paste just the one that you mean.")
+    if not (label or layout or (match.end() == len(text) and ("<=" in dims or name.lower() in TYPES))):
+        return None
+    dtype, remarks = type_named(name), []
+    if dtype == "bool" and (wider := re.search(r"E\((16|32|64)\)", layout)):
+        dtype = type_named(f"u{wider[1]}")
+        remarks.append(f"{wider[0]} gives each pred {dtype.itemsize} bytes, so it is read as {dtype}.")
+    if dtype.bits == 4 and "E(4)" not in layout:
+        raise LayoutError(
+            f"Without E(4), XLA may hold {dtype} a byte each. Add E(4) if it is packed; if not, use s8 or u8."
+        )
+    remarks += ["A dim with <= is stored at its bound, and its last steps may be unused."] * ("<=" in dims)
+    sizes = sizes_of(listed(dims.replace("<=", "").replace("x", ",")), "shape")
+    row_major = Nest([Digit(dim) for dim in range(len(sizes))])
+    return Stated(lambda request: parse(layout, request) if layout else row_major, [dtype], sizes, remarks)
 
 
 def parse(text: str, request: Request) -> Nest:
@@ -61,7 +84,8 @@ def parse(text: str, request: Request) -> Nest:
                 check_inner_blocks([digit.size for digit in digits if digit.size])
                 slots = math.prod([size or ceil_div(request.shape[dim], place) for dim, place, size, _ in digits])
         elif kind == "E" and _numbers(item[2]) != [request.dtype.bits]:
-            raise TextError(f"An element of {request.dtype} has {request.dtype.bits} bits.", text, at)
+            mend = f" Give the tensor a type of {item[2].strip()} bits."
+            raise TextError(f"An element of {request.dtype} has {request.dtype.bits} bits.{mend}", text, at)
         at = item.end()
     return Nest(digits)
 

@@ -35,8 +35,11 @@ def empty(layout: Layout, like: Any = None, fill: Any = None) -> Tensor:
     """
     if not isinstance(layout, Layout):
         raise DTypeError(f"empty() takes a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...).")
-    kind = like._kind if isinstance(like, Tensor) else arrays.kind_of(like)
-    return fill_padding(Tensor._allocate(layout, kind), fill)
+    return fill_padding(Tensor._allocate(layout, kind_like(like)), fill)
+
+
+def kind_like(like: Any) -> arrays.Kind:
+    return like._kind if isinstance(like, Tensor) else arrays.kind_of(like)
 
 
 def zero_pad(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from restride.drivers import onednn
 from restride.drivers.benchdnn.batch import Word
-from restride.drivers.benchdnn.options import DRIVERS, GLOBALS, Option
+from restride.drivers.benchdnn.options import DRIVERS, GLOBALS, RIVALS, Option
 from restride.drivers.benchdnn.patterns import matches
 from restride.drivers.runner import SkipError, Task
 from restride.errors import Error, LayoutError, warn
@@ -40,27 +40,29 @@ class Case(NamedTuple):
             (options.get("cross-engine", "none") != "none", "cross-engine"),
             (options.get("attr-dropout"), "dropout"),
             (options.get("attr-rounding-mode"), "stochastic rounding"),
+            (options.get("attr-oscale") and "src" in options["attr-scales"], "both an output and a source scale"),
         ):
             if lacking:
                 raise SkipError(reason)
         if self.driver == "zeropad":
             return Task(PaddingProblem(_layout(shape, options["tag"], options["dt"])))
-        for quantity in (*options["attr-scales"].values(), *options["attr-zero-points"].values()):
+        scales = options["attr-scales"] | options["attr-oscale"]
+        for quantity in (*scales.values(), *options["attr-zero-points"].values()):
             if quantity.mask >> len(shape) > 0 or len(quantity.groups) > len(shape):
                 warn(
                     f"A scale or zero point names more dims than the {len(shape)} of its problem, and the others are "
                     "ignored. Check its policy and its groups."
                 )
         attributes = onednn.Attributes(
-            options["attr-scales"], options["attr-zero-points"], options["attr-post-ops"], options.get("oflag", {})
+            scales, options["attr-zero-points"], options["attr-post-ops"], options.get("oflag", {})
         )
         if self.driver == "reorder":
             sides = zip("sd", options["strides"], strict=True)
             src, dst = (_layout(shape, options[f"{s}tag"], options[f"{s}dt"], strides) for s, strides in sides)
             return onednn.reorder_task(src, dst, attributes)
         shape = (options["mb"] or shape[0], *shape[1:])
-        tags = [tag for tag in (options["stag"], options["dtag"]) if tag != "any"] or ["abx"]
-        src, dst = _layout(shape, tags[0], options["sdt"]), _layout(shape, tags[-1], options["ddt"])
+        tags = [tag for tag in (options["tag"] or options["stag"], options["dtag"]) if tag != "any"] or ["abx"]
+        src, dst = (_layout(shape, tags[k], options["dt"] or options[key]) for k, key in ((0, "sdt"), (-1, "ddt")))
         layouts = (dst, dst, src) if options["dir"] == "bwd_d" else (src, dst)
         return onednn.softmax_task(layouts, options["axis"], options["alg"], attributes, in_place=options["inplace"])
 
@@ -116,7 +118,8 @@ class Script:
                 self._lists = {each: self._lists[each] for each in GLOBALS} | _DEFAULTS.get(self._driver, {})
         elif name in known and has_value:
             try:
-                self._lists = self._lists | {name: _settings(known[name], text)}
+                rivals = {each: known[each] for pair in RIVALS if name in pair for each in pair if each in known}
+                self._lists = self._lists | _defaults(rivals) | {name: _settings(known[name], text)}
             except Error as error:
                 raise LayoutError(f"{word.text} is not understood. {error}") from None
             self._unused.append(word)
@@ -131,8 +134,8 @@ class Script:
         dims, _, name = word.text.partition("n")
         if not self._driver or not re.fullmatch(r"[0-9]+(x[0-9]+)*_?", dims):
             raise LayoutError(f"{word.text!r} is not a problem such as 2x17x3x3, after a driver such as --reorder.")
-        shape, lists = parse_shape(dims.removesuffix("_")), self._lists
-        self.total += math.prod(map(len, lists.values()))
+        shape, lists = parse_shape(dims.removesuffix("_")), _with_default_scales(self._lists)
+        self.total += math.prod(map(len, lists.values())) * lists["repeats-per-prb"][0][1]
         if self.total > MOST_CASES:
             raise LayoutError(f"The lists expand to over {MOST_CASES} problems. Shorten them, or run them in parts.")
         if len(shape) not in self._ranks:
@@ -144,7 +147,7 @@ class Script:
         lists = self._lists
         for side, key in enumerate(key for key in ("tag", "stag", "dtag") if key in lists):
             for _, tag in lists[key]:
-                if tag != "any" or self._driver != "softmax":
+                if tag not in ("any", "") or self._driver != "softmax":
                     parse_tag(tag, len(shape))
                 for text, strides in lists.get("strides", ()):
                     if strides[side] and (tag != "abx" or len(strides[side]) != len(shape)):
@@ -159,7 +162,7 @@ class Script:
                 chosen = dict(zip(keys, values, strict=True))
                 command = f"{_flags(driver, keys, texts, chosen['mode'] == 'l')} {word.text}"
                 if "match" not in chosen or matches(chosen["match"], command):
-                    yield Case(driver, chosen, shape, name, command)
+                    yield from [Case(driver, chosen, shape, name, command)] * chosen["repeats-per-prb"]
 
 
 @functools.lru_cache(maxsize=256)
@@ -169,6 +172,17 @@ def _flags(driver: str, keys: tuple[str, ...], texts: tuple[str, ...], is_listin
     given, unsaid = dict(zip(keys, texts, strict=True)), ("match", "mode") if is_listing else ("match",)
     changed = [key for key, option in known.items() if given[key] != option.default and key not in unsaid]
     return " ".join([f"--{driver}", *[f"--{key}={given[key]}" for key in changed]])
+
+
+def _with_default_scales(lists: Mapping[str, list[Setting]]) -> Mapping[str, list[Setting]]:
+    """An output scale of 0 stands for each of `--def-scales`."""
+    if not any(scales and scales["src"].value == 0 for _, scales in lists.get("attr-oscale", ())):
+        return lists
+    texts = list[str]()
+    for text, scales in lists["attr-oscale"]:
+        each = [f"{text.partition(':')[0]}:{value:g}" for value in lists["def-scales"][0][1]]
+        texts += each if scales and scales["src"].value == 0 else [text]
+    return {**lists, "attr-oscale": _settings(DRIVERS["reorder"]["attr-oscale"], ",".join(texts))}
 
 
 def _settings(option: Option, text: str) -> list[Setting]:

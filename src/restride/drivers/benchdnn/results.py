@@ -62,20 +62,22 @@ class Result:
         return facts
 
 
-def run(case: Case) -> Result:
+def run(case: Case, index: int = 0) -> Result:
     mode, result, start = case.options["mode"], Result(case), time.perf_counter()
+    if index < case.options["start"]:
+        return Result(case, "SKIPPED", "before --start")
     if mode == "l":
         return result
     try:
-        trial = Trial(case.task(), checked=mode == "c")
+        trial = Trial(case.task(), checked="c" in mode)
         result.nbytes, result.planning = trial.task.nbytes, trial.planning_time
-        if mode == "c":
+        if "c" in mode:
             result.verdict = trial.check()
             result.status = "PASSED" if result.verdict.ok else "FAILED"
         else:
             trial.run()
             result.status = "EXECUTED" if mode == "r" else "PASSED"
-        if mode in "pf":
+        if "p" in mode or mode == "f":
             fixed, most = case.options["fix-times-per-prb"], case.options["max-ms-per-prb"] / 1e3
             result.times = trial.times(0, fixed) if fixed > 0 else trial.times(0.01 if mode == "f" else most, 5)
     except (SkipError, MemoryError) as skip:

@@ -38,13 +38,15 @@ class Kernel(NamedTuple):
 def written(launch: Launch, target: Target, alignments: Sequence[int]) -> tuple[Kernel, Parameters]:
     """See `Memory` for the alignments."""
     tile = _Tile(launch, target, alignments)
-    is_move = isinstance(launch.work, Transfer)
-    tile.move(launch.work) if isinstance(launch.work, Transfer) else tile.compute(launch.work)
+    if isinstance(launch.work, Transfer):
+        tile.move(launch.work)
+    else:
+        tile.compute(launch.work)
     addresses, words, numbers = parameters = tile.program.parameters
     names = [f"address{k}" for k in addresses] + [f"word{k}" for k in words]
     types = ("i64",) * len(names) + (f"i{tile.program.bits}",) * len(numbers)
     names += [f"number{k}" for k in range(len(numbers))]
-    lines = [f"def {'move' if is_move else 'compute'}({', '.join(names)}):", *tile.program.source.lines]
+    lines = [f"def restride_{launch.strategy.replace(' ', '_')}({', '.join(names)}):", *tile.program.source.lines]
     return Kernel("\n    ".join(lines) + "\n", types, max(1, launch.threads // target.warp)), parameters
 
 

@@ -19,7 +19,7 @@ class GpuNumbers(Numbers[Value]):
     """Complex numbers are taken a part at a time, and `is_imaginary` says which."""
 
     def __init__(self, target: Target, is_imaginary: Value | None = None) -> None:
-        self._is_imaginary = is_imaginary
+        self._is_imaginary, self._is_amd = is_imaginary, target.backend == "hip"
         self._casts = {FORMATS["f16"]: "float16"} | (_CASTS if target.casts_small_floats else {})
 
     def as_complex(self, real: Value) -> Value:
@@ -43,9 +43,9 @@ class GpuNumbers(Numbers[Value]):
         return raw.cast("float", 32, f"{raw}.to(tl.{self._casts[format]}, bitcast=True)")
 
     def narrowed(self, value: Value, format: FloatFormat, *, saturate: bool) -> Value:
-        """The hardware's casts to 8 bits always saturate."""
+        """The hardware's casts to 8 bits always saturate. AMD's get fused with a product, which loses -0."""
         bits = format.sign.bit_length()
-        if format not in self._casts or (bits == 8 and not saturate):
+        if format not in self._casts or self._is_amd or (bits == 8 and not saturate):
             return super().narrowed(value, format, saturate=saturate)
         text = f"{value}.to(tl.{self._casts[format]}).to(tl.int{bits}, bitcast=True)"
         return Value(value.source, value.source.named(text), "int", bits, value.shape)

@@ -1,7 +1,7 @@
 """One program of a launch: its parameters, which tile it has, and the value of each track within that.
 
-A short number is written into the kernel. Any other is a parameter, of which the kernel knows only the power of two
-that divides it, up to what a wide access needs. So a new batch size or length seldom makes a new kernel.
+The tile's extents are written into the kernel. A stride or a bound is a parameter, of which the kernel knows only the
+power of two that divides it, up to what a wide access needs. So a new batch size or length seldom makes a new kernel.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from restride.blocks import Block, ceil_div
 from restride.gpu.emit.values import Source, Value
 from restride.gpu.emit.views import View, digits
 from restride.gpu.plan.covers import Limit
-from restride.gpu.plan.grids import SHORT, WIDEST, Grid
+from restride.gpu.plan.grids import WIDEST, Grid
 from restride.nests.loops import volume
 
 
@@ -56,7 +56,7 @@ class Program:
 
     def _spelt(self, number: int, key: object, most: int = WIDEST) -> str:
         """`key` says what it is, so that it is passed once. The kernel knows whether powers up to `most` divide it."""
-        if abs(number) <= SHORT:
+        if abs(number) <= 1:
             return str(number)
         if key not in self._numbers:
             factor = math.gcd(number, most)

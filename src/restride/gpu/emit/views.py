@@ -14,12 +14,12 @@ The loops of an exact tile cannot each have an axis, so its values are gathered 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from restride.blocks import Block, normalized
 from restride.gpu.emit.values import Source, Value
-from restride.gpu.plan.grids import ceil_pow2
+from restride.gpu.plan.grids import ceil_pow2, fastest_first
 from restride.nests.loops import Loop, run_of, volume
 
 
@@ -27,12 +27,12 @@ class View(NamedTuple):
     axes: tuple[tuple[Loop, ...], ...]  # slowest first. One flat index walks each, with its first loop the fastest.
 
     @staticmethod
-    def by_loops(loops: Iterable[Loop], track: int) -> View:
-        return View(tuple([(loop,) for loop in _fastest_first(loops, track)[::-1]]) or ((),))
+    def by_loops(loops: Sequence[Loop], track: int) -> View:
+        return View(tuple([(loop,) for loop in _in_order(loops, track)[::-1]]) or ((),))
 
     @staticmethod
-    def by_run(loops: Iterable[Loop], track: int) -> View:
-        loops = _fastest_first(loops, track)
+    def by_run(loops: Sequence[Loop], track: int) -> View:
+        loops = _in_order(loops, track)
         run = run_of(loops, track) or loops
         return View((tuple([loop for loop in loops if loop not in run]), tuple(run)))
 
@@ -58,8 +58,8 @@ class View(NamedTuple):
                 yield axis, Value(source, source.named(text, "i"), "int", bits, shape)
 
 
-def _fastest_first(loops: Iterable[Loop], track: int) -> list[Loop]:
-    return sorted(loops, key=lambda loop: abs(loop.strides[track]) or math.inf)
+def _in_order(loops: Sequence[Loop], track: int) -> list[Loop]:
+    return [loops[k] for k in fastest_first(loops, track)]
 
 
 def digits(index: str, blocks: Iterable[Block], spelt: Callable[[int], str] = str) -> list[str]:

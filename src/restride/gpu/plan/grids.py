@@ -16,11 +16,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.gpu.plan.covers import Access, Cover, Limit
+from restride.gpu.plan.covers import NOWHERE, Access, Cover, Limit
 from restride.nests.loops import Loop, run_of, volume
 
 WIDEST = 16  # bytes that a thread moves at once
-SHORT = 64  # the longest loop that an exact tile takes whole, and the largest number that a kernel is made for
+_SHORT = 64  # the longest loop that an exact tile takes whole
 _RUN = 64  # bytes
 _MOVE = 4096  # elements of a tile, and twice as many for an exact one of bytes
 _LARGE_MOVE = 16_384  # for a transpose of narrow types or of rows that are not aligned, and half that if it converts
@@ -62,7 +62,7 @@ def grid_of(cover: Cover, extents: Sequence[int], leader: Access, steps: Mapping
     def further(track: int, loop: int) -> int:
         return steps[track][loop] if track in steps else 0
 
-    edges, order = list[Limit](), _fastest_first(cover.box.loops, leader)
+    edges, order = list[Limit](), fastest_first(cover.box.loops, leader.track)
     for k, (loop, extent) in enumerate(zip(cover.box.loops, extents, strict=True)):
         if loop.size % extent or (k == order[-1] and 1 < extent < loop.size):
             cover, track = cover.with_track([int(other == k) for other in range(len(extents))])
@@ -94,18 +94,26 @@ def for_moving(cover: Cover, sides: Sequence[Access]) -> Grid:
 
     fits = 8 * _EXCHANGED // narrowest
     plain, exact = tiled(min(_MOVE, fits)), tiled(min(_MOVE << (leader.dtype.bits <= 8), fits), exact=True)
-    if math.prod(widths(exact)) > math.prod(widths(plain)):
+    if len(sides) > 1 and math.prod(widths(exact)) > math.prod(widths(plain)):
         return exact
-    _, *crosses = {tuple(_fastest_first(cover.box.loops, side)[:1]) for side in sides}
+    _, *crosses = {tuple(fastest_first(cover.box.loops, side.track)[:1]) for side in sides}
     if crosses and (leader.dtype.bits <= 16 or min(widths(plain)) < 8 * WIDEST):
         return tiled(min(_LARGE_MOVE >> (leader.dtype.bits > narrowest), fits))
     return plain
 
 
 def for_rows(cover: Cover, sides: Sequence[Access], bits: int, *, may_cut: bool) -> list[int]:
-    """The extents of a tile of floats of so many bits. It holds whole rows, or if they are too long, chunks of them."""
+    """The extents of a tile of floats of so many bits. It holds whole rows, or if they are too long, chunks of them.
+
+    An operand that lies in another order than the first is exchanged through shared memory, which bounds the tile.
+    """
     usual, chunk, held = (each * 32 // bits for each in (_ROWS, _CHUNK, _HELD))
-    growth = _Growth(cover, sides)
+    for each in cover.accesses.values():
+        moving = [loop for loop in cover.box.loops if each.moves_along(loop)]
+        is_alike = fastest_first(moving, each.track) == fastest_first(moving, sides[0].track)
+        if each.array != NOWHERE and not is_alike and any(map(each.moves_along, cover.box.loops[: cover.in_row])):
+            held = min(held, 8 * _EXCHANGED // max(8, each.dtype.bits))
+    chunk, growth = min(chunk, held), _Growth(cover, sides)
     growth.extents[: cover.in_row] = [ceil_pow2(loop.size) for loop in cover.box.loops[: cover.in_row]]
     if math.prod(growth.grow(run=_RUN // 2).extents) <= held or not may_cut:
         return growth.grow(held // 4, run=_RUN).grow(usual if cover.in_row else _MOVE).extents
@@ -132,10 +140,10 @@ class _Growth:
         Once the run is long enough, a loop is passed over if doubling would leave much more of its last tile idle.
         """
         nbytes = side.dtype.bits / 8
-        for k in _fastest_first(self._loops[:among], side):
+        for k in fastest_first(self._loops[:among], side.track):
             size, extent = self._loops[k].size, self.extents[k]
             nbytes *= min(extent, size)
-            is_whole = self._exact and size <= SHORT and size != ceil_pow2(size)
+            is_whole = self._exact and size <= _SHORT and size != ceil_pow2(size)
             larger = size if is_whole else 2 * extent
             wastes = ceil_div(size, larger) * larger > 1.25 * ceil_div(size, extent) * extent
             if extent < size and not (wastes and nbytes >= _RUN):
@@ -143,8 +151,9 @@ class _Growth:
         return None
 
 
-def _fastest_first(loops: Sequence[Loop], access: Access) -> list[int]:
-    return sorted(range(len(loops)), key=lambda k: abs(loops[k].strides[access.track]) or math.inf)
+def fastest_first(loops: Sequence[Loop], track: int) -> list[int]:
+    """The loops' numbers. Those along which the track stands still come last."""
+    return sorted(range(len(loops)), key=lambda k: abs(loops[k].strides[track]) or math.inf)
 
 
 def ceil_pow2(number: int) -> int:

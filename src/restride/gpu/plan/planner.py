@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from restride.arithmetic import scaling, softmax
@@ -11,7 +10,7 @@ from restride.arithmetic.terms import element, number
 from restride.arithmetic.transfer import Conversion, Transfer, transfer_of
 from restride.dtypes import DTYPES
 from restride.gpu.plan.covers import NOWHERE, Access, Cover, cover_of, in_parts
-from restride.gpu.plan.grids import for_moving
+from restride.gpu.plan.grids import fastest_first, for_moving
 from restride.gpu.plan.launches import Computation, Launch
 from restride.gpu.plan.rows import RowPlanner
 from restride.layout import Layout
@@ -118,6 +117,6 @@ def _moving(cover: Cover, transfer: Transfer) -> Launch:
     cover = in_parts(cover) if transfer.dst.family == "complex" else cover
     sides = [cover.accesses[name] for name in transfer.operands[:2]]
     grid = for_moving(cover, sides)
-    fastest = {min(grid.inner, key=lambda o: abs(o.strides[side.track]) or math.inf, default=None) for side in sides}
+    fastest = {k for side in sides for k in fastest_first(grid.inner, side.track)[:1]}
     strategy = "gather" if grid.is_exact else "transpose" if len(fastest) > 1 else "runs"
     return Launch(strategy if transfer.src else "fill", grid, transfer)

@@ -13,7 +13,7 @@ from restride.arithmetic.terms import Scope
 from restride.blocks import Block, ceil_div
 from restride.dtypes import DType
 from restride.gpu.plan.covers import NOWHERE, Access, Cover, cover_of
-from restride.gpu.plan.grids import WIDEST, for_rows, grid_of
+from restride.gpu.plan.grids import WIDEST, fastest_first, for_rows, grid_of
 from restride.gpu.plan.launches import Computation, Launch
 from restride.layout import Layout
 from restride.nests.loops import Box, Loop, volume
@@ -46,7 +46,7 @@ class RowPlanner:
         """`names` are those of the input and any output that the tile is made for."""
         sides, loops = [cover.accesses[name] for name in names], cover.box.loops
         extents = for_rows(cover, sides, work.working.bits, may_cut=work.formula.may_be_cut)
-        fastest = min(range(len(loops)), key=lambda k: abs(loops[k].strides[sides[0].track]) or math.inf, default=0)
+        fastest = next(iter(fastest_first(loops, sides[0].track)), 0)
         strategy = "along rows" if fastest < cover.in_row else "across rows" if work.formula.reductions else "elements"
         within, rows = loops[: cover.in_row], loops[cover.in_row :]
         counts = [ceil_div(loop.size, extent) for loop, extent in zip(within, extents, strict=False)]

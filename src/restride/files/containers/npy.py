@@ -1,6 +1,7 @@
 """NumPy's `.npy`. The header is a Python literal, so a comment after it can hold the note, and NumPy passes over it.
 
-NumPy's own header reader drops the comment, and refuses the `<f1` that it writes for f8_e5m2.
+NumPy's own header reader drops the comment, and refuses the `<f1` that it writes for f8_e5m2. ml_dtypes' other types
+are voids with a byte order, so `<V2` can only be bf16, and `<V1` may be any of a dozen.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import math
 import re
 import warnings
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -29,6 +31,7 @@ from restride.files.entry import (
     parse_note,
     stored_as,
 )
+from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
 from restride.texts import excerpt
 
@@ -38,11 +41,21 @@ MOST_HEADER_BYTES = 10_000  # NumPy's own limit
 
 def read(path: Path) -> Contents:
     with open(path, "rb") as file:
-        lead = file.read(len(MAGIC) + 2)
-        if not lead.startswith(MAGIC) or lead[len(MAGIC) : -1] not in (b"\1", b"\2", b"\3"):
-            raise FileError(f"{path} does not start as a .npy file does. If it is a raw dump, name it .bin.")
-        length = int.from_bytes(file.read(2 if lead[-2] == 1 else 4), "little")
-        text, start = file.read(min(length, MOST_HEADER_BYTES)).decode("latin-1"), file.tell()
+        return Contents({LONE_NAME: entry_of(file, path.stat().st_size, path)})
+
+
+def is_spread(entry: Entry, layout: Layout | None) -> bool:
+    """Whether it may be ml_dtypes' array of a 4-bit layout's storage, with one element in each byte."""
+    return entry.type_name == "<V1" and not entry.note and (layout is None or layout._slots == entry.nbytes)
+
+
+def entry_of(file: IO[bytes], size: int, path: Path) -> Entry:
+    """Of a stream of `size` bytes."""
+    lead = file.read(len(MAGIC) + 2)
+    if not lead.startswith(MAGIC) or lead[len(MAGIC) : -1] not in (b"\1", b"\2", b"\3"):
+        raise FileError(f"{path} does not start as a .npy file does. If it is a raw dump, name it .bin.")
+    length = int.from_bytes(file.read(2 if lead[-2] == 1 else 4), "little")
+    text, start = file.read(min(length, MOST_HEADER_BYTES)).decode("latin-1"), file.tell()
     if length > MOST_HEADER_BYTES:
         raise FileError(
             f"The header of {path} claims {length} bytes, and the most is {MOST_HEADER_BYTES}. "
@@ -55,19 +68,18 @@ def read(path: Path) -> Contents:
     if not (kind := re.fullmatch(r"([<>|=]?)([biufcV])([0-9]{1,2})", descr)):
         what = "pickled objects, which are never loaded" if "O" in descr[:3] else f"items of {excerpt(descr)}"
         raise FileError(f"{path} holds {what}. Save an array of plain numbers.")
-    nbytes, held = math.prod(shape) * int(kind[3]), path.stat().st_size - start
+    nbytes, held = math.prod(shape) * int(kind[3]), size - start
     if held != nbytes:
         fault = "is cut short" if held < nbytes else "has more after its array"
         raise FileError(f"{path} {fault}: its header, {descr} {shape}, needs {nbytes} bytes, and {held} follow it.")
-    dtype = DTYPES["f8_e5m2"] if kind[2] + kind[3] == "f1" else None
+    dtype = DTYPES["f8_e5m2"] if kind[2] + kind[3] == "f1" else DTYPES["bf16"] if descr == "<V2" else None
     with contextlib.suppress(TypeError):
         dtype = dtype or as_dtype(np.dtype(kind[2] + kind[3]))
     if dtype is None and kind[2] != "V":
         raise DTypeError(f"{path} holds {descr}, which is not supported. Save it as one of: {' '.join(DTYPES)}.")
     note = as_note(parse_note(marked[3:] + comment, "layout", str, path), path) if marked else None
-    swapped = dtype is not None and dtype.itemsize > 1 and not np.dtype(descr).isnative
-    entry = Entry(path, LONE_NAME, start, nbytes, descr, dtype, shape, note, fortran, swapped)
-    return Contents({LONE_NAME: check_note(entry)})
+    swapped = dtype is not None and dtype.itemsize > 1 and kind[2] != "V" and not np.dtype(descr).isnative
+    return check_note(Entry(path, LONE_NAME, start, nbytes, descr, dtype, shape, note, fortran, swapped))
 
 
 def _fields(literal: str, path: Path) -> tuple[str, bool, tuple[int, ...]]:

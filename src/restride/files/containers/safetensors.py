@@ -14,6 +14,7 @@ from typing import Any
 
 from restride.dtypes import DTYPES
 from restride.errors import DTypeError, FileError, LayoutError
+from restride.files.containers.libraries import blaming, library
 from restride.files.entry import (
     Contents,
     Entry,
@@ -25,9 +26,8 @@ from restride.files.entry import (
     parse_note,
     stored_as,
 )
-from restride.forks import unforked
+from restride.files.quantized import KEY, gathered
 from restride.layout import Layout
-from restride.texts import excerpt
 
 MOST_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _NOTE, _METADATA = "restride", "__metadata__"
@@ -40,23 +40,15 @@ _TYPES = {theirs: DTYPES[ours] for ours, theirs in _NAMES.items()}
 
 
 def read(path: Path) -> Contents:
-    with unforked:
-        import safetensors
-
+    safetensors = library("safetensors", path)
     with open(path, "rb") as file:
         if MOST_HEADER_BYTES < (length := int.from_bytes(file.read(8), "little")) <= path.stat().st_size:
             raise FileError(
                 f"The header of {path} has {length} bytes, and the most is {MOST_HEADER_BYTES}. "
                 "Save its tensors in several files."
             )
-        try:
-            with safetensors.safe_open(path, "numpy"):  # type: ignore[no-untyped-call, unused-ignore]
-                header = json.loads(file.read(length))
-        except (safetensors.SafetensorError, ValueError, OSError, RecursionError) as error:
-            raise FileError(
-                f"{path}, of {path.stat().st_size} bytes, is cut short or is not a safetensors file "
-                f"({excerpt(error)}). Fetch or save it again."
-            ) from None
+        with blaming(path, "a safetensors file"), safetensors.safe_open(path, "numpy"):
+            header = json.loads(file.read(length))
     metadata = header.pop(_METADATA, None)
     note: dict[str, Any] = {"layouts": {}}
     if metadata and _NOTE in metadata:
@@ -77,7 +69,14 @@ def read(path: Path) -> Contents:
         own = as_note(fields, path) if name in note["layouts"] else None
         entry = Entry(path, name, 8 + length + start, end - start, kind, _TYPES.get(kind), tuple(item["shape"]), own)
         entries[name] = check_note(entry)
-    return Contents(entries, metadata, note.get("lone") is True and len(entries) == 1)
+    return gathered(Contents(entries, metadata, note.get("lone") is True and len(entries) == 1), path)
+
+
+def check_metadata(metadata: object) -> None:
+    if not (isinstance(metadata, Mapping) and all(isinstance(word, str) for item in metadata.items() for word in item)):
+        raise DTypeError("metadata= must be a dict from text to text. Write other values with str() or json.dumps().")
+    if taken := sorted(metadata.keys() & {_NOTE, KEY}):
+        raise LayoutError(f"The metadata key {taken[0]!r} is kept for restride's own note. Use another.")
 
 
 def _header_suffices(layout: Layout) -> bool:

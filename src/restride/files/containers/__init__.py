@@ -1,0 +1,69 @@
+"""The formats of files, one in each module. A format's `read(path)` lists the file's members as `Entry`s, and reads
+no more than that needs. An entry says where its bytes lie, or how to fetch them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from restride.errors import FileError
+from restride.files.containers import gguf, npy, npz, onnx, pytorch, raw, safetensors, shards, text
+from restride.files.entry import Contents
+
+_READERS: dict[str, Callable[[Path], Contents]] = {
+    ".npy": npy.read,
+    ".npz": npz.read,
+    ".safetensors": safetensors.read,
+    ".pt": pytorch.read,
+    ".gguf": gguf.read,
+    ".pb": onnx.read_tensor,
+    ".onnx": onnx.read_model,
+    "shards": lambda path: shards.read(path, read),
+    "text": text.read,
+    "raw": raw.read,
+}
+_SYNONYMS = {".pth": ".pt", ".ckpt": ".pt"}
+_UNREAD = {".pkl", ".h5"}
+SUFFIXES = {*[kind for kind in _READERS if kind.startswith(".")], *_SYNONYMS, *_UNREAD}
+
+_STARTS = {
+    ".gguf": rb"GGUF[\0-\x09]\0\0[\0-\x09]",
+    ".safetensors": rb'(?s:....)\0\0\0\0\{\s*"',
+    ".pt": rb"PK\x03\x04|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",  # a zip, or what torch wrote before 1.6
+}
+
+
+def kind_of(path: Path, *, as_bytes: bool = False) -> str:
+    """By its name, or if that says nothing, by how it starts: `pytorch_model.bin` is no raw dump.
+
+    `as_bytes` turns that off, but for a `.npy`. It also overrules the name `.pb`, which raw dumps are known to have.
+    """
+    suffix = _SYNONYMS.get(path.suffix.lower(), path.suffix.lower())
+    if path.is_dir() or path.name.lower().endswith(shards.INDEX):
+        return "shards"
+    if path.stat() and not path.is_file():
+        raise FileError(f"{path} is not an ordinary file. Give a file that holds a tensor.")
+    if suffix in _UNREAD:
+        raise FileError(f"{path}: {suffix} files are not read. Save the tensors as .npz or .safetensors.")
+    if suffix in _READERS and not (suffix == ".pb" and as_bytes):
+        return suffix
+    if raw.note_path(path).exists():
+        return "raw"
+    with open(path, "rb") as file:
+        head = file.read(4096)
+    if head.startswith(npy.MAGIC):
+        return ".npy"
+    if as_bytes:
+        return "raw"
+    kind = next((kind for kind, start in _STARTS.items() if re.match(start, head)), "raw")
+    with contextlib.suppress(zipfile.BadZipFile):
+        if head.startswith(b"PK\3\4") and npz.is_one(path):
+            return ".npz"
+    return "text" if kind == "raw" and text.is_one(path, head) else kind
+
+
+def read(path: Path, kind: str | None = None) -> Contents:
+    return _READERS[kind or kind_of(path)](path)

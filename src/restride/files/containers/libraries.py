@@ -1,0 +1,37 @@
+"""Calling a format's own library, which may be missing, and which may raise anything at a damaged file."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from restride.errors import Error, FileError
+from restride.forks import unforked
+from restride.texts import excerpt
+
+
+def library(name: str, path: Path) -> Any:
+    try:
+        with unforked:
+            return importlib.import_module(name)
+    except ImportError as error:
+        raise Error(f"Reading {path} needs the {name} package ({error}). Install it: pip install {name}") from None
+
+
+@contextlib.contextmanager
+def blaming(path: Path, what: str) -> Iterator[None]:
+    """`what` the file should be, as in "a GGUF file". Also a decorator."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (Error, PermissionError):
+        raise
+    except Exception as error:
+        reason = excerpt(str(error).strip() or type(error).__name__)
+        raise FileError(
+            f"{path}, of {path.stat().st_size} bytes, is cut short or is not {what} ({reason}). Fetch or save it again."
+        ) from None

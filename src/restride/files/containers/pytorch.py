@@ -1,0 +1,59 @@
+"""What `torch.save` writes. It is a pickle, of which torch's `weights_only` reads the data and runs no code."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from restride.arrays import Array
+from restride.errors import Error, FileError
+from restride.files.containers.libraries import blaming, library
+from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
+from restride.layout import Layout
+from restride.texts import excerpt
+
+MOST_ITEMS = 1_000_000  # a small pickle can list one list in another again and again
+
+
+def read(path: Path) -> Contents:
+    torch, entries = library("torch", path), dict[str, Entry]()
+    with blaming(path, "a file of torch.save's"):
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError as error:
+            if not (found := re.search(r"GLOBAL (\S+)", str(error))):
+                raise ValueError("it is no pickle of plain data") from None
+            raise FileError(
+                f"{path} holds a {excerpt(found[1])}, and opening that would run its code. If you trust the file, load "
+                "it in torch and save only its tensors, as with torch.save(model.state_dict(), ...)."
+            ) from None
+        for count, (keys, item) in enumerate(_items(saved)):
+            if count > MOST_ITEMS:
+                raise FileError(f"{path} holds over {MOST_ITEMS} items, which is the most. Save only its tensors.")
+            if isinstance(item, torch.Tensor):
+                if (name := ".".join(keys) or LONE_NAME) in entries:
+                    raise FileError(f"Two tensors in {path} would both be called {excerpt(name)!r}. Rename one.")
+                entries[name] = _entry(item.detach(), name, path)
+    return Contents(entries, lone=isinstance(saved, torch.Tensor))
+
+
+def _items(item: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    yield keys, item
+    if isinstance(item, Mapping | list | tuple):
+        for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
+            yield from _items(inner, (*keys, str(key)))
+
+
+def _entry(tensor: Any, name: str, path: Path) -> Entry:
+    type_name = str(tensor.dtype).removeprefix("torch.")
+    try:
+        own = Layout.of(tensor := tensor.resolve_conj().resolve_neg())
+    except Error as error:
+        return Entry(path, name, 0, 0, type_name, shape=(), refusal=f"{excerpt(name)!r} in {path} is not read. {error}")
+    fetch: functools.partial[Array] = functools.partial(packed_bytes, tensor)
+    return Entry(path, name, 0, own.dtype.nbytes(own.size), type_name, own.dtype, own.shape, fetch=fetch)

@@ -1,0 +1,72 @@
+"""A checkpoint in several files, as Hugging Face saves one. An index beside them says which holds each tensor.
+
+{"metadata": {"total_size": 24}, "weight_map": {"w": "model-00001-of-00002.safetensors"}}
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from restride.errors import FileError
+from restride.files.entry import Contents, Entry
+from restride.texts import excerpt, text_of
+
+INDEX = ".index.json"
+MOST_INDEX_BYTES = 100_000_000
+_WANTED = (f"model.safetensors{INDEX}", "model.safetensors", f"*.safetensors{INDEX}", "*.safetensors", f"*{INDEX}")
+_WANTED_TOO = ("pytorch_model.bin", "*.gguf")
+
+
+def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
+    """From the index, or from a model's folder, which may also hold just one file of weights."""
+    path = _weights_in(path) if path.is_dir() else path
+    if not path.name.lower().endswith(INDEX):
+        only = read_shard(path)
+        return only._replace(shards={path: only})
+    homes, shards = _weight_map(path), dict[Path, Contents]()
+    for file in dict.fromkeys(homes.values()):
+        if not (path.parent / file).is_file():
+            raise FileError(f"{path} names the shard {excerpt(file)}, which is missing. Fetch it again.")
+        shards[path.parent / file] = read_shard(path.parent / file)
+    for name, file in homes.items():
+        if name not in shards[path.parent / file].entries:
+            raise FileError(
+                f"{path} says that {excerpt(name)!r} is in {excerpt(file)}, where it is not. Fetch both again."
+            )
+    entries, quantized = dict[str, Entry](), dict[str, Entry]()
+    for file_path, shard in shards.items():
+        for name in shard.entries.keys() & entries.keys() - homes.keys():
+            raise FileError(f"Two shards hold {excerpt(name)!r}, and {path} does not say which counts. Mend it.")
+        own = {name: each for name, each in shard.entries.items() if homes.get(name, file_path.name) == file_path.name}
+        shards[file_path] = shard._replace(entries=own)
+        entries, quantized = entries | own, quantized | dict(shard.quantized)
+    return Contents(entries, next((shard.metadata for shard in shards.values()), None), False, quantized, shards)
+
+
+def _weights_in(folder: Path) -> Path:
+    for pattern in (*_WANTED, *_WANTED_TOO):
+        found = sorted(each for each in folder.glob(pattern) if not (each.is_dir() or each.name.startswith(".")))
+        if len(found) > 1 or (found and re.search("-[0-9]+-of-0*([2-9]|[1-9][0-9]+)", found[0].name)):
+            raise FileError(
+                f"{folder} holds {excerpt(' and '.join(each.name for each in found[:2]))}, and no index says what "
+                f"belongs to the model. Name one file, or fetch its model.safetensors{INDEX}."
+            )
+        if found:
+            return found[0]
+    raise FileError(f"{folder} is a folder with no model.safetensors, and no index of shards. Name a file in it.")
+
+
+def _weight_map(path: Path) -> Mapping[str, str]:
+    text = text_of(path, MOST_INDEX_BYTES)
+    try:
+        homes = json.loads(text)["weight_map"]
+        files = set(map(str.strip, homes.values()))
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        raise FileError(f'{path} is not JSON with a "weight_map" from tensors to files. Fetch it again.') from None
+    for file in files:
+        if re.search(r"[/\\:\0]", file) or len(file) > 200 or file.lower().endswith(INDEX):
+            raise FileError(f"{path} names {excerpt(file)!r}, which is no shard beside it. Mend it.")
+    return dict(homes)

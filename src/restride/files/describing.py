@@ -1,0 +1,200 @@
+"""A member's layout, from what its file says of it and what the user does. The two must agree."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from restride.dtypes import as_dtype
+from restride.errors import FileError, LayoutError, Option
+from restride.files.containers import raw
+from restride.files.entry import Entry, squeezed
+from restride.inspect.fits import fits, layouts_that_fit
+from restride.layout import Layout
+from restride.notation import Pitch, is_whole, relettered, stated_by
+
+_LAYOUT, AS_BYTES, _SKIP = Option("layout="), Option("as_bytes=True"), Option("skip_bytes=")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the user says of a file. It must agree with what the file says of itself."""
+
+    format: str | Layout | None = None  # or a whole layout
+    shape: tuple[int, ...] | None = None
+    dtype: object = None
+    axes: str | None = None
+    pitch: Pitch | int | None = None
+    skip_bytes: int = 0
+    allow_trailing: bool = False
+    as_bytes: bool = False  # what the file says of its type, shape and layout is passed over
+
+
+def check_described(entry: Entry, mend: str) -> None:
+    """For a file that no option can describe: that it says its own type and shape."""
+    if entry.refusal:
+        raise FileError(entry.refusal)
+    if entry.note is None and entry.dtype is None:
+        held = f"holds {entry.type_name}, which is no type that we know" if entry.type_name else "has no layout note"
+        raise FileError(f"{entry} {held}. {mend}")
+
+
+def axes_of(entry: Entry, said: Description) -> str | None:
+    noted = entry.note.axes if entry.note and not said.as_bytes else None
+    if noted and said.axes not in (None, noted):
+        raise LayoutError(
+            f"The note of {entry} calls its dims {noted!r}, which contradicts --axes {said.axes}. Leave --axes out."
+        )
+    return noted or said.axes
+
+
+def layout_of(entry: Entry, said: Description) -> Layout:
+    if entry.refusal:
+        raise FileError(entry.refusal)
+    said = replace(said, axes=axes_of(entry, said))
+    if said.as_bytes:
+        entry = replace(entry, dtype=None, shape=None, note=None)
+    layout = described(entry, said)
+    for name, given, known in (
+        ("--shape", said.shape, layout.shape),
+        ("--dtype", said.dtype and as_dtype(said.dtype), layout.dtype),
+    ):
+        if given is not None and given != known:
+            raise LayoutError(f"{name} says {given}, but {entry} is {layout}. Leave {name} out, or mend it.")
+    if entry.note is not None and (layout != entry.note.layout or said.skip_bytes):
+        remove = f", or remove {raw.note_path(entry.path)} if it is stale" * (entry.shape is None)
+        raise LayoutError(
+            f"The note of {entry} says {entry.note.layout}, which contradicts ",
+            _SKIP if said.skip_bytes else str(layout),
+            f". Leave the description out{remove}.",
+        )
+    if entry.note is not None and entry.note.layout._tail:  # which an equal layout may lack
+        layout = entry.note.layout
+    if entry.note is None and entry.shape is not None and said.format is not None:
+        _check_header(entry, entry.shape, layout._trimmed)
+    if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):
+        raise LayoutError(
+            Option("skip_bytes=", str(said.skip_bytes)), f" does not fit {entry}: it is for a header in a raw dump."
+        )
+    held = entry.nbytes - said.skip_bytes
+    if not (fits(layout, held) or (said.allow_trailing and held > layout.nbytes)):
+        if entry.note is not None:
+            raise FileError(
+                f"{entry} has {held} bytes, but its note says {layout}, which needs {layout.nbytes}. Check whether it "
+                f"was cut short, or remove {raw.note_path(entry.path)} if that is stale."
+            )
+        others = [f"\n  {text}" for text in layouts_that_fit(layout, held)]
+        surplus = [
+            f"\nIf the other {held - layout.nbytes} bytes are no data, pass ",
+            Option("allow_trailing=True"),
+            " or ",
+            _SKIP,
+            ".",
+        ]
+        raise FileError(
+            f"{entry} has {held} bytes{' after those skipped' * bool(said.skip_bytes)}, but {layout} needs "
+            f"{layout.nbytes}. {'These would fit:' if others else 'Check the shape, or whether it was cut short.'}"
+            + "".join(others),
+            surplus * (held > layout.nbytes),
+        )
+    return layout
+
+
+def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
+    """That the stored array, as NumPy shows it, can be the storage of `layout`."""
+    anyway = ["\nIf the header is wrong and its bytes are meant, pass ", AS_BYTES, "."]
+    is_words = layout.dtype.bits < 8 and entry.dtype is not None and entry.dtype.is_integer  # as AWQ stores nibbles
+    if entry.dtype not in (None, layout.dtype, "u8") and not is_words:
+        raise LayoutError(
+            f"{entry} holds {entry.dtype}, not {layout.dtype}. To convert it, use ",
+            Option("restride.reorder"),
+            ".",
+            anyway,
+        )
+    if layout.dtype.bits < 8 and math.prod(shape) == entry.nbytes == layout.size > layout.nbytes:
+        raise LayoutError(
+            f"{entry} has a byte for each element, but {layout} has two elements in a byte. "
+            "Save the array with restride.save, which packs it, or as an 8-bit type.",
+            anyway,
+        )
+    if len(squeezed(shape)) < 2 or not layout.size:
+        return
+    if entry.fortran and layout == Layout(shape[::-1], dtype=layout.dtype).transpose():
+        raise LayoutError(
+            f"{entry} is in Fortran order, and its header already says so: {layout} would transpose it again. Leave ",
+            _LAYOUT,
+            " out.",
+            ["\nIf it is meant for the array as NumPy shows it, pass ", AS_BYTES, "."],
+        )
+    same_items = entry.nbytes == math.prod(shape) * layout.dtype.itemsize and layout.dtype.bits >= 8
+    if same_items and layout.is_packed and squeezed(shape) != squeezed(layout.storage_shape):
+        raise LayoutError(
+            f"{entry} is an array of {shape}, but {layout} is stored as {layout.storage_shape}. A shape is logical, "
+            "and a format says how it lies. For a plain array, leave ",
+            _LAYOUT,
+            " out",
+            [" and name its dims with ", Option("--axes")],
+            ".",
+            anyway,
+        )
+
+
+def described(entry: Entry, said: Description) -> Layout:
+    if isinstance(said.format, Layout) or (said.format is not None and is_whole(said.format)):
+        whole = formatted(said.format, (), None, said.axes, said.pitch)
+        line, known = isinstance(said.format, str) and stated_by(said.format), said.dtype or entry.dtype
+        if line and known and whole.dtype in line.types[:1] and as_dtype(known) in line.types[1:]:  # it leaves room
+            return Layout(whole.shape, blocks=whole.written_blocks, dtype=known)
+        return whole
+    if said.format is None and said.pitch is None and entry.note is not None:
+        return entry.note.layout
+    dtype = said.dtype or (entry.note.layout.dtype if entry.note else entry.dtype)
+    if said.format is None and said.pitch is None and entry.shape is not None:
+        if dtype is None:
+            raise FileError(
+                f"{entry} holds {entry.type_name}, which says no type that we know. Give it with ",
+                [Option("--dtype"), " or in "],
+                _LAYOUT,
+                ".",
+            )
+        if entry.dtype and entry.dtype.family == "float" and as_dtype(dtype) is not entry.dtype:
+            raise LayoutError(
+                f"{entry} holds {entry.dtype}, not {dtype}. To convert it, use ", Option("restride.reorder"), "."
+            )
+        plain = (
+            Layout(entry.shape[::-1], dtype=dtype).transpose() if entry.fortran else Layout(entry.shape, dtype=dtype)
+        )
+        if plain.nbytes != entry.nbytes:
+            raise FileError(f"{entry} holds items of {entry.type_name}, which are not as wide as {plain.dtype}.")
+        return plain
+    shape = entry.note.layout.shape if said.shape is None and entry.note else said.shape
+    if said.format is None or shape is None or dtype is None:
+        given = {_LAYOUT: said.format, Option("--shape"): shape, Option("--dtype"): dtype}
+        first, *others = [option for option, value in given.items() if value is None]
+        raise FileError(
+            f"Nothing says how {entry} is laid out",
+            [": it needs ", first, *[[" and ", option] for option in others]],
+            ". Give a whole layout, as in ",
+            Option("layout=", "'s8[1,85,20,20]:nchw'"),
+            [", or a format with ", Option("--shape"), " and ", Option("--dtype")],
+            ". 'restride guess' can find it from a reference.",
+        )
+    return formatted(said.format, shape, dtype, said.axes, said.pitch)
+
+
+def formatted(
+    format: str | Layout | None, shape: tuple[int, ...], dtype: object, axes: str | None, pitch: Pitch | int | None
+) -> Layout:
+    """From a format or a whole layout. A pitch that names no dim is that of an image's or a matrix's rows."""
+    if isinstance(format, Layout):
+        return format
+    if isinstance(pitch, int):
+        plain = formatted(format, shape, dtype, axes, None)
+        if plain.ndim == 2:
+            return formatted(format, shape, dtype, axes, {plain._order[0] if plain._order else 0: pitch})
+        pitch = {"h": pitch}
+    if format is not None and is_whole(format):
+        return Layout.parse(format, axes=axes, pitch=pitch)
+    if format is not None and axes is not None:
+        format = relettered(format, len(shape), axes)
+    return Layout(shape, format, dtype=dtype, axes=axes, pitch=pitch)
