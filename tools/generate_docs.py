@@ -45,9 +45,9 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 
 ## Your own format
 
-`digits:` lists a format's digits, slowest first. `c/16` is `c // 16`, `c%16` is what remains, and `r/32%4` is both. `~64`
-after a digit rounds its stride up to 64 bytes, and alone in front, the whole size. `...` in front stands for all the dims
-that no digit names, row-major.
+`digits:` lists a format's digits, slowest first. `c/16` is `c // 16`, `c%16` is what remains, and `r/32%4` is both.
+`~64` after a digit rounds its stride up to 64 bytes, and alone in front, the whole size. `...` in front stands for all
+the dims that no digit names, row-major.
 
 ```python
 >>> rs.Layout((200, 6), "digits:r/128 c/4 r%32 r/32%4 c%4", axes="rc") == rs.Layout((200, 6), "nvidia:sf128x4")
@@ -59,8 +59,8 @@ True
 
 ## Fixed names
 
-Each is such digits. In its dims, `...` is any number of leading ones, and `rc` is a matrix in the last two. A word in braces
-is a parameter, and one in brackets has a default.
+Each is such digits. In its dims, `...` is any number of leading ones, and `rc` is a matrix in the last two.
+A word in braces is a parameter, and one in brackets has a default.
 
 | Name | Dims | Digits | Meaning | Parameters | Fill |
 |---|---|---|---|---|---|

@@ -74,6 +74,11 @@ def test_quantising_gives_the_cpus_bits(request, scheme):
     assert found.values.data.cpu().view(torch.uint8).numpy().tobytes() == want.values.data.tobytes()
 
 
+def test_a_file_is_loaded_onto_the_device(x, tmp_path):
+    rs.save(tmp_path / "x.npy", rs.reorder(X, "aBx4b"))
+    assert torch.equal(rs.load(tmp_path / "x.npy", like=x).unpack(), x)
+
+
 def test_4_bit_tensors(x):
     packed = rs.reorder(x, "nChw16c", dtype="s4", fill=-1)
     assert (packed.data.device, rs.check_padding(packed, -1).ok, rs.check_padding(packed).count) == (
