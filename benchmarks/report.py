@@ -41,6 +41,12 @@ SECTIONS = {
         "dequantize-peers": "Into a new one, beside those peers",
         "dequantize-compiled": "The same under `torch.compile`",
     },
+    "moves": {
+        "patches": "`rearrange`: images to patches",
+        "heads": "`rearrange`: splitting and merging heads",
+        "fused": "`concatenate`: q, k and v, or gate and up",
+        "paged": "`take` and `put`: pages and tokens of a cache",
+    },
     "scaling": {"scaling": "Ten times the elements, against ten runs"},
 }
 

@@ -7,6 +7,7 @@ import tracemalloc
 
 import attention
 import cases
+import moves
 import numpy as np
 import quantizing
 
@@ -200,6 +201,7 @@ SUITES = {
     "dequantize-peers": functools.partial(quantizing.beside_peers, backward=True),
     "quantize-compiled": functools.partial(quantizing.beside_peers, backward=False, compiled=True),
     "dequantize-compiled": functools.partial(quantizing.beside_peers, backward=True, compiled=True),
+    **{name: functools.partial(moves.suite, name) for name in moves.JOBS},
     "high-rank": high_rank,
     "vendors": functools.partial(vendors, count=60, nibbles=False),
     "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),

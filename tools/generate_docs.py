@@ -89,6 +89,7 @@ def table(formats, columns):
 API = {
     "Layouts and tensors": "Layout Tensor empty",
     "Reordering": "reorder ascontiguous zero_pad fill_padding check_padding",
+    "Between reorders": "rearrange concatenate take put",
     "Softmax": "softmax log_softmax softmax_backward log_softmax_backward",
     "Quantising": "quantize dequantize Quantized",
     "Plans": "ReorderProblem PaddingProblem SoftmaxProblem SoftmaxBackwardProblem QuantizeProblem plan tune "

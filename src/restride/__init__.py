@@ -9,10 +9,14 @@ from restride.inspect.diff import diff
 from restride.inspect.explain import explain
 from restride.inspect.guess import guess
 from restride.layout import Layout
+from restride.ops.concatenate import concatenate
+from restride.ops.contiguous import ascontiguous
 from restride.ops.padding import check_padding, empty, fill_padding, zero_pad
 from restride.ops.plans import plan
 from restride.ops.quantize import dequantize, quantize
-from restride.ops.reorder import ascontiguous, reorder
+from restride.ops.rearrange import rearrange
+from restride.ops.reorder import reorder
+from restride.ops.slices import put, take
 from restride.ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
 from restride.problem import PaddingProblem, QuantizeProblem, ReorderProblem, SoftmaxBackwardProblem, SoftmaxProblem
 from restride.quantized import Quantized
@@ -35,6 +39,7 @@ __all__ = [
     "Tensor",
     "ascontiguous",
     "check_padding",
+    "concatenate",
     "dequantize",
     "diff",
     "empty",
@@ -46,12 +51,15 @@ __all__ = [
     "log_softmax",
     "log_softmax_backward",
     "plan",
+    "put",
     "quantize",
+    "rearrange",
     "reorder",
     "save",
     "set_threads",
     "softmax",
     "softmax_backward",
+    "take",
     "testing",
     "tune",
     "zero_pad",

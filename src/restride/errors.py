@@ -95,5 +95,9 @@ class OutOfRangeError(LayoutError, IndexError):
     """An index lies outside its dim. It is an `IndexError` too, as in NumPy."""
 
 
+class ExportError(LayoutError, BufferError):
+    """A tensor cannot be handed to another library as it lies. DLPack asks for a `BufferError`."""
+
+
 class FileError(LayoutError):
     """A file is damaged, or does not hold what it is said to."""

@@ -9,7 +9,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from restride.dtypes import DType
+from restride.dtypes import DTYPES, DType
 
 
 class FloatFormat(NamedTuple):
@@ -126,3 +126,19 @@ def _encode_real(value: float, format: FloatFormat, *, rounds: bool) -> int | No
         if not (code <= format.largest and (code > 0 if rounds else format.value(code) == magnitude)):
             return None
     return None if code is None else code | format.sign * negative
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every number of one type is a number of the other. Floats of 8 bits or fewer hold only their own."""
+    if wide is narrow or (narrow.family == "bool" and wide != "e8m0"):
+        return True
+    if wide.family == "complex":
+        return (narrow.family == "complex" and narrow.bits < wide.bits) or holds(DTYPES[f"f{wide.bits // 2}"], narrow)
+    if wide.is_integer and narrow.is_integer:
+        (least, greatest), (lowest, highest) = integer_range(wide), integer_range(narrow)
+        return least <= lowest and highest <= greatest
+    if wide.family != "float" or wide.bits <= 8 or narrow.family == "complex":
+        return False
+    if narrow.is_integer:
+        return narrow.bits <= FORMATS[wide.name].mantissa_bits + 1
+    return narrow.bits < wide.bits and largest(narrow) <= largest(wide)

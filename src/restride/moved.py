@@ -7,7 +7,7 @@ import types
 
 from restride import problem
 from restride.interop import chunked, dask_ops
-from restride.ops.reorder import ascontiguous
+from restride.ops.contiguous import ascontiguous
 from restride.tuning import tuner
 
 MOVED: dict[str, dict[str, object]] = {
@@ -24,7 +24,7 @@ MOVED: dict[str, dict[str, object]] = {
     # The rest are tasks in Dask's graphs.
     "chunked": {"DaskTensor": chunked.DaskTensor, "Storage": chunked.Storage, "_unpacked": chunked._unpacked},
     "ops.dask_ops": {"_reordered": dask_ops._reordered},
-    "ops.reorder": {"_ascontiguous": ascontiguous},
+    "ops.reorder": {"_ascontiguous": ascontiguous, "ascontiguous": ascontiguous},
     "ops.softmax": {"_of_chunks": dask_ops._of_chunks},
 }
 

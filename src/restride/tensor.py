@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays import NUMPY, READERS, Array, Buffer, Kind, read
+from restride.arrays import NUMPY, READERS, Array, Buffer, Kind, dlpack, read
 from restride.arrays.buffer import ADDRESS, OWNER, Allocator, Fields, on_device_error
 from restride.arrays.tracing import untraced
-from restride.dtypes import DTYPES, DType
-from restride.errors import DTypeError, LayoutError
+from restride.dtypes import DTYPES, DType, as_dtype
+from restride.errors import DTypeError, ExportError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
 from restride.runtime.calls import call
@@ -112,6 +112,15 @@ class Tensor:
         return self._layout.dtype
 
     @property
+    def ndim(self) -> int:
+        return self._layout.ndim
+
+    @property
+    def nbytes(self) -> int:
+        """Of its storage, padding and holes included: `layout.nbytes`."""
+        return self._layout.nbytes
+
+    @property
     @untraced
     def data(self) -> Any:
         """The storage itself, as the caller's kind of array, of `layout.storage_shape`. Flat bytes for a 4-bit type."""
@@ -135,6 +144,48 @@ class Tensor:
     def __getitem__(self, key: Any) -> Tensor:
         """A view of the same memory; see `Layout.__getitem__`."""
         return self._seen_as(self._layout[key])
+
+    @untraced
+    def transpose(self, *axes: Any) -> Tensor:
+        """A view with its dims in the order `axes`, or reversed, as `numpy.transpose` has it."""
+        return self._seen_as(self._layout.transpose(*axes))
+
+    @untraced
+    def reshape(self, *shape: Any) -> Tensor:
+        """A view of another shape, read in row-major order. It is refused if data would have to move."""
+        return self._seen_as(self._layout.reshape(*shape))
+
+    @untraced
+    def view(self, dtype: object) -> Tensor:
+        """The same bytes as another type. The dim that is fastest in memory grows or shrinks, lowest bits first.
+
+        >>> Tensor(np.uint16([[0x4321], [0x8765]])).view("u4").unpack().tolist()
+        [[1, 2, 3, 4], [5, 6, 7, 8]]
+        """
+        return self._seen_as(self._layout._viewed(as_dtype(dtype).stored_as_bits))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device: tuple[int, int] = self._memory.__dlpack_device__()
+        return device
+
+    @untraced
+    def __dlpack__(self, **options: Any) -> Any:
+        """The elements as they lie, for `torch.from_dlpack` and the like. The layout must have strides."""
+        self._check_unmoved()
+        layout, dtype = self._layout, self.dtype
+        if dtype.bits < 8:
+            raise ExportError(
+                f"No library takes {dtype} by DLPack. Export t.view('u8'), or restride.reorder(t, dtype='f16')."
+            )
+        if (strides := layout.strides) is None or (self._kind.device != "cpu" and min(strides, default=0) < 0):
+            raise ExportError(
+                f"{layout} has blocks, padding or on a GPU negative strides, which DLPack cannot describe. Export "
+                "restride.reorder(t), or t.data for the storage as it lies."
+            )
+        if self._kind.device == "cpu":
+            return dlpack.exported(self._memory, dtype, layout.shape, strides, layout.offset, options)
+        flat = self._kind.typed(self._memory[layout._origin : layout._trimmed.nbytes], dtype, (layout.span,))
+        return flat.as_strided(layout.shape, strides).__dlpack__(**options)
 
     def _seen_as(self, layout: Layout) -> Tensor:
         """The same memory through a layout that stays within it."""

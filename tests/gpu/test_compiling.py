@@ -10,7 +10,7 @@ import pytest
 import restride as rs
 from restride import Layout
 from restride.dtypes import DTYPES
-from restride.problem import DequantizeProblem, RowProblem
+from restride.problem import DequantizeProblem, PutProblem, RowProblem, TakeProblem
 
 from support import machine_code
 
@@ -54,6 +54,13 @@ def group_problems():
         )
 
 
+def paged(dtype, to=None, format="abcd"):
+    """A take of 24 pages, and a put of them."""
+    cache, indices = Layout((500, 16, 8, 128), format, dtype=dtype), Layout(24, dtype="s32")
+    pages = Layout((24, 16, 8, 128), dtype=to or dtype)
+    return TakeProblem(cache, indices, pages, (0,)), PutProblem(pages, indices, cache, (0,))
+
+
 SCALED = {"src_scale": (64, 1), "src_zero_point": (), "dst_scale": (64, 3), "dst_zero_point": (1, 96)}
 PROBLEMS = [
     *(reorder((100, 70), "ab", "ba", dtype) for dtype in ("u8", "f16", "f32", "f64", "c128")),
@@ -83,6 +90,8 @@ PROBLEMS = [
     reorder((64, 99), dst="s8", s8s8=Layout((64, 1), dtype="s32")),
     reorder(4096, dst="f16", src_scale=()),
     reorder(4096, src="f16", dst="f32", src_scale=()),
+    *paged("u4"),
+    *paged("f8_e4m3", "bf16", "AcDb4a16d"),
     *group_problems(),
 ]
 
@@ -127,8 +136,11 @@ def test_both_sides_of_large_problems_move_16_bytes_at_a_time(compiled):
         reorder((8, 512, 7, 7), "nchw", "nhwc", "f16"),
         reorder((1024, 1024), "ab", "BA16a64b4a", "s8"),
         reorder((4096, 256), "ab", "nvidia:sf128x4", "u8"),
+        *paged("bf16"),
+        *paged("bf16", format="acDb8d"),
     ]
     for problem, (ptx,) in zip(problems, compiled(problems, "sm_90"), strict=True):
+        ptx = re.sub(r"ld\.global\.b32 ", "", ptx, count=4 * hasattr(problem, "indices"))
         assert set(re.findall(r"(?:ld|st)\.global\S*", ptx)) == {"ld.global.v4.b32", "st.global.v4.b32"}, problem
 
 

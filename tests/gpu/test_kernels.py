@@ -22,6 +22,7 @@ from support.engine import check_random_conversion, check_random_reorder, check_
 from support.groups import check_random_compensation, check_random_dequantize, check_random_quantize
 from support.layouts import strategy_example
 from support.rows import assert_close, cancellation, check_random_softmax
+from support.slices import check_random_slices
 from support.targets import GPU
 
 REAL = [dtype for dtype in DTYPES.values() if dtype.bits >= 8 and dtype.family != "complex"]
@@ -34,6 +35,11 @@ def strategies_of(check, seeds):
 @pytest.mark.parametrize("check", [check_random_reorder, check_random_conversion])
 def test_random_layouts_types_and_scales(check):
     assert strategies_of(check, range(250)) == {"runs", "transpose", "gather"}
+
+
+def test_random_takes_and_puts():
+    for seed in range(40):
+        check_random_slices(seed, GPU)
 
 
 def test_random_softmaxes():

@@ -13,6 +13,8 @@ from restride.gpu.compiler import is_interpreted
 from restride.reference import memory
 from restride.runtime.cache import forget_plans
 
+from support import moves
+
 X = np.random.default_rng(0).normal(0, 9, (2, 19, 5, 6)).astype(np.float32)
 
 
@@ -74,9 +76,30 @@ def test_quantising_gives_the_cpus_bits(request, scheme):
     assert found.values.data.cpu().view(torch.uint8).numpy().tobytes() == want.values.data.tobytes()
 
 
-def test_a_file_is_loaded_onto_the_device(x, tmp_path):
+def test_a_file_is_loaded_onto_the_device(request, tmp_path):
     rs.save(tmp_path / "x.npy", rs.reorder(X, "aBx4b"))
+    x = request.getfixturevalue("x")
     assert torch.equal(rs.load(tmp_path / "x.npy", like=x).unpack(), x)
+
+
+@pytest.mark.parametrize("check", [moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put])
+def test_the_moves_between_reorders(on_gpu, check):
+    for seed in range(12):
+        check(seed, on_gpu)
+
+
+def test_an_index_out_of_range_touches_no_memory(on_gpu):
+    whole, indices = on_gpu(torch.zeros(7, 40)), on_gpu(torch.tensor([3, 1, -4, -3, 2**40, -(2**63)]))
+    rows = on_gpu(torch.arange(1.0, 7)[:, None].expand(6, 40))
+    rs.put(whole[2:5], indices, rows)
+    assert whole[:, 0].tolist() == [0, 0, 4, 2, 0, 0, 0]
+    assert rs.take(whole[2:5], indices, out=rows)[:, -1].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_views_and_their_export(x):
+    view = rs.Tensor(x).transpose()[1:]
+    assert torch.equal(torch.from_dlpack(view), x.permute(*range(x.ndim)[::-1])[1:])
+    assert torch.equal(rs.Tensor(x).view("s32").unpack(), x.view(torch.int32))
 
 
 def test_4_bit_tensors(x):

@@ -22,7 +22,7 @@ class Emulator:
         self._folder, self._assemble, self._numbers = folder, program.assemble, {}
         self._programs = {}  # by id: the program, the kernels that it calls, and its operands' extents
         subprocess.run([TOOLS[0], "-c", Path(__file__).with_suffix(".c"), "-o", folder / "main.o"], check=True)
-        builtin("records")  # tables are the same on any CPU, so the host's code fills them
+        builtin("records"), builtin("look_up")  # tables are the same on any CPU, so the host's code fills them
         monkeypatch.setattr(compiler, "address_of", self._number)
         monkeypatch.setattr(program, "assemble", self._remember)
         monkeypatch.setattr(executable, "builtin", lambda name: self._launch)

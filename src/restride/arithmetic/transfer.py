@@ -19,7 +19,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride.dtypes import DTYPES, DType
-from restride.problem import PaddingProblem, ReorderProblem
+from restride.problem import IndexedProblem, PaddingProblem, ReorderProblem
 from restride.problem.parameters import Rounding, working_type
 
 
@@ -79,12 +79,14 @@ class Transfer(NamedTuple):
         return self.accumulates or self.dst.bits < 8
 
 
-def transfer_of(problem: ReorderProblem | PaddingProblem) -> Transfer:
+def transfer_of(problem: ReorderProblem | PaddingProblem | IndexedProblem) -> Transfer:
     if isinstance(problem, PaddingProblem):
         return Transfer.copy(None, problem.layout.dtype)
     src, dst, terms = problem.src.dtype, problem.dst.dtype, problem.terms
     if not terms and (src is dst or src.stored_as_bits is dst.stored_as_bits):
         return Transfer.copy(src, dst)
+    if isinstance(problem, IndexedProblem):
+        return Transfer(src, dst, Conversion((), (), True, "even"))
     rounding = problem.rounding if dst.is_integer else "even"
     saturate = problem.saturate or dst.family != "float" or dst.bits != 8
     return Transfer(src, dst, Conversion(tuple(terms), problem.varying, saturate, rounding))

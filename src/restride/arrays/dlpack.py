@@ -1,4 +1,4 @@
-"""Any CPU array that speaks DLPack, such as JAX's, as a NumPy array over the same memory.
+"""Any CPU array that speaks DLPack, such as JAX's, as a NumPy array over the same memory; and the way back.
 
 NumPy does the importing, and so owns the capsule and marks the array read-only unless the producer says that it may be
 written. But it knows no 8-bit float and no bf16, so those are relabelled as unsigned integers on the way.
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,3 +71,19 @@ def imported(source: Any) -> Array:
     if relabelling.is_copy:  # a write would be lost
         array.flags.writeable = False
     return array.view(numpy_type(relabelling.dtype)) if relabelling.dtype else array
+
+
+def exported(
+    memory: Array, dtype: DType, shape: Sequence[int], strides: Sequence[int], offset: int, options: Any
+) -> Any:
+    """A capsule for some bytes, with the strides and the offset in elements."""
+    code = next((code for (code, _), name in _UNKNOWN_TO_NUMPY.items() if name == dtype.name), None)
+    carrier, steps = numpy_type(DTYPES[f"u{dtype.bits}"] if code else dtype), [s * dtype.itemsize for s in strides]
+    array = (
+        np.ndarray(shape, carrier, memory, offset * dtype.itemsize, steps) if all(shape) else np.empty(shape, carrier)
+    )
+    capsule = array.__dlpack__(**options)
+    if code:
+        name = _name_of(capsule)
+        ctypes.c_uint8.from_address(_pointer_of(capsule, name) + _TYPE_FIELD[name]).value = code
+    return capsule

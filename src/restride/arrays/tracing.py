@@ -113,9 +113,9 @@ def check_unrecorded(tensor: Any) -> None:
     check_recordable(torch, tensor)
     if (tensor.requires_grad and torch.is_grad_enabled()) or is_graphed(torch):
         raise UnreadableError(
-            "The tensor needs a gradient or is being traced, and this call would go unseen: only softmax, log_softmax "
-            "and ascontiguous are recorded, without out= or a 4-bit type. Pass x.detach() or use torch.no_grad(); "
-            "under a tracer, make the call before or after the traced function."
+            "The tensor needs a gradient or is being traced, and this call would go unseen: only softmax, log_softmax, "
+            "ascontiguous and rearrange are recorded, without out= or a 4-bit type. Pass x.detach() or use "
+            "torch.no_grad(); under a tracer, make the call before or after the traced function."
         )
 
 

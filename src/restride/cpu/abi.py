@@ -30,7 +30,7 @@ def packed(words: Iterable[int]) -> bytes:
 
 @dataclass(frozen=True)
 class Builtins:
-    """Describes the emitted functions that Python calls: the launcher, the filler of tables, and the screen."""
+    """Describes the emitted functions that Python calls: the launcher, the fillers of tables, and the screen."""
 
 
 class Header(NamedTuple, Generic[Word]):
@@ -69,6 +69,27 @@ class Screen(NamedTuple, Generic[Word]):
     nonzero: Word
 
 
+class Lookup(NamedTuple, Generic[Word]):
+    """Which indices are allowed. The blocks of the axis follow, as sizes and strides: the destination's, then the
+    source's."""
+
+    length: Word
+    stride: Word  # this, `low` and `end` are in bytes
+    bits: Word
+    signed: Word
+    low: Word
+    end: Word
+    least: Word
+    size: Word
+    puts: Word  # whether they point into the destination, and so must differ
+    seen_bits: Word  # the hash table by which that is checked has 2 ** this many slots
+    dst_words: Word
+    src_words: Word
+
+
+OFFSETS = 3  # among the operands of an indexed kernel, after the destination, the source and the indices
+
+
 # The tile kernel
 
 
@@ -86,6 +107,7 @@ class TileArguments(NamedTuple, Generic[Word]):
     segment_length: Word
     segment_pitch: Word
     stays: Word  # whether the lines count from this patch's start, and not from the next one's
+    indexed: Word  # where the `OuterLoop` lies whose offsets are looked up, if the kernel is indexed
 
 
 class OuterLoop(NamedTuple, Generic[Word]):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from restride.blocks import ceil_div
-from restride.cpu.abi import WORD_BYTES, TileArguments, packed, record_widths
+from restride.cpu.abi import WORD_BYTES, OuterLoop, TileArguments, packed, record_widths
 from restride.cpu.builtins import builtin
 from restride.cpu.plan.kernels import Lanes
 from restride.cpu.plan.machine import LINE
@@ -64,7 +64,8 @@ def arguments_of(step: Step) -> bytes:
     bounds = [at := len(TileArguments._fields), at := at + len(outer), at := at + len(origins)]
     for table in (rows, cols, lines, segments):
         bounds.append(at := at + len(table) // WORD_BYTES)
-    head = [*bounds, step.work.patches, length, pitch, bool(step.onward), *outer, *origins]
+    indexed = bounds[0] + step.indexed * (len(OuterLoop._fields) + len(step.origin))
+    head = [*bounds, step.work.patches, length, pitch, bool(step.onward), indexed, *outer, *origins]
     return b"".join([packed(head), rows, cols, lines, segments])
 
 

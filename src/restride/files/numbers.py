@@ -21,7 +21,7 @@ from restride.files.entry import Entry
 from restride.files.reading import contents_of, in_memory, pick
 from restride.files.tables import parse_number, read_table
 from restride.layout import Layout
-from restride.ops.reorder import ascontiguous
+from restride.ops.contiguous import ascontiguous
 from restride.runtime.numbers import fill_bits
 from restride.tensor import Tensor
 
@@ -173,5 +173,4 @@ def _retyped(entry: Entry, dtype: DType) -> Entry:
         raise LayoutError(f"--scale-dtype says {dtype}, but {entry} holds {held or entry.type_name}. Leave it out.")
     if not (note := entry.note):
         return replace(entry, dtype=dtype)
-    layout = Layout(note.layout.shape, blocks=note.layout.written_blocks, offset=note.layout.offset, dtype=dtype)
-    return replace(entry, dtype=dtype, note=note._replace(layout=layout))
+    return replace(entry, dtype=dtype, note=note._replace(layout=note.layout._viewed(dtype)))

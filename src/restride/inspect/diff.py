@@ -14,10 +14,11 @@ from restride.dtypes import DTYPES, DType
 from restride.errors import LayoutError
 from restride.layout import Layout
 from restride.layout.pieces import Piece, pieces
+from restride.ops.contiguous import ascontiguous
 from restride.ops.padding import PaddingReport, check_padding
 from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.quantize import dequantize
-from restride.ops.reorder import ascontiguous, reorder
+from restride.ops.reorder import reorder
 from restride.quantized import Quantized
 from restride.runtime.numbers import as_parameter, number
 from restride.runtime.operands import check_on_host, operand

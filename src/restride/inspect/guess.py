@@ -19,7 +19,7 @@ from restride.inspect.diff import check_tolerances
 from restride.inspect.search import MOST_GROUPS, Group, Match, Search, items_of
 from restride.layout import Layout
 from restride.notation.tags import LETTERS
-from restride.ops.reorder import ascontiguous
+from restride.ops.contiguous import ascontiguous
 from restride.runtime.numbers import number
 from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor

@@ -10,7 +10,7 @@ from restride.arrays.tracing import is_recorded, is_traced
 from restride.forks import unforked
 from restride.interop import dask_groups, dask_ops
 from restride.interop.chunked import DaskTensor
-from restride.ops import quantize, reorder, softmax
+from restride.ops import quantize, rearrange, reorder, softmax
 from restride.runtime.calls import FORMS
 from restride.runtime.prepared import row_major
 from restride.tensor import OTHER_TENSORS
@@ -31,6 +31,12 @@ def _recorded_ascontiguous(options: Any, inputs: Any, outputs: Any, values: Any)
     return _torch_ops().ascontiguous(*inputs, options[0])
 
 
+def _recorded_rearrange(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
+    if outputs or not is_recorded(inputs[0]) or holds_pairs(inputs[0].dtype):
+        return NotImplemented
+    return _torch_ops().rearrange(*inputs, *options[:3])
+
+
 def _recorded_softmax(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     *forward, is_backward = options
     if is_backward or outputs or "beta" in values or "dst_scale" in values or not any(map(is_recorded, inputs)):
@@ -42,5 +48,6 @@ OTHER_TENSORS[DaskTensor] = is_dask
 FORMS[reorder.prepare] = [dask_ops.reorder]
 FORMS[quantize.prepare_quantize] = [dask_groups.quantize]
 FORMS[quantize.prepare_dequantize] = [dask_groups.dequantize]
+FORMS[rearrange.prepare] = [_recorded_rearrange]
 FORMS[row_major] = [_recorded_ascontiguous, dask_ops.ascontiguous]
 FORMS[softmax.prepare] = [_recorded_softmax, dask_ops.softmax]

@@ -20,7 +20,8 @@ from restride.interop.chunked import Storage, is_lazy
 from restride.interop.dask_ops import at_multiples, cut_like, lazy_inputs
 from restride.layout import Layout
 from restride.ops import quantize as eager
-from restride.ops.reorder import ascontiguous, reorder
+from restride.ops.contiguous import ascontiguous
+from restride.ops.reorder import reorder
 from restride.problem import QuantizeProblem
 from restride.problem.quantizing import layouts_of, scale_shape
 from restride.problem.schemes import Scheme

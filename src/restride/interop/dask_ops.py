@@ -21,6 +21,7 @@ from restride.errors import LayoutError, warn
 from restride.interop.chunked import Storage, is_lazy
 from restride.layout import Layout
 from restride.layout.checks import integers
+from restride.ops import contiguous
 from restride.ops import reorder as eager
 from restride.ops.pieces import check_options
 from restride.ops.softmax import over_rows
@@ -51,8 +52,8 @@ def ascontiguous(options: Any, *operands: Any) -> Any:
     if not (inputs := lazy_inputs(*operands)):
         return NotImplemented
     logical = inputs[0].unpack()
-    meta = eager.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which warns, if need be
-    each = functools.partial(eager.ascontiguous, dtype=meta.dtype)
+    meta = contiguous.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which warns, if need be
+    each = functools.partial(contiguous.ascontiguous, dtype=meta.dtype)
     return logical.map_blocks(each, meta=meta, token="restride-contiguous")
 
 

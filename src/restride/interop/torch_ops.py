@@ -1,4 +1,4 @@
-"""`softmax`, `log_softmax` and `ascontiguous` as PyTorch operators, for autograd and for `torch.compile`.
+"""`softmax`, `log_softmax`, `ascontiguous` and `rearrange` as PyTorch operators, for autograd and for `torch.compile`.
 
 Importing this module registers them, which happens when a tensor first needs it.
 """
@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import einops
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError
 from restride.layout import Layout
 from restride.ops import softmax as rows
+from restride.ops.rearrange import Recipe
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
 from restride.problem.masks import Causal
@@ -50,6 +52,12 @@ def ascontiguous(x: Tensor, dtype: object) -> Tensor:
     if wanted == x.dtype and x.is_contiguous() and (is_traced() or not is_graphed(torch)):  # only it has guards
         return x.resolve_conj().resolve_neg()
     return _contiguous(x, wanted)
+
+
+def rearrange(x: Tensor, pattern: str, sizes: Sequence[tuple[str, Any]], dtype: object) -> Tensor:
+    _check(x)
+    wanted = x.dtype if dtype is None else _torch_type(dtype)
+    return _rearranged(x, pattern, " ".join([name for name, _ in sizes]), [size for _, size in sizes], wanted, None)
 
 
 def _check(x: Tensor) -> None:
@@ -138,6 +146,41 @@ def _contiguous_shape(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
+@torch.library.custom_op("restride::rearrange", mutates_args=())
+def _rearranged(
+    x: Tensor, pattern: str, names: str, sizes: Sequence[int], dtype: torch.dtype, undone: Sequence[int] | None
+) -> Tensor:
+    """With `undone`, it goes backward, to a tensor of that shape. Each way is the other's gradient."""
+    known = dict(zip(names.split(), sizes, strict=True))
+    recipe = Recipe.of(pattern, x.shape if undone is None else undone, known.items())
+    result = x.new_empty(recipe.shape if undone is None else undone, dtype=dtype)
+    whole, merged = (x.detach(), result) if undone is None else (result, x.detach())
+    parts = whole.view(recipe.parts).permute(recipe.order)  # splitting a dim never moves data
+    src, dst = (parts, merged.view(parts.shape)) if undone is None else (merged.view(parts.shape), parts)
+    reorder(src, out=dst)
+    return result
+
+
+@_rearranged.register_fake
+def _rearranged_shape(x: Tensor, pattern: str, names: str, sizes: Any, dtype: torch.dtype, undone: Any) -> Tensor:
+    ReorderProblem(_stand_in(x, x.dtype), _stand_in(x, dtype))
+    shape = (
+        einops.rearrange(x, pattern, **dict(zip(names.split(), sizes, strict=True))).shape if undone is None else undone
+    )
+    return x.new_empty(shape, dtype=dtype)
+
+
+def _save_pattern(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, *ctx.pattern, _, undone = inputs
+    ctx.dtype, ctx.undone = x.dtype, list(x.shape) if undone is None else None
+
+
+def _rearranged_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return _rearranged(gradient if ctx.dtype.is_complex else gradient.real, *ctx.pattern, ctx.dtype, ctx.undone), *[
+        None
+    ] * 5
+
+
 def _save_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Of a mask of floats, the gradients need only the shape and the type."""
     x, ctx.axis, ctx.log, _, _, scale, mask, ctx.causal = inputs
@@ -193,4 +236,5 @@ def _contiguous_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 _softmax.register_autograd(_softmax_gradient, setup_context=_save_result)
 _backward.register_autograd(_second_gradient, setup_context=_save_inputs)
+_rearranged.register_autograd(_rearranged_gradient, setup_context=_save_pattern)
 _contiguous.register_autograd(_contiguous_gradient, setup_context=_save_type)

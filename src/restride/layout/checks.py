@@ -20,6 +20,14 @@ def integer(value: Any, what: str) -> int:
         raise LayoutError(f"{what} must be a whole number, not {value!r}.") from None
 
 
+def checked_axis(axis: object, shape: Sequence[int]) -> int:
+    """Counted from 0."""
+    dim, *others = integers(axis, "axis") or [len(shape)]
+    if others or not -len(shape) <= dim < len(shape):
+        raise LayoutError(f"axis={axis} must name one of the {len(shape)} dims of the shape {tuple(shape)}.")
+    return dim % len(shape)
+
+
 def integers(values: Any, what: str) -> tuple[int, ...]:
     """A sequence of whole numbers. As in NumPy, one number stands for a sequence of one."""
     try:

@@ -345,6 +345,25 @@ class Layout:
         dims = reshaping.reshaped(self.shape, self.written_blocks, sizes)
         return self._assemble(sizes, self.dtype, dims, self.offset, None, self._tail)
 
+    def _viewed(self, dtype: DType) -> Layout:
+        """See `Tensor.view`."""
+        old, new, shape, dims = self.dtype.bits, dtype.bits, list(self.shape), self.written_blocks
+        if old == new:
+            return self._assemble(shape, dtype, dims, self.offset, self._order, self._tail)
+        if not shape:
+            raise LayoutError(f"{self} has no dim to hold elements of {dtype}. Reshape it to (1,) first.")
+        axis = self._storage_order[-1].dim if self.size else self.ndim - 1
+        shape[axis], odd = divmod(shape[axis] * old, new)
+        if not (self.size or odd):
+            return Layout(shape, dtype=dtype)
+        if odd or self.offset * old % new or not (blocks := reshaping.retyped(dims, axis, old, new)):
+            raise LayoutError(
+                f"The elements of {self} do not lie in whole, aligned runs of {new // old} along its fastest dim, "
+                f"{axis}, so they make no {dtype}. If its last dim is a multiple of that, use "
+                f"restride.reorder(t).view('{dtype}')."
+            )
+        return self._assemble(shape, dtype, blocks, self.offset * old // new, self._order, self._tail * old // new)
+
     def __getitem__(self, key: Any) -> Layout:
         """A view by integers, slices, `...` and `None`. It never gains padding; what would is refused."""
         shape, dims, shift, parents = slicing.select(self.shape, self.written_blocks, key)

@@ -1,4 +1,4 @@
-"""Giving a layout another shape without moving data.
+"""Giving a layout another shape, or another type, without moving data.
 
 Both shapes are cut, from the right, into the shortest groups of dims with equal products. A group's blocks are one
 long mixed-radix number, which the new dims share out. That fails where a new dim would end in the middle of a digit,
@@ -41,7 +41,8 @@ def reshaped(shape: Sequence[int], dims: Sequence[Dim], new: Sequence[int]) -> l
         else:
             raise LayoutError(
                 f"No layout gives these offsets to the shape {tuple(new)}: its dims would cut across the strides, "
-                f"blocks or padding of {tuple(shape)}. Reorder to row-major first."
+                f"blocks or padding of {tuple(shape)}. Reorder to row-major first: "
+                f"restride.reorder(t).reshape({tuple(new)})."
             )
     return result[::-1]
 
@@ -76,3 +77,22 @@ def _shared_out(group: list[tuple[int, Dim]], parts: list[int]) -> list[Dim] | N
             wanted //= taken
         dims.append(tuple(dim) or (Block(1, 0),))
     return [*dims, tuple(blocks)]
+
+
+def retyped(dims: Sequence[Dim], axis: int, old: int, new: int) -> list[Dim] | None:
+    """The blocks of the same bytes as elements of `new` bits. Along `axis`, each old one is split, or several are
+    joined.
+
+    >>> retyped([(Block(3, 2),), (Block(2, 1),)], 1, 32, 4)
+    [(Block(size=3, stride=16),), (Block(size=16, stride=1),)]
+    """
+    unit = min(old, new)
+    dims = [tuple([Block(size, stride * old // unit) for size, stride in dim]) for dim in dims]
+    fastest, *others = normalized([Block(old // unit, 1), *dims[axis]]) or [Block(1, 1)]
+    ratio = new // unit
+    if ratio > 1 and (fastest.stride != 1 or fastest.size % ratio):
+        return None
+    dims[axis] = (Block(fastest.size // ratio, fastest.stride * ratio), *others)
+    if any(size > 1 and stride % ratio for dim in dims for size, stride in dim):
+        return None
+    return [tuple([Block(size, stride // ratio) for size, stride in dim]) for dim in dims]

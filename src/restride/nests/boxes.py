@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 
 from restride.blocks import Dim, capacity, ceil_div, offset_in
 from restride.layout import Layout
@@ -47,6 +48,12 @@ def boxes_of(operands: Sequence[Layout]) -> Iterator[Box]:
                 choices[axis], covered[axis] = [_tabulated(dims[axis], dst.shape[axis])], dst.shape[axis]
     yield from _product(choices, len(operands))
     yield from padding_boxes(dst, covered)
+
+
+def from_whole_bytes(boxes: Iterable[Box], operands: Sequence[Layout]) -> Iterable[Box]:
+    """An address is a whole byte's, so an operand of 4 bits may start one element after it."""
+    halves = [operand.offset % 2 if operand.dtype.bits < 8 else 0 for operand in operands]
+    return (Box(tuple(map(operator.add, origin, halves)), loops) for origin, loops in boxes) if any(halves) else boxes
 
 
 def element_boxes(operands: Sequence[Layout]) -> Iterator[Box]:

@@ -10,6 +10,7 @@ from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
+from restride.ops.reorder import how_written
 from restride.problem import DequantizeProblem, QuantizeProblem
 from restride.problem.quantizing import PARTS, checked_groups, layouts_of
 from restride.problem.schemes import parse_scheme
@@ -47,7 +48,7 @@ def quantize(
     """
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     values = None if global_scale is None else {"global_scale": global_scale}
-    written = tuple([(each.written_blocks, each._order, each._tail) for each in (to, scale_to) if type(each) is Layout])
+    written = how_written(to), how_written(scale_to)
     if out is None:
         result: Quantized = call(prepare_quantize, (scheme, groups, to, scale_to, written), (x,), (), values)
         return result

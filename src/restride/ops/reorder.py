@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from restride.arrays import NUMPY
+from restride.arrays.buffer import Allocator
 from restride.arrays.tracing import untraced
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem import ReorderProblem
-from restride.problem.cautions import misread_name, misshapen_storage
+from restride.problem.cautions import Words, misread_name, misshapen_storage
 from restride.problem.compensation import padded_like, tables_in
 from restride.problem.parameters import PARAMETERS, Rounding
 from restride.runtime.calls import call
 from restride.runtime.numbers import number
 from restride.runtime.operands import Given, Operand
-from restride.runtime.prepared import Prepared, row_major
+from restride.runtime.prepared import Prepared
 from restride.tensor import Tensor, check_storage
 
 
@@ -70,7 +71,7 @@ def reorder(
                 values[name] = value
     if number(beta, "beta"):
         values["beta"] = beta
-    written = (to.written_blocks, to._order, to._tail) if type(to) is Layout else type(dtype)
+    written = type(dtype) if type(to) is not Layout else how_written(to)
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = saturate is True or bool(number(saturate, "saturate"))
     options, outputs = (to, written, axes, dtype, groups, saturates, str(rounding)), () if out is None else (out,)
@@ -81,17 +82,9 @@ def reorder(
     return result if out is None else out
 
 
-def ascontiguous(x: Any, dtype: object = None) -> Any:
-    """`x` as a row-major array of the caller's kind, converted to `dtype`: `numpy.ascontiguousarray`, but fast.
-
-    An array that is already so is returned as it is, and keeps its rank even if that is 0. Values are rounded and
-    clamped as in `reorder`.
-
-    >>> import numpy as np
-    >>> ascontiguous(np.array([[0.5, 1.5], [-9, 300]]).T, "u8").tolist()
-    [[0, 0], [2, 255]]
-    """
-    return call(row_major, (dtype, type(dtype)), (x,))
+def how_written(to: object) -> object:
+    """For the cache's key: what equal layouts may differ in."""
+    return (to.written_blocks, to._order, to._tail) if type(to) is Layout else None
 
 
 def prepare(
@@ -111,20 +104,48 @@ def prepare(
     """
     first_table = len(given.outputs) - len(tables)
     given, further = given._replace(outputs=given.outputs[:first_table]), given.outputs[first_table:]
-    (src,), out = given.inputs, next(iter(given.outputs), None)
-    layout = destination(src.layout, to, out, axes, dtype)
+    (src,), has_terms = given.inputs, bool(given.values.keys() - {"fill"})
+    layout, allocator, shift, cautions = Result.of(given, src.layout, to, dtype, axes, scales=has_terms)
     terms: dict[str, Any] = {name: shape for name, shape in given.shapes.items() if name in PARAMETERS}
     terms |= {"accumulate": given.accumulates, "group_shape": groups, "saturate": saturate, "rounding": rounding}
     terms |= {name: padded_like(each.layout, layout) for name, each in zip(tables, further, strict=True)}
     problem = ReorderProblem(src.layout, layout, **terms)
-    skipped = layout._origin - out.layout._origin if out else 0  # raw storage starts at slot 0
-    allocator = None if out else Tensor._allocator(layout, src.kind)
-    prepared = Prepared(problem, given, allocator, shifts=(skipped, *[0] * len(tables), 0) if skipped else ())
-    if src.kind is NUMPY and not (src.is_tensor or problem.terms or isinstance(to, Layout) or (out and not to)):
-        prepared.cautions += misread_name(dtype, src.layout.dtype)
-    if out and to is not None and not out.is_tensor:
-        prepared.cautions += misshapen_storage(out.layout, layout._trimmed)
+    prepared = Prepared(problem, given, allocator, shifts=(shift, *[0] * len(tables), 0) if shift else ())
+    prepared.cautions += cautions
     return prepared
+
+
+class Result(NamedTuple):
+    """Where a verb writes, by its `to=`, `dtype=` and `out=`."""
+
+    layout: Layout
+    allocator: Allocator | None  # unless there is an `out`
+    shift: int  # bytes from the address of raw storage, which is slot 0, to the element at index 0
+    cautions: list[Words]
+
+    @staticmethod
+    def of(
+        given: Given, like: Layout, to: object, dtype: object, axes: object = None, *,
+        is_array: bool = False, scales: bool = False,
+    ) -> Result:  # fmt: skip
+        """`like` has its shape and its default type. With no `to`, it is a plain array if `is_array`, and no
+        `Tensor`."""
+        src, out, cautions = given.inputs[0], next(iter(given.outputs), None), list[Words]()
+        layout = destination(like, to, out, axes, dtype)
+        if layout.shape != like.shape:
+            raise LayoutError(
+                f"The {'source' if like is src.layout else 'result'} has the shape {like.shape} and the destination "
+                f"{layout.shape}. A layout changes only where elements lie: transpose, reshape or broadcast one first."
+            )
+        if src.kind is NUMPY and not (src.is_tensor or scales or isinstance(to, Layout) or (out and not to)):
+            cautions += misread_name(dtype, like.dtype)
+        if out:
+            cautions += misshapen_storage(out.layout, layout._trimmed) if to is not None and not out.is_tensor else ()
+            return Result(layout, None, layout._origin - out.layout._origin, cautions)
+        if not is_array or to is not None:
+            return Result(layout, Tensor._allocator(layout, src.kind), 0, cautions)
+        plain = Layout._strided(like.shape, layout.dtype.stored_as_bytes)
+        return Result(plain, src.kind.allocator(plain.shape, plain.strides or (), layout.dtype), 0, cautions)
 
 
 def destination(src: Layout, to: object, out: Operand | None, axes: object, dtype: object) -> Layout:

@@ -17,8 +17,11 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem import keys, masks, parameters
-from restride.problem.base import BaseProblem, check_destination
+from restride.problem.base import BaseProblem, check_convertible, check_destination
 from restride.problem.compensation import TABLES, check_table
+from restride.problem.indexing import IndexedProblem as IndexedProblem
+from restride.problem.indexing import PutProblem as PutProblem
+from restride.problem.indexing import TakeProblem as TakeProblem
 from restride.problem.masks import Causal
 from restride.problem.parameters import FLOATS, PARAMETERS, Rounding, Shape, checked_parameter
 from restride.problem.quantizing import DequantizeProblem as DequantizeProblem
@@ -63,10 +66,7 @@ class ReorderProblem(BaseProblem):
                 f"The source has the shape {src.shape} and the destination {dst.shape}. A reorder keeps the logical "
                 "shape and changes only where elements lie: transpose, reshape or broadcast the source first."
             )
-        if src.dtype.family == "complex" and dst.dtype.family != "complex":
-            raise DTypeError(
-                f"{src.dtype} to {dst.dtype} would drop the imaginary part. Pass x.real, x.imag or abs(x)."
-            )
+        check_convertible(src.dtype, dst.dtype)
         if self.rounding not in _ROUNDINGS:
             raise LayoutError(f"rounding is 'even', 'away' or 'trunc', not {self.rounding!r}.")
         check_destination(dst)
@@ -191,7 +191,7 @@ class SoftmaxBackwardProblem(_RowProblem):
 
 
 RowProblem = SoftmaxProblem | SoftmaxBackwardProblem
-Problem = ReorderProblem | PaddingProblem | RowProblem | QuantizeProblem | DequantizeProblem
+Problem = ReorderProblem | PaddingProblem | RowProblem | QuantizeProblem | DequantizeProblem | TakeProblem | PutProblem
 
 
 def parse_key(key: str) -> Problem:

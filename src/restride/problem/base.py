@@ -88,6 +88,11 @@ class BaseProblem:
             vars(self)[name] = layout.rebased()
 
 
+def check_convertible(src: DType, dst: DType) -> None:
+    if src.family == "complex" and dst.family != "complex":
+        raise DTypeError(f"{src} to {dst} would drop the imaginary part. Pass x.real, x.imag or abs(x).")
+
+
 def check_destination(layout: Layout) -> None:
     if layout.is_overlapping:
         raise LayoutError(

@@ -43,7 +43,7 @@ class Prepared:
         planned: Executable | None = None,
         shifts: tuple[int, ...] = (),
     ) -> None:
-        binder = Binder(problem, given, _converter) if given.values else None
+        binder = Binder(problem, given, converter) if given.values else None
         self.problem, self._device, self._resident = problem, given.device, binder.resident if binder else ()
         self.executable = (not self._resident and planned) or executable_on(problem, given.device, self._resident)
         self.cautions = [*idle_options(problem).values()]  # the words of what each call is to be warned of
@@ -52,7 +52,7 @@ class Prepared:
     def run(self, buffers: Buffers, values: Values | None) -> Any:
         (shifts, binder, new, address, attempt), constants = self._steps, NO_CONSTANTS
         if shifts:
-            buffers = tuple(map(Buffer.moved, map(Buffer._make, buffers), shifts))
+            buffers = tuple([(each[0] + shift, *each[1:]) for each, shift in zip(buffers, shifts, strict=True)])
         if values:
             constants, buffers = binder.bind(values, buffers)
         result = new() if new else None
@@ -82,7 +82,7 @@ class Prepared:
             if name in outputs:
                 raise LayoutError(f"The outputs {output} and {name} share memory. Give each its own.")
             source = layout if name in inputs else Layout._strided((layout.span,), layout.dtype)
-            copy = cached(_converter, Operand(source, buffers[name].kind, True), layout.dtype, self._device)
+            copy = cached(converter, Operand(source, buffers[name].kind, True), layout.dtype, self._device)
             buffers[name] = Buffer._make(copy(buffers[name]))
             if name in inputs:
                 copied[name] = Layout._strided(layout.shape, layout.dtype.stored_as_bytes)
@@ -91,7 +91,7 @@ class Prepared:
         executable.run(constants, (*buffers.values(),))
 
 
-def _converter(source: Operand, dtype: DType, device: str) -> Pass:
+def converter(source: Operand, dtype: DType, device: str) -> Pass:
     """What copies an operand's elements into new memory, row-major and as `dtype`."""
     result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
     _, address = allocator = source.kind.allocator((nbytes := result.nbytes,), (1,), DTYPES["u8"])

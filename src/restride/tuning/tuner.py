@@ -14,7 +14,7 @@ from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
 from restride.errors import DTypeError, Error, LayoutError
-from restride.problem import Problem
+from restride.problem import IndexedProblem, Problem
 from restride.runtime.cache import forget_plans
 from restride.runtime.numbers import number
 from restride.store.tunings import Record, tunings
@@ -51,7 +51,7 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
 
     One decision is varied at a time, and every schedule's result is checked against that of the planner's own.
     """
-    if not isinstance(problem, Problem):
+    if not isinstance(problem, Problem) or isinstance(problem, IndexedProblem):
         raise DTypeError(f"tune() takes a problem, such as ReorderProblem(src, dst), not {problem!r}.")
     if not 0 < number(seconds, "seconds").real < math.inf:
         raise LayoutError(f"seconds is the time to search for, and must be above 0, not {seconds}.")

@@ -79,6 +79,7 @@ class TileKernel(NamedTuple):
     bulk: bool = False  # whether long runs are copied whole, so that no tile is needed
     realigns: bool = False  # whether streamed vectors are shifted to fit the lines, wherever they start
     looks_up: bool = False  # whether the conversion is a table of every value of the source
+    indexed: bool = False  # whether the offsets along one outer loop come with each run; see `cpu.offsets`
 
     def __str__(self) -> str:
         flags = {
@@ -90,6 +91,7 @@ class TileKernel(NamedTuple):
             "staged": self.staged,
             "realigned": self.realigns,
             "streamed": self.streams,
+            "indexed": self.indexed,
         }
         types = (
             f"{self.transfer.src} to {self.transfer.dst}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 
 from restride.arithmetic.transfer import transfer_of
 from restride.cpu.plan.choices import Choices
@@ -11,11 +10,20 @@ from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.reduce.groups import GroupPlanner
 from restride.cpu.plan.reduce.rows import schedule_rows
 from restride.cpu.plan.reorder.caches import CachePlanner
+from restride.cpu.plan.reorder.slices import indexed_steps
 from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
 from restride.cpu.plan.schedule import Schedule, Step
-from restride.nests.boxes import boxes_of, padding_boxes
-from restride.nests.loops import DST, SRC, Box
-from restride.problem import DequantizeProblem, PaddingProblem, Problem, QuantizeProblem, ReorderProblem, RowProblem
+from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes
+from restride.nests.loops import DST, SRC
+from restride.problem import (
+    DequantizeProblem,
+    IndexedProblem,
+    PaddingProblem,
+    Problem,
+    QuantizeProblem,
+    ReorderProblem,
+    RowProblem,
+)
 from restride.problem.compensation import TABLES
 
 
@@ -27,6 +35,8 @@ def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: b
         return GroupPlanner(problem, machine, choices, aligned).quantizing(problem)
     if isinstance(problem, DequantizeProblem):
         return GroupPlanner(problem, machine, choices, aligned).dequantizing(problem)
+    if isinstance(problem, IndexedProblem):
+        return Schedule(tuple(indexed_steps(problem, machine, choices, aligned)))
     moves = _moves(problem, machine, choices, aligned)
     if isinstance(problem, ReorderProblem) and problem.tables:
         return GroupPlanner(problem, machine, choices, aligned).compensating(problem, moves)
@@ -44,9 +54,6 @@ def _moves(problem: ReorderProblem | PaddingProblem, machine: Machine, choices: 
     else:
         slots, boxes, src = math.prod(dst.padded_shape), boxes_of(layouts), layouts[SRC]
         traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(math.prod(src.padded_shape), src.span))
-    if min(transfer.dst.bits, transfer.type_of("src").bits) < 8:  # an address is a whole byte's
-        halves = [layout.offset % 2 if layout.dtype.bits < 8 else 0 for layout in layouts]
-        boxes = (Box(tuple(map(operator.add, box.origin, halves)), box.loops) for box in boxes)
     generic = slots < GENERIC_BELOW if choices.generic is None else choices.generic
     caches = CachePlanner(machine, choices, traffic, aligned)
-    return TilePlanner(transfer, machine, choices, caches, generic).steps(boxes)
+    return TilePlanner(transfer, machine, choices, caches, generic).steps(from_whole_bytes(boxes, layouts))

@@ -73,6 +73,7 @@ class Step(NamedTuple):
     flush: Segments | None  # where a patch goes in bulk, or once staged. Rows and columns then address the buffer.
     prefetch: tuple[Segments, ...]  # what a patch touches of each operand that the kernel prefetches
     onward: tuple[int, ...] = ()  # within a pipeline: the bytes from each of those to what is prefetched instead
+    indexed: int = 0  # for a kernel that is: which of the outer loops without a table
 
     @property
     def tiles_per_patch(self) -> int:

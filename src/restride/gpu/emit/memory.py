@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from restride.blocks import Block
 from restride.gpu.emit.program import Program
 from restride.gpu.emit.values import Value
 from restride.gpu.emit.views import View, digits, exchanged
-from restride.gpu.plan.covers import Access
+from restride.gpu.plan.covers import Access, Lookup
 from restride.gpu.plan.grids import WIDEST
 from restride.nests.loops import Loop
 
@@ -33,7 +34,31 @@ class Memory:
         for track, dim in access.rest:
             index = program.at(track, view)
             within = within.computed(" + ".join([str(within), *digits(str(index), dim)]), index)
+        if access.lookup and access.lookup.blocks:
+            index, blocks = (
+                self._looked_up(access.lookup, view)[0],
+                [Block(n, s // unit) for n, s in access.lookup.blocks],
+            )
+            terms = digits(str(index), blocks, lambda stride: str(program.number(stride, ("looked up", stride), most)))
+            within = within.computed(" + ".join([str(within), *terms]), index)
         return program.start(access.track, unit, most), within
+
+    def _looked_up(self, lookup: Lookup, view: View) -> tuple[Value, Value]:
+        """The index of each element's slice, counted from 0, and whether it is in range."""
+        program, indices, ((place, count),) = self._program, lookup.indices, lookup.indices.limits
+        start, within = self._offsets(indices, view)
+        is_given = program.at(place, view) < program.number(count, "count")
+        raw = Value(self._source, "", "int", indices.dtype.bits).computed(
+            f"tl.load({self._pointer(indices)} + {start} + {within}, {is_given})", within, is_given
+        )
+        is_signed, size = indices.dtype.family == "signed", program.number(lookup.size, "size").resized(64, signed=True)
+        index = raw.resized(64, signed=is_signed)
+        index = (index < 0).select(index + size, index) if is_signed else index
+        return index.resized(program.bits), is_given & (index >= 0) & (index < size)
+
+    def _mask(self, access: Access, view: View, *more: Value) -> Value | None:
+        in_range = [self._looked_up(access.lookup, view)[1]] if access.lookup else []
+        return self._program.mask((*access.limits, *self._grid.edges), view, *more, *in_range)
 
     def load(self, access: Access, view: View, shown: Callable[[View], Value] | None = None) -> Value:
         """It has an extent of 1 along an axis where the operand stands still. Only what is `shown` need be read."""
@@ -61,7 +86,7 @@ class Memory:
             self._offsets(access, view, unit),
             Value(self._source, "", "int", 8 * access.dtype.itemsize),
         )
-        mask = self._program.mask((*access.limits, *self._grid.edges), view, *[shown(view)] if shown else [])
+        mask = self._mask(access, view, *[shown(view)] if shown else [])
         is_nibble = access.dtype.bits * unit < 8
         place = f"{self._pointer(access)} + " + (f"({within + start} >> 1)" if is_nibble else f"{start} + {within}")
         raw = model.computed(f"tl.load({place}, {mask})" if mask else f"tl.load({place})", within, mask or within)
@@ -76,7 +101,7 @@ class Memory:
             low, high = (raw.computed(f"{self._source.named(halves)}[{k}]", shape=pairs.shape) for k in (0, 1))
             raw, own, unit = low & 15 | high << 4, pairs, 2
         start, within = self._offsets(access, own, unit)
-        mask = self._program.mask((*access.limits, *self._grid.edges), own)
+        mask = self._mask(access, own)
         if access.dtype.bits * unit >= 8:
             self._source.lines.append(f"tl.store({self._pointer(access)} + {start} + {within}, {raw}, {mask})")
         else:

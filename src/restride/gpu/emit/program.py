@@ -34,6 +34,10 @@ class Program:
         loops = (*grid.inner, *grid.outer)
         reach = [abs(at) + sum(abs(o.strides[k]) * o.size for o in loops) for k, at in enumerate(grid.origin)]
         reach += [size * abs(stride) for each in grid.accesses.values() for _, dim in each.rest for size, stride in dim]
+        reach += [
+            size * abs(stride) for each in grid.accesses.values() if each.lookup for size, stride in each.lookup.blocks
+        ]
+        reach += [each.lookup.size for each in grid.accesses.values() if each.lookup]
         self.bits = 32 if max(volume(loops), *reach) < 1 << 29 else 64  # of offsets, which overshoot
         self._numbers = dict[object, str]()
         number = "tl.num_programs(0) - 1 - tl.program_id(0)" if backward else "tl.program_id(0)"
@@ -63,6 +67,14 @@ class Program:
             name = self._parameter(number // factor, f"int{self.bits}")
             self._numbers[key] = name if factor == 1 else self.source.named(f"{name} * {factor}", "n")
         return self._numbers[key]
+
+    def number(self, number: int, key: object, most: int = 1) -> Value:
+        return Value(
+            self.source,
+            self.source.named(f"tl.cast({self._spelt(number, key, most)}, tl.int{self.bits})", "n"),
+            "int",
+            self.bits,
+        )
 
     def word(self, offset: int) -> Value:
         """The 8 bytes that lie there among the call's constants."""

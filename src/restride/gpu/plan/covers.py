@@ -32,6 +32,14 @@ class Limit(NamedTuple):
     bound: int  # which the track must stay below
 
 
+class Lookup(NamedTuple):
+    """An offset that an index in memory gives. Where that is out of range, the operand is not touched."""
+
+    indices: Access  # whose one limit is their count
+    size: int
+    blocks: Dim
+
+
 class Access(NamedTuple):
     """How a kernel reaches one operand."""
 
@@ -40,9 +48,12 @@ class Access(NamedTuple):
     track: int
     limits: tuple[Limit, ...] = ()
     rest: tuple[tuple[int, Dim], ...] = ()  # further offsets: each a track that is an index, and the blocks to apply
+    lookup: Lookup | None = None
 
     def moves_along(self, loop: Loop) -> bool:
-        return any(loop.strides[track] for track in (self.track, *[track for track, _ in self.rest]))
+        tracks = [self.track, *[track for track, _ in self.rest]]
+        tracks += [track for track, _ in self.lookup.indices.limits] if self.lookup else []
+        return any(loop.strides[track] for track in tracks)
 
 
 class Cover(NamedTuple):
@@ -118,9 +129,13 @@ def in_parts(cover: Cover) -> Cover:
     def scaled(numbers: Sequence[int]) -> tuple[int, ...]:
         return tuple([number * (1 + (track in doubled)) for track, number in enumerate(numbers)])
 
+    def doubled_in(dim: Dim) -> Dim:
+        return tuple([Block(size, 2 * stride) for size, stride in dim])
+
     def of_parts(access: Access) -> Access:
-        rest = [(track, tuple([Block(size, 2 * stride) for size, stride in dim])) for track, dim in access.rest]
-        return access._replace(dtype=DTYPES[f"f{access.dtype.bits // 2}"], rest=tuple(rest))
+        rest = [(track, doubled_in(dim)) for track, dim in access.rest]
+        lookup = access.lookup and access.lookup._replace(blocks=doubled_in(access.lookup.blocks))
+        return access._replace(dtype=DTYPES[f"f{access.dtype.bits // 2}"], rest=tuple(rest), lookup=lookup)
 
     origin, loops = cover.box
     parts = Loop(2, tuple([int(track in doubled) for track in range(len(origin))]))

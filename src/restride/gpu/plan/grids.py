@@ -50,6 +50,7 @@ class Grid(NamedTuple):
         """The bits that one access can move, up to `WIDEST` bytes."""
         run = run_of(self.inner, access.track)
         steps = [loop.strides[access.track] for loop in (*self.inner, *self.outer) if loop not in run]
+        steps += [stride for _, stride in access.lookup.blocks] if access.lookup else []
         return math.gcd(8 * WIDEST, access.dtype.bits * math.gcd(volume(run), self.origin[access.track], *steps))
 
 

@@ -9,7 +9,7 @@ from restride.arithmetic.reductions import DIAGONAL, Formula
 from restride.arithmetic.terms import element, number
 from restride.arithmetic.transfer import Conversion, Transfer, transfer_of
 from restride.dtypes import DTYPES
-from restride.gpu.plan.covers import NOWHERE, Access, Cover, cover_of, in_parts
+from restride.gpu.plan.covers import NOWHERE, Access, Cover, Limit, Lookup, cover_of, in_parts
 from restride.gpu.plan.grids import fastest_first, for_moving
 from restride.gpu.plan.launches import Computation, Launch
 from restride.gpu.plan.rows import RowPlanner
@@ -17,8 +17,17 @@ from restride.layout import Layout
 from restride.nests.boxes import boxes_of, padding_boxes
 from restride.nests.loops import DST, Box, simplified
 from restride.nests.operands import Operand
-from restride.problem import DequantizeProblem, PaddingProblem, Problem, QuantizeProblem, ReorderProblem, RowProblem
+from restride.problem import (
+    DequantizeProblem,
+    IndexedProblem,
+    PaddingProblem,
+    Problem,
+    QuantizeProblem,
+    ReorderProblem,
+    RowProblem,
+)
 from restride.problem.compensation import table_groups
+from restride.problem.indexing import with_size
 from restride.problem.masks import diagonal_of
 
 Shape = tuple[int, ...]
@@ -42,6 +51,8 @@ class Planner:
             return _padding(self._operand("layout"))
         if isinstance(problem, ReorderProblem):
             return self._reorder(problem) + self._compensation(problem)
+        if isinstance(problem, IndexedProblem):
+            return self._indexed(problem)
         if isinstance(problem, QuantizeProblem):
             return self._quantizing(problem)
         return self._dequantizing(problem) if isinstance(problem, DequantizeProblem) else self._softmax(problem)
@@ -54,6 +65,32 @@ class Planner:
             return _padding(self._operand("dst"))
         operands = {name: self._operand(name) for name in ("dst", "src", *problem.varying)} | self._resident
         return [_moving(cover_of(operands, self._shape, problem.dst.padded_shape), transfer_of(problem))]
+
+    def _indexed(self, problem: IndexedProblem) -> list[Launch]:
+        """The indexed side stands still along the axis, but for what is looked up. A take then pads that dim."""
+        (axis,), is_take, count = problem.axis, problem.indexed == "src", problem.count
+        operands = {name: self._operand(name) for name in ("dst", "src")}
+        operands[problem.indexed] = operands[problem.indexed]._replace(
+            layout=problem.held_still(problem.indexed, count)
+        )
+        shape, padded = operands["dst"].layout.shape, operands["dst"].layout.padded_shape
+        if not (problem.dst.size and problem.src.size):
+            return []
+        strides = [(problem.indices.strides or (0,))[0] * (dim == axis) for dim in range(len(shape))]
+        operands["indices"] = Operand.of(2, Layout._strided(shape, problem.indices.dtype, strides))
+        operands["place"] = Operand.of(
+            NOWHERE, Layout._strided(shape, DTYPES["s64"], [dim == axis for dim in range(len(shape))])
+        )
+        cover = cover_of(operands, shape, with_size(padded, axis, count))
+        indices = cover.accesses["indices"]._replace(limits=(Limit(cover.accesses["place"].track, count),))
+        blocks = {name: dim if name == problem.indexed else () for name, dim in problem.along.items()}
+        looked_up = {
+            name: cover.accesses[name]._replace(lookup=Lookup(indices, problem.size, dim))
+            for name, dim in blocks.items()
+        }
+        launch = _moving(cover._replace(accesses=looked_up | {"indices": indices}), transfer_of(problem))
+        starts = with_size(problem.dst.padded_shape, axis, count)
+        return [launch, *(_filling(self._operand("dst"), padding_boxes(problem.dst, starts)) if is_take else [])]
 
     def _compensation(self, problem: ReorderProblem) -> list[Launch]:
         launches = list[Launch]()

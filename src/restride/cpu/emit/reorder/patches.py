@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from restride.cpu.abi import OuterLoop, TileArguments, record_widths
+from restride.cpu.abi import OFFSETS, OuterLoop, TileArguments, record_widths
 from restride.cpu.emit.cursors import Cursor, cursor_at
-from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.function import Function, Pointer, Variable
 from restride.cpu.emit.reorder.converter import Converter
 from restride.cpu.emit.reorder.flush import emit_flush, prefetch_ends
 from restride.cpu.emit.reorder.operands import Operand, Write
@@ -33,15 +33,23 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
     stage = cursor_at(Pointer(scratch), transfer.dst if is_packed else transfer.dst.stored_as_bytes)
     convert, stores = Converter(f, kernel, Pointer(numbers)), Stores(f, kernel)
 
-    following = [
-        f.variable(offset) for offset in locate(f, tables, arguments.outer, arguments.origins, first, len(arrays))
-    ]
+    def located(patch: Value) -> list[Value]:
+        if not kernel.indexed:
+            return locate(f, tables, arguments.outer, arguments.origins, patch, len(arrays))
+        index = f.variable(0)
+        offsets = locate(f, tables, arguments.outer, arguments.origins, patch, len(arrays), (arguments.indexed, index))
+        nibbles = Pointer(Pointer(slots, PTR)[OFFSETS]) + index.value * 2
+        shifts = [each.dtype.bits.bit_length() - 3 for each in arrays]
+        return [
+            offset + nibbles[k].signed_shift(shift)
+            for k, (offset, shift) in enumerate(zip(offsets, shifts, strict=True))
+        ]
+
+    following = [f.variable(offset) for offset in located(first)]
     with f.loop(first, stop) as patch:
         here = [offset.value for offset in following]
         bases = [start + offset for start, offset in zip(arrays, here, strict=True)]
-        ahead = locate(
-            f, tables, arguments.outer, arguments.origins, (patch + 1).min(arguments.patches - 1), len(arrays)
-        )
+        ahead = located((patch + 1).min(arguments.patches - 1))
         for variable, offset in zip(following, ahead, strict=True):
             variable.value = offset
         if kernel.bulk:
@@ -56,13 +64,23 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
     f.finish()
 
 
-def locate(f: Function, tables: Pointer, outer: Value, origins: Value, patch: Value, operands: int) -> list[Value]:
-    """Each operand's offset at the start of a patch."""
+def locate(
+    f: Function,
+    tables: Pointer,
+    outer: Value,
+    origins: Value,
+    patch: Value,
+    operands: int,
+    told: tuple[Value, Variable] | None = None,
+) -> list[Value]:
+    """Each operand's offset at the start of a patch. `told` is where one loop lies, and a variable for its step."""
     rest, offsets = f.variable(patch), [f.variable(0) for _ in range(operands)]
     with f.loop(outer, origins, len(OuterLoop._fields) + operands) as at:
         loop, strides = (tables + at).record(OuterLoop), tables + at + len(OuterLoop._fields)
         step = (rest.value % loop.patches * loop.chunk).min(loop.last)
         rest.value //= loop.patches
+        if told:
+            told[1].value = at.equals(told[0]).select(step, told[1].value)
         for operand, offset in enumerate(offsets):
             offset.value += step * strides[operand]
     origin = tables + origins + rest.value * operands

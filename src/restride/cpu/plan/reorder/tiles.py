@@ -33,6 +33,7 @@ class TilePlanner(NamedTuple):
     choices: Choices
     caches: CachePlanner
     generic: bool  # see `tilings.Widths`
+    keeps_halves: bool = True  # whether a box's origin says in which half of a byte it starts. If not, it is generic.
 
     def steps(self, boxes: Iterable[Box]) -> list[Step]:
         steps = []
@@ -40,7 +41,7 @@ class TilePlanner(NamedTuple):
             planner = self
             if len(box.origin) <= SRC:
                 planner = self._replace(transfer=Transfer.copy(None, self.transfer.dst))
-            elif self.transfer.copies_nibbles and (whole := nibbles.byte_copy(box)):
+            elif self.transfer.copies_nibbles and self.keeps_halves and (whole := nibbles.byte_copy(box)):
                 planner, box = self._replace(transfer=nibbles.BYTES), whole
             steps += planner._steps(box)
         return steps
@@ -51,7 +52,7 @@ class TilePlanner(NamedTuple):
 
     def _by_class(self, box: Box) -> list[Step]:
         """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
-        transfer, machine, choices, caches, generic = self
+        transfer, machine, choices, caches, generic, _ = self
         model = None if caches.spills else model_of(box, transfer)
         known = model and schedule_of_class(transfer, machine, choices, generic, model)
         if not known or caches.lingers(known.kernel.tile, transfer):
@@ -90,7 +91,7 @@ class TilePlanner(NamedTuple):
 
     def _widths(self, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
         """By default a tile writes whole lines. Of bytes that takes 64 rows, so in the cache a vector will do."""
-        transfer, machine, choices, caches, generic = self
+        transfer, machine, choices, caches, generic, _ = self
         by_vector = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
         if caches.spills and not dst_piece and transfer.dst.itemsize > transfer.moving.itemsize:
             dst_piece, src_piece = 2 * LINE, GROUP  # widened, a longer piece would be too many runs to write at once

@@ -1,0 +1,48 @@
+"""A take or a put is the reorder of one slice, with one more loop around its patches, whose offsets are looked up."""
+
+from __future__ import annotations
+
+import math
+
+from restride.arithmetic.transfer import transfer_of
+from restride.cpu.plan.choices import Choices, chosen
+from restride.cpu.plan.machine import LINE, Machine
+from restride.cpu.plan.reorder.caches import CachePlanner
+from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
+from restride.cpu.plan.schedule import Outer, Step
+from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes
+from restride.nests.loops import DST, Loop
+from restride.problem import IndexedProblem, TakeProblem
+
+_CLOSE_PATCH = 1 << 10  # bytes, where slices share lines: the patch's lines must last until the next slice is done
+
+
+def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, aligned: bool) -> list[Step]:
+    sides, dst, (axis,) = [problem.held_still(name, 1) for name in ("dst", "src")], problem.dst, problem.axis
+    if not (problem.count and dst.size and problem.src.size):
+        return []
+    bits = [[abs(s) * side.dtype.bits for _, s in dim] for side, dim in zip(sides, problem.along.values(), strict=True)]
+    is_close = any(0 < step < 8 * LINE for side in bits for step in side)
+    keeps_halves = not any(step % 8 for side in bits for step in side)
+    slots, transfer = problem.count * math.prod(sides[DST].padded_shape), transfer_of(problem)
+    traffic = sum(side.dtype.nbytes(slots) for side in sides)
+    choices = choices._replace(block=choices.block or (_CLOSE_PATCH if is_close else None))
+    is_apart = not any(step % (8 * LINE) for step in bits[DST])
+    if is_close:
+        choices = choices._replace(streams=chosen(choices.streams, False), prefetch=False, dst_prefetch=False)
+    caches = CachePlanner(machine, choices, traffic, aligned and is_apart)
+    generic = not keeps_halves or chosen(choices.generic, slots < GENERIC_BELOW)
+    planner = TilePlanner(transfer, machine, choices, caches, generic, keeps_halves)
+    steps = [
+        _indexed(step, problem.count, is_close) for step in planner.steps(from_whole_bytes(boxes_of(sides), sides))
+    ]
+    if isinstance(problem, TakeProblem):
+        starts = [*dst.padded_shape[:axis], problem.count, *dst.padded_shape[axis + 1 :]]
+        steps += planner.steps(from_whole_bytes(padding_boxes(dst, starts), [dst]))
+    return steps
+
+
+def _indexed(step: Step, count: int, is_close: bool) -> Step:
+    loop, plain = Outer(Loop(count, (0,) * len(step.origin)), 1), [each for each in step.outer if not each.loop.table]
+    outer = (loop, *step.outer) if is_close else (*step.outer, loop)
+    return step._replace(kernel=step.kernel._replace(indexed=True), outer=outer, indexed=0 if is_close else len(plain))

@@ -1,0 +1,132 @@
+"""einops' `rearrange` in one pass.
+
+A pattern splits dims, permutes the parts, and merges them. So both sides are one tensor of those parts, each in a
+layout of its own, and what is left is a reorder. For `b (h d) -> (h b) d` with b, h, d = 2, 3, 4, that is
+
+    f32[2,3,4]:strides(12,4,1)    to    f32[2,3,4]:strides(4,8,1)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from restride.errors import DTypeError, LayoutError
+from restride.forks import unforked
+from restride.layout import Layout
+from restride.layout.checks import integer
+from restride.ops.reorder import Result
+from restride.problem import ReorderProblem
+from restride.runtime.calls import call
+from restride.runtime.operands import Given
+from restride.runtime.prepared import Buffers, Prepared, converter
+from restride.runtime.values import Values
+from restride.texts import excerpt
+
+Shape = tuple[int, ...]
+
+
+def rearrange(x: Any, pattern: str, /, *, dtype: object = None, out: Any = None, **sizes: int) -> Any:
+    """What `einops.rearrange` gives, as a new row-major array of the caller's kind, converted to `dtype` on the way.
+
+    `x` is an array, a view or a `Tensor`. `out` is a `Tensor` or any writable view of the result's shape, and is
+    returned.
+
+    >>> import numpy as np
+    >>> rearrange(np.arange(6).reshape(1, 6), "b (h d) -> d (b h)", h=2, dtype="f16").tolist()
+    [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]
+    """
+    options = pattern, tuple(sizes.items()), dtype, (type(dtype), *map(type, sizes.values()))
+    return call(prepare, options, (x,), () if out is None else (out,))
+
+
+class Recipe(NamedTuple):
+    """It also stands in for an array, on which einops leaves a record of what it does."""
+
+    shape: Shape  # of the result
+    parts: Shape  # in the source's order
+    order: Shape | None = None  # in which the result has them
+
+    @staticmethod
+    def of(pattern: object, shape: Sequence[int], sizes: Iterable[tuple[str, Any]]) -> Recipe:
+        with unforked:
+            import einops.array_api
+
+        if not isinstance(pattern, str):
+            raise DTypeError(f"A pattern is text such as 'b (h d) -> h b d', not a {type(pattern).__name__}.")
+        known = {name: integer(size, f"The size {name}=") for name, size in sizes}
+        if negative := [name for name, size in known.items() if size < 0]:
+            raise LayoutError(f"The size {negative[0]}= is negative. Leave out a size that is to be worked out.")
+        try:
+            done: Recipe = einops.array_api.rearrange(Recipe(tuple(shape), tuple(shape)), pattern, **known)
+        except (einops.EinopsError, ValueError, ZeroDivisionError, TypeError) as error:
+            reason = excerpt(str(error).strip().rpartition("\n")[2].strip())
+            raise LayoutError(
+                f"The pattern {excerpt(pattern)!r} does not fit the shape {tuple(shape)}: {reason}"
+            ) from None
+        return done._replace(order=done.order or tuple(range(len(done.parts))))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __array_namespace__(self) -> type[Recipe]:
+        return Recipe
+
+    def reshape(self, shape: Sequence[int]) -> Recipe:
+        return self._replace(shape=tuple(shape), parts=tuple(shape) if self.order is None else self.parts)
+
+    def permute_dims(self, order: Sequence[int]) -> Recipe:
+        return self._replace(shape=tuple([self.shape[k] for k in order]), order=tuple(order))
+
+    def applied(self, src: Layout) -> Layout:
+        """The source, by the result's indices."""
+        return src.reshape(self.parts).transpose(self.order)
+
+    def undone(self, dst: Layout) -> Layout:
+        """The result, by the indices of the parts in the source's order."""
+        order = self.order or ()
+        return dst.reshape([self.parts[k] for k in order]).transpose(sorted(range(len(order)), key=order.__getitem__))
+
+
+def prepare(given: Given, pattern: object, sizes: Any, dtype: object, _: object) -> Prepared:
+    """The option with no name is for the cache, which takes 2.0 for 2."""
+    (x,) = given.inputs
+    recipe = Recipe.of(pattern, x.layout.shape, sizes)
+    result = Result.of(given, Layout._strided(recipe.shape, x.layout.dtype), None, dtype, is_array=True)
+    if problem := _as_one_reorder(recipe, x.layout, result.layout):
+        prepared = Prepared(problem, given, result.allocator)
+    else:
+        prepared = _FromCopy(given, recipe, result)
+    prepared.cautions += result.cautions
+    return prepared
+
+
+def _as_one_reorder(recipe: Recipe, src: Layout, dst: Layout) -> ReorderProblem | None:
+    """A split may cut across a side's blocks. That side then keeps its own shape, which the other takes too."""
+    ways: tuple[Callable[[], tuple[Layout, Layout]], ...] = (
+        lambda: (src.reshape(recipe.parts), recipe.undone(dst)),
+        lambda: (src, recipe.undone(dst).reshape(src.shape)),
+        lambda: (recipe.applied(src).reshape(dst.shape), dst),
+    )
+    for sides in ways:
+        try:
+            source, target = sides()
+        except LayoutError:
+            continue
+        if target.padding_size == dst.padding_size:
+            return ReorderProblem(source, target)
+    return None
+
+
+class _FromCopy(Prepared):
+    """Where the pattern cuts across the blocks of both sides, the source is first made row-major."""
+
+    def __init__(self, given: Given, recipe: Recipe, result: Result) -> None:
+        (x,) = given.inputs
+        self._copy = converter(x, x.layout.dtype, given.device)
+        copy = Layout._strided(x.layout.shape, x.layout.dtype.stored_as_bytes)
+        super().__init__(ReorderProblem(recipe.applied(copy).reshape(recipe.shape), result.layout), given)
+
+    def run(self, buffers: Buffers, values: Values | None) -> Any:
+        return super().run((buffers[0], self._copy(buffers[1])), values)

@@ -1,0 +1,76 @@
+"""Moving slices by index along one dim, as a paged cache does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from restride.arrays.tracing import untraced
+from restride.errors import DTypeError
+from restride.layout import Layout
+from restride.layout.checks import checked_axis
+from restride.ops.reorder import Result, how_written
+from restride.problem import PutProblem, TakeProblem
+from restride.problem.indexing import check_indices, with_size
+from restride.runtime.calls import call
+from restride.runtime.operands import Given
+from restride.runtime.prepared import Prepared
+
+
+@untraced
+def take(
+    x: Any, indices: Any, axis: int = 0, *, to: str | Layout | None = None, dtype: object = None, out: Any = None
+) -> Any:
+    """The slices of `x` that `indices` name along one dim: `result[..., k, ...] = x[..., indices[k], ...]`.
+
+    `indices` is a vector of integers or a list, and a negative one counts from the end. New indices plan nothing. On
+    the CPU, one that is out of range is refused before anything is written. On a GPU, its slice is left as it was.
+
+    The result is a row-major array of the caller's kind, or a `Tensor` if `x` is one or `to` is given. `to`, `dtype`
+    and `out` are those of `reorder`.
+
+    >>> take(np.int8([[1, 2], [3, 4], [5, 6]]), [2, -3], dtype="f32").tolist()
+    [[5.0, 6.0], [1.0, 2.0]]
+    """
+    options = axis, type(axis), to, how_written(to), dtype, type(dtype)
+    return call(_prepare_take, options, (x, _as_array(indices)), () if out is None else (out,))
+
+
+@untraced
+def put(dst: Any, indices: Any, src: Any, axis: int = 0) -> Any:
+    """Write the slices of `src` to those of `dst` that `indices` name: `dst[..., indices[k], ...] = src[..., k, ...]`.
+
+    Values are converted to the type of `dst`, which is returned. The slices that are written get zeros in their
+    padding. The indices are as in `take`. On the CPU one that is repeated is refused too; on a GPU its elements may
+    come from either.
+
+    >>> put(np.zeros((3, 2), np.int8), [2, 0], np.float32([[1, 2], [3, 4]])).tolist()
+    [[3, 4], [0, 0], [1, 2]]
+    """
+    return call(_prepare_put, (axis, type(axis)), (src, _as_array(indices)), (dst,))
+
+
+def _as_array(indices: Any) -> Any:
+    if not isinstance(indices, list | tuple | range | int):
+        return indices
+    try:
+        return np.array(indices, None if np.size(indices) else np.int64)
+    except ValueError:
+        raise DTypeError("The indices are a list of lists. Give one flat list of integers.") from None
+
+
+def _prepare_take(given: Given, axis: object, _: type, to: object, __: object, dtype: object, ___: type) -> Prepared:
+    x, indices = given.inputs
+    check_indices(indices.layout)
+    shape = with_size(x.layout.shape, dim := checked_axis(axis, x.layout.shape), indices.layout.size)
+    result = Result.of(given, Layout._strided(shape, x.layout.dtype), to, dtype, is_array=not x.is_tensor)
+    problem = TakeProblem(x.layout, indices.layout, result.layout, (dim,))
+    prepared = Prepared(problem, given, result.allocator, shifts=(result.shift, 0, 0) if result.shift else ())
+    prepared.cautions += result.cautions
+    return prepared
+
+
+def _prepare_put(given: Given, axis: object, _: type) -> Prepared:
+    (dst,), (src, indices) = given.outputs, given.inputs
+    return Prepared(PutProblem(src.layout, indices.layout, dst.layout, (checked_axis(axis, dst.layout.shape),)), given)
