@@ -1,9 +1,11 @@
 """Every kind of file, as its own library writes it."""
 
+import gzip
 import json
 import os
 import shlex
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import gguf
@@ -159,6 +161,12 @@ def test_torchs_views_and_nests():
     assert np.array_equal(rs.load("one.pt").unpack(), base.T)
 
 
+def test_a_view_in_a_pt_is_not_permuted_twice(converted, refusal):
+    torch.save({"t": (t := torch.arange(9.0).reshape(3, 3).T), "loss": np.float64(1), "args": Namespace(a=1)}, "m.pt")
+    assert np.array_equal(converted("m.pt --from 'f32[3, 3][1, 3]cpu'"), t)
+    assert "--as-bytes" not in refusal("m.pt --from f32[3,3]:ab")
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("ran",)
@@ -251,6 +259,8 @@ def test_text_as_a_reference_or_a_dump(cli):
         ("0 1 2 3 4 300", "u8[2,3]", "300"),
         ("0 1 2 3 4 9007199254740993", "s64[2,3]", "Number 6"),
         ("0 1 2 3 4 1e9", "f16[2,3]", "Number 6"),
+        ("126 127 128", "e8m0[3]", "Number 1"),
+        ("56 64 126", "f8_e4m3[3]", "Number 3"),
         ("0x3c00 0x4000", "f16[2]", "bits of a float"),
     ],
 )
@@ -270,6 +280,40 @@ def test_bytes_that_only_look_like_text(converted):
     assert converted("wide.txt --from s16[3]").tolist() == [49, 32, 50]
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"0 1 2\r\n3 4 5\r\n6 7 8 9 10 11\r\n\x1a",
+        b"3f800000\n" * 6,
+        b"out[0] = 1.5\n" * 6,
+        gzip.compress(bytes(range(99))),
+    ],
+)
+def test_what_is_no_raw_dump_is_not_advised_to_be_read_as_one(refusal, content):
+    Path("x.dat").write_bytes(content)
+    assert "--allow-trailing" not in refusal("x.dat --from f32[2,3]")
+
+
+def test_raw_files_with_something_of_text_stay_raw(cli, converted):
+    pixels = np.arange(130, 194, dtype=np.uint8).reshape(8, 8)
+    Path("x.pgm").write_bytes(b"P5\n8 8\n255\n" + pixels.tobytes())
+    assert np.array_equal(converted("x.pgm --from u8[8,8] --skip-bytes 11"), pixels)
+    assert "--skip-bytes 11" in cli("guess", "x.pgm", "--ref", "y.npy")[1]
+    np.save("ones.npy", np.ones(16, np.float32))
+    Path("ones.bin").write_bytes(b"8" * 16)
+    assert cli("diff", "ones.bin", "ones.npy", "--from", "a", "--dtype", "f8_e4m3")[0] == 0
+
+
+def test_guess_on_codes_in_text_and_far_from_zero(cli):
+    np.save("x.npy", x := np.random.default_rng(0).uniform(10, 11, (4, 5, 6)).astype(np.float32))
+    codes = rs.reorder(x, "cab", dtype="u8", dst_scale=0.05).data
+    np.savetxt("q.txt", codes.ravel(), "%d")
+    assert "--from 'u8[4,5,6]:cab' --scale 0.05" in cli("guess", "q.txt", "--ref", "x.npy")[1]
+    found = rs.guess(codes.tobytes(), x)
+    assert (found[0].dtype, found.scale, found.zero_point) == ("u8", 0.05, 0)
+    assert "--from, such as abc" in cli("diff", "q.txt", "x.npy")[2]
+
+
 def test_ml_dtypes_arrays(cli, converted, refusal):
     values = np.float32([[1, -2, 3], [4, -6, 0]])
     np.save("v.npy", values.astype(ml_dtypes.bfloat16))
@@ -282,6 +326,7 @@ def test_ml_dtypes_arrays(cli, converted, refusal):
     ]:
         for order in "CF":
             np.save("v.npy", np.asarray(want.astype(dtype), order=order))
+            assert "--from" in refusal(f"v.npy --from {name}[2,2] --allow-trailing")
             assert "--dtype" in refusal("v.npy --to-dtype f32")
             assert np.array_equal(converted(f"v.npy --dtype {name} --to-dtype f32"), want)
             assert np.array_equal(rs.load("v.npy", f"{name}[2,3]").unpack().astype(np.float32), want)
@@ -353,6 +398,9 @@ def test_codes_of_scales_in_text_and_for_the_output(converted, refusal):
     Path("s.txt").write_text("126 128")
     assert converted("x.npy --scale s.txt --scale-dtype e8m0").tolist() == [[0, 0.5, 1], [6, 8, 10]]
     assert np.array_equal(converted("x.npy --scale 128 --scale-dtype e8m0"), 2 * W)
+    Path("s.bin").write_bytes(bytes([126, 128]))
+    assert converted("x.npy --scale s.bin --scale-dtype e8m0").tolist() == [[0, 0.5, 1], [6, 8, 10]]
+    assert "--scale-dtype e8m0" in refusal("x.npy --to-scale s.txt --to-dtype f8_e4m3")
     assert "from 0 to 255" in refusal("x.npy --scale 0.5 --scale-dtype e8m0")
     assert "--scale-dtype e8m0" in refusal("x.npy --to-scale s.npy --to-dtype f8_e4m3")
     assert converted("x.npy --to-scale s.npy --scale-dtype e8m0 --to-dtype s8").tolist() == [[0, 2, 4], [2, 2, 2]]

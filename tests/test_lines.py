@@ -41,6 +41,8 @@ READ = [
     ('ROOT copy.1 = bf16[8,3]{0,1:T(2,2)} copy(p), metadata={op_name="f" x=f32[2]}', "bf16[8,3]:BA2b2a"),
     ("XLA label: %fusion.3 = s8[4,4] fusion(s32[2]{0} %x)", "s8[4,4]"),
     ("pred[4]", "bool[4]"),
+    ("ROOT f32[8,3]{0,1}", "f32[8,3]:ba"),
+    ('%c = f32[8,3]{0,1} copy(%p), metadata={op_name="float(3,1)"}', "f32[8,3]:ba"),
     ("f32[5,3]:xla:%p = f32[?,3]{0,1} parameter(0)", "f32[5,3]:ba"),
     # MLIR
     (f"%0 = {PACK} : tensor<8x16xf16> -> tensor<1x4x8x4xf16>", "f16[8,16]:AB8a4b"),
@@ -52,6 +54,7 @@ READ = [
     (POINTER, "u16[128,64]"),
     (f"f16[128,64]:cute:{POINTER}", "f16[128,64]"),
     ("gA: smem_ptr[32b](0x400) o ((_2,3),_4):((_1,_8),_2):\n  0.00e+00  1.00e+00", "u32[6,4]:Ab2a"),
+    ("gmem_ptr[8b]((nil)) o _8:_2", "u8[8]:strides(2)"),
     ("ptr[4b](0x10) o _8:_1", "u4[8]"),
     ("Sw<0,4,3>_smem_ptr[16b](0x400) o (_8,_16):(_1,_8)", "u16[8,16]:ba"),
     ("Sw<0,4,3> o smem_ptr[8b](unset) o (_8,_16):(_1,_8)", "u8[8,16]:ba"),
@@ -76,6 +79,7 @@ READ = [
      "u8[2,5,6,3]:strides(120,24,3,1)"),
     ("name=x, dims=[2, 3, 5, 6], w_stride=8, h_stride=6, fmt=NCHW, type=FP16", "f16[2,3,5,6]:strides(144,48,8,1)"),
     ("index=0, name=y, n_dims=2, dims=[1, 1000, 0, 0], w_stride=0, fmt=UNDEFINED, type=FP32", "f32[1,1000]"),
+    ("s8[1,20,3,3]:rknn:dims=[1, 2, 3, 3, 16], fmt=NC1HWC2", "s8[1,20,3,3]:aBcd16b"),
     ("dims=[7, 9, 0, 0], type=INT16", "s16[7,9]"),
 ]  # fmt: skip
 
@@ -107,7 +111,9 @@ REFUSED = [
     ("f32[2,3]:cute:(2,,3):(3,1)", "Expected numbers"),
     ("Float(60,20,5,1)", "whole shape"),
     ("f32[2,3,4,5]:tensorrt:Reformat: Float(60,20,5,1) -> Float(60,1,15,3)", "both"),
-    ("f32[1,3,224,224]:tensorrt:Layer(Reformat): x[Float(1,3,224,224)]", "overlap"),
+    ("f32[1,3,224,224]:tensorrt:Layer(Reformat): x[Float(1,3,224,224)]", "gives dims"),
+    ("f32[1,252,85]:Layer(Reformat): x, data[Float(1,252,85)] -> y[Half(1,252,85)]", "gives dims"),
+    ("f32[2,3,4,5]:tensorrt:Float(2,3,4,5)", "overlap"),
     (f"s8[1,16,3,3]:rknn:{RKNN}", "shape is"),
     (f"u8[1,32,3,3]:rknn:{RKNN}", "says that the tensor is s8"),
     (RKNN.replace(", 16]", "]"), "n_dims=5"),
@@ -139,6 +145,7 @@ def test_what_was_assumed_is_said(cli):
     assert "in byte 520" in out
     assert "all 32 are taken" in (out := cli("explain", RKNN)[1])
     assert "--scale 0.25 --zero-point -5" in out
+    assert "size_with_stride is not the 288" in cli("explain", RKNN.replace("stride=288", "stride=384"))[1]
     assert "--scale" not in cli("explain", RKNN.replace("INT8", "FP16"))[1]
 
 
@@ -151,6 +158,10 @@ def test_a_line_describes_a_dump(cli, tmp_path, monkeypatch):
     assert "read as u16" in cli("convert", "x.bin", "--from", line, "-o", "z.npy")[2]
     assert cli("convert", "x.bin", "--from", line, "--dtype", "u8", "-o", "no.npy")[0] == 2
     assert cli("convert", "x.bin", "--from", line, "--shape", "3,2", "-o", "no.npy")[0] == 2
+    assert cli("convert", "y.npy", "--to", line, "-o", "back.bin")[0] == 0
+    assert Path("back.bin").read_bytes() == x.tobytes()
+    np.zeros(288, np.int8).tofile("npu.bin")
+    assert "s8[1,20,3,3]" in cli("convert", "npu.bin", "--from", RKNN, "--shape", "1,20,3,3", "-o", "npu.npy")[1]
     assert cli("convert", "x.bin", "--from", "Half(1,3)", "--shape", "2,3", "--dtype", "f16", "-o", "t.npy")[0] == 0
     assert np.array_equal(np.load("t.npy"), x.reshape(2, 3))
 
@@ -177,6 +188,8 @@ def test_digits_place_each_index_as_they_say():
         ("DIGITS: N, C // 16, H, W, C % 16", None, "nChw16c"),
         ("digits:a c d b", None, "nhwc"),
         ("digits:... c r", None, "abdc"),
+        ("digits:... a", None, "bcda"),
+        ("digits:... b/2 a b%2", None, "cdBa2b"),
         ("digits:y z/4 x w z%4", "wxyz", "cDba4d"),
         ("digits:n h w c%32", None, "nhwC32c"),
         ("digits:n c h~64 w", None, "tensorrt:DLA_LINEAR"),

@@ -19,6 +19,7 @@ from support.engine import check_random_conversion, check_random_reorder, check_
 from support.layouts import strategy_example
 from support.objects import undefined_symbols
 from support.rows import check_random_softmax
+from support.slices import check_random_slices
 from support.targets import ARM, AVX2, AVX512, BASELINE, MACOS, PERMUTING, VBMI, WIDE, WINDOWS, name_of
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,7 @@ def needs(*tools):
 def run_a_bit_of_everything(target, seeds):
     used, rng = set(), random.Random(0)
     for seed in range(seeds):
-        for check in (check_random_reorder, check_random_conversion, check_random_softmax):
+        for check in (check_random_reorder, check_random_conversion, check_random_softmax, check_random_slices):
             used.update(check(seed, target).strategies)
     for strategy in 3 * list(STRATEGIES):
         for dtype in ("u4", "u8", "f16", "f32"):

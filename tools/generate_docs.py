@@ -55,7 +55,8 @@ True
 ```
 
 `axes=` gives the letters in the shape's order. It may be left out for `abc`, and for the usual letters, such as `nchw`,
-`oihw` or `rc`. Digits that miss or repeat a part of an index are refused.
+`oihw` or `rc`, which are then the shape's last dims in that order. So `h w c` is for a shape of (C, H, W).
+Digits that miss or repeat a part of an index are refused.
 
 ## Fixed names
 

@@ -36,6 +36,7 @@ from restride.files.reading import bytes_of, contents_of, opened, pick
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.notation import is_whole
+from restride.notation.tags import LETTERS
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.texts import escaped
@@ -73,7 +74,7 @@ def diff(
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
-    ours = contents_of(got, said)
+    ours = contents_of(got, said if shape or not source or is_whole(source) else Description(as_bytes=as_bytes))
     is_one = ours.lone or tensor or ref_from or numbers.dequantises or said != Description()
     if not (is_one or (theirs := contents_of(ref)).lone):
         raise typer.Exit(_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol, as_json))
@@ -81,6 +82,12 @@ def diff(
     want = _in_order(*inputs.reference(ref, tensor, ref_from, axes), axes_of(entry, said))
     if said.shape is None and entry.note is None and (entry.shape is None or (source and not is_whole(source))):
         said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
+        entry = pick(contents_of(got, said), tensor, got)
+    elif entry.type_name == "text" and not source and entry.shape != want.shape:
+        raise LayoutError(
+            f"{entry} is numbers in text, which do not say how they lie in the shape {want.shape}. Give a format with "
+            f"--from, such as {LETTERS[: len(want.shape)]} for row-major."
+        )
     judged, options = opened(entry, said), numbers.options(got, entry, layout_of(entry, said))
     with progress_bar("Comparing") as progress:
         found = compare(judged, want, atol, rtol, options, progress)

@@ -39,7 +39,9 @@ def explain(
     """
     at = None if index is None else parse_shape(index.strip("()[] "))
     subject: str | rs.Layout = layout
-    if os.path.exists(layout) or (Path(layout).suffix and not (is_whole(layout) or stated_by(layout))):
+    if os.path.exists(layout) or (
+        Path(layout).suffix and "=" not in layout and not (is_whole(layout) or stated_by(layout))
+    ):
         contents = contents_of(Path(layout))
         if len(contents.members) != 1 and all(each is None for each in (tensor, index, offset, emit, svg)):
             _list(contents.members, as_json)

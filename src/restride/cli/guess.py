@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from restride.cli import inputs
 from restride.cli.inputs import Atol, Name, SkipBytes, StoredType
 from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json
-from restride.errors import LayoutError
+from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.numbers import single
@@ -31,6 +32,9 @@ def guess(
     zero_point: Annotated[str | None, typer.Option(metavar="N", help="Subtract this first.")] = None,
     atol: Atol = 0,
     skip_bytes: SkipBytes = 0,
+    as_bytes: Annotated[
+        bool, typer.Option("--as-bytes", help="Take it for raw bytes, even if it looks like text.")
+    ] = False,
     ref_from: Annotated[str | None, typer.Option(metavar="LAYOUT", help="The reference's whole layout.")] = None,
     tensor: Name = None,
     as_json: AsJson = False,
@@ -43,8 +47,13 @@ def guess(
     """
     want, _ = inputs.reference(ref, tensor, ref_from, None)
     want = rs.dequantize(want) if isinstance(want, rs.Quantized) else want
-    contents = contents_of(dump, Description(dtype=dtype))
+    contents = contents_of(dump, Description(dtype=dtype, as_bytes=as_bytes, skip_bytes=skip_bytes))
     entry = pick(contents, tensor, dump)
+    if entry.type_name == "text" and not dtype:  # whole numbers may be codes
+        for integers in ("s8", "u8", "s16", "s32"):
+            with contextlib.suppress(FileError):
+                entry, dtype = pick(contents_of(dump, Description(dtype=integers)), tensor, dump), integers
+                break
     terms = {"scale": scale, "zero_point": zero_point}
     numbers = {k: single(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text}
     stored = None if entry.dtype == "u8" else entry.dtype
@@ -52,7 +61,7 @@ def guess(
         raise LayoutError(f"--skip-bytes {skip_bytes} does not fit {entry}, which has {entry.nbytes} bytes.")
     found = rs.guess(storage_of(entry)[skip_bytes:], want, dtype=dtype or stored, atol=atol, **numbers)
     check_intact()
-    found = found.with_matches(lambda match: _for_file(match.after(skip_bytes), entry))
+    found = found.with_matches(lambda match: _for_file(match.after(skip_bytes)._replace(as_bytes=as_bytes), entry))
     command = None
     if found.scale and found.best:
         member = [] if contents.lone else ["--tensor", entry.name]

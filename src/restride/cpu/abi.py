@@ -82,7 +82,6 @@ class Lookup(NamedTuple, Generic[Word]):
     least: Word
     size: Word
     puts: Word  # whether they point into the destination, and so must differ
-    seen_bits: Word  # the hash table by which that is checked has 2 ** this many slots
     dst_words: Word
     src_words: Word
 

@@ -16,6 +16,7 @@ from restride.cpu.abi import OFFSETS
 from restride.cpu.builtins import builtin
 from restride.cpu.offsets import Offsets
 from restride.cpu.plan.choices import NO_CHOICES, Choices
+from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.options import choices_of
 from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Schedule
@@ -30,10 +31,17 @@ _MOST_STEPS_SHOWN = 12
 
 class CpuExecutable:
     def __init__(
-        self, problem: Problem, choices: Choices = NO_CHOICES, target: Target | None = None, *, aligned: bool = True
+        self,
+        problem: Problem,
+        choices: Choices = NO_CHOICES,
+        target: Target | None = None,
+        *,
+        aligned: bool = True,
+        sharers: int = 1,
     ) -> None:
         self.problem, self.choices, self._target, self._aligned = problem, choices, target or host(), aligned
-        planned = schedule(problem, machine_for(self._target), choices, aligned=aligned)
+        self._sharers = sharers
+        planned = schedule(problem, self._machine, choices, aligned=aligned)
         self._program, self._launch = program.assemble(problem, planned, self._target), builtin("launch")
         self._preludes, self._shared_bytes = list[bytes](), planned.shared_bytes
         while planned.prelude:
@@ -44,10 +52,15 @@ class CpuExecutable:
         if self._offsets:
             self.attempt = functools.partial(_attempt_indexed, self.attempt, self._offsets)
 
+    @property
+    def _machine(self) -> Machine:
+        whole = machine_for(self._target)
+        return whole._replace(last_cache_bytes=whole.last_cache_bytes // self._sharers) if self._sharers > 1 else whole
+
     @lazy
     def schedule(self) -> Schedule:
         """It is made again for those who ask, which spares the garbage collector a thousand of them."""
-        return schedule(self.problem, machine_for(self._target), self.choices, aligned=self._aligned)
+        return schedule(self.problem, self._machine, self.choices, aligned=self._aligned)
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         shared: list[Fields] = [read(np.empty(self._shared_bytes, np.uint8))] if self._preludes else []
@@ -57,7 +70,7 @@ class CpuExecutable:
 
     @lazy
     def _unaligned(self) -> CpuExecutable:
-        return CpuExecutable(self.problem, self.choices, self._target, aligned=False)
+        return CpuExecutable(self.problem, self.choices, self._target, aligned=False, sharers=self._sharers)
 
     def describe(self) -> list[str]:
         steps = self.schedule.all_steps
@@ -85,11 +98,11 @@ def _attempt_indexed(
     return launch(constants, (*made, *buffers, offsets.table(buffers[-1])), 0)
 
 
-def tuned(problem: Problem) -> CpuExecutable:
+def tuned(problem: Problem, sharers: int = 1) -> CpuExecutable:
     """With the tuned schedule, if a record names one that this release knows and that fits the problem."""
     records = tunings()
     record = records.load(problem.key, host().name) if records else None
     choices = (choices_of(record.choices) if record else None) or NO_CHOICES
     if choices.strategy and choices.strategy not in schedule(problem, machine_for(host()), choices).strategies:
         choices = NO_CHOICES
-    return CpuExecutable(problem, choices)
+    return CpuExecutable(problem, choices, sharers=sharers)

@@ -25,7 +25,6 @@ class Offsets:
         self._problem, indices, self._look_up = problem, problem.indices, builtin("look_up")
         stride = (indices.strides or (0,))[0] * indices.dtype.itemsize
         signed, puts = indices.dtype.family == "signed", problem.indexed == "dst"
-        seen = (2 * problem.count).bit_length() * puts
         dims = [
             [word for size, stride in dim for word in (size, stride * getattr(problem, name).dtype.bits // 4)] or [1, 0]
             for name, dim in problem.along.items()
@@ -39,10 +38,9 @@ class Offsets:
             -problem.size * signed,
             problem.size,
             puts,
-            seen,
         )
         self._rule = packed([*Lookup(*facts, *map(len, dims)), *dims[0], *dims[1]])
-        self._words = 2 * problem.count + (1 << seen)
+        self._words = 2 * problem.count + problem.size * puts // 64 + 1
 
     def table(self, indices: Fields) -> Fields:
         table = read(words := np.empty(self._words, np.int64))

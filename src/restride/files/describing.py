@@ -11,7 +11,7 @@ from restride.files.containers import raw
 from restride.files.entry import Entry, squeezed
 from restride.inspect.fits import fits, layouts_that_fit
 from restride.layout import Layout
-from restride.notation import Pitch, is_whole, relettered, stated_by
+from restride.notation import Pitch, is_our_own, is_whole, relettered, stated_by
 
 _LAYOUT, AS_BYTES, _SKIP = Option("layout="), Option("as_bytes=True"), Option("skip_bytes=")
 
@@ -70,7 +70,13 @@ def layout_of(entry: Entry, said: Description) -> Layout:
         )
     if entry.note is not None and entry.note.layout._tail:  # which an equal layout may lack
         layout = entry.note.layout
-    if entry.note is None and entry.shape is not None and said.format is not None:
+    if entry.lies_as is not None and said.format is not None:
+        if layout.rebased() != entry.lies_as.rebased():
+            raise LayoutError(
+                f"{entry} is a view that lies as {entry.lies_as}, and not as {layout}. Leave ", _LAYOUT, " out."
+            )
+        layout = Layout(layout.shape, dtype=layout.dtype)
+    elif entry.note is None and entry.shape is not None and said.format is not None:
         _check_header(entry, entry.shape, layout._trimmed)
     if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):
         raise LayoutError(
@@ -84,6 +90,7 @@ def layout_of(entry: Entry, said: Description) -> Layout:
                 f"was cut short, or remove {raw.note_path(entry.path)} if that is stale."
             )
         others = [f"\n  {text}" for text in layouts_that_fit(layout, held)]
+        is_data = entry.shape is not None or raw.may_be_data(entry.path)
         surplus = [
             f"\nIf the other {held - layout.nbytes} bytes are no data, pass ",
             Option("allow_trailing=True"),
@@ -95,7 +102,9 @@ def layout_of(entry: Entry, said: Description) -> Layout:
             f"{entry} has {held} bytes{' after those skipped' * bool(said.skip_bytes)}, but {layout} needs "
             f"{layout.nbytes}. {'These would fit:' if others else 'Check the shape, or whether it was cut short.'}"
             + "".join(others),
-            surplus * (held > layout.nbytes),
+            surplus * (held > layout.nbytes)
+            if is_data
+            else "\nIt looks like text, an archive or a pickle, and not like raw bytes.",
         )
     return layout
 
@@ -127,6 +136,7 @@ def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
             ["\nIf it is meant for the array as NumPy shows it, pass ", AS_BYTES, "."],
         )
     same_items = entry.nbytes == math.prod(shape) * layout.dtype.itemsize and layout.dtype.bits >= 8
+    same_items = same_items or (entry.type_name == "<V1" and entry.dtype is layout.dtype)
     if same_items and layout.is_packed and squeezed(shape) != squeezed(layout.storage_shape):
         raise LayoutError(
             f"{entry} is an array of {shape}, but {layout} is stored as {layout.storage_shape}. A shape is logical, "
@@ -141,11 +151,7 @@ def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
 
 def described(entry: Entry, said: Description) -> Layout:
     if isinstance(said.format, Layout) or (said.format is not None and is_whole(said.format)):
-        whole = formatted(said.format, (), None, said.axes, said.pitch)
-        line, known = isinstance(said.format, str) and stated_by(said.format), said.dtype or entry.dtype
-        if line and known and whole.dtype in line.types[:1] and as_dtype(known) in line.types[1:]:  # it leaves room
-            return Layout(whole.shape, blocks=whole.written_blocks, dtype=known)
-        return whole
+        return formatted(said.format, said.shape, said.dtype or entry.dtype, said.axes, said.pitch)
     if said.format is None and said.pitch is None and entry.note is not None:
         return entry.note.layout
     dtype = said.dtype or (entry.note.layout.dtype if entry.note else entry.dtype)
@@ -157,7 +163,11 @@ def described(entry: Entry, said: Description) -> Layout:
                 _LAYOUT,
                 ".",
             )
-        if entry.dtype and entry.dtype.family == "float" and as_dtype(dtype) is not entry.dtype:
+        if (
+            entry.dtype
+            and entry.dtype.family == "float"
+            and as_dtype(dtype) not in (entry.dtype, f"u{entry.dtype.bits}")
+        ):
             raise LayoutError(
                 f"{entry} holds {entry.dtype}, not {dtype}. To convert it, use ", Option("restride.reorder"), "."
             )
@@ -183,9 +193,16 @@ def described(entry: Entry, said: Description) -> Layout:
 
 
 def formatted(
-    format: str | Layout | None, shape: tuple[int, ...], dtype: object, axes: str | None, pitch: Pitch | int | None
+    format: str | Layout | None,
+    shape: tuple[int, ...] | None,
+    dtype: object,
+    axes: str | None,
+    pitch: Pitch | int | None,
 ) -> Layout:
-    """From a format or a whole layout. A pitch that names no dim is that of an image's or a matrix's rows."""
+    """From a format or a whole layout. A pitch that names no dim is that of an image's or a matrix's rows.
+
+    A whole layout has its own shape and type. But where a pasted line leaves room for those that are given, they count.
+    """
     if isinstance(format, Layout):
         return format
     if isinstance(pitch, int):
@@ -194,7 +211,12 @@ def formatted(
             return formatted(format, shape, dtype, axes, {plain._order[0] if plain._order else 0: pitch})
         pitch = {"h": pitch}
     if format is not None and is_whole(format):
-        return Layout.parse(format, axes=axes, pitch=pitch)
+        whole, line = Layout.parse(format, axes=axes, pitch=pitch), stated_by(format)
+        if not line or is_our_own(format):
+            return whole
+        shape = shape if shape and line.takes(shape) else whole.shape
+        dtype = dtype if dtype and as_dtype(dtype) in line.types else whole.dtype
+    assert shape is not None
     if format is not None and axes is not None:
         format = relettered(format, len(shape), axes)
     return Layout(shape, format, dtype=dtype, axes=axes, pitch=pitch)

@@ -65,6 +65,7 @@ class Entry:
     swapped: bool = False
     fetch: Callable[[], Array] | None = None  # gives its bytes, by inflating, parsing or decoding
     parts: Parts | None = None
+    lies_as: Layout | None = None  # if it was saved as a view, of which a row-major copy is fetched
     refusal: str = ""  # why it cannot be read, though others in its file can
 
     def __str__(self) -> str:

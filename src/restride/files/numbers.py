@@ -16,7 +16,7 @@ from restride.dtypes import DType, as_dtype
 from restride.errors import FileError, LayoutError, warn
 from restride.files import containers
 from restride.files.containers import raw
-from restride.files.describing import check_described
+from restride.files.describing import Description, check_described
 from restride.files.entry import Entry
 from restride.files.reading import contents_of, in_memory, pick
 from restride.files.tables import parse_number, read_table
@@ -106,10 +106,16 @@ def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None
         return number
     if number is None and not os.path.exists(path):
         raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
-    if number is None and _has_header(path):
+    if number is None and wanted and not _has_header(path) and containers.kind_of(path) == "raw":
+        tensor = in_memory(
+            pick(contents_of(path), None, path), Description("a", (path.stat().st_size // wanted.itemsize,), wanted)
+        )
+    elif number is None and _has_header(path):
         tensor = _stored(path, flag, shape, scaling, wanted)
     else:
         numbers = read_table(path, shape) if number is None else np.array([number], np.float64)
+        if scaling and not wanted and number is None and np.isin(numbers, range(64, 192)).all():
+            _doubt_bytes(f"The scales in {path} look like bytes", scaling.of)
         tensor = _exponents(numbers, text) if wanted == "e8m0" else Tensor(numbers)
     values: Array = ascontiguous(tensor, "f64")
     if not (finite := np.isfinite(values)).all() and (tensor.dtype != "e8m0" or values.size == 1):
@@ -143,7 +149,7 @@ def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | No
         raise FileError(f"{path} is one tensor, with none called {name!r}. Give the scales' own file with --scale.")
     entry = pick(contents, name, path)
     if scaling and wanted is None and (entry.note.layout.dtype if entry.note else entry.dtype) == "u8":
-        _doubt_bytes(entry, scaling.of)
+        _doubt_bytes(f"The scales of {entry} are U8", scaling.of)
     entry = _retyped(entry, wanted) if wanted else entry
     check_described(
         entry, f"For {flag}, save the numbers as f32{', or give --scale-dtype' * bool(scaling and scaling.of)}."
@@ -154,9 +160,9 @@ def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | No
     return tensor
 
 
-def _doubt_bytes(entry: Entry, values: DType | None) -> None:
+def _doubt_bytes(cause: str, values: DType | None) -> None:
     doubt = (
-        f"The scales of {entry} are U8, which is how MX checkpoints store powers of two. "
+        f"{cause}, which is how MX checkpoints store powers of two. "
         "For those pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
     )
     if values and values.family == "float" and values.bits <= 8:

@@ -13,7 +13,7 @@ from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.reading import source_of
 from restride.files.writing import Job
-from restride.notation import is_whole
+from restride.notation import is_whole, stated_by
 from restride.notation.faults import suggestion
 from restride.texts import escaped, excerpt
 
@@ -32,7 +32,7 @@ def repacked(
     With `unpack`, packed tensors that no rule matches become row-major. All others, and those skipped, are unchanged.
     """
     for pattern, whole in rules:
-        if is_whole(whole):
+        if is_whole(whole) and not stated_by(whole):
             raise LayoutError(
                 f"--pack takes a format, as in '{pattern}=OIhw16i16o', and {whole} is a whole layout. "
                 "Leave its type and shape out: each tensor keeps its own."

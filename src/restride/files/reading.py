@@ -48,14 +48,12 @@ def contents_of(path: Path, said: Description = _NOTHING) -> Contents:
     if kind == "text" and layout and layout.dtype.itemsize == 1 and layout.nbytes == path.stat().st_size:
         warn(f"{path} reads as numbers in text, but is taken as raw bytes, since it has just those of {layout}.")
         kind = "raw"
-    if kind == "text":
+    if kind == "text" and not said.skip_bytes:
         return _numbers_in(path, dtype or DTYPES["f64"], layout, said)
-    contents = containers.read(path, kind)
+    contents = containers.read(path, "raw" if kind == "text" else kind)
     if dtype is None or dtype.bits >= 8 or said.as_bytes:
         return contents
-    entries = {
-        name: _packed(each, dtype) if npy.is_spread(each, layout) else each for name, each in contents.entries.items()
-    }
+    entries = {name: _packed(each, dtype) if npy.is_spread(each) else each for name, each in contents.entries.items()}
     return contents._replace(entries=entries)
 
 

@@ -15,6 +15,7 @@ from restride.dtypes import DType
 from restride.floats import integer_range
 
 Numbers = dict[str, float]  # the options of `reorder` that dequantise
+_NEAR = 8  # zero points either side of the line's, which is unsure if all values lie far from 0
 _LEAST_CODES = 4  # any two lie on a line
 
 
@@ -43,8 +44,13 @@ def fitted(codes: Array, values: Array, dtype: DType) -> list[Numbers]:
         codes, values = codes[inner], values[inner]
     if not (scale := _slope(codes - codes.mean(), values - values.mean())) > 0:
         return []
-    zero_point = round(codes.mean() - values.mean() / scale)
-    scale = _simplest(codes - zero_point, values)
+    nearest = round(codes.mean() - values.mean() / scale)
+    ends = np.flatnonzero(np.diff(codes[order := np.lexsort((values, codes))]))
+    extremes = order[np.r_[0, ends, ends + 1, -1]]  # of each code, the least and the greatest value
+    for zero_point in sorted(range(nearest - _NEAR, nearest + _NEAR + 1), key=lambda point: abs(point - nearest)):
+        if simplest := _simplest(codes[extremes] - zero_point, values[extremes]):
+            return [{"src_scale": simplest, "src_zero_point": zero_point}]
+    scale, zero_point = float(f"{_slope(codes - nearest, values):.6g}"), nearest
     return [{"src_scale": scale, "src_zero_point": zero_point}] if scale > 0 else []
 
 
@@ -52,11 +58,9 @@ def _slope(x: Array, y: Array) -> float:
     return float(x @ y / (x @ x))
 
 
-def _simplest(steps: Array, values: Array) -> float:
-    """The scale with the fewest digits by which every value rounds to its step, or if there is none, the nearest."""
-    best, steps, values = _slope(steps, values), steps[steps != 0], values[steps != 0]
-    ratios, sizes = values * np.sign(steps), np.abs(steps)
+def _simplest(steps: Array, values: Array) -> float | None:
+    """The scale with the fewest digits by which every value rounds to its step, if there is one."""
+    ratios, sizes = (values * np.sign(steps))[steps != 0], np.abs(steps[steps != 0])
     least, most = (ratios / (sizes + 0.5)).max(), (ratios / (sizes - 0.5)).min()
-    middle = (least + most) / 2
-    shortened = (float(f"{middle:.{digits}g}") for digits in range(1, 10))
-    return next((each for each in shortened if least * (1 - 3e-7) <= each <= most * (1 + 3e-7)), float(f"{best:.6g}"))
+    shortened = (float(f"{(least + most) / 2:.{digits}g}") for digits in range(1, 10))
+    return next((each for each in shortened if 0 < least * (1 - 3e-7) <= each <= most * (1 + 3e-7)), None)

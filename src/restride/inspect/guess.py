@@ -13,6 +13,7 @@ from restride import arrays
 from restride.arrays import Array
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, LayoutError
+from restride.floats import integer_range
 from restride.inspect import fitting
 from restride.inspect.candidates import Ending
 from restride.inspect.diff import check_tolerances
@@ -153,15 +154,19 @@ def _with_fitted_scale(
         found = _searched(memory, [dtype], want, wanted, numbers, atol)
         return found.with_matches(lambda match: match._replace(scale=numbers["src_scale"], zero_point=point))
 
-    for dtype in types:
-        for estimate in fitting.estimates(items_of(memory, dtype), want, dtype):
-            if not (found := tried(dtype, estimate)) and (near := found.best):
-                codes = ascontiguous(Tensor(memory, near.layout, exact=False), "f64")
-                for better in fitting.fitted(codes.ravel(), want.ravel(), dtype):
-                    found = tried(dtype, better)
-            if found:
-                return found
-            failed = failed if failed.nearest else found
+    def is_strange(dtype: DType, numbers: fitting.Numbers) -> bool:
+        least, greatest = integer_range(dtype) if dtype.is_integer else (0, 0)
+        return not least <= numbers.get("src_zero_point", 0) <= greatest
+
+    estimates = [(dtype, each) for dtype in types for each in fitting.estimates(items_of(memory, dtype), want, dtype)]
+    for dtype, estimate in sorted(estimates, key=lambda each: is_strange(*each)):
+        if not (found := tried(dtype, estimate)) and (near := found.best):
+            codes = ascontiguous(Tensor(memory, near.layout, exact=False), "f64")
+            for better in fitting.fitted(codes.ravel(), want.ravel(), dtype):
+                found = tried(dtype, better)
+        if found:
+            return found
+        failed = failed if failed.nearest else found
     return failed
 
 

@@ -22,6 +22,7 @@ __all__ = [
     "Request",
     "UnknownTypeError",
     "check_axes",
+    "is_our_own",
     "is_whole",
     "parse_whole",
     "place",
@@ -40,7 +41,7 @@ _GRAMMARS: dict[str, Callable[[str, Request], Nest | Placement]] = {
     "mlir": mlir.parse,
     "digits": digits.parse,
 }
-_LINES = (rknn.stated, inductor.stated, cute.stated, mlir.stated, tensorrt.stated, xla.stated)
+_LINES = (rknn.stated, inductor.stated, cute.stated, mlir.stated, xla.stated, tensorrt.stated)
 _PREFIX = re.compile(r"([A-Za-z_0-9]+)\s*:[\s'\"]*")
 _OUR_OWN = re.compile(r"\w+\s*\[[^\]]*\]\s*[:@]")
 
@@ -108,6 +109,11 @@ def _line(text: str) -> Stated | None:
     return next(filter(None, (read(text) for read in _LINES)), None) if is_possible else None
 
 
+def is_our_own(text: str) -> bool:
+    """Whether it starts with a type and a shape of the user's."""
+    return bool(_OUR_OWN.match(cleaned(text)))
+
+
 def stated_by(text: str) -> Stated | None:
     """The same for a line that may come after a type and a shape of the user's."""
     return _line(text[given.end() :] if (given := _OUR_OWN.match(text := cleaned(text))) else text)
@@ -116,8 +122,6 @@ def stated_by(text: str) -> Stated | None:
 def is_whole(text: str) -> bool:
     """Whether the text is meant for `parse_whole`, and is not just a format."""
     text = cleaned(text)
-    if (prefix := _PREFIX.match(text)) and prefix[1].lower() in (*_GRAMMARS, *vendors.VENDORS):
-        return False
     if line := _line(text):
         return bool(line.types) and line.shape is not None
     return bool(re.match(r"\w+\s*\[", text) or descriptors.parse_onednn(re.split(r"[\s,]", text)[0]))

@@ -21,7 +21,7 @@ from restride.notation.stated import Stated
 
 _TOKEN = re.compile(r"_?(-?[0-9]{1,19})|\S")
 _SWIZZLE = re.compile(r"\bS(?:w|wizzle)?<\s*_?([0-9]+)\s*,[^<>]*>(?:_|\s*o\s+(?:_?0\s+o\s+)?)")
-_POINTER = re.compile(r"ptr\[([0-9]{1,3})b\]\([^()]*\)\s*o\s+")
+_POINTER = re.compile(r"ptr\[([0-9]{1,3})b\]\((?:\(nil\)|[^()]*)\)\s*o\s+")
 
 
 def stated(text: str) -> Stated | None:

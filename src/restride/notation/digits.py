@@ -24,12 +24,16 @@ _FAMILIES = {format.dims.removeprefix("...") for format in FORMATS} | {"nc", "nc
 
 
 def parse(text: str, request: Request) -> Nest:
-    """With no `axes`, the dims are a, b, c and so on, or a usual set of letters in its usual order, as nchw is."""
+    """With no `axes`, the dims are a, b, c and so on, or a usual set of letters in its usual order, as nchw is.
+
+    The second kind are the last dims of the shape.
+    """
     letters, rank, names = set(re.findall("[a-z]", text.lower())), len(request.shape), request.axes
     if "{" in text:
         raise TextError("A word in braces is a parameter. Put its value in.", text, text.index("{"))
     if names is None or (letters == {"r", "c"} and "..." in text and not letters <= set(names)):
-        names = next((each for each in (LETTERS[: len(letters)], *_FAMILIES) if set(each) == letters), None)
+        is_abc = letters <= set(LETTERS[:rank]) and letters != {"r", "c"}
+        names = LETTERS[:rank] if is_abc else next((each for each in _FAMILIES if set(each) == letters), None)
         if names is None or len(names) > rank:
             raise LayoutError(
                 f"The digits call the dims {', '.join(sorted(letters))}, which does not say which of the shape's "
@@ -63,7 +67,9 @@ def nest_of(text: str, dims: Mapping[str, int], request: Request) -> Nest:
 
 
 def _in_elements(nbytes: str | None, request: Request) -> int:
-    return max(1, 8 * int(nbytes) // request.dtype.bits) if nbytes not in (None, "1") else 1
+    if nbytes in (None, "1"):
+        return 1
+    return math.lcm(8 * int(nbytes), request.dtype.bits) // request.dtype.bits
 
 
 def _completed(digits: list[Digit], dim: int, size: int, letter: str) -> list[Digit]:

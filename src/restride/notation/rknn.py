@@ -12,7 +12,7 @@ from restride.errors import LayoutError
 from restride.notation.nesting import Digit, Nest
 from restride.notation.stated import Stated, sizes_of, type_named
 
-_FIELD = re.compile(r"(?<![^\s,])(\w+)\s*=\s*(\[[^\]]*\]|[^\s,]*)")
+_FIELD = re.compile(r"(?:(?<![^\s,])|(?<=rknn:)|(?<=\]:))(\w+)\s*=\s*(\[[^\]]*\]|[^\s,]*)")
 _RANKS = {"NCHW": 4, "NHWC": 4, "NC1HWC2": 5}
 
 
@@ -44,7 +44,14 @@ def stated(text: str) -> Stated | None:
             raise LayoutError(f"The line's w_stride or h_stride is less than its width or height, in {dims}. Mend it.")
         pitch = (row or dims[h + 1]) * math.prod(dims[h + 2 :])
         pitches = {h: pitch, h - 1: pitch * (height or dims[h])}
+    stored = dims[0] * math.prod(dims[1:h]) * pitches[h - 1] if pitches else math.prod(dims)
     types = [type_named(fields["type"])] if "type" in fields else []
+    if types and _number(fields, "size_with_stride") not in (0, types[0].nbytes(stored)):
+        remarks.append(
+            f"The line's size_with_stride is not the {types[0].nbytes(stored)} bytes that its dims and w_stride "
+            "give. A dump of that size has gaps or channels that the line does not show: print w_stride, or the native "
+            "attributes."
+        )
     return Stated(lambda _: Nest(digits, pitches=pitches), types, sizes, remarks, _flags(fields))
 
 

@@ -27,6 +27,10 @@ def stated(text: str) -> Stated | None:
     found = {f"{match[1]}({''.join(match[2].split())})": _TYPES[match[1].lower()] for match in _TENSOR.finditer(text)}
 
     def meaning(request: Request) -> Placement:
+        if "Layer(" in text:
+            raise LayoutError(
+                "A line of TensorRT's that has Layer( gives dims, and no strides. Take one that has Autotuning."
+            )
         first, *others = [each for each, dtype in found.items() if request.dtype.stored_as_bits == dtype] or found
         if others:
             raise LayoutError(f"The line has both {first} and {others[0]}. Paste just the one that you mean.")
@@ -57,8 +61,7 @@ def parse(text: str, request: Request) -> Placement:
         return Placement(batched[0])
     if (dims := _dims(found, request)) not in readings:
         raise TextError(
-            f"These cannot be strides of the shape {tuple(request.shape)}, since elements would overlap. Check the "
-            "shape. A line that starts with Layer( has dims in this place, and no strides.",
+            f"As strides of the shape {tuple(request.shape)}, these would make elements overlap. Check the shape.",
             text,
             len(name),
         )

@@ -17,7 +17,7 @@ from restride.notation.nesting import Digit, Nest, Request
 from restride.notation.stated import TYPES, Stated, listed, sizes_of, type_named
 
 _NUMBERS = r"\s*[0-9]{1,19}\s*(?:,\s*[0-9]{1,19}\s*)*"
-_LABEL = r"(?:\bShape:|^xla:|(?:^|[\s:])%?[\w.-]+\s*=)\s*"
+_LABEL = r"(?:\bShape:|^xla:|^ROOT\b(?!\s*%?[\w.-]+\s*=)|(?:^|[\s:])%?[\w.-]+\s*=)\s*"
 _SHAPE = re.compile(rf"(?:^|({_LABEL}))(\()?[(\s]*(\w+)\s*\[([^\]]*)\]\s*?(\{{[^}}]*(?:\}}|$))?(?=$|[,)]|\s+[\w%])")
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from restride.arrays import read
-from restride.arrays.buffer import ADDRESS, check_within
+from restride.arrays import READERS, read_other
+from restride.arrays.buffer import ADDRESS, Fields, check_within
 from restride.arrays.tracing import untraced
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError
@@ -76,6 +77,12 @@ def _widest(types: Sequence[DType]) -> DType:
     raise DTypeError(f"The tensors hold {' and '.join(map(str, types))}, of which none holds the others. Give dtype=.")
 
 
+class _Piece(NamedTuple):
+    run: Run
+    there: int  # bytes from the address of the result to where it goes
+    here: int  # and from that of its input to where it lies
+
+
 class _Joining(Prepared):
     """All is checked before the first part is written, and an input that the output overlaps is copied."""
 
@@ -84,37 +91,45 @@ class _Joining(Prepared):
         check_destination(dst)
         super().__init__(PaddingProblem(dst), given)
         self.cautions += result.cautions
-        self._pads, self._parts, start = dst.is_padded and dst.padded_shape[axis] > dst.shape[axis], [], 0
-        for each in given.inputs:
-            self._parts.append((start, self._runs(each.layout, start)))
-            start += each.layout.shape[axis]
+        self._pads = dst.is_padded and dst.padded_shape[axis] > dst.shape[axis]
+        self._starts = [0, *itertools.accumulate(each.layout.shape[axis] for each in given.inputs)]
+        self._parts = [self._pieces(each.layout, self._starts[k]) for k, each in enumerate(given.inputs)]
 
-    def _runs(self, src: Layout, start: int) -> list[Run]:
-        runs, dst = list[Run](), self._result.layout
+    def _pieces(self, src: Layout, start: int) -> list[_Piece]:
+        pieces, dst = list[_Piece](), self._result.layout
         for part, place in placed(src, dst, self._axis, start):
-            problem, shifts = ReorderProblem(part, place), (place._origin - dst._origin, part._origin - src._origin)
-            planned = cached(executable_on, problem, self._given.device)
-            runs.append(Prepared(problem, self._given, None, planned, shifts).run)
-        return runs
+            problem = ReorderProblem(part, place)
+            planned = cached(executable_on, problem, self._given.device, (), round(dst.size / part.size))
+            prepared = Prepared(problem, self._given, None, planned)
+            pieces.append(_Piece(prepared.run, place._origin - dst._origin, part._origin - src._origin))
+        return pieces
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
-        (dst, allocator, shift, _), parts = self._result, self._parts
+        (_, allocator, shift, _), pieces = self._result, self._parts
         made = allocator.new() if allocator else None
-        out, *inputs = (
-            (read(made), *buffers) if allocator else ((buffers[0][ADDRESS] + shift, *buffers[0][1:]), *buffers[1:])
-        )
-        if not allocator:
-            parts = parts.copy()
-            check_within(out, *dst._extent)
-            for k, each in enumerate(self._given.inputs):
-                check_within(inputs[k], *each.layout._extent)
-                if share_memory(dst, each.layout, inputs[k][ADDRESS] - out[ADDRESS]):
-                    inputs[k] = cached(converter, each, each.layout.dtype, self._given.device)(inputs[k])
-                    copy = Layout._strided(each.layout.shape, each.layout.dtype.stored_as_bytes)
-                    parts[k] = parts[k][0], self._runs(copy, parts[k][0])
-        for buffer, (_, runs) in zip(inputs, parts, strict=True):
-            for run in runs:
-                run((out, buffer), None)
+        if allocator:
+            out, inputs = READERS.get(type(made), read_other)(made, False), buffers
+        else:
+            out = (buffers[0][ADDRESS] + shift, *buffers[0][1:])
+            inputs, pieces = self._clear_of(out, buffers[1:])
+        address, others = out[ADDRESS], out[1:]
+        for buffer, own in zip(inputs, pieces, strict=True):
+            for run, there, here in own:
+                run(((address + there, *others), (buffer[ADDRESS] + here, *buffer[1:]) if here else buffer), None)
         if self._pads:
             super().run((out,), None)
         return made
+
+    def _clear_of(self, out: Fields, inputs: Buffers) -> tuple[Buffers, list[list[_Piece]]]:
+        """The inputs, checked, with copies for those that the output overlaps; and their pieces."""
+        dst, pieces = self._result.layout, self._parts
+        check_within(out, *(reach := dst._extent))
+        for k, each in enumerate(self._given.inputs):
+            (low, end), distance = each.layout._extent, inputs[k][ADDRESS] - out[ADDRESS]
+            check_within(inputs[k], low, end)
+            if distance + low < reach[1] and reach[0] < distance + end and share_memory(dst, each.layout, distance):
+                copy = cached(converter, each, each.layout.dtype, self._given.device)(inputs[k])
+                plain = Layout._strided(each.layout.shape, each.layout.dtype.stored_as_bytes)
+                inputs = (*inputs[:k], copy, *inputs[k + 1 :])
+                pieces = [*pieces[:k], self._pieces(plain, self._starts[k]), *pieces[k + 1 :]]
+        return inputs, pieces

@@ -42,6 +42,8 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
         masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
         if isinstance(x, (Tensor, Quantized, masked)) or is_tensor(x) or is_dask(x):
             raise
+        if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
+            raise
     return _of_any_array(x, dtype)
 
 

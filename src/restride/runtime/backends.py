@@ -38,10 +38,13 @@ class Executable(Protocol):
         """What `RESTRIDE_VERBOSE` says of a run, given where its plan came from and how long it took."""
 
 
-def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = ()) -> Executable:
-    """`resident` names single numbers that only the device knows. Their buffers follow those of the signature."""
+def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = (), sharers: int = 1) -> Executable:
+    """`resident` names single numbers that only the device knows. Their buffers follow those of the signature.
+
+    `sharers` is how many problems of this size make up the whole call, and so share the caches.
+    """
     if device == "cpu":
-        return tuned(problem)
+        return tuned(problem, sharers)
     with unforked:
         from restride.gpu.executable import GpuExecutable
 

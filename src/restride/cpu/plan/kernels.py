@@ -80,6 +80,7 @@ class TileKernel(NamedTuple):
     realigns: bool = False  # whether streamed vectors are shifted to fit the lines, wherever they start
     looks_up: bool = False  # whether the conversion is a table of every value of the source
     indexed: bool = False  # whether the offsets along one outer loop come with each run; see `cpu.offsets`
+    one_patch: bool = False  # whether that is its only outer loop, so that a patch's number is its step
 
     def __str__(self) -> str:
         flags = {

@@ -31,7 +31,6 @@ from restride.files.entry import (
     parse_note,
     stored_as,
 )
-from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
 from restride.texts import excerpt
 
@@ -44,9 +43,9 @@ def read(path: Path) -> Contents:
         return Contents({LONE_NAME: entry_of(file, path.stat().st_size, path)})
 
 
-def is_spread(entry: Entry, layout: Layout | None) -> bool:
-    """Whether it may be ml_dtypes' array of a 4-bit layout's storage, with one element in each byte."""
-    return entry.type_name == "<V1" and not entry.note and (layout is None or layout._slots == entry.nbytes)
+def is_spread(entry: Entry) -> bool:
+    """Whether it is an array of ml_dtypes', which holds a 4-bit type with one element in each byte."""
+    return entry.type_name == "<V1" and not entry.note
 
 
 def entry_of(file: IO[bytes], size: int, path: Path) -> Entry:

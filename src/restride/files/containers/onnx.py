@@ -8,7 +8,7 @@ from typing import Any
 
 from restride.arrays import Array
 from restride.dtypes import as_dtype
-from restride.errors import DTypeError
+from restride.errors import DTypeError, FileError, Option
 from restride.files.containers.libraries import blaming, library
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
 from restride.texts import excerpt
@@ -17,15 +17,18 @@ from restride.texts import excerpt
 def read_tensor(path: Path) -> Contents:
     """Other bytes often pass for a protocol buffer, so it is read through at once."""
     onnx, what = library("onnx", path), "an ONNX TensorProto"
-    with blaming(path, what):
-        entry = _entry(onnx.load_tensor(path, "protobuf"), LONE_NAME, path, what)
-        if entry.fetch:
-            entry.fetch()
+    try:
+        with blaming(path, what):
+            entry = _entry(onnx.load_tensor(path, "protobuf"), LONE_NAME, path, what)
+            if entry.fetch:
+                entry.fetch()
+    except FileError as error:
+        raise FileError(*error.words, [" If it is a raw dump, pass ", Option("as_bytes=True"), "."]) from None
     return Contents({LONE_NAME: entry})
 
 
 def read_model(path: Path) -> Contents:
-    onnx, what = library("onnx", path), "an ONNX model"
+    onnx, what = library("onnx", path), "an ONNX model with all its external data"
     with blaming(path, what):
         if not (model := onnx.load(path, "protobuf", load_external_data=False)).HasField("graph"):
             raise ValueError("it has no graph")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import pickle
 import re
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from restride.arrays import Array
 from restride.errors import Error, FileError
 from restride.files.containers.libraries import blaming, library
@@ -17,6 +20,10 @@ from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
 from restride.layout import Layout
 from restride.texts import excerpt
 
+# What training scripts save beside their weights: NumPy's numbers, by either era's name, and their arguments.
+_SCALAR = np.float64().__reduce__()[0]
+_PLAIN_DATA: list[Any] = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype, argparse.Namespace]
+_PLAIN_DATA += [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
 MOST_ITEMS = 1_000_000  # a small pickle can list one list in another again and again
 
 
@@ -24,8 +31,14 @@ def read(path: Path) -> Contents:
     torch, entries = library("torch", path), dict[str, Entry]()
     with blaming(path, "a file of torch.save's"):
         try:
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        except pickle.UnpicklingError as error:
+            with torch.serialization.safe_globals(_PLAIN_DATA):
+                saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except (pickle.UnpicklingError, RuntimeError) as error:
+            if "TorchScript" in str(error) or "Unsupported operand" in str(error):
+                raise FileError(
+                    f"{path} is TorchScript, a pickle of a protocol above 3, or no pickle at all. torch reads none of "
+                    "those without running code. Save its tensors with torch.save(model.state_dict(), ...)."
+                ) from None
             if not (found := re.search(r"GLOBAL (\S+)", str(error))):
                 raise ValueError("it is no pickle of plain data") from None
             raise FileError(
@@ -56,4 +69,5 @@ def _entry(tensor: Any, name: str, path: Path) -> Entry:
     except Error as error:
         return Entry(path, name, 0, 0, type_name, shape=(), refusal=f"{excerpt(name)!r} in {path} is not read. {error}")
     fetch: functools.partial[Array] = functools.partial(packed_bytes, tensor)
-    return Entry(path, name, 0, own.dtype.nbytes(own.size), type_name, own.dtype, own.shape, fetch=fetch)
+    nbytes, view = own.dtype.nbytes(own.size), None if own.is_contiguous else own
+    return Entry(path, name, 0, nbytes, type_name, own.dtype, own.shape, fetch=fetch, lies_as=view)

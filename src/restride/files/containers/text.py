@@ -15,6 +15,7 @@ from restride.errors import FileError
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
 from restride.files.tables import parse_number, read_table
 from restride.floats import integer_range, largest
+from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
 
 _NAMES = (".txt", ".csv", ".tsv", ".json")
@@ -31,7 +32,7 @@ def is_one(path: Path, head: bytes) -> bool:
     if path.suffix.lower() in _NAMES:
         return True
     words = re.findall(r"[^][\s,;\"']+", re.sub("#.*", "", start))
-    if 2 * sum(parse_number(word) is not None for word in words) <= len(words):
+    if "\ufffd" in start[:-1] or 2 * sum(parse_number(word) is not None for word in words) <= len(words):
         return False
     with open(path, "rb") as file:
         return is_wide or not any(map(_BINARY.search, iter(lambda: file.read(1 << 20), b"")))
@@ -56,6 +57,8 @@ def _check_held(numbers: Array, dtype: DType, path: Path) -> None:
         raise FileError(f"{path} is real numbers in text, which may or may not be parts of {dtype}. Read it as floats.")
     if dtype.family == "float":
         wrong = np.isfinite(numbers) & (np.abs(numbers) > 1.001 * largest(dtype))
+        if dtype.bits <= 8 and (numbers == np.floor(numbers)).all():  # they may be its codes, and not its values
+            wrong |= ascontiguous(reorder(numbers, dtype=dtype), "f64") != numbers
     else:
         least, greatest = integer_range(dtype) if dtype.is_integer else (0, 1)
         wrong = ~(

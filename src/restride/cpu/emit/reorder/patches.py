@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -33,18 +34,7 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
     stage = cursor_at(Pointer(scratch), transfer.dst if is_packed else transfer.dst.stored_as_bytes)
     convert, stores = Converter(f, kernel, Pointer(numbers)), Stores(f, kernel)
 
-    def located(patch: Value) -> list[Value]:
-        if not kernel.indexed:
-            return locate(f, tables, arguments.outer, arguments.origins, patch, len(arrays))
-        index = f.variable(0)
-        offsets = locate(f, tables, arguments.outer, arguments.origins, patch, len(arrays), (arguments.indexed, index))
-        nibbles = Pointer(Pointer(slots, PTR)[OFFSETS]) + index.value * 2
-        shifts = [each.dtype.bits.bit_length() - 3 for each in arrays]
-        return [
-            offset + nibbles[k].signed_shift(shift)
-            for k, (offset, shift) in enumerate(zip(offsets, shifts, strict=True))
-        ]
-
+    located = functools.partial(_located, f, kernel, tables, Pointer(slots, PTR))
     following = [f.variable(offset) for offset in located(first)]
     with f.loop(first, stop) as patch:
         here = [offset.value for offset in following]
@@ -62,6 +52,20 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
                 _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, stores.write)
     stores.finish()
     f.finish()
+
+
+def _located(f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, patch: Value) -> list[Value]:
+    """As `locate`, with what an indexed kernel looks up."""
+    arguments, types = tables.record(TileArguments), [*map(kernel.transfer.type_of, kernel.transfer.operands)]
+    if not kernel.indexed:
+        return locate(f, tables, arguments.outer, arguments.origins, patch, len(types))
+    step = f.variable(patch)
+    if kernel.one_patch:
+        offsets = [tables[arguments.origins + k] for k in range(len(types))]
+    else:
+        offsets = locate(f, tables, arguments.outer, arguments.origins, patch, len(types), (arguments.indexed, step))
+    nibbles = Pointer(slots[OFFSETS]) + step.value * 2
+    return [offsets[k] + nibbles[k].signed_shift(dtype.bits.bit_length() - 3) for k, dtype in enumerate(types)]
 
 
 def locate(

@@ -45,4 +45,8 @@ def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, a
 def _indexed(step: Step, count: int, is_close: bool) -> Step:
     loop, plain = Outer(Loop(count, (0,) * len(step.origin)), 1), [each for each in step.outer if not each.loop.table]
     outer = (loop, *step.outer) if is_close else (*step.outer, loop)
-    return step._replace(kernel=step.kernel._replace(indexed=True), outer=outer, indexed=0 if is_close else len(plain))
+    return step._replace(
+        kernel=step.kernel._replace(indexed=True, one_patch=not step.outer),
+        outer=outer,
+        indexed=0 if is_close else len(plain),
+    )
