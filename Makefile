@@ -52,6 +52,7 @@ bench: .venv/installed
 	mkdir -p build
 	for threads in 1 2; do $(BIN)/python benchmarks/run.py --threads $$threads --json build/bench-$$threads.json || exit; done
 	$(BIN)/python benchmarks/run.py --threads 1 --avx2 --json build/bench-avx2.json $(REORDERS)
+	$(BIN)/python benchmarks/models.py build
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -20,6 +20,8 @@ from onnx import numpy_helper
 
 import restride as rs
 
+from support.models import write_gguf
+
 W, B = np.arange(6, dtype=np.float32).reshape(2, 3), np.int32([7, 8])
 
 
@@ -47,17 +49,6 @@ def refusal(cli):
         return errors
 
     return run
-
-
-def write_gguf(path, tensors, **types):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_array("tokens", ["a", "b"])
-    for name, array in tensors.items():
-        writer.add_tensor(name, array, raw_dtype=types.get(name) and gguf.GGMLQuantizationType[types[name]])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def write_onnx(path, tensors, **options):

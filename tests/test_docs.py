@@ -45,6 +45,9 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"`[^`\n]+`", "", page.read_text(encoding="utf-8")))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\(([\w./]*)#([^)]+)\)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(encoding="utf-8"), re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], name
 
 
 def test_generated_pages_are_current():

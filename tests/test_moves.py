@@ -80,6 +80,10 @@ def test_which_dim_a_view_grows():
     assert rs.reorder(np.ones((1, 20, 2, 2), np.int8), "nChw16c").view("s32").layout == rs.Layout.parse(
         "s32[1,5,2,2]:nChw4c"
     )
+    assert rs.Tensor(words[:1].T.copy().T).view("u8").shape == (1, 12)
+    assert [type(each) for each in (np.transpose(rs.Tensor(words)), np.moveaxis(rs.Tensor(words), 0, 1))] == [
+        np.ndarray
+    ] * 2
     assert np.array_equal(rs.Tensor(words).view("f32").unpack(), words.view(np.float32))
     rs.reorder(np.zeros((2, 24), np.uint8), out=rs.Tensor(words).view("u4"))
     assert not words.any()
@@ -89,7 +93,7 @@ def test_which_dim_a_view_grows():
     ("view", "mend"),
     [
         (lambda t: t.transpose().reshape(4, 6), r"restride.reorder\(t\).reshape\(\(4, 6\)\)"),
-        (lambda t: t[:, ::2].view("u16"), r"restride.reorder\(t\).view\('u16'\)"),
+        (lambda t: t[:, :4:2].view("u16"), r"restride.reorder\(t\).view\('u16'\)"),
         (lambda t: t[:, 1:5].view("u16"), "aligned runs of 2"),
         (lambda t: t.view("u32"), "runs of 4"),
         (lambda t: t[0, 0].view("u4"), r"Reshape it to \(1,\)"),
@@ -112,10 +116,14 @@ def test_dlpack_export(dtype):
 
 def test_dlpack_export_to_others_and_its_limits():
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
-    assert np.array_equal(np.from_dlpack(rs.Tensor(x[::-1])), x[::-1])
+    assert np.array_equal(np.from_dlpack(rs.Tensor(x[::-1][:1])), x[1:])
     assert jnp.from_dlpack(rs.reorder(x, dtype="bf16")).tolist() == x.tolist()
     assert np.from_dlpack(rs.Tensor(x[:0])).shape == (0, 3)
-    for t, cause in [(rs.reorder(x, "aB2b"), "blocks"), (rs.reorder(x, dtype="u4"), "t.view")]:
+    for t, cause in [
+        (rs.reorder(x, "aB2b"), "blocks"),
+        (rs.reorder(x, dtype="u4"), "t.view"),
+        (rs.Tensor(x[::-1]), "negative"),
+    ]:
         with pytest.raises(BufferError, match=cause):
             np.from_dlpack(t)
 
@@ -166,6 +174,9 @@ def test_the_gradients_of_rearrange():
 
     assert torch.autograd.gradcheck(moved, x)
     assert torch.autograd.gradgradcheck(moved, x)
+    assert torch.autograd.gradcheck(lambda x: rs.rearrange(x, "(a b) c -> a (b c)", a=np.int64(2)), x)
+    with pytest.raises(rs.Error, match="whole number"):
+        rs.rearrange(x, "(a b) c -> a (b c)", a=2.0)
     (gradient,) = torch.autograd.grad(rs.rearrange(x, "a b -> (b a)", dtype="bf16").sum(), x)
     assert torch.equal(gradient, torch.ones_like(x))
 
@@ -253,6 +264,7 @@ def test_operands_that_overlap_behave_as_if_copied_first():
         (lambda out: rs.concatenate([np.ones((1, 2)), np.ones((2, 3))], out=out), "Tensor 1 has the shape"),
         (lambda out: rs.concatenate([np.ones((1, 2)), np.ones((2, 2), complex)], out=out), "imaginary"),
         (lambda out: rs.concatenate([np.ones((1, 2))] * 2, out=out), "has the shape"),
+        (lambda out: rs.concatenate([out, out.astype("f4")], to=rs.Layout((6, 2))), "To convert, say so"),
         (lambda out: rs.concatenate([]), "nothing to concatenate"),
         (lambda out: rs.concatenate(out), "a list of tensors"),
         (lambda out: rs.concatenate([np.ones(())]), "0 dims"),
@@ -312,11 +324,19 @@ def test_ascontiguous_takes_what_is_not_yet_an_array():
     for x, dtype in [
         (Lazy(), None), ([[1, 2], [3, 4]], np.float32), (["a", "bc"], None), (records["x"], None), (range(3), ">f8"),
         (np.arange(4, dtype=">i4")[::2], np.float64), (np.arange(4)[::2], "datetime64[s]"), (np.arange(3), str),
-        (np.arange(4).astype("M8[s]")[::2], np.int64),
+        (np.arange(4).astype("M8[s]")[::2], np.int64), ([(1, 2.0), (3, 4.0)], [("a", "i4"), ("b", "f4")]),
+        ([2**63 + 1, 1], np.uint64), ([1, 2.5], "U5"), (np.arange(3), np.bytes_), (np.ones(2), ml_dtypes.float8_e4m3),
+        (np.arange(3), "<i8"), (np.arange(3), "<i2"),
     ]:  # fmt: skip
         got, want = rs.ascontiguous(x, dtype), np.ascontiguousarray(x, dtype)
         assert (got.dtype, got.tolist(), got.flags.c_contiguous) == (want.dtype, want.tolist(), True)
     assert rs.ascontiguous(records["x"].astype(">f4"), "u8").tolist() == [2, 2, 255]
+    with pytest.raises(rs.DTypeError, match="counts bits here"):
+        rs.ascontiguous(np.arange(4).astype("M8[s]"), "i8")
+    with pytest.warns(UserWarning, match="4 bits here"):
+        rs.ascontiguous(np.array([300], ">i4"), "i4")
+    with pytest.raises(rs.DTypeError, match="'mxfp4' is not supported"):
+        rs.ascontiguous(records["x"], "mxfp4")
     for x in (np.array([None]), [{}], object(), [[1], [2, 3]], np.zeros(1, [("a", object)])):
         with pytest.raises(rs.DTypeError, match="cannot be made"):
             rs.ascontiguous(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
@@ -36,7 +37,7 @@ def replacing(path: Path, *, overwrite: bool, companions: Mapping[Path, bytes] |
     for each in contents:
         check_free(each, overwrite=overwrite or each != path)
     targets = [each.resolve() for each in contents]  # write through a link, not over it
-    first, *others = temporaries = [each.with_name(f".{each.name[:50]}.{os.urandom(6).hex()}.tmp") for each in targets]
+    first, *others = temporaries = [*map(_beside, targets)]
     complete = False
     try:
         for temporary, content in zip(temporaries, contents.values(), strict=True):
@@ -59,3 +60,47 @@ def replacing(path: Path, *, overwrite: bool, companions: Mapping[Path, bytes] |
                 os.replace(temporary, target)
         for temporary in temporaries:
             temporary.unlink(missing_ok=True)
+
+
+def check_free_folder(path: Path, *, overwrite: bool) -> None:
+    if not path.is_dir():
+        if path.is_file():
+            raise LayoutError(f"{path} is a file, and a model needs a folder. Write elsewhere, or remove it.")
+        return check_free(path, overwrite=overwrite)
+    if not overwrite:
+        raise LayoutError(f"{path} already exists. Pass ", Option("overwrite=True"), " to replace it and all in it.")
+    if any(each.resolve().is_relative_to(path.resolve()) for each in (Path.cwd(), Path(os.path.expanduser("~")))):
+        raise LayoutError(f"{path} holds your home or the current folder, and is not replaced. Name a new folder.")
+    return None
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    """The same for a folder. An old one is moved aside, and deleted only once the new one is in its place."""
+    check_free_folder(path, overwrite=overwrite)
+    target = path.resolve()
+    new, old = _beside(target), _beside(target)
+    try:
+        new.mkdir()
+        yield new
+        check_free_folder(path, overwrite=overwrite)  # which may have been made meanwhile
+        if target.exists():
+            target.rename(old)
+        new.rename(target)
+    except OSError as error:
+        if (
+            error.filename is None
+            or new in Path(error.filename2 or error.filename).parents
+            or error.filename == str(new)
+        ):
+            error.filename = str(path)
+        raise
+    finally:
+        if old.exists() and not target.exists():
+            old.rename(target)
+        for leftover in (new, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{os.urandom(6).hex()}.tmp")

@@ -117,7 +117,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """Of its storage, padding and holes included: `layout.nbytes`."""
+        """`layout.nbytes`: of its storage from slot 0, with any padding and holes, and for a slice all before it."""
         return self._layout.nbytes
 
     @property
@@ -157,11 +157,14 @@ class Tensor:
 
     @untraced
     def view(self, dtype: object) -> Tensor:
-        """The same bytes as another type. The dim that is fastest in memory grows or shrinks, lowest bits first.
+        """The same bytes as another type. The dim that is fastest in memory grows or shrinks, lowest bits first. In a
+        row-major tensor that is the last, even if its size is 1.
 
         >>> Tensor(np.uint16([[0x4321], [0x8765]])).view("u4").unpack().tolist()
         [[1, 2, 3, 4], [5, 6, 7, 8]]
         """
+        if isinstance(dtype, int | tuple):
+            raise DTypeError(f"view takes a type, such as 'u4'. For another shape, use reshape({dtype}).")
         return self._seen_as(self._layout._viewed(as_dtype(dtype).stored_as_bits))
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -177,11 +180,12 @@ class Tensor:
             raise ExportError(
                 f"No library takes {dtype} by DLPack. Export t.view('u8'), or restride.reorder(t, dtype='f16')."
             )
-        if (strides := layout.strides) is None or (self._kind.device != "cpu" and min(strides, default=0) < 0):
+        if (strides := layout.strides) is None or any(stride < 0 for _, _, stride in layout.blocks):
             raise ExportError(
-                f"{layout} has blocks, padding or on a GPU negative strides, which DLPack cannot describe. Export "
+                f"{layout} has blocks, padding or negative strides, which other libraries cannot take. Export "
                 "restride.reorder(t), or t.data for the storage as it lies."
             )
+        strides = tuple(map(abs, strides))  # of dims of size 1
         if self._kind.device == "cpu":
             return dlpack.exported(self._memory, dtype, layout.shape, strides, layout.offset, options)
         flat = self._kind.typed(self._memory[layout._origin : layout._trimmed.nbytes], dtype, (layout.span,))
@@ -225,6 +229,12 @@ class Tensor:
             )
         memory = self._memory[layout.lowest * self.dtype.itemsize : layout._trimmed.nbytes]
         return np.array(NUMPY.typed(memory, self.dtype, self.shape), dtype, copy=copy)
+
+    def __array_function__(self, function: Any, types: object, arguments: Any, options: Any) -> Any:
+        """NumPy's functions give arrays. These would otherwise call `transpose`, and give a `Tensor`."""
+        if function in (np.transpose, np.moveaxis, np.rollaxis) and arguments:
+            arguments = np.asarray(arguments[0]), *arguments[1:]
+        return function.__wrapped__(*arguments, **options)
 
     def __repr__(self) -> str:
         return f"<restride.Tensor {self._layout}>"

@@ -96,6 +96,15 @@ def test_an_index_out_of_range_touches_no_memory(on_gpu):
     assert rs.take(whole[2:5], indices, out=rows)[:, -1].tolist() == [1, 2, 3, 4, 5, 6]
 
 
+def test_nor_the_other_half_of_its_byte(on_gpu):
+    nibbles = rs.reorder(on_gpu(np.uint8([5, 6])), dtype="uint4")
+    assert rs.put(on_gpu(np.full(4, -1.0)), on_gpu([99, 1]), nibbles).tolist() == [-1, 6, -1, -1]
+    for indices, want in ([99, 1, 2, 3], [15, 2, 3, 4]), ([0, 99, 2, 3], [1, 15, 3, 4]):
+        out = rs.reorder(on_gpu(np.full((1, 4), 15.0)), dtype="uint4")
+        rs.take(on_gpu(np.arange(1.0, 9)[None]), on_gpu(indices), 1, out=out)
+        assert rs.ascontiguous(out, "f32").tolist() == [want]
+
+
 def test_views_and_their_export(x):
     view = rs.Tensor(x).transpose()[1:]
     assert torch.equal(torch.from_dlpack(view), x.permute(*range(x.ndim)[::-1])[1:])

@@ -18,7 +18,7 @@ from restride import forks
 from restride.arrays.buffer import Array
 from restride.arrays.numpy_kind import numpy_type
 from restride.dtypes import DTYPES, DType
-from restride.errors import DTypeError
+from restride.errors import DTypeError, ExportError
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
 _UNSIGNED = 1
@@ -82,7 +82,10 @@ def exported(
     array = (
         np.ndarray(shape, carrier, memory, offset * dtype.itemsize, steps) if all(shape) else np.empty(shape, carrier)
     )
-    capsule = array.__dlpack__(**options)
+    try:
+        capsule = array.__dlpack__(**options)
+    except BufferError as error:
+        raise ExportError(f"The tensor cannot be exported so: {error} Export a copy, restride.reorder(t).") from None
     if code:
         name = _name_of(capsule)
         ctypes.c_uint8.from_address(_pointer_of(capsule, name) + _TYPE_FIELD[name]).value = code

@@ -14,7 +14,21 @@ from typing import Annotated, Any
 import typer
 
 import restride
-from restride.cli import bench, benchdnn, cache, check, convert, diff, explain, formats, guess, miopen, replay, tune
+from restride.cli import (
+    bench,
+    benchdnn,
+    cache,
+    check,
+    convert,
+    diff,
+    explain,
+    formats,
+    guess,
+    miopen,
+    models,
+    replay,
+    tune,
+)
 from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
 from restride.errors import Caution, spelt_as
@@ -28,6 +42,8 @@ for command in (
     explain.explain,
     formats.formats,
     convert.convert,
+    models.quantize,
+    models.dequantize,
     diff.diff,
     guess.guess,
     check.check,

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from restride.atomic import check_free
+from restride.checkpoints.model import Model
+from restride.checkpoints.rewriting import Rewriting
 from restride.cli import inputs
 from restride.cli.inputs import (
     AllowTrailing,
@@ -49,7 +51,10 @@ ToPitch = Annotated[list[str] | None, inputs.pitch_option("output")]
 
 def convert(
     file: Annotated[Path, typer.Argument(help="A tensor, a checkpoint, a model's folder, or a raw dump.")],
-    output: Annotated[Path, typer.Option("-o", "--output", help="A .npy, a .safetensors, or any other name for raw.")],
+    output: Annotated[
+        Path,
+        typer.Option("-o", "--output", help="A .npy, a .safetensors, any other name for raw, or for a model a folder."),
+    ],
     source: From = None,
     shape: Shape = None,
     dtype: StoredType = None,
@@ -86,25 +91,29 @@ def convert(
       restride convert in.npy --to nChw16c -o in.bin
       restride convert rgb.npy --axes hwc --to-pitch h=1536 -o frame.bin
       restride convert m.safetensors -o p.safetensors --pack '*.conv*.weight=OIhw16i16o'
-      restride convert p.safetensors -o m.safetensors --unpack
+      restride convert packed-model/ -o model/ --unpack
     """
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     contents = contents_of(file, said)
-    check_free(output, overwrite=force)
+    is_whole = bool(pack or skip or (unpack and not contents.lone))
+    if not (is_whole and contents.shards):
+        check_free(output, overwrite=force)
     terms = {"src_scale": scale, "src_zero_point": zero_point, "dst_scale": to_scale, "dst_zero_point": to_zero_point}
     numbers, metadata = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype), contents.metadata
     jobs: Job | dict[str, Job | Entry]
 
-    if pack or skip or (unpack and not contents.lone):
+    if is_whole:
         for_one = [source, shape, dtype, pitch, skip_bytes, allow_trailing, tensor, target, to_dtype, to_pitch]
         if any([*for_one, as_bytes, numbers.are_given]):
             raise LayoutError(
                 "--pack, --skip and --unpack take a whole checkpoint. Leave out the flags for one tensor."
             )
-        _check_checkpoints(file, output, bool(pack or unpack))
+        _check_checkpoints(file, contents, output, bool(pack or unpack))
         jobs = repacked(contents, list(map(_rule, pack or [])), skip or [], unpack=unpack, axes=axes, fill=fill)
         if not (pack or any(isinstance(job, Job) for job in jobs.values())):
             raise _nothing_to_unpack(file)
+        if contents.shards and output.suffix.lower() != ".safetensors":
+            return _rewrite(file, output, jobs, force, as_json)
     else:
         if unpack and target:
             raise LayoutError("--unpack means row-major, which contradicts --to. Give one of them.")
@@ -144,7 +153,16 @@ def convert(
     named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
     with progress_bar("Converting") as progress:
         write(output, named, overwrite=force, metadata=metadata, progress=progress)
-    _report(output, jobs, contents, as_json)
+    return _report(output, jobs, contents, as_json)
+
+
+def _rewrite(model: Path, output: Path, jobs: dict[str, Job | Entry], force: bool, as_json: bool) -> None:
+    plan = Rewriting(Model.at(model))
+    for name, job in jobs.items():
+        plan.add(plan.model.contents.entries[name], name, job)
+    with progress_bar("Converting") as progress:
+        plan.write(output, overwrite=force, progress=progress)
+    _report(output, jobs, plan.model.contents, as_json)
 
 
 def _nothing_to_unpack(file: Path) -> LayoutError:
@@ -154,8 +172,12 @@ def _nothing_to_unpack(file: Path) -> LayoutError:
     )
 
 
-def _check_checkpoints(file: Path, output: Path, has_work: bool) -> None:
-    for path in (file, output):
+def _check_checkpoints(file: Path, contents: Contents, output: Path, has_work: bool) -> None:
+    if len(contents.shards) > 1 and output.suffix.lower() == ".safetensors":
+        raise LayoutError(
+            f"{file} has {len(contents.shards)} shards, and so will the output. Give the name of a folder."
+        )
+    for path in contents.shards or (file, output):
         if path.suffix.lower() != ".safetensors":
             raise LayoutError(f"--pack and --unpack are for .safetensors files, not {path}. For one tensor, use --to.")
     if not has_work:
@@ -170,7 +192,8 @@ def _rule(text: str) -> tuple[str, str]:
 
 
 def _report(output: Path, jobs: Job | dict[str, Job | Entry], contents: Contents, as_json: bool) -> None:
-    facts: dict[str, Any] = {"output": str(output), "bytes": output.stat().st_size}
+    files = output.glob("*.safetensors") if output.is_dir() else [output]
+    facts: dict[str, Any] = {"output": str(output), "bytes": sum(each.stat().st_size for each in files)}
     if isinstance(jobs, Job):
         facts["layout"] = summary = str(jobs.layout)
     else:

@@ -72,7 +72,7 @@ def _list(entries: dict[str, Entry], as_json: bool) -> None:
     if as_json:
         print_json({"layouts": layouts})
     else:
-        rows = [(name, layouts[name], str(_stored_bytes(entry))) for name, entry in entries.items()]
+        rows = [(name, layouts[name], str(entry.stored_bytes)) for name, entry in entries.items()]
         print_table(("tensor", "layout", "bytes"), rows, text_columns=2)
 
 
@@ -80,7 +80,3 @@ def _layout(entry: Entry) -> str:
     if entry.dtype and not entry.parts:
         return str(layout_of(entry, Description()))
     return f"{entry.type_name}{list(entry.shape or ())}"
-
-
-def _stored_bytes(entry: Entry) -> int:
-    return sum(part.nbytes for part in entry.parts.stored.values()) if entry.parts else entry.nbytes

@@ -68,6 +68,10 @@ class Entry:
     lies_as: Layout | None = None  # if it was saved as a view, of which a row-major copy is fetched
     refusal: str = ""  # why it cannot be read, though others in its file can
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.stored.values()) if self.parts else self.nbytes
+
     def __str__(self) -> str:
         return escaped(self.path if self.name == LONE_NAME else f"{self.name!r} in {self.path}")
 
@@ -78,6 +82,7 @@ class Contents(NamedTuple):
     lone: bool = True  # whether it is one tensor rather than a collection
     quantized: Mapping[str, Entry] = {}  # those that we saved, whose parts are among the entries
     shards: Mapping[Path, Contents] = {}  # if it came from a folder or an index
+    index_path: Path | None = None
 
     @property
     def members(self) -> dict[str, Entry]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from restride.atomic import replacing
 from restride.errors import LayoutError
@@ -65,9 +66,23 @@ class Job:
         return self
 
 
+class Batch(NamedTuple):
+    """Some tensors of a checkpoint that are made together. `run` is given them by name, as they lie in the file."""
+
+    layouts: Mapping[str, Layout]
+    run: Callable[[Mapping[str, Tensor]], None]
+
+
+Work = Job | Entry | Batch
+
+
+def layout_for(name: str, work: Work) -> Layout | Entry:
+    return work.layouts[name] if isinstance(work, Batch) else work.layout if isinstance(work, Job) else work
+
+
 def write(
     path: Path,
-    jobs: Job | Mapping[str, Job | Entry],
+    jobs: Job | Mapping[str, Work],
     *,
     overwrite: bool,
     metadata: Mapping[str, str] | None = None,
@@ -79,8 +94,11 @@ def write(
             f"{path} would get raw bytes, which is not what that name means. Write a .npy, a .safetensors or a .bin."
         )
     kind, named = path.suffix.lower(), {LONE_NAME: jobs} if isinstance(jobs, Job) else jobs
-    tensors = {name: job.layout if isinstance(job, Job) else job for name, job in named.items()}
-    notes = {name: job.note if isinstance(job, Job) else job for name, job in named.items()}
+    sizes = {name: layout_for(name, job).nbytes for name, job in named.items()}
+    notes = {
+        name: Note(job.layouts[name]) if isinstance(job, Batch) else job.note if isinstance(job, Job) else job
+        for name, job in named.items()
+    }
     header, starts, companions = b"", {LONE_NAME: 0}, {}
     if kind == ".safetensors":
         header, starts = safetensors.header(notes, metadata, lone=isinstance(jobs, Job))
@@ -90,17 +108,27 @@ def write(
         header = npy.header(jobs.note)
     else:
         companions = raw.companions(path, jobs.note)
-    total = sum(tensor.nbytes for tensor in tensors.values())
+    total, done = sum(sizes.values()), 0
+
+    def advance(nbytes: int, share: float) -> None:
+        if progress:
+            progress(done + int(share * nbytes), total)
+
     with replacing(path, overwrite=overwrite, companions=companions) as file:
         file.write(header)
         reserve(file, len(header) + total)
-        for name, start in starts.items():
-
-            def advance(share: float, name: str = name) -> None:
-                if progress:
-                    progress(starts[name] + int(share * tensors[name].nbytes), total)
-
-            _run(named[name], file, len(header) + start, advance)
+        for name, job in named.items():
+            if not isinstance(job, Batch):
+                _run(job, file, len(header) + starts[name], functools.partial(advance, sizes[name]))
+                done += sizes[name]
+            elif name == next(iter(job.layouts)):
+                memory = {
+                    each: mapped(file, len(header) + starts[each], sizes[each], writable=True) for each in job.layouts
+                }
+                job.run({each: Tensor(memory.pop(each), layout) for each, layout in job.layouts.items()})
+                check_intact()
+                done += sum(map(sizes.__getitem__, job.layouts))
+                advance(0, 1)
 
 
 def _run(job: Job | Entry, file: IO[bytes], start: int, advance: Callable[[float], None]) -> None:

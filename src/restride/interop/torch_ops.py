@@ -19,7 +19,7 @@ from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError
 from restride.layout import Layout
 from restride.ops import softmax as rows
-from restride.ops.rearrange import Recipe
+from restride.ops.rearrange import Recipe, rearranging
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
 from restride.problem.masks import Causal
@@ -56,6 +56,9 @@ def ascontiguous(x: Tensor, dtype: object) -> Tensor:
 
 def rearrange(x: Tensor, pattern: str, sizes: Sequence[tuple[str, Any]], dtype: object) -> Tensor:
     _check(x)
+    if not (isinstance(pattern, str) and all(isinstance(size, (int, torch.SymInt)) for _, size in sizes)):
+        eagerly(Recipe.of, pattern, x.shape, sizes)  # which refuses them, unless they are NumPy's integers
+        sizes = [(name, int(size)) for name, size in sizes]
     wanted = x.dtype if dtype is None else _torch_type(dtype)
     return _rearranged(x, pattern, " ".join([name for name, _ in sizes]), [size for _, size in sizes], wanted, None)
 
@@ -152,12 +155,12 @@ def _rearranged(
 ) -> Tensor:
     """With `undone`, it goes backward, to a tensor of that shape. Each way is the other's gradient."""
     known = dict(zip(names.split(), sizes, strict=True))
-    recipe = Recipe.of(pattern, x.shape if undone is None else undone, known.items())
-    result = x.new_empty(recipe.shape if undone is None else undone, dtype=dtype)
-    whole, merged = (x.detach(), result) if undone is None else (result, x.detach())
-    parts = whole.view(recipe.parts).permute(recipe.order)  # splitting a dim never moves data
-    src, dst = (parts, merged.view(parts.shape)) if undone is None else (merged.view(parts.shape), parts)
-    reorder(src, out=dst)
+    if undone is None:
+        result = x.new_empty(Recipe.of(pattern, x.shape, known.items()).shape, dtype=dtype)
+        return rearranging(x.detach(), pattern, known, None, result)
+    recipe, result = Recipe.of(pattern, undone, known.items()), x.new_empty(undone, dtype=dtype)
+    parts = result.view(recipe.parts).permute(recipe.order)
+    reorder(x.detach().view(parts.shape), out=parts)  # which only splits dims, and so never needs a copy
     return result
 
 

@@ -22,7 +22,7 @@ def integer(value: Any, what: str) -> int:
 
 def checked_axis(axis: object, shape: Sequence[int]) -> int:
     """Counted from 0."""
-    dim, *others = integers(axis, "axis") or [len(shape)]
+    dim, *others = (axis is not None and integers(axis, "axis")) or [len(shape)]
     if others or not -len(shape) <= dim < len(shape):
         raise LayoutError(f"axis={axis} must name one of the {len(shape)} dims of the shape {tuple(shape)}.")
     return dim % len(shape)

@@ -352,15 +352,17 @@ class Layout:
             return self._assemble(shape, dtype, dims, self.offset, self._order, self._tail)
         if not shape:
             raise LayoutError(f"{self} has no dim to hold elements of {dtype}. Reshape it to (1,) first.")
-        axis = self._storage_order[-1].dim if self.size else self.ndim - 1
+        axis = self.ndim - 1 if self.is_contiguous else self._storage_order[-1].dim
         shape[axis], odd = divmod(shape[axis] * old, new)
         if not (self.size or odd):
             return Layout(shape, dtype=dtype)
+        mend = (
+            f"Use restride.reorder(t).view('{dtype}')" if self.shape[-1] * old % new == 0 else "Slice or pad that dim"
+        )
         if odd or self.offset * old % new or not (blocks := reshaping.retyped(dims, axis, old, new)):
             raise LayoutError(
                 f"The elements of {self} do not lie in whole, aligned runs of {new // old} along its fastest dim, "
-                f"{axis}, so they make no {dtype}. If its last dim is a multiple of that, use "
-                f"restride.reorder(t).view('{dtype}')."
+                f"{axis}, so they make no {dtype}. {mend}."
             )
         return self._assemble(shape, dtype, blocks, self.offset * old // new, self._order, self._tail * old // new)
 

@@ -20,7 +20,7 @@ from restride.ops.reorder import Result, how_written
 from restride.problem import PaddingProblem, ReorderProblem
 from restride.problem.base import check_convertible, check_destination
 from restride.problem.indexing import with_size
-from restride.runtime.backends import executable_on
+from restride.runtime.backends import Executable, executable_on
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
 from restride.runtime.operands import Given
@@ -59,11 +59,9 @@ def _prepare(given: Given, axis: object, _: type, to: object, __: object, dtype:
                 f"Tensor {k} has the shape {layout.shape}, and the first {first}. They may differ only in dim {dim}."
             )
     types = list(dict.fromkeys(layout.dtype.stored_as_bits for layout in layouts))
-    if dtype is None and isinstance(to, Layout) and len(types) > 1:
-        dtype = to.dtype
     is_chosen = dtype is not None or (given.outputs and to is None) or any(each.is_tensor for each in given.outputs)
     shape = with_size(first, dim, sum(layout.shape[dim] for layout in layouts))
-    joined = Layout._strided(shape, types[0] if is_chosen else _widest(types))
+    joined = Layout._strided(shape, max(types, key=lambda each: each.bits) if is_chosen else _widest(types))
     result = Result.of(given, joined, to, dtype, is_array=not any(each.is_tensor for each in given.inputs))
     for each in types:
         check_convertible(each, result.layout.dtype)
@@ -92,6 +90,7 @@ class _Joining(Prepared):
         super().__init__(PaddingProblem(dst), given)
         self.cautions += result.cautions
         self._pads = dst.is_padded and dst.padded_shape[axis] > dst.shape[axis]
+        self._planned = dict[ReorderProblem, Executable]()
         self._starts = [0, *itertools.accumulate(each.layout.shape[axis] for each in given.inputs)]
         self._parts = [self._pieces(each.layout, self._starts[k]) for k, each in enumerate(given.inputs)]
 
@@ -99,8 +98,9 @@ class _Joining(Prepared):
         pieces, dst = list[_Piece](), self._result.layout
         for part, place in placed(src, dst, self._axis, start):
             problem = ReorderProblem(part, place)
-            planned = cached(executable_on, problem, self._given.device, (), round(dst.size / part.size))
-            prepared = Prepared(problem, self._given, None, planned)
+            if problem not in self._planned:
+                self._planned[problem] = executable_on(problem, self._given.device, (), round(dst.size / part.size))
+            prepared = Prepared(problem, self._given, None, self._planned[problem])
             pieces.append(_Piece(prepared.run, place._origin - dst._origin, part._origin - src._origin))
         return pieces
 
@@ -119,6 +119,11 @@ class _Joining(Prepared):
         if self._pads:
             super().run((out,), None)
         return made
+
+    def report(self, origin: str, seconds: float, device: str) -> list[str]:
+        reports = [each.report(origin, seconds, device) for each in [*self._planned.values()] or [self.executable]]
+        strategies = ", ".join(dict.fromkeys(words[0] for words in reports))
+        return [f"concatenate {len(self._parts)} into {self._result.layout}", strategies, *reports[0][1:]]
 
     def _clear_of(self, out: Fields, inputs: Buffers) -> tuple[Buffers, list[list[_Piece]]]:
         """The inputs, checked, with copies for those that the output overlaps; and their pieces."""

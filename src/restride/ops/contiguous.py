@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ from restride.runtime.calls import call
 from restride.runtime.prepared import row_major
 from restride.tensor import Tensor
 
-_NUMPYS_OWN = re.compile(r"[<>]|[|=]?[MmSUV]|datetime|timedelta")  # names that cannot be mistaken for ours, as "f4" can
+_NUMPYS_OWN = re.compile(r"[<>|=MmSUV]|datetime|timedelta|str|bytes")  # names that are no slip for ours, as "f4" may be
 
 
 def ascontiguous(x: Any, dtype: object = None) -> Any:
@@ -49,32 +52,50 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
 
 @untraced
 def _of_any_array(x: Any, dtype: Any) -> Any:
-    try:
-        array = np.asarray(x)
-        wanted = array.dtype if dtype is None else _numpy_type(dtype)
-        if array.dtype.hasobject or wanted.hasobject:
+    wanted = None if dtype is None else _numpy_type(dtype)
+    with _refusing(x):
+        array = np.asarray(x, None if wanted is None or _is_ours(wanted) else wanted)
+        if isinstance(x, list | tuple) and wanted == np.uint64:  # large and small together would pass through f64
+            with contextlib.suppress(OverflowError):
+                array = np.asarray(x, wanted) if (np.asarray(x, wanted) == array).all() else array
+        if array.dtype.hasobject:
             raise TypeError("it is made of Python objects, or would be")
         moved = _moved(array)
-        if wanted == array.dtype:
-            return moved
-        if not (_is_ours(array.dtype) and _is_ours(wanted)):
+    if wanted is None or wanted == array.dtype:
+        return moved
+    if not _is_ours(array.dtype):
+        if isinstance(dtype, str) and dtype.strip().lower() in ("i4", "u4", "i8", "u8"):
+            raise DTypeError(f"{dtype!r} counts bits here, and bytes in NumPy. Write it out, as in 'int64' or 'int8'.")
+        with _refusing(x):
             return moved.astype(wanted)
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        if isinstance(error, DTypeError):
-            raise
-        raise DTypeError(
-            f"A {type(x).__name__} cannot be made such an array: {error}. Give numbers, dates, strings or records."
-        ) from None
-    native = moved.astype(moved.dtype.newbyteorder("="), copy=False) if not moved.dtype.isnative else moved
-    ours = wanted if wanted.isnative else wanted.newbyteorder("=")
+    native = moved if moved.dtype.isnative else moved.astype(moved.dtype.newbyteorder("="))
+    ours = dtype if wanted.isnative and not (isinstance(dtype, str) and dtype[0] in "<|=") else wanted.newbyteorder("=")
     return call(row_major, (ours, type(ours)), (native,)).astype(wanted, copy=False)
 
 
+@contextlib.contextmanager
+def _refusing(x: Any) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise DTypeError(
+            f"The {type(x).__name__} cannot be made such an array: {error}. Give numbers, dates, strings or records."
+        ) from None
+
+
 def _numpy_type(spec: Any) -> np.dtype[Any]:
-    is_numpys = isinstance(spec, np.dtype | list) or spec in (str, bytes, object, np.longdouble, np.clongdouble)
-    is_numpys = is_numpys or bool(isinstance(spec, str) and _NUMPYS_OWN.match(spec))
-    found: np.dtype[Any] = np.dtype(spec) if is_numpys else numpy_type(as_dtype(spec))
-    return found
+    """A name of ours means what it always does."""
+    try:
+        return numpy_type(as_dtype(spec))
+    except DTypeError as error:
+        if isinstance(spec, str) and not _NUMPYS_OWN.match(spec):
+            raise
+        try:
+            with warnings.catch_warnings(action="error"):  # of a class such as np.floating, which is no one type
+                found: np.dtype[Any] = np.dtype(spec)
+        except (TypeError, ValueError, DeprecationWarning):
+            raise error from None
+        return found
 
 
 def _is_ours(dtype: np.dtype[Any]) -> bool:

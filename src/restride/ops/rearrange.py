@@ -8,7 +8,7 @@ layout of its own, and what is left is a reorder. For `b (h d) -> (h b) d` with 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from restride.errors import DTypeError, LayoutError
@@ -36,6 +36,15 @@ def rearrange(x: Any, pattern: str, /, *, dtype: object = None, out: Any = None,
     >>> rearrange(np.arange(6).reshape(1, 6), "b (h d) -> d (b h)", h=2, dtype="f16").tolist()
     [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]
     """
+    if isinstance(x, (list, tuple)) or type(out) is int:
+        raise DTypeError(
+            "rearrange takes one tensor, and out= is where it writes. Concatenate a list first, and give an axis "
+            "called out or dtype another name."
+        )
+    return rearranging(x, pattern, sizes, dtype, out)
+
+
+def rearranging(x: Any, pattern: str, sizes: Mapping[str, int], dtype: object, out: Any) -> Any:
     options = pattern, tuple(sizes.items()), dtype, (type(dtype), *map(type, sizes.values()))
     return call(prepare, options, (x,), () if out is None else (out,))
 
@@ -55,6 +64,8 @@ class Recipe(NamedTuple):
         if not isinstance(pattern, str):
             raise DTypeError(f"A pattern is text such as 'b (h d) -> h b d', not a {type(pattern).__name__}.")
         known = {name: integer(size, f"The size {name}=") for name, size in sizes}
+        if reserved := known.keys() & {"pattern", "tensor", "reduction"}:
+            raise LayoutError(f"einops takes no size called {min(reserved)}. Give that axis another name.")
         if negative := [name for name, size in known.items() if size < 0]:
             raise LayoutError(f"The size {negative[0]}= is negative. Leave out a size that is to be worked out.")
         try:
@@ -123,7 +134,7 @@ class _FromCopy(Prepared):
     """Where the pattern cuts across the blocks of both sides, the source is first made row-major."""
 
     def __init__(self, given: Given, recipe: Recipe, result: Result) -> None:
-        (x,) = given.inputs
+        (x,), (_,) = given.inputs, given.outputs  # a new result has no blocks
         self._copy = converter(x, x.layout.dtype, given.device)
         copy = Layout._strided(x.layout.shape, x.layout.dtype.stored_as_bytes)
         super().__init__(ReorderProblem(recipe.applied(copy).reshape(recipe.shape), result.layout), given)

@@ -132,8 +132,8 @@ def _reported(prepared: Prepared, started: float, before: Counter[str]) -> Run:
 
     def run(buffers: Buffers, values: Values | None) -> Any:
         start, origin, result = time.perf_counter(), first.pop() if first else "memory", prepared.run(buffers, values)
-        words = prepared.executable.report(origin, time.perf_counter() - start, buffers[0][KIND].device)
-        sys.stderr.write(" | ".join(["restride", prepared.problem.key, *words]) + "\n")
+        words = prepared.report(origin, time.perf_counter() - start, buffers[0][KIND].device)
+        sys.stderr.write(" | ".join(["restride", *words]) + "\n")
         return result
 
     return run

@@ -71,4 +71,7 @@ def check_on_host(*given: Any) -> None:
 
 
 def mixed_devices_error(*devices: str) -> LayoutError:
-    return LayoutError(f"The operands are on different devices: {', '.join(devices)}. Move them with x.to(device).")
+    return LayoutError(
+        f"The operands are on different devices: {', '.join(devices)}. Move them with x.to(device), or for a list "
+        "with torch.tensor(x, device=device)."
+    )

@@ -60,6 +60,10 @@ class Prepared:
             self._run_carefully(constants, (read(result), *buffers) if new else buffers)
         return result
 
+    def report(self, origin: str, seconds: float, device: str) -> list[str]:
+        """What `RESTRIDE_VERBOSE` says of a run."""
+        return [self.problem.key, *self.executable.report(origin, seconds, device)]
+
     def _run_carefully(self, constants: bytes, given: Buffers) -> None:
         """Refuse a buffer that is too short. With overlap, the result is the one that copies of the inputs give."""
         problem, executable, (outputs, inputs, _) = self.problem, self.executable, self.problem.signature

@@ -43,13 +43,17 @@ def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
         own = {name: each for name, each in shard.entries.items() if homes.get(name, file_path.name) == file_path.name}
         shards[file_path] = shard._replace(entries=own)
         entries, quantized = entries | own, quantized | dict(shard.quantized)
-    return Contents(entries, next((shard.metadata for shard in shards.values()), None), False, quantized, shards)
+    return Contents(entries, next((shard.metadata for shard in shards.values()), None), False, quantized, shards, path)
+
+
+def is_one_of_several(path: Path) -> bool:
+    return bool(re.search("-[0-9]+-of-0*([2-9]|[1-9][0-9]+)", path.name))
 
 
 def _weights_in(folder: Path) -> Path:
     for pattern in (*_WANTED, *_WANTED_TOO):
         found = sorted(each for each in folder.glob(pattern) if not (each.is_dir() or each.name.startswith(".")))
-        if len(found) > 1 or (found and re.search("-[0-9]+-of-0*([2-9]|[1-9][0-9]+)", found[0].name)):
+        if len(found) > 1 or (found and is_one_of_several(found[0])):
             raise FileError(
                 f"{folder} holds {excerpt(' and '.join(each.name for each in found[:2]))}, and no index says what "
                 f"belongs to the model. Name one file, or fetch its model.safetensors{INDEX}."

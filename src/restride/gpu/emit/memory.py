@@ -124,6 +124,8 @@ class Memory:
         if access.dtype.bits > 4 or access.rest or not run or grid.width(access) < 8:
             return None
         first, limits = run[0], (*access.limits, *grid.edges)
+        if access.lookup and any(first.strides[k] for k, _ in access.lookup.indices.limits):  # two slices
+            return None
         if first.size % 2 or any(bound % (2 * first.strides[k]) for k, bound in limits if first.strides[k]):
             return None
         halved = Loop(first.size // 2, tuple([2 * stride for stride in first.strides]))

@@ -75,7 +75,7 @@ class Planner:
         )
         shape, padded = operands["dst"].layout.shape, operands["dst"].layout.padded_shape
         if not (problem.dst.size and problem.src.size):
-            return []
+            return _padding(self._operand("dst")) if is_take else []
         strides = [(problem.indices.strides or (0,))[0] * (dim == axis) for dim in range(len(shape))]
         operands["indices"] = Operand.of(2, Layout._strided(shape, problem.indices.dtype, strides))
         operands["place"] = Operand.of(

@@ -1,0 +1,1 @@
+"""Whole models: quantising them, getting them back, and writing their folders."""

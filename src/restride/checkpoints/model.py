@@ -1,0 +1,72 @@
+"""A model as it lies on disk: its tensors, its config, and the files that come along."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from restride.errors import FileError
+from restride.files.containers import shards
+from restride.files.entry import Contents
+from restride.files.reading import contents_of
+from restride.texts import text_of
+
+CONFIG = "config.json"
+MOST_CONFIG_BYTES = 64 << 20
+_WEIGHTS = re.compile(r".*\.(safetensors|pth?|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|index\.json)|.*model.*\.bin", re.I)
+
+
+class Model(NamedTuple):
+    path: Path
+    folder: Path | None  # None for a file that has no config beside it
+    contents: Contents
+
+    @staticmethod
+    def at(path: Path) -> Model:
+        """From its folder, its index, or its one file of weights."""
+        if not path.is_dir() and shards.is_one_of_several(path):
+            raise FileError(f"{path} is only a part of a model. Give its folder, or merge the parts.")
+        contents, folder = contents_of(path), path if path.is_dir() else path.parent
+        contents = contents if contents.shards else contents._replace(shards={path: contents})
+        stands_alone = (
+            not (contents.index_path or path.is_dir() or (folder / CONFIG).exists()) or path.suffix.lower() == ".gguf"
+        )
+        return Model(path, None if stands_alone else folder, contents)
+
+    def settings(self, name: str = CONFIG) -> dict[str, Any] | None:
+        """One of its JSON files, if it has that."""
+        if self.folder is None or not os.path.lexists(path := self.folder / name):
+            return None
+        text = text_of(path, MOST_CONFIG_BYTES)
+        try:
+            if isinstance(found := json.loads(text), dict):
+                return found
+        except (ValueError, RecursionError) as error:
+            raise FileError(f"{path} is not JSON ({error}). Mend it, or fetch it again.") from None
+        raise FileError(f"{path} is not a JSON object. Mend it, or fetch it again.")
+
+    def other_files(self, apart_from: Iterable[Path]) -> tuple[list[Path], list[Path]]:
+        """Those that are to be copied, and those that are not: weights in other formats, and links to folders.
+
+        Both are relative to its folder. Hidden folders, such as `.git`, are passed over.
+        """
+        own = {os.path.abspath(each) for each in (*self.contents.shards, self.contents.index_path, *apart_from) if each}
+
+        def walk(folder: Path) -> Iterator[Path]:
+            for path in sorted(folder.iterdir()):
+                if os.path.abspath(path) in own or (path.is_dir() and path.name.startswith(".")):
+                    continue
+                yield from walk(path) if path.is_dir() and not path.is_symlink() else [path]
+
+        copied, left = list[Path](), list[Path]()
+        if (folder := self.folder) is None:
+            return copied, left
+        for path in walk(folder):
+            if not path.exists():
+                raise FileError(f"{path} is a link to a file that is missing. Fetch it again, or remove the link.")
+            (copied if path.is_file() and not _WEIGHTS.fullmatch(path.name) else left).append(path.relative_to(folder))
+        return copied, left

@@ -1,0 +1,112 @@
+"""Writing a model anew, shard for shard, so that its folder appears whole or not at all."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from restride.atomic import check_free, check_free_folder, replacing_folder
+from restride.checkpoints.model import Model
+from restride.errors import LayoutError
+from restride.files.containers.shards import INDEX
+from restride.files.describing import Description, layout_of
+from restride.files.entry import Entry
+from restride.files.reading import source_of
+from restride.files.writing import Batch, Job, Progress, Work, layout_for, write
+from restride.layout import Layout
+
+_SUFFIX = ".safetensors"
+
+
+@dataclass
+class Rewriting:
+    """All that is to be done to a model. It is made, and so checked, before anything is written."""
+
+    model: Model
+    shards: dict[Path, dict[str, Work]] = field(default_factory=dict)  # by the file that each comes from
+    settings: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)  # JSON files; None drops one
+    changed: list[str] = field(default_factory=list)  # the weights
+    left: dict[str, str] = field(default_factory=dict)  # other tensors, each with the reason
+    dropped: list[str] = field(default_factory=list)
+    snr: dict[str, float] = field(default_factory=dict)  # of weights, in dB, once they are written
+
+    def add(self, home: Entry, name: str, work: Work) -> None:
+        names = work.layouts if isinstance(work, Batch) else [name]
+        if taken := [each for each in names for shard in self.shards.values() if each in shard]:
+            raise LayoutError(f"{self.model.path} already has a tensor {taken[0]!r}, which {home} would become too.")
+        self.shards.setdefault(home.path, {}).update(dict.fromkeys(names, work))
+
+    def keep(self, entry: Entry, reason: str, dtype: object = None) -> None:
+        """As it is, or as another type."""
+        self.left[entry.name] = reason
+        if entry.path.suffix.lower() == _SUFFIX and dtype in (None, entry.dtype):
+            return self.add(entry, entry.name, entry)
+        own = layout_of(entry, Description())
+        job = Job(functools.partial(source_of, entry), Layout(own.shape, dtype=dtype or own.dtype))
+        return self.add(entry, entry.name, job)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layout_for(name, work).nbytes for shard in self.shards.values() for name, work in shard.items())
+
+    def check(self, out: Path, *, overwrite: bool) -> tuple[list[Path], list[Path]]:
+        """That `out` may be written. Gives the other files that will be copied, and those that will not."""
+        model, real = self.model, out.resolve()
+        copied, left = model.other_files([out, *[model.folder / name for name in self.settings if model.folder]])
+        sources = [model.path, *model.contents.shards, *[model.folder / path for path in copied if model.folder]]
+        if any(path.resolve().is_relative_to(real) for path in sources):
+            raise LayoutError(f"Writing {out} would destroy {model.path}, which is the source. Write elsewhere.")
+        (check_free if _is_one_file(out) else check_free_folder)(out, overwrite=overwrite)
+        if (free := shutil.disk_usage(real.parent).free) < self.nbytes:
+            raise OSError(errno.ENOSPC, f"It needs {self.nbytes} bytes, and the disk has {free} free", str(out))
+        return ([], copied + left) if _is_one_file(out) else (copied, left)
+
+    def write(self, out: Path, *, overwrite: bool, progress: Progress) -> None:
+        """A folder, or if `out` is named so, one `.safetensors` with all the tensors."""
+        (copied, _), done, total = self.check(out, overwrite=overwrite), 0, self.nbytes
+        if _is_one_file(out):
+            everything = {name: work for shard in self.shards.values() for name, work in shard.items()}
+            return write(out, everything, overwrite=overwrite, metadata={"format": "pt"}, progress=progress)
+        names = self._names()
+        with replacing_folder(out, overwrite=overwrite) as folder:
+            for path in copied:
+                assert self.model.folder
+                (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.model.folder / path, folder / path)
+            for name, settings in (self.settings | self._index(names)).items():
+                if settings is not None:
+                    (folder / name).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+            for source, shard in self.shards.items():
+                metadata = {"format": "pt", **(self.model.contents.shards[source].metadata or {})}
+                advance = functools.partial(lambda before, more, _: progress(before + more, total), done)
+                write(folder / names[source], shard, overwrite=False, metadata=metadata, progress=advance)
+                done += sum(layout_for(name, work).nbytes for name, work in shard.items())
+        return None
+
+    def _names(self) -> dict[Path, str]:
+        """Shards keep their names, unless they were of another format."""
+        if all(path.suffix.lower() == _SUFFIX for path in self.shards):
+            return {path: path.name for path in self.shards}
+        count = len(self.shards)
+        return {
+            path: f"model{f'-{k:05}-of-{count:05}' * (count > 1)}{_SUFFIX}" for k, path in enumerate(self.shards, 1)
+        }
+
+    def _index(self, names: Mapping[Path, str]) -> dict[str, Mapping[str, Any] | None]:
+        if not (index := self.model.contents.index_path):
+            return {}
+        known = (self.model.settings(index.name) or {}).get("metadata")
+        metadata = (known if isinstance(known, dict) else {}) | {"total_size": self.nbytes}
+        homes = {name: names[path] for path, shard in self.shards.items() for name in shard}
+        name = index.name if index.name.endswith(_SUFFIX + INDEX) else f"model{_SUFFIX}{INDEX}"
+        return {name: {"metadata": metadata, "weight_map": dict(sorted(homes.items()))}}
+
+
+def _is_one_file(out: Path) -> bool:
+    return out.suffix.lower() == _SUFFIX

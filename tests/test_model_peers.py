@@ -1,0 +1,101 @@
+"""Whole models, beside transformers and compressed-tensors. A missing library is a failure."""
+
+import copy
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from restride.checkpoints.presets import PRESETS
+
+from support import models
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture
+def transformers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return importlib.import_module("transformers")
+
+
+def quantised_by_the_peer(model, preset, folder):
+    """Rounded to nearest from each group's range, as llm-compressor does with no calibration."""
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = copy.deepcopy(model)
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for module in (each for each in model.modules() if hasattr(each, "weight_scale")):
+        weight, (rows, cols), overall = module.weight.data, module.weight_scale.shape, None
+        groups = weight.reshape(rows, weight.shape[0] // rows, cols, -1)
+        if hasattr(module, "weight_global_scale"):
+            module.weight_global_scale.data[:] = overall = generate_gparam(weight.min(), weight.max())
+        scale, point = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), scheme.weights, global_scale=overall)
+        module.weight_scale.data = scale.to(module.weight_scale.dtype)
+        if hasattr(module, "weight_zero_point"):
+            module.weight_zero_point.data = point.to(module.weight_zero_point.dtype)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, max_shard_size="300kB")
+    compressor.update_config(folder)
+
+
+def loaded(transformers, folder, tokens):
+    """Its logits, and the weights as the library decodes them."""
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(found.values()), found
+    with torch.no_grad():
+        logits = model(tokens).logits.float()
+    return logits, {name: each for name, each in model.state_dict().items() if name.endswith(".weight")}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_sharded_llama_in_each_preset(cli, transformers, preset):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=2, **sizes)
+    (model := transformers.LlamaForCausalLM(config).bfloat16()).save_pretrained("m", max_shard_size="500kB")
+    tokens = torch.randint(300, (8, 64))
+    exact, source = loaded(transformers, "m", tokens)
+    assert len(list(Path("m").glob("*.safetensors"))) > 3
+    assert cli("quantize", "m", "-o", "ours", "--scheme", preset)[0] == 0
+    quantised_by_the_peer(model, preset, "theirs")
+
+    forms = [{name: (x.dtype, x.shape) for name, x in models.load(each)[0].items()} for each in ("ours", "theirs")]
+    assert forms[0] == forms[1]
+    errors = {}
+    for folder in ("ours", "theirs"):
+        logits, weights = loaded(transformers, folder, tokens)
+        assert cli("dequantize", folder, "-o", f"{folder}-back")[0] == 0
+        back, _ = models.load(f"{folder}-back")
+        assert back.keys() == source.keys()
+        for name, decoded in weights.items():
+            assert torch.equal(back[name], decoded), name
+        of_weights = torch.cat([(weights[name].float() - each.float()).ravel() for name, each in source.items()])
+        errors[folder] = of_weights.norm(), (logits - exact).norm()
+        loaded(transformers, f"{folder}-back", tokens)
+    assert all(ours <= 1.02 * theirs for ours, theirs in zip(*errors.values(), strict=True)), errors
+
+
+def test_smollm2_keeps_its_loss_in_fp8(cli, transformers):
+    from huggingface_hub import hf_hub_download
+
+    names = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    folder = Path([hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names][-1]).parent
+    code, out, _ = cli("quantize", folder, "-o", "fp8", "--scheme", "FP8_DYNAMIC", "--json")
+    assert (code, len(json.loads(out)["changed"])) == (0, 210)
+    tokens = transformers.AutoTokenizer.from_pretrained("fp8")(inspect.getdoc(json), return_tensors="pt").input_ids[
+        :, :768
+    ]
+    with torch.no_grad():
+        exact, ours = (
+            transformers.AutoModelForCausalLM.from_pretrained(each)(tokens, labels=tokens).loss
+            for each in (folder, "fp8")
+        )
+    assert abs(ours / exact - 1) < 0.02
