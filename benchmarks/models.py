@@ -3,6 +3,7 @@
 python benchmarks/models.py [FOLDER]
 """
 
+import compileall
 import json
 import shutil
 import sys
@@ -43,6 +44,7 @@ def make(folder):
 def main(folder):
     model, small, copy = (folder / name for name in ("model", "small", "copy"))
     restride = sys.executable, "-m", "restride"
+    compileall.compile_dir(Path(rs.__file__).parent, quiet=1)  # as pip does when it installs
     make(model)
     nbytes = sum(each.stat().st_size for each in model.iterdir())
     print(f"{nbytes / 1e9:.1f} GB. Times over that of cp, and private memory:")
@@ -53,7 +55,7 @@ def main(folder):
             "dequantize": (*restride, "dequantize", small, "-o", copy),
         }
         runs = {name: [] for name in commands}
-        for name, command in 2 * list(commands.items()):
+        for name, command in 3 * list(commands.items()):
             shutil.rmtree(command[-1], ignore_errors=True)
             runs[name].append(timed(*command))
         seconds = min(runs.pop("cp"))[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from restride.checkpoints.model import CONFIG, Model
 from restride.checkpoints.presets import Preset, config_of
 from restride.checkpoints.rewriting import Rewriting
 from restride.checkpoints.weights import packed_down
+from restride.cpu.pool import get_threads
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, layout_of
@@ -142,9 +144,13 @@ def _peak(x: Tensor) -> float:
     """From the bits. As signed integers the largest is the largest float, and as unsigned ones the least."""
     plain = x if x.layout.is_contiguous else reorder(x)
     signed, unsigned = (plain.view(f"{sign}{x.dtype.bits}").data.reshape(-1) for sign in "su")
-    chunks = [slice(at, at + _CHUNK) for at in range(0, len(signed), _CHUNK)]
-    top = np.iinfo(signed.dtype).max
-    bits = max(max(int(signed[chunk].max()), int(unsigned[chunk].max()) & top) for chunk in chunks)
+    top, chunks = np.iinfo(signed.dtype).max, [slice(at, at + _CHUNK) for at in range(0, len(signed), _CHUNK)]
+
+    def largest_in(share: list[slice]) -> int:
+        return max((max(int(signed[chunk].max()), int(unsigned[chunk].max()) & top) for chunk in share), default=0)
+
+    with ThreadPoolExecutor(threads := get_threads()) as pool:
+        bits = max(pool.map(largest_in, [chunks[k::threads] for k in range(threads)]))
     return float(ascontiguous(Tensor(np.array([bits], signed.dtype)).view(x.dtype), "f32")[0])
 
 
