@@ -79,8 +79,8 @@ def _carry_out(
         tensors = {"changed": plan.changed, "left_alone": plan.left, "dropped": plan.dropped, "snr": snr}
         files = {"copied": copied, "not_copied": not_copied}
         return print_json({"output": str(out), "dry_run": dry_run, **facts, **sizes, **tensors, **files})
-    change = f"{decimal(before)} to {decimal(plan.nbytes)}"
-    print(f"{escaped(out)}: {len(plan.changed)} weights {'would be ' * dry_run}{deed}, {change}")
+    change, count = f"{decimal(before)} to {decimal(plan.nbytes)}", len(plan.changed)
+    print(f"{escaped(out)}: {count} weight{'s' * (count != 1)} {'would be ' * dry_run}{deed}, {change}")
     by_reason = collections.defaultdict[str, list[str]](list)
     for name, reason in plan.left.items():
         by_reason[reason].append(name)
