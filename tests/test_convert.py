@@ -20,11 +20,12 @@ from restride.dtypes import DTYPES
 
 from support.engine import check_random_conversion, check_reorder, random_choices, random_options, random_types
 from support.layouts import strategy_example
+from support.marks import slow_but
 from support.objects import undefined_symbols
 from support.targets import BASELINE
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", slow_but(range(4), 0))
 def test_random_types_options_and_layouts(batch):
     schedules = [check_random_conversion(seed) for seed in range(60 * batch, 60 * batch + 60)]
     assert {"run copy", "transpose", "gather"} <= {step.strategy for each in schedules for step in each.steps}
@@ -39,7 +40,8 @@ def test_many_random_types_options_and_layouts(batch, target):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
-    ("target", "count"), [(None, 20), (BASELINE, 12), pytest.param(None, 200, marks=pytest.mark.slow)]
+    ("target", "count"),
+    [(None, 20), *[pytest.param(*each, marks=pytest.mark.slow) for each in [(BASELINE, 12), (None, 200)]]],
 )
 def test_every_strategy_converts_alike(strategy, target, count):
     rng, taken = random.Random(f"{strategy}{count}"), 0

@@ -18,6 +18,7 @@ from restride.cpu.target import host, machine_for
 
 from support.engine import check_random_reorder, check_reorder, random_choices
 from support.layouts import SWIZZLES, WIDTHS, strategy_example
+from support.marks import slow_but
 from support.targets import PERMUTING, VBMI, name_of, on_every_cpu
 
 
@@ -25,7 +26,7 @@ def strategies_of(schedule):
     return {step.strategy for step in schedule.steps}
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", slow_but(range(4), 0))
 def test_random_layout_pairs(batch):
     used = set().union(*(strategies_of(check_random_reorder(seed)) for seed in range(batch * 150, batch * 150 + 150)))
     assert {"run copy", "transpose", "gather", "fill"} <= used

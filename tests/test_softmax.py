@@ -13,13 +13,14 @@ from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.reference import softmax as reference
 
 from support.engine import run
+from support.marks import slow_but
 from support.rows import assert_close, check_random_softmax
 from support.targets import BASELINE
 
 INF, NAN = math.inf, math.nan
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", slow_but(range(4), 0))
 def test_random_layouts_axes_types_and_forms(batch):
     schedules = [check_random_softmax(seed) for seed in range(120 * batch, 120 * batch + 120)]
     assert {step.strategy for each in schedules for step in each.steps} == {
