@@ -83,6 +83,49 @@ def test_a_sharded_llama_in_each_preset(cli, transformers, preset):
     assert all(ours <= 1.02 * theirs for ours, theirs in zip(*errors.values(), strict=True)), errors
 
 
+SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = SMALL | {"vocab_size": 300, "num_key_value_heads": 2}
+
+
+def llava(transformers):
+    eye = transformers.CLIPVisionConfig(**SMALL, image_size=28, patch_size=14)
+    config = transformers.LlavaConfig(
+        text_config=transformers.LlamaConfig(**TEXT), vision_config=eye, image_token_index=5
+    )
+    inputs = {"input_ids": torch.tensor([[1, 5, 5, 5, 5, 7, 8]]), "pixel_values": torch.randn(1, 3, 28, 28).bfloat16()}
+    return transformers.LlavaForConditionalGeneration(config), inputs
+
+
+def bert(transformers):
+    return transformers.BertForMaskedLM(transformers.BertConfig(**TEXT)), {"input_ids": torch.arange(3, 19)[None]}
+
+
+def mixture(transformers):
+    config = transformers.Qwen3MoeConfig(**TEXT, num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128)
+    return transformers.Qwen3MoeForCausalLM(config), {"input_ids": torch.arange(3, 19)[None]}
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (llava, "FP8_DYNAMIC --ignore vision_tower"),
+        (llava, "W8A16 --ignore *.down_proj --ignore language_model.*.0.self_attn"),
+        (bert, "FP8_DYNAMIC"),
+        *[(mixture, name) for name, preset in PRESETS.items() if preset.experts_load],
+    ],
+)
+def test_models_whose_modules_are_renamed_tied_or_stacked_as_they_load(cli, transformers, make, arguments):
+    torch.manual_seed(0)
+    model, inputs = make(transformers)
+    model.bfloat16().eval().save_pretrained("m")
+    assert cli("quantize", "m", "-o", "q", "--scheme", *arguments.split())[0] == 0
+    ours, found = type(model).from_pretrained("q", output_loading_info=True)
+    assert not any(found.values()), found
+    with torch.no_grad():
+        exact, logits = (each(**inputs).logits.float() for each in (model, ours))
+    assert (logits - exact).norm() < (0.3 if "4A16" in arguments else 0.1) * exact.norm()
+
+
 def test_smollm2_keeps_its_loss_in_fp8(cli, transformers):
     from huggingface_hub import hf_hub_download
 

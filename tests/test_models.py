@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,7 +92,7 @@ def test_each_preset_stores_what_quantize_gives_and_comes_back(cli, preset):
     assert (code, report["copied"], report["not_copied"]) == (0, ["tokenizer.json"], ["pytorch_model.bin"])
     assert (Path("q/tokenizer.json").is_symlink(), Path("q/tokenizer.json").read_text()) == (False, "tokens")
     ignored = ["lm_head", "model.embed_tokens", f"{LAYER}.mlp.gate", f"{LAYER}.self_attn.o_proj"]
-    assert (config.pop("quantization_config")["ignore"], config) == (ignored, CONFIG)
+    assert (config.pop("quantization_config")["ignore"][:4], config) == (ignored, CONFIG)
     assert all(torch.equal(stored[name], source[name]) for name in report["left_alone"])
     assert cli("dequantize", "q", "-o", "back", "--dtype", "f32")[0] == 0
     back, config = models.load("back")
@@ -245,6 +246,7 @@ def test_a_config_in_a_file_of_its_own(cli, make, name, side):
     [
         (gptq, {}, {"bits": 3}, "Its bits is 3"),
         (gptq, {}, {"checkpoint_format": "marlin"}, "marlin"),
+        (gptq, {}, {"rotation": "hadamard"}, "Its rotation"),
         (gptq, {}, {"desc_act": True}, "'a.g_idx' is missing"),
         (gptq, {}, {"group_size": 16}, "a.weight cannot be dequantised. Its scales have the shape"),
         (gptq, {"a.g_idx": np.full(96, 3, np.int32)}, {}, "g_idx"),
@@ -302,6 +304,10 @@ def test_gguf(cli, refusal):
         ("m -o m --scheme W8A8 --force", "which is the source"),
         ("m -o link --scheme W8A8 --force", "which is the source"),
         ("m -o . --scheme W8A8 --force", "which is the source"),
+        ("m -o m/original --scheme W8A8 --force", "in the source's folder"),
+        ("m -o q.gguf --scheme W8A8", "would be a folder"),
+        ("m -o q --scheme W8A8 --ignore o_proj", "Did you mean '*.o_proj'"),
+        ("maker/model -o q --scheme W8A8", "that you have downloaded"),
         ("m -o old --scheme W8A8", "--force"),
         ("m -o old/kept --scheme W8A8 --force", "is a file"),
         ("m -o no/q --scheme W8A8", "does not exist"),
@@ -326,6 +332,7 @@ def test_what_cannot_be_quantised_writes_nothing(refusal, arguments, cause):
     odd["b.weight"][1, 5] = torch.inf
     models.save("odd", odd, CONFIG)
     models.save("done", llama(), CONFIG | {"quantization_config": {"quant_method": "gptq"}})
+    os.mkdir("m/original"), Path("m/original/consolidated.pth").write_text("")
     os.symlink("m", "link"), os.mkdir("old"), Path("old/kept").write_text("mine")
     assert cause in refusal(f"quantize {arguments}")
 
@@ -343,11 +350,66 @@ def test_a_dry_run_a_summary_and_force(cli):
     code, out, _ = cli("quantize", "m", "-o", "m/q", "--scheme", "W4A16", "--ignore", "lm_head", "--dry-run")
     assert (code, "4 weights would be quantised to W4A16" in out, Path("m/q").exists()) == (0, True, False)
     assert f"as a router of experts: {LAYER}.mlp.gate.weight" in out
-    os.mkdir("m/q"), Path("m/q/stale").write_text("")
-    assert "dB  model.layers.0" in cli("quantize", "m", "-o", "m/q", "--scheme", "W4A16", "--force")[1]
-    assert sorted(map(str, Path("m").rglob("*"))) == [
-        *("m/config.json", "m/model.safetensors", "m/q", "m/q/config.json", "m/q/model.safetensors")
+    os.mkdir("q"), Path("q/stale").write_text("")
+    assert "dB  model.layers.0" in cli("quantize", "m", "-o", "q", "--scheme", "W4A16", "--force")[1]
+    assert sorted(map(str, Path().rglob("*"))) == [
+        *("m", "m/config.json", "m/model.safetensors", "q", "q/config.json", "q/model.safetensors")
     ]
+
+
+def test_what_is_skipped_stays_ignored_when_a_loader_renames_it(cli):
+    renamed = {
+        "tower.vision_model.layers.0.q_proj": "model.tower.layers.0.q_proj",
+        "text.model.layers.0.q_proj": "model.text.layers.0.q_proj",
+        "text.model.layers.1.q_proj": "model.text.layers.1.q_proj",
+        "text.model.layers.11.q_proj": "model.text.layers.11.q_proj",
+        "text.model.layers.1.output": "model.text.layers.1.output",
+    }
+    models.save("m", {f"{name}.weight": torch.ones(2, 4) for name in renamed}, CONFIG)
+    assert cli("quantize", "m", "-o", "q", "--scheme", "W8A8", "--ignore", "tower", "--ignore", "*.1.q_proj")[0] == 0
+    ignore = models.load("q")[1]["quantization_config"]["ignore"]
+    patterns = [each[3:] for each in ignore if each.startswith("re:")]
+    names = [*renamed.values(), "proj_out", "cls.predictions.decoder"]
+    assert [any(re.match(each, name) for each in patterns) for name in names] == [1, 0, 1, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ("NVFP4A16", "experts rightly in NVFP4A16. It does in FP8_DYNAMIC"),
+        ("FP8_DYNAMIC --ignore *.experts", "if experts are left alone"),
+        ("MXFP4A16", "dtype=torch.bfloat16"),
+        ("FP8_DYNAMIC --ignore model.up", "model.up is left alone, but"),
+        ("FP8_DYNAMIC", "2_Dense/model.safetensors"),
+    ],
+)
+def test_what_a_loader_would_get_wrong_is_a_warning(cli, arguments, warning):
+    names = "model.up", "eye.up", "model.mlp.experts.0.w2"
+    models.save("m", {f"{name}.weight": torch.ones(2, 32).half() for name in names}, CONFIG)
+    models.save("m/2_Dense", {"linear.weight": torch.ones(2, 2)}, {}, shards=1)
+    code, _, errors = cli("quantize", "m", "-o", "q", "--scheme", *arguments.split())
+    assert (code, errors.count(warning)) == (0, 1)
+
+
+def test_tensors_that_were_never_quantised_lose_nothing_in_silence(cli):
+    bias = torch.linspace(5, 5.02, 8)
+    others = {"gate.e_score_correction_bias": bias, "attn.q_scale": bias.half(), "big.weight": torch.tensor([1e5])}
+    saved(block_fp8, others)
+    code, out, errors = cli("dequantize", "m", "-o", "out", "--dtype", "f16", "--json")
+    assert (code, sorted(json.loads(out)["converted"])) == (0, ["big.weight", "norm.weight"])
+    assert errors == "warning: big.weight holds infinity in f16. Use --dtype bf16 or f32.\n"
+    got, _ = models.load("out")
+    assert all(torch.equal(got[name], others[name]) for name in ("gate.e_score_correction_bias", "attn.q_scale"))
+
+
+def test_a_format_that_only_the_side_file_names(cli):
+    want = saved(lambda rng: gptq(rng, checkpoint_format="gptq_v2"))
+    config = json.loads(Path("m/config.json").read_text())
+    Path("m/quantize_config.json").write_text(json.dumps(config["quantization_config"]))
+    del config["quantization_config"]["checkpoint_format"]
+    Path("m/config.json").write_text(json.dumps(config))
+    assert cli("dequantize", "m", "-o", "out", "--dtype", "f32")[0] == 0
+    assert np.array_equal(models.load("out")[0]["a.weight"], np.float32(want["a.weight"]))
 
 
 def test_a_model_that_torch_saved(cli):

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from restride.arrays import Array
 from restride.checkpoints.model import Model
 from restride.checkpoints.modules import is_embedding
 from restride.checkpoints.parts import Parts, Settings, not_understood
@@ -29,18 +30,16 @@ class Convention(NamedTuple):
 
 
 def quantization_of(model: Model) -> dict[str, Any] | None:
+    """From the model's config. A side file of the same method gives what that leaves out."""
     config = model.settings() or {}
-    found = [
-        each[key]
-        for each in (config, config.get("text_config"))
-        if isinstance(each, dict)
-        for key in CONFIG_KEYS
-        if each.get(key)
-    ]
-    found += [{"quant_method": method} | side for name, method in SIDE_FILES.items() if (side := model.settings(name))]
-    if found and not isinstance(found[0], dict):
-        raise not_understood("quantization_config", found[0])
-    return found[0] if found else None
+    holders = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    found: Any = next((each[key] for each in holders for key in CONFIG_KEYS if each.get(key)), {})
+    if not isinstance(found, dict):
+        raise not_understood("quantization_config", found)
+    for name, method in SIDE_FILES.items():
+        if str(found.get("quant_method", method)).lower() == method and (side := model.settings(name)):
+            found = {"quant_method": method} | side | found
+    return found or None
 
 
 def convention_for(config: Mapping[str, Any]) -> tuple[str, Convention]:
@@ -72,7 +71,7 @@ def _gpt_oss(config: Settings) -> Convention:
 def _modelopt(config: Settings) -> Convention:
     config = config.inner("quantization") if config.get("quantization") else config
     config.choice("quant_algo", ("nvfp4",))
-    config.choice("pre_quant_scale", (False,), False)
+    config.refuse("pre_quant_scale")
     groups = 1, config.choice("group_size", (16,), 16)
 
     def describe(parts: Parts) -> Weight:
@@ -83,24 +82,26 @@ def _modelopt(config: Settings) -> Convention:
 
 
 def _gptq(config: Settings) -> Convention:
-    """Its first format stores one less than each zero point, and so all ones for 0."""
+    """Its first format stores one less than each zero point, and so all ones for 0.
+
+    With 4 bits, the word 0x...A3 of `qweight` holds 3 and 10 for an output's first two inputs. If its field of
+    `qzeros` is 7, the zero point is 8, and they are -5 and 2 times the scale.
+    """
     bits, group = config.choice("bits", (4, 8)), config.size("group_size")
     formats = {config.choice(key, ("gptq", "gptq_v2")) for key in ("checkpoint_format", "format") if config.get(key)}
-    if len(formats) > 1 or any(not str(key).startswith("-:") for key in config.get("dynamic") or ()):
-        raise not_understood(
-            "format" if len(formats) > 1 else "dynamic", sorted(formats) if len(formats) > 1 else config.get("dynamic")
-        )
-    config.choice("is_marlin_format", (False,), False)
+    if len(formats) > 1:
+        raise not_understood("format", sorted(formats))
+    if any(not str(key).startswith("-:") for key in config.get("dynamic") or ()):  # "-:" only leaves modules out
+        raise not_understood("dynamic", config.get("dynamic"))
+    config.refuse("is_marlin_format", "rotation")
+    shortfall, mask = 0 if "gptq_v2" in formats else 1, (1 << bits) - 1
 
     def describe(parts: Parts) -> Weight:
         values = packed_down(parts.tensor(".qweight", "s32", rank=2), bits).transpose()
-        points = ascontiguous(
-            packed_along(parts.tensor(".qzeros", "s32", rank=2), bits, values.shape[0]).transpose(), "s16"
-        )
-        points = points + ("gptq_v2" not in formats) & (1 << bits) - 1
-        group_of = (
-            parts.tensor(".g_idx", "s32", "s64").unpack() if ".g_idx" in parts or config.get("desc_act") else None
-        )
+        stored = packed_along(parts.tensor(".qzeros", "s32", rank=2), bits, values.shape[0]).transpose()
+        points = (ascontiguous(stored, "s16") + shortfall) & mask
+        has_groups = ".g_idx" in parts or config.get("desc_act")
+        group_of = parts.tensor(".g_idx", "s32", "s64").unpack() if has_groups else None
         return Weight(values, parts.tensor(".scales", rank=2).transpose(), (1, group), points, group_of=group_of)
 
     return Convention({".qweight": ".weight"}, describe)
@@ -128,50 +129,64 @@ def _awq(config: Settings) -> Convention:
 
 
 def _compressed_tensors(config: Settings) -> Convention:
-    for key in ("sparsity_config", "transform_config"):
-        if config.get(key):
-            raise not_understood(key, config.get(key))
+    config.refuse("sparsity_config", "transform_config")
     groups = [each for each in config.inner("config_groups").values() if each.get("weights")]
 
     def describe(parts: Parts) -> Weight:
         group = _group_for(parts.name.removesuffix(".weight"), groups)
-        format, weights = (group if group.get("format") else config).choice("format", _FORMATS), group.inner("weights")
-        strategy = weights.choice("strategy", ("tensor", "channel", "group", "tensor_group", "block"))
-        sizes = {"tensor": (-1, -1), "channel": (1, -1)}.get(strategy) or (
-            weights.sizes("block_structure") if strategy == "block" else (1, weights.size("group_size"))
-        )
-        scale, is_symmetric = parts.tensor("_scale"), weights.choice("symmetric", (True, False), True)
-        scale = scale.view("e8m0") if format.startswith("mx") and scale.dtype == "u8" else scale
-        group_of = parts.tensor("_g_idx", "s32", "s64").unpack() if "_g_idx" in parts else None
-        weight = Weight(scale, scale, sizes, group_of=None if group_of is None or (group_of == -1).all() else group_of)
-        if is_symmetric:
+        format = (group if group.get("format") else config).choice("format", tuple(_FORMATS))
+        weights, scale = group.inner("weights"), parts.tensor("_scale")
+        if is_symmetric := weights.choice("symmetric", (True, False), True):
             parts.pass_over("_zero_point")
-        if format == "pack-quantized":
-            return _packed_integers(parts, weight, weights.choice("num_bits", (4, 8)), is_symmetric)
-        if format.endswith("fp4-pack-quantized"):
-            over = parts.number("_global_scale") if format.startswith("nv") else None
-            return weight._replace(values=parts.tensor("_packed", "u8", rank=2).view("f4_e2m1"), over=over)
-        points = 0 if is_symmetric else parts.tensor("_zero_point", "s8").unpack()
-        return weight._replace(values=parts.tensor("", "s8", *_F8, rank=2), zero_point=points)
+        values, points = _FORMATS[format](parts, weights, is_symmetric)
+        scale = scale.view("e8m0") if format.startswith("mx") and scale.dtype == "u8" else scale
+        over = parts.number("_global_scale") if format.startswith("nvfp4") else None
+        group_of = parts.tensor("_g_idx", "s32", "s64").unpack() if "_g_idx" in parts else None
+        is_unset = group_of is None or (group_of == -1).all()
+        return Weight(values, scale, _group_shape(weights), points, over=over, group_of=None if is_unset else group_of)
 
     return Convention({".weight_scale": ".weight"}, describe)
 
 
-_FORMATS: tuple[str, ...] = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mxfp8-quantized")
-_FORMATS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
+def _group_shape(weights: Settings) -> tuple[int, int]:
+    match weights.choice("strategy", ("tensor", "channel", "group", "tensor_group", "block")):
+        case "tensor":
+            return -1, -1
+        case "channel":
+            return 1, -1
+        case "block":
+            return weights.sizes("block_structure")
+    return 1, weights.size("group_size")
 
 
-def _packed_integers(parts: Parts, weight: Weight, bits: int, is_symmetric: bool) -> Weight:
+def _whole_bytes(parts: Parts, weights: Settings, is_symmetric: bool) -> tuple[Tensor, Array | int]:
+    return parts.tensor("", "s8", *_F8, rank=2), 0 if is_symmetric else parts.tensor("_zero_point", "s8").unpack()
+
+
+def _packed_floats(parts: Parts, weights: Settings, is_symmetric: bool) -> tuple[Tensor, Array | int]:
+    return parts.tensor("_packed", "u8", rank=2).view("f4_e2m1"), 0
+
+
+def _packed_integers(parts: Parts, weights: Settings, is_symmetric: bool) -> tuple[Tensor, Array | int]:
     """All that is packed has half its range added."""
-    (rows, cols), words, half = parts.sizes("_shape"), parts.tensor("_packed", "s32", rank=2), 1 << bits - 1
+    bits, words = weights.choice("num_bits", (4, 8)), parts.tensor("_packed", "s32", rank=2)
+    rows, cols = parts.sizes("_shape")
     if rows != words.shape[0]:
         raise not_understood("weight_shape", [rows, cols])
-    points: Any = half
-    if not is_symmetric and (stored := parts.tensor("_zero_point", "s32", "s8")).dtype == "s8":
-        points = ascontiguous(stored, "s16") + half
-    elif not is_symmetric:
-        points = ascontiguous(packed_down(parts.tensor("_zero_point", rank=2), bits, rows), "u8")
-    return weight._replace(values=packed_along(words, bits, cols), zero_point=points)
+    values, half = packed_along(words, bits, cols), 1 << (bits - 1)
+    if is_symmetric:
+        return values, half
+    if (stored := parts.tensor("_zero_point", "s32", "s8")).dtype == "s8":
+        return values, ascontiguous(stored, "s16") + half
+    return values, ascontiguous(packed_down(parts.tensor("_zero_point", rank=2), bits, rows), "u8")
+
+
+# Each of compressed-tensors' formats, and what gives its values and zero points.
+_FORMATS = {
+    **dict.fromkeys(("float-quantized", "int-quantized", "naive-quantized", "mxfp8-quantized"), _whole_bytes),
+    **dict.fromkeys(("nvfp4-pack-quantized", "mxfp4-pack-quantized"), _packed_floats),
+    "pack-quantized": _packed_integers,
+}
 
 
 def _group_for(module: str, groups: list[Settings]) -> Settings:

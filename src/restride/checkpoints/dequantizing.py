@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 from restride.checkpoints.conventions import CONFIG_KEYS, SIDE_FILES, Convention, convention_for, quantization_of
 from restride.checkpoints.model import CONFIG, Model
 from restride.checkpoints.parts import Parts
+from restride.checkpoints.peaks import peak_of
 from restride.checkpoints.rewriting import Rewriting
 from restride.dtypes import DType
-from restride.errors import DTypeError, FileError, LayoutError
+from restride.errors import DTypeError, FileError, LayoutError, warn
 from restride.files.containers import gguf, kind_of
+from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.reading import opened, source_of
 from restride.files.writing import Batch
@@ -30,6 +33,9 @@ _OF_WEIGHTS = re.compile(
     r"qweight|qzeros|scales|g_idx|absmax|quant_map|SCB|.*pre_quant_scale|.*_(blocks|scales|scale_inv)"
     r"|weight_(packed|scale|zero_point|shape|g_idx|global_scale).*"
 )
+# What models keep in f32 whatever their own type. DeepSeek's bias chooses experts by differences that bf16 would lose.
+_IN_F32 = ("e_score_correction_bias", "expert_bias", "A_log", "dt_bias", "inv_freq")
+_TYPE_KEYS = ("dtype", "torch_dtype")
 _GGUF_PIECE = 1 << 21  # elements that the gguf package decodes at once, with temporaries of several times that
 
 
@@ -37,39 +43,69 @@ def dequantizing(model: Model, dtype: DType) -> tuple[str, Rewriting]:
     """With the name of the method that was found."""
     if dtype not in ("bf16", "f16", "f32"):
         raise DTypeError(f"A model is dequantised to bf16, f16 or f32, and not to {dtype}.")
-    plan, rest = Rewriting(model), model.contents.members
+    plan = Rewriting(model, settings=dict.fromkeys(SIDE_FILES))
     if all(kind_of(path) == ".gguf" for path in model.contents.shards):
-        method = "gguf"
-        for entry in [each for each in rest.values() if each.parts]:
-            _add(plan, rest.pop(entry.name), entry.name, _of_gguf(entry, dtype))
-    elif (config := quantization_of(model)) is None:
+        _plan_gguf(plan, dtype)
+        return "gguf", plan
+    return _plan_by_convention(plan, dtype), plan
+
+
+def _plan_gguf(plan: Rewriting, dtype: DType) -> None:
+    for entry in plan.model.contents.members.values():
+        if entry.parts:
+            _add(plan, entry, entry.name, _of_gguf(entry, dtype))
+        elif _type_of(entry) is None:
+            raise _unaccounted(entry, "gguf")
+        else:
+            _pass_on(plan, entry, dtype)
+
+
+def _plan_by_convention(plan: Rewriting, dtype: DType) -> str:
+    model, rest = plan.model, plan.model.contents.members
+    if (config := quantization_of(model)) is None:
         raise FileError(
             f"Nothing says that {model.path} is quantised: it has no {CONFIG} with a quantization_config. For one "
             "tensor and its scales, use 'restride convert --scale-tensor'."
         )
-    else:
-        with _naming(str(model.path)):
-            method, convention = convention_for(config)
-        for name, entry in _weights(model.contents.entries, convention):
-            batch, used = _of_convention(name, model.contents.entries, convention, dtype)
-            _add(plan, max(filter(None, map(rest.get, used)), key=lambda each: each.nbytes, default=entry), name, batch)
-            for part in used:
-                rest.pop(part, None)
+    with _naming(str(model.path)):
+        method, convention = convention_for(config)
+    for name, entry in _weights(model.contents.entries, convention):
+        batch, used = _of_convention(name, model.contents.entries, convention, dtype)
+        parts = [rest.pop(part) for part in sorted(used) if part in rest]
+        _add(plan, max(parts, key=lambda part: part.nbytes, default=entry), name, batch)
     for entry in rest.values():
-        _pass_on(plan, entry, dtype, method)
-    if not plan.changed and method != "gguf":
+        module, _, leaf = entry.name.rpartition(".")
+        if _OF_ACTIVATIONS.fullmatch(leaf) and (
+            math.prod(entry.shape or ()) == 1 or f"{module}.weight" in plan.changed
+        ):
+            plan.dropped.append(entry.name)
+        elif _seems_quantized(entry):
+            raise _unaccounted(entry, method)
+        else:
+            _pass_on(plan, entry, dtype)
+    if not plan.changed:
         raise FileError(f"The config of {model.path} says {method}, but none of its tensors is stored so.")
-    if method != "gguf" and (config := model.settings()) is not None:
-        plan.settings[CONFIG] = _plain(config, dtype) | (
-            {} if config.keys() & {"dtype", "torch_dtype"} else {"dtype": dtype.long_name}
-        )
-    plan.settings |= dict.fromkeys(SIDE_FILES)
-    return method, plan
+    if (config := model.settings()) is not None:
+        has_type = config.keys() & _TYPE_KEYS
+        plan.settings[CONFIG] = _plain(config, dtype) | ({} if has_type else {"dtype": dtype.long_name})
+    return method
 
 
 def _add(plan: Rewriting, home: Entry, name: str, batch: Batch) -> None:
-    plan.add(home, name, batch)
+    plan.add(home, name, _watched(batch))
     plan.changed.append(name)
+
+
+def _watched(batch: Batch) -> Batch:
+    """With a warning if it overflows f16, the only type on offer that has less range than f32."""
+
+    def run(outputs: Mapping[str, Tensor]) -> None:
+        batch.run(outputs)
+        for name, out in outputs.items():
+            if out.dtype == "f16" and peak_of(out) == math.inf:
+                warn(f"{excerpt(name)} holds infinity in f16. Use --dtype bf16 or f32.")
+
+    return batch._replace(run=run)
 
 
 def _weights(entries: Mapping[str, Entry], convention: Convention) -> Iterator[tuple[str, Entry]]:
@@ -116,35 +152,51 @@ def _decode_gguf(entry: Entry, outputs: Mapping[str, Tensor]) -> None:
             reorder(gguf.decoded(rows[start : start + step], stored), out=out[start : start + step])
 
 
-def _pass_on(plan: Rewriting, entry: Entry, dtype: DType, method: str) -> None:
-    leaf, own = entry.name.rpartition(".")[2], entry.note.layout.dtype if entry.note else entry.dtype
-    if _OF_ACTIVATIONS.fullmatch(leaf) and method != "gguf":
-        plan.dropped.append(entry.name)
-        return
-    is_narrow = own is None or (own.family == "float" and own.bits <= 8) or entry.parts
-    is_codes = (
-        own
-        and own.is_integer
-        and own.bits <= 32
-        and (leaf == "weight" or (len(entry.shape or ()) > 1 and leaf != "bias"))
+def _type_of(entry: Entry) -> DType | None:
+    return entry.note.layout.dtype if entry.note else entry.dtype
+
+
+def _seems_quantized(entry: Entry) -> bool:
+    leaf, own = entry.name.rpartition(".")[2], _type_of(entry)
+    if own is None or entry.parts or _OF_WEIGHTS.fullmatch(leaf) or "_quantizer." in entry.name:
+        return True
+    if own.is_integer:
+        return own.bits <= 32 and (leaf == "weight" or (len(entry.shape or ()) > 1 and leaf != "bias"))
+    return own.family == "float" and own.bits <= 8
+
+
+def _unaccounted(entry: Entry, method: str) -> FileError:
+    return FileError(
+        f"{entry}, which is {entry.type_name}{list(entry.shape or ())}, seems to be part of a quantised weight, but "
+        f"is none that {method} accounts for, and cannot be passed through. Either the model is not whole, or it uses "
+        "a feature that is not decoded, such as scaled activations."
     )
-    if is_narrow or (method != "gguf" and (is_codes or _OF_WEIGHTS.fullmatch(leaf) or "_quantizer." in entry.name)):
-        raise FileError(
-            f"{entry}, which is {entry.type_name}{list(entry.shape or ())}, seems to be part of a quantised weight, "
-            f"but is none that {method} accounts for, and cannot be passed through. Check that the model is whole."
-        )
-    is_float = own is not None and own.family == "float"
-    plan.keep(entry, "not quantised" if is_float else "not floats", dtype if is_float else None)
+
+
+def _pass_on(plan: Rewriting, entry: Entry, dtype: DType) -> None:
+    """A tensor that was never quantised."""
+    if (own := _type_of(entry)) is None or own.family != "float":
+        plan.keep(entry, "not floats")
+    elif own == dtype:
+        plan.keep(entry, "not quantised")
+    elif own == "f32" and entry.name.rpartition(".")[2] in _IN_F32:
+        plan.keep(entry, "a tensor that needs f32")
+    else:
+
+        def run(outputs: Mapping[str, Tensor]) -> None:
+            reorder(source_of(entry).tensor, out=outputs[entry.name])
+
+        layout = Layout(layout_of(entry, Description()).shape, dtype=dtype)
+        plan.add(entry, entry.name, _watched(Batch({entry.name: layout}, run)))
+        plan.converted.append(entry.name)
 
 
 def _plain(config: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
     """With no quantisation and with this type, also in the configs of its parts."""
-    return {
-        key: dtype.long_name
-        if key in ("dtype", "torch_dtype")
-        else _plain(value, dtype)
-        if key.endswith("_config") and isinstance(value, dict)
-        else value
-        for key, value in config.items()
-        if key not in CONFIG_KEYS
-    }
+    plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    for key, value in plain.items():
+        if key in _TYPE_KEYS:
+            plain[key] = dtype.long_name
+        elif key.endswith("_config") and isinstance(value, dict):
+            plain[key] = _plain(value, dtype)
+    return plain

@@ -28,6 +28,8 @@ class Model(NamedTuple):
     @staticmethod
     def at(path: Path) -> Model:
         """From its folder, its index, or its one file of weights."""
+        if not os.path.lexists(path):
+            raise FileError(f"{path} does not exist. Give the folder of a model that you have downloaded.")
         if not path.is_dir() and shards.is_one_of_several(path):
             raise FileError(f"{path} is only a part of a model. Give its folder, or merge the parts.")
         contents, folder = contents_of(path), path if path.is_dir() else path.parent

@@ -11,7 +11,12 @@ from restride.errors import LayoutError
 from restride.notation.faults import suggestion
 from restride.texts import excerpt
 
-HEAD = "lm_head"  # which a tied model has in no file
+HEAD = "lm_head"
+# How the names of output heads end. One that is tied to the embedding is in no file.
+TIED_HEADS = (
+    *(HEAD, "lm_head.out_proj", "decoder", "proj_out", "embed_out", "output", "output_projection", "head", "ctc_head"),
+    *("lm_loss", "pred_layer.proj", "unembedding_projection", "vocab_projector"),
+)
 _EMBEDDING = re.compile(r"(.*_)?emb(ed|edding|edder)?s?(_.*)?|wte|wpe|shared|relative_attention_bias")
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _WITH_CONV1D = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
@@ -20,6 +25,10 @@ _FUSED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"),
 
 def is_embedding(module: str) -> bool:
     return bool(_EMBEDDING.fullmatch(module.rpartition(".")[2]))
+
+
+def is_expert(module: str) -> bool:
+    return bool(re.search(r"\.experts\.\d+\.", module))
 
 
 def reason_to_leave(module: str, rows: int, config: Mapping[str, Any]) -> str | None:
@@ -44,7 +53,9 @@ def matched(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
     for pattern in patterns:
         own = {name for name, each in owners.items() if any(o == pattern or fnmatchcase(o, pattern) for o in each)}
         if not own and not fnmatchcase(HEAD, pattern):
-            nearest = suggestion(pattern, {each for name in owners.values() for each in name[-2:-1]})
+            known = {each for name in owners.values() for each in name[:-1]}
+            is_an_end = any(fnmatchcase(each, f"*.{pattern}") for each in known)
+            nearest = f" Did you mean '*.{pattern}'?" if is_an_end else suggestion(pattern, known)
             raise LayoutError(
                 f"--ignore {excerpt(pattern)!r} matches no module. It is a glob for a whole name, as in '*.down_proj', "
                 f"and no regular expression.{excerpt(nearest)}"

@@ -42,6 +42,11 @@ class Settings:
             raise not_understood(key, found, known)
         return known[known.index(wanted)]
 
+    def refuse(self, *keys: str) -> None:
+        """Features that are not decoded, and so must be absent, empty or false."""
+        for key in filter(self.get, keys):
+            raise not_understood(key, self.get(key))
+
     def size(self, key: str) -> int:
         """Of a group, or -1."""
         if type(found := self.get(key)) is not int or not (found > 0 or found == -1):
@@ -57,7 +62,10 @@ class Settings:
 
 
 class Parts:
-    """The tensors of the weight `name`, by their endings: "_scale" follows that name, and ".scales" its module's."""
+    """The tensors of the weight `name`, by their endings. It notes each that is asked for, so none goes unaccounted.
+
+    For `up.weight`, the ending "" is `up.weight` itself, "_scale" is `up.weight_scale`, and ".scales" is `up.scales`.
+    """
 
     def __init__(self, name: str, entries: Mapping[str, Entry]) -> None:
         self.name, self._entries, self.used = name, entries, set[str]()

@@ -17,6 +17,7 @@ class Preset(NamedTuple):
     group_shape: tuple[int, int]
     words: str | None = None  # the type into which values are packed, if they are
     activations: str | None = None  # the strategy by which a server quantises them as it runs
+    experts_load: bool = True  # whether transformers reads a mixture's experts in it
 
 
 _ROWS = (1, -1)
@@ -25,13 +26,13 @@ PRESETS = {
     for preset in (
         Preset("FP8_DYNAMIC", "float-quantized", "fp8,scale={T}", _ROWS, activations="token"),
         Preset("FP8_BLOCK", "float-quantized", "fp8,scale={T}", (128, 128), activations="group"),
-        Preset("W8A8", "int-quantized", "int8,scale={T}", _ROWS, activations="token"),
+        Preset("W8A8", "int-quantized", "int8,scale={T}", _ROWS, activations="token", experts_load=False),
         Preset("W8A16", "pack-quantized", "int8,scale={T}", (1, 128), "s32"),
         Preset("W4A16", "pack-quantized", "int4,scale={T}", (1, 128), "s32"),
-        Preset("W4A16_ASYM", "pack-quantized", "int4,zero_point=1,scale={T}", (1, 128), "s32"),
-        Preset("NVFP4A16", "nvfp4-pack-quantized", "nvfp4", (1, 16), "u8"),
+        Preset("W4A16_ASYM", "pack-quantized", "int4,zero_point=1,scale={T}", (1, 128), "s32", experts_load=False),
+        Preset("NVFP4A16", "nvfp4-pack-quantized", "nvfp4", (1, 16), "u8", experts_load=False),
         Preset("MXFP4A16", "mxfp4-pack-quantized", "mxfp4,rule=even", (1, 32), "u8"),
-        Preset("MXFP8A16", "mxfp8-quantized", "mxfp8,rule=rceil", (1, 32)),
+        Preset("MXFP8A16", "mxfp8-quantized", "mxfp8,rule=rceil", (1, 32), experts_load=False),
     )
 }
 _CALIBRATED = {"FP8": "FP8_DYNAMIC or FP8_BLOCK", "NVFP4": "NVFP4A16"}  # and the nearest that are not

@@ -5,18 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from restride.blocks import ceil_div
-from restride.checkpoints import modules
+from restride.checkpoints import loaders, modules
 from restride.checkpoints.conventions import quantization_of
 from restride.checkpoints.model import CONFIG, Model
+from restride.checkpoints.peaks import peak_of
 from restride.checkpoints.presets import Preset, config_of
 from restride.checkpoints.rewriting import Rewriting
 from restride.checkpoints.weights import packed_down
-from restride.cpu.pool import get_threads
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, layout_of
@@ -37,7 +36,6 @@ from restride.tensor import Tensor
 from restride.texts import excerpt
 
 _SAMPLE = 1 << 18  # elements of a weight, in rows from all over it, on which its noise is measured
-_CHUNK = 1 << 18  # elements that stay in the cache from one look at them to the next
 
 
 def quantizing(model: Model, preset: Preset, ignore: Sequence[str]) -> Rewriting:
@@ -47,7 +45,7 @@ def quantizing(model: Model, preset: Preset, ignore: Sequence[str]) -> Rewriting
         )
     if quantization_of(model) is not None or model.contents.quantized:
         raise LayoutError(f"{model.path} is already quantised. Get it back with 'restride dequantize' first.")
-    plan, entries, skipped = Rewriting(model), model.contents.entries, {modules.HEAD: None}
+    plan, entries, skipped = Rewriting(model), model.contents.entries, list[str]()
     ignored, chosen = modules.matched(ignore, entries), dict[str, Entry]()
     for name, entry in entries.items():
         module, _, leaf = name.rpartition(".")
@@ -56,7 +54,7 @@ def quantizing(model: Model, preset: Preset, ignore: Sequence[str]) -> Rewriting
             plan.keep(entry, "not a Linear's weight" if len(shape) > 1 else "a vector or a number")
         elif reason := "ignored" if name in ignored else modules.reason_to_leave(module, shape[0], config):
             plan.keep(entry, reason)
-            skipped[module] = None
+            skipped.append(module)
         else:
             chosen[module] = entry
     if not chosen:
@@ -65,13 +63,14 @@ def quantizing(model: Model, preset: Preset, ignore: Sequence[str]) -> Rewriting
 
     @functools.cache
     def peak(module: str) -> float:
-        return _peak(source_of(chosen[module]).tensor)
+        return peak_of(source_of(chosen[module]).tensor)
 
     for module, entry in chosen.items():
         fused = [each for each in modules.fused_with(module) if each in chosen]
         plan.add(entry, entry.name, _batch(entry, preset, functools.partial(map, peak, fused), plan.snr))
         plan.changed.append(entry.name)
-    plan.settings[CONFIG] = config | {"quantization_config": config_of(preset, sorted(skipped))}
+    plan.settings[CONFIG] = config | {"quantization_config": config_of(preset, loaders.ignore_list(skipped, chosen))}
+    loaders.warn_of_transformers(preset, skipped, chosen, all(entry.dtype == "bf16" for entry in chosen.values()))
     return plan
 
 
@@ -104,7 +103,7 @@ def _batch(entry: Entry, preset: Preset, peaks: Callable[[], Iterable[float]], s
         if not (math.isfinite(peak) and _is_finite(q := _quantized(x, scheme, groups, stored, peak))):
             raise FileError(f"{entry}, or a weight that is fused with it, holds NaN or infinity. {mend}.")
         snr[name] = _snr(x, q)
-        _finish(q, stored)
+        _finish(q, stored, preset)
 
     return Batch({name + suffix: layout for suffix, layout in layouts.items()}, run)
 
@@ -128,30 +127,16 @@ def _is_finite(q: Quantized) -> bool:
     return top * scheme.reach <= largest(DTYPES["f32"]) and (scheme.scale.bits == 8 or top < largest(scheme.scale))
 
 
-def _finish(q: Quantized, stored: Mapping[str, Tensor]) -> None:
+def _finish(q: Quantized, stored: Mapping[str, Tensor], preset: Preset) -> None:
     """Packed integers are stored with half their range added, which flips the top bit of each."""
     bits = q.values.dtype.bits
-    if "_shape" in stored:
+    if preset.words == "s32":
         stored["_shape"].data[:] = q.shape
         stored["_packed"].view("u8").data[:] ^= 0x88 if bits == 4 else 0x80
     if q.zero_point is not None:
         reorder(q.zero_point, out=packed_down(stored["_zero_point"], bits, q.shape[0]), dst_zero_point=1 << bits - 1)
     if q.global_scale is not None:
         stored["_global_scale"].data[:] = np.float32(1) / q.global_scale.unpack()
-
-
-def _peak(x: Tensor) -> float:
-    """From the bits. As signed integers the largest is the largest float, and as unsigned ones the least."""
-    plain = x if x.layout.is_contiguous else reorder(x)
-    signed, unsigned = (plain.view(f"{sign}{x.dtype.bits}").data.reshape(-1) for sign in "su")
-    top, chunks = np.iinfo(signed.dtype).max, [slice(at, at + _CHUNK) for at in range(0, len(signed), _CHUNK)]
-
-    def largest_in(share: list[slice]) -> int:
-        return max((max(int(signed[chunk].max()), int(unsigned[chunk].max()) & top) for chunk in share), default=0)
-
-    with ThreadPoolExecutor(threads := get_threads()) as pool:
-        bits = max(pool.map(largest_in, [chunks[k::threads] for k in range(threads)]))
-    return float(ascontiguous(Tensor(np.array([bits], signed.dtype)).view(x.dtype), "f32")[0])
 
 
 def _snr(x: Tensor, q: Quantized) -> float:

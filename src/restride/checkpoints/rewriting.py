@@ -13,7 +13,8 @@ from typing import Any
 
 from restride.atomic import check_free, check_free_folder, replacing_folder
 from restride.checkpoints.model import Model
-from restride.errors import LayoutError
+from restride.errors import LayoutError, warn
+from restride.files.containers import SUFFIXES
 from restride.files.containers.shards import INDEX
 from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
@@ -32,7 +33,8 @@ class Rewriting:
     shards: dict[Path, dict[str, Work]] = field(default_factory=dict)  # by the file that each comes from
     settings: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)  # JSON files; None drops one
     changed: list[str] = field(default_factory=list)  # the weights
-    left: dict[str, str] = field(default_factory=dict)  # other tensors, each with the reason
+    converted: list[str] = field(default_factory=list)  # other tensors, whose type changes
+    left: dict[str, str] = field(default_factory=dict)  # the rest, each with the reason
     dropped: list[str] = field(default_factory=list)
     snr: dict[str, float] = field(default_factory=dict)  # of weights, in dB, once they are written
 
@@ -42,38 +44,49 @@ class Rewriting:
             raise LayoutError(f"{self.model.path} already has a tensor {taken[0]!r}, which {home} would become too.")
         self.shards.setdefault(home.path, {}).update(dict.fromkeys(names, work))
 
-    def keep(self, entry: Entry, reason: str, dtype: object = None) -> None:
-        """As it is, or as another type."""
+    def keep(self, entry: Entry, reason: str) -> None:
+        """With its values and type as they are."""
         self.left[entry.name] = reason
-        if entry.path.suffix.lower() == _SUFFIX and dtype in (None, entry.dtype):
+        if entry.path.suffix.lower() == _SUFFIX:
             return self.add(entry, entry.name, entry)
         own = layout_of(entry, Description())
-        job = Job(functools.partial(source_of, entry), Layout(own.shape, dtype=dtype or own.dtype))
+        job = Job(functools.partial(source_of, entry), Layout(own.shape, dtype=own.dtype))
         return self.add(entry, entry.name, job)
 
     @property
     def nbytes(self) -> int:
         return sum(layout_for(name, work).nbytes for shard in self.shards.values() for name, work in shard.items())
 
-    def check(self, out: Path, *, overwrite: bool) -> tuple[list[Path], list[Path]]:
-        """That `out` may be written. Gives the other files that will be copied, and those that will not."""
-        model, real = self.model, out.resolve()
-        copied, left = model.other_files([out, *[model.folder / name for name in self.settings if model.folder]])
-        sources = [model.path, *model.contents.shards, *[model.folder / path for path in copied if model.folder]]
-        if any(path.resolve().is_relative_to(real) for path in sources):
+    def other_files(self, out: Path) -> tuple[list[Path], list[Path]]:
+        """Those that come along to `out`, and those that do not."""
+        folder = self.model.folder
+        copied, left = self.model.other_files([out, *[folder / name for name in self.settings if folder]])
+        return ([], copied + left) if _is_one_file(out) else (copied, left)
+
+    def check(self, out: Path, *, overwrite: bool) -> None:
+        """That `out` may be written, and with a warning if it might lack a part of the model."""
+        model, real, (copied, left) = self.model, out.resolve(), self.other_files(out)
+        others = [model.folder / path for path in copied if model.folder]
+        is_a_part = model.folder and real.is_dir() and real.is_relative_to(model.folder.resolve())
+        if any(path.resolve().is_relative_to(real) for path in (model.path, *model.contents.shards, *others)):
             raise LayoutError(f"Writing {out} would destroy {model.path}, which is the source. Write elsewhere.")
+        if is_a_part:
+            raise LayoutError(f"{out} is in the source's folder, and is never replaced. Write elsewhere, or remove it.")
+        if out.suffix.lower() in SUFFIXES and not _is_one_file(out):
+            raise LayoutError(f"{out} would be a folder of {_SUFFIX} files, which its name belies. Give another name.")
         (check_free if _is_one_file(out) else check_free_folder)(out, overwrite=overwrite)
         if (free := shutil.disk_usage(real.parent).free) < self.nbytes:
             raise OSError(errno.ENOSPC, f"It needs {self.nbytes} bytes, and the disk has {free} free", str(out))
-        return ([], copied + left) if _is_one_file(out) else (copied, left)
+        if nested := [path for path in left if len(path.parts) > 1 and path.suffix.lower() == _SUFFIX]:
+            warn(f"Weights in subfolders, such as {nested[0]}, are left out. Copy any that you need.")
 
     def write(self, out: Path, *, overwrite: bool, progress: Progress) -> None:
-        """A folder, or if `out` is named so, one `.safetensors` with all the tensors."""
-        (copied, _), done, total = self.check(out, overwrite=overwrite), 0, self.nbytes
+        """A folder, or if `out` is named so, one `.safetensors` with all the tensors. Call `check` first."""
         if _is_one_file(out):
             everything = {name: work for shard in self.shards.values() for name, work in shard.items()}
             return write(out, everything, overwrite=overwrite, metadata={"format": "pt"}, progress=progress)
-        names = self._names()
+        names, done, total = self._names(), 0, self.nbytes
+        copied, _ = self.other_files(out)
         with replacing_folder(out, overwrite=overwrite) as folder:
             for path in copied:
                 assert self.model.folder

@@ -41,16 +41,9 @@ class Weight(NamedTuple):
         groups = tuple([max(1, size if n < 0 else min(n, size)) for n, size in zip(self.groups, shape, strict=True)])
         extents = scale_shape(shape, groups)
         scale, points = self.scale, self.zero_point
-        for name, found in [
-            ("scales", scale.shape),
-            *[("zero points", np.shape(points))] * isinstance(points, np.ndarray),
-        ]:
-            if [n for n in found if n != 1] != [n for n in extents if n != 1] or (
-                len(found) == len(shape) and found != extents
-            ):
-                raise LayoutError(
-                    f"Its {name} have the shape {found}, but {shape} in groups of {groups} needs {extents}."
-                )
+        _check_extents("scales", scale.shape, extents, f"{shape} in groups of {groups}")
+        if isinstance(points, np.ndarray):
+            _check_extents("zero points", points.shape, extents, f"{shape} in groups of {groups}")
         if scale.dtype.family != "float":
             raise LayoutError(f"Its scales hold {scale.dtype}, and must be floats.")
         group_of = self.group_of
@@ -87,6 +80,13 @@ class Weight(NamedTuple):
             )
             values, part = self.values[rows].transpose(), out[rows].transpose()
             reorder(values, out=part, src_scale=take(scale, group_of), src_zero_point=point)
+
+
+def _check_extents(name: str, found: tuple[int, ...], extents: tuple[int, ...], weight: str) -> None:
+    """Numbers of another rank than the weight's may differ by dims of 1."""
+    agrees = [n for n in found if n != 1] == [n for n in extents if n != 1]
+    if not agrees or (len(found) == len(extents) and found != extents):
+        raise LayoutError(f"Its {name} have the shape {found}, but {weight} needs {extents}.")
 
 
 def packed_along(words: Tensor, bits: int, count: int | None = None) -> Tensor:

@@ -160,6 +160,7 @@ def _rewrite(model: Path, output: Path, jobs: dict[str, Job | Entry], force: boo
     plan = Rewriting(Model.at(model))
     for name, job in jobs.items():
         plan.add(plan.model.contents.entries[name], name, job)
+    plan.check(output, overwrite=force)
     with progress_bar("Converting") as progress:
         plan.write(output, overwrite=force, progress=progress)
     _report(output, jobs, plan.model.contents, as_json)

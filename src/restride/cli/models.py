@@ -22,6 +22,12 @@ from restride.errors import LayoutError
 from restride.texts import escaped
 
 _MOST_SHOWN = 5
+_LISTS = {
+    "converted": "Not quantised, but converted to that type",
+    "dropped": "Dropped, as scales of activations",
+    "copied": "Files copied",
+    "not_copied": "Files not copied",
+}
 
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Check everything and show what would be done, but write nothing.")
@@ -45,13 +51,14 @@ def quantize(
     if output.suffix.lower() == ".safetensors":
         raise LayoutError(f"{output} would have no config, which says how to read it. Give the name of a folder.")
     plan = quantizing(Model.at(model), preset, ignore or [])
-    _carry_out(plan, output, {"scheme": preset.name}, f"quantised to {preset.name}", force, dry_run, as_json)
+    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | {"scheme": preset.name}
+    return print_json(facts) if as_json else _summarise(facts, f"quantised to {preset.name}")
 
 
 def dequantize(
     model: Annotated[Path, typer.Argument(help="A quantised model's folder, or a .gguf.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to make, or one .safetensors.")],
-    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16, f16 or f32, for every float tensor.")] = "bf16",
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16, f16 or f32, for the float tensors.")] = "bf16",
     force: Force = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -61,39 +68,46 @@ def dequantize(
     Example: restride dequantize gpt-oss-20b -o gpt-oss-bf16
     """
     method, plan = dequantizing(Model.at(model), wanted := as_dtype(dtype))
-    facts = {"method": method, "dtype": wanted.name}
-    _carry_out(plan, output, facts, f"dequantised from {method} to {wanted}", force, dry_run, as_json)
+    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | {"method": method, "dtype": wanted.name}
+    return print_json(facts) if as_json else _summarise(facts, f"dequantised from {method} to {wanted}")
 
 
-def _carry_out(
-    plan: Rewriting, out: Path, facts: dict[str, Any], deed: str, force: bool, dry_run: bool, as_json: bool
-) -> None:
-    copied, not_copied = ([each.as_posix() for each in files] for files in plan.check(out, overwrite=force))
+def _carry_out(plan: Rewriting, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
+    """Gives the facts of what was done, or would be."""
+    plan.check(out, overwrite=force)
+    copied, not_copied = ([each.as_posix() for each in files] for files in plan.other_files(out))
     if not dry_run:
         with progress_bar("Writing") as progress:
             plan.write(out, overwrite=force, progress=progress)
-    before = sum(entry.stored_bytes for entry in plan.model.contents.entries.values())
-    snr = dict(sorted(plan.snr.items(), key=lambda item: item[1]))
-    if as_json:
-        sizes = {"bytes_before": before, "bytes_after": plan.nbytes}
-        tensors = {"changed": plan.changed, "left_alone": plan.left, "dropped": plan.dropped, "snr": snr}
-        files = {"copied": copied, "not_copied": not_copied}
-        return print_json({"output": str(out), "dry_run": dry_run, **facts, **sizes, **tensors, **files})
-    change, count = f"{decimal(before)} to {decimal(plan.nbytes)}", len(plan.changed)
-    print(f"{escaped(out)}: {count} weight{'s' * (count != 1)} {'would be ' * dry_run}{deed}, {change}")
-    by_reason = collections.defaultdict[str, list[str]](list)
-    for name, reason in plan.left.items():
-        by_reason[reason].append(name)
-    lines = {f"Left alone, as {reason}": names for reason, names in by_reason.items()}
-    lines |= {"Dropped, as scales of activations": plan.dropped, "Files copied": copied, "Files not copied": not_copied}
-    for title, names in lines.items():
+    return {
+        "output": str(out),
+        "dry_run": dry_run,
+        "bytes_before": sum(entry.stored_bytes for entry in plan.model.contents.entries.values()),
+        "bytes_after": plan.nbytes,
+        "changed": plan.changed,
+        "converted": plan.converted,
+        "left_alone": plan.left,
+        "dropped": plan.dropped,
+        "snr": dict(sorted(plan.snr.items(), key=lambda item: item[1])),
+        "copied": copied,
+        "not_copied": not_copied,
+    }
+
+
+def _summarise(facts: dict[str, Any], deed: str) -> None:
+    count, change = len(facts["changed"]), f"{decimal(facts['bytes_before'])} to {decimal(facts['bytes_after'])}"
+    tense = "would be " if facts["dry_run"] else ""
+    print(f"{escaped(facts['output'])}: {count} weight{'s' * (count != 1)} {tense}{deed}, {change}")
+    lines = collections.defaultdict[str, list[str]](list)
+    for name, reason in facts["left_alone"].items():
+        lines[f"Left alone, as {reason}"].append(name)
+    for title, names in (lines | {title: facts[field] for field, title in _LISTS.items()}).items():
         if names:
             print(f"{title}: {_some(names)}")
-    if snr:
+    if facts["snr"]:
         print("The worst signal-to-noise ratios:")
-        for name, decibels in list(snr.items())[:_MOST_SHOWN]:
+        for name, decibels in list(facts["snr"].items())[:_MOST_SHOWN]:
             print(f"  {decibels:5.1f} dB  {escaped(name)}")
-    return None
 
 
 def _some(names: Sequence[str]) -> str:
