@@ -441,7 +441,8 @@ def test_a_full_disk_leaves_the_old_model(refusal, monkeypatch):
 def test_a_signal_leaves_the_old_model(number):
     models.save("m", llama(), CONFIG), models.save("q", llama(), CONFIG)
     before = {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
-    code = "import os\nfrom restride.files import writing\nfrom restride.cli import main\n"
+    code = "import os, signal\nfrom restride.files import writing\nfrom restride.cli import main\n"
+    code += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # which a background job starts without
     code += f"writing.check_intact = lambda: os.kill(os.getpid(), {number:d})\nmain()"
     arguments = ["quantize", "m", "-o", "q", "--scheme", "W8A8", "--force"]
     assert subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True).returncode == 128 + number

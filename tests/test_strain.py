@@ -61,6 +61,7 @@ print(set(statuses))
 def test_ctrl_c_during_calls_and_compiles(python, store):
     code = """
 x, y, interrupts = np.ones((4000, 4000), np.float32), np.ones((4000, 4000), np.float32), 0
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job starts without
 for turn in range(25):
     try:
         threading.Timer(0.003 * turn, signal.raise_signal, [signal.SIGINT]).start()
