@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from restride.arrays import Buffer
 from restride.cpu import compiler, executable, program
 from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Builtins
 from restride.cpu.builtins import builtin
@@ -49,11 +50,12 @@ class Emulator:
         return self._folder / "run"
 
     def _launch(self, words, constants, buffers):
-        """Each operand is copied, so one that is the destination too is read from a copy."""
+        """Each operand is copied, and the bytes that changed are copied back. So operands may lie among each other."""
+        buffers = [*map(Buffer._make, buffers)]
         _, codes, extents = self._programs[id(words)]
         threads = np.zeros(MAX_THREADS * WORDS_PER_LINE, np.int64)
         threads[0] = 3
-        reaches = [*extents, (0, buffers[-1].owner.nbytes)]  # the last is that of any statistics
+        reaches = [*extents, (0, buffers[-1].owner.nbytes)]  # the last is that of any statistics or offsets
         spans = [ctypes.create_string_buffer(each, len(each)) for each in (threads.tobytes(), words, constants)]
         spans += [
             (ctypes.c_char * (end - low)).from_address(each.address + low)
@@ -64,6 +66,8 @@ class Emulator:
         given = struct.pack("<q", len(spans)) + b"".join(sent)
         out = subprocess.run([TOOLS[1], self._linked(codes)], input=given, stdout=subprocess.PIPE, check=True).stdout
         ends = np.cumsum([len(span) for span in spans])
-        for written in (3, *[len(spans) - 1] * (len(buffers) > len(extents))):  # the destination, and any statistics
-            spans[written].raw = out[ends[written - 1] : ends[written]]
+        befores = [np.frombuffer(span.raw, np.uint8) for span in spans]
+        for span, before, end in list(zip(spans, befores, ends, strict=True))[3:]:
+            after = np.frombuffer(out[end - len(span) : end], np.uint8)
+            np.frombuffer(span, np.uint8)[after != before] = after[after != before]
         return 0
