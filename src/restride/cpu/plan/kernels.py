@@ -43,6 +43,10 @@ class Access(NamedTuple):
     kin: tuple[tuple[int, int], ...] = ()  # of rows in a table: whose entry each one uses, and its distance from that
     paired: bool = False  # of a 4-bit operand: whether every piece starts a byte, and so its tables count bytes
 
+    def is_uniform(self, tile: Tile) -> bool:
+        """Whether all of a tile's elements lie in one place, as those of a group do in its scale."""
+        return (self.rows, self.cols) == ((0,) * tile.rows, (0,) * tile.cols) and not (tile.depth > 1 and self.depth)
+
     def run_length(self, tile: Tile) -> int:
         """Of the destination: how many elements of the tile are known to be neighbours."""
         return tile.depth * (tile.rows * (tile.cols if self.cols else 1) if self.rows else 1)

@@ -9,7 +9,7 @@ from restride.cpu.emit.cursors import Cursor
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.lookups import Table
 from restride.cpu.emit.numbers import CpuNumbers
-from restride.cpu.emit.reorder.operands import Elements, Side
+from restride.cpu.emit.reorder.operands import Element, Elements, Side
 from restride.cpu.emit.values import F64, I8, Value
 from restride.cpu.plan.kernels import TileKernel
 
@@ -18,19 +18,31 @@ class Converter:
     """It is made before the kernel's loops, where it reads the call's single numbers and fills its table, if any."""
 
     def __init__(self, f: Function, kernel: TileKernel, constants: Pointer) -> None:
-        self._numbers, self._transfer, self._table = CpuNumbers(f), kernel.transfer, None
-        transfer = kernel.transfer
+        self._f, self._kernel, self._numbers = f, kernel, CpuNumbers(f)
+        self._transfer = transfer = kernel.transfer
+        self._table: Table | None = None
         self.fill = Cursor(constants, transfer.dst.stored_as_bytes).load(1)
         self._scalars = {}
         for name in transfer.conversion.terms if transfer.conversion else ():
             scalar = (constants.to(I8) + scalar_offset(name)).to(F64).load(1)
             self._scalars[name] = scalar.to_float(transfer.type_of(name).bits).as_bits()
-        if kernel.looks_up:
-            codes = f.constants(range(1 << transfer.type_of("src").bits), I8)
-            self._table = Table(f.target, self(codes, [None] * codes.lanes, ()))
+        if kernel.looks_up and not transfer.varying:
+            self._tabulate(())
+
+    def begin_tile(self, operands: Sequence[Side]) -> None:
+        """A table that depends on arrays of scales serves one tile, all of which has the same ones."""
+        if self._kernel.looks_up and self._transfer.varying:
+            self._tabulate(operands)
+
+    def _tabulate(self, operands: Sequence[Side]) -> None:
+        codes = self._f.constants(range(1 << self._transfer.type_of("src").bits), I8)
+        self._table = Table(self._f.target, self._computed(codes, [Element(0, 0, 0)] * codes.lanes, operands))
 
     def __call__(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
         """`raw` holds these elements of the source. Each is converted with its own scales."""
+        return self._table[raw] if self._table else self._computed(raw, elements, operands)
+
+    def _computed(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
         src, dst, conversion = self._transfer
 
         def fetch(name: str) -> Value:
@@ -40,4 +52,4 @@ class Converter:
 
         if conversion is None or src is None:
             return raw
-        return self._table[raw] if self._table else self._numbers.converted(fetch, raw, src, dst, conversion)
+        return self._numbers.converted(fetch, raw, src, dst, conversion)

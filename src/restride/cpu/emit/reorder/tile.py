@@ -37,6 +37,7 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
 def emit_tile(f: Function, kernel: TileKernel, given: Sequence[Operand], convert: Converter) -> None:
     operands: Sequence[Side] = given
     fill = convert.fill
+    convert.begin_tile(operands)
     if kernel.tile.packed:
         kernel, operands, fill = *as_bytes(kernel, given), fill & 15 | fill << 4
     transfer = kernel.transfer

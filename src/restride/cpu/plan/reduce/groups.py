@@ -21,7 +21,7 @@ from restride.arithmetic import scaling
 from restride.arithmetic.constants import scalar_offset
 from restride.arithmetic.reductions import Formula
 from restride.arithmetic.terms import Scope
-from restride.arithmetic.transfer import Conversion
+from restride.arithmetic.transfer import Conversion, Transfer
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE, WAY, Machine
 from restride.cpu.plan.reduce.passes import Work, alone, filling, over_windows
@@ -165,7 +165,10 @@ class GroupPlanner:
         scaled: tuple[str, ...] = (),
     ) -> Pass:
         """A reorder with a value of each term for each group. The first is multiplied by the numbers in `scaled`."""
-        groups, order, working = next(iter(terms.values())).groups, _order(src.layout), self._working
+        groups, working = next(iter(terms.values())).groups, self._working
+        # The terms' buffers lie as the side does in whose order the reorder converts, so that it loads whole vectors.
+        converts_first = Transfer(src.layout.dtype, dst.layout.dtype).converts_first
+        order = _order((src if converts_first else dst).layout)
 
         def work(window: WindowPlanner, views: dict[str, View], _: Shape) -> None:
             source, target, spread = window.no_wider(views["src"], order), views["dst"], list[View]()

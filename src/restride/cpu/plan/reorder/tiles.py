@@ -134,18 +134,23 @@ class TilePlanner(NamedTuple):
         accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
         kernel = TileKernel(
             transfer, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, streams, prefetches,
-            realigns=realigns, looks_up=self._looks_up,
+            realigns=realigns,
         )  # fmt: skip
+        kernel = kernel._replace(looks_up=self._looks_up(kernel))
         prefetch = tuple(stores.touched_by(inside, k, widths.dst if k == DST else widths.src) for k in prefetches)
         return Step(name, kernel, origin, *patch, flush, prefetch)
 
-    @property
-    def _looks_up(self) -> bool:
+    def _looks_up(self, kernel: TileKernel) -> bool:
         """A table costs a few instructions for each byte of the result, which beats all but the simplest arithmetic."""
         src, dst, conversion = self.transfer
-        if not (src and conversion) or conversion.varying or self.transfer.accumulates or dst.itemsize > 4:
+        if not (src and conversion) or self.transfer.accumulates or dst.itemsize > 4:
             return False
-        if src.bits == 8 and not self.machine.permutes_bytes:
+        if conversion.varying:
+            # Each tile then fills its own table, which has to serve at least twice as many elements as it has entries.
+            rows, cols, depth, *_ = kernel.tile
+            is_even = all(access.is_uniform(kernel.tile) for access in kernel.accesses[SRC + 1 :])
+            pays = is_even and src.bits < 8 and dst.itemsize <= 2 and rows * cols * depth >= 2 << src.bits
+        elif src.bits == 8 and not self.machine.permutes_bytes:
             # That takes 16 look-ups for each byte, which only small floats are worth.
             pays = dst.family == "float" and dst.bits <= 8
         else:
