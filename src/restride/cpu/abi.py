@@ -107,6 +107,7 @@ class TileArguments(NamedTuple, Generic[Word]):
     segment_pitch: Word
     stays: Word  # whether the lines count from this patch's start, and not from the next one's
     indexed: Word  # where the `OuterLoop` lies whose offsets are looked up, if the kernel is indexed
+    lead: Word  # see `Step`
 
 
 class OuterLoop(NamedTuple, Generic[Word]):

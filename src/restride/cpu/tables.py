@@ -65,7 +65,7 @@ def arguments_of(step: Step) -> bytes:
     for table in (rows, cols, lines, segments):
         bounds.append(at := at + len(table) // WORD_BYTES)
     indexed = bounds[0] + step.indexed * (len(OuterLoop._fields) + len(step.origin))
-    head = [*bounds, step.work.patches, length, pitch, bool(step.onward), indexed, *outer, *origins]
+    head = [*bounds, step.work.patches, length, pitch, bool(step.onward), indexed, step.lead, *outer, *origins]
     return b"".join([packed(head), rows, cols, lines, segments])
 
 

@@ -52,7 +52,7 @@ def put(dst: Any, indices: Any, src: Any, axis: int = 0) -> Any:
 
 
 def _as_array(indices: Any) -> Any:
-    if not isinstance(indices, list | tuple | range | int):
+    if not isinstance(indices, (list, tuple, range, int)):
         return indices
     try:
         return np.array(indices, None if np.size(indices) else np.int64)

@@ -74,6 +74,7 @@ class Step(NamedTuple):
     prefetch: tuple[Segments, ...]  # what a patch touches of each operand that the kernel prefetches
     onward: tuple[int, ...] = ()  # within a pipeline: the bytes from each of those to what is prefetched instead
     indexed: int = 0  # for a kernel that is: which of the outer loops without a table
+    lead: int = 1  # for a kernel whose patches are whole slices: how many of them ahead it prefetches
 
     @property
     def tiles_per_patch(self) -> int:

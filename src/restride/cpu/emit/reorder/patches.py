@@ -42,6 +42,8 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
         ahead = located((patch + 1).min(arguments.patches - 1))
         for variable, offset in zip(following, ahead, strict=True):
             variable.value = offset
+        if kernel.one_patch:
+            ahead = located((patch + arguments.lead).min(arguments.patches - 1))
         if kernel.bulk:
             _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
         else:

@@ -16,6 +16,10 @@ from restride.problem import IndexedProblem, TakeProblem
 
 _CLOSE_PATCH = 1 << 10  # bytes, where slices share lines: the patch's lines must last until the next slice is done
 
+# No CPU can guess where a slice lies, so it is asked for as long before its turn as memory takes to answer.
+_LEAD_COST = 8 << 10  # the work that is done in that time; see `Work`
+_MOST_LEAD = 32  # slices
+
 
 def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, aligned: bool) -> list[Step]:
     sides, dst, (axis,) = [problem.held_still(name, 1) for name in ("dst", "src")], problem.dst, problem.axis
@@ -49,4 +53,5 @@ def _indexed(step: Step, count: int, is_close: bool) -> Step:
         kernel=step.kernel._replace(indexed=True, one_patch=not step.outer),
         outer=outer,
         indexed=0 if is_close else len(plain),
+        lead=max(1, min(_MOST_LEAD, _LEAD_COST // step.work.cost)),
     )
