@@ -6,7 +6,8 @@ Each is a pass over the tensor's windows (`nests.windows`), or a few passes. To 
        `------------------------ reorder, by those factors -----------------> the values' layout
 
 The last reorder finds the source in the cache, and prefetches the next window as it works. Dequantising is the same
-backwards: the scales are reordered into a buffer, by which the values are.
+backwards: the scales are reordered into a buffer, by which the values are. If those have to be transposed, that is done
+first, into another buffer.
 
 Where groups do not fit a window, one pass finds their factors, and another applies them. To share out the first, it
 may cut each group into chunks, whose results wait in a table to be merged (`Formula.in_chunks`).
@@ -21,7 +22,7 @@ from restride.arithmetic import scaling
 from restride.arithmetic.constants import scalar_offset
 from restride.arithmetic.reductions import Formula
 from restride.arithmetic.terms import Scope
-from restride.arithmetic.transfer import Conversion, Transfer
+from restride.arithmetic.transfer import Conversion
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE, WAY, Machine
 from restride.cpu.plan.reduce.passes import Work, alone, filling, over_windows
@@ -41,7 +42,7 @@ from restride.problem.quantizing import scale_shape
 _WINDOW_BYTES = 64 << 10  # of the wider side
 _MOST_BYTES = 1 << 20  # of a window that has to hold whole groups
 _LEAST_RUN = 4 * LINE  # that is worth fetching. Across groups, it says how many a window has to hold.
-_SRC_RUN, _DST_RUN = 16 * LINE, 3 * LINE  # that a window would like. Streamed lines need few neighbours.
+_WIDE_RUN, _NARROW_RUN = 16 * LINE, 3 * LINE  # that a window would like, on the sides of the wider and narrower type
 _CHUNKS = 64  # windows of a pass that only reduces, if it stages nothing. So its table does not grow with the tensor.
 
 Pass = list[Step | Pipeline]
@@ -166,12 +167,12 @@ class GroupPlanner:
     ) -> Pass:
         """A reorder with a value of each term for each group. The first is multiplied by the numbers in `scaled`."""
         groups, working = next(iter(terms.values())).groups, self._working
-        # The terms' buffers lie as the side does in whose order the reorder converts, so that it loads whole vectors.
-        converts_first = Transfer(src.layout.dtype, dst.layout.dtype).converts_first
-        order = _order((src if converts_first else dst).layout)
+        order = _order((dst if _widens(src, dst) else src).layout)  # of every buffer
 
         def work(window: WindowPlanner, views: dict[str, View], _: Shape) -> None:
             source, target, spread = window.no_wider(views["src"], order), views["dst"], list[View]()
+            if order[:1] != _order(src.layout)[:1]:  # turned while it is narrow, and then widened in long runs
+                source = window.move(window.buffer(source.shape, source.dtype, order), source)
             for name in terms:
                 loading = conversion._replace(terms=() if spread else scaled, varying=(), addend=0)
                 loaded = window.move(window.buffer(views[name].shape, working, order), views[name], loading)
@@ -206,7 +207,8 @@ class GroupPlanner:
     ) -> Shape:
         """`sides` are the source, and any destination."""
         choices, widest = self._caches.choices, max(each.layout.dtype.itemsize for each in sides)
-        goals = choices.src_run or _SRC_RUN, choices.dst_run or _DST_RUN
+        src_run, dst_run = (_NARROW_RUN, _WIDE_RUN) if _widens(sides[0], sides[-1]) else (_WIDE_RUN, _NARROW_RUN)
+        goals = choices.src_run or src_run, choices.dst_run or dst_run
         runs = [(each.layout, goal) for each, goal in zip(sides, goals, strict=False)]
         return grown(least or (1,) * len(groups), groups, runs, nbytes // widest, [each.dims for each in others])
 
@@ -239,6 +241,10 @@ def _footprint(layout: Layout, extents: Shape) -> float:
     """The bytes of a cache that a window uses up. Runs whose pitch has a large power of 2 crowd into a few sets."""
     run = run_within(layout, extents)
     return layout.dtype.nbytes(math.prod(extents)) * max(1, math.gcd(run.pitch, WAY) / run.nbytes)
+
+
+def _widens(src: Operand, dst: Operand) -> bool:
+    return dst.layout.dtype.bits > src.layout.dtype.bits
 
 
 def _order(layout: Layout) -> list[int]:
