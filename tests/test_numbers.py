@@ -121,14 +121,15 @@ def test_a_signalling_nan_is_zero_in_every_integer(rounding, cpu):
 @on_every_cpu
 @pytest.mark.parametrize("src", [DTYPES["f16"], DTYPES["bf16"], DTYPES["f32"]], ids=str)
 def test_every_way_of_narrowing_a_float_at_full_speed(src, cpu):
-    for dst in map(
-        DTYPES.get, ("f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz", "f4_e2m1", "s8", "u8", "s16", "u16", "bf16")
-    ):
+    floats = "f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz", "f4_e2m1", "bf16"
+    for dst in map(DTYPES.get, (*floats, "s4", "u4", "s8", "u8", "s16", "u16")):
         bits = (
             every_pattern(src) if src.bits == 16 else np.concatenate([around(boundaries(dst), src), wide_sample(src)])
         )
-        for options in options_for(dst)[: 1 if dst.is_integer else 2]:
+        for options in options_for(dst)[: 3 if src == "f32" else 1 if dst.is_integer else 2]:
             assert len(check(bits, src, dst, cpu, choices=FULL_SPEED, **options)) == len(bits)
+        if dst.is_integer and src == "f32":
+            assert len(check(bits, src, dst, cpu, {"dst_zero_point": 3}, FULL_SPEED)) == len(bits)
 
 
 @pytest.mark.parametrize("target", TARGETS)

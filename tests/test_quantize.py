@@ -14,11 +14,19 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
+from restride.cpu.target import host
 from restride.problem import parse_key
 from restride.problem.quantizing import PARTS
 from restride.reference import quantizing
 
-from support.groups import check_quantize, check_random_compensation, check_random_dequantize, check_random_quantize
+from support.groups import (
+    Placed,
+    check_dequantize,
+    check_quantize,
+    check_random_compensation,
+    check_random_dequantize,
+    check_random_quantize,
+)
 from support.targets import on_every_cpu
 
 W = np.random.default_rng(0).normal(size=(130, 96)).astype(np.float32)
@@ -55,6 +63,15 @@ def test_many_windows_on_several_threads(scheme, groups, tag, set_threads):
     set_threads(3)
     problem = rs.QuantizeProblem(Layout((520, 1030), tag, dtype="bf16"), scheme, group_shape=groups)
     assert check_quantize(problem, random.Random(1), Choices(streams=True)).threads > 1
+
+
+@on_every_cpu
+@pytest.mark.parametrize(("values", "dtype"), [("f4_e2m1", "bf16"), ("s4", "f16"), ("u4", "bf16")])
+def test_each_group_of_4_bit_values_is_looked_up_in_its_own_table(values, dtype, cpu):
+    rng, layouts = random.Random(0), {"values": Layout((70, 256), dtype=values), "scale": Layout((70, 2))}
+    layouts |= {"zero_point": Layout((70, 2), dtype="u4")} if values == "u4" else {}
+    ran = check_dequantize(Placed(Layout((70, 256), dtype=dtype), rng, cpu), layouts, (1, 128), rng, Choices(), cpu)
+    assert ran.steps[0].calls[-1].step.kernel.looks_up == bool((cpu or host()).table_entries)
 
 
 def test_the_first_extreme_is_found_however_small_the_windows():

@@ -122,8 +122,14 @@ def check_random_dequantize(seed, target=None):
         for name, each in layouts_of(shape, scheme, groups, None, None).items()
         if name != "global_scale"
     }
-    dst, choices = Placed(_layout(rng, shape, rng.choice(SOURCES)), rng, target), _choices(rng)
+    dst = Placed(_layout(rng, shape, rng.choice(SOURCES)), rng, target)
     values = {"src_scale": 0.3} if scheme.has_global_scale else {}
+    return check_dequantize(dst, layouts, groups, rng, _choices(rng), target, values)
+
+
+def check_dequantize(dst, layouts, groups, rng, choices, target=None, values=None):
+    """`dst` is `Placed`, and `layouts` are those of the parts."""
+    values = values or {}
     problem = DequantizeProblem(dst.layout, **layouts, group_shape=groups, **dict.fromkeys(values, ()))
     executable, parts = prepared(problem, choices, target), [Placed(each, rng, target) for each in layouts.values()]
     run(executable, dst.origin, *[part.origin for part in parts], values=values)

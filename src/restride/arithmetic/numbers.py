@@ -102,14 +102,15 @@ class Numbers(ABC, Generic[V]):
     def rounded(self, value: V, rounding: Rounding, *, is_small: bool = False) -> V:
         """`is_small` says that what lies past 2 ** 20 need only stay there, and that zero's sign does not matter."""
         whole = 2.0 ** (23 if value.bits == 32 else 52)  # from here up, all are whole
+        if rounding == "away":  # a whole half would carry the float just below 0.5 up to 1
+            nearly_half = value.like(0.5 - 0.25 / whole)
+            return self.rounded(value + nearly_half.with_sign_of(value), "trunc")
         if is_small and rounding == "even":
             return value + 1.5 * whole - 1.5 * whole
         size = value.magnitude()
         result = (size < whole).select(size + whole - whole, size)
-        if rounding != "even":
+        if rounding == "trunc":
             result = (result > size).select(result - 1, result)
-        if rounding == "away":
-            result = (size - result >= 0.5).select(result + 1, result)
         return result.with_sign_of(value)
 
     def nan_bound_for_zero(self, value: V, least: int) -> V:

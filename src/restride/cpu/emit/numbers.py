@@ -93,16 +93,19 @@ class CpuNumbers(Numbers[Value]):
 
     def integers(self, value: Value, dtype: DType, rounding: Rounding, zero_point: Value | None) -> Value:
         """Adding a number whose last place is 1 rounds to even, and leaves a small integer in the low bits."""
-        if dtype.bits > 16 or rounding != "even" or zero_point is not None:
+        if dtype.bits > 16:
             return super().integers(value, dtype, rounding, zero_point)
+        if rounding != "even" or zero_point is not None:
+            value = self.rounded(value, rounding, is_small=True)
+            value = value if zero_point is None else value + zero_point
         least, greatest = integer_range(dtype)
         inside, packs = self.nan_bound_for_zero(value, least), Packs(self._target, value, 8 * dtype.itemsize)
-        if packs.by_groups and value.bits == 32 and dtype.stored_as_bits.bits >= 8:
+        if packs.by_groups and value.bits == 32:
             # x86 makes the least integer of a NaN, and of what is out of range.
             parts = sliced(value.like(greatest).min(inside), 8)
             whole = joined([call(o.builder, "llvm.x86.avx.cvt.ps2dq.256", o.shaped(I32), o) for o in parts])
-            whole = packs.saturated(whole) if dtype.bits == 8 else whole
-            return packs.in_order(packs.saturated(whole, signed=least < 0))
+            whole = packs.saturated(packs.saturated(whole) if dtype.bits <= 8 else whole, signed=least < 0)
+            return packs.in_order(in_lanes(whole.max(least) if dtype.stored_as_bits == "s4" else whole, dtype))
         bits = (inside.max(least).min(greatest) + 1.5 * 2.0 ** (23 if value.bits == 32 else 52)).as_bits()
         return in_lanes(truncated(bits, 8 * dtype.itemsize), dtype)
 
