@@ -81,6 +81,15 @@ def test_streaming_takes_a_machine_that_can_and_an_aligned_or_staged_destination
     assert "bulk" in flags(planned(AVX512, (60, 70, 2001), "abc", "bac"))
 
 
+@pytest.mark.parametrize(
+    ("length", "dtype", "machines"),
+    [(8, "f32", [AVX2, AVX512]), (16, "f32", [AVX512]), (32, "bf16", [AVX2]), (64, "bf16", [AVX2, AVX512])],
+)
+def test_a_softmax_streams_only_where_it_leaves_no_line_half_written(length, dtype, machines):
+    problem = rs.SoftmaxProblem(rows := Layout((1 << 20, length), dtype=dtype), rows, 1)
+    assert [each for each in (AVX2, AVX512) if schedule(problem, each, Choices()).needs_alignment] == machines
+
+
 def test_misaligned_rows_are_realigned_where_one_instruction_does_that():
     assert flags(planned(VBMI, (4001, 4001), "ab", "ba")) == {"prefetches", "streams", "realigns"}
     assert not planned(VBMI, (4000, 4001), "ab", "ba", aligned=False).needs_alignment

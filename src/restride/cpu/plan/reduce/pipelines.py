@@ -9,13 +9,14 @@ from typing import NamedTuple, cast
 from restride.arithmetic.reductions import DIAGONAL, Formula
 from restride.arithmetic.terms import Scope
 from restride.cpu.plan.choices import chosen
-from restride.cpu.plan.places import Band, Place, unblocked
+from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.places import Place, unblocked
 from restride.cpu.plan.reduce.forms import Form, digits_of
 from restride.cpu.plan.reduce.parts import Part
 from restride.cpu.plan.reduce.staging import Array, Buffer
 from restride.cpu.plan.reduce.steps import Found, row_step
 from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.schedule import SCRATCH, Call, Moving, Pipeline, Slot
+from restride.cpu.plan.schedule import SCRATCH, Call, Moving, Pipeline, RowStep, Slot
 from restride.dtypes import DType
 from restride.layout import Layout
 from restride.nests.loops import DST
@@ -50,7 +51,7 @@ class PipelinePlanner(NamedTuple):
                 (stores if is_output else loads).extend(calls)
                 used += buffer.nbytes
         step = row_step(self.caches, formula, self.working, form, patch.size, length, stored, found)
-        if next(iter(found.values())).slot.base == DST and self._streams(patch, step.band, step.places[DST]):
+        if next(iter(found.values())).slot.base == DST and self._streams(patch, step):
             step = step._replace(kernel=dataclasses.replace(step.kernel, streams=True))
         call = Call(step, tuple(each.slot for each in found.values()))
         return Pipeline(patch.origin, patch.outer, self.operands, (*loads, call, *stores), used)
@@ -77,10 +78,12 @@ class PipelinePlanner(NamedTuple):
         place = form.place(digits, pitch)
         return Found(*own, place) if place else None
 
-    def _streams(self, patch: Part, band: Band[int], place: Place[int]) -> bool:
-        """It takes whole, aligned vectors."""
-        form, (machine, choices, _, aligned) = self.form, self.caches
+    def _streams(self, patch: Part, step: RowStep) -> bool:
+        """It takes whole, aligned vectors. It pays only if the inner loop finishes each line that it begins."""
+        form, (machine, choices, _, aligned), band, place = self.form, self.caches, step.band, step.places[DST]
         steps = [patch.origin[DST], *[loop.strides[DST] for loop in patch.outer], place.row * form.rows_per_vector]
         steps += [place.position, place.block_stride] if band.length > form.run else []
         fits = band.stored % form.run == 0 and not any(step % form.lanes for step in steps)
-        return machine.streams and aligned and fits and chosen(choices.streams, self.caches.spills)
+        follows_on = step.kernel.row_by_row or place.row * form.rows_per_vector == form.lanes
+        pays = self.caches.spills and (follows_on or step.kernel.dtypes[DST].nbytes(form.lanes) % LINE == 0)
+        return machine.streams and aligned and fits and chosen(choices.streams, pays)
