@@ -98,6 +98,7 @@ def test_bad_input_is_refused_before_anything_is_computed(call, cause):
         call(lazy())
 
 
+@pytest.mark.slow
 def test_on_a_cluster_of_two_processes(python):
     code = """
 import os, dask.array as da, numpy as np, restride as rs

@@ -57,6 +57,7 @@ def run(mishap, arguments):
         ("guess dump.bin --ref ref.npy", "dump.bin", 5000),
     ],
 )
+@pytest.mark.slow
 def test_a_source_that_is_cut_short_is_named_and_nothing_is_left(arguments, name, size):
     done, left = run(CUT.format(name=name, size=size), arguments)
     assert (done.returncode, done.stdout, left) == (2, "", set())

@@ -74,6 +74,7 @@ def test_every_flipped_bit_is_a_miss(store):
         assert kernels.parse("name", (int.from_bytes(content) ^ 1 << bit).to_bytes(len(content))) is None
 
 
+@pytest.mark.slow
 def test_eight_processes_share_an_empty_store_while_some_are_killed_writing(store, python):
     die_writing = """
 import os, signal
@@ -165,6 +166,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.slow
 def test_200_sizes_need_at_most_8_kernels(operation, python):
     code = f"""
 import numpy as np, restride as rs

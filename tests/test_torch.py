@@ -46,6 +46,7 @@ def test_a_gradient_comes_back_in_the_inputs_type():
     torch.testing.assert_close(ours.grad, theirs.grad)
 
 
+@pytest.mark.slow
 def test_the_operators_pass_torchs_own_checks():
     rs.softmax(x := leaf(3, 5).T)
     y = torch.softmax(x, 0).detach().requires_grad_()
@@ -364,6 +365,7 @@ for transformed in (torch.vmap(t.rs.softmax), lambda x: torch.func.jvp(t.rs.soft
 """
 
 
+@pytest.mark.slow
 def test_without_torchs_private_functions_nothing_goes_unrecorded(python):
     assert python(WITHOUT_PRIVATES, timeout=600) == "same"
 
