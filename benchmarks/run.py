@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 
 SEEDS = (101, 102, 103)  # Those below 100 are for tuning. Once these have shaped a rule, move on to others.
-LATER_SEEDS = dict.fromkeys(("softmax", "softmax-kin", "attention"), (104, 105, 106))  # for the suites that have had to
+LATER_SEEDS, MOVED_ON = (104, 105, 106), ("softmax", "attention", "paged", "quantize", "dequantize")
 
 
 def figures(rows):
@@ -64,7 +64,7 @@ def main():
     for name in arguments.suites or SUITES:
         print(f"\n{name}")
         results[name] = []
-        for row in SUITES[name](arguments.seeds or LATER_SEEDS.get(name, SEEDS)):
+        for row in SUITES[name](arguments.seeds or (LATER_SEEDS if name.startswith(MOVED_ON) else SEEDS)):
             results[name].append(row._asdict())
             print(_line(row._asdict()), flush=True)
         lead, share = figures(results[name])
