@@ -47,10 +47,13 @@ class Memory:
         """The index of each element's slice, counted from 0, and whether it is in range."""
         program, indices, ((place, count),) = self._program, lookup.indices, lookup.indices.limits
         start, within = self._offsets(indices, view)
-        is_given = program.at(place, view) < program.number(count, "count")
-        raw = Value(self._source, "", "int", indices.dtype.bits).computed(
-            f"tl.load({self._pointer(indices)} + {start} + {within}, {is_given})", within, is_given
-        )
+        given, first = program.number(count, "count"), f"{self._pointer(indices)} + {start}"
+        is_given = program.at(place, view) < given
+        if indices.rest or any(loop.strides[place] for loop in view.loops):
+            text = f"tl.load({first} + {within}, {is_given})"
+        else:  # as a scalar, since Triton 3.6 would load a tensor of one element anew for each register
+            text = f"tl.broadcast_to(tl.load({first}, {program.start(place) < given}), {within.shape})"
+        raw = Value(self._source, "", "int", indices.dtype.bits).computed(text, within, is_given)
         is_signed, size = indices.dtype.family == "signed", program.number(lookup.size, "size").resized(64, signed=True)
         index = raw.resized(64, signed=is_signed)
         index = (index < 0).select(index + size, index) if is_signed else index
