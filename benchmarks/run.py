@@ -8,7 +8,8 @@ import statistics
 from pathlib import Path
 
 SEEDS = (101, 102, 103)  # Those below 100 are for tuning. Once these have shaped a rule, move on to others.
-LATER_SEEDS, MOVED_ON = (104, 105, 106), ("softmax", "attention", "paged", "quantize", "dequantize")
+LATER_SEEDS = (104, 105, 106)
+MOVED_ON = ("softmax", "attention", "paged", "quantize", "dequantize")  # prefixes of the suites that use those
 
 
 def figures(rows):

@@ -66,7 +66,6 @@ def test_any_number_of_threads_converts_and_accumulates_alike(threads, dtype, se
 
 @pytest.mark.parametrize("target", [host(), BASELINE])
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.slow
 def test_no_kernel_needs_a_symbol_outside_the_allow_list(target, stride):
     assert undefined_symbols(compiler.compile_object(Builtins(), target)) <= set(compiler.IMPORTS)
     for src, dst in list(itertools.product(DTYPES.values(), repeat=2))[::stride]:

@@ -126,7 +126,7 @@ def test_every_way_of_narrowing_a_float_at_full_speed(src, cpu):
         bits = (
             every_pattern(src) if src.bits == 16 else np.concatenate([around(boundaries(dst), src), wide_sample(src)])
         )
-        for options in options_for(dst)[: 3 if src == "f32" else 1 if dst.is_integer else 2]:
+        for options in options_for(dst)[: 1 if dst.is_integer and src != "f32" else None]:
             assert len(check(bits, src, dst, cpu, choices=FULL_SPEED, **options)) == len(bits)
         if dst.is_integer and src == "f32":
             assert len(check(bits, src, dst, cpu, {"dst_zero_point": 3}, FULL_SPEED)) == len(bits)
