@@ -14,6 +14,7 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.schedule import Step
 from restride.cpu.target import host
 from restride.problem import parse_key
 from restride.problem.quantizing import PARTS
@@ -26,6 +27,7 @@ from support.groups import (
     check_random_compensation,
     check_random_dequantize,
     check_random_quantize,
+    check_random_weights,
 )
 from support.targets import on_every_cpu
 
@@ -35,6 +37,10 @@ SCHEMES = ("mxfp8", "mxfp4,rule=even", "nvfp4", "fp8", "int8,scale=bf16", "int4,
 
 def stored(q):
     return {name: np.asarray(rs.reorder(part).data).tobytes() for name, part in q._parts.items()}
+
+
+def calls_of(schedule):
+    return [call.step for pipeline in schedule.all_steps for call in pipeline.calls]
 
 
 def group(*first, size=32):
@@ -55,6 +61,12 @@ def test_many_more(check):
         check(seed)
 
 
+@on_every_cpu
+def test_drawn_weights(cpu):
+    calls = [call for seed in range(14) for call in calls_of(check_random_weights(seed, cpu))]
+    assert any(call.kernel.tile.batched for call in calls if isinstance(call, Step))
+
+
 @pytest.mark.parametrize("tag", ["ab", "ba"])
 @pytest.mark.parametrize(
     ("scheme", "groups"), [("nvfp4", None), ("fp8", (128, 128)), ("int4,zero_point=1", (1, -1)), ("fp8", None)]
@@ -72,6 +84,18 @@ def test_each_group_of_4_bit_values_is_looked_up_in_its_own_table(values, dtype,
     layouts |= {"zero_point": Layout((70, 2), dtype="u4")} if values == "u4" else {}
     ran = check_dequantize(Placed(Layout((70, 256), dtype=dtype), rng, cpu), layouts, (1, 128), rng, Choices(), cpu)
     assert ran.steps[0].calls[-1].step.kernel.looks_up == bool((cpu or host()).table_entries)
+
+
+def test_blocks_of_a_matrix_are_reduced_where_they_lie():
+    problem = rs.QuantizeProblem(Layout((256, 1024), dtype="bf16"), "fp8", group_shape=(128, 128))
+    first, *_ = calls_of(check_quantize(problem, random.Random(0)))
+    assert (first.band.rows, first.band.length) == (128, 128)
+
+
+def test_4_bit_zero_points_of_a_transposed_weight_are_written_in_whole_bytes():
+    problem = rs.QuantizeProblem(Layout((512, 512), "ba", dtype="bf16"), "int4,zero_point=1", group_shape=(1, 128))
+    moves = [call for call in calls_of(check_quantize(problem, random.Random(0))) if isinstance(call, Step)]
+    assert not any(move.kernel.staged for move in moves)
 
 
 def test_the_first_extreme_is_found_however_small_the_windows():

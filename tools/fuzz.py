@@ -52,7 +52,7 @@ def kernels(first, deadline, current):
     rs.set_threads(3)
     checks = engine.check_random_reorder, engine.check_random_conversion, rows.check_random_softmax, large, typical
     checks += groups.check_random_quantize, groups.check_random_dequantize, groups.check_random_compensation
-    checks += (slices.check_random_slices,)
+    checks += groups.check_random_weights, slices.check_random_slices
     cpus = [None, None, targets.BASELINE, *[targets.AVX2] * host().has("avx2")]
     for current.value in range(first, first + KERNEL_BATCH):
         if time.time() > deadline:

@@ -6,6 +6,7 @@ import numpy as np
 
 import restride as rs
 from restride.arrays import numpy_type
+from restride.cpu.plan.choices import Choices
 from restride.problem.compensation import TABLES
 from restride.problem.quantizing import DequantizeProblem, checked_groups, layouts_of, scale_shape
 from restride.problem.schemes import FAMILIES, parse_scheme
@@ -111,6 +112,26 @@ def check_random_quantize(seed, target=None):
     return check_quantize(
         rs.QuantizeProblem(src, scheme.text, group_shape=groups, **options), rng, _choices(rng), target
     )
+
+
+def check_random_weights(seed, target=None):
+    """There and back, for a matrix with rows and groups as long as real ones, and perhaps with gaps or ragged ends."""
+    rng = random.Random(seed)
+    scheme = random_scheme(rng)
+    shape = rng.choice([5, 32, 70, 130]), 32 * rng.choice([4, 8, 9, 20]) + (not scheme.inline) * rng.choice([0, 0, 6])
+    given = rng.choice([None, (1, 16), (1, 32), (1, 64), (1, 128), (32, 1), (32, 32), (8, 64), (128, 128), (1, -1)])
+    groups = checked_groups(None if scheme.inline else given, shape, scheme)
+
+    def matrix(dtype):
+        tags = ["ab", "ab", "ba", f"strides({shape[1] + rng.choice([2, 7, 128])},1)", f"strides(-{shape[1]},1)"]
+        return rs.Layout(shape, rng.choice(tags), dtype=dtype)
+
+    choices = Choices(generic=False, streams=rng.choice([True, False]), block=rng.choice([None, None, 8192]))
+    to = None if scheme.inline else matrix(scheme.values)
+    problem = rs.QuantizeProblem(matrix(rng.choice(SOURCES)), scheme.text, group_shape=groups, to=to)
+    layouts = {name: each for name, each in problem.signature.outputs.items() if name != "global_scale"}
+    check_dequantize(Placed(matrix(rng.choice(SOURCES)), rng, target), layouts, groups, rng, choices, target)
+    return check_quantize(problem, rng, choices, target)
 
 
 def check_random_dequantize(seed, target=None):

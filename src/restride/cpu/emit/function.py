@@ -180,6 +180,15 @@ class Function:
         self.builder.cbranch((following < stop).ir, body, done)
         self.builder.position_at_end(done)
 
+    def unrolled(self, start: Value | int, stop: Value, times: int) -> Iterator[Value]:
+        """`loop`, for a `for` statement. Its body is emitted so many times in a row, and once more for what is left."""
+        rest = stop - (stop - start).max(0) % times if times > 1 else start
+        if times > 1:
+            with self.loop(start, rest, times) as first:
+                yield from (first + k for k in range(times))
+        with self.loop(rest, stop) as index:
+            yield index
+
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """`while True`. Yields a function that breaks out if its argument holds."""
@@ -240,11 +249,6 @@ class Function:
 
     def copy_bytes(self, dst: Pointer, src: Pointer, count: Value) -> None:
         self.call("memmove", PTR, dst.to(I8), src.to(I8), count)
-
-    def fence_streams(self) -> None:
-        """Make streamed stores visible to other threads. On x86 no ordinary fence of LLVM's does."""
-        if self.target.is_x86:
-            self.call("llvm.x86.sse.sfence", VOID)
 
     def finish(self, result: Value | None = None) -> None:
         if result is None:

@@ -81,6 +81,8 @@ def _emit_work(f: Function, run_task: str) -> None:
             task = start + (counters + share * WORDS_PER_LINE).atomic("add", 1)
             leave_if(task >= stop)
             f.call(run_task, VOID, program, operands, constants, task, tasks, scratch)
+    if f.target.is_x86:  # where no ordinary fence of LLVM's makes streamed stores visible to other threads
+        f.call("llvm.x86.sse.sfence", VOID)
     f.finish()
 
 

@@ -59,6 +59,7 @@ class Tile(NamedTuple):
     panel: tuple[int, int] | None = None  # the matrix that is transposed within one group of some registers
     permutes: bool = False  # whether it is instead loaded in the source's order, and permuted across whole registers
     packed: bool = False  # whether its 4-bit elements are transposed as bytes, which `panel` then counts
+    batched: bool = False  # whether all of it is converted at once, rather than a register at a time
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.cols}" + (f"x{self.depth}" if self.depth > 1 else "")
@@ -137,6 +138,7 @@ class RowKernel:
     prefetches: bool
     rereads: bool  # see `stages_of`
     streams: bool  # whether the output is written past the cache
+    has_blocks: bool  # whether any array's positions lie in blocks, which it takes a division to find
     compares: DType | None = None  # a narrower float, if the inputs' peaks are found in it
 
     @property

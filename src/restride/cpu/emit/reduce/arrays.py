@@ -62,6 +62,8 @@ class Array:
         self._offset = lambda spot: spot.column * self._column
 
     def _distance(self, position: Value) -> Value:
+        if not self._lanes.has_blocks:
+            return position * self._place.position
         place, block = self._place, position // self._place.block
         return block * place.block_stride + (position - block * place.block) * place.position
 

@@ -38,22 +38,27 @@ def emit_row_kernel(f: Function, kernel: RowKernel) -> None:
             each.begin_band(first, (first < start).select(0, (stop - first).min(band).max(0)))
         busy = [each for each in workers if each.has_elements]
         (_row_by_row if kernel.row_by_row else _position_by_position)(f, patch, busy)
-    if kernel.streams:
-        f.fence_streams()
     f.finish()
 
 
-def _columns(f: Function, workers: list[Worker], roomy: list[Value]) -> Iterator[tuple[Value, list[Worker]]]:
+def _columns(
+    f: Function, workers: list[Worker], roomy: list[Value], unrolling: int = 1
+) -> Iterator[tuple[Value, list[Worker]]]:
     """Loops over a band's columns, each with the stages that share it.
 
     The first has all of them, and goes as far as each has a column and each array has room. Then each finishes alone.
     """
     together = functools.reduce(Value.min, [each.columns for each in workers] + roomy).max(0)
-    with f.loop(0, together) as column:
+    for column in f.unrolled(0, together, unrolling):
         yield column, workers
     for each in workers:
         with f.loop(together, each.columns) as column:
             yield column, [each]
+
+
+def _unrolling(patch: Patch) -> int:
+    """A peak takes so few instructions that a loop's own would be half of them."""
+    return 4 if patch.kernel.formula.only_compares else 1
 
 
 def _row_by_row(f: Function, patch: Patch, workers: list[Worker]) -> None:
@@ -77,12 +82,13 @@ def _one_row(f: Function, patch: Patch, workers: list[Worker], column: Value) ->
         for each in workers:
             each.work(Spot(column, position, is_tail, not is_tail), kept + position * patch.kept_pitch)
 
-    with f.loop(0, last, _SUMMED_AT_ONCE) as start:
+    at_once = _SUMMED_AT_ONCE if sums else last
+    with f.loop(0, last, at_once) as start:
         with f.when(start > 0):
             for fold, total in sums.items():
                 total.value += fold.partial.value.cast("fpext", F64)
                 fold.clear()
-        with f.loop(start, (start + _SUMMED_AT_ONCE).min(last)) as position:
+        for position in f.unrolled(start, (start + at_once).min(last), _unrolling(patch)):
             visit(position, is_tail=False)
     visit(last, is_tail=True)
     with f.when(last > _SUMMED_AT_ONCE):
@@ -116,7 +122,7 @@ def _one_position(f: Function, patch: Patch, workers: list[Worker], position: Va
         array.aim_at_position(position)
     is_whole = patch.lanes.direction == "along rows" and not is_tail
     roomy = [] if is_whole else [array.roomy for array in arrays if isinstance(array, Array)]
-    for column, sharing in _columns(f, workers, roomy):
+    for column, sharing in _columns(f, workers, roomy, _unrolling(patch)):
         for each in sharing:
             each.recall(column)
             for fold in each.folds.values():

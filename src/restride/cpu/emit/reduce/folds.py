@@ -103,8 +103,8 @@ class Fold:
             vectors = [(self._partials + (row + k) * count).load(count) for k in range(count)]
             (self._partials + row).store(folded(vectors))
 
-    def results(self, row: Value) -> Value:
-        lanes, found = self._lanes, (self._partials + row).load(self._lanes.count)
+    def results(self, row: Value, count: int) -> Value:
+        lanes, found = self._lanes, (self._partials + row).load(count)
         if lanes.compares:
             return CpuNumbers(self._f).decoded(found, lanes.compares, bits_of(lanes.working))
         return found.viewed(lanes.working)

@@ -17,7 +17,7 @@ class Lanes:
     def __init__(self, f: Function, kernel: RowKernel, size: Band[Value]) -> None:
         self.direction, self.working = kernel.direction, floating(kernel.working.bits)
         self.count = kernel.lanes
-        self.compares = kernel.compares
+        self.compares, self.has_blocks = kernel.compares, kernel.has_blocks
         self.run = {"along rows": f.constant(self.count), "across rows": f.constant(1)}.get(self.direction, size.run)
         self.run_bits = call(f.builder, "llvm.cttz.i64", I64, self.run, f.constant(0, I1))
         self.rows_per_vector = f.constant(self.count) >> self.run_bits

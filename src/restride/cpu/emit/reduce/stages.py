@@ -16,10 +16,13 @@ from restride.cpu.emit.numbers import CpuNumbers
 from restride.cpu.emit.reduce.arrays import Array, Diagonal, Spot
 from restride.cpu.emit.reduce.folds import Fold
 from restride.cpu.emit.reduce.lanes import Lanes
+from restride.cpu.emit.shuffles import sliced
 from restride.cpu.emit.values import F64, I1, I8, PTR, Value
 from restride.cpu.plan.kernels import RowKernel
 from restride.cpu.plan.places import Band, Place
 from restride.cpu.plan.reduce.scratch import LIST_BYTES, kept_by, lists_of
+
+_ABREAST = 4  # registers of rows at once, for a stage with no elements to work on while its own steps wait
 
 
 class Patch:
@@ -87,19 +90,25 @@ class Worker:
         outputs = {name: term for name, term in self._stage.outputs.items() if name not in self._written}
         if not (self.held or outputs):
             return
-        with self._f.loop(0, rows, lanes.count) as row:
-            earlier = {term: (at + row).load(lanes.count) for term, at in before.held.items()} if before else {}
+        count = lanes.count if self.has_elements else _ABREAST * self._f.target.vector_bytes * 8 // lanes.indices.bits
+        uniform = {
+            term: value.shuffled([k % lanes.count for k in range(count)]) for term, value in patch.uniform.items()
+        }
+        with self._f.loop(0, rows, count) as row:
+            earlier = {term: (at + row).load(count) for term, at in before.held.items()} if before else {}
 
             def fetch(term: Term) -> Value:
                 if before:
-                    return before.folds[term].results(row)
+                    return before.folds[term].results(row, count)
                 return patch.arrays[term.name].load_rows(first + row, rows - row)
 
-            terms = Terms(CpuNumbers(self._f), patch.uniform | earlier, fetch)
+            terms = Terms(CpuNumbers(self._f), uniform | earlier, fetch)
             for term, at in self.held.items():
                 (at + row).store(terms[term])
             for name, term in outputs.items():
-                patch.arrays[name].store_rows(first + row, rows - row, terms[term])
+                for k, part in enumerate(sliced(terms[term], lanes.count)):
+                    done = row + k * lanes.count
+                    patch.arrays[name].store_rows(first + done, rows - done, part)
 
     def recall(self, column: Value) -> None:
         """What is known of a column's rows."""

@@ -47,8 +47,6 @@ class Stores:
     def finish(self) -> None:
         for realigner in self._realigners:
             realigner.finish()
-        if self._kernel.streams:
-            self._f.fence_streams()
 
 
 class _Realigner:

@@ -63,6 +63,8 @@ def _per_vector(f: Function, kernel: TileKernel) -> int:
 
 def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]:
     """The tile in pieces of at most a register. Short runs share the work of converting or packing them."""
+    if kernel.tile.batched:
+        return [elements_of(kernel.tile)]
     access, per_vector = kernel.accesses[DST], _per_vector(f, kernel)
     run = access.run_length(kernel.tile)
     together = max(run, per_vector // run * run) if kernel.transfer.conversion or access.paired else run

@@ -6,8 +6,8 @@ Each is a pass over the tensor's windows (`nests.windows`), or a few passes. To 
        `------------------------ reorder, by those factors -----------------> the values' layout
 
 The last reorder finds the source in the cache, and prefetches the next window as it works. Dequantising is the same
-backwards: the scales are reordered into a buffer, by which the values are. If those have to be transposed, that is done
-first, into another buffer.
+backwards: the scales are reordered into a buffer, by which the values are. Values that have to be transposed go through
+one more buffer, so that they are turned while they are narrow.
 
 Where groups do not fit a window, one pass finds their factors, and another applies them. To share out the first, it
 may cut each group into chunks, whose results wait in a table to be merged (`Formula.in_chunks`).
@@ -21,12 +21,11 @@ from collections.abc import Mapping, Sequence
 from restride.arithmetic import scaling
 from restride.arithmetic.constants import scalar_offset
 from restride.arithmetic.reductions import Formula
-from restride.arithmetic.terms import Scope
 from restride.arithmetic.transfer import Conversion
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE, WAY, Machine
 from restride.cpu.plan.reduce.passes import Work, alone, filling, over_windows
-from restride.cpu.plan.reduce.windows import View, WindowPlanner
+from restride.cpu.plan.reduce.windows import View, WindowPlanner, order_of
 from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.tiles import GENERIC_BELOW
 from restride.cpu.plan.schedule import CONSTANTS, Pipeline, Schedule, Slot, Step, in_turn
@@ -84,13 +83,12 @@ class GroupPlanner:
 
         def work(window: WindowPlanner, views: dict[str, View], groups: Shape) -> None:
             read = {name: views[name] for name in inputs}
-            source = read["src"] = window.no_wider(views["src"], order := _order(src.layout))
-            read["src"] = window.readable(formula, source._replace(onward=0), groups, order)
-            found = window.reduce(formula, read, groups, prefetches=False)
+            source = window.no_wider(views["src"])
+            found = window.reduce(formula, read | {"src": source._replace(onward=0)}, groups)
             for name in stored:
                 window.move(views[name], found[name])
             terms = [found[name].spread(groups) for name in given.values()]
-            window.move(views["dst"], source, conversion, terms, streams=True)
+            window.narrow(views["dst"], source, conversion, terms)
 
         last = self._pass(inputs | stored | {"dst": dst}, extents, groups, work)
         return in_turn([*passes, last + fills], self._shared_bytes)
@@ -150,9 +148,7 @@ class GroupPlanner:
 
         def work(window: WindowPlanner, views: dict[str, View], groups: Shape) -> None:
             read = {name: views[name] for name in inputs}
-            for name in (name for name in inputs if formula.inputs[name] is Scope.ELEMENT):
-                read[name] = window.readable(formula, read[name], groups, _order(inputs[name].layout))
-            for name, found in window.reduce(formula, read, groups, prefetches=True).items():
+            for name, found in window.reduce(formula, read, groups).items():
                 window.move(views[name], found)
 
         return self._pass({**inputs, **outputs}, extents, next(iter(outputs.values())).groups, work)
@@ -167,17 +163,19 @@ class GroupPlanner:
     ) -> Pass:
         """A reorder with a value of each term for each group. The first is multiplied by the numbers in `scaled`."""
         groups, working = next(iter(terms.values())).groups, self._working
-        order = _order((dst if _widens(src, dst) else src).layout)  # of every buffer
+        order = order_of((dst if _widens(src, dst) else src).layout.dim_blocks)  # of every buffer
 
         def work(window: WindowPlanner, views: dict[str, View], _: Shape) -> None:
-            source, target, spread = window.no_wider(views["src"], order), views["dst"], list[View]()
-            if order[:1] != _order(src.layout)[:1]:  # turned while it is narrow, and then widened in long runs
+            source, target, spread = window.no_wider(views["src"]), views["dst"], list[View]()
+            if order[:1] != source.order[:1]:  # turned while it is narrow, and then widened in long runs
                 source = window.move(window.buffer(source.shape, source.dtype, order), source)
             for name in terms:
                 loading = conversion._replace(terms=() if spread else scaled, varying=(), addend=0)
                 loaded = window.move(window.buffer(views[name].shape, working, order), views[name], loading)
                 spread.append(loaded.spread(groups))
-            if target.dtype.bits > working.bits:
+            if not _widens(src, dst):
+                window.narrow(target, source, conversion, spread)
+            elif target.dtype.bits > working.bits:
                 result = window.move(window.buffer(source.shape, working, order), source, conversion, spread)
                 window.move(target, result, streams=True)
             else:
@@ -210,7 +208,14 @@ class GroupPlanner:
         src_run, dst_run = (_NARROW_RUN, _WIDE_RUN) if _widens(sides[0], sides[-1]) else (_WIDE_RUN, _NARROW_RUN)
         goals = choices.src_run or src_run, choices.dst_run or dst_run
         runs = [(each.layout, goal) for each, goal in zip(sides, goals, strict=False)]
-        return grown(least or (1,) * len(groups), groups, runs, nbytes // widest, [each.dims for each in others])
+        least = least or (1,) * len(groups)
+        for dim in {
+            dim for each in others if each.layout.dtype.bits < 8 for dim in order_of(each.layout.dim_blocks)[:1]
+        }:
+            # Two groups, so that their 4-bit zero points fill a byte, and need no atomic update.
+            pair = (*least[:dim], min(2 * groups[dim], self._shape[dim]), *least[dim + 1 :])
+            least = pair if math.prod(pair) * widest <= nbytes else least
+        return grown(least, groups, runs, nbytes // widest, [each.dims for each in others])
 
     @property
     def _window_bytes(self) -> int:
@@ -245,8 +250,3 @@ def _footprint(layout: Layout, extents: Shape) -> float:
 
 def _widens(src: Operand, dst: Operand) -> bool:
     return dst.layout.dtype.bits > src.layout.dtype.bits
-
-
-def _order(layout: Layout) -> list[int]:
-    """Its dims, fastest first."""
-    return list(dict.fromkeys([*[dim for dim, _, stride in layout.blocks if stride], *range(layout.ndim)]))

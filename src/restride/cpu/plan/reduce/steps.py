@@ -16,6 +16,7 @@ from restride.cpu.plan.schedule import RowStep, Slot
 from restride.dtypes import DType
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
+_COMPARED = 64  # columns of a band whose peaks are all that is wanted. Nothing is kept of them, however long they are.
 _KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache.
 # The share of the last cache from which to prefetch. That costs a tenth while the cache is ours, and halves the time
 # when other programs have taken it.
@@ -39,13 +40,15 @@ def row_step(
     """For so many rows of this length. `found` has the formula's arrays, in their order. It does not stream."""
     positions = ceil_div(length, form.run)
     prefetches = caches.traffic > caches.machine.last_cache_bytes * _PREFETCHED
-    columns = min(form.columns(length, is_far=prefetches), ceil_div(rows, form.rows_per_vector))
+    columns = _COMPARED if formula.only_compares and form.run > 1 else form.columns(length, is_far=prefetches)
+    columns = min(columns, ceil_div(rows, form.rows_per_vector))
     broadcasts = tuple([name for name, each in found.items() if each.is_broadcast])
     walked = [
         found[name].place for name, scope in formula.arrays.items() if scope is Scope.ELEMENT and name not in broadcasts
     ]
     is_contiguous = all(place.position == form.run and not place.block_stride for place in walked)
-    row_by_row = form.direction == "along rows" and is_contiguous and positions >= _LONG_ROW
+    long_row = _LONG_ROW * (2 if formula.only_compares else 1)
+    row_by_row = form.direction == "along rows" and is_contiguous and positions >= long_row
     lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
     if is_contiguous and (lead > positions or not row_by_row):  # the same place in later rows
         lead = ceil_div(lead, positions) * positions
@@ -61,7 +64,8 @@ def row_step(
         each.place._replace(margin=_margin(form, each, band, name in formula.outputs, reads_first))
         for name, each in found.items()
     ]
-    dtypes, flags = tuple([each.dtype for each in found.values()]), (prefetches, rereads, False)
+    dtypes, has_blocks = tuple([each.dtype for each in found.values()]), any(place.block_stride for place in places)
+    flags = prefetches, rereads, False, has_blocks
     kernel = RowKernel(formula, form.direction, row_by_row, working, form.lanes, dtypes, broadcasts, *flags, compares)
     return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)
 

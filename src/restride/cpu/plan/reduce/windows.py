@@ -27,7 +27,8 @@ from restride.nests.windows import Shape
 _MOST_CALLS = 32  # of the row kernel, each on one line of groups. A window that would need more is staged.
 _FEW_GROUPS = 4  # the fewest that are worth a vector across them
 _FEW_COLUMNS = 16  # the fewest that repay finding the block of each position
-_MOST_LANES = 16  # so that a group of 16 fills a vector
+_LONG_RUN = 32  # elements: the fewest that are worth reducing by themselves
+_MOST_TURNED = 256 << 10  # bytes of a window's source, past which the cache has no room for a second copy
 _PLAIN = Conversion((), (), saturate=True, rounding="even")
 
 
@@ -42,10 +43,20 @@ class View(NamedTuple):
     onward: int = 0  # bytes to the next window
     is_aligned: bool = False  # whether every window starts a line
 
+    @property
+    def order(self) -> list[int]:
+        return order_of([blocks for blocks, _ in self.dims])
+
     def spread(self, groups: Shape) -> View:
         """A buffer with one value for each group, as if it had one for each element."""
         dims = [(normalized([Block(group, 0), *dim]), 0) for group, (dim, _) in zip(groups, self.dims, strict=True)]
         return self._replace(dims=dims)
+
+
+def order_of(dims: Sequence[Dim]) -> list[int]:
+    """Which dims are the fastest in memory, given each one's blocks."""
+    steps = [min([abs(stride) for size, stride in dim if stride and size > 1], default=math.inf) for dim in dims]
+    return sorted(range(len(dims)), key=steps.__getitem__)
 
 
 class _Rows(NamedTuple):
@@ -102,21 +113,44 @@ class WindowPlanner:
             self.calls.append(Call(step._replace(onward=onward), tuple([view.slot for view in views])))
         return dst
 
-    def no_wider(self, src: View, order: Sequence[int]) -> View:
+    def narrow(self, dst: View, src: View, conversion: Conversion, varying: Sequence[View]) -> None:
+        """A move that may be streamed. To transpose, it converts in long runs first, and turns the narrow values."""
+        if src.order[:1] != dst.order[:1] and src.dtype.nbytes(math.prod(src.shape)) <= _MOST_TURNED:
+            src = self.move(self.buffer(src.shape, dst.dtype, src.order), src, conversion, varying)
+            conversion, varying = _PLAIN, ()
+        self.move(dst, src, conversion, varying, streams=True)
+
+    def no_wider(self, src: View) -> View:
         """A source of a wider type is rounded to the working one, since a reorder would compute in its own."""
         is_wider = src.dtype.bits > self._working.bits
-        return self.move(self.buffer(src.shape, self._working, order), src) if is_wider else src
+        return self.move(self.buffer(src.shape, self._working, src.order), src) if is_wider else src
 
     def reads(self, formula: Formula, layout: Layout, extents: Shape, groups: Shape) -> bool:
         """Whether the row kernel can read a tensor's first window where it lies."""
         view = View(Slot(0), layout.dtype, extents, [(dim, 0) for dim in layout.dim_blocks])
         return self._rows(formula, view, tuple(map(min, groups, extents))) is not None
 
-    def readable(self, formula: Formula, src: View, groups: Shape, order: Sequence[int]) -> View:
-        """The source if the row kernel can read it, and otherwise a copy. Its dims lie in this order."""
+    def reduce(self, formula: Formula, inputs: Mapping[str, View], groups: Shape) -> dict[str, View]:
+        """A buffer of each output. The inputs with elements all lie alike.
+
+        A group that is several runs, as a block of a matrix is, is reduced run by run, and those results are merged.
+        """
+        read = {name: view for name, view in inputs.items() if formula.inputs[name] is Scope.ELEMENT}
+        others, src = {name: view for name, view in inputs.items() if name not in read}, next(iter(read.values()))
+        runs = tuple([size if dim == src.order[0] else 1 for dim, size in enumerate(groups)])
+        may_cut = formula.may_be_cut and _LONG_RUN <= math.prod(runs) < math.prod(groups)
+        if may_cut and not self._rows(formula, src, groups) and self._rows(formula, src, runs):
+            reducing, merging, _ = formula.in_chunks
+            chunks = {f"{name} of chunks": view for name, view in self._reduced(reducing, read, runs).items()}
+            return self.reduce(merging, chunks | others, tuple(map(ceil_div, groups, runs)))
+        read = {name: self._readable(formula, view, groups) for name, view in read.items()}
+        return self._reduced(formula, read | others, groups)
+
+    def _readable(self, formula: Formula, src: View, groups: Shape) -> View:
+        """The source if the row kernel can read it, and otherwise a copy."""
         if self._rows(formula, src, groups):
             return src
-        counts = tuple(map(ceil_div, src.shape, groups))
+        counts, order = tuple(map(ceil_div, src.shape, groups)), src.order
         within, between = _strides(groups, order), _strides(counts, order)
         is_across = math.prod(counts) >= _FEW_GROUPS and next(
             (groups[dim] == 1 for dim in order if src.shape[dim] > 1), False
@@ -129,10 +163,7 @@ class WindowPlanner:
         dtype = src.dtype if src.dtype.bits <= self._working.bits else self._working
         return self.move(self._allocated(src.shape, dtype, dims), src)
 
-    def reduce(
-        self, formula: Formula, inputs: Mapping[str, View], groups: Shape, *, prefetches: bool
-    ) -> dict[str, View]:
-        """A buffer of each output. The inputs with elements are `readable`, and all lie alike."""
+    def _reduced(self, formula: Formula, inputs: Mapping[str, View], groups: Shape) -> dict[str, View]:
         src = next(view for name, view in inputs.items() if formula.inputs[name] is Scope.ELEMENT)
         rows = self._rows(formula, src, groups)
         assert rows is not None
@@ -143,7 +174,9 @@ class WindowPlanner:
         found = {
             name: Found(views[name].slot, views[name].dtype, places[scope]) for name, scope in formula.arrays.items()
         }
-        caches = self._caches if prefetches and src.slot.base != SCRATCH else self._caches._replace(traffic=0)
+        # A window that a reorder has prefetched is in the cache, unless it is so wide that memory has fallen behind.
+        prefetches = src.slot.base != SCRATCH and (src.onward or src.dtype.bits > 16)
+        caches = self._caches if prefetches else self._caches._replace(traffic=0)
         compares = src.dtype if self._compares(formula, src, form) else None
         step = row_step(caches, formula, self._working, form, line.size, length, length, found, compares)
         for result, source in zip(flattened(others, DST), flattened(others, SRC), strict=True):
@@ -154,6 +187,15 @@ class WindowPlanner:
             ]
             self.calls.append(Call(step, tuple(slots)))
         return {name: views[name] for name in formula.outputs}
+
+    def _form(self, formula: Formula, src: View, length: int, digits: Dim, pitch: int, *, across: bool) -> Form:
+        """Narrow floats are compared a register at a time, or half of one if that is all that a group fills."""
+        vector_bytes = self._caches.machine.vector_bytes
+        for lanes in (vector_bytes // 2, vector_bytes // 4):
+            form = form_for(lanes, length, digits, pitch, across=across)
+            if self._compares(formula, src, form) and form.place(digits, pitch):
+                return form
+        return form_for(vector_bytes // self._working.itemsize, length, digits, pitch, across=across)
 
     def _compares(self, formula: Formula, src: View, form: Form) -> bool:
         is_narrow = src.dtype.family == "float" and src.dtype.bits == 16
@@ -174,21 +216,26 @@ class WindowPlanner:
             pitches.append(outer[0].stride if outer else 0)
         counts = tuple(map(ceil_div, src.shape, groups))
         order = sorted(range(len(groups)), key=lambda dim: abs(pitches[dim]) or math.inf)
-        loops = map(Loop, counts, zip(_strides(counts, order), pitches, strict=True))
-        line, *rest = simplified(Box((0, 0), tuple(loops))).loops or [Loop(1, (1, 1))]
+        line, *rest = _lines(counts, order, pitches)
+        if volume(rest) > _MOST_CALLS:  # so the lines had better follow the dim with the most groups
+            order.sort(key=lambda dim: -counts[dim])
+            line, *rest = _lines(counts, order, pitches)
         if volume(rest) > _MOST_CALLS or src.dtype.bits > self._working.bits:
             return None
         within.sort(key=lambda dim: abs(dim[0].stride) if dim else 0)
         digits, pitch = normalized(block for dim in within for block in dim), line.strides[SRC]
         across = pitch == 1 and line.size >= _FEW_GROUPS and not (digits and digits[0].stride == 1)
-        vector_bytes = self._caches.machine.vector_bytes
-        form = form_for(min(_MOST_LANES, vector_bytes // 2), math.prod(groups), digits, pitch, across=across)
-        if not (self._compares(formula, src, form) and form.place(digits, pitch)):
-            form = form_for(vector_bytes // self._working.itemsize, math.prod(groups), digits, pitch, across=across)
+        form = self._form(formula, src, math.prod(groups), digits, pitch, across=across)
         place = form.place(digits, pitch)
         if place and place.block_stride and line.size < _FEW_COLUMNS * form.rows_per_vector and form.run > 1:
             return None
         return place and _Rows(form, place, line, tuple(rest), order)
+
+
+def _lines(counts: Shape, order: Sequence[int], pitches: Sequence[int]) -> Sequence[Loop]:
+    """The loops over a window's groups, whose results lie in this order."""
+    loops = map(Loop, counts, zip(_strides(counts, order), pitches, strict=True))
+    return simplified(Box((0, 0), tuple(loops))).loops or [Loop(1, (1, 1))]
 
 
 def _strides(shape: Shape, order: Sequence[int]) -> list[int]:

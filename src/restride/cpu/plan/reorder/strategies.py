@@ -13,11 +13,16 @@ from restride.cpu.plan.reorder.tilings import MOST_STEP, Strategy, Tiling, Width
 from restride.cpu.plan.reorder.transposes import deinterleave, interleave, swizzle, transpose
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, run_of, volume
 
+_LEAST_RUN = 16  # elements. Shorter ones are cells, for `shuffle`.
+_FEW_BATCHES = 8  # a shorter run is batched only in sizes that divide it, or too much of it would be done twice
+
 
 def run_copy(box: Box, widths: Widths) -> Tiling | None:
     """The destination's fastest loop has no gaps, and the source follows it closely: forward, backward or at rest."""
     if not box.loops or box.loops[0].table or box.loops[0].strides[DST] != 1:
         return None
+    if tiling := _several_runs(box, widths):
+        return tiling
     loop = box.loops[0]
     step = _source_stride(loop)
     if abs(step) > MOST_STEP or (abs(step) > 1 and any(abs(_source_stride(other)) == 1 for other in box.loops)):
@@ -32,8 +37,11 @@ def run_copy(box: Box, widths: Widths) -> Tiling | None:
         rows = widths.vector // widths.wide
         if rows > loop.size:
             return None
+    batch = widths.batch if loop.size >= _FEW_BATCHES * widths.batch else math.gcd(loop.size, widths.batch)
+    if batched := bool(widths.batch and batch >= rows and not loop.pad):
+        rows = batch
     lanes = tuple([min(lane, loop.size - 1) * step for lane in range(rows)])
-    return Tiling(box, Tile(rows), Access(evenly(rows)), Access(lanes), [loop])
+    return Tiling(box, Tile(rows, batched=batched), Access(evenly(rows)), Access(lanes), [loop])
 
 
 def shuffle(box: Box, widths: Widths) -> Tiling | None:
@@ -109,6 +117,20 @@ def first_tiling(box: Box, widths: Widths, preferred: str | None) -> tuple[str, 
     """With the name of its strategy. There is always one, since `gather` takes anything."""
     names = [preferred, *STRATEGIES] if preferred else STRATEGIES
     return next((name, tiling) for name in names if (tiling := STRATEGIES[name](box, widths)))
+
+
+def _several_runs(box: Box, widths: Widths) -> Tiling | None:
+    """A tile of several runs, if each is shorter than a batch, as groups with a scale apiece are."""
+    if len(box.loops) < 2 or any(loop.pad or loop.table for loop in box.loops[:2]):
+        return None
+    run, rows, *_ = box.loops
+    count = widths.batch // run.size
+    if run.strides[: SRC + 1] != (1, 1) or run.size < _LEAST_RUN or not is_pow2(run.size) or not 1 < count <= rows.size:
+        return None
+    dst, src = (Access(evenly(count, run.size) if rows.strides[k] == run.size else None) for k in (DST, SRC))
+    if dst.rows is None and run.size * widths.bits[DST] >= 8 * LINE:  # one at a time, such runs can be streamed
+        return None
+    return Tiling(box, Tile(count, 1, run.size, batched=True), dst, src, [rows], depth=run)
 
 
 def _is_short(run: Loop, widths: Widths) -> bool:

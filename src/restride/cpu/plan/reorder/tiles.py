@@ -25,6 +25,7 @@ from restride.nests.loops import DST, SRC, Box, reversed_along, simplified, spli
 MOST_CLASSES = 1024
 # Below this many elements even a gather takes only microseconds, which is not worth a kernel made to measure.
 GENERIC_BELOW = 1 << 14
+_BATCH = 16  # registers of the working type. Even where that is all there are, it beats 8.
 
 
 class TilePlanner(NamedTuple):
@@ -108,7 +109,19 @@ class TilePlanner(NamedTuple):
             permutes=chosen(choices.permutes, machine.permutes_bytes or min(machine.vector_bytes, src_piece) >= LINE),
             staged=transfer.needs_staging or bool(choices.staged),
             permutes_bytes=machine.permutes_bytes,
+            batch=self._batch,
         )
+
+    @property
+    def _batch(self) -> int:
+        """Scaling and rounding are a long chain of steps, each of which waits for the last.
+
+        Several chains side by side keep the CPU busy. That pays where scales are arrays, but for a 4-bit source,
+        which does better with a table for each scale.
+        """
+        src, dst = self.transfer.type_of("src"), self.transfer.dst
+        pays = self.transfer.varying and src.bits >= 8 and not self.generic
+        return _BATCH * self.machine.vector_bytes // max(4, src.itemsize, dst.itemsize) if pays else 0
 
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
         transfer, choices, origin = self.transfer, self.choices, tiling.box.origin

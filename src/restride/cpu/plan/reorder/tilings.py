@@ -27,6 +27,7 @@ class Widths(NamedTuple):
     permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across groups
     staged: bool  # whether tiles are sure to go to a buffer, which has none of the destination's holes
     permutes_bytes: bool  # see `Machine`
+    batch: int  # elements that a tile should convert together, or 0; see `TilePlanner._batch`
     packs: bool = False  # whether these are 4-bit elements that may be transposed two to a byte
 
     @property
