@@ -23,7 +23,7 @@ class Emulator:
         self._folder, self._assemble, self._numbers = folder, program.assemble, {}
         self._programs = {}  # by id: the program, the kernels that it calls, and its operands' extents
         subprocess.run([TOOLS[0], "-c", Path(__file__).with_suffix(".c"), "-o", folder / "main.o"], check=True)
-        builtin("records"), builtin("look_up")  # tables are the same on any CPU, so the host's code fills them
+        builtin("records")  # tables are the same on any CPU, so the host's code fills them
         monkeypatch.setattr(compiler, "address_of", self._number)
         monkeypatch.setattr(program, "assemble", self._remember)
         monkeypatch.setattr(executable, "builtin", lambda name: self._launch)
@@ -55,7 +55,7 @@ class Emulator:
         _, codes, extents = self._programs[id(words)]
         threads = np.zeros(MAX_THREADS * WORDS_PER_LINE, np.int64)
         threads[0] = 3
-        reaches = [*extents, (0, buffers[-1].owner.nbytes)]  # the last is that of any statistics or offsets
+        reaches = [*extents, (0, buffers[-1].owner.nbytes)]  # the last is that of any statistics
         spans = [ctypes.create_string_buffer(each, len(each)) for each in (threads.tobytes(), words, constants)]
         spans += [
             (ctypes.c_char * (end - low)).from_address(each.address + low)

@@ -5,6 +5,7 @@ the items from `first` to `stop` of one step, in any order relative to all other
 thread. The operands are the addresses of the signature's arrays.
 
 A program is a `Header`, a `Guard` for each of those arrays, a `Stage` for each step, and then each step's arguments.
+Last comes any `Lookup`.
 """
 
 from __future__ import annotations
@@ -44,6 +45,8 @@ class Header(NamedTuple, Generic[Word]):
     scratch_bytes: Word  # for each thread
     releases_gil: Word
     misalignment: Word  # the bits of the first output's address that must be 0
+    lookup: Word  # where the `Lookup` of a take or a put lies, in words from here; otherwise 0
+    table_bytes: Word  # that it fills
 
 
 class Guard(NamedTuple, Generic[Word]):
@@ -74,11 +77,9 @@ class Lookup(NamedTuple, Generic[Word]):
     source's."""
 
     length: Word
-    stride: Word  # this, `low` and `end` are in bytes
+    stride: Word  # in bytes
     bits: Word
     signed: Word
-    low: Word
-    end: Word
     least: Word
     size: Word
     puts: Word  # whether they point into the destination, and so must differ
@@ -86,7 +87,7 @@ class Lookup(NamedTuple, Generic[Word]):
     src_words: Word
 
 
-OFFSETS = 3  # among the operands of an indexed kernel, after the destination, the source and the indices
+INDICES, OFFSETS = 2, 3  # among the operands of an indexed kernel, after the destination and the source
 
 
 # The tile kernel

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
 from types import MethodType
 
@@ -11,10 +9,9 @@ import numpy as np
 
 from restride.arrays import Buffer, read
 from restride.arrays.buffer import Fields
-from restride.cpu import compiler, pool, program
-from restride.cpu.abi import OFFSETS
+from restride.cpu import compiler, offsets, pool, program
+from restride.cpu.abi import INDICES
 from restride.cpu.builtins import builtin
-from restride.cpu.offsets import Offsets
 from restride.cpu.plan.choices import NO_CHOICES, Choices
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.options import choices_of
@@ -48,9 +45,6 @@ class CpuExecutable:
             planned = planned.prelude
             self._preludes.insert(0, program.assemble(problem, planned, self._target))
         self.attempt: Callable[..., int] = (lambda *_: 1) if self._preludes else MethodType(self._launch, self._program)
-        self._offsets = Offsets(problem) if isinstance(problem, IndexedProblem) else None
-        if self._offsets:
-            self.attempt = functools.partial(_attempt_indexed, self.attempt, self._offsets)
 
     @property
     def _machine(self) -> Machine:
@@ -64,8 +58,11 @@ class CpuExecutable:
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
         shared: list[Fields] = [read(np.empty(self._shared_bytes, np.uint8))] if self._preludes else []
-        shared += [self._offsets.table(buffers[-1])] if self._offsets else []
-        if any(self._launch(each, constants, (*buffers, *shared)) for each in (*self._preludes, self._program)):
+        answers = (self._launch(each, constants, (*buffers, *shared)) for each in (*self._preludes, self._program))
+        if (answer := next(filter(None, answers), 0)) < 0:
+            assert isinstance(self.problem, IndexedProblem)
+            raise offsets.refusal(self.problem, buffers[INDICES][0], -1 - answer)
+        if answer:
             self._unaligned.run(constants, buffers)  # no pass before the one that streams reads an output
 
     @lazy
@@ -88,14 +85,6 @@ class CpuExecutable:
     def report(self, origin: str, seconds: float, device: str) -> list[str]:
         plan = f"plan: {'tuned, ' * bool(self.choices.made)}{origin}"
         return [", ".join(self.schedule.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]
-
-
-def _attempt_indexed(
-    launch: Callable[..., int], offsets: Offsets, constants: bytes, buffers: tuple[Fields, ...], fresh: int
-) -> int:
-    """The launcher tells a fresh output by the count of the buffers, which the table would upset. So it gets bounds."""
-    made = [(fresh, 1, sys.maxsize - 1)] * (len(buffers) < OFFSETS)
-    return launch(constants, (*made, *buffers, offsets.table(buffers[-1])), 0)
 
 
 def tuned(problem: Problem, sharers: int = 1) -> CpuExecutable:

@@ -10,48 +10,43 @@ Kernels never read the indices themselves, which another thread could change onc
 
 from __future__ import annotations
 
-import numpy as np
+import ctypes
+import sys
 
-from restride.arrays.buffer import Fields, check_within
-from restride.arrays.numpy_kind import read
-from restride.cpu.abi import Lookup, packed
-from restride.cpu.builtins import builtin
-from restride.errors import LayoutError, OutOfRangeError
+from restride.cpu.abi import WORD_BYTES, Lookup, packed
+from restride.errors import Error, LayoutError, OutOfRangeError
 from restride.problem import IndexedProblem
 
 
-class Offsets:
-    def __init__(self, problem: IndexedProblem) -> None:
-        self._problem, indices, self._look_up = problem, problem.indices, builtin("look_up")
-        stride = (indices.strides or (0,))[0] * indices.dtype.itemsize
-        signed, puts = indices.dtype.family == "signed", problem.indexed == "dst"
-        dims = [
-            [word for size, stride in dim for word in (size, stride * getattr(problem, name).dtype.bits // 4)] or [1, 0]
-            for name, dim in problem.along.items()
-        ]
-        facts = (
-            problem.count,
-            stride,
-            indices.dtype.bits,
-            signed,
-            *indices._extent,
-            -problem.size * signed,
-            problem.size,
-            puts,
-        )
-        self._rule = packed([*Lookup(*facts, *map(len, dims)), *dims[0], *dims[1]])
-        self._words = 2 * problem.count + problem.size * puts // 64 + 1
+def rule_of(problem: IndexedProblem) -> bytes:
+    """What the launcher needs to fill the table: a `Lookup`, and the blocks that follow it."""
+    indices, size, puts = problem.indices, problem.size, problem.indexed == "dst"
+    signed = indices.dtype.family == "signed"
+    dims = [
+        [word for steps, stride in dim for word in (steps, stride * getattr(problem, name).dtype.bits // 4)] or [1, 0]
+        for name, dim in problem.along.items()
+    ]
+    allowed = -size * signed, size, puts
+    rule = Lookup(problem.count, _stride(problem), indices.dtype.bits, signed, *allowed, *map(len, dims))
+    return packed([*rule, *dims[0], *dims[1]])
 
-    def table(self, indices: Fields) -> Fields:
-        table = read(words := np.empty(self._words, np.int64))
-        if (at := self._look_up(self._rule, indices, table[0])) < 0:
-            return table
-        check_within(indices, *self._problem.indices._extent)
-        index, size, (axis,) = int(words[2 * at]), self._problem.size, self._problem.axis
-        if self._problem.indices.dtype == "u64":
-            index %= 1 << 64
-        if not -size <= index < size:
-            raise OutOfRangeError(f"indices[{at}] is {index}, outside dim {axis}, whose size is {size}.")
-        raise LayoutError(
-            f"indices[{at}] names slice {index % size} a second time, so it would get two values. Keep one of them."
-        )
+
+def table_bytes(problem: IndexedProblem) -> int:
+    """A put also has a bit for each slice, to find one that is named twice."""
+    return WORD_BYTES * (2 * problem.count + problem.size * (problem.indexed == "dst") // 64 + 1)
+
+
+def refusal(problem: IndexedProblem, indices: int, at: int) -> Error:
+    """For the index that the launcher would not take, given the address of the first and its position."""
+    dtype, size, (axis,) = problem.indices.dtype, problem.size, problem.axis
+    raw = ctypes.string_at(indices + at * _stride(problem), dtype.itemsize)
+    index = int.from_bytes(raw, sys.byteorder, signed=dtype.family == "signed")
+    if not -size <= index < size:
+        return OutOfRangeError(f"indices[{at}] is {index}, outside dim {axis}, whose size is {size}.")
+    return LayoutError(
+        f"indices[{at}] names slice {index % size} a second time, so it would get two values. Keep one of them."
+    )
+
+
+def _stride(problem: IndexedProblem) -> int:
+    return (problem.indices.strides or (0,))[0] * problem.indices.dtype.itemsize

@@ -6,12 +6,12 @@ import functools
 import math
 
 from restride.blocks import ceil_div
-from restride.cpu import compiler, pipelines, pool, tables
+from restride.cpu import compiler, offsets, pipelines, pool, tables
 from restride.cpu.abi import WORD_BYTES, Guard, Header, Stage, packed
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.schedule import Pipeline, Schedule, threads_for
 from restride.cpu.target import Target
-from restride.problem import Problem
+from restride.problem import IndexedProblem, Problem
 
 _TASK_COST = 64 << 10  # enough to hide the cost of taking a task, and little enough to wait for
 _STAGE_COST = 4 << 10  # that a task needs for each stage, to hide the cost of finding its share
@@ -43,5 +43,9 @@ def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
     is_pipelined = all(isinstance(step, Pipeline) for step in steps)
     long_tasks = ceil_div(sum(work.patches for work in works), _LONG_TASK) * is_pipelined
     counts = len(outputs), len(arrays), len(steps), tasks, long_tasks, threads
-    header = Header(pool.address(), *counts, scratch, releases_gil, misalignment)
+    lookup = 0, 0
+    if isinstance(problem, IndexedProblem):
+        bodies.append(offsets.rule_of(problem))
+        lookup = at, offsets.table_bytes(problem)
+    header = Header(pool.address(), *counts, scratch, releases_gil, misalignment, *lookup)
     return b"".join([packed([*header, *words]), *bodies])

@@ -19,8 +19,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from restride.cpu.abi import MAX_OPERANDS, WORDS_PER_LINE, Guard, Header, Stage
+from restride.cpu.abi import INDICES, MAX_OPERANDS, OFFSETS, WORDS_PER_LINE, Guard, Header, Stage
 from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.offsets import emit_look_up
 from restride.cpu.emit.python import Builtin, Object
 from restride.cpu.emit.values import I8, I32, I64, PTR, VOID, Value
 from restride.cpu.target import Target
@@ -42,7 +43,8 @@ def emit_launcher(module: Any, target: Target, name: str) -> None:
     _emit_work(Function(module, target, f"{name}_work", VOID, [PTR, I64]), f"{name}_task")
     worker = Function(module, target, f"{name}_worker", VOID, [PTR])
     _emit_worker(worker, f"{name}_work")
-    _emit_launch(Builtin(module, target, f"{name}_launch"), f"{name}_work", worker)
+    emit_look_up(Function(module, target, f"{name}_look_up", I64, [PTR, PTR, PTR]))
+    _emit_launch(Builtin(module, target, f"{name}_launch"), f"{name}_work", f"{name}_look_up", worker)
 
 
 def _emit_run_task(f: Function) -> None:
@@ -134,10 +136,11 @@ def _emit_worker(f: Function, work: str) -> None:
     f.finish()
 
 
-def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
+def _emit_launch(f: Builtin, work: str, look_up: str, worker_main: Function) -> None:
     """`launch(program, constants, buffers)`, which answers 0, or else has written nothing.
 
     A program that streams declines a misaligned first output. With a fourth argument it is an executable's `attempt`.
+    For an index that is not allowed it answers -1 less its position.
     """
     program, buffers = f.argument(0).words(), f.argument(2)
     header, operands = program.record(Header), f.local(PTR, MAX_OPERANDS)
@@ -153,7 +156,13 @@ def _emit_launch(f: Builtin, work: str, worker_main: Function) -> None:
         f.give(DECLINED)
 
     threads, line = header.threads.min(pool[0]), 8 * WORDS_PER_LINE
-    memory = f.allocate(threads * (header.scratch_bytes + line) + line).to(I8)
+    memory = f.allocate((own_bytes := threads * (header.scratch_bytes + line) + line) + header.table_bytes).to(I8)
+    with f.when(header.lookup.differs(0)):
+        operands[OFFSETS] = (memory + own_bytes).address
+        refused = f.call(look_up, I64, program + header.lookup, operands[INDICES], operands[OFFSETS])
+        with f.when(refused >= 0):
+            f.call("PyMem_RawFree", VOID, memory)
+            f.give(-1 - refused)
     shared, job = (memory + ((0 - memory.as_integer()) & (line - 1))).to(I64), f.local(I64, len(JOB))
     with f.loop(0, threads) as share:
         shared[share * WORDS_PER_LINE] = 0

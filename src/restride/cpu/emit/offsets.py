@@ -1,32 +1,26 @@
-"""The built-in function `look_up(rule, indices, table)`, which fills the table that `cpu.offsets` explains.
-
-It gives -1, or the position of an index that is not allowed, and then leaves that index in its place in the table.
-"""
+"""The launcher's first step for a take or a put: it fills the table that `cpu.offsets` explains."""
 
 from __future__ import annotations
 
 from restride.cpu.abi import Lookup
-from restride.cpu.emit.function import Pointer
-from restride.cpu.emit.python import Builtin
-from restride.cpu.emit.values import I8, PTR, Value, integer
+from restride.cpu.emit.function import Function, Pointer
+from restride.cpu.emit.values import I8, Value, integer
 
 
-def emit_look_up(f: Builtin) -> None:
-    rule, address = f.argument(0).words().record(Lookup), f.argument(1)[0].integer()
-    with f.when(f.argument(1).lacks(address + rule.low, address + rule.end)):
-        f.give(0)
-    indices, table = Pointer(address.cast("inttoptr", PTR), I8), Pointer(f.argument(2).integer().cast("inttoptr", PTR))
+def emit_look_up(f: Function) -> None:
+    """`look_up(rule, indices, table)` gives -1, or the position of an index that is not allowed."""
+    words, indices, table = Pointer(f.arguments[0]), Pointer(f.arguments[1], I8), Pointer(f.arguments[2])
+    rule = words.record(Lookup)
     for bits in (8, 16, 32, 64):
         with f.when(rule.bits.equals(bits)), f.loop(0, rule.length) as k:
             raw = (indices + k * rule.stride).to(integer(bits))[0]
             given = rule.signed.differs(0).select(raw.resized(64, signed=True), raw.resized(64))
             with f.when((given < rule.least) | (given >= rule.size)):
-                table[k * 2] = given
-                f.give(k)
+                f.finish(k)
             table[k * 2] = (given < 0).select(given + rule.size, given)
     with f.when(puts := rule.puts.differs(0)):
         _refuse_repeats(f, table, rule.length)
-    dst = f.argument(0).words() + len(Lookup._fields)
+    dst = words + len(Lookup._fields)
     sides = (dst, rule.dst_words), (dst + rule.dst_words, rule.src_words)
     tops, is_blocked = [blocks[words - 1] for blocks, words in sides], rule.dst_words + rule.src_words > 4
     for in_blocks in (False, True):
@@ -36,10 +30,10 @@ def emit_look_up(f: Builtin) -> None:
                 table[k * 2 + side] = (
                     _offset(f, sides[side][0], sides[side][1], step) if in_blocks else step * tops[side]
                 )
-    f.give(-1)
+    f.finish(f.constant(-1))
 
 
-def _refuse_repeats(f: Builtin, table: Pointer, length: Value) -> None:
+def _refuse_repeats(f: Function, table: Pointer, length: Value) -> None:
     """After the table lies a bit for each slice. Only the words that are needed are cleared."""
     seen = table + length * 2
     with f.loop(0, length) as k:
@@ -47,11 +41,11 @@ def _refuse_repeats(f: Builtin, table: Pointer, length: Value) -> None:
     with f.loop(0, length) as k:
         word, bit = seen + (table[k * 2] >> 6), f.constant(1) << (table[k * 2] & 63)
         with f.when((word[0] & bit).differs(0)):
-            f.give(k)
+            f.finish(k)
         word[0] |= bit
 
 
-def _offset(f: Builtin, blocks: Pointer, words: Value, index: Value) -> Value:
+def _offset(f: Function, blocks: Pointer, words: Value, index: Value) -> Value:
     rest, offset = f.variable(index), f.variable(0)
     with f.loop(0, words - 2, 2) as at:
         offset.value += rest.value % blocks[at] * blocks[at + 1]

@@ -10,7 +10,6 @@ from llvmlite import ir
 from restride.cpu.abi import Builtins
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.launcher import emit_launcher
-from restride.cpu.emit.offsets import emit_look_up
 from restride.cpu.emit.python import Builtin
 from restride.cpu.emit.records import emit_records
 from restride.cpu.emit.reduce.bands import emit_row_kernel
@@ -34,7 +33,6 @@ def render(code: object, target: Target, name: str) -> str:
         emit_launcher(module, target, name)
         emit_records(Builtin(module, target, f"{name}_records"))
         emit_screen(Builtin(module, target, f"{name}_screen"))
-        emit_look_up(Builtin(module, target, f"{name}_look_up"))
     else:
         _KERNEL_EMITTERS[type(code)](Function(module, target, name, VOID, [PTR, I64, I64, PTR, PTR, PTR]), code)
     return str(module)

@@ -35,6 +35,8 @@ def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, a
     if is_close:
         choices = choices._replace(streams=chosen(choices.streams, False), prefetch=False, dst_prefetch=False)
     caches = CachePlanner(machine, choices, traffic, aligned and is_apart)
+    if caches.spills:  # however long a slice is, since the next starts anywhere
+        caches = caches._replace(choices=choices._replace(prefetch=chosen(choices.prefetch, True)))
     generic = not keeps_halves or chosen(choices.generic, slots < GENERIC_BELOW)
     planner = TilePlanner(transfer, machine, choices, caches, generic, keeps_halves)
     steps = [
