@@ -76,6 +76,24 @@ def test_no_kernel_needs_a_symbol_outside_the_allow_list(target, stride):
                 assert undefined_symbols(compiler.compile_object(step.kernel, target)) <= {"memmove"}
 
 
+def test_scales_that_come_round_within_a_padded_tile(python):
+    """In a process of its own, since the fault is that LLVM aborts. It takes a target with AVX-512."""
+    code = """
+import random, numpy as np, restride as rs
+from restride.cpu import compiler, target
+from restride.cpu.plan import choices, planner
+from support.engine import check_reorder
+from support.targets import AVX512
+src, dst, options = rs.Layout((130, 576)), rs.Layout((130, 576), "AB4b4a", dtype="s8"), {"group_shape": (1, 64)}
+values = {"dst_scale": np.linspace(1, 9, 130 * 9).reshape(130, 9), "beta": 0.5}
+check_reorder(src, dst, random.Random(0), options=options, values=values)
+problem = rs.ReorderProblem(src, dst, dst_scale=(130, 9), accumulate=True, **options)
+kernels = planner.schedule(problem, target.machine_for(AVX512), choices.Choices()).kernels
+print(all(compiler.compile_object(kernel, AVX512) for kernel in kernels))
+"""
+    assert python(code) == "True"
+
+
 def test_a_camera_frame_becomes_normalised_planes():
     frame = np.random.default_rng(0).integers(0, 256, (30, 50, 3), np.uint8)
     mean, scale = np.float32([[[123.7, 116.3, 103.5]]]), 1 / np.float32([[[58.4, 57.1, 57.4]]])

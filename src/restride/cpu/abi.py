@@ -5,7 +5,7 @@ the items from `first` to `stop` of one step, in any order relative to all other
 thread. The operands are the addresses of the signature's arrays.
 
 A program is a `Header`, a `Guard` for each of those arrays, a `Stage` for each step, and then each step's arguments.
-Last comes any `Lookup`.
+That of a take or a put ends with a `Lookup` and its blocks.
 """
 
 from __future__ import annotations
@@ -45,8 +45,8 @@ class Header(NamedTuple, Generic[Word]):
     scratch_bytes: Word  # for each thread
     releases_gil: Word
     misalignment: Word  # the bits of the first output's address that must be 0
-    lookup: Word  # where the `Lookup` of a take or a put lies, in words from here; otherwise 0
-    table_bytes: Word  # that it fills
+    lookup: Word  # where the `Lookup` of a take or a put lies, in words from the header; otherwise 0
+    table_bytes: Word  # of the offsets that the launcher then makes from the indices
 
 
 class Guard(NamedTuple, Generic[Word]):

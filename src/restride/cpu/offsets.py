@@ -41,7 +41,7 @@ def refusal(problem: IndexedProblem, indices: int, at: int) -> Error:
     dtype, size, (axis,) = problem.indices.dtype, problem.size, problem.axis
     raw = ctypes.string_at(indices + at * _stride(problem), dtype.itemsize)
     index = int.from_bytes(raw, sys.byteorder, signed=dtype.family == "signed")
-    if not -size <= index < size:
+    if problem.indexed == "src" or not -size <= index < size:
         return OutOfRangeError(f"indices[{at}] is {index}, outside dim {axis}, whose size is {size}.")
     return LayoutError(
         f"indices[{at}] names slice {index % size} a second time, so it would get two values. Keep one of them."

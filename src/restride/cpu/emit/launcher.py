@@ -140,7 +140,7 @@ def _emit_launch(f: Builtin, work: str, look_up: str, worker_main: Function) -> 
     """`launch(program, constants, buffers)`, which answers 0, or else has written nothing.
 
     A program that streams declines a misaligned first output. With a fourth argument it is an executable's `attempt`.
-    For an index that is not allowed it answers -1 less its position.
+    For an index that is not allowed it answers `-1 - position`.
     """
     program, buffers = f.argument(0).words(), f.argument(2)
     header, operands = program.record(Header), f.local(PTR, MAX_OPERANDS)

@@ -57,7 +57,7 @@ def _columns(
 
 
 def _unrolling(patch: Patch) -> int:
-    """A peak takes so few instructions that a loop's own would be half of them."""
+    """A peak takes so few instructions that a loop's own would be half of them. More than 4 gains nothing."""
     return 4 if patch.kernel.formula.only_compares else 1
 
 

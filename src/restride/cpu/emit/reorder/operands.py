@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from restride.cpu.emit.cursors import Cursor, NibbleCursor, PairCursor, packed_nibbles, unpacked_nibbles
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.shuffles import joined
+from restride.cpu.emit.shuffles import joined, padded
 from restride.cpu.emit.values import Value
 from restride.cpu.plan.kernels import Access
 from restride.cpu.plan.machine import GROUP
@@ -110,6 +110,13 @@ class Operand:
         if not present:
             return self._base.nothing(len(places))
         cuts = [lane for (_, before), (lane, piece) in itertools.pairwise(present) if piece != before]
+        distinct = [*dict.fromkeys(filter(None, places))]
+        if len(distinct) <= len(cuts):
+            # Places come round again, as the rows' scales do in each column. Each is loaded once: to load it at every
+            # turn is slower, and with unread lanes between them makes shuffles on which LLVM aborts.
+            once = self._gathered(lanes := padded(distinct), in_bytes=in_bytes)
+            parts = range(once.lanes // len(lanes))
+            return once.shuffled([place and distinct.index(place) * len(parts) + k for place in places for k in parts])
         wanted = [place.offset for place in places if place]
         reach = len(places) * (1 + self._f.target.permutes_bytes)  # of the loads that one shuffle can pick from
         scattered = max(wanted) - min(wanted) >= reach and len(places) * self._base.dtype.itemsize > GROUP

@@ -62,7 +62,7 @@ def _per_vector(f: Function, kernel: TileKernel) -> int:
 
 
 def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]:
-    """The tile in pieces of at most a register. Short runs share the work of converting or packing them."""
+    """A batch whole, and any other tile in pieces of at most a register, which short runs share."""
     if kernel.tile.batched:
         return [elements_of(kernel.tile)]
     access, per_vector = kernel.accesses[DST], _per_vector(f, kernel)

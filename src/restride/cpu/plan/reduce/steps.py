@@ -16,7 +16,9 @@ from restride.cpu.plan.schedule import RowStep, Slot
 from restride.dtypes import DType
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
-_COMPARED = 64  # columns of a band whose peaks are all that is wanted. Nothing is kept of them, however long they are.
+# The columns of a band whose peaks are all that is wanted, so that nothing is kept of it however long its rows are.
+# They are the most that fit `scratch.MOST_COLUMNS` and fill whole vectors of results.
+_COMPARED_COLUMNS = 64
 _KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache.
 # The share of the last cache from which to prefetch. That costs a tenth while the cache is ours, and halves the time
 # when other programs have taken it.
@@ -40,14 +42,15 @@ def row_step(
     """For so many rows of this length. `found` has the formula's arrays, in their order. It does not stream."""
     positions = ceil_div(length, form.run)
     prefetches = caches.traffic > caches.machine.last_cache_bytes * _PREFETCHED
-    columns = _COMPARED if formula.only_compares and form.run > 1 else form.columns(length, is_far=prefetches)
+    is_compared = formula.only_compares and form.run > 1
+    columns = _COMPARED_COLUMNS if is_compared else form.columns(length, is_far=prefetches)
     columns = min(columns, ceil_div(rows, form.rows_per_vector))
     broadcasts = tuple([name for name, each in found.items() if each.is_broadcast])
     walked = [
         found[name].place for name, scope in formula.arrays.items() if scope is Scope.ELEMENT and name not in broadcasts
     ]
     is_contiguous = all(place.position == form.run and not place.block_stride for place in walked)
-    long_row = _LONG_ROW * (2 if formula.only_compares else 1)
+    long_row = _LONG_ROW * (2 if is_compared else 1)  # since its unrolled loop takes longer to start
     row_by_row = form.direction == "along rows" and is_contiguous and positions >= long_row
     lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
     if is_contiguous and (lead > positions or not row_by_row):  # the same place in later rows

@@ -114,7 +114,10 @@ class WindowPlanner:
         return dst
 
     def narrow(self, dst: View, src: View, conversion: Conversion, varying: Sequence[View]) -> None:
-        """A move that may be streamed. To transpose, it converts in long runs first, and turns the narrow values."""
+        """A move to a type that is no wider, which may be streamed.
+
+        If it transposes and the window is not too large, it converts in long runs first, and then turns the results.
+        """
         if src.order[:1] != dst.order[:1] and src.dtype.nbytes(math.prod(src.shape)) <= _MOST_TURNED:
             src = self.move(self.buffer(src.shape, dst.dtype, src.order), src, conversion, varying)
             conversion, varying = _PLAIN, ()
@@ -174,7 +177,8 @@ class WindowPlanner:
         found = {
             name: Found(views[name].slot, views[name].dtype, places[scope]) for name, scope in formula.arrays.items()
         }
-        # A window that a reorder has prefetched is in the cache, unless it is so wide that memory has fallen behind.
+        # With no `onward`, a later call prefetches each window. That is enough for 16-bit elements, but wider ones are
+        # worked on faster than they arrive.
         prefetches = src.slot.base != SCRATCH and (src.onward or src.dtype.bits > 16)
         caches = self._caches if prefetches else self._caches._replace(traffic=0)
         compares = src.dtype if self._compares(formula, src, form) else None

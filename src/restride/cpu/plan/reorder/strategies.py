@@ -13,6 +13,9 @@ from restride.cpu.plan.reorder.tilings import MOST_STEP, Strategy, Tiling, Width
 from restride.cpu.plan.reorder.transposes import deinterleave, interleave, swizzle, transpose
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, run_of, volume
 
+_WORTH_BATCHING = (
+    1 << 13
+)  # elements of a box. A batch takes a few times as long to compile, which an edge never repays.
 _LEAST_RUN = 16  # elements. Shorter ones are cells, for `shuffle`.
 _FEW_BATCHES = 8  # a shorter run is batched only in sizes that divide it, or too much of it would be done twice
 
@@ -21,7 +24,7 @@ def run_copy(box: Box, widths: Widths) -> Tiling | None:
     """The destination's fastest loop has no gaps, and the source follows it closely: forward, backward or at rest."""
     if not box.loops or box.loops[0].table or box.loops[0].strides[DST] != 1:
         return None
-    if tiling := _several_runs(box, widths):
+    if widths.batch and volume(box.loops) >= _WORTH_BATCHING and (tiling := _batched(box, widths)):
         return tiling
     loop = box.loops[0]
     step = _source_stride(loop)
@@ -37,11 +40,8 @@ def run_copy(box: Box, widths: Widths) -> Tiling | None:
         rows = widths.vector // widths.wide
         if rows > loop.size:
             return None
-    batch = widths.batch if loop.size >= _FEW_BATCHES * widths.batch else math.gcd(loop.size, widths.batch)
-    if batched := bool(widths.batch and batch >= rows and not loop.pad):
-        rows = batch
     lanes = tuple([min(lane, loop.size - 1) * step for lane in range(rows)])
-    return Tiling(box, Tile(rows, batched=batched), Access(evenly(rows)), Access(lanes), [loop])
+    return Tiling(box, Tile(rows), Access(evenly(rows)), Access(lanes), [loop])
 
 
 def shuffle(box: Box, widths: Widths) -> Tiling | None:
@@ -119,18 +119,20 @@ def first_tiling(box: Box, widths: Widths, preferred: str | None) -> tuple[str, 
     return next((name, tiling) for name in names if (tiling := STRATEGIES[name](box, widths)))
 
 
-def _several_runs(box: Box, widths: Widths) -> Tiling | None:
-    """A tile of several runs, if each is shorter than a batch, as groups with a scale apiece are."""
-    if len(box.loops) < 2 or any(loop.pad or loop.table for loop in box.loops[:2]):
+def _batched(box: Box, widths: Widths) -> Tiling | None:
+    """A run copy whose tile is one batch: a part of a long run, or several short ones, as scales' groups are."""
+    run, rows, *_ = *box.loops, Loop(1, (0, 0))
+    if run.strides[: SRC + 1] != (1, 1) or run.pad:
         return None
-    run, rows, *_ = box.loops
     count = widths.batch // run.size
-    if run.strides[: SRC + 1] != (1, 1) or run.size < _LEAST_RUN or not is_pow2(run.size) or not 1 < count <= rows.size:
-        return None
-    dst, src = (Access(evenly(count, run.size) if rows.strides[k] == run.size else None) for k in (DST, SRC))
-    if dst.rows is None and run.size * widths.bits[DST] >= 8 * LINE:  # one at a time, such runs can be streamed
-        return None
-    return Tiling(box, Tile(count, 1, run.size, batched=True), dst, src, [rows], depth=run)
+    if run.size >= _LEAST_RUN and is_pow2(run.size) and 1 < count <= rows.size and not (rows.pad or rows.table):
+        dst, src = (Access(evenly(count, run.size) if rows.strides[k] == run.size else None) for k in (DST, SRC))
+        if dst.rows or run.size * widths.bits[DST] < 8 * LINE:  # longer runs can be streamed, but only one at a time
+            return Tiling(box, Tile(count, 1, run.size, batched=True), dst, src, [rows], depth=run)
+    for size in (widths.batch, widths.batch // 2):
+        if run.size % size == 0 or run.size >= _FEW_BATCHES * size:
+            return Tiling(box, Tile(size, batched=True), Access(evenly(size)), Access(evenly(size)), [run])
+    return None
 
 
 def _is_short(run: Loop, widths: Widths) -> bool:
