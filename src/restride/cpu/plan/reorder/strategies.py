@@ -122,7 +122,7 @@ def first_tiling(box: Box, widths: Widths, preferred: str | None) -> tuple[str, 
 def _batched(box: Box, widths: Widths) -> Tiling | None:
     """A run copy whose tile is one batch: a part of a long run, or several short ones, as scales' groups are."""
     run, rows, *_ = *box.loops, Loop(1, (0, 0))
-    if run.strides[: SRC + 1] != (1, 1) or run.pad:
+    if run.strides[: SRC + 1] != (1, 1) or run.pad or not {*run.strides} <= {0, 1}:  # or scales would be gathered
         return None
     count = widths.batch // run.size
     if run.size >= _LEAST_RUN and is_pow2(run.size) and 1 < count <= rows.size and not (rows.pad or rows.table):
