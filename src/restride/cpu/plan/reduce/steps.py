@@ -62,7 +62,10 @@ def row_step(
     is_working = all(found[name].dtype is working for name in formula.inputs)
     is_long, is_light = row_by_row and positions > _KEPT_ROW, len(formula.reductions) == 1
     rereads = (is_long or form.direction == "across rows") if is_light else is_long and is_working
-    rereads |= not (formula.maps or is_long)  # short rows that are only reduced would spend their time on those stores
+    # Short rows that are only reduced would spend their time on those stores. But a result that is written early may
+    # take the place of an element, as where chunks are merged, and that could not be read again.
+    writes_early = len({term.stage for term in formula.outputs.values()}) > 1
+    rereads |= not (formula.maps or is_long or writes_early)
     reads_first = bool(formula.reductions) and not rereads
     places = [
         each.place._replace(margin=_margin(form, each, band, name in formula.outputs, reads_first))
