@@ -38,6 +38,14 @@ def test_many_random_problems(target):
     assert sum(len(check_random_softmax(seed, target).steps) for seed in range(1000, 4000)) > 3000
 
 
+@pytest.mark.parametrize("blocks", ["(40,128),(128,1)(4,0)", "(40,1),(128,40)(4,0)"])
+def test_rows_whose_blocks_repeat(blocks):
+    data = np.random.default_rng(0).normal(size=40 * 128).astype(np.float32)
+    x = rs.Tensor(data, rs.Layout((40, 512), f"blocks({blocks})"))
+    powers = np.exp(x.unpack().astype(np.float64))
+    np.testing.assert_allclose(rs.softmax(x).unpack(), powers / powers.sum(1, keepdims=True), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("shape", "tag"),
     [((30, 5000), "ab"), ((25, 4800), "ab"), ((900, 77), "ab"), ((9000, 7), "ab"), ((3, 40, 4096), "abc"),

@@ -6,6 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 Word = TypeVar("Word")  # an int when written, an emitted value when read
 
+_NEVER = 1 << 62  # the positions in a block of an array that has no blocks
+
 
 class Band(NamedTuple, Generic[Word]):
     """The size of the work, in the words of `reduce.forms`."""
@@ -29,4 +31,9 @@ class Place(NamedTuple, Generic[Word]):
 
 
 def unblocked(row: int, position: int = 0) -> Place[int]:
-    return Place(row, position, 1 << 62, 0, 0)
+    return Place(row, position, _NEVER, 0, 0)
+
+
+def is_blocked(place: Place[int]) -> bool:
+    """Its `block_stride` does not tell, since blocks that repeat have one of 0."""
+    return place.block != _NEVER

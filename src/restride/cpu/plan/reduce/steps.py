@@ -9,7 +9,7 @@ from restride.arithmetic.reductions import Formula
 from restride.arithmetic.terms import Scope
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import RowKernel
-from restride.cpu.plan.places import Band, Place
+from restride.cpu.plan.places import Band, Place, is_blocked
 from restride.cpu.plan.reduce.forms import Form
 from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.schedule import RowStep, Slot
@@ -49,7 +49,7 @@ def row_step(
     walked = [
         found[name].place for name, scope in formula.arrays.items() if scope is Scope.ELEMENT and name not in broadcasts
     ]
-    is_contiguous = all(place.position == form.run and not place.block_stride for place in walked)
+    is_contiguous = all(place.position == form.run and not is_blocked(place) for place in walked)
     long_row = _LONG_ROW * (2 if is_compared else 1)  # since its unrolled loop takes longer to start
     row_by_row = form.direction == "along rows" and is_contiguous and positions >= long_row
     lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
@@ -71,7 +71,7 @@ def row_step(
         each.place._replace(margin=_margin(form, each, band, name in formula.outputs, reads_first))
         for name, each in found.items()
     ]
-    dtypes, has_blocks = tuple([each.dtype for each in found.values()]), any(place.block_stride for place in places)
+    dtypes, has_blocks = tuple([each.dtype for each in found.values()]), any(map(is_blocked, places))
     flags = prefetches, rereads, False, has_blocks
     kernel = RowKernel(formula, form.direction, row_by_row, working, form.lanes, dtypes, broadcasts, *flags, compares)
     return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)

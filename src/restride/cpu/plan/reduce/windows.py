@@ -12,7 +12,7 @@ from restride.arithmetic.transfer import Conversion, Transfer
 from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.places import Place, unblocked
+from restride.cpu.plan.places import Place, is_blocked, unblocked
 from restride.cpu.plan.reduce.forms import Form, form_for
 from restride.cpu.plan.reduce.steps import Found, row_step
 from restride.cpu.plan.reorder.caches import CachePlanner
@@ -231,7 +231,7 @@ class WindowPlanner:
         across = pitch == 1 and line.size >= _FEW_GROUPS and not (digits and digits[0].stride == 1)
         form = self._form(formula, src, math.prod(groups), digits, pitch, across=across)
         place = form.place(digits, pitch)
-        if place and place.block_stride and line.size < _FEW_COLUMNS * form.rows_per_vector and form.run > 1:
+        if place and is_blocked(place) and line.size < _FEW_COLUMNS * form.rows_per_vector and form.run > 1:
             return None
         return place and _Rows(form, place, line, tuple(rest), order)
 
