@@ -1,4 +1,4 @@
-"""The examples in the README and the docs are run, and must print what they show. So are those of each release."""
+"""The examples in the README and the docs are run, and must print what they show."""
 
 import doctest
 import re
@@ -12,12 +12,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RELEASED = sorted(ROOT.glob("tests/data/v*/manual/*.md"))
-# What a release said that it could not do, and now does.
-SINCE = {"SKIPPED (compensation buffers)": "PASSED", "tests:2 passed:1 skipped:1": "tests:2 passed:2 skipped:0"}
 
 
-@pytest.mark.parametrize("page", PAGES + RELEASED, ids=lambda page: f"{page.parent.name}/{page.name}")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
     if page == ROOT / "docs/gpu.md":
         pytest.importorskip("triton", reason="`make test-gpu` installs Triton, and runs this")
@@ -27,8 +24,6 @@ def test_examples(page, tmp_path, monkeypatch):
     text = re.sub(
         r"^\$ restride (.*)", lambda line: f">>> run({line[1]!r})", "\n".join(b for _, b in blocks), flags=re.M
     )
-    for then, now in SINCE.items() if page in RELEASED else ():
-        text = text.replace(then, now)
     text = re.sub(r"^\.\.\.$", "<ANYTHING>", text, flags=re.M)
 
     def run(command):

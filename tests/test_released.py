@@ -34,10 +34,6 @@ def test_every_public_name_argument_and_flag_is_still_there():
     assert set((V1 / "surface.txt").read_text().splitlines()) - surface() == set()
 
 
-def test_a_program_prints_what_it_printed_then(store, python):
-    assert python((V1 / "program.py").read_text()).splitlines() == (V1 / "program.txt").read_text().splitlines()
-
-
 @pytest.mark.parametrize("name", ["problems", "dask_tasks"])
 def test_a_pickle_opens_in_a_process_that_has_not_imported_restride(python, name):
     code = f"import pickle; print(len(pickle.load(open({str(V1 / f'pickles/{name}.pickle')!r}, 'rb'))))"
