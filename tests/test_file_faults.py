@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import restride as rs
-from restride.files import cautions, tables
+from restride.files import dirty_padding, tables
 from restride.files.containers import npy, raw
 from restride.files.containers.safetensors import MOST_HEADER_BYTES
 
@@ -226,23 +226,6 @@ def test_f4_with_an_odd_last_dim_and_no_note_still_opens():
 
 
 @pytest.mark.parametrize(
-    ("flags", "warning"),
-    [
-        ("--pack *=marlin:int4", "marlin:int4 is for 4-bit types, and the output is bf16"),
-        ("--tensor w --to AWQ:int4", "nothing was quantised"),
-        ("--tensor w --to bf16[16,64]:onnx:int4", "onnx:int4 is for 4-bit"),
-        ("--tensor w --to amx:vnni,block=2 --to-dtype f32", "amx:vnni is for 8-bit or 16-bit"),
-        ("--tensor w --to marlin:int4 --to-dtype u4", ""),
-        ("--pack *=amx:vnni", ""),
-    ],
-)
-def test_a_format_for_another_width_warns_once(cli, flags, warning):
-    rs.save("m.safetensors", dict.fromkeys("wv", np.ones((16, 64), ml_dtypes.bfloat16)))
-    code, _, errors = cli("convert", "m.safetensors", "-o", "y.safetensors", *flags.split())
-    assert (code, warning in errors, errors.count("warning:")) == (0, True, bool(warning))
-
-
-@pytest.mark.parametrize(
     ("last", "flags", "warns"),
     [(9, "", True), (0, "", False), (9, "--fill 9", False), (9, "--zero-point 9", False), (9, "--fill 8", True)],
 )
@@ -254,7 +237,7 @@ def test_dirty_padding_warns(cli, last, flags, warns):
 
 @pytest.mark.parametrize("text", ["u4[5,7]:aB3b", "f16[5,7]:BA2a4b", "u8[5,3]:blocks((5,-4),(4,1))"])
 def test_dirt_is_found_in_any_piece(cli, monkeypatch, text):
-    monkeypatch.setattr(cautions, "PIECE_BYTES", 8)
+    monkeypatch.setattr(dirty_padding, "PIECE_BYTES", 8)
     layout = rs.Layout.parse(text)
     for at in range(layout.nbytes):
         Path("d.bin").write_bytes(content := (b"\0" * at + b"\x11").ljust(layout.nbytes, b"\0"))

@@ -155,7 +155,6 @@ def test_a_line_describes_a_dump(cli, tmp_path, monkeypatch):
     line = "gmem_ptr[16b](0x10) o (_2,_3):(_1,_2)"
     assert cli("convert", "x.bin", "--from", line, "--dtype", "f16", "-o", "y.npy")[::2] == (0, "")
     assert np.array_equal(np.load("y.npy"), x.reshape(3, 2).T)
-    assert "read as u16" in cli("convert", "x.bin", "--from", line, "-o", "z.npy")[2]
     assert cli("convert", "x.bin", "--from", line, "--dtype", "u8", "-o", "no.npy")[0] == 2
     assert cli("convert", "x.bin", "--from", line, "--shape", "3,2", "-o", "no.npy")[0] == 2
     assert cli("convert", "y.npy", "--to", line, "-o", "back.bin")[0] == 0

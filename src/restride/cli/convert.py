@@ -32,17 +32,15 @@ from restride.cli.inputs import (
 from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
-from restride.errors import LayoutError, spelt_as, warn
-from restride.files.cautions import warn_of_assumptions, warn_of_dirty_padding, warn_of_wrong_width
+from restride.errors import LayoutError, spelt_as
 from restride.files.describing import axes_of, formatted, layout_of
+from restride.files.dirty_padding import warn_of_dirty_padding
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
 from restride.files.packing import repacked
 from restride.files.quantized import KEY
 from restride.files.reading import contents_of, pick, source_of
 from restride.files.writing import Job, write
-from restride.problem.cautions import misread_name
-from restride.problem.parameters import PARAMETERS
 from restride.texts import escaped
 
 Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
@@ -142,11 +140,6 @@ def convert(
             )
         options["fill"] = fill_value(fill, dst.dtype)
         jobs = Job(functools.partial(source_of, entry, said), dst, options, axes=None if unpack else axes).check(src)
-        if entry.path.suffix.lower() == ".npy" and not options.keys() & set(PARAMETERS):
-            for words in misread_name(to_dtype, src.dtype):
-                warn(*words)
-        warn_of_assumptions(source, src)
-        warn_of_wrong_width(target, src.dtype, dst.dtype)
         warn_of_dirty_padding(entry, said, [options["fill"], options.get("src_zero_point")])
 
     keeps_name = not contents.lone and output.suffix.lower() == ".safetensors"

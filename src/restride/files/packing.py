@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from restride.errors import Error, LayoutError
-from restride.files.cautions import warn_of_wrong_width
 from restride.files.describing import Description, axes_of, formatted, layout_of
 from restride.files.entry import Contents, Entry
 from restride.files.numbers import fill_value
@@ -60,7 +59,6 @@ def repacked(
                 *error.words,
                 f"\nTo leave it as it is, narrow the pattern or add --skip '{escaped(name)}'.",
             ) from None
-        warn_of_wrong_width(format, source.dtype, target.dtype)
     return jobs
 
 

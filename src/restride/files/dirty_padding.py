@@ -1,4 +1,4 @@
-"""Warnings for a conversion that does as it is told, where that is probably not what was meant."""
+"""Advice for a conversion whose source has unexpected values in its padding."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from restride.dtypes import DType
-from restride.errors import Error, Option, warn
+from restride.errors import Error, warn
 from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.mapping import release
@@ -18,32 +17,13 @@ from restride.files.truncation import check_intact
 from restride.files.writing import PIECE_BYTES
 from restride.layout import Layout
 from restride.layout.pieces import pieces
-from restride.notation import is_whole, parse_whole, stated_by
+from restride.notation import is_whole, parse_whole
 from restride.notation.catalogue import VENDOR_ALIASES, Format
 from restride.notation.text import cleaned
 from restride.notation.vendors import row_named
 from restride.ops.padding import check_padding
 from restride.runtime.numbers import fill_bits
 from restride.tensor import Tensor
-
-
-def warn_of_wrong_width(format: str | None, source: DType, target: DType) -> None:
-    """A format only orders elements, even one whose name has a type in it."""
-    if (row := _row_of(format)) and row.bits and target.bits not in row.bits:
-        warn(
-            f"{row.name} is for {' or '.join(f'{bits}-bit' for bits in row.bits)} types, and the output is {target}",
-            ": its elements were put in that order, and nothing was quantised" * (source is target),
-            ". To quantise a tensor, convert it with --to, --to-dtype and ",
-            Option("dst_scale"),
-            ".",
-        )
-
-
-def warn_of_assumptions(text: str | None, layout: Layout) -> None:
-    """Those that were needed to make a layout of a pasted line."""
-    if text and (line := stated_by(text)) and layout.shape == line.shape and layout.dtype in line.types[:1]:
-        for remark in line.remarks:
-            warn(remark)
 
 
 def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any]) -> None:
