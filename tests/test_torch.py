@@ -377,3 +377,42 @@ def test_torchs_quantiser_is_never_more_than_one_step_from_ours():
     ours = rs.reorder(x, dtype="s8", dst_scale=scale, dst_zero_point=3).data
     assert (ours - theirs).abs().max() == 1
     assert torch.equal(ours[::2], theirs[::2])  # the others are ties
+
+
+class EveryOperator(torch.nn.Module):
+    def forward(self, x):
+        y = rs.softmax(rs.rearrange(x, "a (b c) -> c (a b)", b=2), 1, scale=2)
+        gradient = torch.ops.restride.softmax_backward(y, y, [1], False, y.dtype)
+        return y, rs.log_softmax(rs.ascontiguous(x.T, "f64"), 0), gradient
+
+
+LOAD_EXPORTED = """
+import importlib.machinery, importlib.util, sys
+{imports}
+assert not {{"torch._dynamo", "llvmlite"}} & set(sys.modules)
+assert type(torch.__loader__) is type(torch.__spec__.loader) is importlib.machinery.SourceFileLoader
+x = torch.arange(12.0).reshape(2, 6) / 4
+y = (2 * x.reshape(4, 3).T).softmax(1)
+want = y, x.T.double().log_softmax(0), y * (y - (y * y).sum(1, keepdim=True))
+torch.testing.assert_close(torch.export.load({path!r}).module()(x), want)
+"""
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import torch, restride",
+        "import restride; importlib.util.find_spec('torch'); assert 'torch' not in sys.modules; import torch",
+    ],
+    ids=["torch first", "restride first"],
+)
+def test_a_saved_export_loads_in_a_process_that_has_made_no_call(python, tmp_path, imports):
+    path = str(tmp_path / "model.pt2")
+    torch.export.save(torch.export.export(EveryOperator(), (torch.zeros(2, 6),), strict=False), path)
+    python(LOAD_EXPORTED.format(imports=imports, path=path))
+
+
+def test_a_torch_without_custom_operators_still_imports(python, tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '1.0'")
+    code = f"import sys, restride; sys.path.insert(0, {str(tmp_path)!r}); import torch; print(torch.__version__)"
+    assert python(code) == "1.0"
