@@ -18,7 +18,7 @@ import restride as rs
 from restride.cpu import compiler
 from restride.cpu.abi import Builtins
 from restride.cpu.target import host
-from restride.store import kernels
+from restride.store import kernels, tunings
 from restride.store.folder import Folder, StoreWarning
 
 WORK = """
@@ -136,17 +136,42 @@ def test_the_default_is_the_users_own_cache_folder(tmp_path, python):
 @pytest.mark.parametrize("limits", [(3, 10**6), (100, 350)])
 def test_the_least_used_entries_and_abandoned_files_go(store, limits, monkeypatch):
     folder = Folder(store, "kernels", ".kernel", *limits)
-    for age, name in enumerate("abcde"):
+    for age, name in enumerate(letter * 32 for letter in "abcde"):
         folder.write(name, bytes(100))
         os.utime(folder.path / f"{name}.kernel", (age, age))
-    (folder.path / "dead.tmp").touch()
-    os.utime(folder.path / "dead.tmp", (0, 0))
-    folder.read("a")
-    Folder(store, "kernels", ".kernel", *limits).write("f", bytes(100))
-    assert [path.stem for path in files(store)] == ["a", "e", "f"]
+    (folder.path / f"{'0' * 32}.tmp").touch()
+    os.utime(folder.path / f"{'0' * 32}.tmp", (0, 0))
+    folder.read("a" * 32)
+    Folder(store, "kernels", ".kernel", *limits).write("f" * 32, bytes(100))
+    assert [path.stem for path in files(store)] == ["a" * 32, "e" * 32, "f" * 32]
     monkeypatch.setattr(Path, "unlink", refuse(errno.EBUSY))
     with warnings.catch_warnings():
-        assert Folder(store, "kernels", ".kernel", *limits).write("g", bytes(100))
+        assert Folder(store, "kernels", ".kernel", *limits).write("1" * 32, bytes(100))
+
+
+def test_files_of_the_user_survive_eviction_sweeping_and_clearing(store, cli):
+    names = ["tunings/lr.json", "tunings/draft.tmp", "kernels/draft.tmp", "kernels/linux.kernel", f"kernels/{'a' * 32}"]
+    for path in (store, store / "tunings", store / "kernels"):
+        path.mkdir(0o700)
+    for name in names:
+        (store / name).write_text("mine")
+        os.utime(store / name, (0, 0))
+    for section, suffix in (("tunings", ".json"), ("kernels", ".kernel")):
+        assert Folder(store, section, suffix, most_entries=1, most_bytes=100).write("b" * 32, b"ours")
+    assert json.loads(cli("cache", "info", "--json")[1])["tunings"]["count"] == 1
+    assert cli("cache", "clear")[:2] == (0, "Removed 1 tunings and 1 kernels.\n")
+    assert sorted(store.glob("*/*")) == sorted(store / name for name in names)
+
+
+@pytest.mark.parametrize(("flags", "installed"), [([], 0), (["--tunings-only"], 0), (["--with-kernels"], 1)])
+def test_an_import_installs_kernels_only_on_request(store, cli, tmp_path, flags, installed):
+    kernels.save("a" * 32, KERNEL)
+    tunings.tunings().save(tunings.Record("key", "cpu", {}, 2))
+    cli("cache", "export", tmp_path / "seed.zip")
+    cli("cache", "clear")
+    code, out, _ = cli("cache", "import", tmp_path / "seed.zip", *flags)
+    assert (code, f"Imported 1 tunings and {installed} kernels." in out) == (0, True)
+    assert (len(files(store)), "--with-kernels" in out) == (installed, not installed)
 
 
 OPERATIONS = {
@@ -208,7 +233,8 @@ def test_the_cache_command(store, python, cli, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive, "a") as extended:
         extended.writestr("kernels/bad.kernel", "damaged")
         extended.writestr("kernels/../../outside.kernel", "")
-    assert json.loads(cli("cache", "import", archive, "--json")[1]) == {"tunings": 0, "kernels": 5, "skipped": 2}
+    imported = cli("cache", "import", archive, "--with-kernels", "--json")[1]
+    assert json.loads(imported) == {"tunings": 0, "kernels": 5, "skipped": 2}
     assert python(WORK) == "0 5 False"
     archive.write_bytes(archive.read_bytes()[:-50])
     assert [cli("cache", "import", path)[0] for path in (archive, tmp_path / "absent.zip")] == [2, 2]

@@ -53,9 +53,47 @@ def test_a_clear_winner_is_used_by_later_plans_and_other_processes(store, python
     )
     assert "staged" in python(SHOW, **image)
 
-    staging_takes(0.96)
+    staging_takes(2)
     assert not rs.tune(PROBLEM, 100).kept
     assert "staged" not in str(rs.plan(PROBLEM)) + python(SHOW)
+
+
+def test_a_narrow_winner_is_not_stored(store, staging_takes):
+    staging_takes(0.96)
+    assert not rs.tune(PROBLEM, 100).kept
+    assert not (store / "tunings").exists()
+
+
+@pytest.mark.parametrize(("seconds", "stays"), [(0.5, True), (0.96, True), (1.04, True), (2, False)])
+def test_a_record_is_removed_only_if_it_loses_a_race(store, staging_takes, seconds, stays):
+    record = tunings.Record(PROBLEM.key, host().name, {"staged": True}, 2)
+    tunings.tunings().save(record)
+    staging_takes(seconds)
+    found = rs.tune(PROBLEM, 1e-6)
+    assert (found.kept, found.best_time) == (stays, seconds if stays else 1)
+    assert [path.read_bytes() for path in (store / "tunings").iterdir()] == [tunings.serialised(record)] * stays
+
+
+@pytest.mark.parametrize(("staged_seconds", "stored_seconds", "staged"), [(0.5, 0.25, False), (0.25, 0.5, True)])
+def test_a_record_is_replaced_only_by_a_faster_schedule(store, monkeypatch, staged_seconds, stored_seconds, staged):
+    stored = {"strategy": "transpose"}  # the search never names a strategy
+
+    def time_of(run):
+        choices = run.func.__self__.choices
+        return stored_seconds if choices.made == stored else staged_seconds if choices.staged else 1
+
+    monkeypatch.setattr(tuner, "samples", lambda run, *_: [time_of(run)])
+    monkeypatch.setattr(tuner, "race", lambda runs, *_: {name: time_of(run) for name, run in runs.items()})
+    tunings.tunings().save(tunings.Record(PROBLEM.key, host().name, stored, 2))
+    want = {"staged": True} if staged else stored
+    assert rs.tune(PROBLEM, 100).choices == tunings.tunings().load(PROBLEM.key, host().name).choices == want
+
+
+def test_a_record_that_this_release_cannot_run_is_not_removed(store):
+    record = tunings.Record(PROBLEM.key, host().name, {"unroll": 4}, 2)
+    tunings.tunings().save(record)
+    assert not rs.tune(PROBLEM, 1e-6).kept
+    assert (store / f"tunings/{record.name}.json").read_bytes() == tunings.serialised(record)
 
 
 def test_a_schedule_with_a_wrong_result_is_never_kept(store, staging_takes, monkeypatch):

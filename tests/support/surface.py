@@ -30,6 +30,6 @@ def _of(name, value):
 
 
 def _of_command(name, command):
-    yield from (f"{name} {flag}" for each in command.params for flag in each.opts)
+    yield from (f"{name} {flag}" for each in command.params for flag in (*each.opts, *each.secondary_opts))
     for word, each in getattr(command, "commands", {}).items():
         yield from _of_command(f"{name} {word}", each)

@@ -22,7 +22,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="Look at, empty or carry the stored kernels and tunings.\n\nExample: restride cache export tuned.zip",
 )
-TuningsOnly = Annotated[bool, typer.Option("--tunings-only", help="Leave the compiled kernels out.")]
 
 
 @app.command()
@@ -93,7 +92,7 @@ def clear(
 @app.command()
 def export(
     file: Annotated[Path, typer.Argument(help="The zip file to write.")],
-    tunings_only: TuningsOnly = False,
+    tunings_only: Annotated[bool, typer.Option("--tunings-only", help="Leave the compiled kernels out.")] = False,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -109,15 +108,22 @@ def export(
 @app.command("import")
 def import_entries(
     file: Annotated[Path, typer.Argument(help="A file from `restride cache export`.")],
-    tunings_only: TuningsOnly = False,
+    with_kernels: Annotated[
+        bool, typer.Option("--with-kernels/--tunings-only", help="Also install the compiled kernels.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Add an exported store to this one. Kernels are machine code: take them only from a source that you trust.
+    """Add the tunings of an exported store to this one.
+
+    Kernels are machine code that later calls run, so pass --with-kernels only for an archive that you trust.
 
     Example: restride cache import tuned.zip
     """
     with file.open("rb") as stream:
-        _report("Imported", archive.import_from(stream, with_kernels=not tunings_only), as_json)
+        counts = archive.import_from(stream, with_kernels=with_kernels)
+    _report("Imported", counts, as_json)
+    if counts["skipped"] and not (with_kernels or as_json):
+        print("Kernels are imported only with --with-kernels.")
 
 
 def _shown(fields: Mapping[str, object]) -> dict[str, str]:

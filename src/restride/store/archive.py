@@ -11,7 +11,7 @@ from typing import IO
 
 from restride.errors import LayoutError
 from restride.store import kernels, tunings
-from restride.store.folder import MOST_ENTRY_BYTES, Folder
+from restride.store.folder import MOST_ENTRY_BYTES, Folder, is_own_name
 
 Parse = Callable[[str, bytes | None], object]
 
@@ -42,9 +42,10 @@ def import_from(file: IO[bytes], *, with_kernels: bool) -> Counter[str]:
             counts["skipped"] = sum(not member.is_dir() for member in archive.infolist())
             for folder, parse in _sections(with_kernels):
                 for member in archive.infolist():
-                    match = re.fullmatch(rf"{folder.path.name}/(\w{{1,64}})\{folder.suffix}", member.filename, re.ASCII)
+                    match = re.fullmatch(rf"{folder.path.name}/(\w+)\{folder.suffix}", member.filename, re.ASCII)
                     if (
                         match
+                        and is_own_name(match[1])
                         and member.file_size <= MOST_ENTRY_BYTES
                         and parse(match[1], content := archive.read(member))
                     ):

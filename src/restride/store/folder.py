@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import stat
 import sys
 import time
@@ -20,6 +21,7 @@ from restride.forks import unforked
 
 MOST_ENTRY_BYTES = 16 << 20
 _TEMPORARY = ".tmp"
+_OWN_NAME = re.compile("(restride_)?[0-9a-f]{32}")  # of an entry or a temporary file, without its suffix
 _ABANDONED_AFTER = 3600  # seconds
 
 # Without O_NONBLOCK, opening a pipe that lies in an entry's place would wait for ever.
@@ -51,6 +53,11 @@ def _root(setting: str) -> Path:
     return Path(
         os.path.abspath(os.path.expanduser(setting or platformdirs.user_cache_dir("restride", appauthor=False)))
     )
+
+
+def is_own_name(name: str) -> bool:
+    """Whether the store could have chosen this name. Any other file is the user's, and is never listed or removed."""
+    return _OWN_NAME.fullmatch(name) is not None
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -121,14 +128,15 @@ class Folder:
         return _remove(self.path / (name + self.suffix))
 
     def entries(self, suffix: str | None = None) -> list[Entry]:
-        """Most recently used first."""
+        """List the store's own files, most recently used first."""
         found, suffix = [], suffix or self.suffix
         with contextlib.suppress(OSError), os.scandir(self.path) as listing:
             for each in listing:
                 with contextlib.suppress(OSError):
-                    if each.name.endswith(suffix):
+                    name = each.name.removesuffix(suffix)
+                    if each.name.endswith(suffix) and is_own_name(name):
                         status = each.stat(follow_symlinks=False)
-                        found.append(Entry(status.st_mtime, each.name.removesuffix(suffix), status.st_size))
+                        found.append(Entry(status.st_mtime, name, status.st_size))
         return sorted(found, reverse=True)
 
     def _prune(self) -> None:

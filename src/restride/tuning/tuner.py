@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from restride.cpu.executable import CpuExecutable
+from restride.cpu.executable import CpuExecutable, tuned
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
@@ -50,6 +50,7 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
     """Search for about `seconds` for a faster schedule, and store it for this CPU. Plans made from then on use it.
 
     One decision is varied at a time, and every schedule's result is checked against that of the planner's own.
+    A stored schedule stays unless another one, which may be the planner's own, is clearly faster in two races.
     """
     if not isinstance(problem, Problem) or isinstance(problem, IndexedProblem):
         raise DTypeError(f"tune() takes a problem, such as ReorderProblem(src, dst), not {problem!r}.")
@@ -62,27 +63,49 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
     def run(executable: CpuExecutable) -> functools.partial[None]:
         return functools.partial(executable.run, *workload.arguments)
 
-    best, tried = default, {default.schedule}
-    default_time = best_time = statistics.median(samples(run(default), slice_, 2))
+    times: dict[CpuExecutable, float] = {}  # the latest measurement of each schedule
+
+    def measure(executable: CpuExecutable, least_runs: int = 1) -> float:
+        times[executable] = statistics.median(samples(run(executable), slice_, least_runs))
+        return times[executable]
+
+    def check(candidate: CpuExecutable) -> None:
+        if not workload.agree(workload.result_of(candidate), want):
+            made = candidate.choices.made
+            raise Error(f"The choices {made} give a wrong result for {problem.key}. Please report this.")
+
+    def beats(challenger: CpuExecutable, holder: CpuExecutable) -> bool:
+        for _ in range(2):
+            raced = race({"holder": run(holder), "challenger": run(challenger)}, 2 * slice_)
+            times.update({holder: raced["holder"], challenger: raced["challenger"]})
+            if times[holder] < times[challenger] * CLEARLY_FASTER:
+                return False
+        return True
+
+    measure(default, least_runs=2)
+    best = default
+    tried = {default.schedule}
     for name in 2 * list(OPTIONS):
         for choices in [best.choices._replace(**{name: value}) for value in OPTIONS[name]]:
             if time.perf_counter() > deadline or schedule(problem, machine_for(host()), choices) in tried:
                 continue
             candidate = CpuExecutable(problem, choices)
             tried.add(candidate.schedule)
-            if not workload.agree(workload.result_of(candidate), want):
-                raise Error(f"The choices {choices.made} give a wrong result for {problem.key}. Please report this.")
-            if (taken := statistics.median(samples(run(candidate), slice_))) * 1.02 < best_time:
-                best, best_time = candidate, taken
+            check(candidate)
+            if measure(candidate) * 1.02 < times[best]:
+                best = candidate
 
-    for _ in range(2 * (best is not default)):
-        default_time, best_time = race({"default": run(default), "best": run(best)}, 2 * slice_).values()
-        if default_time < best_time * CLEARLY_FASTER:
-            best, best_time = default, default_time
-            break
-    if best is default:
-        tunings().remove(problem.key, host().name)
-    else:
-        tunings().save(Record(problem.key, host().name, best.choices.made, round(default_time / best_time, 2)))
+    winner = default
+    if (stored := tuned(problem)).choices.made:
+        tried.add(stored.schedule)
+        check(stored)
+        if beats(default, stored):
+            tunings().remove(problem.key, host().name)
+        else:
+            winner = stored
+    is_new = best.schedule not in (default.schedule, winner.schedule)
+    if is_new and beats(best, winner):
+        winner = best
+        tunings().save(Record(problem.key, host().name, best.choices.made, round(times[default] / times[best], 2)))
     forget_plans()
-    return Tuning(problem.key, len(tried), default_time, best_time, best.choices.made)
+    return Tuning(problem.key, len(tried), times[default], times[winner], winner.choices.made)
