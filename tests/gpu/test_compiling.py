@@ -4,12 +4,18 @@ import json
 import os
 import re
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import restride as rs
 from restride import Layout
 from restride.dtypes import DTYPES
+from restride.gpu import compiler
+from restride.gpu.target import Target
 from restride.problem import DequantizeProblem, PutProblem, RowProblem, TakeProblem
 
 from support import machine_code
@@ -153,3 +159,53 @@ def test_a_target_that_triton_lacks_is_refused_by_name(compiled, target):
 def test_the_check_for_the_miscompilation_knows_it_when_it_sees_it():
     assert machine_code.is_miscompiled("add.f32 %f1, %f0, 0f4B400000; st.global.b8", ["FADD", "F2IP.U8.F32.NTZ"])
     assert not machine_code.is_miscompiled("cvt.rzi.s32.f32 %r1, %f0;", ["F2IP.U8.F32.NTZ"])
+
+
+@pytest.mark.parametrize(
+    ("version", "target", "needed"),
+    [
+        ("3.5.1", "sm_90", "3.6"),
+        ("2.9.0", "gfx942", "3.6"),
+        ("3.6.0", "sm_100", "3.7"),
+        ("3.6.0+git1", "sm_120", "3.7"),
+    ],
+)
+def test_an_old_triton_is_refused(monkeypatch, version, target, needed):
+    monkeypatch.setattr(compiler.triton, "__version__", version)
+    monkeypatch.setattr(compiler, "is_interpreted", lambda: False)
+    with pytest.raises(rs.Error, match=f"needs Triton {needed} or later .* {re.escape(version)} is installed"):
+        rs.plan(reorder((77, 3), dst="s8", dst_scale=()), target)
+
+
+@pytest.mark.parametrize(
+    ("version", "target"), [("3.6.0", "sm_90"), ("3.6.0", "gfx1200"), ("3.7.0rc1", "sm_100"), ("3.10.0", "sm_120")]
+)
+def test_a_recent_triton_is_accepted(monkeypatch, version, target):
+    monkeypatch.setattr(compiler.triton, "__version__", version)
+    compiler.check_version(Target.named(target))
+
+
+def test_an_old_triton_is_refused_before_any_of_it_is_used(python):
+    code = "import triton; triton.__version__ = '3.3.1'; del triton.knobs; import restride.gpu.compiler"
+    with pytest.raises(AssertionError, match=r"needs Triton 3\.6 or later"):
+        python(code)
+
+
+def test_compiling_changes_no_state_that_other_threads_see(monkeypatch):
+    seen = []
+    monkeypatch.setattr(compiler, "is_interpreted", lambda: False)
+    monkeypatch.setattr(compiler, "_function", lambda text: SimpleNamespace(arg_names=[]))
+    monkeypatch.setattr(compiler.triton.compiler, "ASTSource", lambda *_: None)
+    monkeypatch.setattr(compiler.triton, "compile", lambda *_: seen.append((sys.stdout, list(warnings.filters))))
+    compiler.compiled(SimpleNamespace(text="", types=(), warps=4), Target.named("sm_90"))
+    assert seen == [(sys.stdout, warnings.filters)]
+
+
+def test_threads_that_launch_at_once_get_right_results_and_leave_no_state(on_gpu):
+    arrays = [np.arange(90 * (70 + k), dtype=np.float32).reshape(90, -1) for k in range(4)]
+    before = sys.stdout, list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: rs.ascontiguous(on_gpu(x).T), arrays * 3))
+    for x, result in zip(arrays * 3, results, strict=True):
+        np.testing.assert_array_equal(result.cpu().numpy(), x.T)
+    assert (sys.stdout, warnings.filters) == before

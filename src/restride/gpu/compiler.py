@@ -6,12 +6,14 @@ import contextlib
 import functools
 import hashlib
 import importlib
-import io
 import linecache
-import warnings
+import re
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from restride import forks
 from restride.arrays.tracing import raw_stream
 from restride.errors import Error, LayoutError
 from restride.gpu.emit.kernels import Kernel
@@ -24,6 +26,23 @@ except ImportError as error:
     raise Error("A GPU needs Triton, which GPU builds of torch bring. Install it with restride[gpu].") from error
 
 Start = Callable[..., object]  # takes a kernel's arguments, and `stream=`
+
+_interpreting = forks.lock()  # Triton's interpreter patches `triton.language` and keeps the program id in a global
+
+
+def check_version(target: Target) -> None:
+    """Refuse a Triton that is too old to compile correct kernels for the target."""
+    installed = tuple(map(int, re.findall("[0-9]+", triton.__version__)[:2]))
+    if installed < target.oldest_triton:
+        needed = ".".join(map(str, target.oldest_triton))
+        gpu = f"sm_{target.architecture}" if target.backend == "cuda" else "a GPU"
+        raise Error(
+            f"restride needs Triton {needed} or later for {gpu}, and {triton.__version__} is installed. "
+            f"Upgrade to a torch that brings it, or run: pip install 'triton>={needed}'"
+        )
+
+
+check_version(Target())
 
 
 def is_interpreted() -> bool:
@@ -46,12 +65,12 @@ def compiled(kernel: Kernel, target: Target) -> Any:
     """It needs no GPU. Fusing is off: a product that is fused with a sum has other bits."""
     if is_interpreted():
         raise LayoutError("Triton's interpreter compiles nothing. Unset TRITON_INTERPRET.")
+    check_version(target)
     function, backends = _function(kernel.text), importlib.import_module("triton.backends.compiler")
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, kernel.types, strict=True)))
     options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
     try:
-        with contextlib.redirect_stdout(io.StringIO()):  # where it would print all the PTX
-            return triton.compile(source, backends.GPUTarget(*target, target.warp), options)
+        return triton.compile(source, backends.GPUTarget(*target, target.warp), options)
     except (RuntimeError, triton.errors.TritonError) as error:
         raise Error(
             f"Triton {triton.__version__} could not compile a kernel for {target.backend} {target.architecture}. "
@@ -102,7 +121,7 @@ class Interpreter(Device):
 
     def start(self, kernel: Kernel, programs: int) -> Start:
         def start(*arguments: int, stream: object) -> None:
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # NumPy's, of NaN
+            with _interpreting, np.errstate(all="ignore"):  # a GPU does not report overflow or NaN either
                 _function(kernel.text)[(programs,)](*arguments)
 
         return start

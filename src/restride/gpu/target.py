@@ -22,6 +22,12 @@ class Target(NamedTuple):
         return 64 if str(self.architecture).startswith("gfx9") else 32
 
     @property
+    def oldest_triton(self) -> tuple[int, int]:
+        """From sm_100 on, the ptxas of Triton 3.6 fuses multiplies with adds when told not to, which changes bits."""
+        is_blackwell_or_later = self.backend == "cuda" and int(self.architecture) >= 100
+        return (3, 7) if is_blackwell_or_later else (3, 6)
+
+    @property
     def casts_small_floats(self) -> bool:
         """To bf16, and to and from the OCP's f8. On an H100 those rounded all f32 but NaN as torch does."""
         return self.backend == "cuda" and int(self.architecture) >= 90
