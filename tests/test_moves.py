@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+from pathlib import Path
 
 import einops
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ import restride as rs
 from restride.arrays import numpy_type
 from restride.dtypes import DTYPES
 from restride.floats import holds
+from restride.problem import parse_key
 from restride.reference import memory, numbers
 from restride.runtime.cache import cached
 
@@ -250,7 +252,14 @@ def test_operands_that_overlap_behave_as_if_copied_first():
         (lambda out: rs.take(np.ones((5, 2)), np.uint64([0, 0, 2**64 - 1]), out=out), f"is {2**64 - 1}"),
         (lambda out: rs.take(np.ones((0, 2)), [0, 0, 0], out=out), "whose size is 0"),
         (lambda out: rs.take(np.ones((5, 0)), [7]), "is 7"),
-        (lambda out: rs.put(out, [0, 2, -1], np.ones((3, 2))), r"indices\[2\] names slice 2 a second time"),
+        (lambda out: rs.put(out, [0, 2, -1], np.ones((3, 2)), negative="wrap"), r"\[2\] names slice 2 a second time"),
+        (lambda out: rs.put(out, [1, -1, 1], np.ones((3, 2)), negative="skip"), r"\[2\] names slice 1 a second time"),
+        (lambda out: rs.put(out, [0, -1], np.ones((2, 2))), r"indices\[1\] is -1, .* negative='skip' .*'wrap'"),
+        (lambda out: rs.put(out, [-1, 3], np.ones((2, 2)), negative="skip"), r"indices\[1\] is 3, outside"),
+        (lambda out: rs.put(out, np.uint64([2**64 - 1]), np.ones((1, 2)), negative="skip"), "outside dim 0"),
+        (lambda out: rs.put(out, [0], np.ones((1, 2)), negative="clip"), "not 'clip'"),
+        (lambda out: rs.take(np.ones((5, 2)), [0, 1, -1], negative=None, out=out), r"indices\[2\] is -1"),
+        (lambda out: rs.take(out, [0], negative=["skip"]), "negative= is 'wrap'"),
         (lambda out: rs.put(out, [0, 3], np.ones((2, 2))), "outside dim 0"),
         (lambda out: rs.put(out, [0, 1], np.ones((1, 2))), "Nothing is broadcast"),
         (lambda out: rs.put(out, [0], np.ones((1, 2), complex)), "imaginary"),
@@ -275,6 +284,49 @@ def test_bad_input_is_refused_before_anything_is_written(call, cause):
     with pytest.raises(rs.Error, match=cause):
         call(out)
     assert not out.any()
+
+
+def test_the_padding_slots_of_a_paged_cache_are_skipped():
+    cache = np.full((16, 2, 8), 7, np.float16)
+    slots = np.int64([4, -1, 5, 6, -1, -99])
+    new = np.arange(96, dtype=np.float16).reshape(6, 2, 8) + 8
+    want = cache.copy()
+    with pytest.raises(IndexError, match="negative='skip'"):
+        rs.put(cache, slots, new)
+    assert np.array_equal(cache, want)
+    want[4:7] = new[slots >= 0]
+    assert np.array_equal(rs.put(cache, slots, new, negative="skip"), want)
+    taken = rs.take(cache, slots, negative="skip", out=np.ones((6, 2, 8), np.float32))
+    assert np.array_equal(taken, new * (slots >= 0)[:, None, None])
+    assert not rs.take(cache[:0], [-1, -1], negative="skip", out=taken[:2]).any()
+    rs.put(cache[:0], [-1], new[:1], negative="skip")
+
+
+def test_large_slices_are_skipped_on_several_threads(set_threads):
+    set_threads(3)
+    rng = np.random.default_rng(0)
+    cache = rng.integers(1, 100, (40, 1 << 16), np.int32)
+    slots = np.where(rng.random(30) < 0.4, -1, rng.permutation(40)[:30])
+    taken = rs.take(cache, slots, negative="skip", out=np.ones((30, 1 << 16), np.int32))
+    assert np.array_equal(taken, cache[slots] * (slots >= 0)[:, None])
+    want = cache.copy()
+    want[slots[slots >= 0]] += 1
+    assert np.array_equal(rs.put(cache, slots, taken + 1, negative="skip"), want)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_put_keeps_the_fill_of_the_padding(axis):
+    cache = rs.reorder(np.zeros((5, 5), np.int8), "AB4a4b", fill=-128)
+    rs.put(cache, [4, 1], np.take(np.ones((5, 5), np.int8), [0, 1], axis), axis)
+    assert rs.check_padding(cache, -128).ok
+    assert cache.unpack().sum() == 10
+
+
+def test_a_stored_put_with_no_negative_field_still_wraps():
+    key = "v1 put src=s8[1]:strides(1) indices=s64[1]:strides(1) dst=s8[3]:strides(1) axis=[0]"
+    for problem in (parse_key(key), pickle.loads((Path(__file__).parent / "data/put-v1.pickle").read_bytes())):
+        assert rs.plan(problem)(np.int8([7]), np.int64([-1]), np.zeros(3, np.int8)).tolist() == [0, 0, 7]
+    assert parse_key(parse_key(f"{key} negative=skip").key).negative == "skip"
 
 
 def test_a_shrunk_storage_is_refused():

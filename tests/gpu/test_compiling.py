@@ -129,6 +129,12 @@ def test_every_kind_compiles(compiled, target):
             assert not re.findall(r"\.ftz|div\.(?:full|approx)" + r"|fma\." * (not fuses), "".join(kernels)), problem
 
 
+@pytest.mark.parametrize(("target", "failure"), [("sm_90", "__assertfail"), ("gfx942", "s_trap")])
+def test_only_takes_and_puts_keep_an_assertion(compiled, target, failure):
+    problems = [*paged("bf16"), reorder((100, 70), "ab", "ba")]
+    assert [failure in kernel for (kernel,) in compiled(problems, target)] == [True, True, False]
+
+
 def test_both_sides_of_large_problems_move_16_bytes_at_a_time(compiled):
     scores = Layout((12, 512, 512), dtype="bf16")
     problems = [

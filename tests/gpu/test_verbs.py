@@ -10,6 +10,7 @@ import torch
 import restride as rs
 from restride.cpu import pool
 from restride.gpu.compiler import is_interpreted
+from restride.gpu.emit.values import Source
 from restride.reference import memory
 from restride.runtime.cache import forget_plans
 
@@ -88,18 +89,49 @@ def test_the_moves_between_reorders(on_gpu, check):
         check(seed, on_gpu)
 
 
-def test_an_index_out_of_range_touches_no_memory(on_gpu):
+@pytest.fixture
+def no_assertions(monkeypatch):
+    """A failed assertion ends the kernel, and on a GPU the whole context, so its result could not be read."""
+    monkeypatch.setattr(Source, "require", lambda *_: None)
+
+
+@pytest.mark.skipif(not is_interpreted(), reason="A failed assertion would end the GPU's context.")
+@pytest.mark.parametrize(
+    ("index", "negative", "size"),
+    [(3, "wrap", 3), (-4, "wrap", 3), (3, "skip", 3), (-1, None, 3), (2**40, None, 3), (0, "skip", 0)],
+)
+def test_a_bad_index_fails_an_assertion(on_gpu, index, negative, size):
+    cache, rows = on_gpu(torch.zeros(size, 40)), on_gpu(torch.ones(1, 40))
+    with pytest.raises(Exception, match="index of take or put is out of range"):
+        rs.put(cache, on_gpu([index]), rows, negative=negative)
+    with pytest.raises(Exception, match="index of take or put is out of range"):
+        rs.take(cache, on_gpu([index]), negative=negative, out=rows)
+    assert not cache.any()
+
+
+def test_padding_slots_are_skipped_and_the_fill_is_kept(on_gpu):
+    cache = rs.reorder(on_gpu(np.full((6, 5), 7, np.int8)), "AB4a4b", fill=-128)
+    slots = on_gpu([4, -1, 0, -1, -99])
+    rs.put(cache, slots, on_gpu(np.ones((5, 5), np.int8)), negative="skip")
+    assert cache.unpack()[:, -1].tolist() == [1, 7, 7, 7, 1, 7]
+    assert rs.check_padding(cache, -128).ok
+    out = on_gpu(np.full((5, 5), 9.0))
+    assert rs.take(cache, slots, negative="skip", out=out)[:, -1].tolist() == [1, 0, 1, 0, 0]
+    assert not rs.take(on_gpu(np.ones((0, 5))), on_gpu([-1]), negative="skip", out=out[:1]).any()
+
+
+def test_an_index_out_of_range_touches_no_memory(on_gpu, no_assertions):
     whole, indices = on_gpu(torch.zeros(7, 40)), on_gpu(torch.tensor([3, 1, -4, -3, 2**40, -(2**63)]))
     rows = on_gpu(torch.arange(1.0, 7)[:, None].expand(6, 40))
-    rs.put(whole[2:5], indices, rows)
+    rs.put(whole[2:5], indices, rows, negative="wrap")
     assert whole[:, 0].tolist() == [0, 0, 4, 2, 0, 0, 0]
-    assert rs.take(whole[2:5], indices, out=rows)[:, -1].tolist() == [1, 2, 3, 4, 5, 6]
+    assert rs.take(whole[2:5], indices, out=rows)[:, -1].tolist() == [0, 2, 0, 4, 0, 0]
 
 
-def test_nor_the_other_half_of_its_byte(on_gpu):
+def test_nor_the_other_half_of_its_byte(on_gpu, no_assertions):
     nibbles = rs.reorder(on_gpu(np.uint8([5, 6])), dtype="uint4")
     assert rs.put(on_gpu(np.full(4, -1.0)), on_gpu([99, 1]), nibbles).tolist() == [-1, 6, -1, -1]
-    for indices, want in ([99, 1, 2, 3], [15, 2, 3, 4]), ([0, 99, 2, 3], [1, 15, 3, 4]):
+    for indices, want in ([99, 1, 2, 3], [0, 2, 3, 4]), ([0, 99, 2, 3], [1, 0, 3, 4]):
         out = rs.reorder(on_gpu(np.full((1, 4), 15.0)), dtype="uint4")
         rs.take(on_gpu(np.arange(1.0, 9)[None]), on_gpu(indices), 1, out=out)
         assert rs.ascontiguous(out, "f32").tolist() == [want]

@@ -94,5 +94,5 @@ def check_take_and_put(seed, home=np.asarray):
     shape[axis] = len(indices)
     src, new = drawn(rng, shape, DTYPES[rng.choice(_TYPES)], source=True, home=home)
     np.moveaxis(want, axis, 0)[indices] = np.moveaxis(new, axis, 0)
-    assert rs.put(dst, home(indices), src, axis) is dst
+    assert rs.put(dst, home(indices), src, axis, negative="wrap") is dst
     assert np.array_equal(values_of(_bytes(dst), dst.layout), want), (dst, indices, src, axis)

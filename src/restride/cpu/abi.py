@@ -82,12 +82,14 @@ class Lookup(NamedTuple, Generic[Word]):
     signed: Word
     least: Word
     size: Word
+    wrap: Word  # is added to a negative index. An index that stays negative is skipped.
     puts: Word  # whether they point into the destination, and so must differ
     dst_words: Word
     src_words: Word
 
 
 INDICES, OFFSETS = 2, 3  # among the operands of an indexed kernel, after the destination and the source
+SKIPPED = -(1 << 63)  # stands for the source's offset of a skipped slice, in the table at `OFFSETS`
 
 
 # The tile kernel

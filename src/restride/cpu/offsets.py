@@ -5,6 +5,8 @@ has an offset in the destination and one in the source. They count nibbles, so t
 
     0, 2 * 10 * 8        3 * 8, 0
 
+A skipped index has `SKIPPED` for its offset in the source.
+
 Kernels never read the indices themselves, which another thread could change once they were checked.
 """
 
@@ -26,7 +28,9 @@ def rule_of(problem: IndexedProblem) -> bytes:
         [word for steps, stride in dim for word in (steps, stride * getattr(problem, name).dtype.bits // 4)] or [1, 0]
         for name, dim in problem.along.items()
     ]
-    allowed = -size * signed, size, puts
+    wrap = size if signed and problem.negative == "wrap" else 0
+    least = -(1 << 63) if problem.skips else -wrap
+    allowed = least, size, wrap, puts
     rule = Lookup(problem.count, _stride(problem), indices.dtype.bits, signed, *allowed, *map(len, dims))
     return packed([*rule, *dims[0], *dims[1]])
 
@@ -41,6 +45,11 @@ def refusal(problem: IndexedProblem, indices: int, at: int) -> Error:
     dtype, size, (axis,) = problem.indices.dtype, problem.size, problem.axis
     raw = ctypes.string_at(indices + at * _stride(problem), dtype.itemsize)
     index = int.from_bytes(raw, sys.byteorder, signed=dtype.family == "signed")
+    if index < 0 and problem.negative == "refuse":
+        return OutOfRangeError(
+            f"indices[{at}] is {index}, and a negative index is ambiguous. Give negative='skip' if it marks padding, "
+            "or negative='wrap' if it counts from the end."
+        )
     if problem.indexed == "src" or not -size <= index < size:
         return OutOfRangeError(f"indices[{at}] is {index}, outside dim {axis}, whose size is {size}.")
     return LayoutError(

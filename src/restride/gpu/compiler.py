@@ -69,6 +69,7 @@ def compiled(kernel: Kernel, target: Target) -> Any:
     function, backends = _function(kernel.text), importlib.import_module("triton.backends.compiler")
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, kernel.types, strict=True)))
     options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
+    options |= {"debug": True, "sanitize_overflow": False}  # Triton keeps our assertions only in debug mode
     try:
         return triton.compile(source, backends.GPUTarget(*target, target.warp), options)
     except (RuntimeError, triton.errors.TritonError) as error:

@@ -29,8 +29,8 @@ Digit = tuple[int, int]  # a count, and the distance in indices between its step
 Piece = tuple[int, list[Digit]]  # a first index, and digits from the lowest up
 
 
-def boxes_of(operands: Sequence[Layout]) -> Iterator[Box]:
-    """Boxes that cover every element, and then the destination's padding. Offsets count from each operand's own."""
+def boxes_of(operands: Sequence[Layout], *, pads: bool = True) -> Iterator[Box]:
+    """Cover every element, and if `pads` the destination's padding. Offsets count from each operand's own."""
     dst = operands[DST]
     if not dst.span:
         return
@@ -38,7 +38,8 @@ def boxes_of(operands: Sequence[Layout]) -> Iterator[Box]:
         yield Box((0,) * len(operands), tuple(map(Loop, dst.shape, zip(*strides, strict=True))))
         return
     dims = list(zip(*[operand.dim_blocks for operand in operands], strict=True))
-    parts = [_element_parts(dim, size) for dim, size in zip(dims, dst.shape, strict=True)]
+    each_dim = zip(dims, dst.shape, strict=True)
+    parts = [_element_parts(dim, size) if pads else (_parts(dim, 0, size), size) for dim, size in each_dim]
     covered = [end for _, end in parts]
     choices = [boxes for boxes, _ in parts]
     if math.prod(map(len, choices)) > _FEW_BOXES:
@@ -47,7 +48,8 @@ def boxes_of(operands: Sequence[Layout]) -> Iterator[Box]:
             if too_many and len(choices[axis]) > 1 and dst.shape[axis] <= _LONGEST_TABLE:
                 choices[axis], covered[axis] = [_tabulated(dims[axis], dst.shape[axis])], dst.shape[axis]
     yield from _product(choices, len(operands))
-    yield from padding_boxes(dst, covered)
+    if pads:
+        yield from padding_boxes(dst, covered)
 
 
 def from_whole_bytes(boxes: Iterable[Box], operands: Sequence[Layout]) -> Iterable[Box]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from restride.arrays.tracing import untraced
-from restride.errors import DTypeError
+from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import checked_axis
 from restride.ops.reorder import Result, how_written
 from restride.problem import PutProblem, TakeProblem
-from restride.problem.indexing import check_indices, with_size
+from restride.problem.indexing import Negative, check_indices, with_size
 from restride.runtime.calls import call
 from restride.runtime.operands import Given
 from restride.runtime.prepared import Prepared
@@ -20,35 +20,55 @@ from restride.runtime.prepared import Prepared
 
 @untraced
 def take(
-    x: Any, indices: Any, axis: int = 0, *, to: str | Layout | None = None, dtype: object = None, out: Any = None
+    x: Any,
+    indices: Any,
+    axis: int = 0,
+    *,
+    negative: Literal["wrap", "skip"] | None = "wrap",
+    to: str | Layout | None = None,
+    dtype: object = None,
+    out: Any = None,
 ) -> Any:
     """The slices of `x` that `indices` name along one dim: `result[..., k, ...] = x[..., indices[k], ...]`.
 
-    `indices` is a vector of integers or a list, and a negative one counts from the end. New indices plan nothing. On
-    the CPU, one that is out of range is refused before anything is written. On a GPU, its slice is left as it was.
+    `indices` is a vector of integers or a list. New indices plan nothing. A negative index counts from the end with
+    `negative="wrap"`, gives a slice of zeros with `"skip"`, and is out of range with None. On the CPU, an index that
+    is out of range is refused before anything is written. On a GPU it fails an assertion on the device.
 
     The result is a row-major array of the caller's kind, or a `Tensor` if `x` is one or `to` is given. `to`, `dtype`
     and `out` are those of `reorder`.
 
     >>> take(np.int8([[1, 2], [3, 4], [5, 6]]), [2, -3], dtype="f32").tolist()
     [[5.0, 6.0], [1.0, 2.0]]
+    >>> take(np.int8([[1, 2], [3, 4], [5, 6]]), [1, -1], negative="skip").tolist()
+    [[3, 4], [0, 0]]
     """
-    options = axis, type(axis), to, how_written(to), dtype, type(dtype)
+    options = _checked_negative(negative), axis, type(axis), to, how_written(to), dtype, type(dtype)
     return call(_prepare_take, options, (x, _as_array(indices)), () if out is None else (out,))
 
 
 @untraced
-def put(dst: Any, indices: Any, src: Any, axis: int = 0) -> Any:
+def put(dst: Any, indices: Any, src: Any, axis: int = 0, *, negative: Literal["wrap", "skip"] | None = None) -> Any:
     """Write the slices of `src` to those of `dst` that `indices` name: `dst[..., indices[k], ...] = src[..., k, ...]`.
 
-    Values are converted to the type of `dst`, which is returned. The slices that are written get zeros in their
-    padding. The indices are as in `take`. On the CPU one that is repeated is refused too; on a GPU its elements may
-    come from either.
+    Values are converted to the type of `dst`, which is returned. Its padding is left as it is.
+
+    A negative index is refused unless `negative` says what it means: `"wrap"` counts from the end, and `"skip"` marks
+    padding, for which nothing is written. Otherwise the indices are as in `take`. On the CPU a repeated index is
+    refused too. On a GPU each element of its slice may come from either source slice.
 
     >>> put(np.zeros((3, 2), np.int8), [2, 0], np.float32([[1, 2], [3, 4]])).tolist()
     [[3, 4], [0, 0], [1, 2]]
     """
-    return call(_prepare_put, (axis, type(axis)), (src, _as_array(indices)), (dst,))
+    return call(_prepare_put, (_checked_negative(negative), axis, type(axis)), (src, _as_array(indices)), (dst,))
+
+
+def _checked_negative(negative: object) -> str:
+    if negative is None:
+        return "refuse"
+    if isinstance(negative, str) and negative in ("wrap", "skip"):
+        return negative
+    raise LayoutError(f"negative= is 'wrap' (count from the end), 'skip' (padding) or None (refuse), not {negative!r}.")
 
 
 def _as_array(indices: Any) -> Any:
@@ -60,17 +80,20 @@ def _as_array(indices: Any) -> Any:
         raise DTypeError("The indices are a list of lists. Give one flat list of integers.") from None
 
 
-def _prepare_take(given: Given, axis: object, _: type, to: object, __: object, dtype: object, ___: type) -> Prepared:
+def _prepare_take(
+    given: Given, negative: Negative, axis: object, _: type, to: object, __: object, dtype: object, ___: type
+) -> Prepared:
     x, indices = given.inputs
     check_indices(indices.layout)
     shape = with_size(x.layout.shape, dim := checked_axis(axis, x.layout.shape), indices.layout.size)
     result = Result.of(given, Layout._strided(shape, x.layout.dtype), to, dtype, is_array=not x.is_tensor)
-    problem = TakeProblem(x.layout, indices.layout, result.layout, (dim,))
+    problem = TakeProblem(x.layout, indices.layout, result.layout, (dim,), negative)
     prepared = Prepared(problem, given, result.allocator, shifts=(result.shift, 0, 0) if result.shift else ())
     prepared.cautions += result.cautions
     return prepared
 
 
-def _prepare_put(given: Given, axis: object, _: type) -> Prepared:
+def _prepare_put(given: Given, negative: Negative, axis: object, _: type) -> Prepared:
     (dst,), (src, indices) = given.outputs, given.inputs
-    return Prepared(PutProblem(src.layout, indices.layout, dst.layout, (checked_axis(axis, dst.layout.shape),)), given)
+    dim = checked_axis(axis, dst.layout.shape)
+    return Prepared(PutProblem(src.layout, indices.layout, dst.layout, (dim,), negative), given)

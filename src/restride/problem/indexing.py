@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, get_args
 
 from restride.blocks import Block, Dim
 from restride.errors import DTypeError, LayoutError
@@ -11,6 +11,8 @@ from restride.layout import Layout
 from restride.layout.checks import checked_axis
 from restride.problem.base import BaseProblem, check_convertible, check_destination
 from restride.problem.parameters import Shape
+
+Negative = Literal["wrap", "skip", "refuse"]  # a negative index counts from the end, marks padding, or is an error
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,9 +26,12 @@ class IndexedProblem(BaseProblem):
     indices: Layout
     dst: Layout
     axis: Shape
+    negative: Negative = "wrap"  # Keys and pickles omit a default, so this one must never change.
 
     def __post_init__(self) -> None:
         self._rebase()
+        if self.negative not in get_args(Negative):
+            raise LayoutError(f"negative is one of {', '.join(get_args(Negative))}, and not {self.negative!r}.")
         whole, part = (self.src, self.dst) if self.indexed == "src" else (self.dst, self.src)
         vars(self)["axis"] = (axis := checked_axis(self.axis, whole.shape),)
         check_indices(self.indices)
@@ -49,6 +54,11 @@ class IndexedProblem(BaseProblem):
         return self.signature.arrays[self.indexed].shape[self.axis[0]]
 
     @property
+    def skips(self) -> bool:
+        """Whether an index can mark padding. An unsigned index is never negative."""
+        return self.negative == "skip" and self.indices.dtype.family == "signed"
+
+    @property
     def along(self) -> dict[str, Dim]:
         """The blocks of the axis, in the destination and in the source."""
         return {name: getattr(self, name).dim_blocks[self.axis[0]] for name in ("dst", "src")}
@@ -62,7 +72,7 @@ class IndexedProblem(BaseProblem):
 
 @dataclass(frozen=True, repr=False)
 class TakeProblem(IndexedProblem):
-    """`dst[..., k, ...] = src[..., indices[k], ...]`, and all of the destination's padding is filled."""
+    """`dst[..., k, ...] = src[..., indices[k], ...]`, or zero bits for a skipped index. Padding is filled."""
 
     operation: ClassVar[str] = "take"
     indexed: ClassVar[str] = "src"
@@ -70,7 +80,7 @@ class TakeProblem(IndexedProblem):
 
 @dataclass(frozen=True, repr=False)
 class PutProblem(IndexedProblem):
-    """`dst[..., indices[k], ...] = src[..., k, ...]`, and the padding of those slices is filled."""
+    """`dst[..., indices[k], ...] = src[..., k, ...]`, unless the index is skipped. Padding is not written."""
 
     operation: ClassVar[str] = "put"
     indexed: ClassVar[str] = "dst"

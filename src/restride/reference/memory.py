@@ -41,10 +41,10 @@ def read(memory: Array, layout: Layout) -> Array:
     return np.asarray(slots(memory, layout)[offsets(layout)])
 
 
-def write(memory: Array, layout: Layout, elements: Array, fill: int = 0) -> None:
-    """Put the bits `fill` in the padding and the elements in their slots. Holes keep what they hold."""
+def write(memory: Array, layout: Layout, elements: Array, fill: int | None = 0) -> None:
+    """Put the elements in their slots, and the bits `fill` in the padding unless it is None. Gaps are not written."""
     all_slots = slots(memory, layout)
-    if layout.is_padded:
+    if layout.is_padded and fill is not None:
         all_slots[offsets(layout, padded=True)] = np.frombuffer(fill.to_bytes(16, "little"), all_slots.dtype)[0]
     all_slots[offsets(layout)] = elements
     if layout.dtype.bits < 8:

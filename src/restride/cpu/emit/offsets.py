@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from restride.cpu.abi import Lookup
+from restride.cpu.abi import SKIPPED, Lookup
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.values import I8, Value, integer
 
@@ -17,7 +17,7 @@ def emit_look_up(f: Function) -> None:
             given = rule.signed.differs(0).select(raw.resized(64, signed=True), raw.resized(64))
             with f.when((given < rule.least) | (given >= rule.size)):
                 f.finish(k)
-            table[k * 2] = (given < 0).select(given + rule.size, given)
+            table[k * 2] = (given < 0).select(given + rule.wrap, given)
     with f.when(puts := rule.puts.differs(0)):
         _refuse_repeats(f, table, rule.length)
     dst = words + len(Lookup._fields)
@@ -25,11 +25,15 @@ def emit_look_up(f: Function) -> None:
     tops, is_blocked = [blocks[words - 1] for blocks, words in sides], rule.dst_words + rule.src_words > 4
     for in_blocks in (False, True):
         with f.when(is_blocked if in_blocks else ~is_blocked), f.loop(0, rule.length) as k:
-            steps = puts.select(table[k * 2], k), puts.select(k, table[k * 2])
-            for side, step in enumerate(steps):
-                table[k * 2 + side] = (
-                    _offset(f, sides[side][0], sides[side][1], step) if in_blocks else step * tops[side]
-                )
+            is_skipped = table[k * 2] < 0
+            index = table[k * 2].max(0)
+            steps = puts.select(index, k), puts.select(k, index)
+            dst_offset, src_offset = (
+                _offset(f, *side, step) if in_blocks else step * top
+                for side, top, step in zip(sides, tops, steps, strict=True)
+            )
+            table[k * 2] = dst_offset
+            table[k * 2 + 1] = is_skipped.select(SKIPPED, src_offset)
     f.finish(f.constant(-1))
 
 
@@ -37,8 +41,8 @@ def _refuse_repeats(f: Function, table: Pointer, length: Value) -> None:
     """After the table lies a bit for each slice. Only the words that are needed are cleared."""
     seen = table + length * 2
     with f.loop(0, length) as k:
-        seen[table[k * 2] >> 6] = 0
-    with f.loop(0, length) as k:
+        seen[table[k * 2].max(0) >> 6] = 0
+    with f.loop(0, length) as k, f.when(table[k * 2] >= 0):  # a skipped index may repeat
         word, bit = seen + (table[k * 2] >> 6), f.constant(1) << (table[k * 2] & 63)
         with f.when((word[0] & bit).differs(0)):
             f.finish(k)

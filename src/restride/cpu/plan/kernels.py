@@ -72,6 +72,9 @@ class Padding(NamedTuple):
     depth: int  # at the end of each place
 
 
+Slices = Literal["all", "moved", "skipped"]
+
+
 class TileKernel(NamedTuple):
     transfer: Transfer
     tile: Tile
@@ -86,6 +89,7 @@ class TileKernel(NamedTuple):
     looks_up: bool = False  # whether the conversion is a table of every value of the source
     indexed: bool = False  # whether the offsets along one outer loop come with each run; see `cpu.offsets`
     one_patch: bool = False  # whether that is its only outer loop, so that a patch's number is its step
+    slices: Slices = "all"  # the slices that an indexed kernel writes
 
     def __str__(self) -> str:
         flags = {
@@ -98,6 +102,7 @@ class TileKernel(NamedTuple):
             "realigned": self.realigns,
             "streamed": self.streams,
             "indexed": self.indexed,
+            f"for {self.slices} slices": self.slices != "all",
         }
         types = (
             f"{self.transfer.src} to {self.transfer.dst}"

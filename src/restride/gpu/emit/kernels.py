@@ -26,6 +26,13 @@ from restride.gpu.plan.rows import PLACE
 from restride.gpu.target import Target
 from restride.nests.loops import Loop
 
+_OUT_OF_RANGE = "restride: an index of take or put is out of range"
+_BAD_INDEX = {
+    "wrap": _OUT_OF_RANGE,
+    "skip": _OUT_OF_RANGE,
+    "refuse": f"{_OUT_OF_RANGE}, or is negative. If it is negative, give negative='skip' or negative='wrap'.",
+}
+
 
 class Kernel(NamedTuple):
     """All that is compiled."""
@@ -71,7 +78,12 @@ class _Tile:
         if src_type and conversion:
             fetch = functools.partial(self._term, view, dst, transfer.type_of("beta"))
             raw = GpuNumbers(self._target, is_imaginary).converted(fetch, raw, src_type, dst_type, conversion)
+        gathered = self._accesses["src"].lookup if src_type else None
+        if gathered:  # The load was masked for a skipped or a bad index, and so left anything in its lanes.
+            raw = self._memory.index(gathered, view).is_in_range.select(raw, 0)
         self._store(dst, view, raw, fill, reads_it=transfer.accumulates)
+        if lookup := gathered or dst.lookup:
+            self.program.source.require(self._memory.index(lookup, view).is_allowed, _BAD_INDEX[lookup.negative])
 
     def _term(self, view: View, dst: Access, working: DType, name: str) -> Value:
         """The raw bits of one of a conversion's, or of one of the call's numbers."""

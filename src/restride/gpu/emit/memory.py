@@ -7,6 +7,7 @@ of its byte, or put in by two atomic operations, since the other half may be ano
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from restride.blocks import Block
 from restride.gpu.emit.program import Program
@@ -15,6 +16,14 @@ from restride.gpu.emit.views import View, digits, exchanged
 from restride.gpu.plan.covers import Access, Lookup
 from restride.gpu.plan.grids import WIDEST
 from restride.nests.loops import Loop
+
+
+class Index(NamedTuple):
+    """The index of each element's slice, in a take or a put."""
+
+    position: Value  # counted from 0
+    is_in_range: Value
+    is_allowed: Value  # It is in range, or it is skipped, or the tile has overshot the indices.
 
 
 class Memory:
@@ -36,15 +45,14 @@ class Memory:
             within = within.computed(" + ".join([str(within), *digits(str(index), dim)]), index)
         if access.lookup and access.lookup.blocks:
             index, blocks = (
-                self._looked_up(access.lookup, view)[0],
+                self.index(access.lookup, view).position,
                 [Block(n, s // unit) for n, s in access.lookup.blocks],
             )
             terms = digits(str(index), blocks, lambda stride: str(program.number(stride, ("looked up", stride), most)))
             within = within.computed(" + ".join([str(within), *terms]), index)
         return program.start(access.track, unit, most), within
 
-    def _looked_up(self, lookup: Lookup, view: View) -> tuple[Value, Value]:
-        """The index of each element's slice, counted from 0, and whether it is in range."""
+    def index(self, lookup: Lookup, view: View) -> Index:
         program, indices, ((place, count),) = self._program, lookup.indices, lookup.indices.limits
         start, within = self._offsets(indices, view)
         given, first = program.number(count, "count"), f"{self._pointer(indices)} + {start}"
@@ -56,11 +64,14 @@ class Memory:
         raw = Value(self._source, "", "int", indices.dtype.bits).computed(text, within, is_given)
         is_signed, size = indices.dtype.family == "signed", program.number(lookup.size, "size").resized(64, signed=True)
         index = raw.resized(64, signed=is_signed)
-        index = (index < 0).select(index + size, index) if is_signed else index
-        return index.resized(program.bits), is_given & (index >= 0) & (index < size)
+        if is_signed and lookup.negative == "wrap":
+            index = (index < 0).select(index + size, index)
+        is_in_range = is_given & (index >= 0) & (index < size)
+        is_allowed = index < size if is_signed and lookup.negative == "skip" else is_in_range
+        return Index(index.resized(program.bits), is_in_range, is_allowed | ~is_given)
 
     def _mask(self, access: Access, view: View, *more: Value) -> Value | None:
-        in_range = [self._looked_up(access.lookup, view)[1]] if access.lookup else []
+        in_range = [self.index(access.lookup, view).is_in_range] if access.lookup else []
         return self._program.mask((*access.limits, *self._grid.edges), view, *more, *in_range)
 
     def load(self, access: Access, view: View, shown: Callable[[View], Value] | None = None) -> Value:

@@ -36,6 +36,13 @@ class Source:
             self.lines.append(f"{name} = {text}")
         return self._names[text]
 
+    def require(self, condition: Value, message: str) -> None:
+        """Assert on the device that every lane is true. The interpreter would ignore `device_assert`."""
+        if self.for_hardware:
+            self.lines.append(f"tl.device_assert({condition}, {message!r})")
+        else:
+            self.lines.append(f"assert tl.min({condition}.to(tl.int32)) == 1, {message!r}")
+
 
 def _operator(symbol: str, *, compares: bool = False) -> Callable[[Value, Value | float], Value]:
     def emit(self: Value, other: Value | float) -> Value:

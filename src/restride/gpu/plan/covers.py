@@ -23,6 +23,7 @@ from restride.dtypes import DTYPES, DType
 from restride.nests.boxes import places_of
 from restride.nests.loops import Box, Loop, merged
 from restride.nests.operands import Operand
+from restride.problem.indexing import Negative
 
 NOWHERE = -1  # as the array of an operand with no memory, whose value is just its offset
 
@@ -33,11 +34,12 @@ class Limit(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """An offset that an index in memory gives. Where that is out of range, the operand is not touched."""
+    """An offset that an index in memory gives. The operand is not touched for a skipped or a bad index."""
 
     indices: Access  # whose one limit is their count
     size: int
     blocks: Dim
+    negative: Negative
 
 
 class Access(NamedTuple):

@@ -70,25 +70,27 @@ class Planner:
         """The indexed side stands still along the axis, but for what is looked up. A take then pads that dim."""
         (axis,), is_take, count = problem.axis, problem.indexed == "src", problem.count
         operands = {name: self._operand(name) for name in ("dst", "src")}
-        operands[problem.indexed] = operands[problem.indexed]._replace(
-            layout=problem.held_still(problem.indexed, count)
-        )
+        still = problem.held_still(problem.indexed, count)
+        if not problem.size:  # No index is in range, so any strides will do, but an empty array may have none.
+            still = Layout._strided(still.shape, still.dtype)
+        operands[problem.indexed] = operands[problem.indexed]._replace(layout=still)
         shape, padded = operands["dst"].layout.shape, operands["dst"].layout.padded_shape
-        if not (problem.dst.size and problem.src.size):
+        if not (problem.dst if is_take else problem.src).size:
             return _padding(self._operand("dst")) if is_take else []
         strides = [(problem.indices.strides or (0,))[0] * (dim == axis) for dim in range(len(shape))]
         operands["indices"] = Operand.of(2, Layout._strided(shape, problem.indices.dtype, strides))
         operands["place"] = Operand.of(
             NOWHERE, Layout._strided(shape, DTYPES["s64"], [dim == axis for dim in range(len(shape))])
         )
-        cover = cover_of(operands, shape, with_size(padded, axis, count))
+        cover = cover_of(operands, shape, with_size(padded, axis, count) if is_take else shape)
         indices = cover.accesses["indices"]._replace(limits=(Limit(cover.accesses["place"].track, count),))
-        blocks = {name: dim if name == problem.indexed else () for name, dim in problem.along.items()}
-        looked_up = {
-            name: cover.accesses[name]._replace(lookup=Lookup(indices, problem.size, dim))
-            for name, dim in blocks.items()
-        }
-        launch = _moving(cover._replace(accesses=looked_up | {"indices": indices}), transfer_of(problem))
+        lookup = Lookup(indices, problem.size, problem.along[problem.indexed], problem.negative)
+        dst, src = cover.accesses["dst"], cover.accesses["src"]
+        if is_take:
+            src = src._replace(lookup=lookup)
+        else:  # The limits of the real elements keep a put out of the padding.
+            dst = dst._replace(lookup=lookup, limits=(*dst.limits, *cover.real))
+        launch = _moving(cover._replace(accesses={"dst": dst, "src": src, "indices": indices}), transfer_of(problem))
         starts = with_size(problem.dst.padded_shape, axis, count)
         return [launch, *(_filling(self._operand("dst"), padding_boxes(problem.dst, starts)) if is_take else [])]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 
-from restride.cpu.abi import OFFSETS, OuterLoop, TileArguments, record_widths
+from restride.cpu.abi import OFFSETS, SKIPPED, OuterLoop, TileArguments, record_widths
 from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer, Variable
 from restride.cpu.emit.reorder.converter import Converter
@@ -44,14 +44,16 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
             variable.value = offset
         if kernel.one_patch:
             ahead = located((patch + arguments.lead).min(arguments.patches - 1))
-        if kernel.bulk:
-            _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
-        else:
-            starts = {k: arrays[k] + arguments.stays.differs(0).select(here[k], ahead[k]) for k in kernel.prefetches}
-            nexts = [start.bytes for k, start in starts.items() for _ in range(kernel.lines_per_tile(k))]
-            stores.ahead = (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
-            with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
-                _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, stores.write)
+        with _unless_passed_over(f, kernel, tables, Pointer(slots, PTR), patch):
+            if kernel.bulk:
+                _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
+            else:
+                stays = arguments.stays.differs(0)
+                starts = {k: arrays[k] + stays.select(here[k], ahead[k]) for k in kernel.prefetches}
+                nexts = [start.bytes for k, start in starts.items() for _ in range(kernel.lines_per_tile(k))]
+                stores.ahead = (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
+                with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
+                    _emit_patch(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, stores.write)
     stores.finish()
     f.finish()
 
@@ -61,13 +63,33 @@ def _located(f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, p
     arguments, types = tables.record(TileArguments), [*map(kernel.transfer.type_of, kernel.transfer.operands)]
     if not kernel.indexed:
         return locate(f, tables, arguments.outer, arguments.origins, patch, len(types))
+    offsets, nibbles = _within_slice(f, kernel, tables, slots, patch)
+    return [offsets[k] + nibbles[k].signed_shift(dtype.bits.bit_length() - 3) for k, dtype in enumerate(types)]
+
+
+def _within_slice(
+    f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, patch: Value
+) -> tuple[list[Value], Pointer]:
+    """Return each operand's offset within the patch's slice, and that slice's entry in the launcher's table."""
+    arguments = tables.record(TileArguments)
+    operands = len(kernel.transfer.operands)
     step = f.variable(patch)
     if kernel.one_patch:
-        offsets = [tables[arguments.origins + k] for k in range(len(types))]
+        offsets = [tables[arguments.origins + k] for k in range(operands)]
     else:
-        offsets = locate(f, tables, arguments.outer, arguments.origins, patch, len(types), (arguments.indexed, step))
-    nibbles = Pointer(slots[OFFSETS]) + step.value * 2
-    return [offsets[k] + nibbles[k].signed_shift(dtype.bits.bit_length() - 3) for k, dtype in enumerate(types)]
+        offsets = locate(f, tables, arguments.outer, arguments.origins, patch, operands, (arguments.indexed, step))
+    return offsets, Pointer(slots[OFFSETS]) + step.value * 2
+
+
+def _unless_passed_over(
+    f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, patch: Value
+) -> AbstractContextManager[None]:
+    """Run the body only if the patch lies in one of `kernel.slices`."""
+    if kernel.slices == "all":
+        return nullcontext()
+    _, entry = _within_slice(f, kernel, tables, slots, patch)
+    is_skipped = entry[SRC].equals(SKIPPED)
+    return f.when(is_skipped if kernel.slices == "skipped" else ~is_skipped)
 
 
 def locate(

@@ -6,10 +6,12 @@ import math
 
 from restride.arithmetic.transfer import transfer_of
 from restride.cpu.plan.choices import Choices, chosen
+from restride.cpu.plan.kernels import Slices
 from restride.cpu.plan.machine import LINE, Machine
 from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
 from restride.cpu.plan.schedule import Outer, Step
+from restride.layout import Layout
 from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes
 from restride.nests.loops import DST, Loop
 from restride.problem import IndexedProblem, TakeProblem
@@ -23,7 +25,7 @@ _MOST_LEAD = 32  # slices
 
 def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, aligned: bool) -> list[Step]:
     sides, dst, (axis,) = [problem.held_still(name, 1) for name in ("dst", "src")], problem.dst, problem.axis
-    if not (problem.count and dst.size and problem.src.size):
+    if not (problem.count and dst.size):
         return []
     bits = [[abs(s) * side.dtype.bits for _, s in dim] for side, dim in zip(sides, problem.along.values(), strict=True)]
     is_close = any(0 < step < 8 * LINE for side in bits for step in side)
@@ -39,20 +41,26 @@ def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, a
         caches = caches._replace(choices=choices._replace(prefetch=chosen(choices.prefetch, True)))
     generic = not keeps_halves or chosen(choices.generic, slots < GENERIC_BELOW)
     planner = TilePlanner(transfer, machine, choices, caches, generic, keeps_halves)
-    steps = [
-        _indexed(step, problem.count, is_close) for step in planner.steps(from_whole_bytes(boxes_of(sides), sides))
-    ]
-    if isinstance(problem, TakeProblem):
+    is_take = isinstance(problem, TakeProblem)
+
+    def over_slices(operands: list[Layout], slices: Slices) -> list[Step]:
+        boxes = from_whole_bytes(boxes_of(operands, pads=is_take), operands)
+        return [_indexed(step, problem.count, is_close, slices) for step in planner.steps(boxes)]
+
+    steps = over_slices(sides, "moved" if problem.skips else "all") if problem.src.size else []
+    if is_take and problem.skips:
+        steps += over_slices([sides[DST]], "skipped")  # with no source, these steps write zeros
+    if is_take:
         starts = [*dst.padded_shape[:axis], problem.count, *dst.padded_shape[axis + 1 :]]
         steps += planner.steps(from_whole_bytes(padding_boxes(dst, starts), [dst]))
     return steps
 
 
-def _indexed(step: Step, count: int, is_close: bool) -> Step:
+def _indexed(step: Step, count: int, is_close: bool, slices: Slices) -> Step:
     loop, plain = Outer(Loop(count, (0,) * len(step.origin)), 1), [each for each in step.outer if not each.loop.table]
     outer = (loop, *step.outer) if is_close else (*step.outer, loop)
     return step._replace(
-        kernel=step.kernel._replace(indexed=True, one_patch=not step.outer),
+        kernel=step.kernel._replace(indexed=True, one_patch=not step.outer, slices=slices),
         outer=outer,
         indexed=0 if is_close else len(plain),
         lead=max(1, min(_MOST_LEAD, _LEAD_COST // step.work.cost)),
