@@ -1,15 +1,20 @@
+import csv
 import json
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
 
+import restride as rs
 from restride.drivers import runner
+from restride.drivers.benchdnn import patterns
 from restride.drivers.benchdnn.batch import words_of
 from restride.drivers.benchdnn.cases import Script
 
 INPUTS = os.environ.get("RESTRIDE_BENCHDNN_DIR")
+NO_SUCH_DIMENSION = "invalid: a scale or zero point along a dimension that is not there"
 needs_inputs = pytest.mark.skipif(not INPUTS, reason="RESTRIDE_BENCHDNN_DIR does not name oneDNN's benchdnn/inputs")
 
 
@@ -61,6 +66,8 @@ def test_match_is_a_basic_regular_expression(benchdnn):
         "--reorder --sdt=f32,u8 --ddt=s8 --attr-scales=src:per_dim_1+dst:common:0.5 --attr-post-ops=,sum:0.5 3x17x4",
         "--reorder --sdt=s4 --attr-scales=src:per_tensor:f16:8x1 --attr-zero-points=src:per_tensor:s8:16x1 32x6",
         "--reorder --ddt=s8 --attr-scales=dst:host_scalar:2 --attr-zero-points=dst:host_scalar:3 2x32",
+        "--reorder --sdt=s8 --ddt=u8 --attr-scales=src:per_dim_0:0.3 --attr-zero-points=dst:per_dim_1:255 5x7",
+        "--reorder --sdt=s4 --attr-zero-points=src:per_tensor:s8:16x1 --skip-impl=ref,simple --impl=restride 32x6",
         "--reorder --ddt=bf16 --attr-rounding-mode=dst:environment 2x32",
         "--reorder --ddt=u8 --attr-zero-points=dst:common:3 --strides=8x1:,:1x5,0x1:12x2 4x6",
         "--softmax --dir=FWD_D,BWD_D --alg=SOFTMAX,logsoftmax --inplace=true,false --stag=axb,aBx8b --mb=3 2x19x5",
@@ -93,10 +100,39 @@ def test_what_is_offered_passes(benchdnn, line):
         ("--reorder --attr-zero-points=src:common:1 4", "invalid: a zero point on a float tensor"),
         ("--softmax --ddt=bf16 --inplace=true 4x4", "invalid: in place with differing types or layouts"),
         ("--reorder 1000000x1000000x100", "not enough memory"),
+        ("--reorder --engine=cpu:1 4", "another engine"),
+        ("--reorder --impl=jit,simple 4", "--impl does not name restride"),
+        ("--zeropad --skip-impl=ref,restride 4", "--skip-impl names restride"),
+        ("--reorder --ctx-exe=2:0 4", "a choice of cores"),
+        ("--softmax --attr-acc-mode=f16 4x4", "accumulation in s32 or f16"),
+        ("--reorder --mode=F --runtime-dim-mask=1 4", "timing with run-time dimensions"),
+        ("--reorder --attr-scales=src:per_dim_3 2x2", NO_SUCH_DIMENSION),
+        ("--reorder --attr-oscale=per_dim_01 2", NO_SUCH_DIMENSION),
+        ("--reorder --attr-scales=src:per_tensor:f32:2x2x2 2x2", NO_SUCH_DIMENSION),
+        ("--reorder --sdt=u8 --attr-zero-points=src:per_dim_2 2x2", NO_SUCH_DIMENSION),
+        (
+            "--reorder --attr-scales=src:per_dim_0:f32:1x2 4x4",
+            "invalid: groups along a dimension that the policy leaves out",
+        ),
     ],
 )
 def test_what_is_not_offered_is_skipped_with_its_reason(benchdnn, line, reason):
-    assert benchdnn(line) == (0, [("SKIPPED", reason, line)])
+    assert benchdnn(line) == (2, [("SKIPPED", reason, line)])
+
+
+@pytest.mark.parametrize("option", ["--cold-cache=all", "--cpu-isa-hints=prefer_ymm", "--num-streams=2"])
+def test_a_timing_option_that_is_not_offered_skips_only_timing(benchdnn, option):
+    code, results = benchdnn(option, "--reorder 4 --mode=P 4 --mode=F 4 --mode=CP 4")
+    assert (code, [status for status, *_ in results]) == (0, ["PASSED", "SKIPPED", "SKIPPED", "SKIPPED"])
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--memory-kind=buffer", "--stream-kind=out_of_order", "--execution-mode=graph", "--global-impl=jit", "--start=1"],
+)
+def test_a_run_in_which_every_problem_is_skipped_is_an_error(cli, option):
+    code, out, errors = cli("benchdnn", option, "--reorder", "4")
+    assert (code, "0:SKIPPED" in out, "Nothing was checked" in errors) == (2, True, True)
 
 
 @pytest.mark.parametrize(
@@ -215,8 +251,33 @@ def test_no_problem_at_all_is_an_error(cli, tmp_path, text):
     assert (code, out, "No problem was given" in errors) == (2, "", True)
 
 
-def test_a_match_may_select_nothing(benchdnn):
-    assert benchdnn("--reorder --match=absent 2x2") == (0, [])
+def test_a_match_that_selects_nothing_is_an_error(benchdnn):
+    assert benchdnn("--reorder --match=absent 2x2") == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matched"),
+    [
+        ("[[]", "["),
+        ("[]a]", "]a"),
+        ("[a&&~~]", "a&~"),
+        (r"[\d]", "\\d"),
+        ("[+--]", "+,-"),
+        ("[[:upper:][:digit:]]", "B7"),
+        ("[^[:punct:]a-c]", "dB7"),
+        (r"\[", "["),
+        (r"\\\|+", "\\+"),
+    ],
+)
+def test_brackets_follow_posix_and_give_no_warning(pattern, matched):
+    assert "".join(filter(patterns.compiled(pattern).fullmatch, "[]a&~\\d+,-B7")) == matched
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
+def test_a_match_leaves_the_callers_timer_running():
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1000)
+    assert patterns.matches(patterns.compiled("timer"), "a timer")
+    assert signal.setitimer(signal.ITIMER_VIRTUAL, 0)[0] > 900
 
 
 def test_a_host_scalar_is_a_common_value():
@@ -228,19 +289,102 @@ def test_a_host_scalar_is_a_common_value():
 @pytest.mark.parametrize(
     ("line", "told"),
     [
-        ("2x2 --sdt=s8", "no problem follows --sdt=s8"),
-        ("--ctx-exe=4 2x2", "RESTRIDE_NUM_THREADS"),
-        ("--perf-template=csv 2x2", "default columns"),
-        ("--fix-times-per-prb=-1 2x2", "1 or more"),
-        ("--attr-scales=src:per_dim_3 2x2", "more dims than the 2"),
-        ("--attr-scales=src:per_tensor:f32:2x2x2 2x2", "more dims than the 2"),
-        ("--attr-scales=src:common:2:f32:2x2 2x2", "no effect on a single value"),
+        ("2x2 --sdt=s8", "No problem follows --sdt=s8"),
+        ("2x2 --mode=P", "No problem follows --mode=P"),
+        ("2x2 --softmax", "No problem follows --softmax"),
+        ("--ctx-exe=0 2x2", "from 1 up"),
+        ("--perf-template=%prb%,%Gfreq% 2x2", "%Gfreq% is not offered"),
+        ("--fix-times-per-prb=-1 2x2", "0 or more"),
+        ("--max-ms-per-prb=-1 2x2", "above 0"),
+        ("--attr-scales=src:common:2:f32:2x2 2x2", "a single value"),
         ("--attr-scales=src:common:2+src:per_dim_0 2x2", "names src twice"),
+        ("--attr-zero-points=src:common:2+src0:common:1 2x2", "names src twice"),
+        ("--attr-scales=dst:mx:f16 2x32", "e8m0"),
+        ("--attr-scales=dst:mx:2 2x32", "Remove the value"),
+        ("--oflag=zp_comp:1+zp_comp:2 2x2", "a flag twice"),
+        ("--summary=impl 2x2", "takes one of"),
+        ("--attr-fpmath=fast 2x2", "takes one of"),
+        ("--mode-modifier=X 2x2", "P, M or both"),
+        ("--match=[[:word:]] 2x2", "not a character class"),
     ],
 )
-def test_an_option_without_effect_is_warned_of(cli, line, told):
+def test_an_option_that_can_have_no_effect_is_refused(cli, line, told):
     code, out, errors = cli("benchdnn", "--reorder", *line.split())
-    assert (code, "passed:1 " in out, errors.count("warning: "), told in errors) == (0, True, 1, True)
+    assert (code, out, told in errors) == (2, "", True)
+
+
+def test_thread_contexts_limit_planning_and_running(benchdnn, monkeypatch, set_threads):
+    seen = []
+
+    def plan(*arguments):
+        seen.append(rs.get_threads())
+        return lambda *_: seen.append(rs.get_threads())
+
+    monkeypatch.setattr(runner, "plan", plan)
+    set_threads(5)
+    benchdnn("--mode=R --reorder --ctx-init=3 --ctx-exe=1,2:auto,auto 4 --reset 4")
+    assert (seen, rs.get_threads()) == ([3, 1, 3, 2, 3, 5, 5, 5], 5)
+
+
+@pytest.mark.parametrize(
+    ("line", "columns"),
+    [
+        ("--zeropad --dt=s8 --tag=aB4b 3x5", ["", "s8", "aB4b", "", "3x5"]),
+        (
+            "--reorder --ddt=s8 --dtag=ba --oflag=zp_comp:1 --attr-scales=dst:common:2 3x5na,b",
+            ["a,b", "f32", "s8", "abx", "ba", "zp_comp:1", "--attr-scales=dst:common:2", "3x5"],
+        ),
+        ("--softmax --dt=f16 --axis=0 3x5", ["", "FWD_D", "f16", "f16", "abx", "any", "SOFTMAX", "0", "", "3x5"]),
+    ],
+)
+def test_the_csv_template_gives_each_option_a_column(cli, line, columns):
+    _, out, _ = cli("benchdnn", "--mode=P", "--fix-times-per-prb=1", "--perf-template=csv", *line.split())
+    (row,) = csv.reader(out.splitlines()[1:2])
+    assert row[:-6] == ["perf", "cpu", "restride", *columns]
+    assert all(float(number) > 0 for number in row[-6:])
+
+
+@pytest.mark.parametrize(
+    ("options", "seconds"), [("--mode=P", 3), ("--mode=F", 0.01), ("--mode=F --max-ms-per-prb=50", 0.05)]
+)
+def test_the_time_limit_holds_in_every_timing_mode(benchdnn, monkeypatch, options, seconds):
+    limits = []
+    monkeypatch.setattr(runner.Trial, "times", lambda self, limit, least: limits.append(limit) or [1.0])
+    benchdnn(options, "--reorder 4")
+    assert limits == [seconds]
+
+
+def test_a_canonical_line_names_the_defaults_and_repeats_the_problem():
+    (case,) = Script(words_of(["--canonical=true", "--softmax", "--dt=f16", "2x8"]))
+    (again,) = Script(words_of(case.command.split()))
+    assert ("--axis=1" in case.command, again.task()) == (True, case.task())
+
+
+def test_verbose_and_summary_add_their_lines(cli, spoil):
+    spoil(3)
+    lines = cli("benchdnn", "-v1", "--summary=failures", "--reorder", "4")[1].splitlines()
+    assert (lines[0], lines[-3:-1]) == ("run: --reorder 4", ["Failed cases:", "0:FAILED __REPRO: --reorder 4"])
+
+
+def test_the_memory_check_can_be_turned_off(benchdnn, monkeypatch):
+    monkeypatch.setattr(runner, "available_memory", lambda: 0)
+    assert [status for status, *_ in benchdnn("--reorder 4 --mem-check=false 4")[1]] == ["SKIPPED", "PASSED"]
+
+
+def test_a_given_value_is_rounded_to_its_type_or_varied_along_its_dimension():
+    line = (
+        "--reorder --sdt=u8 --attr-scales=src:per_dim_0:8+dst:common:0.3:bf16 --attr-zero-points=src:per_dim_1:255 3x2"
+    )
+    (case,) = Script(words_of(line.split()))
+    values = case.task().values
+    assert values["dst_scale"] == 0.30078125
+    assert (values["src_scale"].tolist(), values["src_zero_point"].tolist()) == ([[4], [8], [16]], [[255, 254]])
+
+
+@pytest.mark.parametrize(("words", "told"), [("0x3", "no elements"), ("3x3 --device cuda --threads 2", "--threads")])
+def test_bench_refuses_what_would_have_no_effect(cli, words, told):
+    code, out, errors = cli("bench", *words.split())
+    assert (code, out, told in errors) == (2, "", True)
 
 
 @pytest.mark.parametrize("text", ["2x2n\x1b[2J", "--\x1b[2J", "--sdt=\x1b[2J", "2x2 --impl=\x1b[2J"])

@@ -50,6 +50,8 @@ def test_a_spoilt_output_fails(cli, spoil, flag, direction):
         ("softmax -q 1", "no flag '-q'"),
         ("softmax -a 3", "0 to 2"),
         ("softmax -n", "next word"),
+        ("softmax -n 0", "from 1 to"),
+        ("softmax -W 0", "from 1 to"),
     ],
 )
 def test_bad_flags(cli, words, told):
@@ -57,7 +59,6 @@ def test_bad_flags(cli, words, told):
     assert (code, out, told in errors) == (2, "", True)
 
 
-@pytest.mark.parametrize(("flags", "told"), [("-n 1 -w 1", "without -t 1"), ("-n 0", "nothing is checked")])
-def test_a_flag_that_achieves_nothing_is_warned_of(cli, flags, told):
-    code, _, errors = cli("miopen", "softmax", "-F", "1", *flags.split())
-    assert (code, told in errors) == (0, True)
+def test_the_wall_time_is_printed_without_the_kernel_time(cli):
+    code, out, errors = cli("miopen", "softmax", "-F", "1", "-n", "1", "-w", "1")
+    assert (code, errors, "Wall-clock Time Forward" in out, "Kernel Time" in out) == (0, "", True, False)

@@ -143,10 +143,14 @@ def test_control_characters_are_shown_escaped(cli, tmp_path):
     assert (out.count(r"\x1b[2J"), "\x1b" in out) == (3, False)
 
 
-def test_a_log_with_nothing_to_check_is_warned_of(cli, tmp_path):
-    (tmp_path / "log").write_text(reorder_line("4x6", 2).replace("reorder", "sum"))
-    code, _, errors = cli("replay", tmp_path / "log")
-    assert (code, "nothing was checked" in errors) == (0, True)
+@pytest.mark.parametrize(
+    ("old", "new", "cause"), [("reorder", "sum", "no reorder"), (",,,", ",attr-dropout:1,,", "was skipped")]
+)
+def test_a_replay_that_checks_nothing_is_an_error(cli, tmp_path, old, new, cause):
+    (tmp_path / "log").write_text(reorder_line("4x6", 2).replace(old, new))
+    code, out, errors = cli("replay", tmp_path / "log")
+    assert (code, "Others: " in out, "Nothing was checked" in errors, cause in errors) == (2, True, True, True)
+    assert cli("replay", tmp_path / "log", "--top", 0)[::2] == (0, "")
 
 
 def test_an_empty_log_is_an_error(cli, tmp_path):

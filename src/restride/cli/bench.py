@@ -36,6 +36,8 @@ def bench(
 
     Example: restride bench 32x64x56x56 --from nchw --to nChw16c --dtype f16
     """
+    if threads is not None and device != "cpu":
+        raise LayoutError(f"--threads counts CPU threads, and has no effect on {device}. Remove it.")
     if threads is not None:
         set_threads(threads)
     if shape is None and (source or target or dtype or axes or softmax is not None):
@@ -48,6 +50,8 @@ def bench(
     if shape is not None:
         target = target or (None if softmax is None else source)
         cases = [Case("", parse_shape(shape), dtype or "f32", source, target, axes, softmax)]
+        if 0 in cases[0].shape:
+            raise LayoutError(f"A tensor of {shape} has no elements to check or time. Give sizes of 1 or more.")
     results = [(case, measure(case, device)) for case in with_progress(cases, "Checking and timing")]
     if as_json:
         rows = [case._asdict() | {"ok": r.verdict.ok, "bytes": r.nbytes, "seconds": r.seconds} for case, r in results]

@@ -9,10 +9,13 @@ from restride.cli.output import Exit, print_json, progress_bar
 from restride.drivers.benchdnn import results
 from restride.drivers.benchdnn.batch import words_of
 from restride.drivers.benchdnn.cases import Script
+from restride.errors import LayoutError
 
 
 def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
     """Run a command line of benchdnn's --zeropad, --reorder or --softmax driver. Exit 1 if a problem fails.
+
+    Exit 2 if every problem is skipped, or if --match selects none.
 
     It takes benchdnn's options, comma lists and --batch files. --mode=C checks, P times and L lists.
 
@@ -22,6 +25,8 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
     with progress_bar("Running") as progress:
         for index, case in enumerate(script):
             progress(index, script.total)
+            if case.options["verbose"] and not as_json:
+                print(f"run: {case.command}", flush=True)
             summary.add(result := results.run(case, index))
             if as_json:
                 rows.append(result.as_dict())
@@ -31,4 +36,9 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
         print_json({"results": rows, "summary": summary.counts, "skips": summary.skips})
     else:
         print(*summary.lines(), sep="\n")
+    if not summary.counts["tests"]:
+        raise LayoutError("Nothing was checked, because --match selects no problem. Widen the pattern.")
+    if summary.counts["skipped"] == summary.counts["tests"]:
+        reasons = "; ".join(summary.skips)
+        raise LayoutError(f"Nothing was checked, because every problem was skipped: {reasons}.")
     raise typer.Exit(Exit.FAILED if summary.counts["failed"] else Exit.FINE)

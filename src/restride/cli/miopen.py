@@ -8,7 +8,6 @@ from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json, with_progress
 from restride.cpu.target import host
 from restride.drivers import miopen as driver
-from restride.errors import warn
 
 
 def miopen(context: typer.Context, as_json: AsJson = False) -> None:
@@ -20,16 +19,12 @@ def miopen(context: typer.Context, as_json: AsJson = False) -> None:
     -a 1                      0 fast, 1 accurate, 2 log
     -m 1                      0 over C, H and W, 1 over C
     -A 1 -B 0                 alpha and beta
-    -i 10 -V 1 -t 0 -w 0      repetitions; verify; print the time; print the wall time too
+    -i 10 -V 1 -t 0 -w 0      repetitions; verify; print the kernel time; print the wall time
 
     Example: restride miopen softmaxfp16 -n 8 -c 21 -H 64 -W 64 -F 1 -t 1
     """
     words = context.args[1:] if context.args and "MIOpenDriver" in context.args[0] else context.args
     command = driver.parse(words)
-    if command.flags["wall"] and not command.flags["time"]:
-        warn("-w 1 prints nothing without -t 1. Give both.")
-    if 0 in command.shape:
-        warn(f"A tensor of {command.shape} has no elements, so nothing is checked. Give lengths of 1 or more.")
     results = [driver.run(command, direction) for direction in with_progress(command.directions, "Running")]
     if as_json:
         print_json(

@@ -17,7 +17,7 @@ from restride.cli.output import Exit, duration, print_json, print_table, progres
 from restride.cpu.pool import get_threads, set_threads
 from restride.cpu.target import host
 from restride.drivers.replay import Call, Log, Outcome, Total, replayed
-from restride.errors import FileError, warn
+from restride.errors import FileError
 from restride.texts import lines_of
 
 _CAVEAT = "Logged times are single runs, perhaps from another machine."
@@ -33,6 +33,8 @@ def replay(
 ) -> None:
     """Rank a log's reorders and softmaxes by time, then check and time each one here. Exit 1 if one fails.
 
+    Exit 2 if none could be checked. --top 0 asks for the totals alone.
+
     Example: ONEDNN_VERBOSE=1 python model.py | restride replay --top 10
     """
     if threads is not None:
@@ -46,13 +48,14 @@ def replay(
                 [f"{log} tells of no run. Log with ONEDNN_VERBOSE=1 or MIOPEN_ENABLE_LOGGING_CMD=1.", *_faults(read)]
             )
         )
-    if not read.distinct:
-        warn(f"{log} tells of no reorder and no softmax, so nothing was checked.")
     rows = [(call, total, replayed(call)) for call, total in with_progress(read.ranked()[:top], "Replaying")]
     if as_json:
         print_json(_facts(read, rows))
     else:
         _print(read, rows)
+    if top != 0 and all(outcome.status == "SKIPPED" for *_, outcome in rows):
+        cause = "every problem was skipped" if rows else f"{log} has no reorder and no softmax"
+        raise FileError(f"Nothing was checked, because {cause}. For the totals alone, pass --top 0.")
     raise typer.Exit(Exit.FAILED if any(outcome.status == "FAILED" for *_, outcome in rows) else Exit.FINE)
 
 

@@ -16,7 +16,7 @@ from restride.problem import SoftmaxBackwardProblem, SoftmaxProblem
 
 OPERATIONS = {"softmax": "f32", "softmaxfp16": "f16", "softmaxbfp16": "bf16"}
 
-_COUNT, _SWITCH = range(2**63), range(2)
+_COUNT, _SWITCH = range(1, 2**63), range(2)
 # The long name, the letter, the default, and the whole numbers that it takes, or None for any finite number.
 _FLAGS = (
     ("batchsize", "n", 100, _COUNT),
@@ -90,7 +90,7 @@ class Result(NamedTuple):
     def lines(self, flags: dict[str, Any]) -> Iterator[str]:
         """Scripts look for these very words, so they say GPU even on a CPU."""
         name = f"{self.direction} Softmax"
-        if flags["time"] and flags["wall"]:
+        if flags["wall"]:
             overhead = f", First Call Overhead: {(self.first_call - self.mean) * 1e3:f} ms" * (flags["iter"] > 1)
             yield f"Wall-clock Time {name} Elapsed: {self.mean * 1e3:f} ms{overhead}"
         if flags["time"]:

@@ -6,6 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from restride.arrays import Array
 from restride.blocks import ceil_div
 from restride.drivers.runner import SkipError, Task
 from restride.errors import LayoutError
@@ -35,6 +38,11 @@ class Quantity(NamedTuple):
     value: float | None = None
     groups: tuple[int, ...] = ()  # of the last dims
     found_by: str = ""  # "mx" or "dynamic_fp", if the primitive computes it from the data
+
+    @property
+    def is_grouped(self) -> bool:
+        """A single value has no groups, whatever a log says."""
+        return bool(self.groups and self.mask)
 
 
 class Attributes(NamedTuple):
@@ -66,7 +74,8 @@ class Attributes(NamedTuple):
 def reorder_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
     if attributes.rules:
         return _quantize_task(src, dst, attributes)
-    values, shape = attributes.beta(), src.shape
+    values: dict[str, Any] = attributes.beta()
+    shape = src.shape
     for side, point in attributes.zero_points.items():
         dtype = (src if side == "src" else dst).dtype
         if not dtype.is_integer:
@@ -77,21 +86,30 @@ def reorder_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
     terms = {f"{side}_scale": each for side, each in attributes.scales.items()}
     terms |= {f"{side}_zero_point": each for side, each in attributes.zero_points.items()}
     # A problem has one group shape. Where two differ, the finest that both are made of stands for them.
-    grouped = [((1,) * len(shape) + each.groups)[len(each.groups) :] for each in terms.values() if each.groups]
+    grouped = [((1,) * len(shape) + each.groups)[len(each.groups) :] for each in terms.values() if each.is_grouped]
     groups = tuple(math.gcd(*sizes) for sizes in zip(*grouped, strict=True)) or None
-    if any(0 in sizes for sizes in grouped):
+    if any(0 in each.groups for each in terms.values()):
         raise LayoutError("A group of scales or zero points has a size of 0. Sizes are 1 or more.")
     options: dict[str, Any] = {"accumulate": bool(values), "group_shape": groups}
     for name, (mask, value, own_groups, _) in terms.items():
         steps = groups if groups and own_groups else (1,) * len(shape)
         options[name] = tuple(ceil_div(size, steps[d]) if mask >> d & 1 else 1 for d, size in enumerate(shape))
-        values |= {} if value is None else {name: value}
+        if value is not None:
+            values[name] = _varied(name, value, options[name]) if mask else value
     for name, mask in attributes.tables.items():
         if dst.dtype != "s8" or mask >> len(shape):
             raise SkipError("invalid: compensation for a type other than s8, or along a dim that is not there")
         extents = [size if mask >> d & 1 else 1 for d, size in enumerate(dst.padded_shape)]
         options[name] = padded_like(Layout(extents, dtype="s32"), dst)
     return Task(ReorderProblem(src, dst, **options), values)
+
+
+def _varied(name: str, value: float, shape: tuple[int, ...]) -> Array:
+    """Spread scales or zero points around a given value. Equal values would hide a wrong index."""
+    steps = np.arange(math.prod(shape)).reshape(shape) % 3
+    if name.endswith("zero_point"):
+        return value - steps if value > 1 else value + steps  # towards 0, so that the type still holds them
+    return value * 2.0 ** (steps - 1)
 
 
 def _quantize_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:

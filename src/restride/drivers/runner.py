@@ -46,12 +46,13 @@ class Task(NamedTuple):
 class Trial:
     """No byte of the output starts as zero, and the inputs' padding is dirty, so no slip can go unseen."""
 
-    def __init__(self, task: Task, *, checked: bool = True, device: str = "cpu") -> None:
+    def __init__(self, task: Task, *, checked: bool = True, checks_memory: bool = True, device: str = "cpu") -> None:
         self.task, self.problem = task, task.problem
         layouts = list(task.problem.operands.values())
         dst, *_ = task.problem.signature.outputs.values()
         needed = sum(layout.nbytes for layout in layouts) + 3 * dst.nbytes
-        if needed + checked * _REFERENCE_BYTES * (dst.size + dst.padding_size) > available_memory():
+        needed += checked * _REFERENCE_BYTES * (dst.size + dst.padding_size)
+        if checks_memory and needed > available_memory():
             raise SkipError("not enough memory")
         start = time.perf_counter()
         self._plan = plan(task.problem, device)

@@ -14,7 +14,7 @@ from restride.drivers.benchdnn.batch import Word
 from restride.drivers.benchdnn.options import DRIVERS, GLOBALS, RIVALS, Option
 from restride.drivers.benchdnn.patterns import matches
 from restride.drivers.runner import SkipError, Task
-from restride.errors import Error, LayoutError, warn
+from restride.errors import Error, LayoutError
 from restride.layout import Layout
 from restride.notation.faults import suggestion
 from restride.notation.tags import parse_tag
@@ -22,6 +22,7 @@ from restride.notation.text import parse_shape
 from restride.problem import PaddingProblem
 
 MOST_CASES = 1_000_000
+IMPLEMENTATION = "restride"  # the name that --impl and --skip-impl are matched against
 
 Setting = tuple[str, Any]  # as it was written, and as it was read
 
@@ -32,27 +33,56 @@ class Case(NamedTuple):
     shape: tuple[int, ...]
     name: str
     command: str  # that repeats it
+    texts: Mapping[str, str]  # the options as they were written
+
+    @property
+    def is_timed(self) -> bool:
+        return self.options["mode"] in ("p", "f", "pc", "cp")
+
+    def _skip_reasons(self) -> dict[str, object]:
+        """Map each reason for not running a problem to whether it applies to this one."""
+        options = self.options
+        wanted = options["global-impl"] or options["impl"] or [IMPLEMENTATION]
+        unwanted = options["global-skip-impl"] + options["skip-impl"]
+        quantities = [
+            quantity
+            for key in ("attr-scales", "attr-oscale", "attr-zero-points")
+            for quantity in options.get(key, {}).values()
+        ]
+        return {
+            "another engine": options["engine"] not in ("cpu", "cpu:0"),
+            "cross-engine": options.get("cross-engine", "none") != "none",
+            "SYCL or OpenCL memory": options["memory-kind"] != "usm",
+            "an out-of-order stream": options["stream-kind"] == "out_of_order",
+            "graph execution": options["execution-mode"] == "graph",
+            "--impl does not name restride": not any(name in IMPLEMENTATION for name in wanted),
+            "--skip-impl names restride": any(name in IMPLEMENTATION for name in unwanted),
+            "a choice of cores": options["ctx-init"].selects_cores or options["ctx-exe"].selects_cores,
+            "timing with a cold cache": self.is_timed and options["cold-cache"] != "none",
+            "timing with ISA hints": self.is_timed and options["cpu-isa-hints"] == "prefer_ymm",
+            "timing on several streams": self.is_timed and options["num-streams"] > 1,
+            "timing with run-time dimensions": self.is_timed and options.get("runtime-dim-mask"),
+            "dropout": options.get("attr-dropout"),
+            "stochastic rounding": options.get("attr-rounding-mode"),
+            "accumulation in s32 or f16": options.get("attr-acc-mode") in ("s32", "f16"),
+            "both an output and a source scale": options.get("attr-oscale") and "src" in options["attr-scales"],
+            "invalid: a scale or zero point along a dimension that is not there": any(
+                quantity.mask >> len(self.shape) > 0 or len(quantity.groups) > len(self.shape)
+                for quantity in quantities
+            ),
+            "invalid: groups along a dimension that the policy leaves out": any(
+                _has_idle_groups(quantity, self.shape) for quantity in quantities
+            ),
+        }
 
     def task(self) -> Task:
         options, shape = self.options, self.shape
-        for lacking, reason in (
-            (options["engine"].partition(":")[0] != "cpu", "another engine"),
-            (options.get("cross-engine", "none") != "none", "cross-engine"),
-            (options.get("attr-dropout"), "dropout"),
-            (options.get("attr-rounding-mode"), "stochastic rounding"),
-            (options.get("attr-oscale") and "src" in options["attr-scales"], "both an output and a source scale"),
-        ):
-            if lacking:
+        for reason, applies in self._skip_reasons().items():
+            if applies:
                 raise SkipError(reason)
         if self.driver == "zeropad":
             return Task(PaddingProblem(_layout(shape, options["tag"], options["dt"])))
         scales = options["attr-scales"] | options["attr-oscale"]
-        for quantity in (*scales.values(), *options["attr-zero-points"].values()):
-            if quantity.mask >> len(shape) > 0 or len(quantity.groups) > len(shape):
-                warn(
-                    f"A scale or zero point names more dims than the {len(shape)} of its problem, and the others are "
-                    "ignored. Check its policy and its groups."
-                )
         attributes = onednn.Attributes(
             scales, options["attr-zero-points"], options["attr-post-ops"], options.get("oflag", {})
         )
@@ -65,6 +95,12 @@ class Case(NamedTuple):
         src, dst = (_layout(shape, tags[k], options["dt"] or options[key]) for k, key in ((0, "sdt"), (-1, "ddt")))
         layouts = (dst, dst, src) if options["dir"] == "bwd_d" else (src, dst)
         return onednn.softmax_task(layouts, options["axis"], options["alg"], attributes, in_place=options["inplace"])
+
+
+def _has_idle_groups(quantity: onednn.Quantity, shape: tuple[int, ...]) -> bool:
+    """Whether the groups split a dimension along which the quantity does not vary."""
+    last_dims = zip(reversed(range(len(shape))), reversed(quantity.groups), strict=False)
+    return any(1 < group < shape[dim] and not quantity.mask >> dim & 1 for dim, group in last_dims)
 
 
 def _layout(shape: tuple[int, ...], tag: str, dtype: object, strides: tuple[int, ...] = ()) -> Layout:
@@ -97,25 +133,30 @@ class Script:
             raise LayoutError(f"Name a driver: {', '.join(f'--{name}' for name in DRIVERS)}.")
         if not self._lines:
             raise LayoutError("No problem was given. Add one such as 2x17x3x3, or a --batch file that holds some.")
-        for word in self._unused[:1]:
-            warn(f"{word.where}: no problem follows {word.text}, so it has no effect.")
+        if self._unused:
+            word = self._unused[0]
+            raise word.fault(f"No problem follows {word.text}. Move it before the problems it is for, or remove it.")
 
     def _take(self, word: Word) -> None:
         if not self._driver and re.search(r"benchdnn(\.exe)?$", word.text):
             return
         if not word.text.startswith("-"):
             self._add(word)
-        elif not re.fullmatch(r"-v[0-9]*", word.text):
+        else:
             self._set(word)
             self._ranks.clear()
 
     def _set(self, word: Word) -> None:
-        name, has_value, text = word.text.removeprefix("--").partition("=")
+        verbosity = re.fullmatch(r"-v([0-9]*)", word.text)
+        option = f"--verbose={verbosity[1]}" if verbosity else word.text
+        name, has_value, text = option.removeprefix("--").partition("=")
         known = {**GLOBALS, **DRIVERS.get(self._driver, {})}
         if word.text == "--reset" or (name in DRIVERS and not has_value):
             if name != self._driver:
                 self._driver = self._driver if name == "reset" else name
                 self._lists = {each: self._lists[each] for each in GLOBALS} | _DEFAULTS.get(self._driver, {})
+            if name != "reset":
+                self._unused.append(word)
         elif name in known and has_value:
             try:
                 rivals = {each: known[each] for pair in RIVALS if name in pair for each in pair if each in known}
@@ -160,18 +201,21 @@ class Script:
             for combination in itertools.product(*lists.values()):
                 texts, values = zip(*combination, strict=True)
                 chosen = dict(zip(keys, values, strict=True))
-                command = f"{_flags(driver, keys, texts, chosen['mode'] == 'l')} {word.text}"
+                flags = _flags(driver, keys, texts, is_listing=chosen["mode"] == "l", is_canonical=chosen["canonical"])
+                command = f"{flags} {word.text}"
                 if "match" not in chosen or matches(chosen["match"], command):
-                    yield from [Case(driver, chosen, shape, name, command)] * chosen["repeats-per-prb"]
+                    case = Case(driver, chosen, shape, name, command, dict(zip(keys, texts, strict=True)))
+                    yield from [case] * chosen["repeats-per-prb"]
 
 
 @functools.lru_cache(maxsize=256)
-def _flags(driver: str, keys: tuple[str, ...], texts: tuple[str, ...], is_listing: bool) -> str:
-    """The start of the command that repeats one case: the options that differ from their defaults."""
+def _flags(driver: str, keys: tuple[str, ...], texts: tuple[str, ...], *, is_listing: bool, is_canonical: bool) -> str:
+    """The start of the command that repeats one case: the options that differ from their defaults, or all of them."""
     known = {"mode": GLOBALS["mode"], "engine": GLOBALS["engine"], **DRIVERS[driver]}
     given, unsaid = dict(zip(keys, texts, strict=True)), ("match", "mode") if is_listing else ("match",)
-    changed = [key for key, option in known.items() if given[key] != option.default and key not in unsaid]
-    return " ".join([f"--{driver}", *[f"--{key}={given[key]}" for key in changed]])
+    omitted = {key: "" if is_canonical else option.default for key, option in known.items()}
+    shown = [key for key in known if given[key] != omitted[key] and key not in unsaid]
+    return " ".join([f"--{driver}", *[f"--{key}={given[key]}" for key in shown]])
 
 
 def _with_default_scales(lists: Mapping[str, list[Setting]]) -> Mapping[str, list[Setting]]:

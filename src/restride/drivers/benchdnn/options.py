@@ -7,11 +7,15 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from restride.drivers.benchdnn import templates
 from restride.drivers.benchdnn.patterns import compiled
 from restride.drivers.onednn import ALGORITHMS, ARGUMENTS, NUMBER, Quantity
 from restride.dtypes import as_dtype
-from restride.errors import LayoutError, warn
+from restride.errors import LayoutError
 from restride.notation.text import parse_shape
+from restride.reference import numbers
 
 _POLICIES = {"common": 0, "per_dim_0": 1, "per_dim_1": 2, "per_dim_01": 3, "per_dim_2": 4, "per_dim_3": 8}
 _POLICIES |= {"per_tensor": -1, "host_scalar": 0, "per_oc": 2}
@@ -25,6 +29,13 @@ class Option(NamedTuple):
     default: str
     read: Callable[[str], Any] = str
     is_list: bool = True
+
+
+class ThreadContext(NamedTuple):
+    """The value of `--ctx-init` or `--ctx-exe`."""
+
+    threads: int | None  # None leaves the limit as it is
+    selects_cores: bool
 
 
 def _one_of(choices: Collection[str]) -> Callable[[str], str]:
@@ -61,7 +72,7 @@ def _strides(text: str) -> tuple[tuple[int, ...], ...]:
 def _quantities(text: str) -> dict[str, Quantity]:
     """`ARG:POLICY[:VALUE][:TYPE[:G0xG1]]`, joined by `+`, or up to 2.2 by `_`.
 
-    The type is only checked: our values fit any.
+    A value is rounded to its type. The values that are made up in its absence fit any type.
     """
     found = dict[str, Quantity]()
     for item in re.split(r"\+(?![0-9])|_(?=src|dst|wei)", text) if text else ():
@@ -73,15 +84,20 @@ def _quantities(text: str) -> dict[str, Quantity]:
             raise LayoutError(f"A common value must be given, as in {argument}:{policy}:2.")
         value = _real(rest.pop(0).removesuffix("*")) if rest and not rest[0][:1].isalpha() else None
         groups = parse_shape(rest[1]) if len(rest) > 1 else ()
-        if (rest and as_dtype(rest[0]) and len(rest) > 2) or 0 in groups:
+        if len(rest) > 2 or 0 in groups:
             raise LayoutError("It takes ARG:POLICY[:VALUE][:TYPE[:G0xG1]], with groups of 1 or more.")
+        dtype = as_dtype(rest[0]) if rest else None
         if side in found:
-            warn(f"{text} names {side} twice, and only the last counts. To run each, put a comma between them.")
+            raise LayoutError(f"It names {side} twice. Remove one, or put a comma between them to run each.")
         if groups and not mask:
-            warn(f"The groups in {item} have no effect on a single value. Use per_tensor for a value a group.")
-        found[side] = Quantity(
-            mask, value if mask == 0 or value == 0 else None, groups, name if name in _COMPUTED else ""
-        )
+            raise LayoutError(f"{item} has groups, but a single value. Use per_tensor, or remove the groups.")
+        if name == "mx" and dtype not in (None, "e8m0"):
+            raise LayoutError(f"mx scales have the type e8m0. Write that in place of {dtype}.")
+        if name in _COMPUTED and value is not None:
+            raise LayoutError(f"{name} scales are computed from the data. Remove the value from {item}.")
+        if dtype and value is not None:
+            value = float(numbers.values(numbers.encode(np.array([value]), dtype), dtype)[0])
+        found[side] = Quantity(mask, value, groups, name if name in _COMPUTED else "")
     return found
 
 
@@ -102,7 +118,10 @@ def _tables(text: str) -> dict[str, int]:
     if all(word in _OLD_TABLES for word in text.split(":")):
         text = "+".join(_OLD_TABLES[word] for word in text.split(":"))
     items = [item.partition(":") for item in text.split("+") if item not in ("", "none")]
-    return {_TABLES[_one_of(_TABLES)(flag)]: _whole(mask) for flag, _, mask in items}
+    tables = {_TABLES[_one_of(_TABLES)(flag)]: _whole(mask) for flag, _, mask in items}
+    if len(tables) < len(items):
+        raise LayoutError("It names a flag twice. Remove one, or put a comma between them to run each.")
+    return tables
 
 
 def _is_stochastic(text: str) -> bool:
@@ -110,16 +129,43 @@ def _is_stochastic(text: str) -> bool:
     return "stochastic" in modes
 
 
-def _threads(text: str) -> str:
-    if text not in ("", "auto"):
-        warn("--ctx-init and --ctx-exe have no effect. To limit the threads, set RESTRIDE_NUM_THREADS.")
+def _thread_context(text: str) -> ThreadContext:
+    """`THREADS[:CORE_TYPE[:THREADS_PER_CORE]]`, each a number or `auto`."""
+    if not re.fullmatch(r"(auto|[1-9][0-9]{0,8})(:(auto|[0-9]+)){0,2}", text):
+        raise LayoutError("It takes auto, or a number of threads from 1 up.")
+    threads, *cores = text.split(":")
+    return ThreadContext(None if threads == "auto" else int(threads), any(each != "auto" for each in cores))
+
+
+def _milliseconds(text: str) -> float | None:
+    if not text:
+        return None
+    if (limit := _real(text)) <= 0:
+        raise LayoutError("It takes a time above 0.")
+    return limit
+
+
+def _names(text: str) -> list[str]:
+    return [name for name in text.replace('"', "").replace("'", "").split(",") if name]
+
+
+def _fpmath(text: str) -> str:
+    """`MODE[:APPLY_TO_INT]`. Each mode permits less precision, and none requires it."""
+    mode, _, applies_to_integers = text.partition(":")
+    _flag(applies_to_integers or "false")
+    return _one_of(("strict", "bf16", "f16", "tf32", "any"))(mode)
+
+
+def _modifiers(text: str) -> str:
+    """P and M only permit benchdnn to prepare problems faster."""
+    if not set(text.upper()) <= {"P", "M"}:
+        raise LayoutError("It takes P, M or both.")
     return text
 
 
-def _repeats(text: str) -> int:
-    if (count := _whole(text)) < 0:
-        warn(f"--fix-times-per-prb={text} has no effect. Give a count of 1 or more.")
-    return count
+def _lists_failures(text: str) -> bool:
+    sections = map(_one_of(("failures", "no-failures", "no-impl", "no-impl-csv")), text.split("+"))
+    return "failures" in list(sections)
 
 
 def _at_least(least: int) -> Callable[[str], int]:
@@ -131,14 +177,13 @@ def _at_least(least: int) -> Callable[[str], int]:
     return read
 
 
-def _template(text: str) -> str:
-    if text == "csv":
-        warn("--perf-template=csv gives the default columns here. For others, list them, as in %prb%,%-time%.")
-    return PERF_TEMPLATE if text in ("def", "csv") else text
+def _choice(*choices: str, is_list: bool = False) -> Option:
+    """An option that takes one of some words. The first is its default."""
+    return Option(choices[0], _one_of(choices), is_list)
 
 
 _TYPE, _TAG = Option("f32", as_dtype), Option("abx")
-_UNUSED = Option("", is_list=False)  # it chooses among implementations or engines that we do not have
+_NAMES = Option("", _names, is_list=False)
 _ATTRIBUTES = {
     "attr-scales": Option("", _quantities),
     "attr-zero-points": Option("", _quantities),
@@ -147,11 +192,14 @@ _ATTRIBUTES = {
     "def-scales": Option("0.125,0.25,0.5,1,2,4,8", lambda text: [*map(_real, text.split(","))], is_list=False),
     "attr-dropout": Option(""),
     "attr-rounding-mode": Option("", _is_stochastic),
-    **dict.fromkeys(("attr-acc-mode", "attr-scratchpad", "attr-fpmath", "attr-deterministic"), Option("")),
+    "attr-acc-mode": _choice("strict", "relaxed", "any", "f32", "s32", "f16", is_list=True),
+    "attr-scratchpad": _choice("library", "user", is_list=True),  # no problem needs one from its caller
+    "attr-fpmath": Option("strict", _fpmath),
+    "attr-deterministic": Option("false", _flag),  # every problem is deterministic
     "match": Option("", compiled, is_list=False),
 }
-_IMPLEMENTATIONS = dict.fromkeys(("skip-impl", "impl"), _UNUSED)
-_IMPLEMENTATIONS |= dict.fromkeys(("ctx-init", "ctx-exe"), Option("", _threads, is_list=False))
+_IMPLEMENTATIONS = dict.fromkeys(("skip-impl", "impl"), _NAMES)
+_IMPLEMENTATIONS |= dict.fromkeys(("ctx-init", "ctx-exe"), Option("auto", _thread_context))
 
 # In the order of the loops, slowest first.
 DRIVERS: Mapping[str, Mapping[str, Option]] = {
@@ -186,20 +234,34 @@ DRIVERS: Mapping[str, Mapping[str, Option]] = {
     },
 }
 
-PERF_TEMPLATE = "perf,%engine%,%impl%,%name%,%prb%,%Gops%,%+ctime%,%-time%,%-Gflops%,%0time%,%0Gflops%"
-
 # These outlast --reset.
 GLOBALS = {
     "mode": Option("C", _one_of(("c", "p", "l", "f", "r", "pc", "cp")), is_list=False),
     "engine": Option("cpu", is_list=False),
-    "max-ms-per-prb": Option("3000", _real, is_list=False),
-    "fix-times-per-prb": Option("0", _repeats, is_list=False),
-    "perf-template": Option(PERF_TEMPLATE, _template, is_list=False),
+    "max-ms-per-prb": Option("", _milliseconds, is_list=False),
+    "fix-times-per-prb": Option("0", _at_least(0), is_list=False),
+    "perf-template": Option("def", templates.checked, is_list=False),
     "start": Option("0", _at_least(0), is_list=False),
     "repeats-per-prb": Option("1", _at_least(1), is_list=False),
-    **dict.fromkeys(("allow-enum-tags-only", "verbose", "fast-ref", "mem-check", "global-skip-impl"), _UNUSED),
-    **dict.fromkeys(("mode-modifier", "cold-cache", "canonical", "cpu-isa-hints", "memory-kind", "summary"), _UNUSED),
-    **dict.fromkeys(("stream-kind", "execution-mode", "num-streams", "attr-same-pd-check", "check-ref-impl"), _UNUSED),
+    "verbose": Option("0", _at_least(0), is_list=False),
+    "canonical": Option("false", _flag, is_list=False),
+    "summary": Option("no-failures", _lists_failures, is_list=False),
+    "mem-check": Option("true", _flag, is_list=False),
+    "global-impl": _NAMES,
+    "global-skip-impl": _NAMES,
+    # A problem is skipped if these ask for what only oneDNN has.
+    "cold-cache": Option("none", is_list=False),
+    "cpu-isa-hints": _choice("none", "no_hints", "prefer_ymm"),
+    "num-streams": Option("1", _at_least(1), is_list=False),
+    "memory-kind": _choice("usm", "buffer", "usm_device", "usm_shared"),
+    "stream-kind": _choice("def", "in_order", "out_of_order"),
+    "execution-mode": _choice("direct", "graph"),
+    # Every value of these is met: each tag is supported, by one implementation that is not the reference.
+    "allow-enum-tags-only": Option("true", _flag, is_list=False),
+    "attr-same-pd-check": Option("false", _flag, is_list=False),
+    "check-ref-impl": _choice("false", "true", "0", "1", "cpu", "gpu"),
+    "fast-ref": Option("true", _flag, is_list=False),
+    "mode-modifier": Option("", _modifiers, is_list=False),
 }
 
 # Setting one of a pair puts the other back to its default.
