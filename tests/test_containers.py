@@ -380,7 +380,7 @@ def test_scales_that_are_bytes(converted, refusal, scales):
     got = converted(f"{flags} --from f4_e2m1[1,96] --scale-dtype e8m0")
     np.testing.assert_array_equal(got[0], values * np.repeat([0.5, 2, np.nan], 32))
     assert np.array_equal(converted(f"{flags} --from f4_e2m1[1,96] --scale-dtype u8")[0], values * codes.repeat(32))
-    got = converted(f"{flags} --from u4[1,96]", warning="--scale-dtype e8m0")
+    got = converted(f"{flags} --from u4[1,96] --scale-dtype u8")
     assert np.array_equal(got[0], 2 * values * codes.repeat(32))
 
 

@@ -31,6 +31,20 @@ READ = [
     ('  permute: "f8e4m3fn[2, 3][1, 2]cuda:0" = torch.ops.aten.permute.default(x, [1, 0]);', "f8_e4m3[2,3]:ba"),
     ('%t : Tensor "f8e5m2fnuz[5][2]cuda:1"[num_users=1] = call_function[target=f]()', "f8_e5m2fnuz[5]:strides(2)"),
     ('def forward(self, arg0_1: "bf16[2, 3][3, 1]cuda:0"):', "bf16[2,3]"),
+    # Inductor
+    ("f32[2,6,4,5]:assert_size_stride(buf7, (2, 6, 4, 5), (120, 1, 30, 6))", "f32[2,6,4,5]:nhwc"),
+    ("f16[2,6]:assert_size_stride(buf, (2, 6), (1, 2), 'torch.ops.aten.mm.default')", "f16[2,6]:ba"),
+    ("        buf0 = empty_strided_cuda((2, 6), (1, 2), torch.bfloat16)", "bf16[2,6]:ba"),
+    ("buf0 = empty_strided_cpu((5, ), (2, ), torch.int64)", "s64[5]:strides(2)"),
+    ("buf0 = empty_strided_xpu((), (), torch.bool)", "bool[]"),
+    ("buf0 = empty_strided_cpu_pinned((2, 6), (6, 1), torch.float8_e4m3fn)", "f8_e4m3[2,6]"),
+    ("buf0 = empty_strided((2, 6), (8, 1), device='mps', dtype=torch.float16)", "f16[2,6]:strides(8,1)"),
+    ('b = empty_strided_p2p((2, 6), (6, 1), torch.uint8, torch.device("cuda:0"), alloc_id=1)', "u8[2,6]"),
+    ("b = empty_strided_cuda((2, 8), (8, 1), torch.int8).as_strided((2, 6), (8, 1))", "s8[2,6]:strides(8,1)"),
+    ("arg0_1 = rand_strided((2, 6), (1, 2), device='cuda:0', dtype=torch.float32)", "f32[2,6]:ba"),
+    ("buf0.layout = FixedLayout('cuda:0', torch.float16, size=[2, 6], stride=[1, 2])", "f16[2,6]:ba"),
+    ("FixedLayout('cpu', torch.float32, size=(2, 6), stride=(6, 1), is_pinned=True)", "f32[2,6]"),
+    ("f32[2,6]:buf2 = reinterpret_tensor(buf0, (2, 6), (1, 2), 0); del buf0  # reuse", "f32[2,6]:ba"),
     # XLA
     ("pred[8,128]{1,0:T(8,128)E(32)}", "u32[8,128]"),
     ("f32[<=8,3]{1,0}", "f32[8,3]"),
@@ -74,7 +88,8 @@ READ = [
     # RKNN
     (RKNN, "s8[1,32,3,3]:aBcd16b"),
     (f"s8[1,20,3,3]:rknn:{RKNN}", "s8[1,20,3,3]:aBcd16b"),
-    (RKNN.replace("w_stride=0", "w_stride = 4"), "s8[1,32,3,3]:blocks((1,384),(16,1)(2,192),(3,64),(3,16))"),
+    (RKNN.replace("w_stride=0", "w_stride = 4").replace("stride=288", "stride=384"),
+     "s8[1,32,3,3]:blocks((1,384),(16,1)(2,192),(3,64),(3,16))"),
     ("  index=0, name=onnx::Conv/1, n_dims=4, dims=[2, 5, 6, 3], w_stride=8, fmt=NHWC, type=UINT8",
      "u8[2,5,6,3]:strides(120,24,3,1)"),
     ("name=x, dims=[2, 3, 5, 6], w_stride=8, h_stride=6, fmt=NCHW, type=FP16", "f16[2,3,5,6]:strides(144,48,8,1)"),
@@ -89,6 +104,18 @@ REFUSED = [
     ('t: "f32[2, 3]" = torch.ops.aten.t.default(x)', "no strides"),
     ('def forward(self, a: "f32[2][1]cpu", b: "f32[3][1]cpu"):', "2 different tensors"),
     ("f32[2, 3][3]cpu", "needs 2 strides"),
+    ("assert_size_stride(buf, (2, 6), (1, 2))", r"tensor's type.*'f32\[2,6\]:LINE'"),
+    ("f32[6,2]:assert_size_stride(buf, (2, 6), (1, 2))", r"shape is \(2, 6\)"),
+    ("f32[2,6]:empty_strided_cuda((2, 6), (1, 2), torch.float16)", "says that the tensor is f16"),
+    ("empty_strided_cuda((s0, 6), (6, 1), torch.float16)", "'s0' where a number belongs"),
+    ("empty_strided_cuda((2, 6), (Max(1, s0), 1), torch.float16)", "where a number belongs"),
+    ("FixedLayout('cpu', torch.int8, size=[2, 3], stride=[6, 1], offset=3)", r"'s8\[2,3\]:strides\(6,1\)@3'"),
+    ("FixedLayout('cpu', torch.int8, size=[2, 3], stride=[6, 1], offset=s0, is_pinned=True)", "'s0' where a number"),
+    ("f32[2,3]:reinterpret_tensor(buf0, (2, 3), (6, 1), 3)", "starts 3 elements into"),
+    ("f32[2]:assert_size_stride(a, (2, ), (1, )); assert_size_stride(b, (2, ), (2, ))", "2 different tensors"),
+    (RKNN.replace("stride=288", "stride=384"), "size_with_stride=384, but its dims and w_stride give 288"),
+    (RKNN.replace("w_stride=0", "w_stride=4"), "size_with_stride=288, but its dims and w_stride give 384"),
+    (RKNN.replace("zp=-5", "zp=x"), "zp a whole number"),
     ("%t = (f32[8,3]{1,0}, s32[]) tuple(%a, %b)", "tuple"),
     ("(f32[8,3]{1,0}, s32[2]{0})", "tuple"),
     ("f32[?,3]{1,0}", "whole shape"),
@@ -143,10 +170,10 @@ def test_what_was_assumed_is_said(cli):
         out := cli("explain", "pred[8,128]{1,0:T(8,128)E(32)}", "--index", "1,2")[1]
     )
     assert "in byte 520" in out
-    assert "all 32 are taken" in (out := cli("explain", RKNN)[1])
+    assert "how many channels are padding" in (out := cli("explain", RKNN)[1])
     assert "--scale 0.25 --zero-point -5" in out
-    assert "size_with_stride is not the 288" in cli("explain", RKNN.replace("stride=288", "stride=384"))[1]
-    assert "--scale" not in cli("explain", RKNN.replace("INT8", "FP16"))[1]
+    assert "only the width" in cli("explain", POINTER)[1]
+    assert "--scale" not in cli("explain", RKNN.replace("INT8", "FP16").replace("=288", "=576"))[1]
 
 
 def test_a_line_describes_a_dump(cli, tmp_path, monkeypatch):
@@ -171,6 +198,14 @@ def test_the_lines_that_torch_really_prints():
     text = graph.print_readable(print_output=False, include_stride=True, include_device=True)
     layouts = [Layout.parse(line) for line in text.splitlines() if '"bf16' in line]
     assert layouts == [Layout.of(each) for each in (x, x.T, x.T[::2], x.T[::2].expand(5, 3, 4))]
+
+
+def test_the_layouts_that_inductor_really_prints():
+    from torch._inductor.ir import FixedLayout
+
+    x = torch.ones(4, 6, 5, dtype=torch.float16).permute(2, 0, 1)[:, ::2]
+    line = str(FixedLayout(x.device, x.dtype, list(x.shape), list(x.stride())))
+    assert Layout.parse(line) == Layout.of(x)
 
 
 def test_digits_place_each_index_as_they_say():
@@ -243,5 +278,5 @@ def test_each_entry_of_the_catalogue_is_shown_in_digits_that_give_it(cli):
 def test_the_table_in_the_docs():
     page = (Path(__file__).parent.parent / "docs/inputs.md").read_text(encoding="utf-8")
     rows = re.findall(r"\| `(.*)` \| `(.*)` \|$", page.partition("**Open**")[0], re.MULTILINE)
-    assert len(rows) == 9
+    assert len(rows) == 12
     assert [str(Layout.parse(line)) for line, _ in rows] == [meaning for _, meaning in rows]

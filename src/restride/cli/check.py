@@ -14,7 +14,7 @@ from restride.cli.output import Exit, print_json, with_progress
 from restride.errors import FileError
 from restride.files.describing import Description
 from restride.files.entry import Entry
-from restride.files.numbers import fill_value
+from restride.files.numbers import check_fill_is_not_for_gaps, fill_value
 from restride.files.reading import contents_of, pick, source_of
 from restride.files.truncation import check_intact
 from restride.ops.padding import PaddingReport, check_padding
@@ -66,6 +66,8 @@ def check(
 
 def _checked(entry: Entry, said: Description, fill: str | None) -> PaddingReport:
     tensor = source_of(entry, said).tensor
+    if fill is not None and said.format is not None:
+        check_fill_is_not_for_gaps(tensor.layout)
     if fill is None and entry.note and not said.as_bytes:
         fill = entry.note.fill
     return check_padding(tensor, fill_value(fill, tensor.dtype))

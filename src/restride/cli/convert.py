@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -33,11 +34,12 @@ from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError, spelt_as
-from restride.files.describing import axes_of, formatted, layout_of
+from restride.files.describing import Description, axes_of, formatted, layout_of
 from restride.files.dirty_padding import warn_of_dirty_padding
 from restride.files.entry import Contents, Entry
-from restride.files.numbers import fill_value
+from restride.files.numbers import check_fill_is_not_for_gaps, fill_value
 from restride.files.packing import repacked
+from restride.files.pasted import check_type_is_known, quantization_of
 from restride.files.quantized import KEY
 from restride.files.reading import contents_of, pick, source_of
 from restride.files.writing import Job, write
@@ -107,6 +109,8 @@ def convert(
                 "--pack, --skip and --unpack take a whole checkpoint. Leave out the flags for one tensor."
             )
         _check_checkpoints(file, contents, output, bool(pack or unpack))
+        if not pack and (fill or axes):
+            raise LayoutError("--fill and --axes describe what --pack writes, and --unpack drops both. Leave them out.")
         jobs = repacked(contents, list(map(_rule, pack or [])), skip or [], unpack=unpack, axes=axes, fill=fill)
         if not (pack or any(isinstance(job, Job) for job in jobs.values())):
             raise _nothing_to_unpack(file)
@@ -122,31 +126,64 @@ def convert(
             )
         if unpack and entry.note is None and source is None:
             raise _nothing_to_unpack(file)
-        src, axes = layout_of(entry, said), axes_of(entry, said)
-        options = numbers.options(file, entry, src, as_dtype(to_dtype) if to_dtype else None)
+        job = _job(file, entry, said, numbers, _Target(target, to_dtype, to_pitch, fill))
+        jobs = replace(job, axes=None) if unpack else job
         metadata = metadata and ({key: text for key, text in metadata.items() if key != KEY} or None)
-        if (to_scale or to_zero_point) and not to_dtype:
-            raise LayoutError(
-                "--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8."
-            )
-        implied = "f32" if numbers.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
-        with spelt_as({"pitch=": "--to-pitch"}):
-            dst = formatted(target, src.shape, to_dtype or implied, axes, inputs.parse_pitch(to_pitch))
-        if to_dtype and as_dtype(to_dtype) is not dst.dtype:
-            raise LayoutError(f"--to-dtype {to_dtype} contradicts --to {dst}. Give one of them.")
-        if not to_dtype and dst.dtype != implied:
-            raise LayoutError(
-                f"--to {dst} changes the type from {implied}. If that is meant, add --to-dtype {dst.dtype}."
-            )
-        options["fill"] = fill_value(fill, dst.dtype)
-        jobs = Job(functools.partial(source_of, entry, said), dst, options, axes=None if unpack else axes).check(src)
-        warn_of_dirty_padding(entry, said, [options["fill"], options.get("src_zero_point")])
+        warn_of_dirty_padding(entry, said, [job.options["fill"], job.options.get("src_zero_point")])
 
     keeps_name = not contents.lone and output.suffix.lower() == ".safetensors"
     named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
     with progress_bar("Converting") as progress:
         write(output, named, overwrite=force, metadata=metadata, progress=progress)
     return _report(output, jobs, contents, as_json)
+
+
+class _Target(NamedTuple):
+    """The flags that describe the output, as they were typed."""
+
+    format: str | None
+    dtype: str | None
+    pitch: list[str] | None
+    fill: str | None
+
+
+def _job(file: Path, entry: Entry, said: Description, numbers: inputs.Numbers, target: _Target) -> Job:
+    """Plan the conversion of one tensor."""
+    src = layout_of(entry, said)
+    axes = axes_of(entry, said)
+    if numbers.quantises and not target.dtype:
+        raise LayoutError("--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8.")
+    implied = "f32" if numbers.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
+    with spelt_as({"pitch=": "--to-pitch"}):
+        dst = formatted(target.format, src.shape, target.dtype or implied, axes, inputs.parse_pitch(target.pitch))
+    if target.dtype and as_dtype(target.dtype) is not dst.dtype:
+        raise LayoutError(f"--to-dtype {target.dtype} contradicts --to {dst}. Give one of them.")
+    if not target.dtype and dst.dtype != implied:
+        raise LayoutError(f"--to {dst} changes the type from {implied}. If that is meant, add --to-dtype {dst.dtype}.")
+
+    src_stated = quantization_of(said.format, src)
+    dst_stated = quantization_of(target.format, dst)
+    requantises = bool(src_stated and dst_stated and src_stated != dst_stated)
+    reads_values = dst.dtype is not src.dtype or numbers.dequantises or numbers.quantises or requantises
+    if reads_values:
+        check_type_is_known(entry, said, src)
+        is_between_integers = src.dtype.is_integer and dst.dtype.is_integer
+        has_flags = numbers.dequantises or numbers.quantises
+        if is_between_integers and bool(src_stated) != bool(dst_stated) and not has_flags:
+            raise LayoutError(
+                f"Only one of {src.dtype} and {dst.dtype} has a scale in its line, so either codes or real values may "
+                "be meant. To convert the codes, delete qnt_type, zp and scale from the line. To convert the values, "
+                f"give the other scale with {'--to-scale' if src_stated else '--scale'}, which may be 1."
+            )
+        numbers = numbers.with_stated("src", src_stated).with_stated("dst", dst_stated)
+
+    options = numbers.options(file, entry, src, dst.dtype)
+    options["fill"] = fill_value(target.fill, dst.dtype)
+    if options["fill"]:
+        check_fill_is_not_for_gaps(dst)
+    if target.fill is not None and not (target.format or target.pitch or said.format or src.is_padded):
+        raise LayoutError("--fill is for padding, and a row-major output has none. Add --to, or leave --fill out.")
+    return Job(functools.partial(source_of, entry, said), dst, options, axes=axes).check(src)
 
 
 def _rewrite(model: Path, output: Path, jobs: dict[str, Job | Entry], force: bool, as_json: bool) -> None:

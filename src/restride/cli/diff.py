@@ -32,9 +32,11 @@ from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import LayoutError
 from restride.files.describing import Description, axes_of, layout_of
 from restride.files.entry import Entry
+from restride.files.pasted import check_type_is_known, quantization_of
 from restride.files.reading import bytes_of, contents_of, opened, pick
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
+from restride.layout import Layout
 from restride.notation import is_whole
 from restride.notation.tags import LETTERS
 from restride.quantized import Quantized
@@ -75,7 +77,7 @@ def diff(
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
     ours = contents_of(got, said if shape or not source or is_whole(source) else Description(as_bytes=as_bytes))
-    is_one = ours.lone or tensor or ref_from or numbers.dequantises or said != Description()
+    is_one = ours.lone or tensor or ref_from or numbers.are_given or said != Description()
     if not (is_one or (theirs := contents_of(ref)).lone):
         raise typer.Exit(_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol, as_json))
     entry = pick(ours, tensor, got)
@@ -88,7 +90,12 @@ def diff(
             f"{entry} is numbers in text, which do not say how they lie in the shape {want.shape}. Give a format with "
             f"--from, such as {LETTERS[: len(want.shape)]} for row-major."
         )
-    judged, options = opened(entry, said), numbers.options(got, entry, layout_of(entry, said))
+    layout = layout_of(entry, said)
+    check_type_is_known(entry, said, layout)
+    if numbers.dequantises or not _are_codes_alike(layout, source, want, ref_from):
+        numbers = numbers.with_stated("src", quantization_of(source, layout))
+        want = inputs.real_values(want, ref_from)
+    judged, options = opened(entry, said), numbers.options(got, entry, layout)
     with progress_bar("Comparing") as progress:
         found = compare(judged, want, atol, rtol, options, progress)
     check_intact()
@@ -97,6 +104,13 @@ def diff(
     else:
         print(found)
     raise typer.Exit(Exit.FINE if found.ok else Exit.FAILED)
+
+
+def _are_codes_alike(got: Layout, source: str | None, want: Tensor | Quantized, ref_from: str | None) -> bool:
+    """Whether both files hold one type, and no pasted lines give them different scales or zero points."""
+    if isinstance(want, Quantized) or want.dtype is not got.dtype:
+        return False
+    return len({quantization_of(source, got), quantization_of(ref_from, want.layout)} - {None}) < 2
 
 
 def _in_order(want: Tensor | Quantized, own: str | None, axes: str | None) -> Tensor | Quantized:

@@ -13,6 +13,7 @@ from restride.atomic import replacing
 from restride.cli.inputs import Name
 from restride.cli.options import AsJson, Axes, Force
 from restride.cli.output import print_json, print_table, wants_colour
+from restride.errors import LayoutError
 from restride.files.describing import Description, axes_of, check_described, layout_of
 from restride.files.entry import Entry
 from restride.files.reading import contents_of, pick
@@ -38,15 +39,25 @@ def explain(
     Example: restride explain 'f32[2,17,5,5]:nChw16c' --index 1,16,0,1
     """
     at = None if index is None else parse_shape(index.strip("()[] "))
+    if force and svg is None:
+        raise LayoutError("--force replaces the file of --svg. Add --svg, or leave --force out.")
+    if emit is not None and (index is not None or offset is not None) and not (as_json or svg):
+        raise LayoutError("--emit prints only code, so --index and --offset would not be answered. Give one of them.")
+    asks_of_one_layout = any(each is not None for each in (index, offset, emit, svg, axes))
     subject: str | rs.Layout = layout
     if os.path.exists(layout) or (
         Path(layout).suffix and "=" not in layout and not (is_whole(layout) or stated_by(layout))
     ):
         contents = contents_of(Path(layout))
-        if len(contents.members) != 1 and all(each is None for each in (tensor, index, offset, emit, svg)):
+        if len(contents.members) != 1 and tensor is None and not asks_of_one_layout:
             _list(contents.members, as_json)
             return
         entry, said = pick(contents, tensor, Path(layout)), Description(axes=axes)
+        if entry.parts and asks_of_one_layout:
+            raise LayoutError(
+                f"{entry} is {entry.type_name}, which has no single layout. Leave out --index, --offset, --emit, --svg "
+                "and --axes to list its parts, and name one with --tensor."
+            )
         if entry.parts:
             _list(
                 {entry.name: entry}
@@ -56,6 +67,8 @@ def explain(
             return
         check_described(entry, "Give its layout in place of the file, as in 's8[1,85,20,20]:nchw'.")
         subject, axes = layout_of(entry, said), axes_of(entry, said)
+    elif tensor is not None:
+        raise LayoutError("--tensor names a member of a file, and a layout was given in its place. Leave --tensor out.")
     explanation = rs.explain(subject, index=at, offset=offset, axes=axes)
     code = None if emit is None else explanation.code(emit.lower())
     if svg is not None:

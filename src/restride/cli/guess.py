@@ -46,7 +46,7 @@ def guess(
     Example: restride guess out.bin --ref onnx.npy --scale 0.02 --zero-point -128 --atol 0.05
     """
     want, _ = inputs.reference(ref, tensor, ref_from, None)
-    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else want
+    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else inputs.real_values(want, ref_from)
     contents = contents_of(dump, Description(dtype=dtype, as_bytes=as_bytes, skip_bytes=skip_bytes))
     entry = pick(contents, tensor, dump)
     if entry.type_name == "text" and not dtype:  # whole numbers may be codes

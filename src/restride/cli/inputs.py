@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
 
 from restride.dtypes import DType
-from restride.errors import Flags, LayoutError, spelt_as
+from restride.errors import Flags, LayoutError, Option, spelt_as
 from restride.files.describing import Description, axes_of
 from restride.files.entry import Entry
 from restride.files.numbers import Scaling, parameter
+from restride.files.pasted import check_type_is_known, quantization_of
 from restride.files.reading import contents_of, opened, pick
 from restride.files.tables import parse_number
 from restride.layout import Layout
+from restride.notation.stated import Quantization
 from restride.notation.text import parse_shape
+from restride.ops.reorder import reorder
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 
@@ -97,7 +100,21 @@ def reference(
     """With the letters of its dims: those in its note, or else `axes`."""
     entry = pick(contents_of(path, Description(layout, axes=axes)), name, path)
     axes = axes_of(entry, Description()) or axes
-    return opened(entry, Description(layout, axes=axes if layout else None)), axes
+    said = Description(layout, axes=axes if layout else None)
+    tensor = opened(entry, said)
+    if isinstance(tensor, Tensor):
+        check_type_is_known(entry, said, tensor.layout)
+    return tensor, axes
+
+
+def real_values(reference: Tensor | Quantized, layout: str | None) -> Tensor | Quantized:
+    """Dequantise a reference if `layout`, its --ref-from, is a line that states a scale."""
+    if isinstance(reference, Quantized) or not (stated := quantization_of(layout, reference.layout)):
+        return reference
+    if stated.scale is None:
+        raise LayoutError("The line of --ref-from is quantised, but lacks its numbers. Add scale= and zp= to it.")
+    values: Tensor = reorder(reference, dtype="f32", src_scale=stated.scale, src_zero_point=stated.zero_point)
+    return values
 
 
 def parse_pitch(texts: list[str] | None) -> Any:
@@ -128,6 +145,30 @@ class Numbers(NamedTuple):
     def are_given(self) -> bool:
         return any(each is not None for each in (*self.texts.values(), *self[1:]))
 
+    @property
+    def quantises(self) -> bool:
+        return bool(self.texts.get("dst_scale") or self.texts.get("dst_zero_point"))
+
+    def with_stated(self, side: Literal["src", "dst"], stated: Quantization | None) -> Numbers:
+        """Add the scale and the zero point of a pasted line. A flag overrides the line, which rounds its scale."""
+        if stated is None:
+            return self
+        scale, zero_point = f"{side}_scale", f"{side}_zero_point"
+        texts = dict(self.texts)
+        if not (texts.get(scale) or (side == "src" and self.scale_tensor)):
+            if stated.scale is None:
+                raise LayoutError(
+                    "The line says that the tensor is quantised, but does not give its numbers. Add ",
+                    Option(scale),
+                    " and any ",
+                    Option(zero_point),
+                    ".",
+                )
+            texts[scale] = repr(stated.scale)
+        if stated.zero_point and not texts.get(zero_point):
+            texts[zero_point] = repr(stated.zero_point)
+        return self._replace(texts=texts)
+
     def options(self, file: Path, entry: Entry, src: Layout, dst: DType | None = None) -> dict[str, Any]:
         """Those of `reorder`, for a member of `file`."""
         texts = {name: text for name, text in self.texts.items() if text is not None}
@@ -137,6 +178,13 @@ class Numbers(NamedTuple):
             raise LayoutError("--scale-tensor contradicts a number for --scale. Give one of them.")
         if self.scale_dtype and not texts.keys() & {"src_scale", "dst_scale"}:
             raise LayoutError("--scale-dtype says what the scales are. Give them with --scale or --scale-tensor.")
+        has_array = any(parse_number(text) is None for text in texts.values())
+        for flag, value in (("--scale-axis", self.axis), ("--group-shape", self.group_shape)):
+            if value is not None and not has_array:
+                raise LayoutError(
+                    f"{flag} describes an array of scales or zero points, and none was given. Give a file of them, "
+                    f"as in --scale scales.npy, or leave {flag} out."
+                )
         scalings = {
             "src_scale": Scaling(src.dtype, self.scale_tensor, self.scale_dtype),
             "dst_scale": Scaling(dst, None, None if "src_scale" in texts else self.scale_dtype),

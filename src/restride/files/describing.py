@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from restride.dtypes import as_dtype
+from restride.dtypes import DType, as_dtype
 from restride.errors import FileError, LayoutError, Option
 from restride.files.containers import raw
 from restride.files.entry import Entry, squeezed
 from restride.inspect.fits import fits, layouts_that_fit
 from restride.layout import Layout
-from restride.notation import Pitch, is_our_own, is_whole, relettered, stated_by
+from restride.notation import Pitch, is_our_own, is_whole, relettered, rknn, stated_by
+from restride.notation.stated import Stated
 
 _LAYOUT, AS_BYTES, _SKIP = Option("layout="), Option("as_bytes=True"), Option("skip_bytes=")
 
@@ -28,6 +29,11 @@ class Description:
     skip_bytes: int = 0
     allow_trailing: bool = False
     as_bytes: bool = False  # what the file says of its type, shape and layout is passed over
+
+    @property
+    def bare_line(self) -> Stated | None:
+        """The facts in `format`, if it is a pasted line with no type and shape of the user's in front of it."""
+        return stated_by(self.format) if isinstance(self.format, str) and not is_our_own(self.format) else None
 
 
 def check_described(entry: Entry, mend: str) -> None:
@@ -54,7 +60,11 @@ def layout_of(entry: Entry, said: Description) -> Layout:
     said = replace(said, axes=axes_of(entry, said))
     if said.as_bytes:
         entry = replace(entry, dtype=None, shape=None, note=None)
+    if isinstance(said.format, str):
+        said = replace(said, format=rknn.for_dump(said.format, entry.nbytes - said.skip_bytes))
     layout = described(entry, said)
+    if entry.note is None:
+        _check_shape_is_known(said, layout)
     for name, given, known in (
         ("--shape", said.shape, layout.shape),
         ("--dtype", said.dtype and as_dtype(said.dtype), layout.dtype),
@@ -107,6 +117,32 @@ def layout_of(entry: Entry, said: Description) -> Layout:
             else "\nIt looks like text, an archive or a pickle, and not like raw bytes.",
         )
     return layout
+
+
+def _check_shape_is_known(said: Description, layout: Layout) -> None:
+    """Refuse a line whose sizes are only upper bounds, since unused slots would be read as elements."""
+    line = said.bare_line
+    if line and line.shape_caveat and said.shape is None:
+        sizes = ",".join(map(str, layout.shape))
+        raise LayoutError(
+            f"{line.shape_caveat} Put the true type and shape in front of the line",
+            [", or add ", Option("--shape")],
+            f". To read every slot, write '{layout.dtype}[{sizes}]:LINE'.",
+        )
+
+
+def _check_stored_type(entry: Entry, dtype: DType) -> None:
+    """Refuse a type that contradicts the header. Unsigned integers may hold the bits of a float that NumPy lacks."""
+    if entry.dtype is None or entry.dtype is dtype:
+        return
+    numpy_lacks_it = dtype.family == "float" and dtype not in ("f16", "f32", "f64")
+    if not (entry.dtype.family == "unsigned" and numpy_lacks_it):
+        raise LayoutError(
+            f"{entry} holds {entry.dtype}, not {dtype}. To convert it, use ",
+            Option("restride.reorder"),
+            ".",
+            [f"\nIf its bits are meant as {dtype}, pass ", AS_BYTES, " and a whole layout with ", _LAYOUT, "."],
+        )
 
 
 def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
@@ -163,14 +199,7 @@ def described(entry: Entry, said: Description) -> Layout:
                 _LAYOUT,
                 ".",
             )
-        if (
-            entry.dtype
-            and entry.dtype.family == "float"
-            and as_dtype(dtype) not in (entry.dtype, f"u{entry.dtype.bits}")
-        ):
-            raise LayoutError(
-                f"{entry} holds {entry.dtype}, not {dtype}. To convert it, use ", Option("restride.reorder"), "."
-            )
+        _check_stored_type(entry, as_dtype(dtype))
         plain = (
             Layout(entry.shape[::-1], dtype=dtype).transpose() if entry.fortran else Layout(entry.shape, dtype=dtype)
         )
@@ -178,6 +207,8 @@ def described(entry: Entry, said: Description) -> Layout:
             raise FileError(f"{entry} holds items of {entry.type_name}, which are not as wide as {plain.dtype}.")
         return plain
     shape = entry.note.layout.shape if said.shape is None and entry.note else said.shape
+    if shape is None and (line := said.bare_line):
+        shape = line.shape
     if said.format is None or shape is None or dtype is None:
         given = {_LAYOUT: said.format, Option("--shape"): shape, Option("--dtype"): dtype}
         first, *others = [option for option, value in given.items() if value is None]

@@ -13,7 +13,7 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import DType, as_dtype
-from restride.errors import FileError, LayoutError, warn
+from restride.errors import FileError, LayoutError
 from restride.files import containers
 from restride.files.containers import raw
 from restride.files.describing import Description, check_described
@@ -46,6 +46,15 @@ def fill_value(text: str | None, dtype: DType) -> Any:
     if "x" in text.lower() or (number := parse_number(text)) is None:
         raise LayoutError(f"--fill takes a number, or bits as in 0x7F, not {text!r}.")
     return number
+
+
+def check_fill_is_not_for_gaps(layout: Layout) -> None:
+    """Refuse --fill where it can only be meant for the gaps that a pitch or strides leave."""
+    if not layout.is_padded and layout.span > layout.size:
+        raise LayoutError(
+            f"--fill is for padding, and {layout} has none. The gaps between its strides are not padding: convert "
+            "writes zeros there, and check does not read them. Leave --fill out."
+        )
 
 
 class Scaling(NamedTuple):
@@ -101,6 +110,7 @@ def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None
     path, number = Path(text), parse_number(text)
     wanted = as_dtype(scaling.dtype) if scaling and scaling.dtype else None
     if number is not None and wanted != "e8m0":
+        _check_written_as(wanted, np.array([number]), text)
         if flag == "--scale" and not 0 < abs(number) < math.inf:
             raise LayoutError(f"--scale {text} would erase every value. A scale is finite and not 0.")
         return number
@@ -115,8 +125,10 @@ def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None
     else:
         numbers = read_table(path, shape) if number is None else np.array([number], np.float64)
         if scaling and not wanted and number is None and np.isin(numbers, range(64, 192)).all():
-            _doubt_bytes(f"The scales in {path} look like bytes", scaling.of)
-        tensor = _exponents(numbers, text) if wanted == "e8m0" else Tensor(numbers)
+            raise _ambiguous_bytes(f"The scales in {path} look like bytes", scaling)
+        _check_written_as(wanted, numbers, text)
+        is_e8m0 = wanted == "e8m0"
+        tensor = Tensor(numbers.astype(np.uint8), Layout(numbers.shape, dtype="e8m0")) if is_e8m0 else Tensor(numbers)
     values: Array = ascontiguous(tensor, "f64")
     if not (finite := np.isfinite(values)).all() and (tensor.dtype != "e8m0" or values.size == 1):
         at = tuple(map(int, np.unravel_index(finite.argmin(), values.shape)))
@@ -128,12 +140,16 @@ def _has_header(path: Path) -> bool:
     return containers.kind_of(path) not in ("raw", "text") or raw.note_path(path).exists()
 
 
-def _exponents(numbers: Array, source: str) -> Tensor:
-    if not np.isin(numbers, range(256)).all():
-        raise LayoutError(
-            f"With --scale-dtype e8m0, {source} must be its bytes, from 0 to 255. If it has the scales, leave that out."
-        )
-    return Tensor(numbers.astype(np.uint8), Layout(numbers.shape, dtype="e8m0"))
+def _check_written_as(dtype: DType | None, numbers: Array, source: str) -> None:
+    """Refuse a --scale-dtype that cannot apply to numbers in text, which are either values or e8m0's bytes."""
+    if dtype in ("e8m0", "u8"):
+        if not np.isin(numbers, range(256)).all():
+            raise LayoutError(
+                f"With --scale-dtype {dtype}, {source} must be its bytes, from 0 to 255. If it has the scales, leave "
+                "that out."
+            )
+    elif dtype not in (None, "f32", "f64"):
+        raise LayoutError(f"--scale-dtype {dtype} is for a binary file, and {source} is text. Leave it out.")
 
 
 def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | None, wanted: DType | None) -> Tensor:
@@ -149,7 +165,7 @@ def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | No
         raise FileError(f"{path} is one tensor, with none called {name!r}. Give the scales' own file with --scale.")
     entry = pick(contents, name, path)
     if scaling and wanted is None and (entry.note.layout.dtype if entry.note else entry.dtype) == "u8":
-        _doubt_bytes(f"The scales of {entry} are U8", scaling.of)
+        raise _ambiguous_bytes(f"The scales of {entry} are U8", scaling)
     entry = _retyped(entry, wanted) if wanted else entry
     check_described(
         entry, f"For {flag}, save the numbers as f32{', or give --scale-dtype' * bool(scaling and scaling.of)}."
@@ -160,14 +176,13 @@ def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | No
     return tensor
 
 
-def _doubt_bytes(cause: str, values: DType | None) -> None:
-    doubt = (
-        f"{cause}, which is how MX checkpoints store powers of two. "
-        "For those pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
+def _ambiguous_bytes(cause: str, scaling: Scaling) -> LayoutError:
+    """`guess` has no --scale-dtype, and is the one command that does not know the type of the values."""
+    fix = "For powers of two pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
+    return LayoutError(
+        f"{cause}, which is how MX checkpoints store powers of two. ",
+        fix if scaling.of else "Give the scale as a number.",
     )
-    if values and values.family == "float" and values.bits <= 8:
-        raise LayoutError(doubt)
-    warn(f"{doubt} They are taken as plain numbers.")
 
 
 def _retyped(entry: Entry, dtype: DType) -> Entry:

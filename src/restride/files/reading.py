@@ -20,6 +20,7 @@ from restride.files.containers import npy, text
 from restride.files.describing import AS_BYTES, Description, described, layout_of
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
 from restride.files.mapping import mapped
+from restride.files.pasted import check_type_is_known
 from restride.files.quantized import assembled
 from restride.files.truncation import cut_short
 from restride.inspect.fits import fits
@@ -170,6 +171,7 @@ def load(
     def read(entry: Entry) -> Tensor | Quantized:
         if entry.parts and entry.name in contents.quantized and said == _NOTHING:
             return assembled(entry, lambda part: in_memory(part, said, kind))
+        check_type_is_known(entry, said, layout_of(entry, said))
         return in_memory(entry, said, kind)
 
     if contents.lone or name is not None or said != _NOTHING:

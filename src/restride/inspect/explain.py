@@ -157,7 +157,7 @@ def explain(
         check_axes(axes, layout.ndim)
     explanation = Explanation(layout, axes, index, offset)
     if line:
-        explanation._notes = [*line.remarks, *[f"To decode it, pass {line.flags}"] * bool(line.flags)]
+        explanation._notes = line.notes
     return explanation
 
 

@@ -133,9 +133,10 @@ def parse_whole(text: str) -> tuple[LayoutText, DType]:
     words = text.replace(",", " ").split()
     if line := _line(text):
         if line.shape is None or not line.types:
+            sizes_text = "2,3,4,5" if line.shape is None else ",".join(map(str, line.shape))
             raise LayoutError(
                 f"The line does not say the tensor's {'whole shape' if line.shape is None else 'type'}. "
-                "Put the type and the shape in front of it, as in 'f32[2,3,4,5]:LINE'."
+                f"Put the type and the shape in front of it, as in 'f32[{sizes_text}]:LINE'."
             )
         parsed = LayoutText(line.types[0].name, line.shape, text, None)
     elif words and (descriptor := descriptors.parse_onednn(words[0])):

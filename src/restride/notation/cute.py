@@ -37,7 +37,7 @@ def stated(text: str) -> Stated | None:
         raise LayoutError(f"No type has elements of {pointer[1]} bits. Recast the tensor to one that does.")
     types.sort(key=lambda dtype: dtype.family != "unsigned")
     sizes = [range(size := math.prod(mode), size + 1) for mode in _modes(layout, 0, len(layout.partition(":")[0]))[1]]
-    return Stated(meaning, types, sizes, [f"CuTe prints only the elements' width, so they are read as {types[0]}."])
+    return Stated(meaning, types, sizes)
 
 
 def _check_unswizzled(text: str, shown: str) -> None:

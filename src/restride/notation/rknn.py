@@ -9,21 +9,24 @@ import math
 import re
 
 from restride.errors import LayoutError
-from restride.notation.nesting import Digit, Nest
-from restride.notation.stated import Stated, sizes_of, type_named
+from restride.notation.nesting import Digit, Nest, Request
+from restride.notation.stated import Quantization, Stated, sizes_of, type_named
 
 _FIELD = re.compile(r"(?:(?<![^\s,])|(?<=rknn:)|(?<=\]:))(\w+)\s*=\s*(\[[^\]]*\]|[^\s,]*)")
+_SIZE_WITH_STRIDE = re.compile(r"(?i)\bsize_with_stride\s*=\s*[0-9]+")
 _RANKS = {"NCHW": 4, "NHWC": 4, "NC1HWC2": 5}
 
 
 def stated(text: str) -> Stated | None:
-    fields = {key.lower(): value for key, value in _FIELD.findall(text)}
+    fields = _fields(text)
     if not (fields.get("dims", "").startswith("[") and fields.keys() & {"fmt", "n_dims", "n_elems", "type"}):
         return None
     dims, format = _dims(fields), fields.get("fmt", "UNDEFINED").upper()
     if format not in (*_RANKS, "UNDEFINED"):
         raise LayoutError(f"RKNN's fmt={format[:40]!r} is none of {', '.join(_RANKS)} and UNDEFINED. Mend the line.")
-    sizes, digits, remarks = [range(n, n + 1) for n in dims], [Digit(dim) for dim in range(len(dims))], []
+    sizes = [range(n, n + 1) for n in dims]
+    digits = [Digit(dim) for dim in range(len(dims))]
+    caveat = ""
     row, height = _number(fields, "w_stride"), _number(fields, "h_stride")
     if len(dims) != _RANKS.get(format) and (format == "NC1HWC2" or row or height):
         raise LayoutError(
@@ -34,10 +37,10 @@ def stated(text: str) -> Stated | None:
         (_, blocks, _, _, block), _ = dims, sizes.pop()
         sizes[1] = range((blocks - 1) * block + 1, blocks * block + 1)
         digits = [Digit(0), Digit(1, block), Digit(2), Digit(3), Digit(1, 1, block)]
-        remarks.append(
-            f"The line has {blocks} blocks of {block} channels, and not how many are real, so all {blocks * block} are "
-            "taken. For fewer, put the true type[N,C,H,W]:rknn: in front of it."
-        )
+        if block > 1:
+            caveat = (
+                f"The line has {blocks} blocks of {block} channels, but omits how many channels are padding."
+            )
     h, pitches = 1 if format == "NHWC" else 2, {}
     if row or height:
         if 0 < row < dims[h + 1] or 0 < height < dims[h]:
@@ -46,13 +49,34 @@ def stated(text: str) -> Stated | None:
         pitches = {h: pitch, h - 1: pitch * (height or dims[h])}
     stored = dims[0] * math.prod(dims[1:h]) * pitches[h - 1] if pitches else math.prod(dims)
     types = [type_named(fields["type"])] if "type" in fields else []
-    if types and _number(fields, "size_with_stride") not in (0, types[0].nbytes(stored)):
-        remarks.append(
-            f"The line's size_with_stride is not the {types[0].nbytes(stored)} bytes that its dims and w_stride "
-            "give. A dump of that size has gaps or channels that the line does not show: print w_stride, or the native "
-            "attributes."
-        )
-    return Stated(lambda _: Nest(digits, pitches=pitches), types, sizes, remarks, _flags(fields))
+    allocated = _number(fields, "size_with_stride")
+
+    def meaning(request: Request) -> Nest:
+        nbytes = request.dtype.stored_as_bits.nbytes(stored)
+        if allocated not in (0, nbytes):
+            raise LayoutError(
+                f"The line says size_with_stride={allocated}, but its dims and w_stride give {nbytes} bytes, so the "
+                f"device's buffer has padding that the line does not show. For a buffer of {allocated} bytes, paste "
+                f"the native attributes, or add the true w_stride and h_stride. For one of {nbytes} bytes, delete "
+                "size_with_stride from the line."
+            )
+        return Nest(digits, pitches=pitches)
+
+    return Stated(meaning, types, sizes, shape_caveat=caveat, quantization=_quantization(fields))
+
+
+def for_dump(text: str, nbytes: int) -> str:
+    """Drop `size_with_stride` from a line if a dump of `nbytes` is the dense copy that the runtime hands out.
+
+    The ordinary attributes of an output describe two buffers: that copy, of `size` bytes, and the device's own.
+    """
+    fields = _fields(text)
+    is_dense_copy = fields.get("size") == str(nbytes) != fields.get("size_with_stride")
+    return _SIZE_WITH_STRIDE.sub("", text) if is_dense_copy else text
+
+
+def _fields(text: str) -> dict[str, str]:
+    return {key.lower(): value for key, value in _FIELD.findall(text)}
 
 
 def _dims(fields: dict[str, str]) -> list[int]:
@@ -70,9 +94,17 @@ def _number(fields: dict[str, str], key: str) -> int:
     return sizes_of([fields.get(key, "0")], f"line's {key}")[0][0]
 
 
-def _flags(fields: dict[str, str]) -> str:
+def _quantization(fields: dict[str, str]) -> Quantization | None:
     """Floats are printed with a scale and a zero point too, which mean nothing."""
-    if "INT" not in fields.get("type", "INT").upper() or not fields.get("qnt_type", "AFFINE").upper().startswith("AFF"):
-        return ""
-    given = {"--scale": fields.get("scale", ""), "--zero-point": fields.get("zp", "")}
-    return " ".join(f"{flag} {text}" for flag, text in given.items() if re.fullmatch(r"-?[0-9][-+.0-9e]*", text))
+    method = fields.get("qnt_type", "AFFINE" if fields.keys() & {"scale", "zp"} else "NONE").upper()
+    if method == "NONE" or "INT" not in fields.get("type", "INT").upper():
+        return None
+    if method == "DFP":  # fixed point, with fl fractional bits
+        has_length = re.fullmatch("-?[0-9]{1,2}", fields.get("fl", ""))
+        return Quantization(2.0 ** -int(fields["fl"]) if has_length else None)
+    if not (method.startswith("AFFINE") and fields.keys() >= {"scale", "zp"}):
+        return Quantization(None)
+    try:
+        return Quantization(float(fields["scale"]) or None, int(fields["zp"]))
+    except ValueError:
+        raise LayoutError("The line's scale must be a number, and its zp a whole number. Correct them.") from None

@@ -28,14 +28,37 @@ def type_named(name: str) -> DType:
         raise UnknownTypeError(*error.args) from None
 
 
+class Quantization(NamedTuple):
+    """A code stands for `(code - zero_point) * scale`."""
+
+    scale: float | None  # None if the line says that the tensor is quantised, but prints no usable scale
+    zero_point: float = 0
+
+
 class Stated(NamedTuple):
-    """A line may leave room: CuTe prints only a width, and RKNN only the blocks of channels."""
+    """The facts in a line. It may leave some open: CuTe prints only a width, and RKNN only the blocks of channels."""
 
     meaning: Callable[[Request], Nest | Placement]
-    types: Sequence[DType] = ()  # that agree with it, if it says any. The first stands where the user gives none.
-    sizes: Sequence[range] | None = None  # that agree with it, for each dim. The last stands where the user gives none.
-    remarks: Sequence[str] = ()  # what was assumed
-    flags: str = ""  # that dequantise the tensor
+    types: Sequence[DType] = ()  # the types that agree with the line; the first is the default
+    sizes: Sequence[range] | None = None  # for each dim, the sizes that agree with the line; the last is the default
+    remarks: Sequence[str] = ()  # for `explain` to show
+    shape_caveat: str = ""  # why the default shape may include slots that hold no elements
+    quantization: Quantization | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader should know of the line, beyond its layout."""
+        notes = [*self.remarks]
+        if len(self.types) > 1 and self.sizes is not None:
+            notes.append(
+                f"The line gives only the width, {self.types[0].bits} bits, and not the type."
+            )
+        if self.shape_caveat:
+            notes.append(self.shape_caveat)
+        if self.quantization and self.quantization.scale:
+            scale, zero_point = self.quantization
+            notes.append(f"Its values are read as with --scale {scale} --zero-point {zero_point:g}.")
+        return notes
 
     @property
     def shape(self) -> tuple[int, ...] | None:

@@ -38,10 +38,10 @@ def stated(text: str) -> Stated | None:
         raise LayoutError(
             f"Without E(4), XLA may hold {dtype} a byte each. Add E(4) if it is packed; if not, use s8 or u8."
         )
-    remarks += ["A dim with <= is stored at its bound, and its last steps may be unused."] * ("<=" in dims)
+    caveat = "A dim with <= has only a bound, so its last steps may hold no data." if "<=" in dims else ""
     sizes = sizes_of(listed(dims.replace("<=", "").replace("x", ",")), "shape")
     row_major = Nest([Digit(dim) for dim in range(len(sizes))])
-    return Stated(lambda request: parse(layout, request) if layout else row_major, [dtype], sizes, remarks)
+    return Stated(lambda request: parse(layout, request) if layout else row_major, [dtype], sizes, remarks, caveat)
 
 
 def parse(text: str, request: Request) -> Nest:
