@@ -1,6 +1,8 @@
 """Every kind of file, as its own library writes it."""
 
+import csv
 import gzip
+import itertools
 import json
 import os
 import shlex
@@ -208,6 +210,82 @@ def test_an_onnx_tensor_is_never_taken_for_raw_bytes(converted, refusal):
     assert np.array_equal(converted("x.pb --from f32[2,3] --as-bytes"), W)
 
 
+def test_onnx_tensors_outside_the_main_graphs_initializers(cli):
+    make = onnx.helper
+
+    def constant(name, array):
+        return make.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
+
+    def write(path, in_else):
+        branches = {
+            "then_branch": make.make_graph([constant("k", W + 1)], "g", [], [], [numpy_helper.from_array(B, "inner")]),
+            "else_branch": make.make_graph([constant("k", in_else)], "g", [], []),
+        }
+        values = numpy_helper.from_array(np.float32([5, 7]), "sparse")
+        flat, by_dims = (
+            make.make_sparse_tensor(values, numpy_helper.from_array(np.int64(indices)), [2, 2])
+            for indices in ([1, 2], [[0, 1], [1, 0]])
+        )
+        nodes = [
+            constant("fc.w", W),
+            constant("label", np.array(["text"], object)),
+            make.make_node("Constant", [], ["half"], value_float=0.5),
+            make.make_node("Constant", [], ["shape"], value_ints=[2, 3]),
+            make.make_node("Constant", [], ["by_dims"], sparse_value=by_dims),
+            make.make_node("ConstantOfShape", ["shape"], ["full"], value=numpy_helper.from_array(B[:1])),
+            make.make_node("If", ["c"], ["y"], **branches),
+        ]
+        function = make.make_function("mine", "F", [], ["fc.w"], [constant("fc.w", W + 3)], [])
+        graph = make.make_graph(nodes, "g", [], [], sparse_initializer=[flat])
+        onnx.save(make.make_model(graph, functions=[function]), path)
+
+    write("a.onnx", W + 2)
+    write("b.onnx", W - 2)
+    assert {name: each.unpack().tolist() for name, each in rs.load("a.onnx").items()} == {
+        "fc.w": W.tolist(),
+        "half": 0.5,
+        "shape": [2, 3],
+        "sparse": [[0, 5], [7, 0]],
+        "by_dims": [[0, 5], [7, 0]],
+        "full.value": [7],
+        "inner": [7, 8],
+        "y.then_branch.k": (W + 1).tolist(),
+        "y.else_branch.k": (W + 2).tolist(),
+        "mine.F.fc.w": (W + 3).tolist(),
+    }
+    code, out, _ = cli("diff", "a.onnx", "b.onnx")
+    assert (code, out.startswith("y.else_branch.k: "), out.endswith("1 of 10 tensors differ.\n")) == (1, True, True)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_diff_that_compares_nothing_is_bad_input(cli, flags):
+    torch.save({"epoch": 3}, "none.pt")
+    np.savez("objects.npz", a=np.array([None]))
+    np.save("empty.npy", W[:0])
+    np.savez("empty.npz", w=W[:0])
+    for name in ("none.pt", "objects.npz", "empty.npy", "empty.npz"):
+        code, out, errors = cli("diff", name, name, *flags)
+        assert (code, out, f"Nothing in {name} was compared" in errors) == (2, "", True)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.bin", "x.safetensors", "x.pt", "x.pb", "x.txt"])
+def test_a_name_that_a_single_tensor_lacks_is_refused(cli, name):
+    for path in ("x.npy", "x.bin", "x.safetensors"):
+        rs.save(path, W)
+    torch.save(torch.from_numpy(W), "x.pt")
+    onnx.save_tensor(numpy_helper.from_array(W, "x"), "x.pb")
+    np.savetxt("x.txt", W)
+    np.savez("m.npz", w=W, b=B)
+    for command in ("convert {} -o y.npy", "explain {}", "check {}", "diff {} x.npy", "guess x.bin --ref {}"):
+        code, _, errors = cli(*command.format(name).split(), "--tensor", "nope")
+        assert (code, "not called 'nope'. Leave --tensor out" in errors) == (2, True), command
+    with pytest.raises(rs.LayoutError, match="Leave name= out"):
+        rs.load(name, name="nope")
+    assert cli("diff", name, "m.npz", "--tensor", "w")[0] == cli("diff", "m.npz", name, "--tensor", "w")[0] == 0
+    assert np.array_equal(rs.load("x.pb", name="x").unpack(), W)
+    assert cli("explain", "f32[2,3]", "--tensor", "nope")[0] == 2
+
+
 TEXTS = {
     "savetxt": b"0.0e+00 1.000e+00 2.0e+00\n3.0e+00 4.0e+00 5.0e+00\n",
     "column": b"0\n1\n2\n3\n4\n5",
@@ -219,7 +297,7 @@ TEXTS = {
 }
 
 
-@pytest.mark.parametrize("name", ["x.txt", "x.CSV", "x.bin", "x"])
+@pytest.mark.parametrize("name", ["x.txt", "x.CSV"])
 @pytest.mark.parametrize("text", TEXTS)
 def test_numbers_in_text_are_in_storage_order(converted, name, text):
     Path(name).write_bytes(TEXTS[text])
@@ -256,19 +334,74 @@ def test_text_as_a_reference_or_a_dump(cli):
     ],
 )
 def test_text_that_does_not_fit_is_refused(refusal, content, layout, cause):
-    Path("x.dat").write_text(content)
-    assert cause in (errors := refusal(f"x.dat --from {layout}"))
+    Path("x.txt").write_text(content)
+    assert cause in (errors := refusal(f"x.txt --from {layout}"))
     assert "--allow-trailing" not in errors
 
 
-def test_bytes_that_only_look_like_text(converted):
-    Path("x.bin").write_bytes(b"12 34 56")
-    assert converted("x.bin --from u8[8]", warning="taken as raw bytes").tobytes() == b"12 34 56"
-    assert converted("x.bin --from f32[2] --as-bytes").tobytes() == b"12 34 56"
-    rs.save("x.bin", np.frombuffer(b"12 34 56", np.float32))
-    assert converted("x.bin").tobytes() == b"12 34 56"
+@pytest.mark.parametrize("name", ["x.bin", "x"])
+@pytest.mark.parametrize("content", [*TEXTS.values(), b"1234"])
+def test_numbers_in_text_under_another_suffix_are_ambiguous(converted, refusal, name, content):
+    Path(name).write_bytes(content)
+    np.save("w.npy", W)
+    as_bytes = f"{name} --from u8[{len(content)}]"
+    for arguments in (name, as_bytes, f"{name} --from s32[1]", f"{as_bytes} --skip-bytes 1"):
+        assert "rename it to end in .txt. To read the bytes, pass --as-bytes." in refusal(arguments)
+    assert refusal(f"w.npy --scale {name}").endswith("rename it to end in .txt.\n")
+    assert converted(f"{as_bytes} --as-bytes").tobytes() == content
+    rs.save(name, np.frombuffer(content, np.uint8))
+    assert converted(name).tobytes() == content
+
+
+@pytest.mark.parametrize("content", [b"12 34 5x", b"1 " * 5000 + b"\x01", b"1\0 \0002\0", b"    ", b"#1 2"])
+def test_a_dump_that_is_not_wholly_numbers_is_raw(content):
+    Path("x.bin").write_bytes(content)
+    assert rs.load("x.bin", f"u8[{len(content)}]").unpack().tobytes() == content
+
+
+def test_a_text_suffix_means_text(converted, refusal):
+    Path("t.csv").write_bytes(b"1,2\n")
+    assert "text with 2 numbers" in refusal("t.csv --from u8[4]")
+    assert "Leave --skip-bytes out" in refusal("t.csv --from u8[2] --skip-bytes 2")
+    assert converted("t.csv --from u8[4] --as-bytes").tobytes() == b"1,2\n"
     np.int16([49, 32, 50]).tofile("wide.txt")
-    assert converted("wide.txt --from s16[3]").tolist() == [49, 32, 50]
+    assert "--as-bytes" in refusal("wide.txt --from s16[3]")
+    assert converted("wide.txt --from s16[3] --as-bytes").tolist() == [49, 32, 50]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("t.csv", '0.5,"1,250.25"', "line 1: cell 2, '1,250.25'"),
+        ("t.csv", '"1,5"\n"2,5"', "line 1: cell 1, '1,5'"),
+        ("t.csv", "0.5;1,250.25", "line 1: cell 2, '1,250.25'"),
+        ("t.csv", "1 500\n2 500", "line 1: cell 1, '1 500'"),
+        ("t.csv", "1,2 500", "line 1: cell 2, '2 500'"),
+        ("t.csv", "1,2,3\n4,5,", "line 2: cell 3 is empty"),
+        ("t.csv", '1,"2\n3,4', "line 1: its cells cannot be told apart"),
+        ("t.tsv", "1\t2\t3\n\t5\t6", "line 2: cell 1 is empty"),
+        ("t.tsv", "1\t2\t\n4\t5\t6", "line 1: cell 3 is empty"),
+        ("t.tsv", "1\t2\n\t\n3\t4", "line 2: cell 1 is empty"),
+        ("t.tsv", "2\t1 500", "line 1: cell 2, '1 500'"),
+        ("t.tsv", "1,250\n2,500", "line 1: cell 1, '1,250'"),
+        ("t.txt", "0.5\t1,250.25", "line 1: cell 2, '1,250.25'"),
+        ("t.txt", "1\N{NO-BREAK SPACE}500 2", "line 1: cell 1"),
+        ("t.txt", "1'500 2", "line 1: cell 1"),
+    ],
+)
+def test_a_cell_is_never_split_or_dropped(name, text, cause):
+    Path(name).write_text(text, "utf-8")
+    with pytest.raises(rs.LayoutError, match=cause):
+        rs.load(name)
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize(("name", "delimiter"), [("t.tsv", "\t"), *itertools.product(["t.csv", "t.txt"], ",;\t ")])
+def test_a_table_that_the_csv_module_wrote_is_read(name, delimiter, quoting):
+    rows = [[0.5, -1250.25, 3], [1, 500, 1e-9]]
+    with open(name, "w", newline="") as file:
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows(rows)
+    assert rs.load(name).unpack().tolist() == rows
 
 
 @pytest.mark.parametrize(
@@ -292,7 +425,7 @@ def test_raw_files_with_something_of_text_stay_raw(cli, converted):
     assert "--skip-bytes 11" in cli("guess", "x.pgm", "--ref", "y.npy")[1]
     np.save("ones.npy", np.ones(16, np.float32))
     Path("ones.bin").write_bytes(b"8" * 16)
-    assert cli("diff", "ones.bin", "ones.npy", "--from", "a", "--dtype", "f8_e4m3")[0] == 0
+    assert cli("diff", "ones.bin", "ones.npy", "--from", "a", "--dtype", "f8_e4m3", "--as-bytes")[0] == 0
 
 
 def test_guess_on_codes_in_text_and_far_from_zero(cli):
@@ -362,7 +495,7 @@ def test_scales_from_the_same_checkpoint(cli, converted, refusal):
     assert np.array_equal(converted(f"m.safetensors {flags}"), want)
     assert cli("diff", "m.safetensors", "y.npy", *flags.split())[0] == 0
     rs.save("w.npy", w)
-    assert np.array_equal(converted(f"w.npy --scale m.safetensors {flags}"), want)
+    assert np.array_equal(converted(f"w.npy --scale m.safetensors {flags.removeprefix('--tensor w')}"), want)
     assert "--scale-tensor" in refusal("m.safetensors --tensor w --scale m.safetensors")
     assert "Did you mean w_scale_inv" in refusal("m.safetensors --tensor w --scale-tensor w_scale")
     assert "contradicts" in refusal(f"m.safetensors {flags} --scale 2")

@@ -43,7 +43,7 @@ def refusal(cli, *arguments):
         ("1,2,3,4\n,,,\n1,2,3,4", "line 2: cell 1 is empty"),
         ('0.5\n2\n4\n""', "line 4: cell 1 is empty"),
         ("0.5,2,4,", "line 1: the separator"),
-        ("\t0.5\t2\t4", "line 1: the separator"),
+        ("\t0.5\t2\t4", "line 1: cell 1 is empty"),
         ("1,2,3,\n" * 3, "line 1: the separator"),
         ("1,2,3,4\n1,2,3", "line 2: it has 3 numbers"),
         *[

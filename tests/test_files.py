@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -151,6 +152,27 @@ def test_a_bad_note_is_never_passed_over(note, cause, tmp_path):
     (tmp_path / "t.bin.restride.json").write_text(note)
     with pytest.raises(rs.LayoutError, match=cause):
         rs.load(tmp_path / "t.bin")
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (700, 900)])
+def test_a_sidecar_that_outlived_its_dump_is_refused(cli, tmp_path, shape):
+    path = tmp_path / "o.bin"
+    x = np.random.default_rng(0).random(shape, np.float32)
+    rs.save(path, rs.reorder(x, "ba"))
+    np.testing.assert_array_equal(rs.load(path).unpack(), x)
+    x.tofile(path)
+    with pytest.raises(rs.LayoutError, match=r"changed or cut short after .*o\.bin\.restride\.json"):
+        rs.load(path)
+    assert cli("explain", path)[0] == 2
+    np.testing.assert_array_equal(rs.load(path, rs.Layout(shape), as_bytes=True).unpack(), x)
+
+
+@pytest.mark.parametrize("size", [0, 5000, 1 << 20, 3_000_001])
+def test_the_sidecars_checksum_is_the_documented_one(tmp_path, size):
+    data = np.random.default_rng(0).bytes(size)
+    rs.save(tmp_path / "t.bin", np.frombuffer(data, np.uint8))
+    sample = data if size <= 1 << 20 else b"".join(data[k * (size - 4096) // 255 :][:4096] for k in range(256))
+    assert json.loads((tmp_path / "t.bin.restride.json").read_text())["sample_crc32"] == f"{zlib.crc32(sample):08x}"
 
 
 def test_a_note_that_outlived_its_array_is_refused(tmp_path):

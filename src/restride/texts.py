@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 from restride.errors import FileError
@@ -41,7 +41,7 @@ def excerpt(text: object, keep: str = "") -> str:
     return escaped(whole if len(whole) <= 400 else f"{whole[:200]} ... {whole[-200:]}", keep)
 
 
-def lines_of(stream: io.BufferedReader) -> Iterator[str]:
+def lines_of(stream: io.BufferedReader) -> Generator[str, None, None]:
     """In bounded memory: an endless line comes in parts. Bytes that are not text do no harm."""
     text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
     try:

@@ -17,7 +17,16 @@ from restride.texts import text_of
 
 CONFIG = "config.json"
 MOST_CONFIG_BYTES = 64 << 20
-_WEIGHTS = re.compile(r".*\.(safetensors|pth?|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|index\.json)|.*model.*\.bin", re.I)
+_MODEL_STEMS = ("model", "pytorch_model", "tf_model", "flax_model", "rust_model", "consolidated")
+_WEIGHTS = re.compile(
+    r"""(?P<stem>.+?)
+    (\.(fp16|bf16|fp32|safetensors|[0-9]+))?  # a variant, or the rank of a parallel save
+    (-[0-9]+-of-[0-9]+)?                      # a shard
+    (\.(fp16|bf16|fp32))?
+    \.(safetensors|bin|pth?|ckpt|gguf|onnx|onnx[._]data|h5|msgpack|ot)
+    (\.index(\.\w+)?\.json)?""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class Model(NamedTuple):
@@ -52,11 +61,14 @@ class Model(NamedTuple):
         raise FileError(f"{path} is not a JSON object. Mend it, or fetch it again.")
 
     def other_files(self, apart_from: Iterable[Path]) -> tuple[list[Path], list[Path]]:
-        """Those that are to be copied, and those that are not: weights in other formats, and links to folders.
+        """Return the other files of the folder, relative to it: those to copy, and those to leave out.
 
-        Both are relative to its folder. Hidden folders, such as `.git`, are passed over.
+        Hidden files and links to folders are left out, and so are other saves of the model's own weights, which a
+        loader might prefer to the new ones. Any other weights, such as a projector's, are part of the model.
         """
         own = {os.path.abspath(each) for each in (*self.contents.shards, self.contents.index_path, *apart_from) if each}
+
+        stems = {*_MODEL_STEMS, *filter(None, map(_stem_of_weights, self.contents.shards))}
 
         def walk(folder: Path) -> Iterator[Path]:
             for path in sorted(folder.iterdir()):
@@ -68,7 +80,19 @@ class Model(NamedTuple):
         if (folder := self.folder) is None:
             return copied, left
         for path in walk(folder):
-            if not path.exists():
+            is_another_save = path.parent == folder and _stem_of_weights(path) in stems
+            is_wanted = not (is_another_save or path.name.startswith("."))
+            if is_wanted and not path.exists():
                 raise FileError(f"{path} is a link to a file that is missing. Fetch it again, or remove the link.")
-            (copied if path.is_file() and not _WEIGHTS.fullmatch(path.name) else left).append(path.relative_to(folder))
+            (copied if is_wanted and path.is_file() else left).append(path.relative_to(folder))
         return copied, left
+
+
+def _stem_of_weights(path: Path) -> str | None:
+    """Return the name that a file of weights shares with its other shards, formats and index.
+
+    >>> [_stem_of_weights(Path(name)) for name in ("model-00001-of-00002.safetensors", "mtp.pt", "vocab.txt")]
+    ['model', 'mtp', None]
+    """
+    match = _WEIGHTS.fullmatch(path.name)
+    return match["stem"].lower() if match else None

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from restride.atomic import check_free, check_free_folder, replacing_folder
+from restride.atomic import check_free, check_free_folder, copy_permissions, replacing, replacing_folder
 from restride.checkpoints.model import Model
-from restride.errors import LayoutError, warn
+from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES
 from restride.files.containers.shards import INDEX
 from restride.files.describing import Description, layout_of
@@ -64,8 +64,10 @@ class Rewriting:
         return ([], copied + left) if _is_one_file(out) else (copied, left)
 
     def check(self, out: Path, *, overwrite: bool) -> None:
-        """That `out` may be written, and with a warning if it might lack a part of the model."""
-        model, real, (copied, left) = self.model, out.resolve(), self.other_files(out)
+        """Raise unless `out` can be written without harm to the source."""
+        model = self.model
+        real = out.resolve()
+        copied, _ = self.other_files(out)
         others = [model.folder / path for path in copied if model.folder]
         is_a_part = model.folder and real.is_dir() and real.is_relative_to(model.folder.resolve())
         if any(path.resolve().is_relative_to(real) for path in (model.path, *model.contents.shards, *others)):
@@ -75,30 +77,38 @@ class Rewriting:
         if out.suffix.lower() in SUFFIXES and not _is_one_file(out):
             raise LayoutError(f"{out} would be a folder of {_SUFFIX} files, which its name belies. Give another name.")
         (check_free if _is_one_file(out) else check_free_folder)(out, overwrite=overwrite)
-        if (free := shutil.disk_usage(real.parent).free) < self.nbytes:
-            raise OSError(errno.ENOSPC, f"It needs {self.nbytes} bytes, and the disk has {free} free", str(out))
-        if nested := [path for path in left if len(path.parts) > 1 and path.suffix.lower() == _SUFFIX]:
-            warn(f"Weights in subfolders, such as {nested[0]}, are left out. Copy any that you need.")
+        needed = self.nbytes + sum(path.stat().st_size for path in others)
+        if (free := shutil.disk_usage(real.parent).free) < needed:
+            raise OSError(errno.ENOSPC, f"It needs {needed} bytes, and the disk has {free} free", str(out))
 
     def write(self, out: Path, *, overwrite: bool, progress: Progress) -> None:
         """A folder, or if `out` is named so, one `.safetensors` with all the tensors. Call `check` first."""
         if _is_one_file(out):
             everything = {name: work for shard in self.shards.values() for name, work in shard.items()}
-            return write(out, everything, overwrite=overwrite, metadata={"format": "pt"}, progress=progress)
+            sources = [self.model.path, *self.model.contents.shards]
+            return write(
+                out, everything, overwrite=overwrite, sources=sources, metadata={"format": "pt"}, progress=progress
+            )
         names, done, total = self._names(), 0, self.nbytes
         copied, _ = self.other_files(out)
-        with replacing_folder(out, overwrite=overwrite) as folder:
+        home = self.model.folder or self.model.path
+        with replacing_folder(out, overwrite=overwrite, sources=[home]) as folder:
             for path in copied:
-                assert self.model.folder
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.model.folder / path, folder / path)
+                shutil.copyfile(home / path, folder / path)
+                for each in (path, *path.parents[:-1]):
+                    copy_permissions(home / each, folder / each, replaced=out / each)
             for name, settings in (self.settings | self._index(names)).items():
                 if settings is not None:
-                    (folder / name).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+                    with replacing(folder / name, overwrite=True, sources=[home / name, out / name]) as file:
+                        file.write(f"{json.dumps(settings, indent=2)}\n".encode())
             for source, shard in self.shards.items():
                 metadata = {"format": "pt", **(self.model.contents.shards[source].metadata or {})}
                 advance = functools.partial(lambda before, more, _: progress(before + more, total), done)
-                write(folder / names[source], shard, overwrite=False, metadata=metadata, progress=advance)
+                sources = [source, out / names[source]]
+                write(
+                    folder / names[source], shard, overwrite=False, sources=sources, metadata=metadata, progress=advance
+                )
                 done += sum(layout_for(name, work).nbytes for name, work in shard.items())
         return None
 

@@ -29,7 +29,7 @@ from restride.cli.inputs import (
 )
 from restride.cli.options import AsJson, Axes
 from restride.cli.output import Exit, print_json, progress_bar, with_progress
-from restride.errors import LayoutError
+from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, axes_of, layout_of
 from restride.files.entry import Entry
 from restride.files.pasted import check_type_is_known, quantization_of
@@ -77,14 +77,15 @@ def diff(
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
     ours = contents_of(got, said if shape or not source or is_whole(source) else Description(as_bytes=as_bytes))
-    is_one = ours.lone or tensor or ref_from or numbers.are_given or said != Description()
+    is_one = ours.lone or tensor is not None or ref_from or numbers.are_given or said != Description()
     if not (is_one or (theirs := contents_of(ref)).lone):
         raise typer.Exit(_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol, as_json))
-    entry = pick(ours, tensor, got)
-    want = _in_order(*inputs.reference(ref, tensor, ref_from, axes), axes_of(entry, said))
+    name = None if ours.lone else tensor
+    entry = pick(ours, name, got)
+    want = _in_order(*inputs.reference(ref, tensor, ref_from, axes, judged=ours), axes_of(entry, said))
     if said.shape is None and entry.note is None and (entry.shape is None or (source and not is_whole(source))):
         said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
-        entry = pick(contents_of(got, said), tensor, got)
+        entry = pick(contents_of(got, said), name, got)
     elif entry.type_name == "text" and not source and entry.shape != want.shape:
         raise LayoutError(
             f"{entry} is numbers in text, which do not say how they lie in the shape {want.shape}. Give a format with "
@@ -99,6 +100,8 @@ def diff(
     with progress_bar("Comparing") as progress:
         found = compare(judged, want, atol, rtol, options, progress)
     check_intact()
+    if not found.size:
+        raise _nothing_compared(got, ref)
     if as_json:
         print_json(_facts(found))
     else:
@@ -111,6 +114,11 @@ def _are_codes_alike(got: Layout, source: str | None, want: Tensor | Quantized, 
     if isinstance(want, Quantized) or want.dtype is not got.dtype:
         return False
     return len({quantization_of(source, got), quantization_of(ref_from, want.layout)} - {None}) < 2
+
+
+def _nothing_compared(got: Path, ref: Path, reason: str = "") -> FileError:
+    reason = reason or "Neither holds a tensor with any elements. Check that they are the files you meant."
+    return FileError(f"Nothing in {got} was compared with {ref}. {reason}")
 
 
 def _in_order(want: Tensor | Quantized, own: str | None, axes: str | None) -> Tensor | Quantized:
@@ -142,6 +150,10 @@ def _checkpoints(sides: list[tuple[Path, dict[str, Entry]]], atol: float, rtol: 
         return _compared([members[name] for _, members in sides], atol, rtol)
 
     names = list(dict.fromkeys(name for _, members in sides for name in members))
+    entries = [entry for _, members in sides for entry in members.values()]
+    if not any(entry.nbytes and not entry.refusal for entry in entries):
+        refusal = next((entry.refusal for entry in entries if entry.refusal), "")
+        raise _nothing_compared(sides[0][0], sides[1][0], refusal)
     results = {name: compared(name) for name in with_progress(names, "Comparing")}
     check_intact()
     bad = [name for name, found in results.items() if isinstance(found, str) or not found.ok]

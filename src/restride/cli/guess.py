@@ -45,14 +45,14 @@ def guess(
 
     Example: restride guess out.bin --ref onnx.npy --scale 0.02 --zero-point -128 --atol 0.05
     """
-    want, _ = inputs.reference(ref, tensor, ref_from, None)
-    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else inputs.real_values(want, ref_from)
     contents = contents_of(dump, Description(dtype=dtype, as_bytes=as_bytes, skip_bytes=skip_bytes))
-    entry = pick(contents, tensor, dump)
+    want, _ = inputs.reference(ref, tensor, ref_from, None, judged=contents)
+    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else inputs.real_values(want, ref_from)
+    entry = pick(contents, None if contents.lone else tensor, dump)
     if entry.type_name == "text" and not dtype:  # whole numbers may be codes
         for integers in ("s8", "u8", "s16", "s32"):
             with contextlib.suppress(FileError):
-                entry, dtype = pick(contents_of(dump, Description(dtype=integers)), tensor, dump), integers
+                entry, dtype = pick(contents_of(dump, Description(dtype=integers)), None, dump), integers
                 break
     terms = {"scale": scale, "zero_point": zero_point}
     numbers = {k: single(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text}

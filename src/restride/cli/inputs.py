@@ -12,7 +12,7 @@ import typer
 from restride.dtypes import DType
 from restride.errors import Flags, LayoutError, Option, spelt_as
 from restride.files.describing import Description, axes_of
-from restride.files.entry import Entry
+from restride.files.entry import Contents, Entry
 from restride.files.numbers import Scaling, parameter
 from restride.files.pasted import check_type_is_known, quantization_of
 from restride.files.reading import contents_of, opened, pick
@@ -95,10 +95,14 @@ def description(
 
 @spelt_as(_OF_REFERENCE)
 def reference(
-    path: Path, name: str | None, layout: str | None, axes: str | None
+    path: Path, name: str | None, layout: str | None, axes: str | None, *, judged: Contents
 ) -> tuple[Tensor | Quantized, str | None]:
-    """With the letters of its dims: those in its note, or else `axes`."""
-    entry = pick(contents_of(path, Description(layout, axes=axes)), name, path)
+    """Open the reference, and return it with the letters of its dims: those in its note, or else `axes`.
+
+    `name` selects a tensor in whichever of the two files is a checkpoint, so at least one of them must be.
+    """
+    contents = contents_of(path, Description(layout, axes=axes))
+    entry = pick(contents, None if contents.lone and not judged.lone else name, path)
     axes = axes_of(entry, Description()) or axes
     said = Description(layout, axes=axes if layout else None)
     tensor = opened(entry, said)

@@ -13,7 +13,7 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import DType, as_dtype
-from restride.errors import FileError, LayoutError
+from restride.errors import FileError, LayoutError, spelt_as
 from restride.files import containers
 from restride.files.containers import raw
 from restride.files.describing import Description, check_described
@@ -106,6 +106,7 @@ def single(text: str, flag: str, shape: tuple[int, ...]) -> float:
     return values
 
 
+@spelt_as({"as_bytes=True": None, "layout=": None})  # Those options describe the tensor, not its scales.
 def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None) -> float | Array:
     path, number = Path(text), parse_number(text)
     wanted = as_dtype(scaling.dtype) if scaling and scaling.dtype else None

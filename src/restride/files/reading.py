@@ -14,9 +14,9 @@ import numpy as np
 from restride.arrays import NUMPY, Array, Kind
 from restride.arrays.torch_kind import TORCH
 from restride.dtypes import DTYPES, DType, as_dtype
-from restride.errors import Error, FileError, Option, warn
+from restride.errors import Error, FileError, Option
 from restride.files import containers
-from restride.files.containers import npy, text
+from restride.files.containers import npy, raw, text
 from restride.files.describing import AS_BYTES, Description, described, layout_of
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
 from restride.files.mapping import mapped
@@ -46,12 +46,9 @@ def contents_of(path: Path, said: Description = _NOTHING) -> Contents:
     with contextlib.suppress(Error):  # it is looked at again, with all that the file says
         layout = described(Entry(path, LONE_NAME, 0, 0), said)
     dtype = layout.dtype if layout else as_dtype(said.dtype) if said.dtype else None
-    if kind == "text" and layout and layout.dtype.itemsize == 1 and layout.nbytes == path.stat().st_size:
-        warn(f"{path} reads as numbers in text, but is taken as raw bytes, since it has just those of {layout}.")
-        kind = "raw"
-    if kind == "text" and not said.skip_bytes:
+    if kind == "text":
         return _numbers_in(path, dtype or DTYPES["f64"], layout, said)
-    contents = containers.read(path, "raw" if kind == "text" else kind)
+    contents = raw.read_bytes(path) if kind == "raw" and said.as_bytes else containers.read(path, kind)
     if dtype is None or dtype.bits >= 8 or said.as_bytes:
         return contents
     entries = {name: _packed(each, dtype) if npy.is_spread(each) else each for name, each in contents.entries.items()}
@@ -59,7 +56,9 @@ def contents_of(path: Path, said: Description = _NOTHING) -> Contents:
 
 
 def _numbers_in(path: Path, dtype: DType, layout: Layout | None, said: Description) -> Contents:
-    otherwise = ["\nIf the file is raw bytes, and only looks like text, pass ", AS_BYTES, "."]
+    otherwise = ["\nIf the file is raw bytes, despite its name, pass ", AS_BYTES, "."]
+    if said.skip_bytes:
+        raise FileError(f"{path} is text. Leave ", Option("skip_bytes="), " out: it is for raw dumps.", otherwise)
     try:
         contents = text.read(path, dtype, flat=said.format is not None)
     except FileError as error:
@@ -83,17 +82,19 @@ def _packed(entry: Entry, dtype: DType) -> Entry:
     return replace(entry, dtype=dtype, nbytes=dtype.nbytes(count), fortran=False, fetch=fetch)
 
 
-def pick(contents: Contents, name: str | None, path: Path, option: str = "name=") -> Entry:
-    """A file that is one tensor has it under any name."""
+def pick(contents: Contents, name: str | None, path: Path) -> Entry:
+    """Return the tensor called `name` or, with no name, the file's only tensor."""
     members = contents.members
     if name not in members and name in contents.entries:
         return contents.entries[name]
-    if contents.lone or (name is None and len(members) == 1):
+    if name is None and len(members) == 1:
         return next(iter(members.values()))
+    if name not in members and contents.lone:
+        raise FileError(f"{path} holds one tensor, which is not called {name!r}. Leave ", Option("name="), " out.")
     if name not in members:
         listed = f" It has {', '.join(map(excerpt, list(members)[:6])) or 'none'}{', ...' * (len(members) > 6)}."
         if name is None:
-            raise FileError(f"{path} holds {len(members)} tensors. Name one with ", Option(option), f".{listed}")
+            raise FileError(f"{path} holds {len(members)} tensors. Name one with ", Option("name="), f".{listed}")
         raise FileError(f"{path} has no tensor {name!r}.{excerpt(suggestion(name, members)) or listed}")
     return members[name]
 

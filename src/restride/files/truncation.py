@@ -28,13 +28,15 @@ _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 
 class _File(NamedTuple):
-    descriptor: int  # our own, since the name may pass to another file
+    name: str
+    descriptor: int  # A duplicate of the reader's, since the name may pass to another file.
     before: os.stat_result
+    mappings: weakref.WeakSet[mmap.mmap]
 
 
 class _Watch:
     def __init__(self) -> None:
-        self.files: dict[str, _File] = {}
+        self.files: dict[tuple[int, int], _File] = {}  # The key is the device and the inode.
         self.addresses = weakref.WeakKeyDictionary[mmap.mmap, int]()
         self.faults = 0
         self.libc = libc = ctypes.CDLL(None)
@@ -50,6 +52,18 @@ class _Watch:
             # Zeros that can only be read take no memory, however large the file was.
             access = mmap.PROT_READ | (0 if memoryview(mapping).readonly else mmap.PROT_WRITE)
             self.libc.mmap(address, len(mapping), access, flags, -1, 0)
+
+    def check(self) -> None:
+        """Raise if a file was cut short. Then close the files that are no longer mapped, so descriptors stay few."""
+        for name, descriptor, before, _ in self.files.values():
+            now = os.fstat(descriptor)
+            if now.st_size < before.st_size or (self.faults and now.st_mtime_ns != before.st_mtime_ns):
+                raise cut_short(name)
+        if self.faults:
+            names = " or ".join(file.name for file in self.files.values())
+            raise FileError(f"Part of {names} could not be read. Check its disk, and try again.")
+        for key in [key for key, file in self.files.items() if not file.mappings]:
+            os.close(self.files.pop(key).descriptor)
 
 
 _watches: list[_Watch] = []
@@ -74,20 +88,18 @@ def surviving_truncation() -> Iterator[None]:
 
 def watch(file: IO[bytes], mapping: mmap.mmap) -> None:
     for watching in _watches:
-        if file.name not in watching.files:
-            watching.files[file.name] = _File(os.dup(file.fileno()), os.fstat(file.fileno()))
+        status = os.fstat(file.fileno())
+        if (key := (status.st_dev, status.st_ino)) not in watching.files:
+            watching.check()
+            watching.files[key] = _File(file.name, os.dup(file.fileno()), status, weakref.WeakSet())
+        watching.files[key].mappings.add(mapping)
         watching.addresses[mapping] = np.frombuffer(mapping, np.uint8).ctypes.data
 
 
 def check_intact() -> None:
-    """That what was read from mapped files so far was really in them. A cut within a page gives zeros, and no fault."""
+    """Raise unless all that was read from mapped files was in them. A cut within a page gives zeros, and no fault."""
     for watching in _watches:
-        for name, (descriptor, before) in watching.files.items():
-            now = os.fstat(descriptor)
-            if now.st_size < before.st_size or (watching.faults and now.st_mtime_ns != before.st_mtime_ns):
-                raise cut_short(name)
-        if watching.faults:
-            raise FileError(f"Part of {' or '.join(watching.files)} could not be read. Check its disk, and try again.")
+        watching.check()
 
 
 def cut_short(name: object) -> FileError:

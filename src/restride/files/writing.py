@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from restride.atomic import replacing
+from restride.atomic import Companions, replacing
 from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES, npy, raw, safetensors
 from restride.files.entry import LONE_NAME, Entry, Note
@@ -85,10 +85,11 @@ def write(
     jobs: Job | Mapping[str, Work],
     *,
     overwrite: bool,
+    sources: Sequence[Path] = (),
     metadata: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """One tensor, or a checkpoint. An `Entry` of another checkpoint is carried over as it is."""
+    """Write one tensor or a checkpoint, which is no more readable than `sources`. An `Entry` is copied unchanged."""
     if path.suffix.lower() in _NOT_RAW or str(path) == "-":
         raise LayoutError(
             f"{path} would get raw bytes, which is not what that name means. Write a .npy, a .safetensors or a .bin."
@@ -99,7 +100,9 @@ def write(
         name: Note(job.layouts[name]) if isinstance(job, Batch) else job.note if isinstance(job, Job) else job
         for name, job in named.items()
     }
-    header, starts, companions = b"", {LONE_NAME: 0}, {}
+    header = b""
+    starts = {LONE_NAME: 0}
+    companions: Companions = {}
     if kind == ".safetensors":
         header, starts = safetensors.header(notes, metadata, lone=isinstance(jobs, Job))
     elif not isinstance(jobs, Job):
@@ -107,14 +110,14 @@ def write(
     elif kind == ".npy":
         header = npy.header(jobs.note)
     else:
-        companions = raw.companions(path, jobs.note)
+        companions = {raw.note_path(path): functools.partial(raw.sidecar, jobs.note)}
     total, done = sum(sizes.values()), 0
 
     def advance(nbytes: int, share: float) -> None:
         if progress:
             progress(done + int(share * nbytes), total)
 
-    with replacing(path, overwrite=overwrite, companions=companions) as file:
+    with replacing(path, overwrite=overwrite, sources=sources, companions=companions) as file:
         file.write(header)
         reserve(file, len(header) + total)
         for name, job in named.items():

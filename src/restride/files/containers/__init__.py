@@ -9,9 +9,10 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from restride.errors import FileError
+from restride.errors import FileError, Option
 from restride.files.containers import gguf, npy, npz, onnx, pytorch, raw, safetensors, shards, text
 from restride.files.entry import Contents
+from restride.files.tables import holds_only_numbers
 
 _READERS: dict[str, Callable[[Path], Contents]] = {
     ".npy": npy.read,
@@ -37,9 +38,10 @@ _STARTS = {
 
 
 def kind_of(path: Path, *, as_bytes: bool = False) -> str:
-    """By its name, or if that says nothing, by how it starts: `pytorch_model.bin` is no raw dump.
+    """Choose a file's reader by its suffix or, if that names no format, by its magic number.
 
-    `as_bytes` turns that off, but for a `.npy`. It also overrules the name `.pb`, which raw dumps are known to have.
+    So `pytorch_model.bin` is not taken for a raw dump. `as_bytes` overrules a text suffix, every magic number but
+    NumPy's, and the suffix `.pb`, which raw dumps are known to have.
     """
     suffix = _SYNONYMS.get(path.suffix.lower(), path.suffix.lower())
     if path.is_dir() or path.name.lower().endswith(shards.INDEX):
@@ -52,6 +54,8 @@ def kind_of(path: Path, *, as_bytes: bool = False) -> str:
         return suffix
     if raw.note_path(path).exists():
         return "raw"
+    if suffix in text.SUFFIXES and not as_bytes:
+        return "text"
     with open(path, "rb") as file:
         head = file.read(4096)
     if head.startswith(npy.MAGIC):
@@ -62,7 +66,12 @@ def kind_of(path: Path, *, as_bytes: bool = False) -> str:
     with contextlib.suppress(zipfile.BadZipFile):
         if head.startswith(b"PK\3\4") and npz.is_one(path):
             return ".npz"
-    return "text" if kind == "raw" and text.is_one(path, head) else kind
+    if kind == "raw" and holds_only_numbers(path):
+        raise FileError(
+            f"{path} could be numbers in text or raw bytes. To read the numbers, rename it to end in .txt.",
+            [" To read the bytes, pass ", Option("as_bytes=True"), "."],
+        )
+    return kind
 
 
 def read(path: Path, kind: str | None = None) -> Contents:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from restride.errors import Error, FileError
 from restride.forks import unforked
@@ -26,9 +27,9 @@ def library(name: str, path: Path) -> Any:
 def blaming(path: Path, what: str) -> Iterator[None]:
     """`what` the file should be, as in "a GGUF file". Also a decorator."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with np.errstate(all="ignore"):  # The sizes in a damaged header can overflow.
             yield
-    except (Error, PermissionError):
+    except (Error, PermissionError, Warning):
         raise
     except Exception as error:
         reason = excerpt(str(error).strip() or type(error).__name__)

@@ -10,7 +10,6 @@ import ast
 import contextlib
 import math
 import re
-import warnings
 from pathlib import Path
 from typing import IO
 
@@ -83,8 +82,7 @@ def entry_of(file: IO[bytes], size: int, path: Path) -> Entry:
 
 def _fields(literal: str, path: Path) -> tuple[str, bool, tuple[int, ...]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(re.sub(r"(?<=[0-9])L\b", "", literal.strip()))  # Python 2 wrote 3L
+        fields = ast.literal_eval(re.sub(r"(?<=[0-9])L\b", "", literal.strip()))  # Python 2 wrote 3L
         descr, fortran, shape = str(fields["descr"]), fields["fortran_order"], fields["shape"]
     except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, RecursionError, OverflowError):
         descr, fortran, shape = "", None, None

@@ -25,11 +25,11 @@ def is_one(path: Path) -> bool:
 
 
 def read(path: Path) -> Contents:
-    with blaming(path, _WHAT), zipfile.ZipFile(path) as archive:
-        if (
-            not (members := [each for each in archive.infolist() if each.filename.endswith(".npy")])
-            and archive.filelist
-        ):
+    """The entries share one open archive, since opening it parses its whole directory. It closes when they are gone."""
+    with blaming(path, _WHAT):
+        archive = zipfile.ZipFile(path)
+        members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
+        if archive.filelist and not members:
             raise ValueError("none of its members is a .npy")
         entries = [_entry(archive, member, path) for member in members]
     return Contents({entry.name: entry for entry in entries}, lone=False)
@@ -43,10 +43,10 @@ def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Ent
     except Error as error:  # as for an array of objects, which need not stand in the way of the others
         return Entry(path, name, 0, member.file_size, "unreadable", shape=(), refusal=str(error))
     return replace(
-        entry, path=path, name=name, fetch=functools.partial(_bytes, path, member, entry.start, entry.nbytes)
+        entry, path=path, name=name, fetch=functools.partial(_bytes, archive, path, member, entry.start, entry.nbytes)
     )
 
 
-def _bytes(path: Path, member: zipfile.ZipInfo, start: int, nbytes: int) -> Array:
-    with blaming(path, _WHAT), zipfile.ZipFile(path) as archive:
+def _bytes(archive: zipfile.ZipFile, path: Path, member: zipfile.ZipInfo, start: int, nbytes: int) -> Array:
+    with blaming(path, _WHAT):
         return np.frombuffer(archive.read(member), np.uint8, nbytes, start)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import pickle
 import re
@@ -17,22 +18,42 @@ from restride.arrays import Array
 from restride.errors import Error, FileError
 from restride.files.containers.libraries import blaming, library
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
+from restride.forks import lock
 from restride.layout import Layout
 from restride.texts import excerpt
 
-# What training scripts save beside their weights: NumPy's numbers, by either era's name, and their arguments.
-_SCALAR = np.float64().__reduce__()[0]
-_PLAIN_DATA: list[Any] = [_SCALAR, (_SCALAR, "numpy.core.multiarray.scalar"), np.dtype, argparse.Namespace]
-_PLAIN_DATA += [type(np.dtype(code)) for code in "?bhilqBHILQefd"]
+# Training scripts save NumPy scalars and their arguments beside their weights. NumPy 1 had another name for `scalar`.
+_SCALAR: Any = np.float64().__reduce__()[0]
+_PLAIN_DATA = {
+    f"{each.__module__}.{each.__qualname__}": each
+    for each in (_SCALAR, np.dtype, argparse.Namespace, *(type(np.dtype(code)) for code in "?bhilqBHILQefd"))
+} | {"numpy.core.multiarray.scalar": _SCALAR}
+_allowlist_lock = lock()
 MOST_ITEMS = 1_000_000  # a small pickle can list one list in another again and again
+
+
+class _Allowance(tuple[Any, str]):
+    """An entry of torch's allowlist that equals no other, so that removing it leaves the caller's own entries."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+
+def _unpickled(torch: Any, path: Path) -> Any:
+    """torch has one allowlist for the whole process, so it is extended only while a file that needs it is read."""
+    load = functools.partial(torch.load, path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    with contextlib.suppress(pickle.UnpicklingError):
+        return load()
+    allowances = [_Allowance((each, name)) for name, each in _PLAIN_DATA.items()]
+    with _allowlist_lock, torch.serialization.safe_globals(allowances):
+        return load()
 
 
 def read(path: Path) -> Contents:
     torch, entries = library("torch", path), dict[str, Entry]()
     with blaming(path, "a file of torch.save's"):
         try:
-            with torch.serialization.safe_globals(_PLAIN_DATA):
-                saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            saved = _unpickled(torch, path)
         except (pickle.UnpicklingError, RuntimeError) as error:
             if "TorchScript" in str(error) or "Unsupported operand" in str(error):
                 raise FileError(

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -16,8 +17,9 @@ from restride.texts import excerpt, text_of
 
 INDEX = ".index.json"
 MOST_INDEX_BYTES = 100_000_000
-_WANTED = (f"model.safetensors{INDEX}", "model.safetensors", f"*.safetensors{INDEX}", "*.safetensors", f"*{INDEX}")
-_WANTED_TOO = ("pytorch_model.bin", "*.gguf")
+# The first four are in the order in which transformers looks for them.
+_WANTED = ("model.safetensors", f"model.safetensors{INDEX}", "pytorch_model.bin", f"pytorch_model.bin{INDEX}")
+_WANTED_TOO = (f"*.safetensors{INDEX}", "*.safetensors", f"*{INDEX}", "*.gguf")
 
 
 def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
@@ -59,8 +61,17 @@ def _weights_in(folder: Path) -> Path:
                 f"belongs to the model. Name one file, or fetch its model.safetensors{INDEX}."
             )
         if found:
-            return found[0]
+            return _index_listing(found[0]) or found[0]
     raise FileError(f"{folder} is a folder with no model.safetensors, and no index of shards. Name a file in it.")
+
+
+def _index_listing(file: Path) -> Path | None:
+    """Return the index beside `file` if it lists that file as a shard. Any other is left from an earlier save."""
+    index = file.with_name(file.name + INDEX)
+    with contextlib.suppress(FileError):
+        if index.is_file() and file.name in _weight_map(index).values():
+            return index
+    return None
 
 
 def _weight_map(path: Path) -> Mapping[str, str]:

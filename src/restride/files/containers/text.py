@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,29 +10,13 @@ from restride.arrays import Array
 from restride.dtypes import DTYPES, DType
 from restride.errors import FileError
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
-from restride.files.tables import parse_number, read_table
+from restride.files.tables import read_table
 from restride.floats import integer_range, largest
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
 
-_NAMES = (".txt", ".csv", ".tsv", ".json")
-_BINARY = re.compile(rb"[\0-\x08\x0e-\x1f]")
+SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 _EXACT = 2**53  # whole numbers from here on may have been rounded as they were read
-
-
-def is_one(path: Path, head: bytes) -> bool:
-    """Whether it is text with such a name, or with mostly numbers. Where some words are none, `read` says which."""
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    start = head.decode(json.detect_encoding(head) if is_wide else "utf-8-sig", "replace")
-    if _BINARY.search(start.encode()):
-        return False
-    if path.suffix.lower() in _NAMES:
-        return True
-    words = re.findall(r"[^][\s,;\"']+", re.sub("#.*", "", start))
-    if "\ufffd" in start[:-1] or 2 * sum(parse_number(word) is not None for word in words) <= len(words):
-        return False
-    with open(path, "rb") as file:
-        return is_wide or not any(map(_BINARY.search, iter(lambda: file.read(1 << 20), b"")))
 
 
 def read(path: Path, dtype: DType = DTYPES["f64"], *, flat: bool = False) -> Contents:
