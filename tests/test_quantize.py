@@ -33,6 +33,7 @@ from support.targets import on_every_cpu
 
 W = np.random.default_rng(0).normal(size=(130, 96)).astype(np.float32)
 SCHEMES = ("mxfp8", "mxfp4,rule=even", "nvfp4", "fp8", "int8,scale=bf16", "int4,zero_point=1", "gguf:Q8_0", "gguf:Q4_0")
+SCHEMES += ("int4,dtype=u4", "int8,dtype=u8")
 
 
 def stored(q):
@@ -114,6 +115,8 @@ def test_the_first_extreme_is_found_however_small_the_windows():
         ("mxfp8,rule=rceil", [448.00003], "80", "76"),
         ("nvfp4", [*group(10.5, -4, 1, -0.1, size=16), 1, 0.3], "7e 63", "c7 81 00 00 00 00 00 00 37"),
         ("int4", [7.5, -7.5, 2.5, -0.4], "00 00 80 3f", "87 02"),
+        ("int4,dtype=u4", [7.5, -7.5, 2.5, -0.4, 0.50000006], "00 00 80 3f", "0f 8a 89"),
+        ("int8,dtype=u8", [127.5, -127.5, 2.5, 0.50000006], "00 00 80 3f", "ff 00 82 81 80"),
         ("fp8", [896, 34, -0.001], "00 00 00 40", "7e 58 80"),
         ("int4,zero_point=1", [-1, 14, 0.5, 1.5], "00 00 80 3f", "78 b9"),
     ],
@@ -146,6 +149,69 @@ def test_a_nan_is_never_hidden_and_zeros_stay_zeros(scheme, dtype):
         x[1, place] = nan
         assert np.isnan(rs.dequantize(rs.quantize(x, scheme))[1, place])
     assert not rs.dequantize(rs.quantize(np.zeros((2, 32), dtype), scheme)).any()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_an_unsigned_scheme_is_the_signed_one_plus_half_its_range(bits):
+    x = np.tile(W, (3, 4))
+    signed, unsigned = (rs.quantize(x, f"int{bits},dtype={sign}{bits}", group_shape=(1, 32)) for sign in "su")
+    half = 1 << bits - 1
+    assert np.array_equal(unsigned.values.unpack().astype(int), signed.values.unpack().astype(int) + half)
+    assert (unsigned.zero_point.unpack().astype(int) == half).all()
+    assert np.array_equal(rs.dequantize(unsigned), rs.dequantize(signed))
+
+
+def test_marlin_gets_unsigned_nibbles_with_a_zero_point_of_8():
+    w = np.random.default_rng(1).normal(size=(256, 128)).astype(np.float32)
+    q = rs.quantize(w, "int4,dtype=u4", group_shape=(128, 1), to="marlin:int4")
+    packed = np.frombuffer(q.values.data.tobytes(), np.uint8)
+    k, n = np.indices(w.shape)
+    tile = k // 16 * 16 * 128 + n // 64 * 1024
+    at = tile + n % 8 * 128 + k % 8 // 2 * 32 + n % 64 // 16 * 8 + k % 2 * 4 + n % 16 // 8 * 2 + k % 16 // 8
+    scale = q.scale.unpack()[k // 128, n]
+    assert (np.abs(((packed[at // 2] >> at % 2 * 4 & 15) - 8) * scale - w) <= 0.5001 * scale).all()
+
+    signed = rs.quantize(w, "int4", group_shape=(128, 1)).values
+    with pytest.raises(rs.LayoutError, match="dtype='u4' and dst_zero_point=8"):
+        rs.reorder(signed, "marlin:int4")
+    assert rs.reorder(signed, "marlin:int4", dtype="u4", dst_zero_point=8).data.tobytes() == packed.tobytes()
+
+
+def test_nvfp4_of_a_tensor_near_zero():
+    x = group(1e-36, 1.7e-37)
+    q = rs.quantize(x, "nvfp4")
+    assert np.allclose(rs.dequantize(q), x, rtol=0.07, atol=0)
+    assert np.isfinite(np.float32(1) / q.global_scale.unpack())
+    assert np.isnan(rs.dequantize(rs.quantize(x, "nvfp4", global_scale=1e-40))).all()
+
+
+def test_a_checkpoint_with_a_weight_near_zero_gets_a_finite_global_scale(cli, tmp_path):
+    name = "model.layers.0.mlp.down_proj.weight"
+    (source := tmp_path / "model").mkdir()
+    (source / "config.json").write_text('{"model_type": "llama"}')
+    rs.save(source / "model.safetensors", {name: (W[:8, :32] * 3e-38).astype(ml_dtypes.bfloat16)})
+    assert cli("quantize", source, "-o", tmp_path / "out", "--scheme", "NVFP4A16")[0] == 0
+    assert rs.load(tmp_path / "out/model.safetensors")[f"{name}_global_scale"].unpack().tolist() == [2.0**121]
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_nvfp4_loses_only_the_group_that_is_not_finite(bad, dtype):
+    x = np.tile(W, (3, 4)).astype(dtype)
+    want = rs.dequantize(rs.quantize(x, "nvfp4"))
+    x[5, 20] = bad
+    want[5, 16:32] = np.nan
+    assert np.array_equal(rs.dequantize(rs.quantize(x, "nvfp4")), want, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "scheme", [*SCHEMES, "int8,scale=f16", "fp8,scale=f16", "int4,zero_point=1,scale=f16", "int8,zero_point=1"]
+)
+@pytest.mark.parametrize("first", [(1e8, 5e7), (2e38, -2e38), (3.4e38, 1.7e38), (np.inf, 1), (-np.inf, 1)])
+def test_huge_values_come_back_near_or_not_finite(scheme, first):
+    x = group(*first)
+    back = rs.dequantize(rs.quantize(x, scheme)).astype(np.float64)
+    assert not np.isfinite(back).all() or (np.isfinite(x).all() and np.allclose(back, x, rtol=0.3))
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -260,7 +326,8 @@ def test_repr():
         ("fp4", {}, "Use one of: mxfp8"),
         ("mxfp8,rule=up", {}, "is one of floor, ceil, rceil, even"),
         ("nvfp4,scale=f16", {}, "It takes none"),
-        ("int4,dtype=u4", {}, "Add ',zero_point=1'"),
+        ("int4", {"to": "marlin:int4"}, "'int4,dtype=u4'"),
+        ("int4,zero_point=1", {"to": "awq:int4"}, "',dtype=u4' in the scheme"),
         ("int8", {"group_shape": (32,)}, r"\(1, -1\) is a scale for each row"),
         ("int8", {"group_shape": (1, 0)}, "1 or more, or -1"),
         ("gguf:Q8_0", {"group_shape": (1, 16)}, "leave group_shape= out"),
@@ -331,6 +398,13 @@ def test_onednns_compensation():
     assert rs.reorder(w, out=out, src_scale=0.5, compensation={"s8s8": s8s8, "zero_point": zero_point}) is out
     assert memory[:8].view(np.int8).tolist() == [64, -64, 2, 0, 2, 1, 7, 7]
     assert memory[8:].view(np.int32).tolist() == [-8704, 8064, -68, 63]
+
+
+@pytest.mark.parametrize(("count", "weight"), [(140_000, 127), (131_072, -128), (262_144, 64), (600_000, -128)])
+def test_compensation_wraps_as_an_s32_sum_does(count, weight):
+    table = np.empty((1, 1), np.int32)
+    rs.reorder(np.full((1, count), weight, np.int8), compensation={"s8s8": table})
+    assert table.item() == (-128 * weight * count + 2**31) % 2**32 - 2**31
 
 
 def test_a_table_may_be_as_long_as_a_padded_dim():

@@ -250,7 +250,7 @@ def _check_type(name: str, part: Tensor, scheme: Scheme) -> None:
         return
     option = "dtype" if name == "values" else name
     if held == "u8" and wanted == "s8":
-        mend = "For unsigned values, use the scheme 'int8,dtype=u8,zero_point=1'"
+        mend = "For unsigned values, add ',dtype=u8' to the scheme, and ',zero_point=1' unless every zero point is 128"
     elif held == "u8":
         mend = f"If those are its bytes, give Tensor({name}, Layout(shape, dtype='{wanted}'))"
     else:

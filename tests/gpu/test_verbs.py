@@ -64,7 +64,9 @@ def test_scales_stay_on_the_device(x):
     assert int(rs.softmax(x * 0, 0, dtype="u8", dst_scale=one * 0 + 0.01).min()) == 50
 
 
-@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp8", "int4,zero_point=1", "gguf:Q4_0"])
+@pytest.mark.parametrize(
+    "scheme", ["nvfp4", "mxfp8", "int4,zero_point=1", "gguf:Q4_0", "int4,dtype=u4", "int8,dtype=u8"]
+)
 def test_quantising_gives_the_cpus_bits(request, scheme):
     w = X.reshape(-1)[:1024].reshape(8, 128)
     want = rs.quantize(w, scheme)
@@ -75,6 +77,21 @@ def test_quantising_gives_the_cpus_bits(request, scheme):
     for q in (found, given, rs.quantize(x, scheme, to="ba", scale_to="nvidia:sf128x4")):
         assert rs.dequantize(q).cpu().numpy().tobytes() == back.tobytes()
     assert found.values.data.cpu().view(torch.uint8).numpy().tobytes() == want.values.data.tobytes()
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "int8,scale=f16", "int8,zero_point=1"])
+@pytest.mark.parametrize("first", [(1e-36, 1.7e-37), (np.inf, 1), (np.nan, 1), (1e8, 5e7), (2e38, -2e38)])
+def test_extreme_values_come_back_as_on_the_cpu(request, scheme, first):
+    w = np.float32([*first, *[first[1]] * 30])
+    want = rs.dequantize(rs.quantize(w, scheme, group_shape=[16]))
+    got = rs.dequantize(rs.quantize(request.getfixturevalue("on_gpu")(w), scheme, group_shape=[16]))
+    assert np.array_equal(got.cpu().numpy(), want, equal_nan=True)
+
+
+def test_compensation_wraps(on_gpu):
+    table = on_gpu(np.zeros((1, 1), np.int32))
+    rs.reorder(on_gpu(np.full((1, 140_000), 127, np.int8)), compensation={"s8s8": table})
+    assert table.item() == 2**32 - 128 * 127 * 140_000
 
 
 def test_a_file_is_loaded_onto_the_device(request, tmp_path):

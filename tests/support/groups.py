@@ -22,7 +22,6 @@ SOURCES = ("f32", "f32", "bf16", "bf16", "bf16", "f16", "f64", "f8_e4m3")
 def random_scheme(rng):
     name = rng.choice(list(FAMILIES))
     options = {option: rng.choice([values[0], *values]) for option, values in FAMILIES[name].options.items()}
-    options |= {"zero_point": "1"} if options.get("dtype") in ("u8", "u4") else {}
     return parse_scheme(",".join([name, *map("=".join, options.items())]))
 
 

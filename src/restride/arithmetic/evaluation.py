@@ -62,6 +62,8 @@ class Terms(Generic[V]):
                 return numbers.decoded(numbers.encoded(first, DTYPES[term.name]), DTYPES[term.name], first.bits)
             case "exponent":
                 return ((first.as_bits() + int(term.value) >> _F32.mantissa_bits) - _F32.bias).to_float(32)
+            case "finite or zero":
+                return numbers.finite_or_zero(first)
             case "whole":
                 return numbers.rounded(first, "even")
             case "exp" | "exp of nonpositive":

@@ -5,6 +5,7 @@ Elements come and go as raw bits, one to a lane of at least 8 bits. Nothing here
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic
@@ -48,7 +49,8 @@ class Numbers(ABC, Generic[V]):
             value = self.divided(value, term("dst_scale", value), dst)
         if conversion.addend:
             value += conversion.addend
-        zero_point = term("dst_zero_point", value) if "dst_zero_point" in terms else None
+        fixed_zero_point = value.like(conversion.zero_point) if conversion.zero_point else None
+        zero_point = term("dst_zero_point", value) if "dst_zero_point" in terms else fixed_zero_point
         return self.encoded(value, dst, conversion.saturate, conversion.rounding, zero_point)
 
     def cast(self, raw: V, src: DType, dst: DType, conversion: Conversion) -> V:
@@ -120,6 +122,9 @@ class Numbers(ABC, Generic[V]):
     def divided(self, value: V, scale: V, dst: DType) -> V:
         """On the way to that type."""
         return value / scale
+
+    def finite_or_zero(self, magnitude: V) -> V:
+        return (magnitude < math.inf).select(magnitude, 0)
 
     def roughly_divided(self, value: V, divisor: V) -> V:
         return value / divisor

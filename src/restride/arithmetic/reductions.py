@@ -72,7 +72,7 @@ class Formula:
     def only_compares(self) -> bool:
         """Whether all that it asks of elements is their peaks, which their bits show with no decoding."""
         asked = {term.operation for term in self.terms if term.scope is Scope.ELEMENT or term.reduces}
-        return asked <= {"element", "abs", "negative", "peak"}
+        return asked <= {"element", "abs", "negative", "finite or zero", "peak"}
 
     @lazy
     def may_be_cut(self) -> bool:

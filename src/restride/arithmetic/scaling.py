@@ -15,7 +15,7 @@ from restride.arithmetic.terms import Term, constant, element, peak, total, wher
 from restride.arithmetic.transfer import Conversion
 from restride.floats import FORMATS, integer_range, largest
 from restride.problem.compensation import TABLES
-from restride.problem.schemes import Scheme
+from restride.problem.schemes import LEAST_GLOBAL_SCALE, Scheme
 
 _X = element("src")
 _MAGNITUDE, _BELOW_ZERO = peak(abs(_X)), peak(-_X)
@@ -26,7 +26,10 @@ _MANTISSA = 1 << FORMATS["f32"].mantissa_bits
 def formula_of(scheme: Scheme) -> Formula:
     """A NaN reaches the scale, and so its whole group decodes as NaN.
 
-    It is replaced by a constant, and kept out of the factor, because CPUs disagree on the sign of a computed NaN.
+    So does an infinity, and a scale that its type cannot hold, since a clamped scale would decode to wrong finite
+    values. MX scales and GGUF's need no such step: with them those groups already decode to infinities or NaN.
+
+    The NaN is replaced by a constant, and kept out of the factor, since CPUs disagree on a computed NaN's sign.
     """
     if scheme.rule:
         exponent, is_number = _exponent(scheme), _MAGNITUDE.equals(_MAGNITUDE)
@@ -38,7 +41,9 @@ def formula_of(scheme: Scheme) -> Formula:
     overall = terms.single("global_scale") if scheme.has_global_scale else None
     scale = unrounded / overall if overall else unrounded
     if scheme.limits:
-        scale = terms.nearest(_clamped(scale, *scheme.limits), scheme.scale)
+        scale = _clamped(scale, *scheme.limits)
+    if scheme.applies != "reciprocal":
+        scale = terms.nearest(scale, scheme.scale)
     if scheme.instead_of_zero:
         scale = where(scale.equals(0), scheme.instead_of_zero, scale)
     factor = {
@@ -46,7 +51,12 @@ def formula_of(scheme: Scheme) -> Formula:
         "stored reciprocal": (constant(1) / overall if overall else constant(1)) / scale,
         "reciprocal": where(unrounded.equals(0), 0, constant(1) / unrounded),
     }[scheme.applies]
-    outputs = {"scale": _unless_nan(scale, math.nan), "factor": _unless_nan(factor, 1)}
+    is_usable = {
+        "stored": _is_finite(scale),
+        "stored reciprocal": _is_finite(measure) & _is_finite(factor),
+        "reciprocal": scale.equals(scale),
+    }[scheme.applies]
+    outputs = {"scale": where(is_usable, scale, math.nan), "factor": where(is_usable, factor, 1)}
     if scheme.finds_zero_point:
         least, greatest = integer_range(scheme.values)
         zero_point = terms.whole(_clamped(_BELOW_ZERO / unrounded + least, least, greatest))
@@ -56,9 +66,14 @@ def formula_of(scheme: Scheme) -> Formula:
 
 @functools.cache
 def global_formula_of(scheme: Scheme) -> Formula:
-    """For one row that is the whole tensor. The largest of the groups' scales is then the largest of its type."""
-    overall = _MAGNITUDE / (scheme.reach * largest(scheme.scale))
-    outputs = {"global_scale": where(overall.equals(0), 1, _unless_nan(overall, math.nan))}
+    """For one row that is the whole tensor. The largest of the groups' scales is then the largest of its type.
+
+    Infinity and NaN are passed over, so that each spoils only its own group.
+    """
+    absmax = peak(terms.finite_or_zero(abs(_X)))
+    overall = absmax / (scheme.reach * largest(scheme.scale))
+    raised = where(overall > LEAST_GLOBAL_SCALE, overall, LEAST_GLOBAL_SCALE)
+    outputs = {"global_scale": where(absmax.equals(0), 1, raised)}
     return Formula(f"global scale of {scheme.text}", outputs)
 
 
@@ -66,7 +81,8 @@ def conversion_of(scheme: Scheme) -> tuple[Conversion, dict[str, str]]:
     """What makes the values, and which of the formula's outputs each of its terms is."""
     given = {"dst_scale" if scheme.applies == "stored" else "src_scale": "factor"}
     given |= {"dst_zero_point": "zero_point"} if scheme.finds_zero_point else {}
-    return Conversion(tuple(given), tuple(given), True, scheme.rounding, scheme.addend), given
+    zero_point = 0 if scheme.addend else scheme.zero_point  # An addend already includes the zero point.
+    return Conversion(tuple(given), tuple(given), True, scheme.rounding, scheme.addend, zero_point), given
 
 
 @functools.cache
@@ -79,7 +95,14 @@ def dequantizing_formula_of(has_zero_point: bool, has_global_scale: bool) -> For
 
 @functools.cache
 def compensation_formula_of(tables: tuple[str, ...]) -> Formula:
-    return Formula(f"compensation for {' and '.join(tables)}", {name: total(_X) * TABLES[name] for name in tables})
+    outputs = {name: _wrapped_to_s32(total(_X) * TABLES[name]) for name in tables}
+    return Formula(f"compensation for {' and '.join(tables)}", outputs)
+
+
+def _wrapped_to_s32(integer: Term) -> Term:
+    """Reduce a whole f64 modulo 2 ** 32. The kernel's own s32 sum wraps, so only a wrapped entry cancels it."""
+    turns = terms.whole((integer + 0.5) * 2.0**-32)
+    return integer - turns * 2.0**32
 
 
 def _extreme(scheme: Scheme) -> Term:
@@ -110,6 +133,10 @@ def _exponent(scheme: Scheme) -> Term:
 def _clamped(value: Term, least: float, greatest: float) -> Term:
     """NaN stays NaN."""
     return where(value > greatest, greatest, where(constant(least) > value, least, value))
+
+
+def _is_finite(positive: Term) -> Term:
+    return constant(math.inf) > positive
 
 
 def _unless_nan(value: Term, otherwise: float) -> Term:

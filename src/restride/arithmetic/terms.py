@@ -128,6 +128,11 @@ def whole(value: Term) -> Term:
     return Term("whole", (value,))
 
 
+def finite_or_zero(magnitude: Term) -> Term:
+    """Replace infinity and NaN by 0, in a value with no sign."""
+    return Term("finite or zero", (magnitude,))
+
+
 def nearest(value: Term, dtype: DType) -> Term:
     """The nearest value of a float type, ties to even."""
     return Term("nearest", (value,), dtype.name)

@@ -29,6 +29,7 @@ class Conversion(NamedTuple):
     saturate: bool
     rounding: Rounding
     addend: float = 0  # is added just before the rounding
+    zero_point: int = 0  # is added just after the rounding, unless there is a `dst_zero_point`
 
 
 class Transfer(NamedTuple):

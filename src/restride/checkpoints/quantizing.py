@@ -30,7 +30,7 @@ from restride.ops.quantize import dequantize, quantize
 from restride.ops.reorder import reorder
 from restride.ops.slices import take
 from restride.problem.quantizing import checked_groups, scale_shape
-from restride.problem.schemes import Scheme, parse_scheme
+from restride.problem.schemes import LEAST_GLOBAL_SCALE, Scheme, parse_scheme
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.texts import excerpt
@@ -116,15 +116,16 @@ def _quantized(
     points = empty(Layout(scale.shape, dtype=scheme.values)) if scheme.finds_zero_point else None
     overall = None
     if scheme.has_global_scale:
-        overall = float(np.float32(peak) / np.float32(scheme.reach * largest(scheme.scale))) or 1
+        overall = float(np.float32(peak) / np.float32(scheme.reach * largest(scheme.scale)))
+        overall = max(overall, LEAST_GLOBAL_SCALE) if peak else 1
     out = Quantized(values, scale, scheme.text, group_shape=groups, zero_point=points, global_scale=overall)
     return quantize(x, scheme.text, global_scale=overall, out=out)
 
 
 def _is_finite(q: Quantized) -> bool:
-    """A NaN reaches its group's scale. Infinity makes that the largest of its type, or too large to decode."""
+    """A group that holds NaN or infinity has a scale that is NaN, or too large to decode."""
     top, scheme = float(ascontiguous(q.scale, "f32").max()), parse_scheme(q.scheme)
-    return top * scheme.reach <= largest(DTYPES["f32"]) and (scheme.scale.bits == 8 or top < largest(scheme.scale))
+    return top * scheme.reach <= largest(DTYPES["f32"])
 
 
 def _finish(q: Quantized, stored: Mapping[str, Tensor], preset: Preset) -> None:

@@ -67,6 +67,16 @@ def _blocks_in_a_pair(request: Request, values: Mapping[str, str]) -> int:
     return 1 if values["block"] == "32" and columns % 64 == 32 else 2
 
 
+def _signed(request: Request, _: Mapping[str, str]) -> str:
+    """The objection of a format whose kernels read every field as unsigned."""
+    if request.dtype.stored_as_bits != "s4":
+        return ""
+    return (
+        "holds unsigned values, so its kernels would misread s4. Quantise with ',dtype=u4' in the scheme, as in "
+        "'int4,dtype=u4', or convert s4 values with dtype='u4' and dst_zero_point=8"
+    )
+
+
 def _channels_moved(request: Request, _: Mapping[str, str]) -> str:
     """The vendor's row-major is of its own order of dims, and that of the shape may be another."""
     axes = request.axes or ""
@@ -155,8 +165,8 @@ FORMATS = (
            {"block": _sizes("by default the elements in 16 bytes; 32 for use_int4", 8, 16, 32, default=_in_bytes(16)),
             "pair": _sizes("pads columns to two blocks; by default 1 for an odd number of whole blocks of 32, where restride's first release packed with 2", 1, 2, default=_blocks_in_a_pair)}),
     Format("aiter:scales", "...rc", "r/256 r/32%8 c/8 c%4 r%16 c/4%2 r/16%2", "AMD's shuffle of block scales", "0x7F, which is fill=1 in e8m0"),
-    Format("awq:int4", "...rc", "r c/8 c%2 c/2%4", "Eight columns to a 32-bit word, the even ones first", _UNSTATED, bits=(4,)),
-    Format("marlin:int4", "...rc", "r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2", "Weights [K,N] in 16x64 tiles, as u4 with a zero point of 8", _MUST_DIVIDE, bits=(4,)),
+    Format("awq:int4", "...rc", "r c/8 c%2 c/2%4", "Eight columns to a 32-bit word, the even ones first", _UNSTATED, bits=(4,), objection=_signed),
+    Format("marlin:int4", "...rc", "r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2", "Weights [K,N] in 16x64 tiles, as u4 with a zero point of 8", _MUST_DIVIDE, bits=(4,), objection=_signed),
 )
 
 GRAMMARS = (

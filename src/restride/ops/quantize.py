@@ -36,7 +36,8 @@ def quantize(
 
     `scheme` is "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8", "int8", "int4", "gguf:Q8_0" or "gguf:Q4_0", with any
     options after it, as in "mxfp4,rule=even" or "int4,zero_point=1,scale=bf16". `group_shape` overrides its groups,
-    with -1 for a whole dim. NVFP4's `global_scale` is found unless it is given.
+    with -1 for a whole dim. NVFP4's `global_scale` is found unless it is given. "int4,dtype=u4" and "int8,dtype=u8"
+    are symmetric, with a fixed zero point of 8 or 128.
 
     `to` and `scale_to` are formats or layouts, and row-major by default. `out` is a `Quantized` that fits, such as an
     earlier result, and brings its own layouts and groups. It is returned.

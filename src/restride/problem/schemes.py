@@ -18,9 +18,12 @@ from restride.problem.parameters import Rounding
 
 _LONGEST = 200  # characters
 
+# NVFP4 multiplies by 1 / (global scale * scale), and its least scale is 2 ** -6. This floor keeps that finite in f32.
+LEAST_GLOBAL_SCALE = 2.0**-121
+
 
 class Scheme(NamedTuple):
-    """A group's scale is its `measure` over `reach`, held within `limits` and rounded to the type `scale`.
+    """A group's scale is its `measure` over `reach`, held within any `limits` and rounded to the type `scale`.
 
     The measure is the group's largest magnitude; or the range of it and 0, which also gives a zero point; or its first
     element of that magnitude, sign included. An element is then divided by the stored scale, or multiplied by the
@@ -125,11 +128,11 @@ def _parsed(text: str) -> Scheme:
     if "scale" in chosen:
         scale = DTYPES[chosen["scale"]]
         epsilon = math.ldexp(1, -FORMATS[scale.name].mantissa_bits)
-        row = row._replace(scale=scale, limits=(0, largest(scale)), instead_of_zero=epsilon)
+        row = row._replace(scale=scale, instead_of_zero=epsilon)
     if chosen.get("zero_point") == "1":
         return row._replace(measure="range", reach=2.0**values.bits - 1)
     if values.family == "unsigned" and not row.zero_point:
-        raise LayoutError(f"{values} holds no negative number, so {text!r} needs a zero point. Add ',zero_point=1'.")
+        row = row._replace(zero_point=1 << values.bits - 1)
     return row._replace(reach=row.reach or ((2**values.bits - 1) / 2 if values.is_integer else largest(values)))
 
 

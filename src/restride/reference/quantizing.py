@@ -20,7 +20,6 @@ F32 = np.float32
 _TYPES = {"mxfp8": "f8_e4m3", "mxfp8_e5m2": "f8_e5m2", "mxfp4": "f4_e2m1", "nvfp4": "f4_e2m1", "fp8": "f8_e4m3"}
 _TYPES |= {"int8": "s8", "int4": "s4", "gguf:Q8_0": "s8", "gguf:Q4_0": "u4"}
 _LARGEST = {"f8_e4m3": 448, "f8_e5m2": 57344, "f8_e4m3fnuz": 240, "f8_e5m2fnuz": 57344, "f4_e2m1": 6}
-_LARGEST_SCALE = {"f32": (2 - 2**-23) * 2.0**127, "bf16": (2 - 2**-7) * 2.0**127, "f16": 65504}
 _INSTEAD_OF_ZERO = {"f32": 2**-23, "bf16": 2**-7, "f16": 2**-10}
 
 
@@ -55,10 +54,10 @@ def dequantize(parts: Mapping[str, Array], groups: Shape) -> Array:
 
 
 def compensation(weights: Array, shape: Shape, table: str) -> Array:
-    """Of this shape, for s8 weights."""
+    """Return a table of this shape for s8 weights. Its entries wrap."""
     summed = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
     sums = weights.astype(np.int64).sum(summed, keepdims=True)
-    return np.asarray(np.clip(sums * (-128 if table == "s8s8" else -1), -(2**31), 2**31 - 1), np.int32)
+    return np.asarray(sums * (-128 if table == "s8s8" else -1)).astype(np.int32)
 
 
 def _over_groups(combine: Any, x: Array, groups: Shape) -> Array:
@@ -85,9 +84,13 @@ def _microscaled(x: Array, amax: Array, groups: Shape, dtype: DType, rule: str) 
 
 
 def _nvfp4(x: Array, amax: Array, groups: Shape, given: float | None) -> dict[str, Any]:
-    overall = F32(amax.max(initial=0) / F32(2688) or 1) if given is None else F32(given)
+    top = np.abs(x[np.isfinite(x)]).max(initial=0)
+    found = max(top / F32(2688), F32(2**-121)) if top else 1
+    overall = F32(found if given is None else given)
     codes = encode(np.asarray(np.clip(amax / F32(6) / overall, F32(2**-6), F32(448))), DTYPES["f8_e4m3"])
-    factor = spread(F32(1) / overall / values(codes, DTYPES["f8_e4m3"]), x.shape, groups)
+    factor = F32(1) / overall / values(codes, DTYPES["f8_e4m3"])
+    codes = np.where(np.isfinite(amax) & np.isfinite(factor), codes, np.uint8(0x7F))
+    factor = spread(np.asarray(factor), x.shape, groups)
     bits = np.asarray(overall).view(np.uint32)
     return {"values": encode(np.asarray(x * factor), DTYPES["f4_e2m1"]), "scale": codes, "global_scale": bits}
 
@@ -95,13 +98,16 @@ def _nvfp4(x: Array, amax: Array, groups: Shape, given: float | None) -> dict[st
 def _affine(x: Array, amax: Array, groups: Shape, dtype: DType, stored: str, has_zero: bool) -> dict[str, Any]:
     steps, parts, zero = F32(2**dtype.bits - 1), dict[str, Any](), np.zeros_like(amax)
     scale = amax / (steps / F32(2) if dtype.is_integer else F32(_LARGEST[dtype.name]))
+    if dtype.family == "unsigned":
+        zero = zero + F32(2 ** (dtype.bits - 1))
     if has_zero:
         low = np.minimum(_over_groups(np.minimum, x, groups), F32(0))
         scale = (np.maximum(_over_groups(np.maximum, x, groups), F32(0)) - low) / steps
         least = F32(-(2 ** (dtype.bits - 1)) if dtype.family == "signed" else 0)
         zero = np.nan_to_num(np.where(scale == 0, F32(0), np.rint(np.clip(least - low / scale, least, least + steps))))
         parts["zero_point"] = encode(np.asarray(zero), dtype)
-    bits = encode(np.asarray(np.minimum(np.abs(scale), F32(_LARGEST_SCALE[stored]))), DTYPES[stored])
+    overflows = np.isinf(values(encode(np.asarray(scale), DTYPES[stored]), DTYPES[stored]))
+    bits = encode(np.where(overflows, F32(np.nan), np.abs(scale)), DTYPES[stored])
     bits = np.where(bits == 0, encode(np.asarray(F32(_INSTEAD_OF_ZERO[stored])), DTYPES[stored]), bits)
     quotient = np.asarray(x / spread(values(bits, DTYPES[stored]), x.shape, groups))
     return {"values": encode(quotient, dtype, zero_point=spread(zero, x.shape, groups)), "scale": bits, **parts}

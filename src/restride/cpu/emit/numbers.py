@@ -23,8 +23,16 @@ _F16, _BF16 = FORMATS["f16"], FORMATS["bf16"]
 
 
 class CpuNumbers(Numbers[Value]):
-    def __init__(self, f: Function) -> None:
+    """`undecoded` is the type of the elements, in a kernel that only compares their bits."""
+
+    def __init__(self, f: Function, undecoded: DType | None = None) -> None:
         self._f, self._target = f, f.target
+        self._undecoded = undecoded
+
+    def finite_or_zero(self, magnitude: Value) -> Value:
+        if not self._undecoded:
+            return super().finite_or_zero(magnitude)
+        return (magnitude > FORMATS[self._undecoded.name].largest).select(0, magnitude)
 
     def for_each_part(self, term: Value, like: Value) -> Value:
         return term.shuffled([lane * term.lanes // like.lanes for lane in range(like.lanes)])

@@ -138,7 +138,7 @@ class Worker:
                 return (lanes.places + lanes.each(spot.position * lanes.run)).cast("sitofp", lanes.working)
             return readers[term.name].load(spot, prefetches=patch.kernel.prefetches and not self._before)
 
-        terms = Terms(CpuNumbers(self._f), known, fetch)
+        terms = Terms(CpuNumbers(self._f, lanes.compares), known, fetch)
         for term, fold in self.folds.items():
             fold.take(terms[term.operands[0]], lanes.in_tail if spot.is_tail else None)
         for term, at in self.kept.items():

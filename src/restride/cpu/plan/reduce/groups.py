@@ -170,7 +170,7 @@ class GroupPlanner:
             if order[:1] != source.order[:1]:  # turned while it is narrow, and then widened in long runs
                 source = window.move(window.buffer(source.shape, source.dtype, order), source)
             for name in terms:
-                loading = conversion._replace(terms=() if spread else scaled, varying=(), addend=0)
+                loading = conversion._replace(terms=() if spread else scaled, varying=(), addend=0, zero_point=0)
                 loaded = window.move(window.buffer(views[name].shape, working, order), views[name], loading)
                 spread.append(loaded.spread(groups))
             if not _widens(src, dst):
