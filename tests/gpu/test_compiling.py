@@ -215,3 +215,9 @@ def test_threads_that_launch_at_once_get_right_results_and_leave_no_state(on_gpu
     for x, result in zip(arrays * 3, results, strict=True):
         np.testing.assert_array_equal(result.cpu().numpy(), x.T)
     assert (sys.stdout, warnings.filters) == before
+
+
+def test_nan_and_overflow_pass_through_a_launch_without_an_error(on_gpu):
+    x = np.float32([[np.nan] * 4, [np.inf, 0, 0, 0], [3e38, -3e38, 0, 0]])
+    want = [[np.nan] * 4, [np.nan] * 4, [1, 0, 0, 0]]
+    np.testing.assert_array_equal(rs.softmax(on_gpu(x)).cpu().numpy(), want)

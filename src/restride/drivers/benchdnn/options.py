@@ -12,7 +12,7 @@ import numpy as np
 from restride.drivers.benchdnn import templates
 from restride.drivers.benchdnn.patterns import compiled
 from restride.drivers.onednn import ALGORITHMS, ARGUMENTS, NUMBER, Quantity
-from restride.dtypes import as_dtype
+from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError
 from restride.notation.text import parse_shape
 from restride.reference import numbers
@@ -96,9 +96,19 @@ def _quantities(text: str) -> dict[str, Quantity]:
         if name in _COMPUTED and value is not None:
             raise LayoutError(f"{name} scales are computed from the data. Remove the value from {item}.")
         if dtype and value is not None:
-            value = float(numbers.values(numbers.encode(np.array([value]), dtype), dtype)[0])
+            value = _rounded(value, dtype)
         found[side] = Quantity(mask, value, groups, name if name in _COMPUTED else "")
     return found
+
+
+def _rounded(value: float, dtype: DType) -> float:
+    """Round a value to its declared type, and refuse one that the type would clamp, flush to 0 or truncate."""
+    with np.errstate(all="ignore"):
+        rounded = float(numbers.values(numbers.encode(np.array([value]), dtype), dtype)[0].real)
+    tolerance = 0 if dtype.is_integer else 1 / 3  # the widest rounding is e8m0's, to a power of two
+    if not abs(rounded - value) <= tolerance * abs(value):
+        raise LayoutError(f"{dtype} cannot hold {value:g}. Change the value or the type.")
+    return rounded
 
 
 def _output_scale(text: str) -> dict[str, Quantity]:
