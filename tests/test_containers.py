@@ -160,6 +160,13 @@ def test_a_view_in_a_pt_is_not_permuted_twice(converted, refusal):
     assert "--as-bytes" not in refusal("m.pt --from f32[3,3]:ab")
 
 
+def test_a_pickle_protocol_that_torch_doubts(converted, refusal):
+    write_torch("3.pt", {"w": W}, pickle_protocol=3)
+    write_torch("4.pt", {"w": W}, pickle_protocol=4)
+    assert np.array_equal(converted("3.pt"), W)
+    assert refusal("4.pt").startswith("error: 4.pt is TorchScript, a pickle of a protocol above 3")
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("ran",)
@@ -376,6 +383,7 @@ def test_a_text_suffix_means_text(converted, refusal):
         ("t.csv", '"1,5"\n"2,5"', "line 1: cell 1, '1,5'"),
         ("t.csv", "0.5;1,250.25", "line 1: cell 2, '1,250.25'"),
         ("t.csv", "1 500\n2 500", "line 1: cell 1, '1 500'"),
+        ("t.csv", "1,5\n0,25", "line 2: '0,25' may have a decimal comma"),
         ("t.csv", "1,2 500", "line 1: cell 2, '2 500'"),
         ("t.csv", "1,2,3\n4,5,", "line 2: cell 3 is empty"),
         ("t.csv", '1,"2\n3,4', "line 1: its cells cannot be told apart"),
@@ -393,6 +401,11 @@ def test_a_cell_is_never_split_or_dropped(name, text, cause):
     Path(name).write_text(text, "utf-8")
     with pytest.raises(rs.LayoutError, match=cause):
         rs.load(name)
+
+
+def test_a_point_shows_that_commas_separate_cells():
+    Path("t.csv").write_text("0,1\n2.5,3")
+    assert rs.load("t.csv").unpack().tolist() == [[0, 1], [2.5, 3]]
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])

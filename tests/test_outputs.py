@@ -74,6 +74,13 @@ def test_an_output_is_no_more_readable_than_its_source_or_what_it_replaces(
     assert set(map(mode, Path().glob("y*"))) == temporary_modes == {want}
 
 
+def test_a_file_of_scales_is_a_source_too(cli):
+    np.save("x.npy", W)
+    np.save("s.npy", W)
+    os.chmod("s.npy", 0o600)
+    assert (cli("convert", "x.npy", "--scale", "s.npy", "-o", "y.npy")[0], mode("y.npy")) == (0, 0o600)
+
+
 def test_a_new_sidecar_is_as_private_as_its_dump(temporary_modes):
     Path("y.bin").touch(0o600)
     rs.save("y.bin", W)

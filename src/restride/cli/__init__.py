@@ -92,6 +92,7 @@ def _cautions_as_lines() -> Iterator[None]:
         return None
 
     with warnings.catch_warnings(action="always", category=Caution):
+        warnings.filterwarnings("ignore", "Detected pickle protocol|'torch.load' received")  # Our errors cover these.
         warnings.showwarning = show  # type: ignore[assignment]
         yield
 

@@ -134,7 +134,8 @@ def convert(
     keeps_name = not contents.lone and output.suffix.lower() == ".safetensors"
     named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
     with progress_bar("Converting") as progress:
-        write(output, named, overwrite=force, sources=[file, *contents.shards], metadata=metadata, progress=progress)
+        sources = [file, *contents.shards, *(Path(text) for text in terms.values() if text)]
+        write(output, named, overwrite=force, sources=sources, metadata=metadata, progress=progress)
     return _report(output, jobs, contents, as_json)
 
 

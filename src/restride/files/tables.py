@@ -23,7 +23,7 @@ MOST_TEXT_BYTES = 64 << 20
 Check = Callable[[str, float], None]  # of a word, and the number that it is
 
 _NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity|nan)", re.I | re.ASCII)
-_DECIMAL_COMMA = re.compile(r"-?0,[0-9]+")
+_DECIMAL_COMMA = re.compile(r"^[ \t]*-?0,[0-9]+[ \t]*$", re.MULTILINE)
 _GROUPED_DIGITS = re.compile(r"^ *[-+]?[1-9][0-9]{0,2}( [0-9]{3})+(\.[0-9]*)? *$", re.MULTILINE)
 _WORD = re.compile(r"[^][ \t\n,;\"']+")
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x1f]")
@@ -96,13 +96,12 @@ def _from_json(text: str, path: Path) -> Array:
     raise FileError(f"{path} starts with '[', but is not a JSON array of numbers with rows of one length.")
 
 
-def _delimiter(text: str, suffix: str) -> str:
+def _delimiter(data: str, suffix: str) -> str:
     r"""Choose the one character that separates the cells of a table. Any other is then part of a cell.
 
     >>> [_delimiter(text, ".txt") for text in ("1,5;2,5", "1,250\t3", "1,\t2", "1 500")], _delimiter("1 500", ".csv")
     ([';', '\t', ',', ' '], ',')
     """
-    data = re.sub("#.*", "", text)
     if suffix == ".tsv":
         return "\t"
     if ";" in data:
@@ -116,7 +115,15 @@ def _delimiter(text: str, suffix: str) -> str:
 
 def _from_lines(text: str, path: Path, shape: tuple[int, ...], check: Check, ragged: bool) -> Array:
     text = io.StringIO(text, newline=None).read()
-    delimiter = _delimiter(text, path.suffix.lower())
+    data = re.sub("#.*", "", text)
+    delimiter = _delimiter(data, path.suffix.lower())
+    may_be_one_column = delimiter == "," and not re.search(r"\.|,.*,", data)
+    if may_be_one_column and (found := _DECIMAL_COMMA.search(data)):
+        at = data.count("\n", 0, found.start()) + 1
+        raise FileError(
+            f"{path}, line {at}: {found[0][:40]!r} may have a decimal comma. "
+            "For one number use a point, and for two put a space after the comma."
+        )
     numbers = array.array("d")
     width = 0
     is_even = True
@@ -182,8 +189,6 @@ def _cells(line: str, delimiter: str) -> list[str]:
         raise FileError(f"#{failed[1]} is a spreadsheet's error. Fix the cell, or start a comment with '# '.")
     if has_comment or delimiter != "\t":
         data = data.rstrip()
-    if delimiter == "," and _DECIMAL_COMMA.fullmatch(data.strip()):
-        raise FileError(f"{data[:40]!r} seems to have a decimal comma. Use a point, or put a space after the comma.")
     try:
         cells = next(csv.reader([data.lstrip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error as error:

@@ -38,9 +38,7 @@ def stated(text: str) -> Stated | None:
         sizes[1] = range((blocks - 1) * block + 1, blocks * block + 1)
         digits = [Digit(0), Digit(1, block), Digit(2), Digit(3), Digit(1, 1, block)]
         if block > 1:
-            caveat = (
-                f"The line has {blocks} blocks of {block} channels, but omits how many channels are padding."
-            )
+            caveat = f"The line has {blocks} blocks of {block} channels, but omits how many channels are padding."
     h, pitches = 1 if format == "NHWC" else 2, {}
     if row or height:
         if 0 < row < dims[h + 1] or 0 < height < dims[h]:

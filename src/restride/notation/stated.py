@@ -50,9 +50,7 @@ class Stated(NamedTuple):
         """What a reader should know of the line, beyond its layout."""
         notes = [*self.remarks]
         if len(self.types) > 1 and self.sizes is not None:
-            notes.append(
-                f"The line gives only the width, {self.types[0].bits} bits, and not the type."
-            )
+            notes.append(f"The line gives only the width, {self.types[0].bits} bits, and not the type.")
         if self.shape_caveat:
             notes.append(self.shape_caveat)
         if self.quantization and self.quantization.scale:
