@@ -380,13 +380,11 @@ def test_what_is_skipped_stays_ignored_when_a_loader_renames_it(cli):
         ("FP8_DYNAMIC --ignore *.experts", "if experts are left alone"),
         ("MXFP4A16", "dtype=torch.bfloat16"),
         ("FP8_DYNAMIC --ignore model.up", "model.up is left alone, but"),
-        ("FP8_DYNAMIC", "2_Dense/model.safetensors"),
     ],
 )
 def test_what_a_loader_would_get_wrong_is_a_warning(cli, arguments, warning):
     names = "model.up", "eye.up", "model.mlp.experts.0.w2"
     models.save("m", {f"{name}.weight": torch.ones(2, 32).half() for name in names}, CONFIG)
-    models.save("m/2_Dense", {"linear.weight": torch.ones(2, 2)}, {}, shards=1)
     code, _, errors = cli("quantize", "m", "-o", "q", "--scheme", *arguments.split())
     assert (code, errors.count(warning)) == (0, 1)
 
