@@ -1,5 +1,7 @@
 """`diff` and `guess`."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -178,3 +180,71 @@ def test_guess_tries_every_order_of_seven_dims(tag, pitch):
     rs.reorder(x, out=rs.Tensor(dump, layout))
     assert layout in rs.guess(dump, x)
     assert layout in [match.layout for match in rs.guess(dump + 0.01, x).nearest.matches]
+
+
+def noisy(x, cosine, random):
+    return (x + random.normal(size=x.shape) * np.sqrt(np.mean(x**2) * (cosine**-2 - 1))).astype(np.float32)
+
+
+def in_blocks_of_8(x):
+    """nChw8c, by NumPy alone."""
+    n, c, h, w = x.shape
+    padded = np.pad(x, [(0, 0), (0, -c % 8), (0, 0), (0, 0)])
+    return padded.reshape(n, -1, 8, h, w).transpose(0, 1, 3, 4, 2).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "cosine"),
+    [("normal", "float32", 0.993), ("relu", "float16", 0.993), ("heavy tails", "float32", 0.8)],
+)
+def test_guess_ranks_a_noisy_dump_by_correlation(values, dtype, cosine):
+    random = np.random.default_rng(0)
+    x = random.standard_t(3 if values == "heavy tails" else 100, (2, 20, 7, 9)).astype(np.float32)
+    x = x.clip(0) if values == "relu" else x
+    dump = noisy(x, cosine, random).astype(dtype)
+    found = rs.guess(in_blocks_of_8(dump), x)
+    assert (bool(found), found.best.layout) == (False, rs.Layout(x.shape, "nChw8c", dtype=dtype))
+    correlations = [group.correlation for group in found.inexact]
+    assert correlations == sorted(correlations, reverse=True)
+    assert correlations[0] == pytest.approx(np.corrcoef(dump.ravel(), x.ravel())[0, 1], abs=1e-3)
+    assert found.nearest.scale_axis is None
+
+
+@pytest.mark.parametrize(("axis", "signed"), [(0, True), (1, False)])
+def test_guess_sees_through_a_scale_for_each_channel(axis, signed):
+    random = np.random.default_rng(0)
+    shape = (12, 20, 3, 3)
+    scales = 10 ** random.uniform(-3, 1, [size if dim == axis else 1 for dim, size in enumerate(shape)])
+    codes = random.integers(-127, 128, shape, np.int8) if signed else random.integers(0, 256, shape, np.uint8)
+    found = rs.guess(in_blocks_of_8(codes), (codes * scales).astype(np.float32))
+    assert (bool(found), found.best.layout) == (False, rs.Layout(shape, "nChw8c", dtype=codes.dtype))
+    assert (found.nearest.scale_axis, found.nearest.correlation) == (axis, pytest.approx(1))
+    assert f"a scale for each index of dim {axis}" in str(found)
+
+
+def test_guess_ranks_pitched_dumps_and_those_with_other_bytes():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(6, 10, 7)).astype(np.float32)
+    stored = noisy(x, 0.99, random).transpose(2, 0, 1)
+    pitched = rs.guess(np.pad(stored, [(0, 0), (0, 0), (0, 7)]), x).nearest
+    assert rs.Layout(x.shape, strides=(17, 1, 102)) in [match.layout for match in pitched.matches]
+    best = rs.guess(bytes(44) + stored.tobytes(), x).best
+    assert (best.layout.tag, best.skip_bytes) == ("cab", 44)
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (3, 4, 5)])
+def test_guess_ranks_nothing_for_an_unrelated_dump(shape):
+    x, other = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    assert rs.guess(other.tobytes(), x).inexact == ()
+
+
+def test_a_script_can_tell_an_inexact_guess_from_a_match(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("ref.npy", SMALL)
+    noisy(SMALL, 0.993, np.random.default_rng(1)).transpose(2, 0, 1).tofile("dump.bin")
+    code, out, _ = cli("guess", "dump.bin", "--ref", "ref.npy", "--json")
+    facts = json.loads(out)
+    assert (code, facts["ok"], facts["groups"]) == (1, False, [])
+    assert facts["inexact"][0]["matches"][0]["layout"] == "f32[3,4,5]:cab"
+    assert facts["inexact"][0]["correlation"] == pytest.approx(0.993, abs=0.005)
+    assert "Inexact, ranked by correlation" in cli("guess", "dump.bin", "--ref", "ref.npy")[1]

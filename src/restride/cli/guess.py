@@ -41,7 +41,8 @@ def guess(
 ) -> None:
     """Find a dump's layout from a reference. Exit 1 if none matches, and 3 if the values fit several.
 
-    A quantised dump with no --scale has one fitted, with a zero point.
+    A quantised dump with no --scale has one fitted, with a zero point. If no layout matches, the nearest are ranked
+    by correlation and marked as inexact, and the exit code is still 1.
 
     Example: restride guess out.bin --ref onnx.npy --scale 0.02 --zero-point -128 --atol 0.05
     """
@@ -69,11 +70,13 @@ def guess(
     if as_json:
         groups, nearest = list(map(_facts, found.groups)), found.nearest and _facts(found.nearest)
         facts = {"ok": bool(found), "ambiguous": found.ambiguous, "groups": groups, "nearest": nearest}
+        facts["inexact"] = list(map(_facts, found.inexact))
         print_json(
             facts | ({"scale": found.scale, "zero_point": found.zero_point or 0, "command": command} if command else {})
         )
     else:
-        print(found, *[f"To decode it:\n  {escaped(command)}"] * bool(command), sep="\n")
+        purpose = "To decode it" if found else "To decode it by the nearest layout, which is inexact"
+        print(found, *[f"{purpose}:\n  {escaped(command)}"] * bool(command), sep="\n")
     raise typer.Exit(Exit.AMBIGUOUS if found.ambiguous else Exit.FINE if found else Exit.FAILED)
 
 
@@ -88,4 +91,4 @@ def _for_file(match: Match, entry: Entry) -> Match:
 
 def _facts(group: Group) -> dict[str, Any]:
     matches = [match._asdict() | {"layout": str(match.layout), "flags": match.flags} for match in group.matches]
-    return {"max_error": group.max_error, "clamped": group.clamped, "differing": group.differing, "matches": matches}
+    return group._asdict() | {"matches": matches}

@@ -121,26 +121,29 @@ class Sieve(NamedTuple):
 
     probes: Array  # [probe, dim]: indices
     agree: Callable[[Array, Array], Array]  # whether each of some offsets holds the value of an index
-    most_misses: int
 
 
-class _Grid(NamedTuple):
+class Grid(NamedTuple):
     """Some orders by some blockings. The first `depth` dims of each order are outside the pitch."""
 
     orders: Array  # [order, position]
     depth: int
-    dims: Array  # this and the rest have a row for each blocking
+    volumes: Array  # the slots in the inner blocks; this and the next six have a row for each blocking
+    dims: Array
     sizes: Array
     counts: Array
     pitch: Array
     start: Array
+    rows: Array  # of each blocking among all those that `digits` covers
+    digits: Callable[[tuple[int, ...]], tuple[Array, Array]]  # `_digits` of an index, which all grids share
 
-    def offsets(self, index: Array, word: type[np.int32 | np.int64]) -> Array:
-        """[order, blocking]"""
-        within, highest = _digits(self.dims, self.sizes, index)
+    def offsets(self, index: Array, slots: int) -> Array:
+        """Return an element's offset in a dump of `slots` under every candidate, as [order, blocking]."""
+        word = np.int32 if slots < 2**31 else np.int64
+        within, highest = (each.take(self.rows, 0) for each in self.digits(tuple(index.tolist())))
         counts, highest = (np.ascontiguousarray(each.T, word) for each in (self.counts, highest))
         total = (self.start + within).astype(word)
-        for part, unit in zip(np.hsplit(self.orders, [self.depth]), (self.pitch, self.sizes.prod(1)), strict=True):
+        for part, unit in zip(np.hsplit(self.orders, [self.depth]), (self.pitch, self.volumes), strict=True):
             if part.size:
                 steps = highest[part[:, 0]]
                 for dims in part.T[1:]:
@@ -150,15 +153,18 @@ class _Grid(NamedTuple):
         return np.asarray(total)
 
     def sifted(self, sieve: Sieve, slots: int) -> Table:
-        misses = np.zeros((len(self.orders), len(self.start)), np.int8)
+        is_kept = np.ones(len(self.orders) * len(self.start), bool)
         for index in sieve.probes:
-            if _FEW * (np.count_nonzero(misses <= sieve.most_misses) - _FEW) < misses.size:
+            if _FEW * (np.count_nonzero(is_kept) - _FEW) < is_kept.size:
                 break
-            offsets = self.offsets(index, np.int32 if slots < 2**31 else np.int64)
-            misses += ~sieve.agree(offsets.reshape(-1), index).reshape(misses.shape)
-        which, rows = np.nonzero(misses <= sieve.most_misses)
+            is_kept &= sieve.agree(self.offsets(index, slots).reshape(-1), index)
+        return self.table(np.flatnonzero(is_kept))
+
+    def table(self, cells: Array) -> Table:
+        """Make rows of the candidates at these flat positions in the grid."""
+        which, rows = np.divmod(cells, len(self.start))
         orders, each = self.orders[which], np.arange(len(rows))
-        strides, stride = np.empty(orders.shape, np.int64), self.sizes[rows].prod(1)
+        strides, stride = np.empty(orders.shape, np.int64), self.volumes[rows]
         for position, dims in reversed(list(enumerate(orders.T, 1))):
             strides[each, dims] = stride = self.pitch[rows] if position == self.depth else stride
             stride = stride * self.counts[rows, dims]
@@ -169,7 +175,7 @@ class _Grid(NamedTuple):
 def tables(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending, sieve: Sieve) -> Iterator[Table]:
     """The candidates for a dump of `slots`, less most of those that the sieve refutes."""
     batch, size = list[Table](), 0
-    for grid in _grids(shape, slots, per_byte, ending):
+    for grid in grids(shape, slots, per_byte, ending):
         batch.append(grid.sifted(sieve, slots))
         if (size := size + len(batch[-1].start)) > _MOST_ROWS:
             yield joined(batch, len(shape))
@@ -178,12 +184,23 @@ def tables(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending, si
         yield joined(batch, len(shape))
 
 
-def _grids(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending) -> Iterator[_Grid]:
-    """Every candidate for a dump of `slots`. With `per_byte` 2, the last of them may be spare."""
+def grids(
+    shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending, *, usual_only: bool = False
+) -> Iterator[Grid]:
+    """Yield every candidate for a dump of `slots`. With `per_byte` 2, the last slot may be spare.
+
+    `usual_only` leaves out blocks whose size is not a power of two, which make up most of the candidates.
+    """
     dims, sizes, counts = _blockings(shape)
     padded = counts.prod(1) * sizes.prod(1)
     within = padded <= (slots if ending == "exact" else slots - per_byte)
+    if usual_only:
+        within &= np.isin(sizes, (1, *_USUAL)).all(1)
     dims, sizes, counts, padded = dims[within], sizes[within], counts[within], padded[within]
+
+    @functools.cache
+    def digits(index: tuple[int, ...]) -> tuple[Array, Array]:
+        return _digits(dims, sizes, np.array(index))
 
     @functools.cache
     def fitting(outer: frozenset[int]) -> tuple[Array, Array]:
@@ -210,7 +227,18 @@ def _grids(shape: tuple[int, ...], slots: int, per_byte: int, ending: Ending) ->
         if len(rows):
             start = (slots - padded[rows]) // per_byte * per_byte * (ending == "leading")
             for some in np.array_split(orders, ceil_div(len(orders) * len(rows), _MOST_CELLS)):
-                yield _Grid(some, len(outer), dims[rows], sizes[rows], counts[rows], pitch, start)
+                yield Grid(
+                    some,
+                    len(outer),
+                    sizes[rows].prod(1),
+                    dims[rows],
+                    sizes[rows],
+                    counts[rows],
+                    pitch,
+                    start,
+                    rows,
+                    digits,
+                )
 
 
 @functools.lru_cache(maxsize=4)

@@ -17,6 +17,7 @@ from restride.floats import integer_range
 from restride.inspect import fitting
 from restride.inspect.candidates import Ending
 from restride.inspect.diff import check_tolerances
+from restride.inspect.nearest import nearest_groups
 from restride.inspect.search import MOST_GROUPS, Group, Match, Search, items_of
 from restride.layout import Layout
 from restride.notation.tags import LETTERS
@@ -32,16 +33,26 @@ _ATTEMPTS: tuple[tuple[Ending, bool], ...] = (("exact", False), ("exact", True),
 
 @dataclass(frozen=True)
 class Guess(Sequence[Layout]):
-    """The layouts that match, likeliest first. With more than one group, the values cannot decide between them."""
+    """The layouts that match, likeliest first. With more than one group, the values cannot decide between them.
+
+    If none matches, the result is empty and so false, and `inexact` ranks the layouts that correlate best.
+    """
 
     groups: tuple[Group, ...]
-    nearest: Group | None = None  # if none matches: one that would, with a wider tolerance or but for a few elements
+    nearest: Group | None = None
+    runners_up: tuple[Group, ...] = ()
 
     def with_matches(self, change: Callable[[Match], Match]) -> Guess:
         def changed(group: Group) -> Group:
             return group._replace(matches=tuple(map(change, group.matches)))
 
-        return Guess(tuple(map(changed, self.groups)), self.nearest and changed(self.nearest))
+        nearest = self.nearest and changed(self.nearest)
+        return Guess(tuple(map(changed, self.groups)), nearest, tuple(map(changed, self.runners_up)))
+
+    @property
+    def inexact(self) -> tuple[Group, ...]:
+        """If no layout matches, the nearest and the runners-up, in the order of their `correlation`."""
+        return (self.nearest, *self.runners_up) if self.nearest else ()
 
     @property
     def ambiguous(self) -> bool:
@@ -75,9 +86,11 @@ class Guess(Sequence[Layout]):
         if not self.groups:
             lines = ["No layout matches. Check the type, the scale and the zero point, or allow for noise with atol."]
             if self.nearest:
-                (match, *_), error, _, differing = self.nearest
-                lines.append(f"The nearest is {match.layout}, off by up to {error:.3g} in {differing} of its elements:")
-                lines.append(f"  {match.flags}")
+                lines.append(_diagnosis(self.nearest))
+                lines.append("Inexact, ranked by correlation:")
+                for group in self.inexact:
+                    score = "" if group.correlation is None else f"{group.correlation:.4f}  "
+                    lines.append(f"  {score}{_flags_line(group.matches[0])}")
             return "\n".join(lines)
         lines = [f"A scale of {self.scale} and a zero point of {self.zero_point or 0} were fitted."] * bool(self.scale)
         if self.ambiguous:
@@ -87,13 +100,24 @@ class Guess(Sequence[Layout]):
             )
         if len(types := dict.fromkeys(layout.dtype.name for layout in self)) > 1:
             lines.append(f"The bytes read the same as {' and as '.join(types)}. Give the dtype that the device uses.")
-        for matches, error, clamped, _ in self.groups:
+        for matches, error, clamped, *_ in self.groups:
             ends = f", with {clamped} elements clamped to the range of {matches[0].layout.dtype}" * bool(clamped)
             lines.append(f"Matches{f', off by up to {error:.3g}' if error else ' exactly'}{ends}:")
-            lines += [f"  {m.flags}{f'   # {m.note}' * bool(m.note)}" for m in matches[:_SPELLINGS_SHOWN]]
+            lines += [f"  {_flags_line(match)}" for match in matches[:_SPELLINGS_SHOWN]]
             if len(matches) > 1:
                 lines.append("  These put every element in the same place, so the data cannot tell them apart.")
         return "\n".join(lines)
+
+
+def _flags_line(match: Match) -> str:
+    return f"{match.flags}   # {match.note}" if match.note else match.flags
+
+
+def _diagnosis(nearest: Group) -> str:
+    start = f"The nearest is {nearest.matches[0].layout}"
+    if nearest.scale_axis is not None:
+        return f"{start}, which seems to have a scale for each index of dim {nearest.scale_axis}."
+    return f"{start}, off by up to {nearest.max_error:.3g} in {nearest.differing} of its elements."
 
 
 def guess(
@@ -110,6 +134,8 @@ def guess(
     Without `dtype`, the buffer's own type is taken, or for bare bytes the likely ones are tried. `scale` and
     `zero_point` dequantise the buffer. Its type's own rounding is allowed for, and `atol` on top of that.
     If nothing matches with no `scale`, one is fitted, with a zero point: see the result's `.scale` and `.zero_point`.
+    If still nothing matches, as with noise or a scale for each channel, the result is empty, and its `.inexact` ranks
+    the nearest layouts by their correlation with the reference.
 
     >>> x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     >>> guess(x.transpose(2, 0, 1).tobytes(), x)[0]
@@ -136,38 +162,65 @@ def guess(
     if zero_point is not None and not types[0].is_integer:
         raise DTypeError(f"A zero point goes with integers, not with {types[0]}. Leave it out.")
     found = _searched(memory, types, want, wanted, options, atol)
-    if found or scale is not None or wanted.family != "float":
+    if found:
         return found
-    narrow = [each for each in types if each.is_integer or (each.family == "float" and each.bits <= 8)]
-    types = _likely_types(wanted, True) if dtype is None and held == "u8" else narrow
-    return _with_fitted_scale(memory, types, want, wanted, options, atol, found)
+    code_types: list[DType] = []
+    if scale is None and wanted.family == "float":
+        narrow = [each for each in types if each.is_integer or (each.family == "float" and each.bits <= 8)]
+        code_types = _likely_types(wanted, True) if dtype is None and held == "u8" else narrow
+    return _fitted_or_nearest(memory, types, code_types, want, wanted, options, atol)
 
 
-def _with_fitted_scale(
-    memory: Array, types: list[DType], want: Array, wanted: DType, given: dict[str, float], atol: float, failed: Guess
+def _fitted_or_nearest(
+    memory: Array,
+    types: list[DType],
+    code_types: list[DType],
+    want: Array,
+    wanted: DType,
+    given: dict[str, float],
+    atol: float,
 ) -> Guess:
-    """An estimate may only come near. That shows which elements belong together, and those give a better one."""
+    """Fit a scale to the dump, read as one of `code_types`. If no layout matches even so, rank the nearest ones.
+
+    A scale is first estimated from sorted values. Failing that, the nearest layout shows which elements belong
+    together, and those give a better scale.
+    """
+
+    def labelled(found: Guess, numbers: fitting.Numbers) -> Guess:
+        point = int(numbers["src_zero_point"]) if "src_zero_point" in numbers else None
+        return found.with_matches(lambda match: match._replace(scale=numbers["src_scale"], zero_point=point))
 
     def tried(dtype: DType, numbers: fitting.Numbers) -> Guess:
-        numbers = numbers | given
-        point = int(numbers["src_zero_point"]) if "src_zero_point" in numbers else None
-        found = _searched(memory, [dtype], want, wanted, numbers, atol)
-        return found.with_matches(lambda match: match._replace(scale=numbers["src_scale"], zero_point=point))
+        return labelled(_searched(memory, [dtype], want, wanted, numbers, atol), numbers)
 
     def is_strange(dtype: DType, numbers: fitting.Numbers) -> bool:
         least, greatest = integer_range(dtype) if dtype.is_integer else (0, 0)
         return not least <= numbers.get("src_zero_point", 0) <= greatest
 
-    estimates = [(dtype, each) for dtype in types for each in fitting.estimates(items_of(memory, dtype), want, dtype)]
+    estimates = [
+        (dtype, each) for dtype in code_types for each in fitting.estimates(items_of(memory, dtype), want, dtype)
+    ]
     for dtype, estimate in sorted(estimates, key=lambda each: is_strange(*each)):
-        if not (found := tried(dtype, estimate)) and (near := found.best):
-            codes = ascontiguous(Tensor(memory, near.layout, exact=False), "f64")
-            for better in fitting.fitted(codes.ravel(), want.ravel(), dtype):
-                found = tried(dtype, better)
-        if found:
+        if found := tried(dtype, estimate | given):
             return found
-        failed = failed if failed.nearest else found
-    return failed
+
+    all_types = dict.fromkeys([*types, *code_types])
+    inexact = nearest_groups(Search(memory, dtype, want, wanted, given, atol) for dtype in all_types)
+    if not inexact:
+        return Guess(())
+    nearest, *runners_up = inexact
+    best = nearest.matches[0]
+    dtype = best.layout.dtype
+    if dtype in code_types and nearest.scale_axis is None:
+        codes = ascontiguous(Tensor(memory[best.skip_bytes :], best.layout, exact=False), "f64")
+        for fitted in fitting.fitted(codes.ravel(), want.ravel(), dtype):
+            numbers = fitted | given
+            if found := tried(dtype, numbers):
+                return found
+            search = Search(memory, dtype, want, wanted, numbers, atol)
+            nearest, *runners_up = map(search.measured, inexact)
+            return labelled(Guess((), nearest, tuple(runners_up)), numbers)
+    return Guess((), nearest, tuple(runners_up))
 
 
 def _searched(
@@ -189,10 +242,7 @@ def _searched(
                 ]
                 others = [group for twin in twins for group in search(twin, ending, odd_header).groups]
                 return Guess((*found.groups, *others))
-    finite = want[np.isfinite(want)]
-    slack = float(finite.std()) / 4 if finite.size else 0
-    searches = (Search(memory, each, want, wanted, options, atol, slack) for each in types if slack > 0)
-    return Guess((), next((group for each in searches for group in each.groups("exact")), None))
+    return Guess(())
 
 
 def _likely_types(wanted: DType, quantised: bool) -> list[DType]:

@@ -21,7 +21,7 @@ from restride.floats import FORMATS, integer_range
 from restride.forks import preload
 from restride.inspect import candidates
 from restride.inspect.candidates import Ending, Sieve, Table
-from restride.inspect.diff import compare, exceeds, unequal
+from restride.inspect.diff import Difference, compare, exceeds, unequal
 from restride.inspect.fits import fits
 from restride.inspect.names import vendor_formats
 from restride.layout import Layout
@@ -32,7 +32,6 @@ MOST_GROUPS = 8
 _MOST_SPELLINGS = 64
 _PROBES, _SIFTING_PROBES, _SAMPLE = 48, 12, 4096
 _MOST_SURVIVORS, _MOST_COMPARISONS = 20_000, 64
-_MOST_MISSES = 2  # probes that the nearest layout may fail
 
 
 class Match(NamedTuple):
@@ -64,75 +63,91 @@ class Group(NamedTuple):
     max_error: float
     clamped: int = 0  # elements of the reference that lie outside the range of the dump's type
     differing: int = 0  # elements that are off by more than the tolerance
+    correlation: float | None = None  # of the dump with the reference; computed only for a group that does not match
+    scale_axis: int | None = None  # the dim along which such a group seems to have a scale for each index
 
 
 class Search:
-    """Of one dump, read as one type. With `slack`, a further tolerance, it seeks the nearest layout."""
+    """The search of one dump, read as one type."""
 
     def __init__(
-        self,
-        memory: Array,
-        dtype: DType,
-        want: Array,
-        wanted: DType,
-        options: dict[str, float],
-        atol: float,
-        slack: float = 0,
+        self, memory: Array, dtype: DType, want: Array, wanted: DType, options: dict[str, float], atol: float
     ) -> None:
-        self.unclamped, self.slack = want, slack
+        self.unclamped = want
         self._asked, self._answers = collections.Counter[bytes](), dict[bytes, Array]()  # by probe
-        self.most_wrong = max(want.size // 100, want.size >= 8) if slack else 0  # elements
-        self.most_misses = min(self.most_wrong, _MOST_MISSES)
         self.memory, self.dtype, self.want, self.options = memory, dtype, want, options
         self.slots, self.atol, self.rtol = 8 * len(memory) // dtype.bits, atol, 0.0
         scale, zero = options.get("src_scale", 1), options.get("src_zero_point", 0)
         if options and dtype.is_integer:  # what the reference becomes when it is rounded and clamped
             least, greatest = sorted((end - zero) * scale for end in integer_range(dtype))
             self.want = np.clip(want, least, greatest)
-            self.slack = min(slack, (greatest - least) / 8)  # or where most values are clamped, any layout is near
             self.atol, self.rtol = atol + abs(scale) / 2, 1e-6
         elif dtype.name in FORMATS and (options or dtype is not wanted):
             format = FORMATS[dtype.name]
             self.atol += float(format.value(1)) * abs(scale)
             self.rtol = max(2.0**-format.mantissa_bits, 1e-6 * bool(options))
 
+    @property
+    def is_possible(self) -> bool:
+        """Whether the dump is long enough, and is complex exactly if the reference is."""
+        return self.slots >= self.want.size and (self.dtype.family == "complex") == (self.want.dtype.kind == "c")
+
     def groups(self, ending: Ending) -> list[Group]:
-        if self.slots < self.want.size or (self.dtype.family == "complex") != (self.want.dtype.kind == "c"):
+        """Find the layouts under which every element agrees with the reference."""
+        if not self.is_possible:
             return []
-        shape, probes, survivors = self.want.shape, _probes(self.want), []
-        sieve = Sieve(probes[:_SIFTING_PROBES], self._looked_up, self.most_misses)
+        shape, probes, survivors = self.want.shape, probes_of(self.want, _PROBES), []
+        sieve = Sieve(probes[:_SIFTING_PROBES], self._looked_up)
         for table in candidates.tables(shape, self.slots, ceil_div(8, self.dtype.bits), ending, sieve):
             survivors.append(self._passing(table, probes).likeliest(_MOST_SURVIVORS))
         table = candidates.joined(survivors, len(shape)).likeliest(_MOST_SURVIVORS)
-        named, groups = list(self._named(ending, probes)), list[Group]()
+        named = [each for each in self.vendor_matches(ending) if self._agree(self.offsets(each, probes), probes).all()]
+        groups: list[Group] = []
         for _ in range(_MOST_COMPARISONS):
             rows = table.alike(shape)
-            matches = [self._match(table, row) for row in rows[:_MOST_SPELLINGS]]
-            if not (matches or named) or len(groups) == (1 if self.slack else MOST_GROUPS):
+            matches = self.matches(table, rows)
+            if not (matches or named) or len(groups) == MOST_GROUPS:
                 break
-            place = _place((matches or named)[0])
-            matches += [match for match in named if _place(match) == place]
-            named = [match for match in named if _place(match) != place]
+            place = placement((matches or named)[0])
+            matches += [match for match in named if placement(match) == place]
+            named = [match for match in named if placement(match) != place]
             table = table.select(np.setdiff1d(np.arange(len(table.start)), rows))
-            dump = Tensor(self.memory[matches[0].skip_bytes :], matches[0].layout, exact=False)
-            found = compare(dump, self.want, self.atol + self.slack, self.rtol, self.options)
-            if found.count <= self.most_wrong:
-                groups.append(self._group(self._with_plain(_merged(matches), ending), dump, found.max_error))
+            found = self._compared(matches[0], self.want)
+            if found.ok:
+                groups.append(self.group(matches, ending, found))
             table = self._passing(table, np.array([mismatch.at for mismatch in found.first]))
         return groups
 
-    def _group(self, matches: tuple[Match, ...], dump: Tensor, error: float) -> Group:
+    def group(self, matches: list[Match], ending: Ending, found: Difference | None = None) -> Group:
+        """Report on matches that place every element alike. `found` is their comparison, if it was already made."""
+        return self.measured(Group(self._with_plain(_merged(matches), ending), 0), found)
+
+    def measured(self, group: Group, found: Difference | None = None) -> Group:
+        """Fill in a group's errors under this search's scale and tolerance."""
+        if found is None:
+            found = self._compared(group.matches[0], self.want)
+        error = found.max_error
         clamped = 0
         if self.want is not self.unclamped:
             clamped = int(np.count_nonzero(np.abs(self.want - self.unclamped) > self.atol))
             if not np.array_equal(self.want, self.unclamped):
-                error = compare(dump, self.unclamped, self.atol, self.rtol, self.options).max_error
-        differing = compare(dump, self.want, self.atol, self.rtol, self.options).count if self.slack else 0
-        return Group(matches, error, clamped, differing)
+                error = self._compared(group.matches[0], self.unclamped).max_error
+        return group._replace(max_error=error, clamped=clamped, differing=found.count)
+
+    def tensor(self, match: Match) -> Tensor:
+        return Tensor(self.memory[match.skip_bytes :], match.layout, exact=False)
+
+    def offsets(self, match: Match, indices: Array) -> Array:
+        """Return the slots of the dump that hold these elements."""
+        start = 8 * match.skip_bytes // self.dtype.bits
+        return np.array([start + match.layout.offset_of(index) for index in indices.tolist()])
+
+    def _compared(self, match: Match, want: Array) -> Difference:
+        return compare(self.tensor(match), want, self.atol, self.rtol, self.options)
 
     def _with_plain(self, matches: tuple[Match, ...], ending: Ending) -> tuple[Match, ...]:
         """Padding that all lies after the elements may as well be trailing bytes. An exact fit still comes first."""
-        skip, dims = _place(matches[0])
+        skip, dims = placement(matches[0])
         plain = Layout(self.want.shape, blocks=dims, dtype=self.dtype)
         if plain.is_padded or not plain.is_packed or fits(plain, len(self.memory) - skip):
             return matches
@@ -150,7 +165,7 @@ class Search:
             got = (got - self.options.get("src_zero_point", 0)) * self.options.get("src_scale", 1)
         want = np.broadcast_to(self.want[tuple(index.T)], got.shape)
         (at, errors), agree = unequal(got, want), np.ones(len(got), bool)
-        agree[at] = ~exceeds(errors, want[at], self.atol + self.slack, self.rtol)
+        agree[at] = ~exceeds(errors, want[at], self.atol, self.rtol)
         return agree
 
     def _looked_up(self, offsets: Array, index: Array) -> Array:
@@ -163,22 +178,24 @@ class Search:
         return self._answers[probe].take(offsets)
 
     def _passing(self, table: Table, probes: Array) -> Table:
-        misses = np.zeros(len(table.start), np.int8)
         for index in probes:
-            if not len(misses):
+            if not len(table.start):
                 break
-            misses += ~self._agree(table.offsets(index), index)
-            if not (kept := misses <= self.most_misses).all():
-                table, misses = table.select(kept), misses[kept]
+            if not (agree := self._agree(table.offsets(index), index)).all():
+                table = table.select(agree)
         return table
+
+    def matches(self, table: Table, rows: Array) -> list[Match]:
+        return [self._match(table, row) for row in rows[:_MOST_SPELLINGS]]
 
     def _match(self, table: Table, row: int) -> Match:
         layout, note = table.layout(row, self.want.shape, self.dtype)
         skip = int(table.start[row]) * self.dtype.bits // 8
         return Match(layout, note, skip, not fits(layout, len(self.memory) - skip))
 
-    def _named(self, ending: Ending, probes: Array) -> Iterator[Match]:
-        for format, layout in self._vendor_layouts():
+    def vendor_matches(self, ending: Ending) -> Iterator[Match]:
+        """Yield the vendors' formats that suit the dump's length, whatever its values."""
+        for format, layout in self._vendor_layouts:
             spare = len(self.memory) - layout.nbytes
             if (
                 fits(layout, len(self.memory))
@@ -186,19 +203,20 @@ class Search:
                 else 0 < spare < max(layout.nbytes, candidates.SPARE)
             ):
                 skip = spare * (ending == "leading")
-                offsets = np.array([layout.offset_of(index) for index in probes.tolist()])
-                agree = self._agree(offsets + 8 * skip // self.dtype.bits, probes)
-                if 8 * skip % self.dtype.bits == 0 and np.count_nonzero(~agree) <= self.most_misses:
+                if 8 * skip % self.dtype.bits == 0:
                     yield Match(layout, format, skip, ending == "trailing")
 
-    def _vendor_layouts(self) -> Iterator[tuple[str, Layout]]:
+    @lazy
+    def _vendor_layouts(self) -> list[tuple[str, Layout]]:
         """A dump may have its format's tail, or lack it."""
+        found = []
         for format in vendor_formats(self.dtype):
             with contextlib.suppress(LayoutError):
                 layout = Layout(self.want.shape, format, dtype=self.dtype)
                 if layout._tail and layout.nbytes <= len(self.memory):
-                    yield format, layout
-                yield format, layout._trimmed
+                    found.append((format, layout))
+                found.append((format, layout._trimmed))
+        return found
 
 
 def items_of(memory: Array, dtype: DType) -> Any:
@@ -207,7 +225,7 @@ def items_of(memory: Array, dtype: DType) -> Any:
     return flat.unpack() if dtype.bits < 8 else flat.data
 
 
-def _probes(want: Array) -> Array:
+def probes_of(want: Array, count: int) -> Array:
     """Indices to look up: by turns one with an outlying value and a random one, even where most values are alike."""
     preload("numpy.random")
     preload("numpy.ma")
@@ -219,12 +237,12 @@ def _probes(want: Array) -> Array:
         at[: _SAMPLE // 2] = random.choice(others, _SAMPLE // 2)
     at = random.permutation(np.unique(at))
     with np.errstate(all="ignore"):
-        outlying = at[np.argsort(-np.abs(flat[at] - commonest), kind="stable")[: _PROBES // 2]]
+        outlying = at[np.argsort(-np.abs(flat[at] - commonest), kind="stable")[: ceil_div(count, 2)]]
     by_turns = np.stack([outlying, at[: len(outlying)]], 1).reshape(-1)
     return np.stack(np.unravel_index(list(dict.fromkeys(by_turns.tolist())), want.shape), 1)
 
 
-def _place(match: Match) -> tuple[int, list[Dim]]:
+def placement(match: Match) -> tuple[int, list[Dim]]:
     """What decides where the elements are: the blocks in normal form, less all that only padding reaches."""
     dims = []
     for size, dim in zip(match.layout.shape, match.layout.dim_blocks, strict=True):
