@@ -73,7 +73,8 @@ def _overall(logical: Any, scheme: Scheme, given: Any) -> Any:
     import dask.array
 
     if given is None:
-        extremes = dask.array.stack([logical.min(), logical.max()]).rechunk(-1)
+        finite = dask.array.where(dask.array.isfinite(logical), logical, np.float32(0))
+        extremes = dask.array.stack([finite.min(), finite.max()]).rechunk(-1)
         return extremes.map_blocks(_global_scale, scheme.text, drop_axis=0, meta=np.float32(0))
     if is_lazy(given):
         return ascontiguous(given, "f32").reshape(())
