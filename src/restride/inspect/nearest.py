@@ -22,6 +22,7 @@ from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
 
 _FIRST_PROBES = 32
+_MOST_CANDIDATES = 1 << 21  # about a second of scoring; only pitches at rank 6 or 7 give more
 _KEPT_OF_A_GRID = 512
 _ROUNDS = ((96, 512), (384, 256))  # how many probes are scored, and how many candidates are kept
 _POOL = 1 << 15  # candidates that may wait for the next round
@@ -126,7 +127,10 @@ class _Ranking:
         search = self.search
         pool: list[Table] = []
         per_byte = ceil_div(8, search.dtype.bits)
-        for grid in candidates.grids(self.want.shape, search.slots, per_byte, ending, usual_only=True):
+        grids = list(candidates.grids(self.want.shape, search.slots, per_byte, ending, usual_only=True))
+        if sum(len(grid.orders) * len(grid.start) for grid in grids) > _MOST_CANDIDATES:
+            grids = [grid for grid in grids if not grid.depth]
+        for grid in grids:
             scores = self._scores(grid.offsets(index, search.slots) for index in self.probes[:_FIRST_PROBES])
             cells = np.flatnonzero(scores >= _PROMISING)
             pool.append(grid.table(cells[np.argsort(-scores[cells], kind="stable")[:_KEPT_OF_A_GRID]]))
