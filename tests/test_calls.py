@@ -15,7 +15,7 @@ from restride import Layout
 from restride.cpu.tables import records
 from restride.nests.loops import Loop
 from restride.problem.signature import Signature
-from restride.runtime.cache import cached, forget_plans
+from restride.runtime.cache import forget_plans, plans
 from restride.runtime.calls import call
 from restride.runtime.prepared import Prepared
 
@@ -41,12 +41,12 @@ PLAN = rs.ReorderProblem(Layout((3, 4)), Layout((3, 4)), src_scale=())
     ],
 )
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_a_repeated_call_is_one_look_up_whatever_its_memory_and_numbers(verb, kind):
+def test_a_repeated_call_plans_nothing_whatever_its_memory_and_numbers(verb, kind):
     verb(kind(X), 2), verb(kind(X), 3)
-    hits, misses, *_ = cached.cache_info()
+    misses = plans.misses
     for k in range(4, 9):
         verb(kind(X), k)
-    assert cached.cache_info()[:2] == (hits + 5, misses)
+    assert plans.misses == misses
 
 
 def test_a_plan_outlives_the_cache(monkeypatch):
@@ -58,10 +58,10 @@ def test_a_plan_outlives_the_cache(monkeypatch):
 
 def test_plans_of_one_problem_share_their_place_in_the_cache():
     rs.plan(PLAN)(X, X.copy(), src_scale=2)
-    misses, plan = cached.cache_info().misses, rs.plan(PLAN)
+    misses, plan = plans.misses, rs.plan(PLAN)
     plan(X, X.copy(), src_scale=3)
     plan = weakref.ref(plan)
-    assert (cached.cache_info().misses, plan()) == (misses, None)
+    assert (plans.misses, plan()) == (misses, None)
 
 
 def test_a_numpy_scalar_gives_a_writable_result():
@@ -135,7 +135,7 @@ def test_a_signature_may_have_several_outputs():
     layout, runs = Layout.of(X), []
     signature = Signature({"a": layout, "b": layout}, {"x": layout}, {})
     problem = types.SimpleNamespace(signature=signature, working=layout.dtype, works_in_place=True)
-    back_end = types.SimpleNamespace(attempt=lambda *_: 1, run=lambda _, buffers: runs.append(buffers))
+    back_end = types.SimpleNamespace(nbytes=0, attempt=lambda *_: 1, run=lambda _, buffers: runs.append(buffers))
 
     def prepare(given):
         return Prepared(problem, given, planned=back_end)

@@ -23,7 +23,9 @@ def never_computes():
     return dask.config.set(scheduler=refuse)
 
 
-@pytest.mark.parametrize("format", [None, "nhwc", "nChw16c", "ABcd4b2a4b", "dCaB3c8b", "tensorrt:HWC8", "aiter:scales"])
+@pytest.mark.parametrize(
+    "format", [None, "nhwc", "nChw16c", "ABcd4b2a4b", "dCaB3c8b", "tensorrt:HWC8", "nvidia:sf128x4"]
+)
 def test_a_reorder_is_lazy_and_lays_out_what_the_reference_does(format):
     with never_computes():
         result = rs.reorder(lazy(), format, fill=-1)

@@ -58,7 +58,8 @@ def tiles(rows, cols, inside):
 
 # fmt: off
 CASES = [
-    *[(name, "f32", MATRIX, row_major) for name in ("tensorrt:LINEAR", "onnx:int4", "torch:contiguous_format", "cublaslt:ROW", "xla:{1,0}")],
+    *[(name, "f32", MATRIX, row_major) for name in ("tensorrt:LINEAR", "torch:contiguous_format", "cublaslt:ROW", "xla:{1,0}")],
+    ("onnx:int4", "s4", MATRIX, row_major),
     *[(name, "f32", NCHW, blocked(1)) for name in ("cudnn:NCHW", "miopen:NCHW", "openvino:bfyx", "tvm:NCHW")],
     *[(name, "f32", NCHW, channels_last(1)) for name in ("tensorrt:HWC", "cudnn:NHWC", "miopen:NHWC", "torch:channels_last", "openvino:byxf", "tvm:NHWC")],
     *[(name, "f32", NCDHW, channels_last_3d(1)) for name in ("tensorrt:DHWC", "miopen:NDHWC", "torch:channels_last_3d")],
@@ -149,13 +150,6 @@ def test_aiter_pads_no_multiple_of_32_columns_and_keeps_experts_apart(format, dt
     assert np.array_equal(offsets(layout), (e * 2 + r // 16) * 16 * k + (c // block * 16 + r % 16) * block + c % block)
     assert not layout.is_padded
     assert Layout((3, k, 32), format, dtype=dtype, axes="ecr") == layout.transpose(0, 2, 1)
-
-
-def test_aiter_weights_that_were_padded_to_two_blocks_still_open(tmp_path):
-    x = np.arange(32 * 96).reshape(32, 96) % 13
-    rs.save(tmp_path / "w.bin", rs.reorder(x, "AB2b16a32b", dtype="uint4"))
-    for layout in (None, "u4[32,96]:aiter:weights,pair=2"):
-        assert np.array_equal(rs.ascontiguous(rs.load(tmp_path / "w.bin", layout), "u8"), x)
 
 
 def test_an_ncnn_mat_of_4_dims_is_one_of_3_with_depth_and_height_merged():

@@ -157,7 +157,7 @@ def test_pitch_is_in_bytes_and_carries_outward():
 @pytest.mark.parametrize(
     ("spec", "name"),
     [
-        ("u8", "u8"), ("i8", "s8"), ("float32", "f32"), ("BF16", "bf16"), (np.uint64, "u64"), (np.dtype("i2"), "s16"),
+        ("u8", "u8"), ("i16", "s16"), ("float32", "f32"), ("BF16", "bf16"), (np.uint64, "u64"), (np.dtype("i2"), "s16"),
         (torch.bfloat16, "bf16"), (torch.bool, "bool"), (ml_dtypes.float8_e4m3fn, "f8_e4m3"), (complex, "c128"),
         (np.longlong, "s64"), (ml_dtypes.int4, "s4"), (torch.float8_e8m0fnu, "e8m0"),
     ],

@@ -271,7 +271,9 @@ def test_each_entry_of_the_catalogue_is_shown_in_digits_that_give_it(cli):
             given = dict(zip(used, chosen, strict=True))
             values = {key: used[key][value] for key, value in given.items()}
             name = "".join([format.name, *[f",{key}={value}" for key, value in given.items()]])
-            ours, theirs = Layout(shape, shown[format.name].format_map(values).format_map(values)), Layout(shape, name)
+            digits = shown[format.name].format_map(values | {"pair": 2}).format_map(values)
+            dtype = f"u{format.bits[0]}" if format.bits else "f32"
+            ours, theirs = Layout(shape, digits, dtype=dtype), Layout(shape, name, dtype=dtype)
             assert (ours, ours.nbytes) == (theirs, theirs.nbytes), name
 
 

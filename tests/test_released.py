@@ -1,19 +1,18 @@
-"""What was written against the first release still runs, and what it stored still opens. See data/README.md."""
+"""What a release stored still opens, and its public names remain. See data/README.md."""
 
 import pickle
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 import restride as rs
 from restride import Layout
-from restride.moved import MOVED
 
 from support.surface import surface
 
 V1 = Path(__file__).parent / "data/v1"
+LATER = Path(__file__).parent / "data/v1-39f58ec"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 PLAIN, BLOCKED = Layout((2, 3)), Layout((2, 3), "aB4b", dtype="s8")
 PROBLEMS = {
@@ -26,18 +25,18 @@ LOG_SOFTMAX = [[-2.407606, -1.407606, -0.407606]] * 2
 BACKWARD = X * (X - (X * X).sum(0))
 
 
-def opened(name):
-    return pickle.loads((V1 / f"pickles/{name}.pickle").read_bytes())
+def opened(name, release=V1):
+    return pickle.loads((release / f"pickles/{name}.pickle").read_bytes())
 
 
 def test_every_public_name_argument_and_flag_is_still_there():
-    assert set((V1 / "surface.txt").read_text().splitlines()) - surface() == set()
+    missing = set((LATER / "surface.txt").read_text().splitlines()) - surface()
+    assert missing == {"Tensor(*: exact=True)", "reorder(*: saturate=True)"}  # now None, which acts as they did
 
 
-@pytest.mark.parametrize("name", ["problems", "dask_tasks"])
-def test_a_pickle_opens_in_a_process_that_has_not_imported_restride(python, name):
-    code = f"import pickle; print(len(pickle.load(open({str(V1 / f'pickles/{name}.pickle')!r}, 'rb'))))"
-    assert int(python(code)) == len(opened(name))
+def test_a_pickle_opens_in_a_process_that_has_not_imported_restride(python):
+    code = f"import pickle; print(len(pickle.load(open({str(V1 / 'pickles/problems.pickle')!r}, 'rb'))))"
+    assert int(python(code)) == len(PROBLEMS)
 
 
 def test_layouts_problems_and_plans():
@@ -58,24 +57,52 @@ def test_tensors():
     assert nibbles.data.tolist() == [0x10, 0x32, 0x54]
 
 
-def test_reports_errors_and_functions():
+def test_reports_and_errors():
     padding, difference, guess, explanation, tuning = opened("reports")
     assert (padding.count, difference.worst.at, guess[0]) == (2, (1, 2), Layout((2, 3), "ba"))
     assert (str(explanation), tuning.kept, tuning.key) == (str(rs.explain(BLOCKED)), True, PROBLEMS["reorder"].key)
     text, scale, kind, index = opened("errors")
     assert (str(text).splitlines()[-2:], str(scale)[:17]) == (["    a?", "     ^"], "dst_scale holds 0")
     assert (isinstance(kind, rs.DTypeError), isinstance(index, IndexError)) == (True, True)
-    assert all(value is getattr(rs, name) for name, value in opened("functions").items())
 
 
-def test_the_tasks_of_dasks_graphs():
-    tasks = opened("dask_tasks")
-    chunk = tasks["reorder"](X, np.float32([[1], [0.5]]))
-    assert (chunk.ravel().tolist(), tasks["unpack"](chunk)[1].tolist()) == ([0, 1, 2, 7, 6, 8, 10, 7], [6, 8, 10, 7])
-    assert tasks["contiguous"](X.T).tobytes() == bytes([0, 3, 1, 4, 2, 5])
-    np.testing.assert_allclose(tasks["softmax"](X) / 2, LOG_SOFTMAX, 1e-5)
-    np.testing.assert_allclose(tasks["backward"](X, X), BACKWARD)
+IMAGE = np.arange(1, 13).reshape(1, 2, 2, 3)
+DLA = "f16[1,2,2,3]:strides(128,64,32,1)"
 
 
-def test_new_pickles_name_nothing_that_has_moved():
-    assert not [old for old in MOVED if f"restride.{old}".encode() in pickle.dumps([rs.plan(PROBLEMS["reorder"])])]
+def test_files_with_and_without_trailing_padding():
+    for name, text in (("dla.bin", f"{DLA}+29"), ("dla.npy", f"{DLA}+29"), ("short.bin", DLA)):
+        for layout in (None, "f16[1,2,2,3]:tensorrt:DLA_LINEAR"):
+            tensor = rs.load(LATER / "files" / name, layout)
+            assert (str(tensor.layout), tensor.unpack().tolist()) == (text, IMAGE.tolist())
+
+
+def test_files_in_formats_that_have_since_become_stricter():
+    tensors = rs.load(LATER / "files/vendors.safetensors")
+    assert np.array_equal(tensors["paired"].unpack(), np.arange(16 * 32).reshape(16, 32) % 13)
+    assert tensors["half"].unpack().tolist() == [list(range(8))]
+    assert (tensors["scales"].unpack().tolist(), rs.check_padding(tensors["scales"]).ok) == ([[1, 2, 3]], True)
+
+
+def test_quantized_tensors():
+    with np.load(LATER / "files/dequantized.npz") as want:
+        for stored in (rs.load(LATER / "files/quantized.safetensors"), opened("quantized", LATER)):
+            assert {name: q.scheme for name, q in stored.items()} == {name: name for name in want}
+            assert all(np.array_equal(rs.dequantize(q), want[name]) for name, q in stored.items())
+
+
+def test_later_layouts_and_tensors():
+    texts = [f"{DLA}+29", "u4[16,32]:AB2b16a32b", "f16[1,8]:blocks((1,8),(2,4)(4,1)(1,8))", "s4[2,3]:ab"]
+    assert [(each, each.nbytes) for each in opened("layouts", LATER)] == [
+        (Layout.parse(text), nbytes) for text, nbytes in zip(texts, (256, 512, 16, 3), strict=True)
+    ]
+    want = [IMAGE.tolist(), IMAGE.tolist(), [[0], [3]], X.tolist(), [3, 4, 5]]
+    assert [each.unpack().tolist() for each in opened("tensors", LATER)] == want
+
+
+def test_keys_problems_and_plans_with_options_that_are_now_refused():
+    problems, plans = opened("problems", LATER), opened("plans", LATER)
+    for (name, problem), key in zip(problems.items(), (LATER / "keys.txt").read_text().splitlines(), strict=True):
+        assert (problem.key, type(problem).from_key(key), plans[name].problem) == (key, problem, problem)
+    assert plans["rounding"](X, X * 0).tolist() == plans["groups"](X, rs.empty(BLOCKED)).unpack().tolist() == X.tolist()
+    assert plans["masked"](X * 0, X * 0, mask=np.array([[True, False, True]])).tolist() == [[0.5, 0, 0.5]] * 2

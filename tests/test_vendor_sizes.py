@@ -1,4 +1,4 @@
-"""Buffers are as long as the vendor reads, and those that end at the last element still open."""
+"""Buffers are as long as the vendor reads."""
 
 import pickle
 
@@ -70,18 +70,15 @@ def test_the_cache_tells_apart_layouts_that_differ_only_in_their_tails():
     assert sizes == [11, 16, 12, 11]
 
 
-def test_a_buffer_may_lack_the_tail_and_nothing_past_the_last_slot_is_written(case):
+def test_a_buffer_needs_the_tail_and_nothing_past_the_last_slot_is_written(case):
     x, format, layout, want, short = case
-    for size in (short, len(want)):
-        t = rs.Tensor(want[:size], layout)
-        assert (t.layout, t.layout.nbytes, t.data.tobytes()) == (layout, size, want[:size])
-        assert np.array_equal(pickle.loads(pickle.dumps(t)).unpack(), x)
-        memory = np.frombuffer(bytearray(short) + b"\xff" * 99, np.uint8)
-        rs.reorder(x, format, out=memory[:size])
-        rs.reorder(x, out=rs.zero_pad(rs.Tensor(memory[:size], layout)))
-        assert memory.tobytes() == want[:short] + b"\xff" * 99
+    assert np.array_equal(rs.Tensor(want, layout).unpack(), x)
+    memory = np.frombuffer(bytearray(short) + b"\xff" * 99, np.uint8)
+    rs.reorder(x, format, out=memory[: len(want)])
+    rs.reorder(x, out=rs.zero_pad(rs.Tensor(memory[: len(want)], layout)))
+    assert memory.tobytes() == want[:short] + b"\xff" * 99
     with pytest.raises(rs.LayoutError, match=f"needs {len(want)}"):
-        rs.Tensor(want[: short - 1], layout)
+        rs.Tensor(want[:-1], layout)
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".npy", ".safetensors"])
@@ -96,23 +93,21 @@ def test_files_get_the_tail_and_open_without_it(case, suffix, tmp_path, cli):
     rs.save(old, rs.Tensor(want[:short], Layout(x.shape, blocks=layout.written_blocks, dtype=x.dtype)))
     for path, size in ((new, len(want)), (old, short)):
         assert rs.load(path).data.tobytes() == want[:size]
-        assert np.array_equal(rs.load(path, layout).unpack(), x)
+    assert np.array_equal(rs.load(new, layout).unpack(), x)
 
 
-def test_dumps_with_no_note_open_at_either_size(case, tmp_path):
-    x, _, layout, want, short = case
-    bare = Layout(x.shape, blocks=layout.written_blocks, dtype=x.dtype)
-    for size, shape in ((short, bare.storage_shape), (len(want), -1)):
-        (tmp_path / "x.bin").write_bytes(want[:size])
-        np.save(tmp_path / "x.npy", np.frombuffer(want[:size], x.dtype).reshape(shape))
-        for name in ("x.bin", "x.npy"):
-            assert rs.load(tmp_path / name, layout).data.tobytes() == want[:size]
+def test_a_dump_with_no_note_needs_the_vendors_size(case, tmp_path):
+    _, _, layout, want, _ = case
+    (path := tmp_path / "x.bin").write_bytes(want)
+    assert rs.load(path, layout).data.tobytes() == want
+    path.write_bytes(want[:-2])
+    with pytest.raises(rs.LayoutError, match=f"needs {len(want)}"):
+        rs.load(path, layout)
 
 
-def test_guess_finds_a_dump_of_either_size_after_a_header(case):
-    x, _, layout, want, short = case
-    for size in (short, len(want)):
-        assert layout in list(rs.guess(b"\x7f" * 16 + want[:size], x))
+def test_guess_finds_a_dump_after_a_header(case):
+    x, _, layout, want, _ = case
+    assert layout in list(rs.guess(b"\x7f" * 16 + want, x))
 
 
 def test_strides_that_the_user_gives_leave_no_tail():
@@ -133,10 +128,9 @@ def test_one_plane_is_still_an_array_and_a_surplus_is_still_refused():
         rs.Tensor(bytes(60), layout)
 
 
-def test_a_lazy_result_says_that_it_lacks_the_tail():
-    with pytest.warns(UserWarning, match="36 of the 48 bytes"):
-        t = rs.reorder(dask.array.ones((1, 3, 3), dtype="f4"), "ncnn:mat,elempack=1")
-    assert t.data.compute().nbytes == t.layout.nbytes == 36
+def test_a_dask_array_cannot_hold_the_tail():
+    with pytest.raises(rs.LayoutError, match="trailing padding"):
+        rs.reorder(dask.array.ones((1, 3, 3), dtype="f4"), "ncnn:mat,elempack=1")
 
 
 def test_a_file_with_a_tail_opens_under_an_equal_layout_with_none(tmp_path):

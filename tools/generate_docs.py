@@ -32,8 +32,9 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 
 - The shape is always logical: (N, C, H, W) for `tensorrt:HWC` too, unless `axes=` says otherwise.
 - A choice that neither the name nor the type fixes is never guessed. The error lists the choices.
-- Sizes that do not divide are padded, even where the vendor would refuse them, and any element type is taken.
-- Padding gets zero bits unless you pass `fill=`. The fill below is what the vendor expects.
+- Sizes that do not divide are padded, even where the vendor would refuse them.
+- A format that is made for types of one width, such as `marlin:int4`, refuses other types.
+- Padding gets the fill that the vendor states, or else zero bits. `fill=` overrides it.
 - A format with `~` may have a [tail](layouts.md#tails), which makes its buffers as long as the vendor reads.
 - Every notation has the same [limits](limits.md#what-is-read).
 

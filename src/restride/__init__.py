@@ -23,7 +23,7 @@ from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.tuning.tuner import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DTypeError",

@@ -1,7 +1,7 @@
 """Element types, and the many ways of naming them.
 
 Short names count bits, so `u8` is one byte. NumPy reads the same text as eight bytes, which is why no string is ever
-handed to `np.dtype`.
+handed to `np.dtype`. `i4` and `i8` are common NumPy names and not our own, so they are refused.
 
 >>> as_dtype("u8").bits, as_dtype("bfloat16"), as_dtype(np.int8)
 (8, bf16, s8)
@@ -10,12 +10,13 @@ handed to `np.dtype`.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from restride.errors import DTypeError
 from restride.lazy import lazy
+from restride.pickling import reduced, restores
 
 Family = Literal["float", "signed", "unsigned", "bool", "complex"]
 
@@ -60,8 +61,8 @@ class DType:
     def __hash__(self) -> int:
         return hash(self.name)
 
-    def __reduce__(self) -> tuple[object, tuple[str]]:
-        return as_dtype, (self.name,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced("dtype", self.name)
 
 
 _WIDTHS = (64, 32, 16, 8, 4)
@@ -88,15 +89,25 @@ DTYPES = {
 _BY_LONG_NAME = {dtype.long_name: dtype for dtype in DTYPES.values()}
 _BY_NAME = (
     _BY_LONG_NAME
-    | {f"i{bits}": DTYPES[f"s{bits}"] for bits in _WIDTHS}
+    | {f"i{bits}": DTYPES[f"s{bits}"] for bits in (64, 32, 16)}
     | {f"fp{bits}": DTYPES[f"f{bits}"] for bits in (64, 32, 16)}
     | {f"{t.name}_byte": DType(f"{t.name}_byte", 8, t.family, t.long_name) for t in DTYPES.values() if t.bits < 8}
     | DTYPES
 )
-_ABSTRACT = (np.number, np.integer, np.signedinteger, np.unsignedinteger, np.inexact, np.floating, np.complexfloating)
+_ABSTRACT: tuple[type, ...] = (
+    np.number,
+    np.integer,
+    np.signedinteger,
+    np.unsignedinteger,
+    np.inexact,
+    np.floating,
+    np.complexfloating,
+)
+_ABSTRACT += (np.generic, np.flexible, np.character)
 _by_object: dict[object, DType] = {}  # NumPy takes microseconds to spell a type's name
 
 
+@restores("dtype")
 def as_dtype(spec: object) -> DType:
     """The type that a name, or a NumPy, ml_dtypes or PyTorch type object, stands for."""
     if isinstance(spec, DType):
@@ -110,13 +121,41 @@ def as_dtype(spec: object) -> DType:
         return dtype
 
 
+def check_same_in_numpy(spec: object) -> None:
+    """Refuse a name that means another type to NumPy. The functions that carry NumPy's or einops' names call this."""
+    if not isinstance(spec, str):
+        return
+    name = spec.strip()
+    if name in ("u4", "u8"):
+        raise _bits_or_bytes_error(name)
+    if name[:1] in ("S", "U") and name.lower() in DTYPES:
+        raise DTypeError(
+            f"The type {name!r} is a string of {name[1:]} characters to NumPy, and an integer of {name[1:]} bits to "
+            f"restride. Give np.dtype({name!r}) or {DTYPES[name.lower()].long_name!r}."
+        )
+
+
+def is_abstract(spec: object) -> bool:
+    """Tell whether this is a family of NumPy's types, such as `np.floating`. Older releases of NumPy pick a member."""
+    return isinstance(spec, type) and spec in _ABSTRACT
+
+
+def _bits_or_bytes_error(name: str) -> DTypeError:
+    prefix = "uint" if name[0] == "u" else "int"
+    count = int(name[1:])
+    return DTypeError(
+        f"The type {name!r} is ambiguous: restride's short names count bits, and NumPy's count bytes. Give "
+        f"'{prefix}{count}' for {count} bits, or '{prefix}{8 * count}' for {count} bytes."
+    )
+
+
 def _long_name(spec: object) -> str:
     if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
         return str(spec).removeprefix("torch.")
     if not isinstance(spec, np.dtype | type):
         raise DTypeError(f"{spec!r} is not an element type. Give a name such as 'f32', or a NumPy or torch type.")
     try:
-        if isinstance(spec, type) and spec in _ABSTRACT:  # older releases of NumPy pick one
+        if is_abstract(spec):
             raise TypeError
         dtype: np.dtype[np.generic] = np.dtype(spec)
     except TypeError as error:
@@ -132,6 +171,8 @@ def _long_name(spec: object) -> str:
 def _look_up(table: dict[str, DType], name: str) -> DType:
     if name in table:
         return table[name]
+    if name in ("i4", "i8"):
+        raise _bits_or_bytes_error(name)
     if name.startswith("float8"):
         raise DTypeError(
             f"{name} is not supported, and its bits mean other numbers than those of f8_e4m3 (float8_e4m3fn), f8_e5m2 "

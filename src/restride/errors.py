@@ -58,11 +58,11 @@ class Error(_Worded):
 
 
 class Caution(_Worded, UserWarning):
-    """A call does what the manual says, which is probably not what was meant."""
+    """Advice about a result that is correct. Anything that could make a result wrong is an error instead."""
 
 
 def warn(*words: object) -> None:
-    """Name the cause and the mend. The warning points at the first line outside restride."""
+    """Give advice. The warning points at the first line outside restride."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "restride":
         frame, level = frame.f_back, level + 1

@@ -77,6 +77,11 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     return 0, 1 if dtype.family == "bool" else (1 << bits) - 1
 
 
+def has_nan(dtype: DType) -> bool:
+    format = FORMATS.get(dtype.stored_as_bits.name)
+    return format is not None and format.nan is not None
+
+
 def largest(dtype: DType) -> float:
     """The largest finite value of a float type."""
     return float((format := FORMATS[dtype.name]).value(format.largest))

@@ -1,4 +1,4 @@
-"""Where the things that a released pickle may name are now. A pickle names a class or a function by its module."""
+"""The old modules that pickles of release 0.1 name. Later pickles name only `pickling.restore`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import sys
 import types
 
 from restride import problem
-from restride.interop import chunked, dask_ops
-from restride.ops.contiguous import ascontiguous
 from restride.tuning import tuner
 
 MOVED: dict[str, dict[str, object]] = {
@@ -20,12 +18,7 @@ MOVED: dict[str, dict[str, object]] = {
     },
     # A problem carried these along, and now drops them as it is opened.
     "planning.transfer": {"Conversion": types.SimpleNamespace, "Transfer": types.SimpleNamespace},
-    "runtime.tuner": {"Tuning": tuner.Tuning, "tune": tuner.tune},
-    # The rest are tasks in Dask's graphs.
-    "chunked": {"DaskTensor": chunked.DaskTensor, "Storage": chunked.Storage, "_unpacked": chunked._unpacked},
-    "ops.dask_ops": {"_reordered": dask_ops._reordered},
-    "ops.reorder": {"_ascontiguous": ascontiguous, "ascontiguous": ascontiguous},
-    "ops.softmax": {"_of_chunks": dask_ops._of_chunks},
+    "runtime.tuner": {"Tuning": tuner.Tuning},
 }
 
 for _module, _names in MOVED.items():

@@ -16,6 +16,7 @@ from restride.floats import encode
 from restride.layout import Layout
 from restride.layout.checks import checked_shape
 from restride.layout.pieces import grains
+from restride.pickling import reduced, restores
 from restride.problem.parameters import Shape
 from restride.problem.quantizing import (
     PARTS,
@@ -205,9 +206,10 @@ class Quantized:
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = self._stored | ({} if type(self.values) is Tensor else self._parts)  # lazy bytes have no views
-        return Quantized._restore, (self.scheme, self.shape, self._groups, parts)
+        return reduced("quantized", self.scheme, self.shape, self._groups, parts)
 
     @staticmethod
+    @restores("quantized")
     def _restore(scheme: str, shape: Shape, groups: Shape, parts: Mapping[str, Any]) -> Quantized:
         """From a pickle or a file, so its arguments stay as they are."""
         if "values" not in parts:

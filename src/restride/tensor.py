@@ -14,9 +14,12 @@ from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, ExportError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
+from restride.layout.slots import own_slots
+from restride.pickling import reduced, restores
+from restride.problem import ReorderProblem
 from restride.runtime.calls import call
-from restride.runtime.operands import described
-from restride.runtime.prepared import row_major
+from restride.runtime.operands import Given, described
+from restride.runtime.prepared import Prepared, row_major
 
 OTHER_TENSORS: dict[type[Tensor], Callable[[Any], bool]] = {}
 """Subclasses that `Tensor(buffer)` makes instead, each with the test for its kind of buffer."""
@@ -26,8 +29,8 @@ class Tensor:
     """A buffer seen through a layout, with no copy.
 
     The buffer is `bytes`, an `mmap` or the like, an array of bytes, or a contiguous array of the layout's type.
-    A packed layout needs exactly `layout.nbytes`, unless `exact=False`: a surplus usually betrays a wrong block size.
-    The buffer may lack the tail of a vendor's format, and then the tensor's layout has none.
+    With `exact=True` it must hold exactly `layout.nbytes`, and with `exact=False` it may hold more. By default only a
+    packed layout is exact, since there a surplus usually means a wrong block size.
     With no layout, or with `Layout.of(buffer)`, any view of an array is taken as it lies. Over a Dask array it is lazy.
 
     >>> t = Tensor(bytes([1, 2, 3, 4, 5, 0, 6, 0]), Layout((3, 2), "Ab2a", dtype="u8"))
@@ -43,11 +46,11 @@ class Tensor:
     _buffer: Fields
     _place: int | None  # where the buffer's library kept it when we took its address
 
-    def __new__(cls, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> Tensor:
+    def __new__(cls, buffer: Any, layout: Layout | None = None, *, exact: bool | None = None) -> Tensor:
         return object.__new__(next((other for other, takes in OTHER_TENSORS.items() if takes(buffer)), cls))
 
     @untraced
-    def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> None:
+    def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool | None = None) -> None:
         if isinstance(buffer, Tensor):
             raise DTypeError("The buffer is already a Tensor. To see its storage through another layout, pass t.data.")
         found = read(buffer, aliased=True)
@@ -59,15 +62,13 @@ class Tensor:
         layout = layout or array._in_nibbles()
         check_storage(array, layout, exact)
         low, end = array._extent
-        if layout._tail and end - low < layout.nbytes:
-            layout = layout._trimmed
         self._set(layout, kind, kind.bytes_of(found, low, end), found.moved(low))
         self._place = kind.place(found.owner)
 
     def _set(self, layout: Layout, kind: Kind, memory: Any, at_slot_0: Fields) -> Tensor:
         self._layout, self._kind, self._memory, self._place = layout, kind, memory, None
         address, start, nbytes, writable, home, owner, _ = at_slot_0
-        facts = kind, layout, layout.written_blocks, layout._order  # equal layouts may be written differently
+        facts = kind, layout, layout._spelling, None
         self._buffer = address + layout._origin, start, nbytes, writable, home, owner, facts
         return self
 
@@ -188,8 +189,13 @@ class Tensor:
         strides = tuple(map(abs, strides))  # of dims of size 1
         if self._kind.device == "cpu":
             return dlpack.exported(self._memory, dtype, layout.shape, strides, layout.offset, options)
-        flat = self._kind.typed(self._memory[layout._origin : layout._trimmed.nbytes], dtype, (layout.span,))
+        flat = self._kind.typed(self._span(), dtype, (layout.span,))
         return flat.as_strided(layout.shape, strides).__dlpack__(**options)
+
+    def _span(self) -> Any:
+        """The bytes from the lowest slot to the highest."""
+        low, end = self._layout._extent
+        return self._memory[self._layout._origin + low : self._layout._origin + end]
 
     def _seen_as(self, layout: Layout) -> Tensor:
         """The same memory through a layout that stays within it."""
@@ -204,15 +210,36 @@ class Tensor:
             raise DTypeError("A tensor of rank 0 has no dim to iterate over.")
         return (self[index] for index in range(self.shape[0]))
 
+    @untraced
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only the span and the tail are carried over."""
-        self._check_unmoved()
-        layout = self._layout
-        start = layout.lowest * layout.dtype.bits // 8 if layout.span else 0
-        return Tensor._restore, (layout, start, self._memory[start : layout.nbytes], self._kind)
+        """Pickle the tensor's own elements and padding. Its gaps may hold another tensor's data, and are left out."""
+        slots = self._seen_as(own_slots(self._layout))
+        if slots.layout.is_overlapping:  # as in a sliding window, which cannot be written back
+            return self._row_major_copy().__reduce__()
+        # A slice of a torch tensor pickles its whole storage, and a 4-bit tensor may share its first or last byte.
+        is_sliceable = slots.layout.is_packed and self._kind.device == "cpu" and self.dtype.bits >= 8
+        memory = slots._span() if is_sliceable else slots._row_major_copy()._memory
+        return reduced("tensor", self._layout, memory, self._kind)
+
+    def _row_major_copy(self) -> Tensor:
+        copy = Tensor._allocate(Layout._strided(self.shape, self.dtype), self._kind)
+        call(_prepare_copy, (), (self,), (copy,))
+        return copy
+
+    @staticmethod
+    @restores("tensor")
+    def _from_slots(layout: Layout, memory: Any, kind: Kind) -> Tensor:
+        tensor = Tensor._allocate(layout, kind)
+        slots = tensor._seen_as(own_slots(layout))
+        if slots.layout.is_packed and layout.dtype.bits >= 8:
+            slots._span()[:] = memory
+        else:
+            call(_prepare_copy, (), (Tensor(memory, Layout._strided(slots.shape, layout.dtype)),), (slots,))
+        return tensor
 
     @staticmethod
     def _restore(layout: Layout, start: int, span: Array, kind: Kind) -> Tensor:
+        """Open a pickle of release 0.1, which names this function and holds the whole span."""
         tensor = Tensor._allocate(layout, kind)
         tensor._memory[start:] = span
         return tensor
@@ -227,8 +254,7 @@ class Tensor:
                 f"{layout} is not a row-major array, so an array of it could mean two things. "
                 "Use .data for the storage as it lies, or .unpack() for the elements in logical order."
             )
-        memory = self._memory[layout.lowest * self.dtype.itemsize : layout._trimmed.nbytes]
-        return np.array(NUMPY.typed(memory, self.dtype, self.shape), dtype, copy=copy)
+        return np.array(NUMPY.typed(self._span(), self.dtype, self.shape), dtype, copy=copy)
 
     def __array_function__(self, function: Any, types: object, arguments: Any, options: Any) -> Any:
         """NumPy's functions give arrays. These would otherwise call `transpose`, and give a `Tensor`."""
@@ -243,7 +269,11 @@ class Tensor:
 READERS[Tensor] = Tensor._read
 
 
-def check_storage(array: Layout, layout: Layout, exact: bool) -> None:
+def _prepare_copy(given: Given) -> Prepared:
+    return Prepared(ReorderProblem(given.inputs[0].layout, given.outputs[0].layout), given)
+
+
+def check_storage(array: Layout, layout: Layout, exact: bool | None) -> None:
     """That an array, which itself lies as `array` says, can be the storage of a tensor."""
     dtype = array.dtype.stored_as_bits
     is_spread = dtype is not array.dtype  # a byte for each 4-bit element
@@ -266,7 +296,8 @@ def check_storage(array: Layout, layout: Layout, exact: bool) -> None:
             "or view the buffer as uint8 to reinterpret its bytes."
         )
     nbytes = array.nbytes
-    if nbytes < layout._trimmed.nbytes or (nbytes > layout.nbytes and exact and layout.is_packed):
+    must_be_exact = layout.is_packed if exact is None else exact
+    if nbytes < layout.nbytes or (nbytes > layout.nbytes and must_be_exact):
         padded = [
             f" Dim {axis} is padded from {size} to {padded}."
             for axis, (size, padded) in enumerate(zip(layout.shape, layout.padded_shape, strict=True))

@@ -29,7 +29,9 @@ SIZES = (
     300,
 )  # around every vector width
 BLOCKS = (2, 3, 4, 4, 8, 8, 16, 16, 24, 32)
-SWIZZLES = ("marlin:int4", "cublaslt:COL4_4R2_8C", "aiter:scales", "AB4b4a", "AB2b2a2b4a")
+MARLIN = "digits:... r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2"  # these orders, but for types of any width
+AITER_SCALES = "digits:... r/256 r/32%8 c/8 c%4 r%16 c/4%2 r/16%2"
+SWIZZLES = (MARLIN, "cublaslt:COL4_4R2_8C", AITER_SCALES, "AB4b4a", "AB2b2a2b4a")
 WIDTHS = ("u4", "u8", "f16", "f32", "f64", "c128")
 
 

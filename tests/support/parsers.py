@@ -67,12 +67,12 @@ def _saved(path, text):
 
 
 def _format(text, folder):
-    """It is refused only if no shape takes it."""
+    """It is refused only if no shape or type takes it."""
     *shapes, last = (), (40,), (64, 128), (3, 5, 7), (2, 0, 3, 1), (2, 17, 3, 4, 5), (2, 17, 5, 5)
     taken = []
-    for shape in shapes:
+    for shape, dtype in [*[(shape, "f16") for shape in shapes], ((64, 128), "u8"), ((64, 128), "u4")]:
         with contextlib.suppress(rs.Error):
-            taken.append(str(rs.Layout(shape, text, dtype="f16")))
+            taken.append(str(rs.Layout(shape, text, dtype=dtype)))
     with contextlib.suppress(rs.Error) if taken else contextlib.nullcontext():
         str(rs.Layout(last, text, dtype="f16"))
 

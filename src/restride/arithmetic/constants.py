@@ -16,5 +16,10 @@ DEFAULTS = (b"", *[float(name in ("alpha", "scale", "global_scale")) for name in
 NO_CONSTANTS = CONSTANTS.pack(*DEFAULTS)
 
 
+def with_fill(fill: int) -> tuple[object, ...]:
+    """The default value of every field, with the bits `fill` for the padding."""
+    return fill.to_bytes(FILL_BYTES, "little"), *DEFAULTS[1:]
+
+
 def scalar_offset(name: str) -> int:
     return FILL_BYTES + 8 * SCALARS.index(name)

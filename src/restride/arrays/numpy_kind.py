@@ -15,6 +15,7 @@ from restride.arrays.buffer import Allocator, Array, Buffer, Fields, Shape
 from restride.dtypes import DType
 from restride.errors import LayoutError
 from restride.forks import unforked
+from restride.pickling import reduced, restores
 
 ALIGNMENT = 64
 _ALIGNED_FROM = 32 << 10  # bytes: aligning takes half a microsecond
@@ -61,8 +62,8 @@ def aligned(shape: Shape, dtype: np.dtype[Any] = _BYTE, steps: Shape | None = No
 class NumPyKind:
     device = "cpu"
 
-    def __reduce__(self) -> str:
-        return "NUMPY"
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced("numpy")
 
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> list[int]:
         itemsize = dtype.itemsize
@@ -106,3 +107,4 @@ class NumPyKind:
 
 
 NUMPY = NumPyKind()
+restores("numpy")(lambda: NUMPY)

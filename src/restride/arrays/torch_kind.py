@@ -28,6 +28,7 @@ from restride.arrays.numpy_kind import NUMPY, is_builtin
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 from restride.forks import unforked
+from restride.pickling import reduced, restores
 
 _LARGE = 4 << 20  # bytes
 
@@ -119,7 +120,7 @@ class TorchKind:
     device: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return kind_on, (self.device,)
+        return reduced("torch", self.device)
 
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Shape:
         return strides
@@ -188,6 +189,7 @@ def _large(new: Callable[[], Any], nbytes: int) -> Any:
 _libc = functools.cache(functools.partial(ctypes.CDLL, None))
 
 
+@restores("torch")
 @functools.cache
 def kind_on(device: str) -> TorchKind:
     return TorchKind(device)

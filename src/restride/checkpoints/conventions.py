@@ -123,7 +123,7 @@ def _awq(config: Settings) -> Convention:
 
     def describe(parts: Parts) -> Weight:
         values, points = (by_output(parts.tensor(name, "s32", rank=2)) for name in (".qweight", ".qzeros"))
-        return Weight(values, parts.tensor(".scales", rank=2).transpose(), (1, group), ascontiguous(points, "u8"))
+        return Weight(values, parts.tensor(".scales", rank=2).transpose(), (1, group), ascontiguous(points, "uint8"))
 
     return Convention({".qweight": ".weight"}, describe)
 
@@ -178,7 +178,7 @@ def _packed_integers(parts: Parts, weights: Settings, is_symmetric: bool) -> tup
         return values, half
     if (stored := parts.tensor("_zero_point", "s32", "s8")).dtype == "s8":
         return values, ascontiguous(stored, "s16") + half
-    return values, ascontiguous(packed_down(parts.tensor("_zero_point", rank=2), bits, rows), "u8")
+    return values, ascontiguous(packed_down(parts.tensor("_zero_point", rank=2), bits, rows), "uint8")
 
 
 # Each of compressed-tensors' formats, and what gives its values and zero points.

@@ -38,7 +38,7 @@ def _same_as(format: str) -> list[Format]:
     """The rows that can say what a format says, tried on sizes that no block divides."""
     sizes, names = (131, 137, 139, 149, 151, 157), list[str]()
     for rank in range(1, len(sizes) + 1):
-        for dtype in ("f16", "s8"):
+        for dtype in ("f16", "s8", "u4"):
             with contextlib.suppress(LayoutError):
                 names += other_names(Layout(sizes[:rank], format, dtype=dtype))
     fixed, vendors = {name.partition(",")[0] for name in names}, {name.partition(":")[0] for name in names}

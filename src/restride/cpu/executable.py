@@ -24,6 +24,7 @@ from restride.problem import IndexedProblem, Problem
 from restride.store.tunings import tunings
 
 _MOST_STEPS_SHOWN = 12
+_OBJECT_BYTES = 3 << 10  # an executable and its problem, as tracemalloc counts them
 
 
 class CpuExecutable:
@@ -45,6 +46,10 @@ class CpuExecutable:
             planned = planned.prelude
             self._preludes.insert(0, program.assemble(problem, planned, self._target))
         self.attempt: Callable[..., int] = (lambda *_: 1) if self._preludes else MethodType(self._launch, self._program)
+
+    @property
+    def nbytes(self) -> int:
+        return _OBJECT_BYTES + len(self._program) + sum(map(len, self._preludes))
 
     @property
     def _machine(self) -> Machine:

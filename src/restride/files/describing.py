@@ -78,7 +78,7 @@ def layout_of(entry: Entry, said: Description) -> Layout:
             _SKIP if said.skip_bytes else str(layout),
             f". Leave the description out{remove}.",
         )
-    if entry.note is not None and entry.note.layout._tail:  # which an equal layout may lack
+    if entry.note is not None:  # an equal layout may differ in its trailing padding and its fill
         layout = entry.note.layout
     if entry.lies_as is not None and said.format is not None:
         if layout.rebased() != entry.lies_as.rebased():
@@ -87,7 +87,7 @@ def layout_of(entry: Entry, said: Description) -> Layout:
             )
         layout = Layout(layout.shape, dtype=layout.dtype)
     elif entry.note is None and entry.shape is not None and said.format is not None:
-        _check_header(entry, entry.shape, layout._trimmed)
+        _check_header(entry, entry.shape, layout)
     if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):
         raise LayoutError(
             Option("skip_bytes=", str(said.skip_bytes)), f" does not fit {entry}: it is for a header in a raw dump."

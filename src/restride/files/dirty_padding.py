@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,6 @@ from restride.errors import Error, warn
 from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.mapping import release
-from restride.files.numbers import value_of_bits
 from restride.files.reading import Source, source_of
 from restride.files.truncation import check_intact
 from restride.files.writing import PIECE_BYTES
@@ -22,7 +20,7 @@ from restride.notation.catalogue import VENDOR_ALIASES, Format
 from restride.notation.text import cleaned
 from restride.notation.vendors import row_named
 from restride.ops.padding import check_padding
-from restride.runtime.numbers import fill_bits
+from restride.runtime.numbers import fill_bits, value_of_bits
 from restride.tensor import Tensor
 
 
@@ -31,14 +29,12 @@ def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any])
     row, layout = _row_of(said.format), layout_of(entry, said)
     if not layout.is_padded or (entry.note and not said.as_bytes) or (row and row.fill == "any"):
         return
-    expected = {0}
-    if row and (stated := re.match("0x[0-9A-F]+", row.fill)):
-        expected.add(int(stated[0], 16))
+    expected = {0, layout._fill}
     for fill in fills:
         with contextlib.suppress(Error):  # it may be meant for another type
             expected.add(fill_bits(fill, layout.dtype))
     source = source_of(entry, said)
-    is_clean = any(_is_padded_with(source, bits) for bits in sorted(expected) if bits >> layout.dtype.bits == 0)
+    is_clean = any(_is_padded_with(source, bits) for bits in sorted(expected))
     check_intact()
     if not is_clean:
         warn(

@@ -22,13 +22,8 @@ from restride.files.reading import contents_of, in_memory, pick
 from restride.files.tables import parse_number, read_table
 from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
-from restride.runtime.numbers import fill_bits
+from restride.runtime.numbers import fill_bits, value_of_bits
 from restride.tensor import Tensor
-
-
-def value_of_bits(bits: int, dtype: DType) -> Any:
-    """As a fill, so None for zero bits."""
-    return Tensor(bits.to_bytes(dtype.itemsize, "little"), Layout(1, dtype=dtype)).unpack().item() if bits else None
 
 
 def fill_value(text: str | None, dtype: DType) -> Any:
@@ -36,9 +31,7 @@ def fill_value(text: str | None, dtype: DType) -> Any:
     if text is None:
         return None
     if re.fullmatch("0[xX][0-9a-fA-F]+", text.strip()):
-        if not (bits := int(text, 16)):
-            return None
-        if bits.bit_length() <= dtype.bits:
+        if (bits := int(text, 16)).bit_length() <= dtype.bits:
             value = value_of_bits(bits, dtype)
             if fill_bits(value, dtype) == bits:
                 return value

@@ -65,7 +65,7 @@ def _numbers_in(path: Path, dtype: DType, layout: Layout | None, said: Descripti
         raise FileError(*error.words, otherwise) from None
     entry = contents.entries[LONE_NAME]
     count = math.prod(entry.shape or ())
-    if layout and (count < layout._trimmed._slots or not (said.allow_trailing or fits(layout, entry.nbytes))):
+    if layout and (count < layout._slots or not (said.allow_trailing or fits(layout, entry.nbytes))):
         raise FileError(
             f"{path} is text with {count} numbers, but {layout} has {layout._slots} slots. Check its shape.", otherwise
         )
@@ -183,7 +183,6 @@ def load(
 def in_memory(entry: Entry, said: Description = _NOTHING, kind: Kind = NUMPY) -> Tensor:
     """Read, and not mapped: a mapping would end the caller's process if another program cut the file short."""
     layout = layout_of(entry, said)
-    layout = layout._trimmed if entry.nbytes - said.skip_bytes < layout.nbytes else layout
     tensor = Tensor._allocate(layout, kind if kind.device == "cpu" else NUMPY)
     reordered = entry.fortran and said.format is not None
     if entry.swapped or entry.fetch or entry.parts or reordered:

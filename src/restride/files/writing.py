@@ -22,7 +22,7 @@ from restride.layout.pieces import pieces
 from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.reorder import reorder
 from restride.quantized import Quantized
-from restride.runtime.numbers import fill_bits
+from restride.runtime.numbers import padding_bits
 from restride.runtime.operands import check_on_host, operand
 from restride.tensor import Tensor
 
@@ -58,8 +58,8 @@ class Job:
 
     @property
     def note(self) -> Note:
-        bits = self.layout.is_padded and fill_bits(self.options.get("fill"), self.layout.dtype)
-        return Note(self.layout, self.axes, hex(bits) if bits else None)
+        bits = padding_bits(self.options.get("fill"), self.layout)
+        return Note(self.layout, self.axes, hex(bits) if self.layout.is_padded and bits != self.layout._fill else None)
 
     def check(self, source: Layout) -> Job:
         check_options(source, self.layout, self.options)

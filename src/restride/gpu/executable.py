@@ -22,6 +22,7 @@ from restride.layout.overlap import share_memory
 from restride.problem import Problem
 
 _shares = functools.lru_cache(256)(share_memory)  # as operands that interleave are asked at every call
+_LAUNCH_BYTES = 8 << 10  # an estimate of the Python objects that describe one launch
 _WORDS = struct.Struct(f"={CONSTANTS.size // 8}q").unpack
 
 
@@ -51,6 +52,10 @@ class GpuExecutable:
         self._target = Target.named(device) if device.startswith(("sm_", "gfx")) else None
         if self._target and not compiler.is_interpreted():
             self.source("ptx" if self._target.backend == "cuda" else "amdgcn")
+
+    @property
+    def nbytes(self) -> int:
+        return _LAUNCH_BYTES * (1 + len(self.launches))
 
     def attempt(self, constants: bytes, buffers: tuple[Fields, ...], fresh: int) -> int:
         extents = self._extents

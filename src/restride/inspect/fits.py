@@ -18,7 +18,7 @@ _MOST_SHOWN = 8
 def fits(layout: Layout, nbytes: int) -> bool:
     """A layout with a pitch may come with the gap after its last row, or without."""
     whole = max([size * abs(stride) for dim in layout.written_blocks for size, stride in dim], default=0)
-    return layout._trimmed.nbytes <= nbytes <= max(layout.nbytes, layout.dtype.nbytes(whole * bool(layout.size)))
+    return layout.nbytes <= nbytes <= max(layout.nbytes, layout.dtype.nbytes(whole * bool(layout.size)))
 
 
 def layouts_that_fit(layout: Layout, nbytes: int) -> list[str]:

@@ -208,14 +208,10 @@ class Search:
 
     @lazy
     def _vendor_layouts(self) -> list[tuple[str, Layout]]:
-        """A dump may have its format's tail, or lack it."""
         found = []
         for format in vendor_formats(self.dtype):
             with contextlib.suppress(LayoutError):
-                layout = Layout(self.want.shape, format, dtype=self.dtype)
-                if layout._tail and layout.nbytes <= len(self.memory):
-                    found.append((format, layout))
-                found.append((format, layout._trimmed))
+                found.append((format, Layout(self.want.shape, format, dtype=self.dtype)))
         return found
 
 

@@ -13,9 +13,8 @@ from restride.forks import unforked
 from restride.interop import dask_groups, dask_ops
 from restride.interop.chunked import DaskTensor
 from restride.interop.import_hook import when_imported
-from restride.ops import quantize, rearrange, reorder, softmax
+from restride.ops import contiguous, quantize, rearrange, reorder, softmax
 from restride.runtime.calls import FORMS
-from restride.runtime.prepared import row_major
 from restride.tensor import OTHER_TENSORS
 
 
@@ -62,6 +61,6 @@ FORMS[reorder.prepare] = [dask_ops.reorder]
 FORMS[quantize.prepare_quantize] = [dask_groups.quantize]
 FORMS[quantize.prepare_dequantize] = [dask_groups.dequantize]
 FORMS[rearrange.prepare] = [_recorded_rearrange]
-FORMS[row_major] = [_recorded_ascontiguous, dask_ops.ascontiguous]
+FORMS[contiguous.prepare] = [_recorded_ascontiguous, dask_ops.ascontiguous]
 FORMS[softmax.prepare] = [_recorded_softmax, dask_ops.softmax]
 when_imported("torch", _register_torch_operators)

@@ -19,6 +19,7 @@ from restride.blocks import Block, ceil_div
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError, LayoutError, UnreadableError
 from restride.layout import Layout
+from restride.pickling import reduced, restores
 from restride.tensor import Tensor
 
 
@@ -37,6 +38,11 @@ class Storage:
             raise LayoutError(
                 f"A Dask array cannot be cut into chunks of {layout}. That takes a packed layout with no offset and no "
                 "negative stride, whose rows are whole bytes. Reorder each chunk by itself, with map_blocks."
+            )
+        if layout._tail:
+            raise LayoutError(
+                f"{layout} ends in trailing padding, which the chunks of a Dask array cannot hold. Compute the array "
+                "first, and then reorder it."
             )
         # For each axis of the storage: its dim if it is the outermost block, and otherwise a label of its own.
         self.labels = [
@@ -64,21 +70,22 @@ class Storage:
         blocks = [list(dim) for dim in self.layout.written_blocks]
         for axis, (dim, level, _, _) in enumerate(self._digits):
             blocks[dim][level] = Block(sizes[axis], math.prod(sizes[axis + 1 :]))
-        return Layout(shape, blocks=blocks, dtype=self.layout.dtype), tuple(slots)
+        dims = [tuple(dim) for dim in blocks]
+        return Layout._assemble(shape, self.layout.dtype, dims, None, fill=self.layout._fill), tuple(slots)
 
 
+@restores("dask tensor")
 class DaskTensor(Tensor):
     """Its `data` and `unpack()` are Dask arrays. It has no memory, so nothing can be written to it."""
 
     __slots__ = ("_chunks", "_storage")
 
-    def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool = True) -> None:
+    def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool | None = None) -> None:
         if any(map(math.isnan, buffer.shape)):
             raise LayoutError("The Dask array's shape is not known. Call x.compute_chunk_sizes() first.")
         self._layout = Layout(buffer.shape, dtype=as_dtype(buffer.dtype).stored_as_bytes) if layout is None else layout
         if not isinstance(self._layout, Layout):
             raise DTypeError(f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format).")
-        self._layout = self._layout._trimmed
         self._storage = storage = Storage(self._layout)
         if buffer.dtype != storage.carrier or buffer.size != math.prod(storage.shape):
             raise LayoutError(
@@ -108,7 +115,7 @@ class DaskTensor(Tensor):
         return padded[tuple(map(slice, self.shape))]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self._chunks, self._layout)
+        return reduced("dask tensor", self._chunks, self._layout)
 
     def __getattr__(self, name: str) -> NoReturn:
         """Reached by whatever looks for an eager tensor's memory."""

@@ -17,16 +17,17 @@ from restride import arrays
 from restride.arrays import Array
 from restride.arrays.tracing import untraced
 from restride.blocks import ceil_div
-from restride.errors import LayoutError, warn
+from restride.errors import LayoutError
 from restride.interop.chunked import Storage, is_lazy
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.ops import contiguous
 from restride.ops import reorder as eager
 from restride.ops.pieces import check_options
-from restride.ops.softmax import over_rows
+from restride.ops.softmax import prepare as prepare_softmax
 from restride.problem.masks import broadcast, check_matrices
 from restride.problem.parameters import PARAMETERS
+from restride.runtime.calls import call
 from restride.runtime.numbers import as_parameter, shape_of
 from restride.tensor import Tensor
 
@@ -52,7 +53,7 @@ def ascontiguous(options: Any, *operands: Any) -> Any:
     if not (inputs := lazy_inputs(*operands)):
         return NotImplemented
     logical = inputs[0].unpack()
-    meta = contiguous.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which warns, if need be
+    meta = contiguous.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which checks the type
     each = functools.partial(contiguous.ascontiguous, dtype=meta.dtype)
     return logical.map_blocks(each, meta=meta, token="restride-contiguous")
 
@@ -62,35 +63,32 @@ def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
         return NotImplemented
     import dask.array
 
-    (x,), verb, (to, _, axes, dtype, groups, saturate, rounding) = inputs, eager.reorder, options
+    (x,) = inputs
+    to, _, axes, dtype, groups, saturate, rounding = options
     layout = eager.destination(x.layout, to, None, axes, dtype)
-    given = values | {"saturate": saturate, "rounding": rounding} | ({} if groups is None else {"group_shape": groups})
+    given = values | {"rounding": rounding}
+    given |= {name: value for name, value in (("saturate", saturate), ("group_shape", groups)) if value is not None}
     given |= {name: _parameter(given[name], name) for name in PARAMETERS if name in given}
-    given = check_options(x.layout, layout, given)
+    check_options(x.layout, layout, given)
     varying = {name: value for name, value in given.items() if name in PARAMETERS and hasattr(value, "shape")}
     fixed = {name: value for name, value in given.items() if name not in varying}
     storage, dims, logical = Storage(layout), range(layout.ndim), x.unpack()
-    # An empty array has the numbers checked, and a name of a type that NumPy reads otherwise warned of.
-    trial: dict[str, Any] = {"group_shape": None, "dtype": dtype if dtype and not varying else layout.dtype}
-    verb(np.empty((0,) * layout.ndim, logical.dtype), **fixed | trial)
+    empty = np.empty((0,) * layout.ndim, logical.dtype)
+    ungrouped: dict[str, Any] = fixed | {"group_shape": None}
+    eager.reorder(empty, dtype=layout.dtype, **ungrouped)  # which checks the single numbers
 
     groups = fixed.get("group_shape", (1,) * layout.ndim)
     logical = _cut_for(logical, storage, groups)
     operands = [logical, dims]
     for value in varying.values():
         operands += [cut_like(dask.array.asarray(value), logical, groups), dims[: value.ndim]]
-    each = functools.partial(_reordered, verb, storage, list(varying), fixed)
+    each = functools.partial(_reordered, storage, list(varying), fixed)
     chunks = dask.array.blockwise(
         each, storage.labels, *operands, align_arrays=False,
         new_axes={label: size for label, size in zip(storage.labels, storage.shape, strict=True) if label not in dims},
         adjust_chunks={dim: tuple(storage.steps(dim, size) for size in logical.chunks[dim]) for dim in dims},
         meta=np.empty((0,) * len(storage.shape), storage.carrier), token="restride-reorder",
     )  # fmt: skip
-    if layout._tail:
-        warn(
-            f"The Dask array lacks the tail of {layout}, so it holds {layout._trimmed.nbytes} of the {layout.nbytes} "
-            "bytes that the vendor reads. Compute the source first, and then reorder it."
-        )
     return Tensor(chunks, layout)
 
 
@@ -120,11 +118,10 @@ def cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
     return scales.rechunk(tuple(cuts))
 
 
-def _reordered(verb: Any, storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
-    """Stored graphs call this, so its arguments stay as they are."""
+def _reordered(storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
     layout, shape = storage.of_chunk(chunk.shape)
-    scales = dict(zip(names, values, strict=True))
-    return verb(chunk, layout, dtype=layout.dtype, **options, **scales).data.reshape(shape)
+    scales: dict[str, Any] = dict(zip(names, values, strict=True))
+    return eager.reorder(chunk, layout, dtype=layout.dtype, **options, **scales).data.reshape(shape)
 
 
 def at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
@@ -138,11 +135,8 @@ def at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in itertools.pairwise(edges))
 
 
-def _of_chunks(*chunks: Array, has_mask: bool = False, **options: Any) -> Any:
-    """Stored graphs call this, and earlier releases' give none of the later options."""
-    inputs, mask = (chunks[:-1], chunks[-1]) if has_mask else (chunks, None)
-    usual: Any = {"out": None, "alpha": 1, "beta": 0, "dst_scale": None, "scale": 1, "causal": False}
-    return over_rows(inputs=inputs, mask=mask, **usual | options)
+def _of_chunks(options: Any, values: Any, *chunks: Array) -> Any:
+    return call(prepare_softmax, options, chunks, (), values)
 
 
 @untraced
@@ -158,18 +152,16 @@ def softmax(options: Any, given: Any, outputs: Any, values: Any) -> Any:
     first, *others = logical
     if any(other.shape != first.shape for other in others):
         raise LayoutError(f"The operands must have one shape, but they have {[each.shape for each in logical]}.")
-    fixed = {"log": log, "axis": axis, "dtype": dtype, "masked": masked, "has_mask": bool(masks), **values}
-    meta = _of_chunks(
-        *[np.empty((0,) * first.ndim, each.dtype) for each in logical + masks], **fixed
-    )  # which checks them
+    empties = [np.empty((0,) * first.ndim, each.dtype) for each in logical + masks]
+    meta = _of_chunks((log, axis, dtype, masked, False, is_backward), values, *empties)  # which checks the options
     axes = {each % first.ndim for each in integers(axis, "axis")}
     check_matrices(causal, first.shape, tuple(sorted(axes)))
     whole = axes | {first.ndim - 2} if causal else axes
     if any(len(first.chunks[dim]) > 1 for dim in whole):
         first = first.rechunk({dim: -1 if dim in whole else "auto" for dim in range(first.ndim)})
     others = [other.rechunk(first.chunks) for other in others] + [_mask_for(first, mask) for mask in masks]
-    verb = functools.partial(_of_chunks, causal=causal, **fixed)
-    result = dask.array.map_blocks(verb, first, *others, chunks=first.chunks, meta=meta, token="restride-softmax")
+    each = functools.partial(_of_chunks, options, values)
+    result = dask.array.map_blocks(each, first, *others, chunks=first.chunks, meta=meta, token="restride-softmax")
     return eager.reorder(result, like.layout.packed(meta.dtype)) if isinstance(like, Tensor) else result
 
 

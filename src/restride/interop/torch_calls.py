@@ -14,7 +14,7 @@ from torch import Tensor
 
 from restride.arrays.torch_kind import no_memory_error, torch_type
 from restride.arrays.tracing import check_recordable, eagerly, is_graphed, is_traced
-from restride.dtypes import DTYPES, as_dtype
+from restride.dtypes import DTYPES, as_dtype, check_same_in_numpy
 from restride.errors import DTypeError
 from restride.interop import torch_ops
 from restride.ops.rearrange import Recipe
@@ -81,6 +81,7 @@ def _as_tensor(scale: Any) -> Tensor | None:
 
 @torch.compiler.assume_constant_result
 def _torch_type(spec: object) -> torch.dtype:
+    check_same_in_numpy(spec)
     if (dtype := as_dtype(spec)).bits < 8:
         raise DTypeError(f"torch has no {dtype} to record. Pass x.detach(), outside torch.compile.")
     return torch_type(dtype)

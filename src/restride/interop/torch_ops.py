@@ -13,11 +13,15 @@ import einops
 import torch
 from torch import Tensor
 
+from restride.arrays import read
+from restride.dtypes import as_dtype
 from restride.layout import Layout
 from restride.ops import softmax as rows
+from restride.ops.exactness import check_exact, may_be_inexact
 from restride.ops.rearrange import Recipe, rearranging
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
+from restride.runtime.operands import operand
 
 
 def _options(scale: Tensor | None, mask: Tensor | None, causal: str) -> dict[str, Any]:
@@ -72,7 +76,10 @@ def _backward_shape(y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype
 
 @torch.library.custom_op("restride::ascontiguous", mutates_args=())
 def ascontiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return reorder(x.detach(), out=x.new_empty(x.shape, dtype=dtype))
+    x = x.detach()
+    if may_be_inexact(source := operand(x), wanted := as_dtype(dtype)):
+        check_exact(read(x), source, wanted)
+    return reorder(x, out=x.new_empty(x.shape, dtype=dtype))
 
 
 @ascontiguous.register_fake

@@ -15,7 +15,9 @@ from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError, Option, OutOfRangeError
 from restride.layout import checks, reshaping, slicing, storage
 from restride.lazy import lazy
+from restride.notation.nesting import Placement
 from restride.notation.text import LayoutText, spell_out, strided
+from restride.pickling import reduced, restores
 
 _MAX_BITS = 8 * 2**63
 
@@ -46,6 +48,7 @@ class Layout:
     _is_rebased = False  # or not known to be
     _reach: tuple[int, int]  # the lowest and highest slot, from the offset
     _tail = 0  # slots after the highest that a vendor reads. Like `_order`, it is no part of equality.
+    _fill = 0  # the bits that the padding gets unless a call gives a fill. Equality ignores them too.
 
     @untraced
     def __init__(
@@ -70,19 +73,27 @@ class Layout:
                 "), strides= and blocks=: each fixes the others.",
             )
         if strides is not None:
-            dims, order, tail = strided(sizes, checks.integers(strides, "strides=")), None, 0
+            placement = Placement(strided(sizes, checks.integers(strides, "strides=")))
         elif blocks is not None:
-            dims, order, tail = checks.given_blocks(blocks), None, 0
+            placement = Placement(checks.given_blocks(blocks))
         else:
-            dims, order, tail = notation.place(format, notation.Request(sizes, element, axes), pitch)
+            placement = notation.place(format, notation.Request(sizes, element, axes), pitch)
+        dims, order, tail, fill = placement
+        if fill.bit_length() > element.bits:
+            raise LayoutError(f"The fill {fill:#x} has more bits than {element}. Give the bits of one element.")
         if strides is None:
             checks.check_blocks_hold(sizes, dims)
         vars(self).update(written_blocks=dims, _order=order and tuple(order), _tail=tail)
-        self._fill(sizes, element, chain(*dims), None if offset is None else checks.integer(offset, "offset="))
+        self._set_extent(sizes, element, chain(*dims), None if offset is None else checks.integer(offset, "offset="))
+        self._set_fill(fill)
         if tail and 8 * self.nbytes > _MAX_BITS:
             raise _too_large(element, sizes)
 
-    def _fill(
+    def _set_fill(self, fill: int) -> None:
+        if fill and self.is_padded:
+            vars(self)["_fill"] = fill
+
+    def _set_extent(
         self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[tuple[int, int]], offset: int | None
     ) -> None:
         low, high = (0, -1) if 0 in shape else reach(blocks)
@@ -101,11 +112,13 @@ class Layout:
         offset: int | None,
         order: Sequence[int] | None = None,
         tail: int = 0,
+        fill: int = 0,
     ) -> Layout:
         """A layout from parts that are known to fit together."""
         layout = object.__new__(Layout)
         vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order), _tail=tail)
-        layout._fill(tuple(shape), dtype, chain(*dims), offset)
+        layout._set_extent(tuple(shape), dtype, chain(*dims), offset)
+        layout._set_fill(fill)
         return layout
 
     @staticmethod
@@ -117,7 +130,7 @@ class Layout:
         shape = tuple(shape) if len(shape) <= checks.MAX_RANK else checks.checked_shape(shape)
         steps = tuple([math.prod(shape[k + 1 :]) or 1 for k in range(len(shape))] if strides is None else strides)
         layout = object.__new__(Layout)
-        layout._fill(shape, dtype, zip(shape, steps, strict=True), None)
+        layout._set_extent(shape, dtype, zip(shape, steps, strict=True), None)
         known = vars(layout)
         known.update(_order=None, strides=steps, padded_shape=shape, is_padded=False)
         if strides is None:
@@ -201,13 +214,6 @@ class Layout:
     def _slots(self) -> int:
         low, high = self._reach
         return self.offset + high + 1 + self._tail if high >= low else 0
-
-    @property
-    def _trimmed(self) -> Layout:
-        """The same without its tail. Its `nbytes` are the least that a buffer must hold."""
-        if not self._tail:
-            return self
-        return self._assemble(self.shape, self.dtype, self.written_blocks, self.offset, self._order)
 
     @lazy
     def _origin(self) -> int:
@@ -334,7 +340,7 @@ class Layout:
         if sorted(picks) != list(range(self.ndim)):
             raise LayoutError(f"axes {tuple(order)} must name each of the {self.ndim} dims of {self} once.")
         shape, dims = [self.shape[axis] for axis in picks], [self.written_blocks[axis] for axis in picks]
-        return self._assemble(shape, self.dtype, dims, self.offset, self._order_among(picks), self._tail)
+        return self._assemble(shape, self.dtype, dims, self.offset, self._order_among(picks), self._tail, self._fill)
 
     def reshape(self, *shape: Any) -> Layout:
         """The same memory under another shape, read in row-major order. Refused if data would have to move."""
@@ -343,13 +349,13 @@ class Layout:
         if sizes == self.shape:
             return self
         dims = reshaping.reshaped(self.shape, self.written_blocks, sizes)
-        return self._assemble(sizes, self.dtype, dims, self.offset, None, self._tail)
+        return self._assemble(sizes, self.dtype, dims, self.offset, None, self._tail, self._fill)
 
     def _viewed(self, dtype: DType) -> Layout:
         """See `Tensor.view`."""
         old, new, shape, dims = self.dtype.bits, dtype.bits, list(self.shape), self.written_blocks
         if old == new:
-            return self._assemble(shape, dtype, dims, self.offset, self._order, self._tail)
+            return self._assemble(shape, dtype, dims, self.offset, self._order, self._tail, self._fill)
         if not shape:
             raise LayoutError(f"{self} has no dim to hold elements of {dtype}. Reshape it to (1,) first.")
         axis = self.ndim - 1 if self.is_contiguous else self._storage_order[-1].dim
@@ -370,7 +376,8 @@ class Layout:
         """A view by integers, slices, `...` and `None`. It never gains padding; what would is refused."""
         shape, dims, shift, parents = slicing.select(self.shape, self.written_blocks, key)
         offset = self.offset + shift if self.span else self.offset
-        return self._assemble(checks.checked_shape(shape), self.dtype, dims, offset, self._order_among(parents))
+        order = self._order_among(parents)
+        return self._assemble(checks.checked_shape(shape), self.dtype, dims, offset, order, fill=self._fill)
 
     def rebased(self) -> Layout:
         """The normal form at the least offset: what is left when the way it was written and its place are forgotten.
@@ -382,7 +389,7 @@ class Layout:
         spare, dims = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0, self.dim_blocks
         if not all(dims):
             dims = tuple([dim or (Block(size, 0),) for size, dim in zip(self.shape, dims, strict=True)])
-        if self._order is None and dims == self.written_blocks and self.lowest == spare and not self._tail:
+        if self._spelling == (dims, None, 0, 0) and self.lowest == spare:
             return self
         return self._assemble(self.shape, self.dtype, dims, spare - self._reach[0])
 
@@ -393,7 +400,8 @@ class Layout:
             dims[dim][level] = Block(size, stride)
             stride *= max(size, 1)
         element = self.dtype if dtype is None else as_dtype(dtype)
-        return self._assemble(self.shape, element, [tuple(dim) for dim in dims], 0, self._order)
+        fill = self._fill if element is self.dtype else 0
+        return self._assemble(self.shape, element, [tuple(dim) for dim in dims], 0, self._order, fill=fill)
 
     def _in_nibbles(self) -> Layout:
         """An array of a 4-bit type takes a byte for each element. This is that array as every other half of a byte."""
@@ -413,9 +421,9 @@ class Layout:
     # A value
 
     def __str__(self) -> str:
-        format = None if self._tail else self.tag
+        format = None if self._tail or self._fill else self.tag
         if format is None:
-            format = spell_out(self.shape, self.written_blocks, self._tail)
+            format = spell_out(self.shape, self.written_blocks, self._tail, self._fill)
         return str(LayoutText(self.dtype.name, self.shape, format, self.offset if self.lowest else None))
 
     def __repr__(self) -> str:
@@ -431,6 +439,11 @@ class Layout:
             and self.offset == other.offset
         )
 
+    @property
+    def _spelling(self) -> tuple[object, ...]:
+        """The fields in which equal layouts may differ. The key of a cached call must include them."""
+        return self.written_blocks, self._order, self._tail, self._fill
+
     @lazy
     def _hash(self) -> int:
         return hash((self.shape, self.dtype.name, self.offset, self.dim_blocks))
@@ -439,13 +452,19 @@ class Layout:
         return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._assemble, (self.shape, self.dtype, self.written_blocks, self.offset, self._order, self._tail)
+        dims = [[tuple(block) for block in dim] for dim in self.written_blocks]
+        return reduced("layout", self.shape, self.dtype.name, dims, self.offset, self._order, self._tail, self._fill)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A Layout cannot be changed. Make a new one with another {name}.")
 
     def __delattr__(self, name: str) -> NoReturn:
         self.__setattr__(name, None)
+
+
+@restores("layout")
+def _restore(shape: Sequence[int], dtype: str, dims: Any, *others: Any) -> Layout:
+    return Layout._assemble(shape, as_dtype(dtype), checks.given_blocks(dims), *others)
 
 
 def _too_large(dtype: DType, shape: Sequence[int]) -> LayoutError:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from restride.notation.nesting import Request
 
-Default = str | Callable[[Request, Mapping[str, str]], int] | None  # a function also gets the parameters before its own
+Default = str | Callable[[Request], int] | None
 
 
 class Parameter(NamedTuple):
@@ -31,7 +31,11 @@ class Format(NamedTuple):
     fill: str = ""  # what the vendor expects in the padding, where there can be any
     parameters: Mapping[str, Parameter] = {}
     unconfirmed: str = ""  # what we could not check in the vendor's own source
-    bits: tuple[int, ...] = ()  # if it is for types of some widths only: it is taken for any, but offered for these
+    bits: tuple[int, ...] = ()  # the widths of the types that it takes, if it does not take every type
+    derived: Mapping[
+        str, Callable[[Request, Mapping[str, str]], int]
+    ] = {}  # words of the recipe that users do not give
+    fill_bits: int = 0  # the default fill, where the vendor expects anything but zero bits
     objection: Callable[[Request, Mapping[str, str]], str] | None = (
         None  # why a tensor and its parameters cannot have it
     )
@@ -48,7 +52,7 @@ def _sizes(meaning: str, *sizes: int, default: Default = None, open: bool = Fals
 
 
 def _in_bytes(nbytes: int) -> Default:
-    return lambda request, _: max(1, 8 * nbytes // request.dtype.bits)
+    return lambda request: max(1, 8 * nbytes // request.dtype.bits)
 
 
 def _not_an_image(request: Request, values: Mapping[str, str]) -> str:
@@ -96,7 +100,7 @@ _C0 = {
     "block": _sizes(
         "C0: by default 64 for 4-bit types, 32 for 8-bit, else 16",
         *(2, 4, 8, 16, 32, 64),
-        default=lambda request, _: {4: 64, 8: 32}.get(request.dtype.bits, 16),
+        default=lambda request: {4: 64, 8: 32}.get(request.dtype.bits, 16),
     )
 }
 _ELEMPACK = {"elempack": _sizes("elements in one packed element", 1, 4, 8, 16)}
@@ -115,7 +119,7 @@ FORMATS = (
     Format("tensorrt:DHWC8", "...cdhw", "d h w c/8 c%8", "Channels last, padded to 8", _UNSTATED),
     Format("tensorrt:DLA_LINEAR", "...chw", "c h~{align} w", "Planes with aligned rows", "", _DLA),
     Format("tensorrt:DLA_HWC4", "...chw", "h~{align} w c/{pixel} c%{pixel}", "Images of 1, 3 or 4 channels, with aligned rows", _UNSTATED,
-           {**_DLA, "pixel": _sizes("1 for one channel, else 4", 1, 4, default=lambda request, _: 1 if _channels(request) == 1 else 4)}, objection=_not_an_image),
+           {**_DLA, "pixel": _sizes("1 for one channel, else 4", 1, 4, default=lambda request: 1 if _channels(request) == 1 else 4)}, objection=_not_an_image),
     Format("cudnn:NCHW", "nchw", "n c h w", "Row-major"),
     Format("cudnn:NHWC", "nchw", "n h w c", "Channels last"),
     Format("cudnn:NCHW_VECT_C", "nchw", _CHANNEL_BLOCKS, "Channels in vectors", _UNSTATED,
@@ -161,10 +165,9 @@ FORMATS = (
     Format("torch:contiguous_format", "...", "", "Row-major", objection=_channels_moved),
     Format("torch:channels_last", "nchw", "n h w c", "Channels last"),
     Format("torch:channels_last_3d", "ncdhw", "n d h w c", "Channels last"),
-    Format("aiter:weights", "...rc", "r/16 c/{block}/{pair} c/{block}%{pair} r%16 c%{block}", "AMD's (16,16) preshuffle of weights [N,K], or of experts [E,N,K] with gate and up not interleaved", _MUST_DIVIDE,
-           {"block": _sizes("by default the elements in 16 bytes; 32 for use_int4", 8, 16, 32, default=_in_bytes(16)),
-            "pair": _sizes("pads columns to two blocks; by default 1 for an odd number of whole blocks of 32, where restride's first release packed with 2", 1, 2, default=_blocks_in_a_pair)}),
-    Format("aiter:scales", "...rc", "r/256 r/32%8 c/8 c%4 r%16 c/4%2 r/16%2", "AMD's shuffle of block scales", "0x7F, which is fill=1 in e8m0"),
+    Format("aiter:weights", "...rc", "r/16 c/{block}/{pair} c/{block}%{pair} r%16 c%{block}", "AMD's (16,16) preshuffle of weights [N,K], or of experts [E,N,K] with gate and up not interleaved. The pair is 2, or 1 for an odd number of whole blocks of 32", _MUST_DIVIDE,
+           {"block": _sizes("by default the elements in 16 bytes; 32 for use_int4", 8, 16, 32, default=_in_bytes(16))}, derived={"pair": _blocks_in_a_pair}),
+    Format("aiter:scales", "...rc", "r/256 r/32%8 c/8 c%4 r%16 c/4%2 r/16%2", "AMD's shuffle of block scales", "0x7F, which is 1 in e8m0", bits=(8,), fill_bits=0x7F),
     Format("awq:int4", "...rc", "r c/8 c%2 c/2%4", "Eight columns to a 32-bit word, the even ones first", _UNSTATED, bits=(4,), objection=_signed),
     Format("marlin:int4", "...rc", "r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2", "Weights [K,N] in 16x64 tiles, as u4 with a zero point of 8", _MUST_DIVIDE, bits=(4,), objection=_signed),
 )

@@ -33,6 +33,7 @@ class Nest(NamedTuple):
     names: str = ""  # the letter of each dim, if the format has letters
     pitches: Mapping[int, int] = {}  # strides, in elements, that are given for some dims' highest digits
     alignment: int = 1  # the whole size is rounded up to a multiple of this
+    fill: int = 0  # the bits that the vendor expects in the padding
 
 
 class Placement(NamedTuple):
@@ -41,6 +42,7 @@ class Placement(NamedTuple):
     dims: tuple[Dim, ...]
     order: tuple[int, ...] | None = None  # the dims, slowest first: strides cannot tell where those of size 1 stand
     tail: int = 0  # slots after the highest that the format counts as its own
+    fill: int = 0  # the bits that the padding gets by default
 
 
 def digits_of(parts: Sequence[tuple[int, int | None]]) -> list[Digit]:
@@ -82,4 +84,4 @@ def laid_out(shape: Sequence[int], nest: Nest) -> Placement:
         stride *= max(count, 1)
     order = tuple([digit.dim for digit in nest.digits if digit.size is None])
     tail = 0 if nest.pitches or 0 in shape else ceil_div(stride, nest.alignment) * nest.alignment - highest - 1
-    return Placement(tuple([tuple([block for _, block in sorted(dim)]) for dim in dims]), order, tail)
+    return Placement(tuple([tuple([block for _, block in sorted(dim)]) for dim in dims]), order, tail, nest.fill)

@@ -14,6 +14,8 @@ TYPES = {"pred": "bool", "b8": "bool", "i1": "bool", "f8e4m3fn": "f8_e4m3", "f8e
 TYPES |= {"f4e2m1fn": "f4_e2m1", "f8e4m3fnuz": "f8_e4m3fnuz", "f8e5m2fnuz": "f8_e5m2fnuz"}
 TYPES |= {f"{sign}i{bits}": f"{sign}{bits}" for sign in "su" for bits in (4, 8, 16, 32, 64)}
 
+TYPES |= {"i4": "s4", "i8": "s8"}  # which count bits in a layout's text, as in MLIR
+
 ANY_SIZE = range(1 << 63)
 
 

@@ -2,7 +2,8 @@
 
     f32[2,17,5,5]:aBcd16b    u8[2,3]:strides(8,1)@16    e8m0[128,4]:blocks((32,16)(4,4),(4,1))
 
-`strides(...)` and `blocks(...)` may end in a tail: `u8[2,3]:strides(8,1)+5` has 5 more slots after its highest.
+`strides(...)` and `blocks(...)` may end in trailing padding: `u8[2,3]:strides(8,1)+5` has 5 more slots after its
+highest. Last come the bits of a default fill that is not zero: `u8[3]:blocks((4,1)),fill=0x7f`.
 
 This text is stored in files and keys, so whatever it has once meant it must go on meaning.
 """
@@ -21,7 +22,7 @@ from restride.notation.nesting import Placement
 _NUMBER = r"-?[0-9]{1,30}"
 _BLOCK = rf"\({_NUMBER},{_NUMBER}\)"
 _LAYOUT = re.compile(r"(\w+)\s*\[([^\]]*)\]\s*(?::([^@]*))?(?:@\s*([0-9]{1,30}))?")
-_TAIL = r"(?:\+([0-9]{1,30}))?"
+_TAIL = r"(?:\+([0-9]{1,30}))?(?:,fill=0x([0-9a-fA-F]{1,32}))?"
 _STRIDES = re.compile(rf"strides\(((?:{_NUMBER}(?:,{_NUMBER})*)?)\){_TAIL}")
 _BLOCKS = re.compile(rf"blocks\(((?:{_BLOCK})+(?:,(?:{_BLOCK})+)*)\){_TAIL}")
 
@@ -79,11 +80,11 @@ def parse_spelt_out(text: str, shape: Sequence[int]) -> Placement | None:
             f"{text!r} is malformed. Write one stride a dim, as in 'strides(8,1)', or each dim's (size,stride) pairs, "
             "as in 'blocks((32,16)(4,4),(4,1))'."
         )
-    return Placement(dims, None, 0 if 0 in shape else int(match[2] or 0))
+    return Placement(dims, None, 0 if 0 in shape else int(match[2] or 0), int(match[3] or "0", 16))
 
 
-def spell_out(shape: Sequence[int], dims: Sequence[Dim], tail: int = 0) -> str:
-    end = f"+{tail}" if tail else ""
+def spell_out(shape: Sequence[int], dims: Sequence[Dim], tail: int = 0, fill: int = 0) -> str:
+    end = (f"+{tail}" if tail else "") + (f",fill={fill:#x}" if fill else "")
     if all(len(dim) == 1 and dim[0].size == size for size, dim in zip(shape, dims, strict=True)):
         return f"strides({','.join(str(dim[0].stride) for dim in dims)}){end}"
     return f"blocks({','.join(''.join(f'({size},{stride})' for size, stride in dim) for dim in dims)}){end}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from restride.dtypes import DType
 from restride.errors import LayoutError, Option
 from restride.notation import digits
 from restride.notation.catalogue import FORMATS, NAME_PREFIXES, REFUSED, Format, Parameter
@@ -53,6 +54,7 @@ def described(key: str, parameter: Parameter) -> str:
 
 def nest_of(format: Format, given: dict[str, str], request: Request) -> Nest:
     dims, names = _dims(format, request)
+    _check_width(format, request.dtype.stored_as_bits)
     missing = [described(key, each) for key, each in format.parameters.items() if key not in given and not each.default]
     if missing:
         key = missing[0].partition("=")[0]
@@ -62,14 +64,23 @@ def nest_of(format: Format, given: dict[str, str], request: Request) -> Nest:
         )
     values = dict[str, str]()
     for key, each in format.parameters.items():
-        values[key] = given.get(key) or str(each.default(request, values) if callable(each.default) else each.default)
+        values[key] = given.get(key) or str(each.default(request) if callable(each.default) else each.default)
+    values |= {key: str(derive(request, values)) for key, derive in format.derived.items()}
     if format.objection and (reason := format.objection(request, values)):
         raise LayoutError(f"{format.name} {reason}.")
     nest = digits.nest_of(format.digits(leading=True).format_map(values).format_map(values), dims, request)
     slowest = len(request.shape) - len(dims)
-    return nest._replace(
-        names=names, pitches={nest.digits[slowest].dim: ld} if (ld := int(values.get("ld", 0))) else {}
-    )
+    pitches = {nest.digits[slowest].dim: ld} if (ld := int(values.get("ld", 0))) else {}
+    return nest._replace(names=names, pitches=pitches, fill=format.fill_bits)
+
+
+def _check_width(format: Format, dtype: DType) -> None:
+    if format.bits and dtype.bits not in format.bits:
+        widths = " or ".join(f"{bits}-bit" for bits in format.bits)
+        raise LayoutError(
+            f"{format.name} is for {widths} types, and {dtype} has {dtype.bits} bits. A format only orders elements, "
+            f"and quantises nothing. Give such a type, with scales if the values need quantising."
+        )
 
 
 def _dims(format: Format, request: Request) -> tuple[dict[str, int], str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import ADDRESS, Fields, check_within
 from restride.arrays.tracing import untraced
-from restride.dtypes import DType
+from restride.dtypes import DType, check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
 from restride.floats import holds
 from restride.layout import Layout
@@ -21,10 +21,10 @@ from restride.problem import PaddingProblem, ReorderProblem
 from restride.problem.base import check_convertible, check_destination
 from restride.problem.indexing import with_size
 from restride.runtime.backends import Executable, executable_on
-from restride.runtime.cache import cached
+from restride.runtime.cache import ENTRY_BYTES, cached
 from restride.runtime.calls import call
 from restride.runtime.operands import Given
-from restride.runtime.prepared import Buffers, Prepared, Run, converter
+from restride.runtime.prepared import Buffers, Converter, Prepared, Run
 from restride.runtime.values import Values
 
 
@@ -51,6 +51,7 @@ def concatenate(
 
 
 def _prepare(given: Given, axis: object, _: type, to: object, __: object, dtype: object, ___: type) -> Prepared:
+    check_same_in_numpy(dtype)
     layouts = [each.layout for each in given.inputs]
     dim, first = checked_axis(axis, layouts[0].shape), layouts[0].shape
     for k, layout in enumerate(layouts):
@@ -87,12 +88,12 @@ class _Joining(Prepared):
     def __init__(self, given: Given, result: Result, axis: int) -> None:
         dst, self._given, self._result, self._axis = result.layout, given, result, axis
         check_destination(dst)
-        super().__init__(PaddingProblem(dst), given)
-        self.cautions += result.cautions
+        super().__init__(PaddingProblem(dst), given, fill=dst._fill)
         self._pads = dst.is_padded and dst.padded_shape[axis] > dst.shape[axis]
         self._planned = dict[ReorderProblem, Executable]()
         self._starts = [0, *itertools.accumulate(each.layout.shape[axis] for each in given.inputs)]
         self._parts = [self._pieces(each.layout, self._starts[k]) for k, each in enumerate(given.inputs)]
+        self.nbytes += ENTRY_BYTES * sum(map(len, self._parts)) + sum(each.nbytes for each in self._planned.values())
 
     def _pieces(self, src: Layout, start: int) -> list[_Piece]:
         pieces, dst = list[_Piece](), self._result.layout
@@ -100,12 +101,12 @@ class _Joining(Prepared):
             problem = ReorderProblem(part, place)
             if problem not in self._planned:
                 self._planned[problem] = executable_on(problem, self._given.device, (), round(dst.size / part.size))
-            prepared = Prepared(problem, self._given, None, self._planned[problem])
+            prepared = Prepared(problem, self._given, None, self._planned[problem], fill=dst._fill)
             pieces.append(_Piece(prepared.run, place._origin - dst._origin, part._origin - src._origin))
         return pieces
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
-        (_, allocator, shift, _), pieces = self._result, self._parts
+        (_, allocator, shift), pieces = self._result, self._parts
         made = allocator.new() if allocator else None
         if allocator:
             out, inputs = READERS.get(type(made), read_other)(made, False), buffers
@@ -133,7 +134,7 @@ class _Joining(Prepared):
             (low, end), distance = each.layout._extent, inputs[k][ADDRESS] - out[ADDRESS]
             check_within(inputs[k], low, end)
             if distance + low < reach[1] and reach[0] < distance + end and share_memory(dst, each.layout, distance):
-                copy = cached(converter, each, each.layout.dtype, self._given.device)(inputs[k])
+                copy = cached(Converter, each, each.layout.dtype, self._given.device)(inputs[k])
                 plain = Layout._strided(each.layout.shape, each.layout.dtype.stored_as_bytes)
                 inputs = (*inputs[:k], copy, *inputs[k + 1 :])
                 pieces = [*pieces[:k], self._pieces(plain, self._starts[k]), *pieces[k + 1 :]]

@@ -6,7 +6,6 @@ import contextlib
 import math
 import re
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,11 +14,14 @@ import numpy as np
 from restride.arrays import Array, is_dask, numpy_type
 from restride.arrays.torch_kind import is_tensor
 from restride.arrays.tracing import untraced
-from restride.dtypes import as_dtype
+from restride.dtypes import DType, as_dtype, check_same_in_numpy, is_abstract
 from restride.errors import DTypeError, LayoutError
+from restride.ops.exactness import check_exact, may_be_inexact
 from restride.quantized import Quantized
 from restride.runtime.calls import call
-from restride.runtime.prepared import row_major
+from restride.runtime.operands import Given
+from restride.runtime.prepared import Buffers, Prepared, row_major, row_major_copy
+from restride.runtime.values import Values
 from restride.tensor import Tensor
 
 _NUMPYS_OWN = re.compile(r"[<>|=MmSUV]|datetime|timedelta|str|bytes")  # names that are no slip for ours, as "f4" may be
@@ -28,19 +30,19 @@ _NUMPYS_OWN = re.compile(r"[<>|=MmSUV]|datetime|timedelta|str|bytes")  # names t
 def ascontiguous(x: Any, dtype: object = None) -> Any:
     """`x` as a row-major array of the caller's kind, converted to `dtype`: `numpy.ascontiguousarray`, but fast.
 
-    An array that is already so is returned as it is, and keeps its rank even if that is 0. Values are rounded and
-    clamped as in `reorder`.
+    An array that is already so is returned as it is, and keeps its rank even if that is 0. Floats are rounded to
+    nearest. A conversion to an integer type is refused unless that type holds every value; `reorder` rounds and clamps.
 
     It also takes lists, anything with `__array__`, and arrays of dates, strings, records or either byte order, but none
     of Python objects. To or from a type that restride lacks, NumPy converts.
 
-    >>> ascontiguous(np.array([[0.5, 1.5], [-9, 300]]).T, "u8").tolist()
-    [[0, 0], [2, 255]]
+    >>> ascontiguous(np.array([[1, 2], [3, 255]]).T, "uint8").tolist()
+    [[1, 3], [2, 255]]
     >>> ascontiguous(np.array([["a", "bb"], ["c", "d"]]).T).tolist()
     [['a', 'c'], ['bb', 'd']]
     """
     try:
-        return call(row_major, (dtype, type(dtype)), (x,))
+        return call(prepare, (dtype, type(dtype)), (x,))
     except (DTypeError, LayoutError):
         masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
         if isinstance(x, (Tensor, Quantized, masked)) or is_tensor(x) or is_dask(x):
@@ -50,8 +52,31 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
     return _of_any_array(x, dtype)
 
 
+def prepare(given: Given, dtype: object, _: type) -> Prepared | None:
+    """The last option lets the cache tell a type from its name, to which it is equal."""
+    check_same_in_numpy(dtype)
+    if dtype is None or not may_be_inexact(given.inputs[0], as_dtype(dtype)):
+        return row_major(given, dtype)
+    return _Checking(given, as_dtype(dtype))
+
+
+class _Checking(Prepared):
+    """A conversion to an integer type that might not hold the values, so each run inspects them first."""
+
+    def __init__(self, given: Given, dtype: DType) -> None:
+        self._source = given.inputs[0]
+        self._dtype = dtype
+        problem, allocator = row_major_copy(self._source, dtype)
+        super().__init__(problem, given, allocator)
+
+    def run(self, buffers: Buffers, values: Values | None) -> Any:
+        check_exact(buffers[0], self._source, self._dtype)
+        return super().run(buffers, values)
+
+
 @untraced
 def _of_any_array(x: Any, dtype: Any) -> Any:
+    check_same_in_numpy(dtype)
     wanted = None if dtype is None else _numpy_type(dtype)
     with _refusing(x):
         array = np.asarray(x, None if wanted is None or _is_ours(wanted) else wanted)
@@ -64,13 +89,11 @@ def _of_any_array(x: Any, dtype: Any) -> Any:
     if wanted is None or wanted == array.dtype:
         return moved
     if not _is_ours(array.dtype):
-        if isinstance(dtype, str) and dtype.strip().lower() in ("i4", "u4", "i8", "u8"):
-            raise DTypeError(f"{dtype!r} counts bits here, and bytes in NumPy. Write it out, as in 'int64' or 'int8'.")
         with _refusing(x):
             return moved.astype(wanted)
     native = moved if moved.dtype.isnative else moved.astype(moved.dtype.newbyteorder("="))
     ours = dtype if wanted.isnative and not (isinstance(dtype, str) and dtype[0] in "<|=") else wanted.newbyteorder("=")
-    return call(row_major, (ours, type(ours)), (native,)).astype(wanted, copy=False)
+    return call(prepare, (ours, type(ours)), (native,)).astype(wanted, copy=False)
 
 
 @contextlib.contextmanager
@@ -88,12 +111,11 @@ def _numpy_type(spec: Any) -> np.dtype[Any]:
     try:
         return numpy_type(as_dtype(spec))
     except DTypeError as error:
-        if isinstance(spec, str) and not _NUMPYS_OWN.match(spec):
+        if is_abstract(spec) or (isinstance(spec, str) and not _NUMPYS_OWN.match(spec)):
             raise
         try:
-            with warnings.catch_warnings(action="error"):  # of a class such as np.floating, which is no one type
-                found: np.dtype[Any] = np.dtype(spec)
-        except (TypeError, ValueError, DeprecationWarning):
+            found: np.dtype[Any] = np.dtype(spec)
+        except (TypeError, ValueError):
             raise error from None
         return found
 
@@ -111,5 +133,5 @@ def _moved(array: Array) -> Array:
         return array
     strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
     words = array[..., None].view(f"u{math.gcd(8, array.itemsize, *strides)}")
-    moved: Array = call(row_major, (None, type(None)), (words,))
+    moved: Array = call(row_major, (None,), (words,))
     return moved.view(array.dtype).reshape(array.shape)

@@ -16,7 +16,7 @@ from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
 from restride.problem import PaddingProblem
 from restride.runtime.calls import call, writable
-from restride.runtime.numbers import fill_bits
+from restride.runtime.numbers import padding_bits, value_of_bits
 from restride.runtime.operands import Given, operand
 from restride.runtime.prepared import Prepared
 from restride.tensor import Tensor
@@ -44,12 +44,12 @@ def kind_like(like: Any) -> arrays.Kind:
 
 def zero_pad(tensor: Tensor) -> Tensor:
     """Set the padding to zero bits, in place. No element or hole is written."""
-    return fill_padding(tensor, None)
+    return fill_padding(tensor, value_of_bits(0, tensor.dtype) if _with_padding(tensor).layout._fill else None)
 
 
 @untraced
 def fill_padding(tensor: Tensor, value: Any) -> Tensor:
-    """Set the padding to `value`, in place. No element or hole is written."""
+    """Set the padding to `value`, in place. None means the layout's default fill. No element or gap is written."""
     if _with_padding(tensor).layout.is_padded or value is not None:
         call(_prepare, (), (), (tensor,), None if value is None else {"fill": value})
     else:
@@ -58,7 +58,8 @@ def fill_padding(tensor: Tensor, value: Any) -> Tensor:
 
 
 def _prepare(given: Given) -> Prepared:
-    return Prepared(PaddingProblem(given.outputs[0].layout), given)
+    layout = given.outputs[0].layout
+    return Prepared(PaddingProblem(layout), given, fill=layout._fill)
 
 
 def _with_padding(tensor: object) -> Tensor:
@@ -101,14 +102,14 @@ class PaddingReport:
 
 @untraced
 def check_padding(tensor: Tensor, value: Any = None) -> PaddingReport:
-    """Compare the padding's bits with those of `value`, by default zero bits. So -0.0 is not 0.0.
+    """Compare the padding's bits with those of `value`, or with the layout's default fill. So -0.0 is not 0.0.
 
     >>> print(check_padding(Tensor(bytes([1, 2, 3, 9]), Layout((1, 3), "aB4b", dtype="u8"))))
     1 of the 1 padding slots of u8[1,3]:aB4b differ from 0x0.
       slot 3, index (0, 3): 0x9
     """
     layout = operand(_with_padding(tensor)).layout
-    expected, count, found = fill_bits(value, layout.dtype), 0, list[tuple[int, int]]()
+    expected, count, found = padding_bits(value, layout), 0, list[tuple[int, int]]()
     scan = scanner(tensor._memory[: layout.nbytes], layout.dtype, expected)
     for box in map(simplified, disjoint_padding_boxes(layout)):
         start, loops = layout.offset + box.origin[DST], box.loops[::-1]

@@ -6,22 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from restride.blocks import ceil_div
-from restride.errors import warn
 from restride.layout import Layout
 from restride.layout.pieces import Piece
 from restride.problem import ReorderProblem
-from restride.problem.cautions import idle_options
+from restride.problem.options import check_options_apply
 from restride.problem.parameters import PARAMETERS
 from restride.runtime.numbers import fill_bits, shape_of
 
 
-def check_options(src: Layout, dst: Layout, options: Mapping[str, Any]) -> dict[str, Any]:
-    """That the options of `reorder` fit the whole tensor. Those that do nothing are warned of once, and left out."""
+def check_options(src: Layout, dst: Layout, options: Mapping[str, Any]) -> None:
+    """Check that the options of `reorder` fit the whole tensor."""
     shapes: dict[str, Any] = {name: shape_of(value) if name in PARAMETERS else value for name, value in options.items()}
     fill_bits(shapes.pop("fill", None), dst.dtype)
-    for words in (idle := idle_options(ReorderProblem(src, dst, **shapes))).values():
-        warn(*words)
-    return {name: value for name, value in options.items() if name not in idle}
+    check_options_apply(ReorderProblem(src, dst, **shapes))
 
 
 def options_for_piece(options: Mapping[str, Any], piece: Piece, shape: tuple[int, ...]) -> dict[str, Any]:

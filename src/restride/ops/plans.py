@@ -10,9 +10,11 @@ from restride.arrays.torch_kind import TORCH
 from restride.arrays.tracing import untraced
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
+from restride.pickling import reduced, restores
 from restride.problem import Problem, QuantizeProblem, ReorderProblem
 from restride.problem.compensation import check_no_fill
 from restride.problem.masks import broadcast
+from restride.problem.options import check_options_apply
 from restride.quantized import Quantized
 from restride.runtime.backends import Executable, checked_device, executable_on, serves
 from restride.runtime.cache import cached
@@ -22,6 +24,7 @@ from restride.runtime.operands import Given
 from restride.runtime.prepared import Prepared
 
 
+@restores("plan")
 class Plan:
     """A problem, planned and compiled. Any number of threads may call it at once."""
 
@@ -79,7 +82,7 @@ class Plan:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Addresses of code mean nothing elsewhere, so a copy is planned again."""
-        return Plan, (self.problem, self.device)
+        return reduced("plan", self.problem, self.device)
 
     def __repr__(self) -> str:
         return f"<restride.Plan {self.problem.key}>"
@@ -101,6 +104,8 @@ def plan(problem: Problem, device: str = "cpu") -> Plan:
     """
     if not isinstance(problem, Problem):
         raise DTypeError(f"plan() takes a problem, such as ReorderProblem(src, dst), not {problem!r}.")
+    if isinstance(problem, ReorderProblem):
+        check_options_apply(problem)
     return Plan(problem, checked_device(device))
 
 
@@ -121,9 +126,10 @@ def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -
     if shapes != wanted_shapes:
         raise LayoutError(f"This plan takes values of the shapes {wanted_shapes}, but it was given {shapes}.")
     given = given._replace(device=device)
+    fill = given.outputs[0].layout._fill
     if overwrites:  # the destination may hold NaN, which a beta of 0 would keep
-        return Prepared(dataclasses.replace(problem, accumulate=False), given)  # type: ignore[arg-type]
-    return Prepared(problem, given, planned=planned)
+        return Prepared(dataclasses.replace(problem, accumulate=False), given, fill=fill)  # type: ignore[arg-type]
+    return Prepared(problem, given, planned=planned, fill=fill)
 
 
 def _check_fits(name: str, layout: Layout, wanted: Layout, is_tensor: bool) -> None:

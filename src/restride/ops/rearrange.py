@@ -11,15 +11,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from restride.dtypes import check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
 from restride.forks import unforked
 from restride.layout import Layout
-from restride.layout.checks import integer
+from restride.layout.checks import MAX_RANK, checked_shape, integer
 from restride.ops.reorder import Result
 from restride.problem import ReorderProblem
 from restride.runtime.calls import call
 from restride.runtime.operands import Given
-from restride.runtime.prepared import Buffers, Prepared, converter
+from restride.runtime.prepared import Buffers, Converter, Prepared
 from restride.runtime.values import Values
 from restride.texts import excerpt
 
@@ -75,7 +76,17 @@ class Recipe(NamedTuple):
             raise LayoutError(
                 f"The pattern {excerpt(pattern)!r} does not fit the shape {tuple(shape)}: {reason}"
             ) from None
-        return done._replace(order=done.order or tuple(range(len(done.parts))))
+        checked_shape(done.shape)
+        done = done._replace(order=done.order or tuple(range(len(done.parts))))
+        return done.squeezed() if len(done.parts) > MAX_RANK else done
+
+    def squeezed(self) -> Recipe:
+        """Drop the parts of size 1, which move nothing. Fewer than 64 others fit in memory, unless one is empty."""
+        if 0 in self.parts:
+            return Recipe(self.shape, (0,), (0,))
+        kept = [k for k, size in enumerate(self.parts) if size > 1]
+        order = [kept.index(k) for k in self.order or () if k in kept]
+        return Recipe(self.shape, tuple([self.parts[k] for k in kept]), tuple(order))
 
     @property
     def ndim(self) -> int:
@@ -102,15 +113,13 @@ class Recipe(NamedTuple):
 
 def prepare(given: Given, pattern: object, sizes: Any, dtype: object, _: object) -> Prepared:
     """The option with no name is for the cache, which takes 2.0 for 2."""
+    check_same_in_numpy(dtype)
     (x,) = given.inputs
     recipe = Recipe.of(pattern, x.layout.shape, sizes)
     result = Result.of(given, Layout._strided(recipe.shape, x.layout.dtype), None, dtype, is_array=True)
     if problem := _as_one_reorder(recipe, x.layout, result.layout):
-        prepared = Prepared(problem, given, result.allocator)
-    else:
-        prepared = _FromCopy(given, recipe, result)
-    prepared.cautions += result.cautions
-    return prepared
+        return Prepared(problem, given, result.allocator, fill=result.layout._fill)
+    return _FromCopy(given, recipe, result)
 
 
 def _as_one_reorder(recipe: Recipe, src: Layout, dst: Layout) -> ReorderProblem | None:
@@ -135,9 +144,11 @@ class _FromCopy(Prepared):
 
     def __init__(self, given: Given, recipe: Recipe, result: Result) -> None:
         (x,), (_,) = given.inputs, given.outputs  # a new result has no blocks
-        self._copy = converter(x, x.layout.dtype, given.device)
+        self._copy = Converter(x, x.layout.dtype, given.device)
         copy = Layout._strided(x.layout.shape, x.layout.dtype.stored_as_bytes)
-        super().__init__(ReorderProblem(recipe.applied(copy).reshape(recipe.shape), result.layout), given)
+        super().__init__(
+            ReorderProblem(recipe.applied(copy).reshape(recipe.shape), result.layout), given, fill=result.layout._fill
+        )
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
         return super().run((buffers[0], self._copy(buffers[1])), values)

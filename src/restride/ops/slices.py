@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from restride.arrays.tracing import untraced
+from restride.dtypes import check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import checked_axis
@@ -83,14 +84,14 @@ def _as_array(indices: Any) -> Any:
 def _prepare_take(
     given: Given, negative: Negative, axis: object, _: type, to: object, __: object, dtype: object, ___: type
 ) -> Prepared:
+    check_same_in_numpy(dtype)
     x, indices = given.inputs
     check_indices(indices.layout)
     shape = with_size(x.layout.shape, dim := checked_axis(axis, x.layout.shape), indices.layout.size)
     result = Result.of(given, Layout._strided(shape, x.layout.dtype), to, dtype, is_array=not x.is_tensor)
     problem = TakeProblem(x.layout, indices.layout, result.layout, (dim,), negative)
-    prepared = Prepared(problem, given, result.allocator, shifts=(result.shift, 0, 0) if result.shift else ())
-    prepared.cautions += result.cautions
-    return prepared
+    shifts = (result.shift, 0, 0) if result.shift else ()
+    return Prepared(problem, given, result.allocator, shifts=shifts, fill=result.layout._fill)
 
 
 def _prepare_put(given: Given, negative: Negative, axis: object, _: type) -> Prepared:

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import ClassVar, Literal, cast, get_args
+from typing import Any, ClassVar, Literal, cast, get_args
 
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
+from restride.pickling import restores
 from restride.problem import keys, masks, parameters
 from restride.problem.base import BaseProblem, check_convertible, check_destination
 from restride.problem.compensation import TABLES, check_table
@@ -194,5 +195,15 @@ RowProblem = SoftmaxProblem | SoftmaxBackwardProblem
 Problem = ReorderProblem | PaddingProblem | RowProblem | QuantizeProblem | DequantizeProblem | TakeProblem | PutProblem
 
 
+_BY_OPERATION = {kind.operation: kind for kind in get_args(Problem)}
+
+
 def parse_key(key: str) -> Problem:
-    return cast(Problem, keys.problem_from(key, {kind.operation: kind for kind in get_args(Problem)}))
+    return cast(Problem, keys.problem_from(key, _BY_OPERATION))
+
+
+@restores("problem")
+def _restore(operation: str, fields: dict[str, Any]) -> Problem:
+    problem: Problem = object.__new__(_BY_OPERATION[operation])
+    problem.__setstate__(fields)
+    return problem

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, cast
 
@@ -9,6 +10,7 @@ from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.lazy import lazy
+from restride.pickling import reduced
 from restride.problem import keys, parameters
 from restride.problem.parameters import PARAMETERS, Shape, working_type
 from restride.problem.signature import Signature
@@ -71,6 +73,10 @@ class BaseProblem:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return reduced("problem", self.operation, fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only the fields: what was derived from them may be another release's."""

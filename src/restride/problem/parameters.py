@@ -38,12 +38,12 @@ def working_type(*dtypes: DType) -> DType:
 
 def checked_groups(given: object, shape: Shape) -> Shape:
     groups = integers(given, "group_shape")
-    if len(groups) != len(shape) or any(group < 1 for group in groups):
+    if len(groups) != len(shape) or any(group < 1 and group != -1 for group in groups):
         raise LayoutError(
             Option("group_shape=", str(groups)),
-            f" must give each of the {len(shape)} dims a group size of 1 or more, as in (1, 32).",
+            f" must give each of the {len(shape)} dims a group size of 1 or more, or -1 for the whole dim.",
         )
-    return groups
+    return tuple([max(size, 1) if group == -1 else group for group, size in zip(groups, shape, strict=True)])
 
 
 def checked_parameter(name: str, given: object, tensor: Layout, group_shape: Shape | None) -> Shape:

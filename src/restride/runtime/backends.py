@@ -20,6 +20,10 @@ class Executable(Protocol):
     problem: Problem
 
     @property
+    def nbytes(self) -> int:
+        """An estimate of the memory that it holds, apart from compiled code, which executables share."""
+
+    @property
     def attempt(self) -> Callable[[bytes, tuple[Fields, ...], int], int]:
         """Like `run`, but on buffers that nobody has checked. It answers 0, or else writes nothing.
 

@@ -1,18 +1,65 @@
-"""The one cache of plans in memory."""
+"""The in-memory cache of plans, which is bounded both in entries and in bytes.
+
+The cache has two generations. A hit in the young one is a single dictionary look-up, with no bookkeeping. When the
+young generation is full it becomes the old one, and the previous old one is dropped. A hit in the old generation moves
+the entry back, so a plan that is in use stays.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-MOST_PLANS = 1024
-
-
-@functools.lru_cache(maxsize=MOST_PLANS)
-def cached(make: Callable[..., Any], *key: Any) -> Any:
-    """Two threads that miss together both make it, and either result will do."""
-    return make(*key)
+MOST_PLANS = 1024  # in each generation
+MOST_BYTES = 64 << 20  # in each generation
+ENTRY_BYTES = 3 << 10  # the Python objects of one prepared call, as tracemalloc counts them
 
 
-forget_plans = cached.cache_clear
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int:
+        """An estimate of the memory that this value keeps alive."""
+
+
+Value = TypeVar("Value", bound=Sized)
+Key = tuple[Any, ...]
+
+
+class PlanCache(dict[Key, Any]):
+    """A key is a function followed by its arguments, and the value is what the function returns.
+
+    No lock is taken. Two threads that miss together both make the value, and either result will do.
+    """
+
+    def __init__(self) -> None:
+        self.old: dict[Key, Any] = {}
+        self.nbytes = 0  # of the young generation
+        self.misses = 0
+
+    def __missing__(self, key: Key) -> Any:
+        value = self.old.pop(key, None)
+        if value is None:
+            self.misses += 1
+            value = key[0](*key[1:])
+        if len(self) >= MOST_PLANS or self.nbytes + value.nbytes > MOST_BYTES:
+            self._start_generation(old=self.copy())
+        self.nbytes += value.nbytes
+        self[key] = value
+        return value
+
+    def forget(self) -> None:
+        self._start_generation(old={})
+
+    def _start_generation(self, old: dict[Key, Any]) -> None:
+        self.old = old
+        self.clear()
+        self.nbytes = 0
+
+
+plans = PlanCache()
+forget_plans = plans.forget
+
+
+def cached(make: Callable[..., Value], *arguments: Any) -> Value:
+    value: Value = plans[make, *arguments]
+    return value

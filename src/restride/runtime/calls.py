@@ -11,7 +11,6 @@ nothing but the key, nothing that it decides can be wrong for a later call.
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import time
@@ -25,11 +24,10 @@ from restride.arrays import READERS, read_other
 from restride.arrays.buffer import FACTS, KIND, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
 from restride.cpu.compiler import counts
-from restride.errors import Error, LayoutError, UnreadableError, warn
-from restride.problem.cautions import Words
-from restride.runtime.cache import cached
+from restride.errors import Error, LayoutError, UnreadableError
+from restride.runtime.cache import ENTRY_BYTES, plans
 from restride.runtime.operands import given_by
-from restride.runtime.prepared import Buffers, Prepared, Run
+from restride.runtime.prepared import Buffers, Prepared
 from restride.runtime.values import Values, read_values
 
 Prepare = Callable[..., Prepared | None]
@@ -64,14 +62,14 @@ def call(
             return result
         buffers, key, numbers = _read_all(prepare, options, inputs, outputs, values)  # which refuses them again
     try:
-        run = cached(*key)
+        prepared = plans[key]
     except TypeError as error:
         if isinstance(error, Error):
             raise
-        run = _prepared(*key[1:])  # which refuses by name an option that cannot be hashed
+        prepared = _prepared(*key[1:])  # which refuses by name an option that cannot be hashed
     if not outputs:
-        return run(buffers, numbers)
-    result = run(buffers, numbers)
+        return prepared.run(buffers, numbers)
+    result = prepared.run(buffers, numbers)
     for buffer in buffers[: len(outputs)]:
         buffer[KIND].written(buffer[OWNER])
     return outputs[-1] if result is None else result
@@ -110,30 +108,36 @@ def _in_another_form(prepare: Prepare, *arguments: Any) -> Any:
     return NotImplemented
 
 
-def _prepared(prepare: Prepare, options: Any, *facts: Any) -> Run:
+def _prepared(prepare: Prepare, options: Any, *facts: Any) -> Prepared | _Unchanged | _Reporting:
     is_verbose = os.environ.get("RESTRIDE_VERBOSE", "").strip() not in ("", "0")
     before = is_verbose and (time.perf_counter(), counts.copy())
     if (prepared := prepare(given_by(*facts), *options)) is None:
-        return lambda buffers, _: buffers[0][OWNER]
-    run = _reported(prepared, *before) if before else prepared.run
-    return functools.partial(_cautioned, prepared.cautions, run) if prepared.cautions else run
+        return _Unchanged()
+    return _Reporting(prepared, *before) if before else prepared
 
 
-def _cautioned(cautions: list[Words], run: Run, buffers: Buffers, values: Values | None) -> Any:
-    for words in cautions:
-        warn(*words)
-    return run(buffers, values)
+class _Unchanged:
+    """A call whose result is its input."""
+
+    nbytes = ENTRY_BYTES
+
+    def run(self, buffers: Buffers, values: Values | None) -> Any:
+        return buffers[0][OWNER]
 
 
-def _reported(prepared: Prepared, started: float, before: Counter[str]) -> Run:
-    """For `RESTRIDE_VERBOSE`: each run says where its plan came from, and how long it took."""
-    source = next((each for each in ("compiled", "store") if counts[each] > before[each]), "planned")
-    first = [f"{source} in {(time.perf_counter() - started) * 1e3:.3f} ms"]
+class _Reporting:
+    """A call under `RESTRIDE_VERBOSE`. Each run says where its plan came from, and how long it took."""
 
-    def run(buffers: Buffers, values: Values | None) -> Any:
-        start, origin, result = time.perf_counter(), first.pop() if first else "memory", prepared.run(buffers, values)
-        words = prepared.report(origin, time.perf_counter() - start, buffers[0][KIND].device)
+    def __init__(self, prepared: Prepared, started: float, before: Counter[str]) -> None:
+        source = next((each for each in ("compiled", "store") if counts[each] > before[each]), "planned")
+        self._origin = f"{source} in {(time.perf_counter() - started) * 1e3:.3f} ms"
+        self._prepared = prepared
+        self.nbytes = prepared.nbytes
+
+    def run(self, buffers: Buffers, values: Values | None) -> Any:
+        origin, self._origin = self._origin, "memory"
+        start = time.perf_counter()
+        result = self._prepared.run(buffers, values)
+        words = self._prepared.report(origin, time.perf_counter() - start, buffers[0][KIND].device)
         sys.stderr.write(" | ".join(["restride", *words]) + "\n")
         return result
-
-    return run

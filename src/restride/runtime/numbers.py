@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from restride.arrays import numpy_type
 from restride.arrays.buffer import on_device_error
 from restride.arrays.scalars import unwrapped
 from restride.arrays.torch_kind import is_tensor
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError, Option
-from restride.floats import encode, integer_range, rounded
+from restride.floats import encode, has_nan, integer_range, rounded
+from restride.layout import Layout
 
 # These may have any value from TINY to HUGE, which an f32 holds and an f64 carries exactly, with no closer look.
 ANY_ORDINARY, TINY, HUGE = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha", "scale"}, 1e-37, 2.0**53
@@ -55,11 +57,23 @@ def checked_scalar(value: Any, name: str, dst: DType, working: DType) -> float:
         fault = f"holds {value}, which {dst} cannot. Give whole numbers from {least} to {greatest}"
     elif name != "src_scale" and not finite:
         fault = f"is {value}, and must be finite"
+    elif not (finite or has_nan(dst)):
+        fault = f"holds {value}, which a result of {dst.stored_as_bits} cannot show. Give finite scales"
     elif name != "dst_zero_point" and value and encode(value, working) is None:
         fault = f"is {value}, out of the range of {working}, in which this call computes"
     else:  # a large integer is rounded just once
         return float(rounded(value, working) if isinstance(value, int) and abs(value) > 1 << 24 else value)
     raise LayoutError(Option(name), f" {fault}.")
+
+
+def value_of_bits(bits: int, dtype: DType) -> Any:
+    """The Python number that an element with these bits stands for."""
+    return np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), numpy_type(dtype)).item()
+
+
+def padding_bits(value: Any, layout: Layout) -> int:
+    """The bits that a call with `fill=value` writes to the padding of `layout`."""
+    return layout._fill if value is None else fill_bits(value, layout.dtype)
 
 
 def fill_bits(value: Any, dtype: DType) -> int:

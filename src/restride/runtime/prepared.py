@@ -6,20 +6,19 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from restride.arithmetic.constants import NO_CONSTANTS
+from restride.arithmetic.constants import CONSTANTS, NO_CONSTANTS, with_fill
 from restride.arithmetic.transfer import transfer_of
-from restride.arrays import NUMPY, read
+from restride.arrays import read
 from restride.arrays.buffer import Allocator, Buffer, Fields, check_within
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import LayoutError
 from restride.layout import Layout
 from restride.layout.overlap import share_memory
 from restride.problem import PaddingProblem, Problem, ReorderProblem
-from restride.problem.cautions import idle_options, misread_name
 from restride.runtime.backends import Executable, executable_on
-from restride.runtime.cache import cached
+from restride.runtime.cache import ENTRY_BYTES, cached
 from restride.runtime.operands import Given, Operand
-from restride.runtime.values import Binder, Pass, Values
+from restride.runtime.values import Binder, Values
 
 Buffers = tuple[Fields, ...]
 Run = Callable[[Buffers, Values | None], Any]  # takes the buffers of the outputs that were given, and of the inputs
@@ -33,6 +32,8 @@ class Prepared:
 
     A problem's layouts start at their elements of index 0. Where one is another view of an operand, `shifts` has the
     bytes from each operand's address to that element: for a flip of 5 f32, that of the source is 16.
+
+    `fill` has the bits that the padding gets if the call gives no fill. A problem's layouts do not carry them.
     """
 
     def __init__(
@@ -42,15 +43,23 @@ class Prepared:
         allocator: Allocator | None = None,
         planned: Executable | None = None,
         shifts: tuple[int, ...] = (),
+        fill: int = 0,
     ) -> None:
-        binder = Binder(problem, given, converter) if given.values else None
+        binder = Binder(problem, given, Converter, fill) if given.values else None
+        constants = CONSTANTS.pack(*with_fill(fill)) if fill else NO_CONSTANTS
         self.problem, self._device, self._resident = problem, given.device, binder.resident if binder else ()
         self.executable = (not self._resident and planned) or executable_on(problem, given.device, self._resident)
-        self.cautions = [*idle_options(problem).values()]  # the words of what each call is to be warned of
-        self._steps: tuple[Any, ...] = (shifts, binder, *(allocator or (None, None)), self.executable.attempt)
+        self.nbytes = ENTRY_BYTES + self.executable.nbytes
+        self._steps: tuple[Any, ...] = (
+            shifts,
+            constants,
+            binder,
+            *(allocator or (None, None)),
+            self.executable.attempt,
+        )
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
-        (shifts, binder, new, address, attempt), constants = self._steps, NO_CONSTANTS
+        shifts, constants, binder, new, address, attempt = self._steps
         if shifts:
             buffers = tuple([(each[0] + shift, *each[1:]) for each, shift in zip(buffers, shifts, strict=True)])
         if values:
@@ -86,7 +95,7 @@ class Prepared:
             if name in outputs:
                 raise LayoutError(f"The outputs {output} and {name} share memory. Give each its own.")
             source = layout if name in inputs else Layout._strided((layout.span,), layout.dtype)
-            copy = cached(converter, Operand(source, buffers[name].kind, True), layout.dtype, self._device)
+            copy = cached(Converter, Operand(source, buffers[name].kind, True), layout.dtype, self._device)
             buffers[name] = Buffer._make(copy(buffers[name]))
             if name in inputs:
                 copied[name] = Layout._strided(layout.shape, layout.dtype.stored_as_bytes)
@@ -95,27 +104,34 @@ class Prepared:
         executable.run(constants, (*buffers.values(),))
 
 
-def converter(source: Operand, dtype: DType, device: str) -> Pass:
-    """What copies an operand's elements into new memory, row-major and as `dtype`."""
-    result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
-    _, address = allocator = source.kind.allocator((nbytes := result.nbytes,), (1,), DTYPES["u8"])
-    run = Prepared(ReorderProblem(source.layout, result), Given([], [source], {}, device), allocator).run
+class Converter:
+    """Copies an operand's elements into new memory, row-major and as `dtype`."""
 
-    def convert(buffer: Fields) -> Fields:
-        start = address(memory := run((buffer,), None))
-        return start, start, nbytes, True, source.kind, memory, ()
+    def __init__(self, source: Operand, dtype: DType, device: str) -> None:
+        result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
+        self._kind = source.kind
+        self._result_bytes = result.nbytes
+        self._allocator = source.kind.allocator((result.nbytes,), (1,), DTYPES["u8"])
+        self._copy = Prepared(ReorderProblem(source.layout, result), Given([], [source], {}, device), self._allocator)
+        self.nbytes = self._copy.nbytes
 
-    return convert
+    def __call__(self, buffer: Fields) -> Fields:
+        memory = self._copy.run((buffer,), None)
+        start = self._allocator.address(memory)
+        return start, start, self._result_bytes, True, self._kind, memory, ()
 
 
-def row_major(given: Given, dtype: object, _: type = object) -> Prepared | None:
-    """Prepares `ascontiguous` and `Tensor.unpack`. By the last option the cache tells a type from its name."""
-    ((layout, kind, is_tensor),) = given.inputs
+def row_major(given: Given, dtype: object) -> Prepared | None:
+    """Prepare a row-major copy, or return None if the input is a row-major array of that type already."""
+    (source,) = given.inputs
+    layout = source.layout
     wanted = layout.dtype.stored_as_bits if dtype is None else as_dtype(dtype)
-    if not is_tensor and wanted.stored_as_bytes is layout.dtype and layout.is_contiguous:
+    if not source.is_tensor and wanted.stored_as_bytes is layout.dtype and layout.is_contiguous:
         return None
-    result = Layout._strided(layout.shape, wanted.stored_as_bytes)
-    allocator = kind.allocator(result.shape, result.strides or (), wanted)
-    prepared = Prepared(ReorderProblem(layout, result), given, allocator)
-    prepared.cautions += misread_name(dtype, layout.dtype) if kind is NUMPY and not is_tensor else ()
-    return prepared
+    problem, allocator = row_major_copy(source, wanted)
+    return Prepared(problem, given, allocator)
+
+
+def row_major_copy(source: Operand, dtype: DType) -> tuple[ReorderProblem, Allocator]:
+    result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
+    return ReorderProblem(source.layout, result), source.kind.allocator(result.shape, result.strides or (), dtype)

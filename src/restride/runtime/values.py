@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from restride.arithmetic.constants import CONSTANTS, DEFAULTS, FILL_BYTES, SCALARS
+from restride.arithmetic.constants import CONSTANTS, FILL_BYTES, SCALARS, with_fill
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import FACTS, Fields
 from restride.arrays.scalars import element
 from restride.cpu.screens import screen
 from restride.dtypes import DType
 from restride.errors import DTypeError, Option
-from restride.floats import integer_range
+from restride.floats import has_nan, integer_range
 from restride.layout import Layout
 from restride.problem import Problem
 from restride.runtime.numbers import ANY_ORDINARY, HUGE, TINY, as_parameter, checked_scalar, fill_bits, number
@@ -55,7 +55,10 @@ def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:
 class Binder:
     """Turns one call's values into the constants and the further buffers that its executable takes."""
 
-    def __init__(self, problem: Problem, given: Given, converter: Callable[[Operand, DType, str], Pass]) -> None:
+    def __init__(
+        self, problem: Problem, given: Given, converter: Callable[[Operand, DType, str], Pass], fill: int
+    ) -> None:
+        self._defaults = with_fill(fill)
         self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working
         homes = {name: value.kind.device for name, value in given.values.items() if value}
         device = (given.outputs or given.inputs)[0].kind.device
@@ -70,7 +73,7 @@ class Binder:
     def bind(self, values: Values, buffers: tuple[Fields, ...]) -> tuple[bytes, tuple[Fields, ...]]:
         for name, apply in self._passes:
             values[name] = apply(values[name])
-        fields: list[Any] = [*DEFAULTS]
+        fields: list[Any] = [*self._defaults]
         for name, place in self._scalars:
             if type(value := values[name]) is tuple:  # the buffer of an array with one element
                 value = element(value, self._working, 0)
@@ -93,11 +96,12 @@ class Binder:
             raise DTypeError(Option(name), f" must be real, but it holds {layout.dtype}.")
         # A zero point is checked before rounding can make a whole number of it.
         checked = layout.dtype if name == "dst_zero_point" and layout.dtype == "f64" else self._working
+        must_be_finite = name != "src_scale" or not has_nan(self._dst)
         for dtype in dict.fromkeys([checked, self._working]):
             if not (layout.dtype is dtype and layout.is_contiguous):
                 yield converter(Operand(layout, kind, True), dtype, kind.device)
                 layout = Layout._strided(layout.shape, dtype)
-            if dtype is checked and kind.device == "cpu" and name != "src_scale":
+            if dtype is checked and kind.device == "cpu" and must_be_finite:
                 yield self._checker(name, layout)
 
     def _checker(self, name: str, layout: Layout) -> Pass:

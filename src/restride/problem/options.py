@@ -1,0 +1,46 @@
+"""Refusing the options of a reorder that would have no effect.
+
+`ReorderProblem` does not check these itself, because stored keys and pickles may contain them and must still open.
+"""
+
+from __future__ import annotations
+
+from restride.dtypes import DType
+from restride.errors import LayoutError, Option
+from restride.floats import FORMATS
+from restride.problem import ReorderProblem
+
+
+def check_options_apply(problem: ReorderProblem) -> None:
+    dst = problem.dst.dtype.stored_as_bits
+    has_parameters = bool(problem.terms.keys() - {"beta"})
+    if problem.group_shape is not None and not has_parameters:
+        raise LayoutError(
+            Option("group_shape"),
+            " has no effect without a scale or a zero point, and a reorder computes no scales. Give one for each "
+            "group as ",
+            Option("dst_scale"),
+            " or ",
+            Option("src_scale"),
+            ", or leave it out. restride.quantize computes scales.",
+        )
+    if problem.rounding != "even" and not dst.is_integer:
+        raise LayoutError(
+            Option("rounding=", repr(problem.rounding)),
+            f" is for integer results, and {dst} is always rounded to the nearest value. Leave it out.",
+        )
+    if not problem.saturate and (dst.is_integer or dst == "f4_e2m1"):
+        raise LayoutError(
+            Option("saturate=False"), f" is for 8-bit floats, and {dst} always clamps and never wraps. Leave it out."
+        )
+
+
+def check_can_saturate(dst: DType) -> None:
+    """Refuse an explicit `saturate=True` for a type that always overflows to infinity or NaN."""
+    format = FORMATS.get(dst.stored_as_bits.name)
+    if format and (dst.bits > 8 or format.plain_power):
+        raise LayoutError(
+            Option("saturate=True"),
+            f" is for the f8 types, and {dst} always overflows to {'NaN' if format.plain_power else 'infinity'}. "
+            "Leave it out, and clamp the values first if that is needed.",
+        )
