@@ -6,16 +6,19 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from restride.checkpoints.conventions import CONFIG_KEYS, SIDE_FILES, Convention, convention_for, quantization_of
 from restride.checkpoints.model import CONFIG, Model
 from restride.checkpoints.parts import Parts
 from restride.checkpoints.peaks import peak_of
 from restride.checkpoints.rewriting import Rewriting
+from restride.checkpoints.weights import Weight
 from restride.dtypes import DType
-from restride.errors import DTypeError, FileError, LayoutError, warn
+from restride.errors import DTypeError, FileError, LayoutError
 from restride.files.containers import gguf, kind_of
 from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
@@ -48,6 +51,31 @@ def dequantizing(model: Model, dtype: DType) -> tuple[str, Rewriting]:
         _plan_gguf(plan, dtype)
         return "gguf", plan
     return _plan_by_convention(plan, dtype), plan
+
+
+class StoredWeight(NamedTuple):
+    """A quantised weight of a checkpoint."""
+
+    name: str  # of the plain weight, as in "up_proj.weight"
+    tensors: frozenset[str]  # the names of the checkpoint's tensors that store it
+    open: Callable[[], Weight]  # maps those tensors and returns the checked weight
+
+
+def stored_weights(model: Model) -> Iterator[StoredWeight]:
+    """Yield each weight that the model's quantisation config accounts for. A model with no such config has none."""
+    if (config := quantization_of(model)) is None:
+        return
+    entries = model.contents.entries
+    with _naming(str(model.path)):
+        _, convention = convention_for(config)
+
+    def weight_called(name: str) -> Weight:
+        return convention.describe(Parts(name, entries)).checked()
+
+    for name, _entry in _weights(entries, convention):
+        with _naming(excerpt(name)):
+            convention.describe(parts := Parts(name, entries)).checked()
+        yield StoredWeight(name, frozenset(parts.used & entries.keys()), functools.partial(weight_called, name))
 
 
 def _plan_gguf(plan: Rewriting, dtype: DType) -> None:
@@ -92,18 +120,20 @@ def _plan_by_convention(plan: Rewriting, dtype: DType) -> str:
 
 
 def _add(plan: Rewriting, home: Entry, name: str, batch: Batch) -> None:
-    plan.add(home, name, _watched(batch))
+    plan.add(home, name, _refusing_overflow(batch))
     plan.changed.append(name)
 
 
-def _watched(batch: Batch) -> Batch:
-    """With a warning if it overflows f16, the only type on offer that has less range than f32."""
+def _refusing_overflow(batch: Batch) -> Batch:
+    """Check the output of `batch` for values that were finite before they were rounded to its type."""
 
     def run(outputs: Mapping[str, Tensor]) -> None:
         batch.run(outputs)
         for name, out in outputs.items():
-            if out.dtype == "f16" and peak_of(out) == math.inf:
-                warn(f"{excerpt(name)} holds infinity in f16. Use --dtype bf16 or f32.")
+            if out.dtype == "f16" and not math.isfinite(peak_of(out)):
+                batch.run({name: (exact := Tensor(np.empty(out.shape, np.float32)))})
+                if (np.isinf(out.data) & np.isfinite(exact.data)).any():
+                    raise DTypeError(f"{excerpt(name)} overflows f16. Use --dtype bf16 or f32.")
 
     return batch._replace(run=run)
 
@@ -187,7 +217,7 @@ def _pass_on(plan: Rewriting, entry: Entry, dtype: DType) -> None:
             reorder(source_of(entry).tensor, out=outputs[entry.name])
 
         layout = Layout(layout_of(entry, Description()).shape, dtype=dtype)
-        plan.add(entry, entry.name, _watched(Batch({entry.name: layout}, run)))
+        plan.add(entry, entry.name, _refusing_overflow(Batch({entry.name: layout}, run)))
         plan.converted.append(entry.name)
 
 
