@@ -58,6 +58,7 @@ def random_problem(kind, rng, shape):
         options = {
             "to": rng.choice(tags),
             "scale_to": rng.choice(tags),
+            "scale_fill": rng.choice([0, 0x7F]),
             "group_shape": rng.choice([None, *[[n * k // 5 + 1 for n in shape] for k in (3, 4)]]),
         }
         options |= {"global_scale": rng.choice([None, ()])} if scheme == "nvfp4" else {}

@@ -322,6 +322,12 @@ def test_put_keeps_the_fill_of_the_padding(axis):
     assert cache.unpack().sum() == 10
 
 
+def test_a_skipped_slice_is_zero_and_its_padding_is_the_vendors_fill():
+    taken = rs.take(np.full((4, 3), 5, np.uint8), [1, -1], negative="skip", to="aiter:scales")
+    assert taken.unpack().tolist() == [[5, 5, 5], [0, 0, 0]]
+    assert rs.check_padding(taken, 0x7F).ok
+
+
 def test_a_stored_put_with_no_negative_field_still_wraps():
     key = "v1 put src=s8[1]:strides(1) indices=s64[1]:strides(1) dst=s8[3]:strides(1) axis=[0]"
     for problem in (parse_key(key), pickle.loads((Path(__file__).parent / "data/put-v1.pickle").read_bytes())):

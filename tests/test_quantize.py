@@ -6,6 +6,7 @@ import random
 import tracemalloc
 from pathlib import Path
 
+import dask.array as da
 import ml_dtypes
 import numpy as np
 import pytest
@@ -202,6 +203,7 @@ def test_nvfp4_loses_only_the_group_that_is_not_finite(bad, dtype):
     x[5, 20] = bad
     want[5, 16:32] = np.nan
     assert np.array_equal(rs.dequantize(rs.quantize(x, "nvfp4")), want, equal_nan=True)
+    assert np.array_equal(rs.dequantize(rs.quantize(da.from_array(x, 256), "nvfp4")).compute(), want, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +240,26 @@ def test_every_way_of_calling_gives_the_same_bits(scheme, tmp_path):
         assert (other.scheme, other.shape, other.group_shape) == (scheme, W.shape, q.group_shape)
         assert np.asarray(rs.dequantize(other)).tobytes() == want.tobytes()
     assert rs.diff(q, W).snr > 15
+
+
+def test_the_padding_of_scales_gets_their_vendors_fill():
+    def check(q):
+        stored_scales = q.scale.data.view(np.uint8).ravel()
+        assert (stored_scales == 0x7F).sum() == stored_scales.size - 130 * 3
+        assert rs.check_padding(q.values, 0).ok
+        assert np.array_equal(rs.dequantize(q), rs.dequantize(rs.quantize(W, "mxfp4")))
+        stored_scales[:] = 0
+
+    check(q := rs.quantize(W, "mxfp4", to="Ab4a", scale_to="aiter:scales"))
+    problem = rs.QuantizeProblem(Layout.of(W), "mxfp4", to="Ab4a", scale_to="aiter:scales")
+    unstated = rs.QuantizeProblem(Layout.of(W), "mxfp4", to="Ab4a", scale_to=problem.scale_to)
+    check(rs.quantize(W, "mxfp4", out=q))
+    check(rs.plan(unstated)(W, q))
+    plain = rs.quantize(W, "mxfp4", to="Ab4a", scale_to=problem.scale_to)
+    assert rs.check_padding(plain.scale, 2.0**-127).ok
+    check(rs.quantize(W, "mxfp4", scale_to="aiter:scales", out=plain))
+    for same in (problem, parse_key(problem.key), pickle.loads(pickle.dumps(problem))):
+        check(rs.plan(same)(W, plain))
 
 
 def test_results_are_of_the_callers_kind():

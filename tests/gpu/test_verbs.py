@@ -88,6 +88,12 @@ def test_extreme_values_come_back_as_on_the_cpu(request, scheme, first):
     assert np.array_equal(got.cpu().numpy(), want, equal_nan=True)
 
 
+def test_the_padding_of_scales_gets_their_vendors_fill(on_gpu):
+    q = rs.quantize(on_gpu(np.ones((5, 64), np.float32)), "mxfp8", to="Ab4a", scale_to="aiter:scales")
+    assert int((q.scale.data.view(torch.uint8) == 0x7F).sum()) == 256 * 8 - 5 * 2
+    assert rs.check_padding(q.values, 0).ok
+
+
 def test_compensation_wraps(on_gpu):
     table = on_gpu(np.zeros((1, 1), np.int32))
     rs.reorder(on_gpu(np.full((1, 140_000), 127, np.int8)), compensation={"s8s8": table})

@@ -36,11 +36,16 @@ class Transfer(NamedTuple):
     src: DType | None  # None writes the fill
     dst: DType
     conversion: Conversion | None = None  # None copies bits
+    fill: int | None = None  # the bits that a transfer with no source writes, if they are not the call's own fill
 
     @staticmethod
     def copy(src: DType | None, dst: DType) -> Transfer:
         """Copies of one width are all alike, so they share kernels."""
         return Transfer(src and DTYPES.get(f"u{src.bits}", src), DTYPES.get(f"u{dst.bits}", dst))
+
+    @staticmethod
+    def filling(dst: DType, bits: int | None) -> Transfer:
+        return Transfer.copy(None, dst)._replace(fill=bits)
 
     @property
     def accumulates(self) -> bool:

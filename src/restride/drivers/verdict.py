@@ -52,7 +52,8 @@ def judge(
         wanted = [before]
     errors, first = 0, list[str]()
     for (name, layout), bits, was, now in zip(outputs.items(), wanted, old, new, strict=True):
-        memory.write(want := was.copy(), layout, bits)
+        fill = problem.fill_of(name) if isinstance(problem, QuantizeProblem) else 0
+        memory.write(want := was.copy(), layout, bits, fill)
         new_slots, want_slots = memory.slots(now, layout), memory.slots(want, layout)
         wrong, prefix = np.flatnonzero(new_slots != want_slots), f"{name}, " * (len(outputs) > 1)
         errors += len(wrong)

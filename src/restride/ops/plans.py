@@ -127,6 +127,10 @@ def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -
         raise LayoutError(f"This plan takes values of the shapes {wanted_shapes}, but it was given {shapes}.")
     given = given._replace(device=device)
     fill = given.outputs[0].layout._fill
+    if isinstance(problem, QuantizeProblem):
+        scale_fill = given.outputs[1].layout._fill
+        if scale_fill and scale_fill != problem.scale_fill:
+            return Prepared(dataclasses.replace(problem, scale_fill=scale_fill), given)
     if overwrites:  # the destination may hold NaN, which a beta of 0 would keep
         return Prepared(dataclasses.replace(problem, accumulate=False), given, fill=fill)  # type: ignore[arg-type]
     return Prepared(problem, given, planned=planned, fill=fill)

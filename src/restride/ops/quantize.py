@@ -57,7 +57,7 @@ def quantize(
         raise DTypeError(f"out= is a {type(out).__name__}, and must be a Quantized, such as an earlier result.")
     row = parse_scheme(scheme)
     groups = out.group_shape if groups is None else checked_groups(groups, out.shape, row)
-    call(prepare_quantize, (scheme, groups, to, scale_to, ()), (x,), out._written(row.text, groups), values)
+    call(prepare_quantize, (scheme, groups, to, scale_to, written), (x,), out._written(row.text, groups), values)
     return out
 
 
@@ -94,7 +94,7 @@ def prepare_quantize(given: Given, scheme: Any, groups: Any, to: object, scale_t
     for name, format in zip(own, (to, scale_to), strict=True):
         if format is not None and asked[name].rebased() != own[name].rebased():
             raise LayoutError(f"The {name} are to be {asked[name]}, but out= has {own[name]}. Give only one of them.")
-    layouts: dict[str, Any] = {"to": own["values"], "scale_to": own["scale"]}
+    layouts: dict[str, Any] = {"to": own["values"], "scale_to": own["scale"], "scale_fill": asked["scale"]._fill}
     layouts |= {"zero_point_to": given.outputs[2].layout} if row.finds_zero_point else {}
     return Prepared(QuantizeProblem(src.layout, scheme, group_shape=groups, **layouts, **terms), given)
 

@@ -27,7 +27,8 @@ class QuantizeProblem(BaseProblem):
     """Find the scales of a tensor, and write them and its values. Its plan is called as `plan(x, q)`.
 
     `to`, `scale_to` and `zero_point_to` are formats or layouts. Zero points lie as the scales do, unless told
-    otherwise. `global_scale=()` says that the plan will be given one. `quantize` explains the rest.
+    otherwise. `global_scale=()` says that the plan will be given one. `scale_fill` is the bits for the scales'
+    padding, which by default are those that the vendor of `scale_to` states, or 0. `quantize` explains the rest.
     """
 
     operation: ClassVar[str] = "quantize"
@@ -40,6 +41,7 @@ class QuantizeProblem(BaseProblem):
     scale_to: Any = None
     zero_point_to: Any = None
     global_scale: Shape | None = None
+    scale_fill: int = 0
 
     def __post_init__(self) -> None:
         if not isinstance(src := self.src, Layout):
@@ -57,7 +59,12 @@ class QuantizeProblem(BaseProblem):
             if part in layouts:
                 check_destination(layouts[part])
                 vars(self)[name] = layouts[part].rebased()
-        vars(self).update(src=src.rebased(), scheme=scheme.text, group_shape=groups)
+        fill = _checked_fill(self.scale_fill, scheme.scale) or layouts["scale"]._fill
+        vars(self).update(src=src.rebased(), scheme=scheme.text, group_shape=groups, scale_fill=fill)
+
+    def fill_of(self, part: str) -> int:
+        """Return the bits that the padding of one of `PARTS` gets."""
+        return self.scale_fill if part == "scale" else 0
 
     @lazy
     def signature(self) -> Signature:
@@ -105,6 +112,14 @@ class DequantizeProblem(BaseProblem):
     @property
     def working(self) -> DType:
         return DTYPES["f32"]
+
+
+def _checked_fill(given: object, dtype: DType) -> int:
+    """A key gives the number as text."""
+    bits = int(given) if isinstance(given, str) and given.isdecimal() and len(given) < 20 else given
+    if type(bits) is not int or not 0 <= bits < 1 << dtype.bits:
+        raise LayoutError(f"scale_fill is the bits of one {dtype}, as a whole number, and not {given!r}.")
+    return bits
 
 
 def check_float(what: str, dtype: DType) -> None:

@@ -82,7 +82,7 @@ class Step(NamedTuple):
 
     @property
     def work(self) -> Work:
-        (src, dst, _), (rows, cols, depth, *_), tiles = self.kernel.transfer, self.kernel.tile, self.tiles_per_patch
+        (src, dst, *_), (rows, cols, depth, *_), tiles = self.kernel.transfer, self.kernel.tile, self.tiles_per_patch
         nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
         return Work(math.prod(map(Outer.patches, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32))
 

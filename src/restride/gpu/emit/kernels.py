@@ -65,7 +65,7 @@ class _Tile:
 
     def move(self, transfer: Transfer) -> None:
         """Elements are converted on the side where they are wider, so that the narrower ones are exchanged."""
-        grid, dst, (src_type, dst_type, conversion) = self._grid, self._accesses["dst"], transfer
+        grid, dst, (src_type, dst_type, conversion, _) = self._grid, self._accesses["dst"], transfer
         side = self._accesses["src"] if transfer.converts_first else dst
         view = (View.by_run if grid.is_exact else View.by_loops)(grid.inner, side.track)
         fill, is_imaginary = self.program.word(0).resized(8 * dst.dtype.itemsize), None
@@ -74,6 +74,8 @@ class _Tile:
             fill = is_imaginary.select(
                 self.program.word(8) if fill.bits == 64 else (self.program.word(0) >> 32).resized(32), fill
             )
+        if transfer.fill is not None:
+            fill = fill.like(transfer.fill)
         raw = fill if src_type is None else self._memory.load(self._accesses["src"], view)
         if src_type and conversion:
             fetch = functools.partial(self._term, view, dst, transfer.type_of("beta"))

@@ -101,7 +101,7 @@ class Planner:
             work = Computation(scaling.compensation_formula_of(names), DTYPES["f64"])
             launches += self._rows.launches(work, {"src": self._operand("dst")} | tables, groups)
             for table in tables.values():
-                launches += _padding(table) if problem.dst.size else _filling(table, boxes_of([table.layout]))
+                launches += _padding(table, 0) if problem.dst.size else _filling(table, boxes_of([table.layout]), 0)
         return launches
 
     def _softmax(self, problem: RowProblem) -> list[Launch]:
@@ -133,7 +133,7 @@ class Planner:
         formula = Formula(f"values and {scales.name}", {"values": element("src"), **scales.outputs})
         work = Computation(formula, working, *scaling.conversion_of(scheme))
         launches += self._rows.launches(work, operands | stored, groups, backward=bool(launches))
-        return launches + [launch for each in stored.values() for launch in _padding(each)]
+        return launches + [launch for name in stored for launch in _padding(stored[name], problem.fill_of(name))]
 
     def _dequantizing(self, problem: DequantizeProblem) -> list[Launch]:
         operands = {name: self._operand(name) for name in ("values", "dst")} | self._resident
@@ -142,14 +142,15 @@ class Planner:
         return self._rows.launches(Computation(formula, problem.working), operands, ())
 
 
-def _padding(operand: Operand) -> list[Launch]:
-    return _filling(operand, padding_boxes(operand.layout, operand.layout.shape)) if operand.layout.span else []
+def _padding(operand: Operand, bits: int | None = None) -> list[Launch]:
+    """By default the padding gets the call's own fill."""
+    return _filling(operand, padding_boxes(operand.layout, operand.layout.shape), bits) if operand.layout.span else []
 
 
-def _filling(operand: Operand, boxes: Iterable[Box]) -> list[Launch]:
+def _filling(operand: Operand, boxes: Iterable[Box], bits: int | None = None) -> list[Launch]:
     dtype, moved = operand.layout.dtype, [Box((origin[DST] + operand.start,), loops) for origin, loops in boxes]
     covers = [Cover(simplified(box), {"dst": Access(operand.array, dtype, DST)}) for box in moved]
-    return [_moving(cover, Transfer.copy(None, dtype)) for cover in covers]
+    return [_moving(cover, Transfer.filling(dtype, bits)) for cover in covers]
 
 
 def _moving(cover: Cover, transfer: Transfer) -> Launch:

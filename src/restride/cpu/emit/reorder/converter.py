@@ -22,6 +22,8 @@ class Converter:
         self._transfer = transfer = kernel.transfer
         self._table: Table | None = None
         self.fill = Cursor(constants, transfer.dst.stored_as_bytes).load(1)
+        if transfer.fill is not None:
+            self.fill = self.fill.like(transfer.fill)
         self._scalars = {}
         for name in transfer.conversion.terms if transfer.conversion else ():
             scalar = (constants.to(I8) + scalar_offset(name)).to(F64).load(1)
@@ -43,7 +45,7 @@ class Converter:
         return self._table[raw] if self._table else self._computed(raw, elements, operands)
 
     def _computed(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
-        src, dst, conversion = self._transfer
+        src, dst, conversion, _ = self._transfer
 
         def fetch(name: str) -> Value:
             if name in self._transfer.operands:

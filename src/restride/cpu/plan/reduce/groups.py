@@ -63,7 +63,9 @@ class GroupPlanner:
         scheme, groups, src, dst = problem.row, problem.group_shape, self._operand("src"), self._operand("values")
         formula, (conversion, given) = scaling.formula_of(scheme), scaling.conversion_of(scheme)
         stored = {name: self._operand(name, groups) for name in formula.outputs if name != "factor"}
-        fills = [fill for each in (dst, *stored.values()) for fill in self._padding(each)]
+        fills = self._padding(dst)
+        for name, operand in stored.items():
+            fills += self._padding(operand, problem.fill_of(name))
         passes, inputs = list[Pass](), {"src": src}
         if scheme.has_global_scale:
             ones = Layout._strided((1,) * len(groups), self._working)
@@ -238,8 +240,8 @@ class GroupPlanner:
         self._shared_bytes += table.layout.nbytes
         return table
 
-    def _padding(self, operand: Operand) -> list[Pipeline]:
-        return filling(self._caches.machine, operand, padding_boxes(operand.layout, operand.layout.shape))
+    def _padding(self, operand: Operand, bits: int = 0) -> list[Pipeline]:
+        return filling(self._caches.machine, operand, padding_boxes(operand.layout, operand.layout.shape), bits)
 
 
 def _footprint(layout: Layout, extents: Shape) -> float:

@@ -54,10 +54,10 @@ def _view(operand: Operand, k: int, window: Window) -> View:
     )
 
 
-def filling(machine: Machine, operand: Operand, boxes: Iterable[Box]) -> list[Pipeline]:
-    """That writes zero bits to some boxes of an output."""
+def filling(machine: Machine, operand: Operand, boxes: Iterable[Box], bits: int = 0) -> list[Pipeline]:
+    """Write `bits` to every slot in some boxes of an output."""
     dtype, moved = operand.layout.dtype, [Box((origin[DST] + operand.start,), loops) for origin, loops in boxes]
-    return alone(generic_steps(machine, Transfer.copy(None, dtype), moved), [operand.array])
+    return alone(generic_steps(machine, Transfer.filling(dtype, bits), moved), [operand.array])
 
 
 def alone(steps: Iterable[Step], arrays: Sequence[int]) -> list[Pipeline]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
-from restride.arithmetic.transfer import transfer_of
+from restride.arithmetic.transfer import Transfer, transfer_of
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.kernels import Slices
 from restride.cpu.plan.machine import LINE, Machine
@@ -13,7 +14,7 @@ from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
 from restride.cpu.plan.schedule import Outer, Step
 from restride.layout import Layout
 from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes
-from restride.nests.loops import DST, Loop
+from restride.nests.loops import DST, Box, Loop
 from restride.problem import IndexedProblem, TakeProblem
 
 _CLOSE_PATCH = 1 << 10  # bytes, where slices share lines: the patch's lines must last until the next slice is done
@@ -43,13 +44,18 @@ def indexed_steps(problem: IndexedProblem, machine: Machine, choices: Choices, a
     planner = TilePlanner(transfer, machine, choices, caches, generic, keeps_halves)
     is_take = isinstance(problem, TakeProblem)
 
-    def over_slices(operands: list[Layout], slices: Slices) -> list[Step]:
-        boxes = from_whole_bytes(boxes_of(operands, pads=is_take), operands)
-        return [_indexed(step, problem.count, is_close, slices) for step in planner.steps(boxes)]
+    def over(slices: Slices, planner: TilePlanner, boxes: Iterable[Box], operands: list[Layout]) -> list[Step]:
+        planned = planner.steps(from_whole_bytes(boxes, operands))
+        return [_indexed(step, problem.count, is_close, slices) for step in planned]
 
-    steps = over_slices(sides, "moved" if problem.skips else "all") if problem.src.size else []
+    steps = list[Step]()
+    if problem.src.size:
+        steps += over("moved" if problem.skips else "all", planner, boxes_of(sides, pads=is_take), sides)
     if is_take and problem.skips:
-        steps += over_slices([sides[DST]], "skipped")  # with no source, these steps write zeros
+        one = sides[DST]
+        zeroing = planner._replace(transfer=Transfer.filling(dst.dtype, 0))
+        steps += over("skipped", zeroing, boxes_of([one], pads=False), [one])
+        steps += over("skipped", planner, padding_boxes(one, one.shape), [one])
     if is_take:
         starts = [*dst.padded_shape[:axis], problem.count, *dst.padded_shape[axis + 1 :]]
         steps += planner.steps(from_whole_bytes(padding_boxes(dst, starts), [dst]))

@@ -40,7 +40,7 @@ class TilePlanner(NamedTuple):
         steps = []
         for box in map(simplified, boxes):
             planner = self
-            if len(box.origin) <= SRC:
+            if self.transfer.src and len(box.origin) <= SRC:
                 planner = self._replace(transfer=Transfer.copy(None, self.transfer.dst))
             elif self.transfer.copies_nibbles and self.keeps_halves and (whole := nibbles.byte_copy(box)):
                 planner, box = self._replace(transfer=nibbles.BYTES), whole
@@ -155,7 +155,7 @@ class TilePlanner(NamedTuple):
 
     def _looks_up(self, kernel: TileKernel) -> bool:
         """A table costs a few instructions for each byte of the result, which beats all but the simplest arithmetic."""
-        src, dst, conversion = self.transfer
+        src, dst, conversion, _ = self.transfer
         if not (src and conversion) or self.transfer.accumulates or dst.itemsize > 4:
             return False
         if conversion.varying:
