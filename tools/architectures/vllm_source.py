@@ -431,8 +431,8 @@ def _fused_groups(definition: ast.AST) -> list[tuple[tuple[str, ...], str]]:
                 for part, target in zip(parts, targets, strict=True):
                     if isinstance(part, ast.Constant) and _strings(target):
                         members[_strings(target)[0]].add(part.value)
-            case ast.keyword("ckpt_names", ast.Tuple([ast.Constant(gate), _, ast.Constant(up)])):
-                members[_FUSED_EXPERTS] |= {gate, up}
+            case ast.keyword("ckpt_names", ast.Tuple([ast.Constant(str(gate)), _, ast.Constant(str(up))])):
+                members[_FUSED_EXPERTS] |= {gate, up} - {"gate_up_proj"}
             case ast.keyword("ckpt_gate_proj_name" | "ckpt_up_proj_name", ast.Constant(str(part))):
                 members[_FUSED_EXPERTS] |= {part} - {"gate_up_proj"}
         for target, value in _assignments(node):
