@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from restride.checkpoints.comparing import decoded_models
 from restride.cli import inputs
 from restride.cli.check import padding_facts
 from restride.cli.inputs import (
@@ -69,7 +71,8 @@ def diff(
 ) -> None:
     """Compare two files by logical index, whatever their layouts and types. Exit 1 if they differ.
 
-    Two checkpoints are compared tensor by tensor. What was saved as a Quantized is compared by what it stands for.
+    Two checkpoints are compared tensor by tensor. Quantised weights are decoded first, and the report on two models
+    has a line for each tensor with its signal-to-noise ratio, worst first.
 
     Example: restride diff out.bin ref.npy --from 'f16[1,85,20,20]:tensorrt:CHW16' --atol 1e-3
     """
@@ -77,12 +80,17 @@ def diff(
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
     ours = contents_of(got, said if shape or not source or is_whole(source) else Description(as_bytes=as_bytes))
-    is_one = ours.lone or tensor is not None or ref_from or numbers.are_given or said != Description()
-    if not (is_one or (theirs := contents_of(ref)).lone):
-        raise typer.Exit(_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol, as_json))
+    is_described = ref_from or numbers.are_given or said != Description()
+    theirs = contents_of(ref, Description(ref_from, axes=axes))
+    models = None if is_described else decoded_models((got, ours), (ref, theirs))
+    ours, theirs = models or (ours, theirs)
+    if not (is_described or tensor is not None or ours.lone or theirs.lone):
+        results = _compare_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol)
+        raise typer.Exit(_report(results, are_models=models is not None, as_json=as_json))
     name = None if ours.lone else tensor
     entry = pick(ours, name, got)
-    want = _in_order(*inputs.reference(ref, tensor, ref_from, axes, judged=ours), axes_of(entry, said))
+    reference = inputs.reference(ref, tensor, ref_from, axes, judged=ours, contents=theirs)
+    want = _in_order(*reference, axes_of(entry, said))
     if said.shape is None and entry.note is None and (entry.shape is None or (source and not is_whole(source))):
         said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
         entry = pick(contents_of(got, said), name, got)
@@ -143,7 +151,11 @@ def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | st
     return compare(a, b, atol, rtol, {}) if a.shape == b.shape else f"The shapes differ: got {a.shape}, want {b.shape}."
 
 
-def _checkpoints(sides: list[tuple[Path, dict[str, Entry]]], atol: float, rtol: float, as_json: bool) -> Exit:
+def _compare_checkpoints(
+    sides: list[tuple[Path, dict[str, Entry]]], atol: float, rtol: float
+) -> dict[str, Difference | str]:
+    """Map each tensor's name to its difference, or to the reason why it cannot be compared."""
+
     def compared(name: str) -> Difference | str:
         if len(having := [path for path, members in sides if name in members]) == 1:
             return f"It is only in {escaped(having[0])}."
@@ -156,15 +168,44 @@ def _checkpoints(sides: list[tuple[Path, dict[str, Entry]]], atol: float, rtol: 
         raise _nothing_compared(sides[0][0], sides[1][0], refusal)
     results = {name: compared(name) for name in with_progress(names, "Comparing")}
     check_intact()
+    return results
+
+
+def _report(results: dict[str, Difference | str], *, are_models: bool, as_json: bool) -> Exit:
+    if are_models:
+        results = dict(sorted(results.items(), key=lambda item: _rank(item[1])))
     bad = [name for name, found in results.items() if isinstance(found, str) or not found.ok]
     if as_json:
         each = {name: {"ok": False, "reason": r} if isinstance(r, str) else _facts(r) for name, r in results.items()}
         print_json({"ok": not bad, "tensors": each})
+        return Exit.FAILED if bad else Exit.FINE
+    are_identical = all(isinstance(found, Difference) and not found.worst for found in results.values())
+    if are_models and not are_identical:
+        print(*(_line(name, found) for name, found in results.items()), sep="\n")
     else:
         for name in bad:
             print(f"{escaped(name)}: {results[name]}")
-        print(f"{len(bad)} of {len(results)} tensors differ." if bad else f"All {len(results)} tensors agree.")
+    print(f"{len(bad)} of {len(results)} tensors differ." if bad else f"All {len(results)} tensors agree.")
     return Exit.FAILED if bad else Exit.FINE
+
+
+def _rank(found: Difference | str) -> tuple[bool, float]:
+    """Order from worst to best: tensors that cannot be compared, then by signal-to-noise ratio with NaN first."""
+    if isinstance(found, str):
+        return False, 0
+    return True, -math.inf if math.isnan(found.snr) else found.snr
+
+
+def _line(name: str, found: Difference | str) -> str:
+    if isinstance(found, str):
+        return f"{'':9}  {escaped(name)}: {found}"
+    if not found.worst:
+        verdict = "equal"
+    elif found.ok:
+        verdict = f"within the tolerance, off by up to {found.max_error:.3g}"
+    else:
+        verdict = f"{found.count} of {found.size} differ, by up to {found.max_error:.3g}"
+    return f"{found.snr:6.1f} dB  {escaped(name)}: {verdict}"
 
 
 def _facts(found: Difference) -> dict[str, Any]:

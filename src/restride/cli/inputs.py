@@ -95,13 +95,19 @@ def description(
 
 @spelt_as(_OF_REFERENCE)
 def reference(
-    path: Path, name: str | None, layout: str | None, axes: str | None, *, judged: Contents
+    path: Path,
+    name: str | None,
+    layout: str | None,
+    axes: str | None,
+    *,
+    judged: Contents,
+    contents: Contents | None = None,
 ) -> tuple[Tensor | Quantized, str | None]:
     """Open the reference, and return it with the letters of its dims: those in its note, or else `axes`.
 
     `name` selects a tensor in whichever of the two files is a checkpoint, so at least one of them must be.
     """
-    contents = contents_of(path, Description(layout, axes=axes))
+    contents = contents or contents_of(path, Description(layout, axes=axes))
     entry = pick(contents, None if contents.lone and not judged.lone else name, path)
     axes = axes_of(entry, Description()) or axes
     said = Description(layout, axes=axes if layout else None)
