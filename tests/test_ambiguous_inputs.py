@@ -192,3 +192,25 @@ def test_fill_reaches_the_padding_of_a_pitched_output(cli):
     np.save("x.npy", np.int8([[1], [2]]))
     assert cli("convert", "x.npy", "--to", "aB2b", "--to-pitch", "0=3", "--fill", "7", "-o", "y.bin")[0] == 0
     assert list(Path("y.bin").read_bytes()) == [1, 7, 0, 2, 7]
+
+
+@pytest.mark.parametrize(("groups", "shape"), [("1,-1", (4, 1)), ("-1,2", (1, 3)), ("2x-1", (2, 1))])
+def test_a_group_may_span_a_whole_dim(cli, converted, monkeypatch, groups, shape):
+    monkeypatch.setattr("restride.files.writing.PIECE_BYTES", 16)
+    codes = np.arange(24, dtype=np.int8).reshape(4, 6)
+    scales = np.arange(2, 2 + max(shape), dtype=np.float32).reshape(shape)
+    want = codes * scales.repeat(4 // shape[0], 0).repeat(6 // shape[1], 1)
+    np.save("matrix.npy", codes)
+    np.save("scales.npy", scales)
+    flags = "--scale", "scales.npy", "--group-shape", groups
+    assert np.array_equal(converted("matrix.npy", *flags), want)
+    assert cli("diff", "matrix.npy", "out.npy", *flags)[0] == 0
+
+
+@pytest.mark.parametrize("format", ["awq:int4", "marlin:int4"])
+def test_pack_refuses_a_type_of_another_width(cli, format):
+    rs.save("half.safetensors", {"w": np.ones((16, 64), np.float16)})
+    code, _, error = cli("convert", "half.safetensors", "--pack", f"w={format}", "-o", "packed.safetensors")
+    assert code == 2
+    assert "is for 4-bit types" in error
+    assert not Path("packed.safetensors").exists()

@@ -21,6 +21,7 @@ from restride.layout import Layout
 from restride.notation.stated import Quantization
 from restride.notation.text import parse_shape
 from restride.ops.reorder import reorder
+from restride.problem.parameters import checked_groups
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 
@@ -72,9 +73,12 @@ ScaleTensor = Annotated[
 ScaleType = Annotated[str | None, typer.Option(metavar="TYPE", help="What the scales' bytes are, such as e8m0.")]
 ZeroPoint = Annotated[str | None, typer.Option(metavar="N|FILE", help="Subtract this first.")]
 ScaleAxis = Annotated[int | None, typer.Option(metavar="DIM", help="The dim that a list of scales runs along.")]
-GroupShape = Annotated[str | None, typer.Option(metavar="1,32", help="How many elements share a scale, in each dim.")]
+GroupShape = Annotated[
+    str | None, typer.Option(metavar="1,32", help="How many elements share a scale in each dim, or -1 for all.")
+]
 Fill = Annotated[
-    str | None, typer.Option(metavar="N", help="The padding's value, or its bits in hex. [default: zero bits]")
+    str | None,
+    typer.Option(metavar="N", help="The padding's value, or its bits in hex. [default: the vendor's, or zero bits]"),
 ]
 Atol = Annotated[float, typer.Option(help="The absolute tolerance.")]
 
@@ -202,4 +206,6 @@ class Numbers(NamedTuple):
         options = {
             n: parameter(text, str(FLAGS[n]), src.shape, self.axis, scalings.get(n)) for n, text in texts.items()
         }
-        return options | ({} if self.group_shape is None else {"group_shape": parse_shape(self.group_shape)})
+        if self.group_shape is not None:
+            options["group_shape"] = checked_groups(parse_shape(self.group_shape, allows_whole_dim=True), src.shape)
+        return options

@@ -46,13 +46,14 @@ def cleaned(text: object) -> str:
     return text.strip().strip("'\"`").strip()
 
 
-def parse_shape(text: str) -> tuple[int, ...]:
-    """
-    >>> parse_shape("2x17x5"), parse_shape("2, 17"), parse_shape("")
-    ((2, 17, 5), (2, 17), ())
+def parse_shape(text: str, *, allows_whole_dim: bool = False) -> tuple[int, ...]:
+    """Read sizes between commas or x. The shape of a group may have -1 for a whole dim.
+
+    >>> parse_shape("2x17x5"), parse_shape("2, 17"), parse_shape(""), parse_shape("1,-1", allows_whole_dim=True)
+    ((2, 17, 5), (2, 17), (), (1, -1))
     """
     sizes = [size.strip() for size in re.split("[xX,]", cleaned(text).removesuffix(","))] if text.strip() else []
-    if not all(re.fullmatch("[0-9]{1,30}", size) for size in sizes):
+    if not all(re.fullmatch("[0-9]{1,30}", size) or (allows_whole_dim and size == "-1") for size in sizes):
         raise LayoutError(f"{text!r} is not a shape. Write whole numbers between commas or x, as in 2x17x5x5.")
     return tuple(map(int, sizes))
 
