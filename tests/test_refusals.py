@@ -84,6 +84,15 @@ def test_storage_of_a_fitting_shape(out):
     assert rs.reorder(IMAGE, "chw", axes="hwc", out=out).tobytes() == IMAGE.transpose(2, 0, 1).tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["s8", "f8_e4m3"])
+def test_bytes_that_are_shaped_as_the_logical_array(dtype):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    with pytest.raises(rs.LayoutError, match="raw storage"):
+        rs.reorder(x, "ba", dtype=dtype, out=np.zeros((2, 3), "u1"))
+    out = rs.reorder(x, "ba", dtype=dtype, out=np.zeros((3, 2), "u1"))
+    assert out.tobytes() == rs.reorder(x.T, dtype=dtype).data.tobytes()
+
+
 def test_storage_with_room_before_the_tensor():
     assert rs.reorder(X, Layout((1, 4), offset=6), out=np.zeros((2, 5), "f4"))[1, 1] == X[0, 0]
 

@@ -157,7 +157,7 @@ def _check_shaped_as_storage(array: Layout, layout: Layout) -> None:
     The array's dims may merge or split those of the storage. So storage of (3, 4, 6) may be an array of (72,) or
     (3, 24), but not of (3, 6, 4). It may have the logical shape only if that is also the shape of the storage.
     """
-    if array.dtype is not layout.dtype or not array.is_contiguous or not array.size or array.ndim < 2:
+    if array.dtype.bits != layout.dtype.bits or not array.is_contiguous or not array.size or array.ndim < 2:
         return
     if not layout.is_packed or layout.lowest:
         return
