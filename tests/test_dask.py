@@ -150,6 +150,14 @@ def test_quantising_is_lazy_and_gives_the_eager_bits(scheme, options):
     assert rs.dequantize(pickle.loads(pickle.dumps(q))).compute().tobytes() == rs.dequantize(want).tobytes()
 
 
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan])
+def test_nvfp4_loses_only_the_group_that_is_not_finite(bad):
+    x = np.float32([bad, *[3] * 31])
+    back = rs.dequantize(rs.quantize(da.from_array(x, 16), "nvfp4")).compute()
+    assert np.isnan(back[:16]).all()
+    assert np.allclose(back[16:], 3)
+
+
 def test_a_nan_in_one_chunk_reaches_the_scale_of_all():
     q = rs.quantize(da.from_array(np.float32([1, 2, np.nan, 4]), 2), "int8")
     assert np.isnan(rs.dequantize(q).compute()).all()

@@ -102,8 +102,10 @@ _ABSTRACT: tuple[type, ...] = (
     np.inexact,
     np.floating,
     np.complexfloating,
+    np.generic,
+    np.flexible,
+    np.character,
 )
-_ABSTRACT += (np.generic, np.flexible, np.character)
 _by_object: dict[object, DType] = {}  # NumPy takes microseconds to spell a type's name
 
 

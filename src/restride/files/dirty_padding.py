@@ -38,8 +38,8 @@ def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any])
     check_intact()
     if not is_clean:
         warn(
-            f"The padding of {entry}, read as {layout}, is dirty. That often betrays a wrong shape or format, and what "
-            "lies there is left out of the output. Check them; 'restride check' names the slots."
+            f"The padding of {entry}, read as {layout}, is dirty. Padding is not converted, so check the shape and "
+            "the format in case it holds data. 'restride check' lists the dirty slots."
         )
 
 

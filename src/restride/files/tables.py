@@ -154,7 +154,7 @@ def _from_lines(text: str, path: Path, shape: tuple[int, ...], check: Check, rag
             raise _empty_row(path, gap)
         numbers.extend(row)
         width = width or len(row)
-    for count in full_widths & open_rows.keys():
+    if count := min(full_widths & open_rows.keys(), default=0):
         raise FileError(f"{path}, line {open_rows[count]}: cell {count} is empty. Fill it, or remove its separator.")
     if not width:
         raise FileError(f"{path} holds no numbers. Give them with commas, spaces or line ends between.")

@@ -40,9 +40,8 @@ def correlation(got: Array, want: Array) -> Correlation:
         if explains_most_of_the_rest:
             best = Correlation(value, axis)
     slices = 1 if best.scale_axis is None else want.shape[best.scale_axis]
-    deviations = math.atanh(min(max(best.value, 0), 1 - 1e-12)) * math.sqrt(
-        max(want.size - 3 * slices, 0)
-    )  # Fisher's z
+    fisher_z = math.atanh(min(max(best.value, 0), 1 - 1e-12))
+    deviations = fisher_z * math.sqrt(max(want.size - 3 * slices, 0))
     return best if deviations >= _SIGNIFICANT else Correlation(0)
 
 

@@ -113,8 +113,6 @@ def _laid_out(logical: Any, layout: Layout, *, is_asked: bool) -> Tensor:
 
 
 def _global_scale(extremes: Array, scheme: str) -> Array:
-    if not np.isfinite(extremes).all():
-        raise LayoutError(f"The Dask array holds NaN or infinity, so {scheme} has no global scale. Replace those.")
     return np.asarray(eager.quantize(extremes, scheme).global_scale)
 
 

@@ -118,9 +118,8 @@ def _save_pattern(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _rearranged_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    return rearrange(gradient if ctx.dtype.is_complex else gradient.real, *ctx.pattern, ctx.dtype, ctx.undone), *[
-        None
-    ] * 5
+    gradient = gradient if ctx.dtype.is_complex else gradient.real
+    return rearrange(gradient, *ctx.pattern, ctx.dtype, ctx.undone), *[None] * 5
 
 
 def _save_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

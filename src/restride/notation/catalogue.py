@@ -14,6 +14,7 @@ from typing import NamedTuple
 from restride.notation.nesting import Request
 
 Default = str | Callable[[Request], int] | None
+Derivation = Callable[[Request, Mapping[str, str]], int]  # computes one parameter from the others
 
 
 class Parameter(NamedTuple):
@@ -32,9 +33,7 @@ class Format(NamedTuple):
     parameters: Mapping[str, Parameter] = {}
     unconfirmed: str = ""  # what we could not check in the vendor's own source
     bits: tuple[int, ...] = ()  # the widths of the types that it takes, if it does not take every type
-    derived: Mapping[
-        str, Callable[[Request, Mapping[str, str]], int]
-    ] = {}  # words of the recipe that users do not give
+    derived: Mapping[str, Derivation] = {}  # the parameters that users do not give
     fill_bits: int = 0  # the default fill, where the vendor expects anything but zero bits
     objection: Callable[[Request, Mapping[str, str]], str] | None = (
         None  # why a tensor and its parameters cannot have it

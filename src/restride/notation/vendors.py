@@ -79,7 +79,7 @@ def _check_width(format: Format, dtype: DType) -> None:
         widths = " or ".join(f"{bits}-bit" for bits in format.bits)
         raise LayoutError(
             f"{format.name} is for {widths} types, and {dtype} has {dtype.bits} bits. A format only orders elements, "
-            f"and quantises nothing. Give such a type, with scales if the values need quantising."
+            "and quantises nothing. Give such a type, with scales if the values need quantising."
         )
 
 

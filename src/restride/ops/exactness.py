@@ -48,9 +48,8 @@ def check_exact(buffer: Fields, source: Operand, dtype: DType) -> None:
             wrong = chunk[np.trunc(chunk) != chunk][:1].tolist()
         if wrong:
             raise LayoutError(
-                f"The array holds {wrong[0]}, which {dtype.long_name} cannot, and libraries disagree on what it should "
-                f"become. To round to nearest and clamp, use restride.reorder(x, dtype='{dtype}').unpack(). To "
-                "truncate, add rounding='trunc' there."
+                f"The array holds {wrong[0]}, which {dtype.long_name} cannot represent. To round to nearest and clamp, "
+                f"use restride.reorder(x, dtype='{dtype}').unpack(). To truncate, add rounding='trunc' there."
             )
 
 
