@@ -11,8 +11,8 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.checkpoints.conventions import quantization_of
-from restride.checkpoints.dequantizing import StoredWeight, stored_weights
 from restride.checkpoints.model import CONFIG, Model
+from restride.checkpoints.stored import StoredWeight, stored_weights
 from restride.dtypes import DTYPES
 from restride.errors import FileError
 from restride.files.containers import shards
@@ -56,7 +56,7 @@ def _decoded(model: Model) -> Contents:
 
 
 def _entry_for(weight: StoredWeight, model: Model) -> Entry:
-    shape = weight.open().values.shape
+    shape = weight.shape
     return Entry(
         model.path,
         weight.name,
@@ -75,5 +75,5 @@ def _decode(weight: StoredWeight, layout: Layout) -> Array:
     with tempfile.NamedTemporaryFile(prefix="restride-") as file:
         reserve(file, layout.nbytes + 1)  # An empty file cannot be mapped.
         memory = np.asarray(np.memmap(file, np.uint8))[: layout.nbytes]
-    weight.open().decode(Tensor(memory, layout))
+    weight.decode(Tensor(memory, layout))
     return memory

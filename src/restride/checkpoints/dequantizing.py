@@ -1,185 +1,283 @@
-"""A quantised checkpoint back to plain floats. What no convention accounts for is refused, and never passed through."""
+"""The plan that turns a quantised checkpoint into plain floats.
+
+A tensor is decoded, dropped because the config accounts for it, or passed on. One that seems to belong to a quantised
+weight and is none of these is refused.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import fnmatch
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from restride.checkpoints.conventions import CONFIG_KEYS, SIDE_FILES, Convention, convention_for, quantization_of
+from restride.checkpoints.architectures import architecture_of
+from restride.checkpoints.conventions import CONFIG_KEYS, MLX_KEY, SIDE_FILES
+from restride.checkpoints.experts import Stack, stacks_for, unloadable_expert
 from restride.checkpoints.model import CONFIG, Model
-from restride.checkpoints.parts import Parts
+from restride.checkpoints.parts import INPUT_SCALES, KV_SCALES, OUTPUT_SCALES
 from restride.checkpoints.peaks import peak_of
 from restride.checkpoints.rewriting import Rewriting
-from restride.checkpoints.weights import Weight
-from restride.dtypes import DType
-from restride.errors import DTypeError, FileError, LayoutError
+from restride.checkpoints.stored import StoredWeight, convention_of, stored_weights
+from restride.checkpoints.weights import SCRATCH
+from restride.dtypes import DTYPES, DType
+from restride.errors import DTypeError, FileError
 from restride.files.containers import gguf, kind_of
 from restride.files.describing import Description, layout_of
 from restride.files.entry import Entry
 from restride.files.reading import opened, source_of
 from restride.files.writing import Batch
 from restride.layout import Layout
+from restride.layout.pieces import pieces
+from restride.ops.contiguous import ascontiguous
 from restride.ops.quantize import dequantize
 from restride.ops.reorder import reorder
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 from restride.texts import excerpt
 
-_OF_ACTIVATIONS = re.compile(r"(input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)")
+_TYPES = {DTYPES[name].long_name: DTYPES[name] for name in ("bf16", "f16", "f32")}
+_TYPE_KEYS = ("dtype", "torch_dtype")
+# The last names of tensors that only quantisers write.
 _OF_WEIGHTS = re.compile(
-    r"qweight|qzeros|scales|g_idx|absmax|quant_map|SCB|.*pre_quant_scale|.*_(blocks|scales|scale_inv)"
+    r"qweight|qzeros|scales|g_idx|absmax|quant_map|SCB|.*pre_quant_scale|.*_scale_inv"
     r"|weight_(packed|scale|zero_point|shape|g_idx|global_scale).*"
 )
-# What models keep in f32 whatever their own type. DeepSeek's bias chooses experts by differences that bf16 would lose.
-_IN_F32 = ("e_score_correction_bias", "expert_bias", "A_log", "dt_bias", "inv_freq")
-_TYPE_KEYS = ("dtype", "torch_dtype")
+# With no known architecture, as in a GGUF file, these stay in f32: routing biases, state-space decays, frequencies.
+_USUALLY_IN_F32 = re.compile(
+    r"(^|\.)(e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq|exp_probs_b|ssm_a|ssm_dt\.bias|rope_f\w+)($|\.)"
+)
 _GGUF_PIECE = 1 << 21  # elements that the gguf package decodes at once, with temporaries of several times that
 
 
-def dequantizing(model: Model, dtype: DType) -> tuple[str, Rewriting]:
-    """With the name of the method that was found."""
-    if dtype not in ("bf16", "f16", "f32"):
+def dequantizing(model: Model, dtype: DType | None) -> tuple[str, Rewriting]:
+    """Return the name of the model's method of quantisation, and the plan that undoes it.
+
+    With no `dtype`, quantised weights take `default_dtype(model)` and other tensors stay as they are.
+    """
+    if dtype is not None and dtype not in _TYPES.values():
         raise DTypeError(f"A model is dequantised to bf16, f16 or f32, and not to {dtype}.")
-    plan = Rewriting(model, settings=dict.fromkeys(SIDE_FILES))
-    if all(kind_of(path) == ".gguf" for path in model.contents.shards):
-        _plan_gguf(plan, dtype)
-        return "gguf", plan
-    return _plan_by_convention(plan, dtype), plan
+    planner = _Planner(model, dtype)
+    return planner.plan_gguf() if _is_gguf(model) else planner.plan_by_convention(), planner.plan
 
 
-class StoredWeight(NamedTuple):
-    """A quantised weight of a checkpoint."""
-
-    name: str  # of the plain weight, as in "up_proj.weight"
-    tensors: frozenset[str]  # the names of the checkpoint's tensors that store it
-    open: Callable[[], Weight]  # maps those tensors and returns the checked weight
+def default_dtype(model: Model) -> DType:
+    """Return the float type that the model's config states, or bf16."""
+    return _TYPES.get(_stated_type(model) or "", DTYPES["bf16"])
 
 
-def stored_weights(model: Model) -> Iterator[StoredWeight]:
-    """Yield each weight that the model's quantisation config accounts for. A model with no such config has none."""
-    if (config := quantization_of(model)) is None:
-        return
-    entries = model.contents.entries
-    with _naming(str(model.path)):
-        _, convention = convention_for(config)
-
-    def weight_called(name: str) -> Weight:
-        return convention.describe(Parts(name, entries)).checked()
-
-    for name, _entry in _weights(entries, convention):
-        with _naming(excerpt(name)):
-            convention.describe(parts := Parts(name, entries)).checked()
-        yield StoredWeight(name, frozenset(parts.used & entries.keys()), functools.partial(weight_called, name))
+def _stated_type(model: Model) -> str | None:
+    config = model.settings() or {}
+    holders = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    return next(
+        (str(each[key]).removeprefix("torch.") for each in holders for key in _TYPE_KEYS if each.get(key)), None
+    )
 
 
-def _plan_gguf(plan: Rewriting, dtype: DType) -> None:
-    for entry in plan.model.contents.members.values():
-        if entry.parts:
-            _add(plan, entry, entry.name, _of_gguf(entry, dtype))
-        elif _type_of(entry) is None:
-            raise _unaccounted(entry, "gguf")
-        else:
-            _pass_on(plan, entry, dtype)
+def _is_gguf(model: Model) -> bool:
+    return all(kind_of(path) == ".gguf" for path in model.contents.shards)
 
 
-def _plan_by_convention(plan: Rewriting, dtype: DType) -> str:
-    model, rest = plan.model, plan.model.contents.members
-    if (config := quantization_of(model)) is None:
-        raise FileError(
-            f"Nothing says that {model.path} is quantised: it has no {CONFIG} with a quantization_config. For one "
-            "tensor and its scales, use 'restride convert --scale-tensor'."
+class _Planner:
+    def __init__(self, model: Model, dtype: DType | None) -> None:
+        self.plan = Rewriting(model, settings=dict.fromkeys(SIDE_FILES))
+        self._model = model
+        self._config = model.settings() or {}
+        self._architecture = None if _is_gguf(model) else architecture_of(self._config)
+        self._casts_all = dtype is not None
+        self._dtype = dtype or default_dtype(model)
+
+    def plan_gguf(self) -> str:
+        entries = self._model.contents.members
+        for name, entry in entries.items():
+            module, _, leaf = name.rpartition(".")
+            weight = entries.get(f"{module}.weight")
+            if entry.refusal:
+                raise FileError(entry.refusal)
+            if entry.parts:
+                self._add_weight(entry, name, entry.shape or (), functools.partial(decode_gguf, entry))
+            elif leaf == "input_scale" and weight and weight.type_name == "NVFP4":
+                self.plan.dropped.append(name)
+            else:
+                self._pass_on(entry)
+        self.plan.folder_refusal = (
+            "a GGUF file has no config.json, and has its own names and order of rows. For a model, pass gguf_file= to "
+            "transformers' from_pretrained"
         )
-    with _naming(str(model.path)):
-        method, convention = convention_for(config)
-    for name, entry in _weights(model.contents.entries, convention):
-        batch, used = _of_convention(name, model.contents.entries, convention, dtype)
-        parts = [rest.pop(part) for part in sorted(used) if part in rest]
-        _add(plan, max(parts, key=lambda part: part.nbytes, default=entry), name, batch)
-    for entry in rest.values():
-        module, _, leaf = entry.name.rpartition(".")
-        if _OF_ACTIVATIONS.fullmatch(leaf) and (
-            math.prod(entry.shape or ()) == 1 or f"{module}.weight" in plan.changed
-        ):
-            plan.dropped.append(entry.name)
-        elif _seems_quantized(entry):
-            raise _unaccounted(entry, method)
+        return "gguf"
+
+    def plan_by_convention(self) -> str:
+        model = self._model
+        if (found := convention_of(model)) is None:
+            raise FileError(
+                f"Nothing says that {model.path} is quantised: it has no {CONFIG} with a quantization_config. For one "
+                "tensor and its scales, use 'restride convert --scale-tensor'."
+            )
+        method, convention = found
+        weights = {weight.name: weight for weight in stored_weights(model)}
+        used = {name for weight in weights.values() for name in weight.tensors}
+        modules = {name.removesuffix(".weight") for name in weights if name.endswith(".weight")}
+        is_dropped = _matcher(convention.dropped)
+        plain = {}
+        for name, entry in model.contents.members.items():
+            if name in used:
+                continue
+            if name in weights:
+                raise FileError(
+                    f"{model.path} already has a tensor {name!r}, which its quantised parts would become too."
+                )
+            if is_dropped(name) and self._is_activation_scale(entry, modules):
+                self.plan.dropped.append(name)
+            elif _seems_quantized(entry) or self._is_unknown_companion(name, modules):
+                raise _unaccounted(entry, method)
+            else:
+                plain[name] = entry
+        if not weights:
+            raise FileError(f"The config of {model.path} says {method}, but none of its tensors is stored so.")
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        shapes |= {name: entry.shape or () for name, entry in plain.items()}
+        for stack in stacks_for(self._config, shapes):
+            self._add_stack(stack, weights, plain)
+        for weight in weights.values():
+            self._add_weight(self._home_of(weight), weight.name, weight.shape, weight.decode)
+        for entry in plain.values():
+            self._pass_on(entry)
+        self.plan.folder_refusal = self._why_unloadable(method, shapes)
+        if model.settings() is not None:
+            self.plan.settings[CONFIG] = self._plain_config(method)
+        return method
+
+    def _is_activation_scale(self, entry: Entry, modules: set[str]) -> bool:
+        """Tell a quantiser's scale from a parameter of the same name, such as a model's own `output_scale`.
+
+        A quantiser's belongs to a quantised module or to a stack of experts, or is a number or a vector for attention.
+        """
+        owner, _, leaf = entry.name.rpartition(".")
+        if owner in modules or leaf == "_amax" or "_proj_" in leaf:
+            return True
+        is_small = math.prod(entry.shape or ()) == max(entry.shape or (1,))
+        is_of_cache = _is_kv_scale(entry.name) or owner.endswith(("q_proj", "k_proj", "v_proj"))
+        return is_small and is_of_cache
+
+    def _is_unknown_companion(self, name: str, modules: set[str]) -> bool:
+        """A plain Linear has only a weight and a bias, so any other tensor in a quantised one is its quantiser's."""
+        owners = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+        if (owner := next((each for each in owners if each in modules), None)) is None:
+            return False
+        is_router = self._architecture is not None and self._architecture.role_of(owner) == "router"
+        return not (is_router or name.endswith("bias") or _is_any_activation_scale(name))
+
+    def _why_unloadable(self, method: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        if expert := unloadable_expert(self._config, list(shapes)):
+            return f"it has a Linear for each expert, such as {excerpt(expert)}, and transformers needs them stacked"
+        rearranged = [name for name, shape in shapes.items() if len(shape) > 2]
+        if method == "mlx" and rearranged:
+            return f"MLX renames and transposes experts and convolutions, such as {excerpt(rearranged[0])}"
+        return None
+
+    def _plain_config(self, method: str) -> dict[str, Any]:
+        stated = _stated_type(self._model)
+        is_retyped = self._casts_all or stated not in (None, *_TYPES)
+        config = _without_quantization(self._config, self._dtype if is_retyped else None)
+        if method == "mlx":
+            del config[MLX_KEY]
+        if self._casts_all and not config.keys() & _TYPE_KEYS:
+            config["dtype"] = self._dtype.long_name
+        return config
+
+    def _home_of(self, weight: StoredWeight) -> Entry:
+        """Return the weight's largest tensor, whose shard it will be written to."""
+        return max((self._model.contents.entries[name] for name in sorted(weight.tensors)), key=lambda e: e.nbytes)
+
+    def _add_stack(self, stack: Stack, weights: dict[str, StoredWeight], plain: dict[str, Entry]) -> None:
+        """Plan a stack, and remove its matrices from `weights` and `plain`."""
+        fills = dict[str, Callable[[Tensor], None]]()
+        homes = []
+        for name in (name for names in stack.experts for name in names):
+            if weight := weights.pop(name, None):
+                fills[name] = weight.decode
+                homes.append(self._home_of(weight))
+            else:
+                homes.append(plain.pop(name))
+                fills[name] = functools.partial(_cast, homes[-1])
+
+        def decode(out: Tensor) -> None:
+            for name, place in stack.places(out):
+                fills[name](place)
+
+        self._add_weight(homes[0], stack.name, stack.shape, decode)
+
+    def _add_weight(self, home: Entry, name: str, shape: tuple[int, ...], decode: Callable[[Tensor], None]) -> None:
+        def run(outputs: Mapping[str, Tensor]) -> None:
+            decode(out := outputs[name])
+            if out.dtype == "f16" and _infinities_in(out):  # bf16 has the range of f32
+                raise _overflow(name, out.dtype)
+
+        self.plan.add(home, name, Batch({name: Layout(shape, dtype=self._dtype)}, run))
+        self.plan.changed.append(name)
+
+    def _pass_on(self, entry: Entry) -> None:
+        """Plan a tensor that was never quantised."""
+        if (own := _type_of(entry)) is None or own.family != "float":
+            self.plan.keep(entry, "not floats")
+        elif own == self._dtype or not self._casts_all:
+            self.plan.keep(entry, "not quantised")
+        elif own == "f32" and self._needs_f32(entry.name):
+            self.plan.keep(entry, "a tensor that needs f32")
         else:
-            _pass_on(plan, entry, dtype)
-    if not plan.changed:
-        raise FileError(f"The config of {model.path} says {method}, but none of its tensors is stored so.")
-    if (config := model.settings()) is not None:
-        has_type = config.keys() & _TYPE_KEYS
-        plan.settings[CONFIG] = _plain(config, dtype) | ({} if has_type else {"dtype": dtype.long_name})
-    return method
+            layout = Layout(layout_of(entry, Description()).shape, dtype=self._dtype)
+            self.plan.add(entry, entry.name, Batch({entry.name: layout}, lambda out: _cast(entry, out[entry.name])))
+            self.plan.converted.append(entry.name)
+
+    def _needs_f32(self, name: str) -> bool:
+        return self._architecture.needs_f32(name) if self._architecture else bool(_USUALLY_IN_F32.search(name))
 
 
-def _add(plan: Rewriting, home: Entry, name: str, batch: Batch) -> None:
-    plan.add(home, name, _refusing_overflow(batch))
-    plan.changed.append(name)
-
-
-def _refusing_overflow(batch: Batch) -> Batch:
-    """Check the output of `batch` for values that were finite before they were rounded to its type."""
-
-    def run(outputs: Mapping[str, Tensor]) -> None:
-        batch.run(outputs)
-        for name, out in outputs.items():
-            if out.dtype == "f16" and not math.isfinite(peak_of(out)):
-                batch.run({name: (exact := Tensor(np.empty(out.shape, np.float32)))})
-                if (np.isinf(out.data) & np.isfinite(exact.data)).any():
-                    raise DTypeError(f"{excerpt(name)} overflows f16. Use --dtype bf16 or f32.")
-
-    return batch._replace(run=run)
-
-
-def _weights(entries: Mapping[str, Entry], convention: Convention) -> Iterator[tuple[str, Entry]]:
-    for name, entry in entries.items():
-        if mark := next(filter(name.endswith, convention.marks), None):
-            yield name.removesuffix(mark) + convention.marks[mark], entry
-
-
-def _of_convention(
-    name: str, entries: Mapping[str, Entry], convention: Convention, dtype: DType
-) -> tuple[Batch, set[str]]:
-    """It is described once to be checked, and again when its turn comes, so that nothing stays mapped meanwhile."""
-    with _naming(excerpt(name)):
-        shape = convention.describe(parts := Parts(name, entries)).checked().values.shape
-
-    def run(outputs: Mapping[str, Tensor]) -> None:
-        convention.describe(Parts(name, entries)).checked().decode(outputs[name])
-
-    return Batch({name: Layout(shape, dtype=dtype)}, run), parts.used
-
-
-@contextlib.contextmanager
-def _naming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except (LayoutError, DTypeError) as error:
-        raise FileError(f"{subject} cannot be dequantised. ", *error.words) from None
-
-
-def _of_gguf(entry: Entry, dtype: DType) -> Batch:
-    if entry.refusal:
-        raise FileError(entry.refusal)
-    return Batch({entry.name: Layout(entry.shape or (), dtype=dtype)}, functools.partial(_decode_gguf, entry))
-
-
-def _decode_gguf(entry: Entry, outputs: Mapping[str, Tensor]) -> None:
+def decode_gguf(entry: Entry, out: Tensor) -> None:
+    """Decode a tensor of one of GGUF's block types into a row-major `out`, a piece at a time."""
     assert entry.parts
-    out, stored = outputs[entry.name], entry.parts.stored["data"]
     if entry.parts.scheme and isinstance(q := opened(entry), Quantized):
         dequantize(q, out=out)
     elif out.layout.size:
-        rows, out = source_of(stored).tensor.data.reshape(-1, (stored.shape or ())[-1]), out.reshape(-1, out.shape[-1])
+        stored = {name: source_of(part).tensor.data for name, part in entry.parts.stored.items()}
+        rows = stored["data"].reshape(-1, stored["data"].shape[-1])
+        out = out.reshape(len(rows), -1)
+        scales = gguf.scales_of_rows(stored["scale"], len(rows)) if "scale" in stored else None
         for start in range(0, len(rows), step := max(1, _GGUF_PIECE // out.shape[1])):
-            reorder(gguf.decoded(rows[start : start + step], stored), out=out[start : start + step])
+            cut = slice(start, start + step)
+            values = gguf.decoded(rows[cut], entry.parts.stored["data"])
+            reorder(values, out=out[cut], src_scale=None if scales is None else scales[cut])
+
+
+def _cast(entry: Entry, out: Tensor) -> None:
+    """Convert a plain tensor. An infinity that it already held, as in a mask, is no overflow."""
+    reorder(source := source_of(entry).tensor, out=out)
+    if out.dtype.bits <= source.dtype.bits and (count := _infinities_in(out)) and count > _infinities_in(source):
+        raise _overflow(entry.name, out.dtype)
+
+
+def _infinities_in(x: Tensor) -> int:
+    if x.dtype != "f64" and math.isfinite(peak_of(x)):
+        return 0
+    return sum(int(np.isinf(ascontiguous(x[piece], "f64")).sum()) for piece in pieces([x.layout], SCRATCH, None))
+
+
+def _overflow(name: str, dtype: DType) -> DTypeError:
+    fix = {"f16": "Use --dtype bf16 or f32.", "bf16": "Use --dtype f32."}.get(dtype.name, "Leave --dtype out.")
+    return DTypeError(f"{excerpt(name)} overflows {dtype}. {fix}")
+
+
+def _matcher(globs: tuple[str, ...]) -> Callable[[str], bool]:
+    pattern = re.compile("|".join(map(fnmatch.translate, globs)))
+    return lambda name: bool(globs and pattern.match(name))
+
+
+_is_kv_scale = _matcher(KV_SCALES)
+_is_any_activation_scale = _matcher((*INPUT_SCALES, *OUTPUT_SCALES, *KV_SCALES))
 
 
 def _type_of(entry: Entry) -> DType | None:
@@ -187,46 +285,29 @@ def _type_of(entry: Entry) -> DType | None:
 
 
 def _seems_quantized(entry: Entry) -> bool:
-    leaf, own = entry.name.rpartition(".")[2], _type_of(entry)
-    if own is None or entry.parts or _OF_WEIGHTS.fullmatch(leaf) or "_quantizer." in entry.name:
+    leaf = entry.name.rpartition(".")[2]
+    if (own := _type_of(entry)) is None or entry.parts or _OF_WEIGHTS.fullmatch(leaf):
         return True
     if own.is_integer:
-        return own.bits <= 32 and (leaf == "weight" or (len(entry.shape or ()) > 1 and leaf != "bias"))
+        is_matrix_of_bytes = own.bits <= 8 and len(entry.shape or ()) > 1 and leaf != "bias"
+        return is_matrix_of_bytes or (own.bits <= 32 and leaf == "weight")
     return own.family == "float" and own.bits <= 8
 
 
 def _unaccounted(entry: Entry, method: str) -> FileError:
     return FileError(
         f"{entry}, which is {entry.type_name}{list(entry.shape or ())}, seems to be part of a quantised weight, but "
-        f"is none that {method} accounts for, and cannot be passed through. Either the model is not whole, or it uses "
+        f"{method} does not account for it, so it cannot be passed through. Either the model is not whole, or it uses "
         "a feature that is not decoded, such as scaled activations."
     )
 
 
-def _pass_on(plan: Rewriting, entry: Entry, dtype: DType) -> None:
-    """A tensor that was never quantised."""
-    if (own := _type_of(entry)) is None or own.family != "float":
-        plan.keep(entry, "not floats")
-    elif own == dtype:
-        plan.keep(entry, "not quantised")
-    elif own == "f32" and entry.name.rpartition(".")[2] in _IN_F32:
-        plan.keep(entry, "a tensor that needs f32")
-    else:
-
-        def run(outputs: Mapping[str, Tensor]) -> None:
-            reorder(source_of(entry).tensor, out=outputs[entry.name])
-
-        layout = Layout(layout_of(entry, Description()).shape, dtype=dtype)
-        plan.add(entry, entry.name, _refusing_overflow(Batch({entry.name: layout}, run)))
-        plan.converted.append(entry.name)
-
-
-def _plain(config: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
-    """With no quantisation and with this type, also in the configs of its parts."""
+def _without_quantization(config: Mapping[str, Any], dtype: DType | None) -> dict[str, Any]:
+    """Remove the quantisation from a config and from those of its parts, and state `dtype` if it is given."""
     plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
     for key, value in plain.items():
-        if key in _TYPE_KEYS:
+        if key in _TYPE_KEYS and dtype is not None:
             plain[key] = dtype.long_name
         elif key.endswith("_config") and isinstance(value, dict):
-            plain[key] = _plain(value, dtype)
+            plain[key] = _without_quantization(value, dtype)
     return plain

@@ -37,6 +37,7 @@ class Rewriting:
     left: dict[str, str] = field(default_factory=dict)  # the rest, each with the reason
     dropped: list[str] = field(default_factory=list)
     snr: dict[str, float] = field(default_factory=dict)  # of weights, in dB, once they are written
+    folder_refusal: str | None = None  # why a folder of these tensors would be no model, if so
 
     def add(self, home: Entry, name: str, work: Work) -> None:
         names = work.layouts if isinstance(work, Batch) else [name]
@@ -76,6 +77,11 @@ class Rewriting:
             raise LayoutError(f"{out} is in the source's folder, and is never replaced. Write elsewhere, or remove it.")
         if out.suffix.lower() in SUFFIXES and not _is_one_file(out):
             raise LayoutError(f"{out} would be a folder of {_SUFFIX} files, which its name belies. Give another name.")
+        if self.folder_refusal and not _is_one_file(out):
+            raise LayoutError(
+                f"{out} would be no model that transformers loads: {self.folder_refusal}. For the tensors alone, "
+                f"write one file with -o NAME{_SUFFIX}."
+            )
         (check_free if _is_one_file(out) else check_free_folder)(out, overwrite=overwrite)
         needed = self.nbytes + sum(path.stat().st_size for path in others)
         if (free := shutil.disk_usage(real.parent).free) < needed:
@@ -86,9 +92,10 @@ class Rewriting:
         if _is_one_file(out):
             everything = {name: work for shard in self.shards.values() for name, work in shard.items()}
             sources = [self.model.path, *self.model.contents.shards]
-            return write(
-                out, everything, overwrite=overwrite, sources=sources, metadata={"format": "pt"}, progress=progress
-            )
+            metadata = {"format": "pt"}
+            for contents in self.model.contents.shards.values():
+                metadata |= contents.metadata or {}
+            return write(out, everything, overwrite=overwrite, sources=sources, metadata=metadata, progress=progress)
         names, done, total = self._names(), 0, self.nbytes
         copied, _ = self.other_files(out)
         home = self.model.folder or self.model.path

@@ -1,8 +1,8 @@
-"""A quantised weight as views of a checkpoint's tensors, and the one way in which all of them are decoded."""
+"""A quantised weight as views of a checkpoint's tensors, and how it is decoded."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,10 +20,24 @@ from restride.tensor import Tensor
 
 _PIECE = 1 << 24  # elements, whose scales are in memory at once
 _SHUFFLED_PIECE = 1 << 19  # the same, where each has a scale of its own
+SCRATCH = 1 << 20  # elements that a decoder of two passes holds in f32 between them
+
+
+class Decodable(Protocol):
+    """A quantised weight. Most are a `Weight`, and a convention whose arithmetic differs has a class of its own."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def checked(self) -> Decodable:
+        """Return the weight ready to decode, or raise if its tensors do not fit together."""
+
+    def decode(self, out: Tensor) -> None:
+        """Write the weight's values, computed in f32 and rounded once."""
 
 
 class Weight(NamedTuple):
-    """`(values - zero_point) * (scale * times / over)`, in f32 and rounded once."""
+    """A weight that is `(values - zero_point) * (scale * times / over) / column_divisor`."""
 
     values: Tensor
     scale: Tensor
@@ -32,9 +46,15 @@ class Weight(NamedTuple):
     times: float | None = None
     over: float | None = None
     group_of: Array | None = None  # each column's group, where those are shuffled
+    scale_divides: bool = False  # whether the values are divided by the scale instead
+    column_divisor: Tensor | None = None  # never together with `group_of` or `scale_divides`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
 
     def checked(self) -> Weight:
-        """With its groups worked out, its scales in their own shape, and no `group_of` that says only the usual."""
+        """Check the shapes, resolve each -1 in `groups`, and drop a `group_of` that lists the groups in order."""
         shape = self.values.shape
         if len(self.groups) != len(shape) or min(self.groups) < -1 or 0 in self.groups:
             raise LayoutError(f"Its values have the shape {shape}, which groups of {self.groups} do not suit.")
@@ -46,6 +66,8 @@ class Weight(NamedTuple):
             _check_extents("zero points", points.shape, extents, f"{shape} in groups of {groups}")
         if scale.dtype.family != "float":
             raise LayoutError(f"Its scales hold {scale.dtype}, and must be floats.")
+        if self.column_divisor is not None:
+            _check_extents("activation's scales", self.column_divisor.shape, shape[-1:], str(shape))
         group_of = self.group_of
         if group_of is not None and (
             group_of.shape != shape[-1:] or not ((group_of >= 0) & (group_of < extents[-1])).all()
@@ -66,7 +88,10 @@ class Weight(NamedTuple):
             own = tuple([slice(cut.start // n, -(-cut.stop // n)) for cut, n in zip(piece, self.groups, strict=True)])
             point = self.zero_point[own] if isinstance(self.zero_point, np.ndarray) else self.zero_point or None
             scale = reorder(self.scale[own], dtype="f32", src_scale=self.times, dst_scale=self.over)
-            reorder(self.values[piece], out=out[piece], src_scale=scale, src_zero_point=point, group_shape=self.groups)
+            factors: dict[str, Any] = {"dst_scale" if self.scale_divides else "src_scale": scale}
+            if self.column_divisor is not None:
+                factors["dst_scale"] = self.column_divisor.reshape(1, -1)[:, piece[-1]]
+            reorder(self.values[piece], out=out[piece], src_zero_point=point, group_shape=self.groups, **factors)
         return None
 
     def _decode_shuffled(self, out: Tensor, group_of: Array) -> None:
@@ -95,6 +120,16 @@ def packed_along(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     if count is not None and words.shape[-1] != -(-count * bits // words.dtype.bits):
         raise LayoutError(f"Its words, {words.layout}, are not those of rows of {count} fields of {bits} bits.")
     return fields[..., :count]
+
+
+def packed_interleaved(words: Tensor) -> Tensor:
+    """The 4-bit fields of rows of 32-bit words, where a word holds the columns 0, 2, 4, 6, 1, 3, 5 and 7.
+
+    >>> packed_interleaved(Tensor(np.int32([[0x75316420]]))).unpack().tolist()
+    [[0, 1, 2, 3, 4, 5, 6, 7]]
+    """
+    rows, count = words.shape
+    return words.view("u4").reshape(rows, count, 2, 4).transpose(0, 1, 3, 2).reshape(rows, 8 * count)
 
 
 def packed_down(words: Tensor, bits: int, count: int | None = None) -> Tensor:

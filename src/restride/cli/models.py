@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from restride.checkpoints.dequantizing import dequantizing
+from restride.checkpoints.dequantizing import default_dtype, dequantizing
 from restride.checkpoints.model import Model
 from restride.checkpoints.presets import PRESETS, preset_named
 from restride.checkpoints.quantizing import quantizing
@@ -58,16 +58,27 @@ def quantize(
 def dequantize(
     model: Annotated[Path, typer.Argument(help="A quantised model's folder, or a .gguf.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to make, or one .safetensors.")],
-    dtype: Annotated[str, typer.Option(metavar="TYPE", help="bf16, f16 or f32, for the float tensors.")] = "bf16",
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help="Cast all float tensors to bf16, f16 or f32. By default, quantised weights take the config's type "
+            "and other tensors stay as they are.",
+        ),
+    ] = None,
     force: Force = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Turn a compressed-tensors, block FP8, MXFP4, ModelOpt NVFP4, GPTQ, AWQ or GGUF checkpoint into plain floats.
+    """Turn a quantised checkpoint into plain floats.
+
+    It reads compressed-tensors, FP8, MXFP4, ModelOpt, Quark, GPTQ, AWQ, AutoRound, bitsandbytes, MLX and GGUF.
 
     Example: restride dequantize gpt-oss-20b -o gpt-oss-bf16
     """
-    method, plan = dequantizing(Model.at(model), wanted := as_dtype(dtype))
+    given = None if dtype is None else as_dtype(dtype)
+    method, plan = dequantizing(Model.at(model), given)
+    wanted = given or default_dtype(plan.model)
     facts = _carry_out(plan, output, force=force, dry_run=dry_run) | {"method": method, "dtype": wanted.name}
     return print_json(facts) if as_json else _summarise(facts, f"dequantised from {method} to {wanted}")
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from restride.errors import FileError
+from restride.files.containers.gguf import first_of_split
 from restride.files.entry import Contents, Entry
 from restride.texts import excerpt, text_of
 
@@ -27,7 +28,7 @@ def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     path = _weights_in(path) if path.is_dir() else path
     if not path.name.lower().endswith(INDEX):
         only = read_shard(path)
-        return only._replace(shards={path: only})
+        return only._replace(shards=only.shards or {path: only})
     homes, shards = _weight_map(path), dict[Path, Contents]()
     for file in dict.fromkeys(homes.values()):
         if not (path.parent / file).is_file():
@@ -49,12 +50,14 @@ def read(path: Path, read_shard: Callable[[Path], Contents]) -> Contents:
 
 
 def is_one_of_several(path: Path) -> bool:
-    return bool(re.search("-[0-9]+-of-0*([2-9]|[1-9][0-9]+)", path.name))
+    """Return whether the file is only a shard. Any file of a split GGUF model stands for the whole."""
+    return path.suffix.lower() != ".gguf" and bool(re.search("-[0-9]+-of-0*([2-9]|[1-9][0-9]+)", path.name))
 
 
 def _weights_in(folder: Path) -> Path:
     for pattern in (*_WANTED, *_WANTED_TOO):
         found = sorted(each for each in folder.glob(pattern) if not (each.is_dir() or each.name.startswith(".")))
+        found = list({first_of_split(each): each for each in reversed(found)}.values())[::-1]
         if len(found) > 1 or (found and is_one_of_several(found[0])):
             raise FileError(
                 f"{folder} holds {excerpt(' and '.join(each.name for each in found[:2]))}, and no index says what "

@@ -1,0 +1,69 @@
+"""Experts that a quantiser gave a Linear each, in models where transformers loads only a stack of them all.
+
+Llama 4's `experts.gate_up_proj` is [experts, in, 2 * out], with the gate's columns first, and its `experts.down_proj`
+is [experts, in, out]. Most other mixtures need nothing done, because transformers stacks their experts as it loads.
+"""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from restride.errors import FileError
+from restride.tensor import Tensor
+from restride.texts import excerpt
+
+_SINGLE = re.compile(r"(?P<home>.*\.experts)\.(?P<index>[0-9]{1,6})\.(?P<kind>gate|up|down)_proj\.weight")
+_STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
+_LLAMA4 = ("llama4", "llama4_text")
+# transformers does not stack the experts of these models either.
+_ONLY_STACKED = (
+    *("gemma4", "gemma4_text", "gpt_oss", "mistral4", "qwen3_vl_moe", "qwen3_vl_moe_text"),
+    *("granitemoe", "granitemoehybrid", "granitemoeshared"),
+)
+
+
+class Stack(NamedTuple):
+    name: str
+    shape: tuple[int, int, int]
+    experts: list[list[str]]  # the names of each expert's matrices, which lie side by side
+
+    def places(self, out: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name of each matrix, and the view of `out` that it fills."""
+        for index, names in enumerate(self.experts):
+            width = self.shape[2] // len(names)
+            for k, name in enumerate(names):
+                yield name, out[index, :, k * width : (k + 1) * width].transpose()
+
+
+def stacks_for(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Stack]:
+    """Yield the stacks to make from the tensors that have these shapes."""
+    if config.get("model_type") not in _LLAMA4:
+        return
+    text = config.get("text_config")
+    stated = (text if isinstance(text, dict) else config).get("num_local_experts")
+    counts = collections.defaultdict[str, int](lambda: stated if isinstance(stated, int) else 0)
+    for match in filter(None, map(_SINGLE.fullmatch, shapes)):
+        counts[match["home"]] = max(counts[match["home"]], int(match["index"]) + 1)
+    for home, count in counts.items():
+        for stack, kinds in _STACKS.items():
+            experts = [
+                [f"{home}.{index}.{kind}_proj.weight" for kind in kinds] for index in range(min(count, len(shapes)))
+            ]
+            shape = shapes.get(experts[0][0], ())
+            for name in (name for names in experts for name in names):
+                if len(shape) != 2 or shapes.get(name) != shape:
+                    raise FileError(
+                        f"{excerpt(name)} is missing or unlike the other experts' matrices, so the experts cannot be "
+                        "stacked as Llama 4 has them. Fetch the model again."
+                    )
+            yield Stack(f"{home}.{stack}", (len(experts), shape[1], len(kinds) * shape[0]), experts)
+
+
+def unloadable_expert(config: Mapping[str, Any], names: list[str]) -> str | None:
+    """Return the name of a single expert's tensor, if transformers would not find this model's experts in such."""
+    if config.get("model_type") not in _ONLY_STACKED:
+        return None
+    return next((name for name in names if re.search(r"\.experts\.[0-9]+\.", name)), None)
