@@ -586,12 +586,19 @@ def test_one_file_keeps_the_metadata(cli):
     assert safetensors.safe_open("one.safetensors", "pt").metadata() == {"format": "pt", "by": "us"}
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "unheard_of"])
-def test_dtype_casts_all_but_what_needs_f32(cli, model_type):
-    bias, name = torch.linspace(5, 5.02, 8), "model.layers.0.mlp.gate.e_score_correction_bias"
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("deepseek_v4", "model.layers.0.self_attn.sinks"),
+        ("mamba", "backbone.layers.0.mixer.A_log"),
+        ("unheard_of", "model.layers.0.mlp.gate.e_score_correction_bias"),
+    ],
+)
+def test_dtype_casts_all_but_what_needs_f32(cli, model_type, name):
+    bias = torch.linspace(5, 5.02, 8)
     saved(block_fp8, {name: bias, "mask": torch.tensor([1e4, -torch.inf])}, model={"model_type": model_type})
     code, out, errors = cli("dequantize", "m", "-o", "out", "--dtype", "f16", "--json")
-    assert (code, errors, sorted(json.loads(out)["converted"])) == (0, "", ["mask", "norm.weight"])
+    assert (code, errors, set(json.loads(out)["converted"]) - {"norm.weight"}) == (0, "", {"mask"})
     assert torch.equal(models.load("out")[0][name], bias)
 
 

@@ -47,8 +47,8 @@ _OF_WEIGHTS = re.compile(
     r"qweight|qzeros|scales|g_idx|absmax|quant_map|SCB|.*pre_quant_scale|.*_scale_inv"
     r"|weight_(packed|scale|zero_point|shape|g_idx|global_scale).*"
 )
-# With no known architecture, as in a GGUF file, these stay in f32: routing biases, state-space decays, frequencies.
-_USUALLY_IN_F32 = re.compile(
+# Routing biases, state-space decays and frequencies stay in f32 even if the architecture is unknown or lists none.
+_ALWAYS_IN_F32 = re.compile(
     r"(^|\.)(e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq|exp_probs_b|ssm_a|ssm_dt\.bias|rope_f\w+)($|\.)"
 )
 _GGUF_PIECE = 1 << 21  # elements that the gguf package decodes at once, with temporaries of several times that
@@ -234,7 +234,8 @@ class _Planner:
             self.plan.converted.append(entry.name)
 
     def _needs_f32(self, name: str) -> bool:
-        return self._architecture.needs_f32(name) if self._architecture else bool(_USUALLY_IN_F32.search(name))
+        is_listed = self._architecture is not None and self._architecture.needs_f32(name)
+        return is_listed or bool(_ALWAYS_IN_F32.search(name))
 
 
 def decode_gguf(entry: Entry, out: Tensor) -> None:
