@@ -102,7 +102,7 @@ class _Source:
             yield architecture.value, model
 
     def _read_globals(self, module: str) -> dict[str, ast.AST | tuple[str, str]]:
-        """Map each global name to its definition or its import. The last branch wins, which is the one for CUDA."""
+        """Map each global name to its definition or its import. The last import wins, which is the one for CUDA."""
         base = self._root.joinpath(*module.split("."))
         path = base / "__init__.py" if base.is_dir() else base.with_suffix(".py")
         if not path.exists():
@@ -115,10 +115,12 @@ class _Source:
             parents = package[: len(package) - node.level + 1] if node.level else ()
             origin = ".".join(filter(None, (*parents, node.module)))
             names |= {alias.asname or alias.name: (origin, alias.name) for alias in node.names}
-        for node in tree.body:
+        statements = (each for node in tree.body for each in (node.body if isinstance(node, ast.If) else [node]))
+        for node in statements:
             if isinstance(node, ast.ClassDef | ast.FunctionDef):
                 names[node.name] = node
-            names |= {target.id: value for target, value in _assignments(node) if isinstance(target, ast.Name)}
+            values = {target.id: value for target, value in _assignments(node) if isinstance(target, ast.Name)}
+            names = names | values if node in tree.body else values | names
         return names
 
     def find(self, module: str, name: str) -> _Definition | None:
