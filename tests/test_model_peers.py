@@ -108,9 +108,15 @@ def mixture(transformers):
 @pytest.mark.parametrize(
     ("make", "arguments"),
     [
-        (llava, "FP8_DYNAMIC --ignore vision_tower"),
+        (llava, "FP8_DYNAMIC"),
+        (llava, "W8A16 --targets *_proj --loader transformers"),
+        (llava, "W4A16 --group-size 32 --scheme *.mlp.*_proj=FP8_DYNAMIC --scheme *.0.*.o_proj=NVFP4A16"),
+        (llava, "W4A16_ASYM --group-size -1"),
         (llava, "W8A16 --ignore *.down_proj --ignore language_model.*.0.self_attn"),
         (bert, "FP8_DYNAMIC"),
+        (bert, "NVFP4A16 --ignore *.1.attention.self"),
+        (mixture, "FP8_DYNAMIC --scheme *.experts=W4A16 --group-size 64"),
+        (mixture, "W8A16 --scheme *.self_attn=MXFP4A16 --group-size -1"),
         *[(mixture, name) for name, preset in PRESETS.items() if preset.experts_load],
     ],
 )
@@ -126,11 +132,45 @@ def test_models_whose_modules_are_renamed_tied_or_stacked_as_they_load(cli, tran
     assert (logits - exact).norm() < (0.3 if "4A16" in arguments else 0.1) * exact.norm()
 
 
-def test_smollm2_keeps_its_loss_in_fp8(cli, transformers):
-    from huggingface_hub import hf_hub_download
+@pytest.mark.parametrize("preset", ["FP8_DYNAMIC", "W4A16"])
+@pytest.mark.parametrize(
+    "model_type", ["electra", "phimoe", "granitemoe", "llama4_text", "qwen3_5", "gemma4_text", "vit", "whisper"]
+)
+def test_a_sample_of_the_architectures(transformers, tmp_path, model_type, preset):
+    """`make test-models` tries them all."""
+    from architectures.trial import Original
 
-    names = "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"
-    folder = Path([hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names][-1]).parent
+    original = Original(model_type, tmp_path)
+    original.check(original.quantize(preset), preset)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("preset", ["NVFP4A16", "MXFP8A16"])
+def test_a_model_that_is_not_in_bf16_runs_in_the_presets_that_need_it(cli, transformers, dtype, preset):
+    torch.manual_seed(0)
+    model, inputs = llava(transformers)
+    model.to(dtype).eval().save_pretrained("m")
+    assert cli("quantize", "m", "-o", "q", "--scheme", preset)[0] == 0
+    with torch.no_grad():
+        exact, logits = (each(**inputs).logits.float() for each in (model, type(model).from_pretrained("q")))
+    assert (logits - exact).norm() < 0.3 * exact.norm()
+
+
+def test_an_unknown_architecture_loads_by_its_targets(cli, transformers):
+    torch.manual_seed(0)
+    model, inputs = bert(transformers)
+    model.bfloat16().eval().save_pretrained("m")
+    config = json.loads(Path("m/config.json").read_text())
+    Path("m/config.json").write_text(json.dumps(config | {"model_type": "unheard_of"}))
+    assert cli("quantize", "m", "-o", "q", "--scheme", "W8A16", "--targets", "*.encoder")[0] == 0
+    ours, found = type(model).from_pretrained("q", output_loading_info=True)
+    with torch.no_grad():
+        exact, logits = (each(**inputs).logits.float() for each in (model, ours))
+    assert (any(found.values()), bool((logits - exact).norm() < 0.1 * exact.norm())) == (False, True)
+
+
+def test_smollm2_keeps_its_loss_in_fp8(cli, transformers):
+    folder = "HuggingFaceTB/SmolLM2-135M-Instruct"
     code, out, _ = cli("quantize", folder, "-o", "fp8", "--scheme", "FP8_DYNAMIC", "--json")
     assert (code, len(json.loads(out)["changed"])) == (0, 210)
     tokens = transformers.AutoTokenizer.from_pretrained("fp8")(inspect.getdoc(json), return_tensors="pt").input_ids[

@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -43,11 +42,11 @@ def refusal(cli):
 def llama(dtype=torch.bfloat16):
     shapes = {
         f"{LAYER}.self_attn.{name}_proj.weight": (rows, 256)
-        for name, rows in zip("qkvo", (140, 20, 20, 9), strict=True)
+        for name, rows in zip("qkvo", (384, 128, 128, 9), strict=True)
     }
     shapes |= {
         "model.embed_tokens.weight": (50, 256),
-        f"{LAYER}.mlp.gate.weight": (4, 256),
+        f"{LAYER}.adapter.weight": (4, 256),
         "model.norm.weight": (256,),
     }
     generator = torch.Generator().manual_seed(0)
@@ -74,8 +73,8 @@ def test_each_preset_stores_what_quantize_gives_and_comes_back(cli, preset):
     (stored, config), report, row = models.load("q"), json.loads(out), PRESETS[preset]
     assert (code, report["copied"], report["not_copied"]) == (0, ["tokenizer.json"], ["pytorch_model.bin"])
     assert (Path("q/tokenizer.json").is_symlink(), Path("q/tokenizer.json").read_text()) == (False, "tokens")
-    ignored = ["lm_head", "model.embed_tokens", f"{LAYER}.mlp.gate", f"{LAYER}.self_attn.o_proj"]
-    assert (config.pop("quantization_config")["ignore"][:4], config) == (ignored, CONFIG)
+    assert {"lm_head", f"{LAYER}.adapter", f"{LAYER}.self_attn.o_proj"} < {*config.pop("quantization_config")["ignore"]}
+    assert config == CONFIG | ({"torch_dtype": "bfloat16"} if preset[:2] in ("NV", "MX") else {})
     assert all(torch.equal(stored[name], source[name]) for name in report["left_alone"])
     assert cli("dequantize", "q", "-o", "back", "--dtype", "f32")[0] == 0
     back, config = models.load("back")
@@ -116,18 +115,18 @@ def test_each_preset_stores_what_quantize_gives_and_comes_back(cli, preset):
         ("m -o m/original --scheme W8A8 --force", "in the source's folder"),
         ("m -o q.gguf --scheme W8A8", "would be a folder"),
         ("m -o q --scheme W8A8 --ignore o_proj", "Did you mean '*.o_proj'"),
-        ("maker/model -o q --scheme W8A8", "that you have downloaded"),
+        ("m/model -o q --scheme W8A8", "that you have downloaded"),
         ("m -o old --scheme W8A8", "--force"),
         ("m -o old/kept --scheme W8A8 --force", "is a file"),
         ("m -o no/q --scheme W8A8", "does not exist"),
         ("m -o q.safetensors --scheme W8A8", "name of a folder"),
         ("m/model-00001-of-00002.safetensors -o q --scheme W8A8", "only a part"),
         ("old -o q --scheme W8A8", "no model.safetensors"),
-        ("odd -o q --scheme W4A16 --ignore c", "'b.weight' in odd/model-00002-of-00002.safetensors has 576 columns"),
-        ("odd -o q --scheme W8A8 --ignore b", "'c.weight'"),
-        ("odd -o q --scheme W8A8 --ignore c", "NaN or infinity"),
-        ("odd -o q --scheme MXFP4A16 --ignore c", "NaN or infinity"),
-        ("odd -o q --scheme NVFP4A16 --ignore c", "NaN or infinity"),
+        ("odd -o q --scheme W4A16 --targets [ab]", "do not divide 576 columns"),
+        ("odd -o q --scheme W8A8 --targets [ac]", "'c.weight'"),
+        ("odd -o q --scheme W8A8 --targets [ab]", "NaN or infinity"),
+        ("odd -o q --scheme MXFP4A16 --targets [ab]", "NaN or infinity"),
+        ("odd -o q --scheme NVFP4A16 --targets [ab]", "NaN or infinity"),
         ("done -o q --scheme W8A8", "already quantised"),
     ],
 )
@@ -158,44 +157,12 @@ def test_a_dry_run_a_summary_and_force(cli):
     models.save("m", llama(torch.float32), CONFIG, shards=1)
     code, out, _ = cli("quantize", "m", "-o", "m/q", "--scheme", "W4A16", "--ignore", "lm_head", "--dry-run")
     assert (code, "4 weights would be quantised to W4A16" in out, Path("m/q").exists()) == (0, True, False)
-    assert f"as a router of experts: {LAYER}.mlp.gate.weight" in out
+    assert f"as unknown in this architecture: {LAYER}.adapter.weight" in out
     os.mkdir("q"), Path("q/stale").write_text("")
     assert "dB  model.layers.0" in cli("quantize", "m", "-o", "q", "--scheme", "W4A16", "--force")[1]
     assert sorted(map(str, Path().rglob("*"))) == [
         *("m", "m/config.json", "m/model.safetensors", "q", "q/config.json", "q/model.safetensors")
     ]
-
-
-def test_what_is_skipped_stays_ignored_when_a_loader_renames_it(cli):
-    renamed = {
-        "tower.vision_model.layers.0.q_proj": "model.tower.layers.0.q_proj",
-        "text.model.layers.0.q_proj": "model.text.layers.0.q_proj",
-        "text.model.layers.1.q_proj": "model.text.layers.1.q_proj",
-        "text.model.layers.11.q_proj": "model.text.layers.11.q_proj",
-        "text.model.layers.1.output": "model.text.layers.1.output",
-    }
-    models.save("m", {f"{name}.weight": torch.ones(2, 4) for name in renamed}, CONFIG)
-    assert cli("quantize", "m", "-o", "q", "--scheme", "W8A8", "--ignore", "tower", "--ignore", "*.1.q_proj")[0] == 0
-    ignore = models.load("q")[1]["quantization_config"]["ignore"]
-    patterns = [each[3:] for each in ignore if each.startswith("re:")]
-    names = [*renamed.values(), "proj_out", "cls.predictions.decoder"]
-    assert [any(re.match(each, name) for each in patterns) for name in names] == [1, 0, 1, 0, 0, 1, 1]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "warning"),
-    [
-        ("NVFP4A16", "experts rightly in NVFP4A16. It does in FP8_DYNAMIC"),
-        ("FP8_DYNAMIC --ignore *.experts", "if experts are left alone"),
-        ("MXFP4A16", "dtype=torch.bfloat16"),
-        ("FP8_DYNAMIC --ignore model.up", "model.up is left alone, but"),
-    ],
-)
-def test_what_a_loader_would_get_wrong_is_a_warning(cli, arguments, warning):
-    names = "model.up", "eye.up", "model.mlp.experts.0.w2"
-    models.save("m", {f"{name}.weight": torch.ones(2, 32).half() for name in names}, CONFIG)
-    code, _, errors = cli("quantize", "m", "-o", "q", "--scheme", *arguments.split())
-    assert (code, errors.count(warning)) == (0, 1)
 
 
 def test_a_model_that_torch_saved(cli):
@@ -251,7 +218,7 @@ print("torch" in sys.modules)
 def test_convert_packs_and_unpacks_shards(cli, refusal):
     models.save("m", llama(), CONFIG)
     assert cli("convert", "m", "-o", "p", "--pack", "*_proj.weight=AB16a32b", "--skip", "*.o_proj.*")[0] == 0
-    assert models.load("p")[0][f"{LAYER}.self_attn.q_proj.weight"].shape == (9, 8, 16, 32)
+    assert models.load("p")[0][f"{LAYER}.self_attn.q_proj.weight"].shape == (24, 8, 16, 32)
     assert (cli("check", "p")[0], cli("diff", "p", "m")[0]) == (0, 0)
     assert cli("convert", "p/model.safetensors.index.json", "-o", "u", "--unpack")[0] == 0
     (tensors, config), index = models.load("u"), json.loads(Path("u/model.safetensors.index.json").read_text())

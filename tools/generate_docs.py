@@ -94,6 +94,7 @@ API = {
     "Between reorders": "rearrange concatenate take put",
     "Softmax": "softmax log_softmax softmax_backward log_softmax_backward",
     "Quantising": "quantize dequantize Quantized",
+    "Whole models": "quantize_model dequantize_model",
     "Plans": "ReorderProblem PaddingProblem SoftmaxProblem SoftmaxBackwardProblem QuantizeProblem plan tune "
     "set_threads get_threads",
     "Files and inspection": "save load explain diff guess",

@@ -1,6 +1,7 @@
 """Tensor memory layouts: describe any of them, and convert between them at the speed of a memory copy."""
 
 from restride import interop, moved, testing  # noqa: F401, since the first two act by being imported
+from restride.checkpoints.operations import dequantize_model, quantize_model
 from restride.cpu.pool import get_threads, set_threads
 from restride.errors import DTypeError, Error, LayoutError
 from restride.files.reading import load
@@ -41,6 +42,7 @@ __all__ = [
     "check_padding",
     "concatenate",
     "dequantize",
+    "dequantize_model",
     "diff",
     "empty",
     "explain",
@@ -53,6 +55,7 @@ __all__ = [
     "plan",
     "put",
     "quantize",
+    "quantize_model",
     "rearrange",
     "reorder",
     "save",

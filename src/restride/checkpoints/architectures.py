@@ -19,21 +19,21 @@ import importlib.resources
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Role = Literal["linear", "expert", "encoder", "head", "router", "embedding", "conv1d", "stacked", "other"]
 """What a module is.
 
 linear      a Linear in the model's layers
-expert      a Linear of one expert, which transformers merges with the other experts' as it loads them
+expert      a Linear of one expert. transformers stacks these as it loads them, unless the row has `unstacked`.
 encoder     a Linear of a multimodal model outside its language model, as in a vision tower or a projector
 head        a Linear outside the layers, such as the output head or a pooler, or one that is tied
 router      the matrix that chooses the experts of a mixture
 embedding   a look-up table
 conv1d      GPT-2's Conv1D, which is a Linear stored as [in, out]
 stacked     a module that holds the weights of all the experts of a mixture in one tensor each
-other       any other module that has a matrix, or a Linear that transformers splits or permutes as it loads it
+other       any other module that has a matrix, or a Linear that transformers splits or permutes
 """
 
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
@@ -54,11 +54,15 @@ class Architecture:
     prefixes: Sequence[str] = ()  # the names of the base model within the models that have a head
     roles: Mapping[str, Role] = field(default_factory=dict)  # by pattern
     renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the patterns under which transformers loads it
+    unstacked: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # stacks that become these Linears if quantised
     in_f32: Sequence[str] = ()  # parts of the names of the tensors that the model keeps in f32
     fails_in_transformers: Sequence[str] = ()  # the presets in which a tiny model did not load or run correctly
     runs_in_vllm: bool = False
-    fused: Sequence[Sequence[str]] = ()  # the last names of sibling modules that vLLM joins into one
+    fused: Mapping[str, str] = field(default_factory=dict)  # vLLM's joined module, by the last name of each part
     plain_in_vllm: Sequence[str] = ()  # the patterns of Linears for whose scales vLLM has no parameter
+    text_model: str = ""  # the model type of the language model that a multimodal row was generated with
 
     def pattern_of(self, module: str) -> str:
         return pattern_of(module, self.prefixes)
@@ -69,11 +73,27 @@ class Architecture:
     def needs_f32(self, tensor: str) -> bool:
         return any(re.search(rf"(^|\.){re.escape(part)}($|\.)", tensor) for part in self.in_f32)
 
-    def fused_with(self, module: str) -> list[str]:
-        """List the modules that vLLM joins with this one, itself included."""
+    def is_plain_in_vllm(self, module: str) -> bool:
+        return self.pattern_of(module) in self.plain_in_vllm
+
+    def names_of(self, module: str) -> list[str]:
+        """List a module's own name, and the names under which transformers loads it."""
+        names = [module]
+        for pattern in self.renamed.get(pattern_of(module, ()), ()):
+            indices = [part for part in module.split(".") if part == "*" or part.isdecimal()]
+            names.append(pattern.replace("*", "{}").format(*indices, *["*"] * pattern.count("*")))
+        return names
+
+    def fused_name(self, module: str) -> str | None:
+        """Return the name of the module that vLLM makes of this one and its siblings."""
         parent, dot, own = module.rpartition(".")
-        names = dict.fromkeys([name for group in self.fused if own in group for name in group] or [own])
-        return [parent + dot + name for name in names]
+        return parent + dot + self.fused[own] if own in self.fused else None
+
+    def fused_with(self, module: str) -> list[str]:
+        """List the modules that vLLM joins with this one if they exist, itself included."""
+        parent, dot, own = module.rpartition(".")
+        parts = [part for part, whole in self.fused.items() if whole == self.fused.get(own)]
+        return [parent + dot + part for part in parts or [own]]
 
 
 @functools.cache
@@ -87,14 +107,22 @@ def model_types() -> list[str]:
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture | None:
+    """Look up a model by its config. Return None if its architecture is unknown."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _table():
         return None
-    return from_row(model_type, _table()[model_type])
-
-
-def from_row(model_type: str, row: Mapping[str, Any]) -> Architecture:
-    """Read one row of the file, which lists the patterns of each role."""
+    row = _table()[model_type]
     roles = {pattern: role for role, patterns in row["roles"].items() for pattern in patterns}
-    fields: dict[str, Any] = {**row, "roles": roles}
-    return Architecture(model_type, **fields)
+    fields: dict[str, Any] = row | {"roles": roles}
+    found = Architecture(model_type, **fields)
+    text = config.get("text_config")
+    has_other_text_model = isinstance(text, Mapping) and text.get("model_type", found.text_model) != found.text_model
+    return _with_text_model(found, architecture_of(text or {})) if found.text_model and has_other_text_model else found
+
+
+def _with_text_model(outer: Architecture, text: Architecture | None) -> Architecture | None:
+    """A model such as LLaVA takes any language model. Its row holds for one that loads with no renaming or merging."""
+    if text is None or text.renamed or not {"expert", "stacked", "conv1d"}.isdisjoint(text.roles.values()):
+        return None
+    fails = [*outer.fails_in_transformers, *text.fails_in_transformers]
+    return replace(outer, fails_in_transformers=fails, fused={**outer.fused, **text.fused})

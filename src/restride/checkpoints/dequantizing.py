@@ -18,7 +18,7 @@ import numpy as np
 from restride.checkpoints.architectures import architecture_of
 from restride.checkpoints.conventions import CONFIG_KEYS, MLX_KEY, SIDE_FILES
 from restride.checkpoints.experts import Stack, stacks_for, unloadable_expert
-from restride.checkpoints.model import CONFIG, Model
+from restride.checkpoints.model import CONFIG, TYPE_KEYS, Model, with_dtype
 from restride.checkpoints.parts import INPUT_SCALES, KV_SCALES, OUTPUT_SCALES
 from restride.checkpoints.peaks import peak_of
 from restride.checkpoints.rewriting import Rewriting
@@ -41,7 +41,6 @@ from restride.tensor import Tensor
 from restride.texts import excerpt
 
 _TYPES = {DTYPES[name].long_name: DTYPES[name] for name in ("bf16", "f16", "f32")}
-_TYPE_KEYS = ("dtype", "torch_dtype")
 # The last names of tensors that only quantisers write.
 _OF_WEIGHTS = re.compile(
     r"qweight|qzeros|scales|g_idx|absmax|quant_map|SCB|.*pre_quant_scale|.*_scale_inv"
@@ -73,9 +72,7 @@ def default_dtype(model: Model) -> DType:
 def _stated_type(model: Model) -> str | None:
     config = model.settings() or {}
     holders = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
-    return next(
-        (str(each[key]).removeprefix("torch.") for each in holders for key in _TYPE_KEYS if each.get(key)), None
-    )
+    return next((str(each[key]).removeprefix("torch.") for each in holders for key in TYPE_KEYS if each.get(key)), None)
 
 
 def _is_gguf(model: Model) -> bool:
@@ -140,7 +137,7 @@ class _Planner:
             raise FileError(f"The config of {model.path} says {method}, but none of its tensors is stored so.")
         shapes = {name: weight.shape for name, weight in weights.items()}
         shapes |= {name: entry.shape or () for name, entry in plain.items()}
-        for stack in stacks_for(self._config, shapes):
+        for stack in stacks_for(self._config, self._architecture, shapes):
             self._add_stack(stack, weights, plain)
         for weight in weights.values():
             self._add_weight(self._home_of(weight), weight.name, weight.shape, weight.decode)
@@ -172,7 +169,7 @@ class _Planner:
         return not (is_router or name.endswith("bias") or _is_any_activation_scale(name))
 
     def _why_unloadable(self, method: str, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        if expert := unloadable_expert(self._config, list(shapes)):
+        if expert := unloadable_expert(self._architecture, list(shapes)):
             return f"it has a Linear for each expert, such as {excerpt(expert)}, and transformers needs them stacked"
         rearranged = [name for name, shape in shapes.items() if len(shape) > 2]
         if method == "mlx" and rearranged:
@@ -182,12 +179,10 @@ class _Planner:
     def _plain_config(self, method: str) -> dict[str, Any]:
         stated = _stated_type(self._model)
         is_retyped = self._casts_all or stated not in (None, *_TYPES)
-        config = _without_quantization(self._config, self._dtype if is_retyped else None)
+        config = _without_quantization(self._config)
         if method == "mlx":
             del config[MLX_KEY]
-        if self._casts_all and not config.keys() & _TYPE_KEYS:
-            config["dtype"] = self._dtype.long_name
-        return config
+        return with_dtype(config, self._dtype) if is_retyped else config
 
     def _home_of(self, weight: StoredWeight) -> Entry:
         """Return the weight's largest tensor, whose shard it will be written to."""
@@ -303,12 +298,10 @@ def _unaccounted(entry: Entry, method: str) -> FileError:
     )
 
 
-def _without_quantization(config: Mapping[str, Any], dtype: DType | None) -> dict[str, Any]:
-    """Remove the quantisation from a config and from those of its parts, and state `dtype` if it is given."""
-    plain = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
-    for key, value in plain.items():
-        if key in _TYPE_KEYS and dtype is not None:
-            plain[key] = dtype.long_name
-        elif key.endswith("_config") and isinstance(value, dict):
-            plain[key] = _without_quantization(value, dtype)
-    return plain
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Remove the quantisation from a config, and from the configs of its parts."""
+    return {
+        key: _without_quantization(value) if key.endswith("_config") and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in CONFIG_KEYS
+    }

@@ -11,18 +11,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from restride.checkpoints.architectures import Architecture
 from restride.errors import FileError
 from restride.tensor import Tensor
 from restride.texts import excerpt
 
-_SINGLE = re.compile(r"(?P<home>.*\.experts)\.(?P<index>[0-9]{1,6})\.(?P<kind>gate|up|down)_proj\.weight")
-_STACKS = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}
-_LLAMA4 = ("llama4", "llama4_text")
-# transformers does not stack the experts of these models either.
-_ONLY_STACKED = (
-    *("gemma4", "gemma4_text", "gpt_oss", "mistral4", "qwen3_vl_moe", "qwen3_vl_moe_text"),
-    *("granitemoe", "granitemoehybrid", "granitemoeshared"),
-)
+_SINGLE = re.compile(r"(?P<home>.*\.experts)\.(?P<index>[0-9]{1,6})\.\w+\.weight")
 
 
 class Stack(NamedTuple):
@@ -38,20 +32,21 @@ class Stack(NamedTuple):
                 yield name, out[index, :, k * width : (k + 1) * width].transpose()
 
 
-def stacks_for(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[Stack]:
+def stacks_for(
+    config: Mapping[str, Any], architecture: Architecture | None, shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[Stack]:
     """Yield the stacks to make from the tensors that have these shapes."""
-    if config.get("model_type") not in _LLAMA4:
+    if architecture is None or not architecture.unstacked:
         return
+    parts_of = {pattern.rpartition(".")[2]: parts for pattern, parts in architecture.unstacked.items()}
     text = config.get("text_config")
     stated = (text if isinstance(text, dict) else config).get("num_local_experts")
     counts = collections.defaultdict[str, int](lambda: stated if isinstance(stated, int) else 0)
     for match in filter(None, map(_SINGLE.fullmatch, shapes)):
         counts[match["home"]] = max(counts[match["home"]], int(match["index"]) + 1)
     for home, count in counts.items():
-        for stack, kinds in _STACKS.items():
-            experts = [
-                [f"{home}.{index}.{kind}_proj.weight" for kind in kinds] for index in range(min(count, len(shapes)))
-            ]
+        for stack, kinds in parts_of.items():
+            experts = [[f"{home}.{index}.{kind}.weight" for kind in kinds] for index in range(min(count, len(shapes)))]
             shape = shapes.get(experts[0][0], ())
             for name in (name for names in experts for name in names):
                 if len(shape) != 2 or shapes.get(name) != shape:
@@ -62,8 +57,9 @@ def stacks_for(config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]])
             yield Stack(f"{home}.{stack}", (len(experts), shape[1], len(kinds) * shape[0]), experts)
 
 
-def unloadable_expert(config: Mapping[str, Any], names: list[str]) -> str | None:
-    """Return the name of a single expert's tensor, if transformers would not find this model's experts in such."""
-    if config.get("model_type") not in _ONLY_STACKED:
+def unloadable_expert(architecture: Architecture | None, names: list[str]) -> str | None:
+    """Return the name of a single expert's tensor, if transformers reads this model's experts only as stacks."""
+    roles = set(architecture.roles.values()) if architecture else set()
+    if "stacked" not in roles or "expert" in roles:
         return None
     return next((name for name in names if re.search(r"\.experts\.[0-9]+\.", name)), None)

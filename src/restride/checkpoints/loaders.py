@@ -1,63 +1,152 @@
-"""What a loader needs in order to take a quantised model rightly, and where transformers is known not to.
+"""The combinations of model and presets that a loader is known to reject or to misread.
 
-A loader takes each Linear for quantised unless the config's `ignore` names it. One that is missed loads with no scale
-and with no error, so the list must hold even after the loader has renamed the modules.
+The rules for transformers come from loading tiny models in release 5.27, and those for vLLM from the source of release
+0.32. A refusal lists every affected module, and offers only changes that pass the same rules.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterator
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, get_args
 
-from restride.checkpoints.modules import HEAD, TIED_HEADS, is_expert
+from restride.checkpoints.architectures import Architecture, pattern_of
 from restride.checkpoints.presets import PRESETS, Preset
-from restride.errors import warn
+from restride.checkpoints.selection import (
+    GROUP_SIZE,
+    IGNORE,
+    LOADER,
+    SCHEME,
+    Loader,
+    Recipe,
+    Selection,
+    Shapes,
+    matrices_in,
+    select,
+)
+from restride.errors import LayoutError, Option
 from restride.texts import excerpt
 
-_WRAPPERS = ("model", "vision_model", "text_model")  # parts of a name that a loader may drop or move
+_VLLM_GROUP_SIZES = (128, 64, 32, -1)  # for which it has kernels with integer weights
 
 
-def ignore_list(skipped: Collection[str], quantized: Collection[str]) -> list[str]:
-    r"""Each skipped module by its name, and by the shortest end of that name which no quantised module shares.
+class Fault(NamedTuple):
+    cause: str
+    modules: list[str]
 
-    >>> ignore_list(["lm_head", "eye.model.0.fc"], ["mouth.0.fc"])
-    ['eye.model.0.fc', 'lm_head', 're:(.*\\.)?eye\\.(model\\.)?0\\.fc$', 're:(.*\\.)?lm_head$']
-    """
-    taken, patterns = {_bare(end) for module in quantized for end in _ends(module)}, set[str]()
-    for module in skipped:
-        if end := next((end for end in _ends(module) if _bare(end) not in taken), None):
-            steps = [f"({part}\\.)?" if part in _WRAPPERS else re.escape(part) + r"\." for part in end[:-1]]
-            patterns.add("".join(steps) + re.escape(end[-1]))
-        else:
-            warn(
-                f"{excerpt(module)} is left alone, but the name of a quantised module ends the same way, so a loader "
-                "that renames modules may confuse them. See that it reports no missing keys, or leave both."
-            )
-    if not any(module.endswith(HEAD) for module in skipped):
-        heads = [re.escape(head) for head in TIED_HEADS if tuple(head.split(".")) not in taken]
-        patterns.add(f"({'|'.join(heads)})")
-    return sorted({HEAD, *skipped}) + [rf"re:(.*\.)?{pattern}$" for pattern in sorted(patterns)]
+    def __str__(self) -> str:
+        """State the cause, and list the modules with one line for each pattern."""
+        counts = Counter(pattern_of(module, ()) for module in self.modules)
+        heading = f"{self.cause}. That affects {len(self.modules)} module{'s' * (len(self.modules) != 1)}:"
+        return "\n".join([heading, *[f"  {excerpt(pattern)} ({count})" for pattern, count in counts.items()]])
 
 
-def _ends(module: str) -> Iterator[tuple[str, ...]]:
-    """Shortest first."""
-    parts = tuple(module.split("."))
-    return (parts[-count:] for count in range(1, len(parts) + 1))
+class WillNotLoadError(LayoutError):
+    """A loader is known to reject or misread the model that would be written."""
+
+    faults: Sequence[Fault] = ()
 
 
-def _bare(end: tuple[str, ...]) -> tuple[str, ...]:
-    return (*[part for part in end[:-1] if part not in _WRAPPERS], end[-1])
+def check_loads(shapes: Shapes, architecture: Architecture, recipe: Recipe, selection: Selection) -> None:
+    if not (faults := known_faults(shapes, architecture, recipe, selection)):
+        return
+    changes = _changes(shapes, architecture, recipe, faults)
+    choices = [options for options, other in changes if _works(shapes, architecture, other)]
+    words: list[object] = [
+        f"The model would not load correctly in {excerpt(str(recipe))}.",
+        *[f"\n{fault}" for fault in faults],
+    ]
+    words.append("\nEach of these changes works:" if choices else "\nNo change to one option avoids all of that.")
+    for options in choices:
+        words += ["\n ", *[word for option in options for word in (" ", option)]]
+    error = WillNotLoadError(*words)
+    error.faults = faults
+    raise error
 
 
-def warn_of_transformers(preset: Preset, skipped: Collection[str], quantized: Collection[str], is_bf16: bool) -> None:
-    """The checkpoint is sound in each of these cases, but transformers 5.27 misreads it, at times in silence."""
-    faults = []
-    if any(map(is_expert, quantized)) and not preset.experts_load:
-        sound = ", ".join(name for name, each in PRESETS.items() if each.experts_load)
-        faults += [f"does not load a mixture's experts rightly in {preset.name}. It does in {sound}"]
-    if any(map(is_expert, skipped)):
-        faults += ["does not load a mixture rightly if experts are left alone. For it, do not --ignore any"]
-    if "scale={T}" not in preset.scheme and not is_bf16:
-        faults += [f"runs {preset.name} in bf16 alone. Load the model with dtype=torch.bfloat16"]
-    for fault in faults:
-        warn(f"transformers {fault}.")
+def _works(shapes: Shapes, architecture: Architecture, recipe: Recipe) -> bool:
+    selection = select(shapes, architecture, recipe)
+    return bool(selection.presets) and not known_faults(shapes, architecture, recipe, selection)
+
+
+def _changes(
+    shapes: Shapes, architecture: Architecture, recipe: Recipe, faults: Sequence[Fault]
+) -> Iterator[tuple[list[Option], Recipe]]:
+    """Yield the options that might avoid the faults, each with the recipe that it gives."""
+    if any(preset.takes_group_size for preset in recipe.presets):
+        yield from (([Option(GROUP_SIZE, str(size))], replace(recipe, group_size=size)) for size in (128, 64, 32))
+    affected = {each for fault in faults for module in fault.modules for each in architecture.fused_with(module)}
+    present = matrices_in(shapes)
+    globs = tuple(dict.fromkeys(pattern_of(module, ()) for module in present if module in affected))
+    yield [Option(IGNORE, repr(excerpt(glob))) for glob in globs], replace(recipe, ignore=recipe.ignore + globs)
+    if recipe.ignore:
+        yield [Option(IGNORE, "left out")], replace(recipe, ignore=())
+    for preset in PRESETS.values():
+        alone = "" if len(recipe.presets) == 1 else " alone"
+        if recipe.group_size is None or preset.takes_group_size:
+            yield [Option(SCHEME, f"{preset.name}{alone}")], replace(recipe, default=preset, rules=())
+    for loader in get_args(Loader):
+        if loader != "vllm" or architecture.runs_in_vllm:
+            yield [Option(LOADER, loader)], replace(recipe, loader=loader)
+
+
+def known_faults(shapes: Shapes, architecture: Architecture, recipe: Recipe, selection: Selection) -> list[Fault]:
+    matrices, presets = matrices_in(shapes), selection.presets
+    found = [_of_shapes(matrices, presets)]
+    if recipe.serves("transformers"):
+        found.append(_in_transformers(matrices, architecture, presets))
+    if recipe.serves("vllm") and (architecture.runs_in_vllm or recipe.loader == "vllm"):
+        found.append(_in_vllm(matrices, architecture, presets))
+    by_cause = defaultdict[str, list[str]](list)
+    for cause, module in itertools.chain(*found):
+        by_cause[cause].append(module)
+    return [*map(Fault._make, by_cause.items())]
+
+
+def _of_shapes(matrices: Shapes, presets: Mapping[str, Preset]) -> Iterator[tuple[str, str]]:
+    for module, preset in presets.items():
+        (rows, cols), (height, width) = matrices[module], preset.group_shape
+        if height > 1 and (rows % height or cols % width):
+            yield f"{preset.name} needs sizes that are multiples of {width}", module
+        elif cols % width:
+            yield f"{preset.name} has groups of {width}, which do not divide {cols} columns", module
+
+
+def _in_transformers(
+    matrices: Shapes, architecture: Architecture, presets: Mapping[str, Preset]
+) -> Iterator[tuple[str, str]]:
+    for module, preset in presets.items():
+        if preset.name in architecture.fails_in_transformers:
+            yield f"transformers cannot run {architecture.model_type} in {preset.name}", module
+    experts = [] if architecture.unstacked else [each for each in matrices if architecture.role_of(each) == "expert"]
+    usual = next((presets[module] for module in experts if module in presets), None)
+    for module in experts:
+        if module not in presets:
+            yield "transformers loses the experts that are left unquantised", module
+        elif presets[module] != usual:
+            yield "transformers reads all the experts in one preset", module
+        elif not presets[module].experts_load:
+            yield f"transformers misreads experts in {presets[module].name}", module
+
+
+def _in_vllm(matrices: Shapes, architecture: Architecture, presets: Mapping[str, Preset]) -> Iterator[tuple[str, str]]:
+    first_experts = dict[str, Preset | None]()  # by the module that holds a layer's experts
+    for module, (rows, _) in matrices.items():
+        preset = presets.get(module)
+        fused = [each for each in architecture.fused_with(module) if each in matrices]
+        if architecture.role_of(module) == "expert":
+            if first_experts.setdefault(module.rsplit(".", 2)[0], preset) != preset:
+                yield "vLLM reads all the experts of a layer in one preset, or none of them", module
+        elif any(presets.get(each) != preset for each in fused):
+            names = ", ".join(each.rpartition(".")[2] for each in fused)
+            yield f"vLLM fuses {names}, so they need the same preset, or none", module
+        if preset is None:
+            continue
+        if architecture.is_plain_in_vllm(module):
+            yield "vLLM has no parameter for these scales", module
+        if preset.takes_group_size and preset.group_shape[1] not in _VLLM_GROUP_SIZES:
+            yield "vLLM has kernels for groups of 32, 64 or 128 and for whole rows", module
+        if preset.has_zero_points and len(fused) > 1 and rows % 8:
+            yield f"vLLM needs a multiple of 8 rows to fuse the zero points of {preset.name}", module

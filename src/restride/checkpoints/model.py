@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from restride.dtypes import DType
 from restride.errors import FileError
 from restride.files.containers import shards
 from restride.files.entry import Contents
@@ -16,6 +17,7 @@ from restride.files.reading import contents_of
 from restride.texts import text_of
 
 CONFIG = "config.json"
+TYPE_KEYS = ("dtype", "torch_dtype")  # under which a config gives its type
 MOST_CONFIG_BYTES = 64 << 20
 _MODEL_STEMS = ("model", "pytorch_model", "tf_model", "flax_model", "rust_model", "consolidated")
 _WEIGHTS = re.compile(
@@ -86,6 +88,16 @@ class Model(NamedTuple):
                 raise FileError(f"{path} is a link to a file that is missing. Fetch it again, or remove the link.")
             (copied if is_wanted and path.is_file() else left).append(path.relative_to(folder))
         return copied, left
+
+
+def with_dtype(config: Mapping[str, Any], dtype: DType) -> dict[str, Any]:
+    """Return a model's config with another type, also in the configs of its parts."""
+
+    def retyped(settings: Mapping[str, Any]) -> dict[str, Any]:
+        parts = {key: retyped(each) for key, each in settings.items() if key.endswith("_config") and type(each) is dict}
+        return {**settings, **parts, **dict.fromkeys(settings.keys() & TYPE_KEYS, dtype.long_name)}
+
+    return retyped(config) | ({} if config.keys() & TYPE_KEYS else {"dtype": dtype.long_name})
 
 
 def _stem_of_weights(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from restride.errors import LayoutError
@@ -19,13 +19,29 @@ class Preset(NamedTuple):
     activations: str | None = None  # the strategy by which a server quantises them as it runs
     experts_load: bool = True  # whether transformers reads a mixture's experts in it
 
+    @property
+    def takes_group_size(self) -> bool:
+        return self.format == "pack-quantized"
+
+    @property
+    def has_zero_points(self) -> bool:
+        return "zero_point" in self.scheme
+
+    @property
+    def needs_bf16(self) -> bool:
+        """Whether transformers decodes it to bf16 whatever the model's type, so that the model must run in bf16."""
+        return "scale={T}" not in self.scheme
+
+    def in_groups_of(self, size: int | None) -> Preset:
+        return self._replace(group_shape=(1, size)) if size and self.takes_group_size else self
+
 
 _ROWS = (1, -1)
 PRESETS = {
     preset.name: preset
     for preset in (
         Preset("FP8_DYNAMIC", "float-quantized", "fp8,scale={T}", _ROWS, activations="token"),
-        Preset("FP8_BLOCK", "float-quantized", "fp8,scale={T}", (128, 128), activations="group"),
+        Preset("FP8_BLOCK", "float-quantized", "fp8,scale={T}", (128, 128), activations="group", experts_load=False),
         Preset("W8A8", "int-quantized", "int8,scale={T}", _ROWS, activations="token", experts_load=False),
         Preset("W8A16", "pack-quantized", "int8,scale={T}", (1, 128), "s32"),
         Preset("W4A16", "pack-quantized", "int4,scale={T}", (1, 128), "s32"),
@@ -52,8 +68,19 @@ def preset_named(text: str) -> Preset:
     return PRESETS[name]
 
 
-def config_of(preset: Preset, ignored: Sequence[str]) -> dict[str, Any]:
-    """The `quantization_config` of a model's `config.json`."""
+def config_of(targets: Mapping[Preset, Sequence[str]], ignored: Sequence[str]) -> dict[str, Any]:
+    """Build the `quantization_config` of a model's `config.json`, with a group for each preset."""
+    formats = {preset.format for preset in targets}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "ignore": list(ignored),
+        "config_groups": {f"group_{k}": _group_of(*each) for k, each in enumerate(targets.items())},
+    }
+
+
+def _group_of(preset: Preset, targets: Sequence[str]) -> dict[str, Any]:
     scheme, (rows, cols) = parse_scheme(preset.scheme.format(T="f32")), preset.group_shape
     numbers = {"num_bits": scheme.values.bits, "type": "int" if scheme.values.is_integer else "float"}
     weights: dict[str, Any] = numbers | {"symmetric": not scheme.finds_zero_point, "dynamic": False}
@@ -68,11 +95,4 @@ def config_of(preset: Preset, ignored: Sequence[str]) -> dict[str, Any]:
     activations = preset.activations and numbers | {"strategy": preset.activations, "symmetric": True, "dynamic": True}
     if activations and preset.activations == "group":
         activations["group_size"] = cols
-    group = {"targets": ["Linear"], "format": preset.format, "weights": weights, "input_activations": activations}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": preset.format,
-        "quantization_status": "compressed",
-        "ignore": list(ignored),
-        "config_groups": {"group_0": group},
-    }
+    return {"targets": list(targets), "format": preset.format, "weights": weights, "input_activations": activations}

@@ -4,24 +4,38 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
 from restride.blocks import ceil_div
-from restride.checkpoints import loaders, modules
+from restride.checkpoints.architectures import Architecture, architecture_of, model_types
 from restride.checkpoints.conventions import quantization_of
-from restride.checkpoints.model import CONFIG, Model
+from restride.checkpoints.loaders import check_loads
+from restride.checkpoints.model import CONFIG, Model, with_dtype
+from restride.checkpoints.module_lists import ignore_list, listed
 from restride.checkpoints.peaks import peak_of
 from restride.checkpoints.presets import Preset, config_of
 from restride.checkpoints.rewriting import Rewriting
+from restride.checkpoints.selection import (
+    IGNORE,
+    TARGETS,
+    Recipe,
+    Selection,
+    Shapes,
+    check_selection,
+    matrices_in,
+    select,
+)
+from restride.checkpoints.sources import SourceTensor, source_tensors
 from restride.checkpoints.weights import packed_down
 from restride.dtypes import DTYPES, as_dtype
-from restride.errors import FileError, LayoutError
+from restride.errors import FileError, LayoutError, Option
 from restride.files.describing import Description, layout_of
-from restride.files.entry import Entry
-from restride.files.reading import source_of
-from restride.files.writing import Batch
+from restride.files.reading import Source
+from restride.files.writing import Batch, Job
 from restride.floats import largest
 from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
@@ -38,54 +52,107 @@ from restride.texts import excerpt
 _SAMPLE = 1 << 18  # elements of a weight, in rows from all over it, on which its noise is measured
 
 
-def quantizing(model: Model, preset: Preset, ignore: Sequence[str]) -> Rewriting:
+def quantizing(model: Model, recipe: Recipe) -> Rewriting:
     if (config := model.settings()) is None:
         raise FileError(
             f"{model.path} has no {CONFIG}, in which a loader would find the scheme. Give a model's folder."
         )
     if quantization_of(model) is not None or model.contents.quantized:
         raise LayoutError(f"{model.path} is already quantised. Get it back with 'restride dequantize' first.")
-    plan, entries, skipped = Rewriting(model), model.contents.entries, list[str]()
-    ignored, chosen = modules.matched(ignore, entries), dict[str, Entry]()
-    for name, entry in entries.items():
-        module, _, leaf = name.rpartition(".")
-        shape = entry.note.layout.shape if entry.note else entry.shape or ()
-        if leaf != "weight" or len(shape) != 2 or not module:
-            plan.keep(entry, "not a Linear's weight" if len(shape) > 1 else "a vector or a number")
-        elif reason := "ignored" if name in ignored else modules.reason_to_leave(module, shape[0], config):
-            plan.keep(entry, reason)
-            skipped.append(module)
-        else:
-            chosen[module] = entry
-    if not chosen:
-        reasons = ", ".join(dict.fromkeys(plan.left.values()))
-        raise LayoutError(f"{model.path} has no Linear weight to quantise. Each of its tensors is: {reasons}.")
+    architecture = _architecture(config, recipe)
+    tensors = source_tensors(model.contents.entries, architecture)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    presets, left = selection = select(shapes, architecture, recipe)
+    check_selection(shapes, architecture, recipe, selection)
+    check_loads(shapes, architecture, recipe, selection)
 
     @functools.cache
     def peak(module: str) -> float:
-        return peak_of(source_of(chosen[module]).tensor)
+        return peak_of(tensors[f"{module}.weight"].open())
 
-    for module, entry in chosen.items():
-        fused = [each for each in modules.fused_with(module) if each in chosen]
-        plan.add(entry, entry.name, _batch(entry, preset, functools.partial(map, peak, fused), plan.snr))
-        plan.changed.append(entry.name)
-    plan.settings[CONFIG] = config | {"quantization_config": config_of(preset, loaders.ignore_list(skipped, chosen))}
-    loaders.warn_of_transformers(preset, skipped, chosen, all(entry.dtype == "bf16" for entry in chosen.values()))
+    plan, sharing = Rewriting(model), _sharing_global_scales(presets, shapes, architecture)
+    for name, tensor in tensors.items():
+        if name in left:
+            _keep(plan, name, tensor, left[name])
+            continue
+        module = name.removesuffix(".weight")
+        peaks = functools.partial(map, peak, sharing[module])
+        plan.add(tensor.entry, name, _batch(name, tensor, presets[module], peaks, plan.snr))
+        plan.changed.append(name)
+    if any(preset.needs_bf16 for preset in presets.values()):
+        config = with_dtype(config, DTYPES["bf16"])
+    plan.settings[CONFIG] = config | {"quantization_config": config_for(selection, shapes, architecture)}
     return plan
 
 
-def _batch(entry: Entry, preset: Preset, peaks: Callable[[], Iterable[float]], snr: dict[str, float]) -> Batch:
-    """`peaks` gives the largest magnitudes of the weights that share this one's global scale."""
-    source, name = layout_of(entry, Description()), entry.name
-    mend = f"Leave it as it is with --ignore '{excerpt(name.removesuffix('.weight'))}'"
-    if source.dtype not in ("f32", "bf16", "f16") or not source.size:
-        raise LayoutError(f"{entry} is {source}, and no matrix of f32, bf16 or f16 to quantise. {mend}.")
-    scheme, (rows, cols) = parse_scheme(preset.scheme.format(T=source.dtype)), source.shape
-    if preset.group_shape[0] == 1 and cols % preset.group_shape[1]:
+def _keep(plan: Rewriting, name: str, tensor: SourceTensor, reason: str) -> None:
+    if tensor.window is None:
+        plan.keep(tensor.entry, reason)
+        return
+    layout = Layout(tensor.shape, dtype=layout_of(tensor.entry, Description()).dtype)
+    plan.add(tensor.entry, name, Job(lambda: Source(tensor.open()), layout))
+    plan.left[name] = reason
+
+
+def _architecture(config: Mapping[str, Any], recipe: Recipe) -> Architecture:
+    if found := architecture_of(config):
+        return found
+    model_type = excerpt(str(config.get("model_type")))
+    if not recipe.targets:
+        with_text = " with this text_config" * (model_type in model_types())
         raise LayoutError(
-            f"{entry} has {cols} columns, which the groups of {preset.group_shape[1]} in {preset.name} do not divide, "
-            f"so no loader would take it. {mend}, or choose another preset, such as FP8_DYNAMIC."
+            f"The architecture {model_type!r}{with_text} is unknown, and a checkpoint does not say which of its "
+            "matrices belong to Linear modules. Name those with ",
+            Option(TARGETS, "'*.q_proj'"),
+            " and so on.",
         )
+    return Architecture(model_type)
+
+
+def _sharing_global_scales(
+    presets: Mapping[str, Preset], shapes: Shapes, architecture: Architecture
+) -> dict[str, list[str]]:
+    """Map each module to those that a server may fuse it with. In an unknown architecture that is any sibling."""
+    groups = defaultdict[object, list[str]](list)
+    for module, preset in presets.items():
+        if architecture.role_of(module):
+            groups[architecture.fused_name(module) or module, preset].append(module)
+        else:
+            groups[module.rpartition(".")[0], shapes[f"{module}.weight"][1], preset].append(module)
+    return {module: group for group in groups.values() for module in group}
+
+
+def config_for(selection: Selection, shapes: Shapes, architecture: Architecture) -> dict[str, Any]:
+    presets = selection.presets
+    by_preset = defaultdict[Preset, list[str]](list)
+    # transformers reads the experts by the first group that has an expression with the word "experts" in it.
+    for module in sorted(presets, key=lambda module: architecture.role_of(module) != "expert"):
+        by_preset[presets[module]].append(module)
+    if len(by_preset) == 1 and architecture.roles:
+        targets = {preset: ["Linear"] for preset in by_preset}
+    else:
+        matrices = matrices_in(shapes).keys()
+        targets = {preset: listed(own, matrices - own, architecture) for preset, own in by_preset.items()}
+    skipped = dict[str, None]()
+    for name in selection.left:
+        module = name.rpartition(".")[0]
+        if len(shapes[name]) > 1 and architecture.role_of(module) == "stacked":
+            skipped[module] = None
+        elif len(shapes[name]) == 2:
+            skipped[name.removesuffix(".weight")] = None
+    return config_of(targets, ignore_list(skipped, presets, architecture))
+
+
+def _batch(
+    name: str, tensor: SourceTensor, preset: Preset, peaks: Callable[[], Iterable[float]], snr: dict[str, float]
+) -> Batch:
+    """`peaks` gives the largest magnitudes of the weights that share this one's global scale."""
+    entry = tensor.entry
+    source = Layout(tensor.shape, dtype=layout_of(entry, Description()).dtype)
+    fix = " Leave it as it is with ", Option(IGNORE, repr(excerpt(name.removesuffix(".weight")))), "."
+    if source.dtype not in ("f32", "bf16", "f16") or not source.size:
+        raise LayoutError(f"{entry} is {source}, and no matrix of f32, bf16 or f16 to quantise.", *fix)
+    scheme, rows = parse_scheme(preset.scheme.format(T=source.dtype)), source.shape[0]
     groups = checked_groups(preset.group_shape, source.shape, scheme)
     extents, values = scale_shape(source.shape, groups), Layout(source.shape, dtype=scheme.values)
     layouts = {"_packed": values._viewed(as_dtype(preset.words))} if preset.words else {"": values}
@@ -98,10 +165,10 @@ def _batch(entry: Entry, preset: Preset, peaks: Callable[[], Iterable[float]], s
         layouts["_global_scale"] = Layout(1)
 
     def run(outputs: Mapping[str, Tensor]) -> None:
-        x, stored = source_of(entry).tensor, {suffix: outputs[name + suffix] for suffix in layouts}
+        x, stored = tensor.open(), {suffix: outputs[name + suffix] for suffix in layouts}
         peak = float(np.max([*peaks()])) if scheme.has_global_scale else 0
         if not (math.isfinite(peak) and _is_finite(q := _quantized(x, scheme, groups, stored, peak))):
-            raise FileError(f"{entry}, or a weight that is fused with it, holds NaN or infinity. {mend}.")
+            raise FileError(f"{entry}, or a weight that is fused with it, holds NaN or infinity.", *fix)
         snr[name] = _snr(x, q)
         _finish(q, stored, preset)
 

@@ -28,6 +28,7 @@ from restride.tensor import Tensor
 FLAGS: Flags = {
     **{flag: flag for flag in ("--shape", "--dtype", "--axes")},
     **{f"{name}=": "--" + name.replace("_", "-") for name in ("axes", "pitch", "fill", "group_shape", "skip_bytes")},
+    **{f"{name}=": "--" + name.replace("_", "-") for name in ("scheme", "group_size", "ignore", "targets", "loader")},
     "allow_trailing=True": "--allow-trailing",
     "as_bytes=True": "--as-bytes",
     "overwrite=True": "--force",

@@ -10,15 +10,12 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from restride.checkpoints.dequantizing import default_dtype, dequantizing
-from restride.checkpoints.model import Model
-from restride.checkpoints.presets import PRESETS, preset_named
-from restride.checkpoints.quantizing import quantizing
+from restride.checkpoints.operations import carry_out, planned_dequantization, planned_quantization
+from restride.checkpoints.presets import PRESETS
 from restride.checkpoints.rewriting import Rewriting
+from restride.checkpoints.selection import Recipe
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json, progress_bar
-from restride.dtypes import as_dtype
-from restride.errors import LayoutError
 from restride.texts import escaped
 
 _MOST_SHOWN = 5
@@ -35,28 +32,46 @@ DryRun = Annotated[
 
 
 def quantize(
-    model: Annotated[Path, typer.Argument(help="A model's folder, with its config.json.")],
+    model: Annotated[str, typer.Argument(help="A model's folder, with its config.json, or a Hugging Face id.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to make.")],
-    scheme: Annotated[str, typer.Option(metavar="PRESET", help=f"One of {', '.join(PRESETS)}.")],
+    scheme: Annotated[
+        list[str],
+        typer.Option(
+            metavar="[GLOB=]PRESET",
+            help=f"One of {', '.join(PRESETS)}. Repeat it with a glob to give some modules another preset.",
+        ),
+    ],
+    group_size: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Columns that share a scale in W4A16, W4A16_ASYM and W8A16. [default: 128]"),
+    ] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules as they are.")] = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Quantise only these modules. An unknown architecture needs this."),
+    ] = None,
+    loader: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Write for vllm or transformers alone. [default: both]")
+    ] = None,
     force: Force = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Round a model's Linear weights to nearest, in the compressed-tensors format that vLLM and transformers load.
 
-    Example: restride quantize Llama-3.2-1B -o Llama-FP8 --scheme FP8_DYNAMIC --ignore '*.down_proj'
+    \b
+    Examples:
+      restride quantize Llama-3.2-1B -o Llama-FP8 --scheme FP8_DYNAMIC --ignore '*.down_proj'
+      restride quantize Llama-3.2-1B -o Llama-W4 --scheme W4A16 --scheme '*.down_proj=W8A16' --group-size 64
     """
-    preset = preset_named(scheme)
-    if output.suffix.lower() == ".safetensors":
-        raise LayoutError(f"{output} would have no config, which says how to read it. Give the name of a folder.")
-    plan = quantizing(Model.at(model), preset, ignore or [])
-    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | {"scheme": preset.name}
-    return print_json(facts) if as_json else _summarise(facts, f"quantised to {preset.name}")
+    recipe = Recipe.parse(scheme, group_size, ignore or (), targets or (), loader)
+    plan, found = planned_quantization(model, output, recipe)
+    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | found
+    return print_json(facts) if as_json else _summarise(facts, f"quantised to {escaped(str(recipe))}")
 
 
 def dequantize(
-    model: Annotated[Path, typer.Argument(help="A quantised model's folder, or a .gguf.")],
+    model: Annotated[str, typer.Argument(help="A quantised model's folder, a .gguf, or a Hugging Face id.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to make, or one .safetensors.")],
     dtype: Annotated[
         str | None,
@@ -76,33 +91,14 @@ def dequantize(
 
     Example: restride dequantize gpt-oss-20b -o gpt-oss-bf16
     """
-    given = None if dtype is None else as_dtype(dtype)
-    method, plan = dequantizing(Model.at(model), given)
-    wanted = given or default_dtype(plan.model)
-    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | {"method": method, "dtype": wanted.name}
-    return print_json(facts) if as_json else _summarise(facts, f"dequantised from {method} to {wanted}")
+    plan, found = planned_dequantization(model, dtype)
+    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | found
+    return print_json(facts) if as_json else _summarise(facts, "dequantised from {method} to {dtype}".format_map(found))
 
 
 def _carry_out(plan: Rewriting, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
-    """Gives the facts of what was done, or would be."""
-    plan.check(out, overwrite=force)
-    copied, not_copied = ([each.as_posix() for each in files] for files in plan.other_files(out))
-    if not dry_run:
-        with progress_bar("Writing") as progress:
-            plan.write(out, overwrite=force, progress=progress)
-    return {
-        "output": str(out),
-        "dry_run": dry_run,
-        "bytes_before": sum(entry.stored_bytes for entry in plan.model.contents.entries.values()),
-        "bytes_after": plan.nbytes,
-        "changed": plan.changed,
-        "converted": plan.converted,
-        "left_alone": plan.left,
-        "dropped": plan.dropped,
-        "snr": dict(sorted(plan.snr.items(), key=lambda item: item[1])),
-        "copied": copied,
-        "not_copied": not_copied,
-    }
+    with progress_bar("Writing") as progress:
+        return carry_out(plan, out, overwrite=force, dry_run=dry_run, progress=progress)
 
 
 def _summarise(facts: dict[str, Any], deed: str) -> None:
