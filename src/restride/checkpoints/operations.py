@@ -58,9 +58,13 @@ def dequantize_model(
     return carry_out(plan, Path(output), overwrite=overwrite) | found
 
 
-def planned_quantization(source: str | os.PathLike[str], output: Path, recipe: Recipe) -> tuple[Rewriting, Summary]:
+def check_is_folder_name(output: Path) -> None:
     if output.suffix.lower() == ".safetensors":
         raise LayoutError(f"{output} would have no config, which says how to read it. Give the name of a folder.")
+
+
+def planned_quantization(source: str | os.PathLike[str], output: Path, recipe: Recipe) -> tuple[Rewriting, Summary]:
+    check_is_folder_name(output)
     return quantizing(Model.at(located(source)), recipe), {"scheme": str(recipe)}
 
 

@@ -63,9 +63,7 @@ class Recipe:
             )
         if len(dict(rules)) < len(rules):
             raise LayoutError(Option(SCHEME), " gives one glob twice. Give each glob one preset.")
-        chosen = next((each for each in get_args(Loader) if each == str(loader).lower()), None)
-        if loader is not None and chosen is None:
-            raise LayoutError(Option(LOADER), f" is 'vllm' or 'transformers', not {loader!r}. By default it is both.")
+        chosen = loader_named(loader)
         default = defaults[0] if defaults else None
         recipe = Recipe(default, rules, group_size, _texts(ignore, IGNORE), _texts(targets, TARGETS), chosen)
         if group_size is not None:
@@ -82,6 +80,13 @@ class Recipe:
     def __str__(self) -> str:
         rules = [f"{glob}={preset.name}" for glob, preset in self.rules]
         return ", ".join([self.default.name, *rules] if self.default else rules)
+
+
+def loader_named(text: str | None) -> Loader | None:
+    chosen: Loader | None = next((each for each in get_args(Loader) if each == str(text).lower()), None)
+    if text is not None and chosen is None:
+        raise LayoutError(Option(LOADER), f" is 'vllm' or 'transformers', not {text!r}. By default it is both.")
+    return chosen
 
 
 def _texts(given: str | Iterable[str], option: str) -> tuple[str, ...]:

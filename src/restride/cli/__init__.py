@@ -26,6 +26,7 @@ from restride.cli import (
     guess,
     miopen,
     models,
+    repack,
     replay,
     tune,
 )
@@ -44,6 +45,7 @@ for command in (
     convert.convert,
     models.quantize,
     models.dequantize,
+    repack.repack,
     diff.diff,
     guess.guess,
     check.check,

@@ -66,8 +66,8 @@ def quantize(
     """
     recipe = Recipe.parse(scheme, group_size, ignore or (), targets or (), loader)
     plan, found = planned_quantization(model, output, recipe)
-    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | found
-    return print_json(facts) if as_json else _summarise(facts, f"quantised to {escaped(str(recipe))}")
+    facts = carry_out_with_progress(plan, output, force=force, dry_run=dry_run) | found
+    return print_json(facts) if as_json else summarise(facts, f"quantised to {escaped(str(recipe))}")
 
 
 def dequantize(
@@ -92,16 +92,16 @@ def dequantize(
     Example: restride dequantize gpt-oss-20b -o gpt-oss-bf16
     """
     plan, found = planned_dequantization(model, dtype)
-    facts = _carry_out(plan, output, force=force, dry_run=dry_run) | found
-    return print_json(facts) if as_json else _summarise(facts, "dequantised from {method} to {dtype}".format_map(found))
+    facts = carry_out_with_progress(plan, output, force=force, dry_run=dry_run) | found
+    return print_json(facts) if as_json else summarise(facts, "dequantised from {method} to {dtype}".format_map(found))
 
 
-def _carry_out(plan: Rewriting, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
+def carry_out_with_progress(plan: Rewriting, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
     with progress_bar("Writing") as progress:
         return carry_out(plan, out, overwrite=force, dry_run=dry_run, progress=progress)
 
 
-def _summarise(facts: dict[str, Any], deed: str) -> None:
+def summarise(facts: dict[str, Any], deed: str) -> None:
     count, change = len(facts["changed"]), f"{decimal(facts['bytes_before'])} to {decimal(facts['bytes_after'])}"
     tense = "would be " if facts["dry_run"] else ""
     print(f"{escaped(facts['output'])}: {count} weight{'s' * (count != 1)} {tense}{deed}, {change}")

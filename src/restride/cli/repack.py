@@ -1,0 +1,38 @@
+"""`restride repack`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from restride.checkpoints.hub import located
+from restride.checkpoints.model import Model
+from restride.checkpoints.operations import check_is_folder_name
+from restride.checkpoints.repacking import repacking
+from restride.checkpoints.selection import loader_named
+from restride.cli.models import DryRun, carry_out_with_progress, summarise
+from restride.cli.options import AsJson, Force
+from restride.cli.output import print_json
+
+
+def repack(
+    model: Annotated[str, typer.Argument(help="The folder of a GPTQ, AWQ or AutoRound model, or a Hugging Face id.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The folder to make.")],
+    loader: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Write for vllm or transformers alone. [default: both]")
+    ] = None,
+    force: Force = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rewrite a GPTQ or AWQ model as compressed-tensors, with the same codes, scales and zero points.
+
+    Example: restride repack Qwen2.5-7B-Instruct-AWQ -o Qwen2.5-W4A16
+    """
+    chosen = loader_named(loader)
+    check_is_folder_name(output)
+    method, plan = repacking(Model.at(located(model)), chosen)
+    facts = carry_out_with_progress(plan, output, force=force, dry_run=dry_run) | {"method": method}
+    return print_json(facts) if as_json else summarise(facts, f"repacked from {method} to compressed-tensors")
