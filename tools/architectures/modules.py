@@ -170,7 +170,7 @@ def _roles(model):
             roles[name] = "router"
         elif isinstance(module, Conv1D):
             roles[name] = "conv1d"
-        elif not isinstance(module, torch.nn.Linear) or any(f".{part}." in f".{name}.weight." for part in model._keep_in_fp32_modules_strict or ()):
+        elif not isinstance(module, torch.nn.Linear) or _is_always_f32(model, name):
             roles[name] = "other"
         elif name in tied or module not in inside_base or module in outputs:
             roles[name] = "head"
@@ -190,6 +190,10 @@ def _is_stack_of_experts(name, module):
 def _count(experts):
     stacks = [each for each in experts.parameters(recurse=False) if each.ndim == 3]
     return len(stacks[0]) if stacks else len(list(experts.children()))
+
+
+def _is_always_f32(model, name):
+    return any(f".{part}." in f".{name}.weight." for part in model._keep_in_fp32_modules_strict or ())
 
 
 def _is_in_router(name, modules):

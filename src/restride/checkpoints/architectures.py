@@ -33,7 +33,7 @@ router      the matrix that chooses the experts of a mixture
 embedding   a look-up table
 conv1d      GPT-2's Conv1D, which is a Linear stored as [in, out]
 stacked     a module that holds the weights of all the experts of a mixture in one tensor each
-other       any other module that has a matrix, or a Linear that transformers splits or permutes
+other       any other module that has a matrix, or a Linear that transformers keeps in f32, splits or permutes
 """
 
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
