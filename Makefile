@@ -9,7 +9,7 @@ PYTHON_newest ?= python3.13
 OLDEST_TRITON := 3.6.0
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
-.PHONY: demo test test-slow test-gpu test-models architectures test-versions test-oldest-torch conformance fuzz fuzz-parsers bench lint docs format
+.PHONY: demo test test-slow test-long test-gpu test-models architectures test-versions test-oldest-torch conformance fuzz fuzz-parsers bench lint docs format
 
 demo: .venv/installed
 	$(BIN)/restride bench
@@ -19,6 +19,9 @@ test: lint
 
 test-slow: .venv/installed-quantizers
 	$(BIN)/pytest -q -n 2 -m slow
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -q -n 2 -m long
 
 test-gpu: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pytest -q -n 2 tests/gpu

@@ -31,7 +31,7 @@ def test_random_types_options_and_layouts(batch):
     assert {"run copy", "transpose", "gather"} <= {step.strategy for each in schedules for step in each.steps}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("target", [None, BASELINE])
 @pytest.mark.parametrize("batch", range(3))
 def test_many_random_types_options_and_layouts(batch, target):

@@ -90,7 +90,7 @@ def test_guess_recovers_generated_layouts(seed):
     check_recovery(seed)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("first", range(100, 400, 100))
 def test_guess_recovers_many_more(first):
     for seed in range(first, first + 100):

@@ -32,7 +32,7 @@ def test_random_layout_pairs(batch):
     assert {"run copy", "transpose", "gather", "fill"} <= used
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("batch", range(8))
 def test_many_random_layout_pairs(batch):
     used = set().union(*(strategies_of(check_random_reorder(1000 * (batch + 1) + seed)) for seed in range(1000)))

@@ -36,7 +36,7 @@ def test_drawn_schedules_of_takes_and_puts():
         check_random_slices(seed)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "check", [moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put, check_random_slices]
 )

@@ -56,7 +56,7 @@ def test_drawn_layouts_and_groups(check, cpu):
         check(seed, cpu)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("check", [check_random_quantize, check_random_dequantize, check_random_compensation])
 def test_many_more(check):
     for seed in range(40, 500):

@@ -32,7 +32,7 @@ def test_random_layouts_axes_types_and_forms(batch):
     assert any(each.prelude for each in schedules)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("target", [None, BASELINE])
 def test_many_random_problems(target):
     assert sum(len(check_random_softmax(seed, target).steps) for seed in range(1000, 4000)) > 3000
