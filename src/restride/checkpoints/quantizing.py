@@ -31,7 +31,7 @@ from restride.checkpoints.selection import (
 )
 from restride.checkpoints.sources import SourceTensor, source_tensors
 from restride.checkpoints.weights import packed_down
-from restride.dtypes import DTYPES, as_dtype
+from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import FileError, LayoutError, Option
 from restride.files.describing import Description, layout_of
 from restride.files.reading import Source
@@ -148,21 +148,11 @@ def _batch(
 ) -> Batch:
     """`peaks` gives the largest magnitudes of the weights that share this one's global scale."""
     entry = tensor.entry
-    source = Layout(tensor.shape, dtype=layout_of(entry, Description()).dtype)
+    source = layout_of(entry, Description())
     fix = " Leave it as it is with ", Option(IGNORE, repr(excerpt(name.removesuffix(".weight")))), "."
     if source.dtype not in ("f32", "bf16", "f16") or not source.size:
         raise LayoutError(f"{entry} is {source}, and no matrix of f32, bf16 or f16 to quantise.", *fix)
-    scheme, rows = parse_scheme(preset.scheme.format(T=source.dtype)), source.shape[0]
-    groups = checked_groups(preset.group_shape, source.shape, scheme)
-    extents, values = scale_shape(source.shape, groups), Layout(source.shape, dtype=scheme.values)
-    layouts = {"_packed": values._viewed(as_dtype(preset.words))} if preset.words else {"": values}
-    layouts["_scale"] = Layout(extents, dtype="u8" if scheme.scale == "e8m0" else scheme.scale)
-    if preset.words == "s32":
-        layouts["_shape"] = Layout(2, dtype="s64")
-    if scheme.finds_zero_point:
-        layouts["_zero_point"] = Layout((ceil_div(rows * scheme.values.bits, 32), extents[1]), dtype="s32")
-    if scheme.has_global_scale:
-        layouts["_global_scale"] = Layout(1)
+    scheme, groups, layouts = _storage(tensor.shape, source.dtype, preset)
 
     def run(outputs: Mapping[str, Tensor]) -> None:
         x, stored = tensor.open(), {suffix: outputs[name + suffix] for suffix in layouts}
@@ -173,6 +163,26 @@ def _batch(
         _finish(q, stored, preset)
 
     return Batch({name + suffix: layout for suffix, layout in layouts.items()}, run)
+
+
+@functools.lru_cache  # A mixture has tens of thousands of weights, in a few shapes.
+def _storage(
+    shape: tuple[int, ...], dtype: DType, preset: Preset
+) -> tuple[Scheme, tuple[int, ...], Mapping[str, Layout]]:
+    """Return a weight's scheme, its group shape, and the layouts of its stored tensors by the suffix of their names."""
+    scheme = parse_scheme(preset.scheme.format(T=dtype))
+    groups = checked_groups(preset.group_shape, shape, scheme)
+    extents = scale_shape(shape, groups)
+    values = Layout(shape, dtype=scheme.values)
+    layouts = {"_packed": values._viewed(as_dtype(preset.words))} if preset.words else {"": values}
+    layouts["_scale"] = Layout(extents, dtype="u8" if scheme.scale == "e8m0" else scheme.scale)
+    if preset.words == "s32":
+        layouts["_shape"] = Layout(2, dtype="s64")
+    if scheme.finds_zero_point:
+        layouts["_zero_point"] = Layout((ceil_div(shape[0] * scheme.values.bits, 32), extents[1]), dtype="s32")
+    if scheme.has_global_scale:
+        layouts["_global_scale"] = Layout(1)
+    return scheme, groups, layouts
 
 
 def _quantized(

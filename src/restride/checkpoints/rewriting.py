@@ -38,11 +38,13 @@ class Rewriting:
     dropped: list[str] = field(default_factory=list)
     snr: dict[str, float] = field(default_factory=dict)  # of weights, in dB, once they are written
     folder_refusal: str | None = None  # why a folder of these tensors would be no model, if so
+    _taken: set[str] = field(default_factory=set, init=False)  # the names of the tensors in all the shards
 
     def add(self, home: Entry, name: str, work: Work) -> None:
         names = work.layouts if isinstance(work, Batch) else [name]
-        if taken := [each for each in names for shard in self.shards.values() if each in shard]:
+        if taken := [each for each in names if each in self._taken]:
             raise LayoutError(f"{self.model.path} already has a tensor {taken[0]!r}, which {home} would become too.")
+        self._taken.update(names)
         self.shards.setdefault(home.path, {}).update(dict.fromkeys(names, work))
 
     def keep(self, entry: Entry, reason: str) -> None:
