@@ -1,8 +1,10 @@
 """`restride diff` of two models."""
 
 import json
+import sys
 import tempfile
 import tracemalloc
+import types
 from pathlib import Path
 
 import numpy as np
@@ -124,3 +126,13 @@ def test_a_decoded_weight_is_not_held_in_memory_or_left_on_disk(cli, monkeypatch
     finally:
         tracemalloc.stop()
     assert not list(Path("scratch").iterdir())
+
+
+def test_the_reference_for_a_model_may_be_a_hub_id(cli, monkeypatch):
+    asked = []
+    hub = types.SimpleNamespace(snapshot_download=lambda name, **_: asked.append(name) or "exact")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert cli("diff", "q", "maker/model")[:2] == (0, "All 3 tensors agree.\n")
+    np.save("ones.npy", ONES)
+    assert cli("diff", "ones.npy", "mistyped/ones.npy")[0] == cli("diff", "q", "./maker/model")[0] == 2
+    assert asked == ["maker/model"]

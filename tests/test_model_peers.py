@@ -182,3 +182,16 @@ def test_smollm2_keeps_its_loss_in_fp8(cli, transformers):
             for each in (folder, "fp8")
         )
     assert abs(ours / exact - 1) < 0.02
+
+
+def test_an_encoder_decoder_generates_if_it_is_decoded_as_it_loads(cli, transformers):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    original = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0)).eval()
+    original.save_pretrained("plain")
+    assert cli("quantize", "plain", "-o", "q", "--scheme", "FP8_DYNAMIC")[0] == 0
+    decoding = transformers.CompressedTensorsConfig(dequantize=True)
+    loaded = type(original).from_pretrained("q", quantization_config=decoding)
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    got, want = (model.generate(torch.arange(2, 10)[None], **options).logits[0] for model in (loaded, original))
+    assert (got - want).norm() < 0.1 * want.norm()

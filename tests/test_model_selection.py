@@ -244,3 +244,33 @@ def test_a_hub_id_is_fetched_only_if_it_cannot_be_a_local_path(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(rs.Error, match="pip install huggingface_hub"):
         rs.dequantize_model("maker/model", "other")
+
+
+def test_a_hub_repository_that_has_only_gguf_files_is_refused(monkeypatch):
+    Path("fetched").mkdir()
+    Path("fetched/README.md").touch()
+    hub = types.SimpleNamespace(snapshot_download=lambda *_, **__: "fetched")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    with pytest.raises(rs.Error, match="For a GGUF, download the file"):
+        rs.dequantize_model("maker/model-GGUF", "out.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options", "idle"),
+    [
+        (["W4A16", "*=FP8_DYNAMIC"], {"group_size": 32}, "W4A16"),
+        ("*.down_proj=W8A16", {"targets": ["*.down_proj", "*.o_proj"]}, "o_proj"),
+        ("W8A16", {"targets": ["*.down_proj", "*.o_proj"], "ignore": "*.o_proj"}, "o_proj"),
+    ],
+)
+def test_a_scheme_or_a_target_that_has_no_effect_is_refused(scheme, options, idle):
+    save("llama", LLAMA)
+    with pytest.raises(rs.Error, match=f"{idle}'? has no effect"):
+        rs.quantize_model("m", "q", scheme, **options)
+
+
+def test_a_refusal_does_not_offer_to_ignore_all_that_a_scheme_names():
+    save("llama", LLAMA)
+    with pytest.raises(rs.Error, match="vLLM fuses") as refusal:
+        rs.quantize_model("m", "q", ["W8A16", "*.v_proj=W4A16"])
+    assert "ignore" not in str(refusal.value)

@@ -37,4 +37,9 @@ def located(model: str | os.PathLike[str]) -> Path:
     except Exception as error:  # the classes depend on the HTTP library that this release of the package uses
         reason = excerpt(str(error).strip().partition("\n")[0])
         raise FileError(f"{model} is no local path, and it could not be fetched from the Hub: {reason}") from error
+    if not any(path.suffix in (".safetensors", ".bin", ".pt", ".pth") for path in folder.iterdir()):
+        raise FileError(
+            f"{model} has no weights in safetensors or PyTorch files. For a GGUF, download the file that you want "
+            "and give its path."
+        )
     return folder

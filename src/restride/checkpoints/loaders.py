@@ -23,6 +23,7 @@ from restride.checkpoints.selection import (
     Recipe,
     Selection,
     Shapes,
+    check_selection,
     matrices_in,
     select,
 )
@@ -68,7 +69,11 @@ def check_loads(shapes: Shapes, architecture: Architecture, recipe: Recipe, sele
 
 def _works(shapes: Shapes, architecture: Architecture, recipe: Recipe) -> bool:
     selection = select(shapes, architecture, recipe)
-    return bool(selection.presets) and not known_faults(shapes, architecture, recipe, selection)
+    try:
+        check_selection(shapes, architecture, recipe, selection)
+    except LayoutError:
+        return False
+    return not known_faults(shapes, architecture, recipe, selection)
 
 
 def _changes(
@@ -84,7 +89,7 @@ def _changes(
     if recipe.ignore:
         yield [Option(IGNORE, "left out")], replace(recipe, ignore=())
     for preset in PRESETS.values():
-        alone = "" if len(recipe.presets) == 1 else " alone"
+        alone = " alone" if recipe.rules else ""
         if recipe.group_size is None or preset.takes_group_size:
             yield [Option(SCHEME, f"{preset.name}{alone}")], replace(recipe, default=preset, rules=())
     for loader in get_args(Loader):

@@ -155,7 +155,7 @@ def select(shapes: Shapes, architecture: Architecture, recipe: Recipe) -> Select
 
 
 def check_selection(shapes: Shapes, architecture: Architecture, recipe: Recipe, selection: Selection) -> None:
-    """Refuse a selection that quantises nothing, or in which a `GLOB=PRESET` has no effect."""
+    """Refuse a selection that quantises nothing, or in which a scheme or a target has no effect."""
     if not selection.presets:
         reasons = "; ".join(dict.fromkeys(selection.left.values()))
         helps = recipe.serves("vllm") and select(shapes, architecture, replace(recipe, loader="transformers")).presets
@@ -163,9 +163,10 @@ def check_selection(shapes: Shapes, architecture: Architecture, recipe: Recipe, 
             f"The model has no Linear weight to quantise. Each of its tensors is one of these: {reasons}.",
             [" For transformers alone, add ", Option(LOADER, "transformers"), "."] if helps else "",
         )
+    modules = matrices_in(shapes)
     unclaimed = set(selection.presets)
     for glob, preset in recipe.rules:
-        claimed = unclaimed.intersection(_named(glob, matrices_in(shapes), architecture, SCHEME))
+        claimed = unclaimed.intersection(_named(glob, modules, architecture, SCHEME))
         if not claimed:
             raise LayoutError(
                 Option(SCHEME, repr(f"{excerpt(glob)}={preset.name}")),
@@ -175,6 +176,17 @@ def check_selection(shapes: Shapes, architecture: Architecture, recipe: Recipe, 
                 " too.",
             )
         unclaimed -= claimed
+    if recipe.default and not unclaimed:
+        raise LayoutError(
+            Option(SCHEME, recipe.default.name),
+            " has no effect: a glob gives a preset to each module that is quantised. Leave it out.",
+        )
+    for glob in recipe.targets:
+        if selection.presets.keys().isdisjoint(_named(glob, modules, architecture, TARGETS)):
+            raise LayoutError(
+                Option(TARGETS, repr(excerpt(glob))),
+                " has no effect: each module that it names is ignored, or has no preset. Leave it out.",
+            )
 
 
 def _matching(glob: str, names: Collection[str]) -> list[str]:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from restride.checkpoints.comparing import decoded_models
+from restride.checkpoints.hub import located
+from restride.checkpoints.model import CONFIG
 from restride.cli import inputs
 from restride.cli.check import padding_facts
 from restride.cli.inputs import (
@@ -48,7 +51,9 @@ from restride.texts import escaped
 
 def diff(
     got: Annotated[Path, typer.Argument(help="The file to judge.")],
-    ref: Annotated[Path, typer.Argument(help="The reference.")],
+    ref_name: Annotated[
+        str, typer.Argument(metavar="ref", help="The reference. For a model's folder, it may be a Hugging Face id.")
+    ],
     source: From = None,
     shape: Shape = None,
     dtype: StoredType = None,
@@ -76,6 +81,7 @@ def diff(
 
     Example: restride diff out.bin ref.npy --from 'f16[1,85,20,20]:tensorrt:CHW16' --atol 1e-3
     """
+    ref = located(ref_name) if os.path.exists(got / CONFIG) else Path(ref_name)
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)

@@ -29,6 +29,9 @@ _LISTS = {
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Check everything and show what would be done, but write nothing.")
 ]
+LoaderName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Write for vllm or transformers alone. [default: both]")
+]
 
 
 def quantize(
@@ -50,9 +53,7 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="GLOB", help="Quantise only these modules. An unknown architecture needs this."),
     ] = None,
-    loader: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Write for vllm or transformers alone. [default: both]")
-    ] = None,
+    loader: LoaderName = None,
     force: Force = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,

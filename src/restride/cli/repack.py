@@ -12,7 +12,7 @@ from restride.checkpoints.model import Model
 from restride.checkpoints.operations import check_is_folder_name
 from restride.checkpoints.repacking import repacking
 from restride.checkpoints.selection import loader_named
-from restride.cli.models import DryRun, carry_out_with_progress, summarise
+from restride.cli.models import DryRun, LoaderName, carry_out_with_progress, summarise
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json
 
@@ -20,9 +20,7 @@ from restride.cli.output import print_json
 def repack(
     model: Annotated[str, typer.Argument(help="The folder of a GPTQ, AWQ or AutoRound model, or a Hugging Face id.")],
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to make.")],
-    loader: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Write for vllm or transformers alone. [default: both]")
-    ] = None,
+    loader: LoaderName = None,
     force: Force = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
