@@ -174,6 +174,7 @@ def test_plans_and_keys():
 
 @pytest.mark.parametrize("case", range(6))
 @pytest.mark.parametrize("log", [False, True])
+@pytest.mark.slow
 def test_first_and_second_gradients_reach_the_logits_and_a_mask_of_floats(case, log):
     options = options_for(shape := (2, 2, 3, 4), torch.float64)[case]
     inputs, mask = [normal(*shape, dtype=torch.float64).requires_grad_()], options.pop("mask", None)

@@ -65,10 +65,10 @@ def test_any_number_of_threads_converts_and_accumulates_alike(threads, dtype, se
 
 
 @pytest.mark.parametrize("target", [host(), BASELINE])
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
-def test_no_kernel_needs_a_symbol_outside_the_allow_list(target, stride):
+@pytest.mark.slow
+def test_no_kernel_needs_a_symbol_outside_the_allow_list(target):
     assert undefined_symbols(compiler.compile_object(Builtins(), target)) <= set(compiler.IMPORTS)
-    for src, dst in list(itertools.product(DTYPES.values(), repeat=2))[::stride]:
+    for src, dst in itertools.product(DTYPES.values(), repeat=2):
         if src.family != "complex" or dst.family == "complex":
             for options in ({}, {"dst_scale": (), "accumulate": True, "rounding": "away"}):
                 problem = rs.ReorderProblem(Layout(256, dtype=src), Layout(256, dtype=dst), **options)
@@ -135,6 +135,7 @@ def test_torch_and_ml_dtypes_agree_and_results_keep_their_kind():
     assert rs.reorder(x, dtype="u4").data.dtype == torch.uint8
 
 
+@pytest.mark.slow
 def test_torch_needs_no_ml_dtypes(python):
     code = "import sys, torch, restride as rs\n"
     code += "rs.ascontiguous(torch.ones(3), 'bf16'); print('ml_dtypes' in sys.modules)"

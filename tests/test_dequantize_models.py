@@ -1,5 +1,6 @@
 """`restride dequantize`. The conventions are written out here in NumPy, element by element."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -447,8 +448,9 @@ def test_an_unknown_key_is_refused_unless_it_is_null(cli, refusal, make):
         (gptq, "AutoRoundConfig", {"group_size": 32, "sym": False}),
     ],
 )
+@pytest.mark.slow
 def test_the_configs_that_transformers_writes_are_accepted(cli, make, name, settings):
-    configs = pytest.importorskip("transformers.utils.quantization_config")
+    configs = importlib.import_module("transformers.utils.quantization_config")
     tensors, _, _ = make(np.random.default_rng(0))
     models.save("m", tensors, CONFIG | {"quantization_config": getattr(configs, name)(**settings).to_dict()})
     assert cli("dequantize", "m", "-o", "out", "--dry-run")[::2] == (0, "")

@@ -81,6 +81,7 @@ def test_another_device_or_an_unknown_type_is_refused():
             rs.reorder(x)
 
 
+@pytest.mark.slow
 def test_jax(python):
     pytest.importorskip("jaxlib")
     code = """

@@ -28,6 +28,7 @@ def run(cli, tmp_path):
     return replayed
 
 
+@pytest.mark.slow
 def test_every_line_of_a_real_log_replays_or_is_skipped_with_a_reason(run):
     text = REAL.read_text()
     code, facts = run(text)

@@ -74,7 +74,8 @@ print("same")
 """
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_a_first_use_inside_torch_compile_breaks_no_graph(python, backend):
     assert python(COMPILED.format(backend=backend), timeout=600) == "same"
 
@@ -406,6 +407,7 @@ torch.testing.assert_close(torch.export.load({path!r}).module()(x), want)
     ],
     ids=["torch first", "restride first"],
 )
+@pytest.mark.slow
 def test_a_saved_export_loads_in_a_process_that_has_made_no_call(python, tmp_path, imports):
     path = str(tmp_path / "model.pt2")
     torch.export.save(torch.export.export(EveryOperator(), (torch.zeros(2, 6),), strict=False), path)

@@ -34,6 +34,7 @@ def staging_takes(monkeypatch):
     return choose
 
 
+@pytest.mark.slow
 def test_a_clear_winner_is_used_by_later_plans_and_other_processes(store, python, staging_takes, cli, tmp_path):
     x = np.arange(300 * 200, dtype=np.float32).reshape(300, 200)
     rs.reorder(x, "ba")

@@ -59,8 +59,8 @@ class Model(NamedTuple):
             if isinstance(found := json.loads(text), dict):
                 return found
         except (ValueError, RecursionError) as error:
-            raise FileError(f"{path} is not JSON ({error}). Mend it, or fetch it again.") from None
-        raise FileError(f"{path} is not a JSON object. Mend it, or fetch it again.")
+            raise FileError(f"{path} is not JSON ({error}). Correct it, or fetch it again.") from None
+        raise FileError(f"{path} is not a JSON object. Correct it, or fetch it again.")
 
     def other_files(self, apart_from: Iterable[Path]) -> tuple[list[Path], list[Path]]:
         """Return the other files of the folder, relative to it: those to copy, and those to leave out.
