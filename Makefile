@@ -9,7 +9,7 @@ PYTHON_newest ?= python3.13
 OLDEST_TRITON := 3.6.0
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
-.PHONY: demo test test-slow test-long test-gpu test-models architectures test-versions test-oldest-torch conformance fuzz fuzz-parsers bench lint docs format
+.PHONY: demo test test-slow test-long test-gpu test-models architectures test-versions test-oldest-torch test-oldest-triton conformance fuzz fuzz-parsers bench lint docs format
 
 demo: .venv/installed
 	$(BIN)/restride bench
@@ -26,6 +26,8 @@ test-long: .venv/installed-dev
 test-gpu: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pytest -q -n 2 tests/gpu
 	$(BIN)/pytest -q tests/test_docs.py -k gpu
+
+test-oldest-triton: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest-triton triton==$(OLDEST_TRITON)
 	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/pytest -q -n 2 tests/gpu
 
@@ -36,7 +38,7 @@ test-models: .venv/installed-quantizers .venv-vllm/installed
 architectures: .venv/installed-quantizers .venv-vllm/installed
 	$(BIN)/python tools/generate_architectures.py .venv-vllm/lib/python3*/site-packages/vllm
 
-test-versions: test-on-oldest test-on-newest test-oldest-torch
+test-versions: test-on-oldest test-on-newest test-oldest-torch test-oldest-triton
 
 # PyPI has no small CPU build of an old torch, and conda-forge does.
 test-oldest-torch:
