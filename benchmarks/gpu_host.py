@@ -11,11 +11,11 @@ os.environ["TRITON_INTERPRET"] = "1"
 import torch
 
 import restride as rs
-from restride.arrays import torch_kind
+from restride.arrays import torch_tensors
 from restride.gpu.compiler import Interpreter
 
 if __name__ == "__main__":
-    torch_kind.TORCH = torch_kind.kind_on("cpu:0")
+    torch_tensors.TORCH = torch_tensors.torch_library("cpu:0")
     Interpreter.start = lambda *_: lambda *arguments, stream: None
     x, y = torch.ones(256, 256), torch.ones(256, 256)
     t, blocked, q = x.T, rs.reorder(x, "aB16b"), rs.quantize(x, "mxfp8")

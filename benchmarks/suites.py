@@ -16,7 +16,7 @@ import problems
 import restride as rs
 from measuring import Row, copies, race
 from peers import Side, torch
-from restride.cpu.plan.reorder.tiles import schedule_of_class
+from restride.cpu.plan.map.tiles import schedule_of_class
 from restride.drivers.runner import Task, Trial
 from restride.runtime.cache import forget_plans
 

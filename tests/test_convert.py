@@ -13,8 +13,8 @@ from restride import Layout
 from restride.cpu import compiler
 from restride.cpu.abi import Builtins
 from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
-from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.cpu.target import host, machine_for
 from restride.dtypes import DTYPES
 

@@ -12,8 +12,8 @@ import restride as rs
 from restride import Layout
 from restride.cpu import compiler
 from restride.cpu.plan.choices import Choices
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
-from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.cpu.target import host, machine_for
 
 from support.engine import check_random_reorder, check_reorder, random_choices

@@ -10,8 +10,8 @@ import pytest
 import restride as rs
 from restride.cpu import compiler
 from restride.cpu.abi import Builtins
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
-from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.cpu.plan.schedule import Pipeline
 from restride.cpu.target import host, machine_for
 

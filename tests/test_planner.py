@@ -9,10 +9,10 @@ from restride import Layout
 from restride.cpu.pipelines import scratch_bytes
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.map import tiles
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
-from restride.cpu.plan.reorder import tiles
-from restride.cpu.plan.reorder.strategies import STRATEGIES
 from restride.nests.loops import DST, SRC, flattened
 
 from support.layouts import WIDTHS, random_layout, strategy_example

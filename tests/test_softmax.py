@@ -8,8 +8,8 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.executable import CpuExecutable
+from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.reduce import steps
-from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.reference import softmax as reference
 
 from support.engine import run

@@ -28,7 +28,7 @@ PARSER_SECONDS, PARSER_BYTES = 1, 512 << 20
 
 def kernels(first, deadline, current):
     import restride as rs
-    from restride.cpu.plan.reorder.strategies import STRATEGIES
+    from restride.cpu.plan.map.strategies import STRATEGIES
     from restride.cpu.target import host
 
     from support import engine, groups, layouts, rows, slices, targets

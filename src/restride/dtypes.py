@@ -15,8 +15,8 @@ from typing import Any, Literal
 import numpy as np
 
 from restride.errors import DTypeError
-from restride.lazy import lazy
 from restride.pickling import reduced, restores
+from restride.support.lazy import lazy
 
 Family = Literal["float", "signed", "unsigned", "bool", "complex"]
 

@@ -6,9 +6,12 @@ import sys
 import types
 
 from restride import problem
+from restride.arrays import numpy_arrays, torch_tensors
 from restride.tuning import tuner
 
 MOVED: dict[str, dict[str, object]] = {
+    "arrays.numpy_kind": {"NUMPY": numpy_arrays.NUMPY},
+    "arrays.torch_kind": {"kind_on": torch_tensors.torch_library},
     "planning": {},
     "planning.problems": {
         "PaddingProblem": problem.PaddingProblem,

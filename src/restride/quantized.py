@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from restride.arrays import NUMPY, READERS, Kind
+from restride.arrays import NUMPY, READERS, ArrayLibrary
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
@@ -27,7 +27,7 @@ from restride.problem.quantizing import (
     scale_shape,
 )
 from restride.problem.schemes import Scheme, parse_scheme
-from restride.runtime.numbers import checked_scalar
+from restride.runtime.scalars import checked_scalar
 from restride.tensor import Tensor
 
 
@@ -112,12 +112,14 @@ class Quantized:
         return Quantized._over(data, row, groups, inline_layouts(sizes, row))
 
     @staticmethod
-    def _allocator(scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], kind: Kind) -> Callable[[], Quantized]:
+    def _allocator(
+        scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], library: ArrayLibrary
+    ) -> Callable[[], Quantized]:
         shape = layouts["values"].shape
         if scheme.inline and layouts == inline_layouts(shape, scheme):
-            new = Tensor._allocator(_bytes_layout(shape, scheme), kind).new
+            new = Tensor._allocator(_bytes_layout(shape, scheme), library).new
             return lambda: Quantized._over(new(), scheme, groups, layouts)
-        each = {name: Tensor._allocator(layout, kind).new for name, layout in layouts.items()}
+        each = {name: Tensor._allocator(layout, library).new for name, layout in layouts.items()}
         return lambda: object.__new__(Quantized)._set(scheme, groups, {name: new() for name, new in each.items()})
 
     @staticmethod
@@ -139,8 +141,8 @@ class Quantized:
         if not self._scheme.zero_point:
             return self._parts.get("zero_point")
         if self._fixed is None:
-            shape, kind = self.scale.shape, self.values._kind if type(self.values) is Tensor else NUMPY
-            self._fixed = Tensor._allocate(Layout(shape, strides=[0] * len(shape), dtype=self._scheme.values), kind)
+            shape, library = self.scale.shape, self.values._library if type(self.values) is Tensor else NUMPY
+            self._fixed = Tensor._allocate(Layout(shape, strides=[0] * len(shape), dtype=self._scheme.values), library)
             self._fixed._memory[:] = self._scheme.zero_point
         return self._fixed
 

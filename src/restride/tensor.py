@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays import NUMPY, READERS, Array, Buffer, Kind, dlpack, read
+from restride.arrays import NUMPY, READERS, Array, ArrayLibrary, Buffer, dlpack, read
 from restride.arrays.buffer import ADDRESS, OWNER, Allocator, Fields, on_device_error
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType, as_dtype
@@ -38,11 +38,11 @@ class Tensor:
     ([[1, 3], [2, 4], [5, 6]], (2, 2, 2))
     """
 
-    __slots__ = ("_buffer", "_kind", "_layout", "_memory", "_place")
+    __slots__ = ("_buffer", "_layout", "_library", "_memory", "_place")
 
     _layout: Layout
-    _kind: Kind  # of the arrays that it hands out
-    _memory: Any  # bytes, from slot 0; see `Kind.bytes_of`
+    _library: ArrayLibrary  # of the arrays that it hands out
+    _memory: Any  # bytes, from slot 0; see `ArrayLibrary.bytes_of`
     _buffer: Fields
     _place: int | None  # where the buffer's library kept it when we took its address
 
@@ -54,7 +54,7 @@ class Tensor:
         if isinstance(buffer, Tensor):
             raise DTypeError("The buffer is already a Tensor. To see its storage through another layout, pass t.data.")
         found = read(buffer, aliased=True)
-        array, kind, _ = described(found.facts)
+        array, library, _ = described(found.metadata)
         if not isinstance(layout, Layout | None):
             raise DTypeError(
                 f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...)."
@@ -62,14 +62,14 @@ class Tensor:
         layout = layout or array._in_nibbles()
         check_storage(array, layout, exact)
         low, end = array._extent
-        self._set(layout, kind, kind.bytes_of(found, low, end), found.moved(low))
-        self._place = kind.place(found.owner)
+        self._set(layout, library, library.bytes_of(found, low, end), found.moved(low))
+        self._place = library.place(found.owner)
 
-    def _set(self, layout: Layout, kind: Kind, memory: Any, at_slot_0: Fields) -> Tensor:
-        self._layout, self._kind, self._memory, self._place = layout, kind, memory, None
+    def _set(self, layout: Layout, library: ArrayLibrary, memory: Any, at_slot_0: Fields) -> Tensor:
+        self._layout, self._library, self._memory, self._place = layout, library, memory, None
         address, start, nbytes, writable, home, owner, _ = at_slot_0
-        facts = kind, layout, layout._spelling, None
-        self._buffer = address + layout._origin, start, nbytes, writable, home, owner, facts
+        metadata = library, layout, layout._spelling, None
+        self._buffer = address + layout._origin, start, nbytes, writable, home, owner, metadata
         return self
 
     def _read(self, aliased: bool) -> Fields:
@@ -78,26 +78,26 @@ class Tensor:
         return self._buffer
 
     def _check_unmoved(self) -> None:
-        if self._place is not None and self._place != self._kind.place(self._buffer[OWNER]):
+        if self._place is not None and self._place != self._library.place(self._buffer[OWNER]):
             raise LayoutError(
                 "The array under this Tensor has moved to other memory, as share_memory_() and set_() make it do. "
                 "Make a new Tensor of it."
             )
 
     @staticmethod
-    def _allocator(layout: Layout, kind: Kind) -> Allocator:
+    def _allocator(layout: Layout, library: ArrayLibrary) -> Allocator:
         """For tensors in which everything but the elements and the padding is zero."""
         nbytes = layout.nbytes
         zeroed = not (layout.is_packed and layout.span * layout.dtype.bits == 8 * nbytes)
 
         def new() -> Tensor:
-            return object.__new__(Tensor)._set(layout, kind, *kind.new_bytes(nbytes, zeroed=zeroed))
+            return object.__new__(Tensor)._set(layout, library, *library.new_bytes(nbytes, zeroed=zeroed))
 
         return Allocator(new, lambda tensor: tensor._buffer[ADDRESS])
 
     @staticmethod
-    def _allocate(layout: Layout, kind: Kind) -> Tensor:
-        tensor: Tensor = Tensor._allocator(layout, kind).new()
+    def _allocate(layout: Layout, library: ArrayLibrary) -> Tensor:
+        tensor: Tensor = Tensor._allocator(layout, library).new()
         return tensor
 
     @property
@@ -132,9 +132,9 @@ class Tensor:
                 f"The storage has {len(layout.storage_shape)} dims, more than an array can. Use unpack()."
             )
         if dtype.bits < 8:
-            return self._kind.typed(self._memory[: layout.nbytes], DTYPES["u8"], (layout.nbytes,))
-        start = layout.lowest * dtype.itemsize if layout.is_packed and not layout._tail else 0
-        return self._kind.typed(self._memory[start : layout.nbytes], dtype, layout.storage_shape)
+            return self._library.typed(self._memory[: layout.nbytes], DTYPES["u8"], (layout.nbytes,))
+        start = layout.lowest * dtype.itemsize if layout.is_packed and not layout._trailing_padding else 0
+        return self._library.typed(self._memory[start : layout.nbytes], dtype, layout.storage_shape)
 
     @untraced
     def unpack(self) -> Any:
@@ -187,9 +187,9 @@ class Tensor:
                 "restride.reorder(t), or t.data for the storage as it lies."
             )
         strides = tuple(map(abs, strides))  # of dims of size 1
-        if self._kind.device == "cpu":
+        if self._library.device == "cpu":
             return dlpack.exported(self._memory, dtype, layout.shape, strides, layout.offset, options)
-        flat = self._kind.typed(self._span(), dtype, (layout.span,))
+        flat = self._library.typed(self._span(), dtype, (layout.span,))
         return flat.as_strided(layout.shape, strides).__dlpack__(**options)
 
     def _span(self) -> Any:
@@ -201,7 +201,7 @@ class Tensor:
         """The same memory through a layout that stays within it."""
         self._check_unmoved()
         at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin)
-        view = object.__new__(Tensor)._set(layout, self._kind, self._memory, at_slot_0)
+        view = object.__new__(Tensor)._set(layout, self._library, self._memory, at_slot_0)
         view._place = self._place
         return view
 
@@ -217,19 +217,19 @@ class Tensor:
         if slots.layout.is_overlapping:  # as in a sliding window, which cannot be written back
             return self._row_major_copy().__reduce__()
         # A slice of a torch tensor pickles its whole storage, and a 4-bit tensor may share its first or last byte.
-        is_sliceable = slots.layout.is_packed and self._kind.device == "cpu" and self.dtype.bits >= 8
+        is_sliceable = slots.layout.is_packed and self._library.device == "cpu" and self.dtype.bits >= 8
         memory = slots._span() if is_sliceable else slots._row_major_copy()._memory
-        return reduced("tensor", self._layout, memory, self._kind)
+        return reduced("tensor", self._layout, memory, self._library)
 
     def _row_major_copy(self) -> Tensor:
-        copy = Tensor._allocate(Layout._strided(self.shape, self.dtype), self._kind)
+        copy = Tensor._allocate(Layout._strided(self.shape, self.dtype), self._library)
         call(_prepare_copy, (), (self,), (copy,))
         return copy
 
     @staticmethod
     @restores("tensor")
-    def _from_slots(layout: Layout, memory: Any, kind: Kind) -> Tensor:
-        tensor = Tensor._allocate(layout, kind)
+    def _from_slots(layout: Layout, memory: Any, library: ArrayLibrary) -> Tensor:
+        tensor = Tensor._allocate(layout, library)
         slots = tensor._seen_as(own_slots(layout))
         if slots.layout.is_packed and layout.dtype.bits >= 8:
             slots._span()[:] = memory
@@ -238,17 +238,17 @@ class Tensor:
         return tensor
 
     @staticmethod
-    def _restore(layout: Layout, start: int, span: Array, kind: Kind) -> Tensor:
+    def _restore(layout: Layout, start: int, span: Array, library: ArrayLibrary) -> Tensor:
         """Open a pickle of release 0.1, which names this function and holds the whole span."""
-        tensor = Tensor._allocate(layout, kind)
+        tensor = Tensor._allocate(layout, library)
         tensor._memory[start:] = span
         return tensor
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         self._check_unmoved()
         layout = self._layout
-        if self._kind.device != "cpu":
-            raise on_device_error(self._kind.device)
+        if self._library.device != "cpu":
+            raise on_device_error(self._library.device)
         if not layout.is_contiguous or self.dtype.bits < 8:
             raise LayoutError(
                 f"{layout} is not a row-major array, so an array of it could mean two things. "

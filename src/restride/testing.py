@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from restride import arrays
-from restride.arrays import Array, torch_kind
+from restride.arrays import Array, torch_tensors
 from restride.dtypes import DTYPES
 from restride.layout import Layout
 
@@ -26,7 +26,7 @@ class Variant:
     """`array` has the values, in a buffer whose every other byte is poison. `name` says what is awkward about it."""
 
     def __init__(self, name: str, x: Any, strides: Sequence[int], shift: int = 0) -> None:
-        values, dtype = arrays.as_numpy(x.detach().cpu() if torch_kind.is_tensor(x) else x)
+        values, dtype = arrays.as_numpy(x.detach().cpu() if torch_tensors.is_tensor(x) else x)
         size = values.itemsize
         layout = Layout(values.shape, strides=strides, dtype=dtype.stored_as_bytes)
         memory = arrays.aligned((layout.nbytes + 2 * _MARGIN,))
@@ -37,8 +37,8 @@ class Variant:
         self.array[...] = values
         self._outside = np.ones(len(memory), bool)
         np.ndarray((*values.shape, size), bool, self._outside, start, (*steps, 1))[...] = False
-        if torch_kind.is_tensor(x):
-            self._memory = torch_kind.TORCH.typed(memory, DTYPES["u8"], memory.shape).to(x.device)
+        if torch_tensors.is_tensor(x):
+            self._memory = torch_tensors.TORCH.typed(memory, DTYPES["u8"], memory.shape).to(x.device)
             slots = self._memory.view(x.dtype)
             self.array = slots.as_strided(values.shape, strides, start // size)
 
@@ -62,7 +62,7 @@ def variants(x: Any) -> Iterator[Variant]:
     ...     variant.array *= 2
     ...     assert variant.array.tolist() == [[0, 2, 4], [6, 8, 10]] and not variant.stray_writes()
     """
-    is_torch = torch_kind.is_tensor(x)
+    is_torch = torch_tensors.is_tensor(x)
     shape = tuple(x.shape if is_torch else arrays.as_numpy(x)[0].shape)
     itemsize = x.element_size() if is_torch else arrays.as_numpy(x)[0].itemsize
     dims, plain = list(range(len(shape))), _strides(shape, range(len(shape)))

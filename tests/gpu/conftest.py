@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from restride.arrays import torch_kind
+from restride.arrays import torch_tensors
 from restride.runtime.cache import forget_plans
 
 if not torch.cuda.is_available():
@@ -18,6 +18,6 @@ def on_gpu(monkeypatch):
     if not os.environ.get("TRITON_INTERPRET"):
         yield lambda x: torch.as_tensor(x).cuda()
         return
-    monkeypatch.setattr(torch_kind, "TORCH", torch_kind.kind_on("cpu:0"))
+    monkeypatch.setattr(torch_tensors, "TORCH", torch_tensors.torch_library("cpu:0"))
     yield lambda x: torch.as_tensor(x).clone()
     forget_plans()

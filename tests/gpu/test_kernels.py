@@ -9,7 +9,7 @@ import pytest
 
 import restride as rs
 from restride import Layout
-from restride.cpu.plan.reorder.strategies import STRATEGIES
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.dtypes import DTYPES
 from restride.gpu.emit.program import Program
 from restride.gpu.emit.values import Source

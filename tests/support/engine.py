@@ -10,7 +10,7 @@ from restride.arithmetic.transfer import transfer_of
 from restride.arrays import read
 from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.reorder.strategies import STRATEGIES
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.dtypes import DTYPES
 from restride.problem.parameters import PARAMETERS
 from restride.reference import memory, numbers

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from restride.arrays import Buffer
-from restride.arrays.torch_kind import kind_on
+from restride.arrays.torch_tensors import torch_library
 from restride.gpu.compiler import is_interpreted
 
 DEVICE = "cpu:0" if is_interpreted() else "cuda:0"
@@ -30,7 +30,7 @@ class Mirrored:
         for layout, buffer in zip(self._executable.problem.signature.arrays.values(), buffers, strict=True):
             low, end = layout._extent
             host = np.frombuffer((ctypes.c_char * (end - low)).from_address(buffer.address + low), np.uint8)
-            memory, mirror = kind_on(DEVICE).new_bytes(len(host), zeroed=False)
+            memory, mirror = torch_library(DEVICE).new_bytes(len(host), zeroed=False)
             memory.copy_(torch.from_numpy(host))
             mirrors.setdefault(buffer.address, (host, memory, Buffer(*mirror).moved(-low)))
         self._executable.run(constants, tuple(mirrors[buffer.address][2] for buffer in buffers))

@@ -25,7 +25,7 @@ from restride.files.numbers import parameter
 from restride.notation import stated_by
 from restride.notation.catalogue import FORMATS
 from restride.problem import parse_key
-from restride.texts import lines_of
+from restride.support.texts import lines_of
 
 DATA = Path(__file__).parent.parent / "data"
 _MOST_CHARACTERS = 200_000

@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
+from restride.arithmetic.conversions import Arithmetic
 from restride.arithmetic.floats import V
-from restride.arithmetic.numbers import Numbers
 from restride.arithmetic.terms import Term
 from restride.dtypes import DTYPES
 from restride.floats import FORMATS
@@ -43,7 +43,7 @@ class Terms(Generic[V]):
     `fetch` gives those that have no operands, and the reductions.
     """
 
-    def __init__(self, numbers: Numbers[V], known: Mapping[Term, V], fetch: Callable[[Term], V]) -> None:
+    def __init__(self, numbers: Arithmetic[V], known: Mapping[Term, V], fetch: Callable[[Term], V]) -> None:
         self._numbers, self._known, self._fetch = numbers, dict(known), fetch
 
     def __getitem__(self, term: Term) -> V:

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from restride.arithmetic.terms import ARRAYS, Scope, Term, element, exp, row
-from restride.lazy import lazy
+from restride.support.lazy import lazy
 
 DIAGONAL = "diagonal"  # an input that no memory holds: bools that are true on the diagonal and below it
 

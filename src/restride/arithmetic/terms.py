@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from restride.dtypes import DType
-from restride.lazy import lazy
+from restride.support.lazy import lazy
 
 
 class Scope(enum.IntEnum):

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays import dlpack, numpy_kind, torch_kind
-from restride.arrays.buffer import Array, Buffer, Facts, Fields, Kind, on_device_error
-from restride.arrays.numpy_kind import NUMPY, aligned, numpy_type
+from restride.arrays import dlpack, numpy_arrays, torch_tensors
+from restride.arrays.buffer import Array, ArrayLibrary, Buffer, Fields, Metadata, on_device_error
+from restride.arrays.numpy_arrays import NUMPY, aligned, numpy_type
 from restride.blocks import reach
 from restride.dtypes import DType, as_dtype
 from restride.errors import DTypeError, UnreadableError
@@ -22,12 +22,12 @@ __all__ = [
     "NUMPY",
     "READERS",
     "Array",
+    "ArrayLibrary",
     "Buffer",
-    "Facts",
-    "Kind",
+    "Metadata",
     "aligned",
     "as_numpy",
-    "kind_of",
+    "library_of",
     "numpy_type",
     "read",
 ]
@@ -36,7 +36,7 @@ Reader = Callable[[Any, bool], Fields]
 """Its flag says that the array's own memory is needed. Otherwise one that does not hold its values is copied."""
 
 
-READERS: dict[type, Reader] = {np.ndarray: numpy_kind.read}
+READERS: dict[type, Reader] = {np.ndarray: numpy_arrays.read}
 """By type. `Tensor` adds its own, and torch's are added as they are met."""
 
 
@@ -46,30 +46,30 @@ def read(x: Any, aliased: bool = False) -> Buffer:
 
 def read_other(x: Any, aliased: bool) -> Fields:
     """For a type that has no reader yet. What is neither torch's nor ours is seen through NumPy."""
-    if torch_kind.is_tensor(x):
-        return READERS.setdefault(type(x), torch_kind.reader(type(x)))(x, aliased)
+    if torch_tensors.is_tensor(x):
+        return READERS.setdefault(type(x), torch_tensors.reader(type(x)))(x, aliased)
     inherited = [READERS[base] for base in type(x).__mro__ if base in READERS and base is not np.ndarray]
-    return inherited[0](x, aliased) if inherited else numpy_kind.read(_as_ndarray(x), aliased)
+    return inherited[0](x, aliased) if inherited else numpy_arrays.read(_as_ndarray(x), aliased)
 
 
-def kind_of(example: Any) -> Kind:
+def library_of(example: Any) -> ArrayLibrary:
     """The kind of array to hand to a caller who holds `example`. Its values are not needed."""
-    if torch_kind.is_tensor(example):
+    if torch_tensors.is_tensor(example):
         example = example.detach().new_empty(0)
-    kind: Kind = NUMPY if example is None else read(example).facts[0]
-    return kind
+    library: ArrayLibrary = NUMPY if example is None else read(example).metadata[0]
+    return library
 
 
 def as_numpy(x: Any) -> tuple[Array, DType]:
     """An array of the host's as a NumPy array over the same memory, and its type. For looking at values."""
-    kind, held, shape, strides = (buffer := read(x)).facts
+    library, held, shape, strides = (buffer := read(x)).metadata
     dtype = as_dtype(held)
-    if kind is NUMPY:
+    if library is NUMPY:
         return buffer.owner, dtype
-    if kind.device != "cpu":
-        raise on_device_error(kind.device)
+    if library.device != "cpu":
+        raise on_device_error(library.device)
     steps = [stride * dtype.itemsize for stride in strides]
-    memory = kind.bytes_of(buffer, 0, 0 if 0 in shape else reach(zip(shape, steps, strict=True))[1] + dtype.itemsize)
+    memory = library.bytes_of(buffer, 0, 0 if 0 in shape else reach(zip(shape, steps, strict=True))[1] + dtype.itemsize)
     return np.ndarray(shape, numpy_type(dtype), memory, 0, steps), dtype
 
 

@@ -1,4 +1,4 @@
-"""What is read from an array of any library: where its memory is, and the facts that choose a plan for it."""
+"""What is read from an array of any library: where its memory is, and the metadata that choose a plan for it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from restride.errors import DTypeError, LayoutError
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-Facts = tuple[Any, ...]
+Metadata = tuple[Any, ...]
 """An array's `(kind, dtype, shape, strides)`, just as its library gives them. They are hashed, and not yet checked."""
 
 
@@ -24,22 +24,22 @@ class Buffer(NamedTuple):
     start: int  # the bounds: so many bytes from this address are known to exist
     nbytes: int
     writable: bool  # meaningful only if it was read as `aliased`
-    kind: Kind  # the library that it came from, and so its device
+    library: ArrayLibrary  # the library that it came from, and so its device
     owner: Any  # that library's array, which keeps the memory alive
-    facts: Facts = ()
+    metadata: Metadata = ()
 
     def moved(self, nbytes: int) -> Buffer:
         return self._replace(address=self.address + nbytes)
 
 
-Fields = tuple[int, int, int, bool, "Kind", Any, Facts]
+Fields = tuple[int, int, int, bool, "ArrayLibrary", Any, Metadata]
 """A `Buffer`, or its fields as a plain tuple. That is five times as quick to make, which shows in a small call."""
 
 ADDRESS: Final = 0
 WRITABLE: Final = 3
-KIND: Final = 4
+LIBRARY: Final = 4
 OWNER: Final = 5
-FACTS: Final = 6
+METADATA: Final = 6
 
 
 class Allocator(NamedTuple):
@@ -49,7 +49,7 @@ class Allocator(NamedTuple):
     address: Callable[[Any], int]
 
 
-class Kind(Protocol):
+class ArrayLibrary(Protocol):
     """A library whose arrays we take and return, on one device."""
 
     def __hash__(self) -> int: ...
@@ -59,7 +59,7 @@ class Kind(Protocol):
         """Either "cpu", or a name such as "cuda:0"."""
 
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Sequence[int]:
-        """The strides in an array's facts, counted in elements."""
+        """The strides in an array's metadata, counted in elements."""
 
     def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
         """For arrays with these packed strides, which count elements."""

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from restride import forks
 from restride.arrays.buffer import Array
-from restride.arrays.numpy_kind import numpy_type
+from restride.arrays.numpy_arrays import numpy_type
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, ExportError
+from restride.support import forks
 
 _HOST_DEVICES = (1, 3, 11)  # the CPU, and memory that CUDA or ROCm has pinned
 _UNSIGNED = 1

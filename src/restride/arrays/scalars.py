@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import READERS, read_other
-from restride.arrays.buffer import ADDRESS, KIND, Fields, check_within
+from restride.arrays.buffer import ADDRESS, LIBRARY, Fields, check_within
 from restride.arrays.tracing import untraced
 from restride.dtypes import DType, as_dtype
 from restride.floats import FORMATS
@@ -24,7 +24,7 @@ def unwrapped(value: Any) -> Any:
     if isinstance(value, np.generic) and (found := value.item()):
         return found
     buffer = READERS.get(type(value), read_other)(value, False)
-    if buffer[KIND].device != "cpu":
+    if buffer[LIBRARY].device != "cpu":
         return value
     check_within(buffer, 0, value.itemsize)
     found = value.item()

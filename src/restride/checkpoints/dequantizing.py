@@ -37,8 +37,8 @@ from restride.ops.contiguous import ascontiguous
 from restride.ops.quantize import dequantize
 from restride.ops.reorder import reorder
 from restride.quantized import Quantized
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 _TYPES = {DTYPES[name].long_name: DTYPES[name] for name in ("bf16", "f16", "f32")}
 # The last names of tensors that only quantisers write.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from restride.checkpoints.architectures import Architecture
 from restride.errors import FileError
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 _SINGLE = re.compile(r"(?P<home>.*\.experts)\.(?P<index>[0-9]{1,6})\.\w+\.weight")
 

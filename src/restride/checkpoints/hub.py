@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from restride.errors import FileError
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # Other saves of the weights, which would multiply the download and which restride leaves out of its output.

@@ -28,7 +28,7 @@ from restride.checkpoints.selection import (
     select,
 )
 from restride.errors import LayoutError, Option
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 _VLLM_GROUP_SIZES = (128, 64, 32, -1)  # for which it has kernels with integer weights
 

@@ -14,7 +14,7 @@ from restride.errors import FileError
 from restride.files.containers import shards
 from restride.files.entry import Contents
 from restride.files.reading import contents_of
-from restride.texts import text_of
+from restride.support.texts import text_of
 
 CONFIG = "config.json"
 TYPE_KEYS = ("dtype", "torch_dtype")  # under which a config gives its type

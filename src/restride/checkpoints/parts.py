@@ -14,8 +14,8 @@ from restride.files.entry import Entry
 from restride.files.reading import source_of
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 Choice = TypeVar("Choice")
 

@@ -46,8 +46,8 @@ from restride.ops.slices import take
 from restride.problem.quantizing import checked_groups, scale_shape
 from restride.problem.schemes import LEAST_GLOBAL_SCALE, Scheme, parse_scheme
 from restride.quantized import Quantized
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 _SAMPLE = 1 << 18  # elements of a weight, in rows from all over it, on which its noise is measured
 

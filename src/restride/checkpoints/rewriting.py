@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from restride.atomic import check_free, check_free_folder, copy_permissions, replacing, replacing_folder
 from restride.checkpoints.model import Model
 from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES
@@ -21,6 +20,7 @@ from restride.files.entry import Entry
 from restride.files.reading import source_of
 from restride.files.writing import Batch, Job, Progress, Work, layout_for, write
 from restride.layout import Layout
+from restride.support.atomic import check_free, check_free_folder, copy_permissions, replacing, replacing_folder
 
 _SUFFIX = ".safetensors"
 

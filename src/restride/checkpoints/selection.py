@@ -12,7 +12,7 @@ from restride.checkpoints.architectures import Architecture, Role
 from restride.checkpoints.presets import Preset, preset_named
 from restride.errors import LayoutError, Option
 from restride.notation.faults import suggestion
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 Loader = Literal["transformers", "vllm"]
 Shapes = Mapping[str, tuple[int, ...]]  # of a checkpoint's tensors, by name

@@ -12,8 +12,8 @@ from restride.checkpoints.model import Model
 from restride.checkpoints.parts import Convention, Parts
 from restride.checkpoints.weights import Decodable
 from restride.errors import DTypeError, FileError, LayoutError
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 
 class StoredWeight(NamedTuple):

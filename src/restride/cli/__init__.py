@@ -34,7 +34,7 @@ from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
 from restride.errors import Caution, spelt_as
 from restride.files.truncation import surviving_truncation
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 _ENDING = {"SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"}
 

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from restride.atomic import replacing
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json
 from restride.cpu.target import host
 from restride.errors import LayoutError
 from restride.store import archive, kernels, tunings
 from restride.store.folder import root
-from restride.texts import escaped
+from restride.support.atomic import replacing
+from restride.support.texts import escaped
 
 app = typer.Typer(
     no_args_is_help=True,

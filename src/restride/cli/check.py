@@ -18,7 +18,7 @@ from restride.files.numbers import check_fill_is_not_for_gaps, fill_value
 from restride.files.reading import contents_of, pick, source_of
 from restride.files.truncation import check_intact
 from restride.ops.padding import PaddingReport, check_padding
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 
 def check(

@@ -9,7 +9,6 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from restride.atomic import check_free
 from restride.checkpoints.model import Model
 from restride.checkpoints.rewriting import Rewriting
 from restride.cli import inputs
@@ -43,7 +42,8 @@ from restride.files.pasted import check_type_is_known, quantization_of
 from restride.files.quantized import KEY
 from restride.files.reading import contents_of, pick, source_of
 from restride.files.writing import Job, write
-from restride.texts import escaped
+from restride.support.atomic import check_free
+from restride.support.texts import escaped
 
 Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
 ToPitch = Annotated[list[str] | None, inputs.pitch_option("output")]

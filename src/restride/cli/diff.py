@@ -45,15 +45,13 @@ from restride.layout import Layout
 from restride.notation import is_whole
 from restride.notation.tags import LETTERS
 from restride.quantized import Quantized
+from restride.support.texts import escaped
 from restride.tensor import Tensor
-from restride.texts import escaped
 
 
 def diff(
     got: Annotated[Path, typer.Argument(help="The file to judge.")],
-    ref_name: Annotated[
-        str, typer.Argument(metavar="ref", help="The reference. For a model's folder, it may be a Hugging Face id.")
-    ],
+    ref: Annotated[str, typer.Argument(help="The reference. For a model's folder, it may be a Hugging Face id.")],
     source: From = None,
     shape: Shape = None,
     dtype: StoredType = None,
@@ -81,21 +79,21 @@ def diff(
 
     Example: restride diff out.bin ref.npy --from 'f16[1,85,20,20]:tensorrt:CHW16' --atol 1e-3
     """
-    ref = located(ref_name) if os.path.exists(got / CONFIG) else Path(ref_name)
+    ref_path = located(ref) if os.path.exists(got / CONFIG) else Path(ref)
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
     ours = contents_of(got, said if shape or not source or is_whole(source) else Description(as_bytes=as_bytes))
     is_described = ref_from or numbers.are_given or said != Description()
-    theirs = contents_of(ref, Description(ref_from, axes=axes))
-    models = None if is_described else decoded_models((got, ours), (ref, theirs))
+    theirs = contents_of(ref_path, Description(ref_from, axes=axes))
+    models = None if is_described else decoded_models((got, ours), (ref_path, theirs))
     ours, theirs = models or (ours, theirs)
     if not (is_described or tensor is not None or ours.lone or theirs.lone):
-        results = _compare_checkpoints([(got, ours.members), (ref, theirs.members)], atol, rtol)
+        results = _compare_checkpoints([(got, ours.members), (ref_path, theirs.members)], atol, rtol)
         raise typer.Exit(_report(results, are_models=models is not None, as_json=as_json))
     name = None if ours.lone else tensor
     entry = pick(ours, name, got)
-    reference = inputs.reference(ref, tensor, ref_from, axes, judged=ours, contents=theirs)
+    reference = inputs.reference(ref_path, tensor, ref_from, axes, judged=ours, contents=theirs)
     want = _in_order(*reference, axes_of(entry, said))
     if said.shape is None and entry.note is None and (entry.shape is None or (source and not is_whole(source))):
         said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
@@ -115,7 +113,7 @@ def diff(
         found = compare(judged, want, atol, rtol, options, progress)
     check_intact()
     if not found.size:
-        raise _nothing_compared(got, ref)
+        raise _nothing_compared(got, ref_path)
     if as_json:
         print_json(_facts(found))
     else:

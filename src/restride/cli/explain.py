@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 import restride as rs
-from restride.atomic import replacing
 from restride.cli.inputs import Name
 from restride.cli.options import AsJson, Axes, Force
 from restride.cli.output import print_json, print_table, wants_colour
@@ -19,6 +18,7 @@ from restride.files.entry import Entry
 from restride.files.reading import contents_of, pick
 from restride.notation import is_whole, stated_by
 from restride.notation.text import parse_shape
+from restride.support.atomic import replacing
 
 
 def explain(

@@ -21,7 +21,7 @@ from restride.files.numbers import single
 from restride.files.reading import contents_of, pick, storage_of
 from restride.files.truncation import check_intact
 from restride.inspect.search import Group, Match
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 
 def guess(

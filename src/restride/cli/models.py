@@ -16,7 +16,7 @@ from restride.checkpoints.rewriting import Rewriting
 from restride.checkpoints.selection import Recipe
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json, progress_bar
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 _MOST_SHOWN = 5
 _LISTS = {

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 Item = TypeVar("Item")
 

@@ -18,7 +18,7 @@ from restride.cpu.pool import get_threads, set_threads
 from restride.cpu.target import host
 from restride.drivers.replay import Call, Log, Outcome, Total, replayed
 from restride.errors import FileError
-from restride.texts import lines_of
+from restride.support.texts import lines_of
 
 _CAVEAT = "Logged times are single runs, perhaps from another machine."
 

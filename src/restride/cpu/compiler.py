@@ -18,8 +18,8 @@ from typing import Any
 
 from restride.cpu.target import Target, host
 from restride.errors import Error
-from restride.forks import unforked
 from restride.store import kernels
+from restride.support.forks import unforked
 
 # All that emitted code may call. MCJIT links an unknown name without complaint and crashes at the call.
 _PYTHON_IMPORTS = (

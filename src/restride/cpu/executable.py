@@ -19,9 +19,9 @@ from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Schedule
 from restride.cpu.target import Target, host, machine_for
 from restride.errors import LayoutError
-from restride.lazy import lazy
 from restride.problem import IndexedProblem, Problem
 from restride.store.tunings import tunings
+from restride.support.lazy import lazy
 
 _MOST_STEPS_SHOWN = 12
 _OBJECT_BYTES = 3 << 10  # an executable and its problem, as tracemalloc counts them

@@ -15,7 +15,7 @@ from restride.cpu.abi import WORD_BYTES, OuterLoop, TileArguments, packed, recor
 from restride.cpu.builtins import builtin
 from restride.cpu.plan.kernels import Lanes
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.reorder.stores import staging_pitch
+from restride.cpu.plan.map.stores import staging_pitch
 from restride.cpu.plan.schedule import Axis, Segments, Step
 from restride.nests.loops import Loop, flattened, volume
 

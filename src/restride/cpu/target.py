@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from restride.cpu.plan.machine import Machine
-from restride.forks import unforked
+from restride.support.forks import unforked
 
 _KIB, _MIB = 1 << 10, 1 << 20
 

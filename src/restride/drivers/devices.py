@@ -9,7 +9,7 @@ from typing import Any
 
 from restride.arrays import Array
 from restride.errors import Error
-from restride.forks import unforked
+from restride.support.forks import unforked
 from restride.tuning import timing
 
 _REPEATS = 25

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from restride.drivers import miopen, verbose
 from restride.drivers.runner import Task, Trial
 from restride.errors import Error
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 MOST_DISTINCT = 20_000
 LONGEST_LINE = 65_535  # characters: `lines_of` gives a longer one in parts

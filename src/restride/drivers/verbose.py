@@ -16,7 +16,7 @@ from restride.drivers.runner import SkipError, Task
 from restride.layout import Layout
 from restride.notation.descriptors import Descriptor, parse_onednn
 from restride.notation.text import parse_shape
-from restride.texts import escaped
+from restride.support.texts import escaped
 
 PREFIX = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,")
 _HEAD = re.compile(r"(?:v\d+,)?(?:[0-9.]+,)?(?:(primitive|graph|ukernel|common),)?([a-z_]+)([:,])(?:[cg]pu[^,]*,)?")

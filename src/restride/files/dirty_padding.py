@@ -20,7 +20,7 @@ from restride.notation.catalogue import VENDOR_ALIASES, Format
 from restride.notation.text import cleaned
 from restride.notation.vendors import row_named
 from restride.ops.padding import check_padding
-from restride.runtime.numbers import fill_bits, value_of_bits
+from restride.runtime.scalars import fill_bits, value_of_bits
 from restride.tensor import Tensor
 
 

@@ -22,8 +22,8 @@ from restride.errors import Error, FileError, LayoutError
 from restride.layout import Layout
 from restride.notation import check_axes
 from restride.ops.reorder import reorder
+from restride.support.texts import escaped, excerpt
 from restride.tensor import Tensor
-from restride.texts import escaped, excerpt
 
 NOTE_VERSION = 1
 LONE_NAME = "tensor"  # of the one tensor in a file that gives it no name

@@ -22,7 +22,7 @@ from restride.files.reading import contents_of, in_memory, pick
 from restride.files.tables import parse_number, read_table
 from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
-from restride.runtime.numbers import fill_bits, value_of_bits
+from restride.runtime.scalars import fill_bits, value_of_bits
 from restride.tensor import Tensor
 
 

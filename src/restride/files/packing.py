@@ -14,7 +14,7 @@ from restride.files.reading import source_of
 from restride.files.writing import Job
 from restride.notation import is_whole, stated_by
 from restride.notation.faults import suggestion
-from restride.texts import escaped, excerpt
+from restride.support.texts import escaped, excerpt
 
 
 def repacked(

@@ -19,8 +19,8 @@ from restride.files.entry import Contents, Entry, Parts, note_text, parse_note
 from restride.layout.checks import checked_shape
 from restride.problem.quantizing import PARTS
 from restride.quantized import Quantized
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 KEY, _PARTS = "restride.quantized", (*PARTS, "data")
 

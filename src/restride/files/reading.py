@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arrays import NUMPY, Array, Kind
-from restride.arrays.torch_kind import TORCH
+from restride.arrays import NUMPY, Array, ArrayLibrary
+from restride.arrays.torch_tensors import TORCH
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import Error, FileError, Option
 from restride.files import containers
@@ -26,11 +26,11 @@ from restride.files.truncation import cut_short
 from restride.inspect.fits import fits
 from restride.layout import Layout
 from restride.notation.faults import suggestion
-from restride.ops.padding import kind_like
+from restride.ops.padding import library_like
 from restride.ops.quantize import dequantize
 from restride.quantized import Quantized
+from restride.support.texts import excerpt
 from restride.tensor import Tensor
-from restride.texts import excerpt
 
 _NOTHING = Description()
 
@@ -165,7 +165,7 @@ def load(
     `like`, an array or a `Tensor`, picks the kind of array that `.data` and `.unpack()` give, and so the device.
     With `as_bytes`, `layout` holds even against the type and shape in a header, or against a note.
     """
-    path, kind = Path(path), kind_like(like)
+    path, kind = Path(path), library_like(like)
     said = Description(layout, skip_bytes=skip_bytes, allow_trailing=allow_trailing, as_bytes=as_bytes)
     contents = contents_of(path, said)
 
@@ -180,7 +180,7 @@ def load(
     return {each: read(entry) for each, entry in contents.members.items()}
 
 
-def in_memory(entry: Entry, said: Description = _NOTHING, kind: Kind = NUMPY) -> Tensor:
+def in_memory(entry: Entry, said: Description = _NOTHING, kind: ArrayLibrary = NUMPY) -> Tensor:
     """Read, and not mapped: a mapping would end the caller's process if another program cut the file short."""
     layout = layout_of(entry, said)
     tensor = Tensor._allocate(layout, kind if kind.device == "cpu" else NUMPY)

@@ -17,7 +17,7 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.errors import FileError
-from restride.texts import lines_of, text_of
+from restride.support.texts import lines_of, text_of
 
 MOST_TEXT_BYTES = 64 << 20
 Check = Callable[[str, float], None]  # of a word, and the number that it is

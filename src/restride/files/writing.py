@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from restride.atomic import Companions, replacing
 from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES, npy, raw, safetensors
 from restride.files.entry import LONE_NAME, Entry, Note
@@ -22,8 +21,9 @@ from restride.layout.pieces import pieces
 from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.reorder import reorder
 from restride.quantized import Quantized
-from restride.runtime.numbers import padding_bits
 from restride.runtime.operands import check_on_host, operand
+from restride.runtime.scalars import padding_bits
+from restride.support.atomic import Companions, replacing
 from restride.tensor import Tensor
 
 PIECE_BYTES = 32 << 20

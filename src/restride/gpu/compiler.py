@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from restride import forks
 from restride.arrays.tracing import raw_stream
 from restride.errors import Error, LayoutError
 from restride.gpu.emit.kernels import Kernel
 from restride.gpu.target import Target
 from restride.store import kernels
+from restride.support import forks
 
 try:
     triton, language = importlib.import_module("triton"), importlib.import_module("triton.language")

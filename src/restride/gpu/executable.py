@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from restride.arithmetic.constants import CONSTANTS
 from restride.arrays import Buffer
-from restride.arrays.buffer import KIND, Fields, check_aligned
+from restride.arrays.buffer import LIBRARY, Fields, check_aligned
 from restride.errors import LayoutError
 from restride.gpu import compiler
 from restride.gpu.compiler import Device, Start
@@ -73,11 +73,11 @@ class GpuExecutable:
                 is_near = distance + low < other_end and other_low < distance + end and (distance or not may_be_one)
                 if is_near and _shares(self._layouts[output], self._layouts[k], distance):
                     return 1
-        self._launch(constants, addresses, buffers[0][KIND].device)
+        self._launch(constants, addresses, buffers[0][LIBRARY].device)
         return 0
 
     def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None:
-        self._launch(constants, [buffer.address for buffer in buffers], buffers[0].kind.device)
+        self._launch(constants, [buffer.address for buffer in buffers], buffers[0].library.device)
 
     def _launch(self, constants: bytes, addresses: list[int], name: str) -> None:
         key = name, *[address % WIDEST for address in addresses]

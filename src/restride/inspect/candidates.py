@@ -19,9 +19,9 @@ import numpy as np
 from restride.arrays import Array
 from restride.blocks import ceil_div
 from restride.dtypes import DType
-from restride.forks import preload
 from restride.layout import Layout
 from restride.notation.tags import Tag
+from restride.support.forks import preload
 
 Ending = Literal["exact", "trailing", "leading"]  # the layout fills the dump, or has other bytes after or before it
 

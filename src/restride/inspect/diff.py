@@ -20,8 +20,8 @@ from restride.ops.pieces import check_options, options_for_piece
 from restride.ops.quantize import dequantize
 from restride.ops.reorder import reorder
 from restride.quantized import Quantized
-from restride.runtime.numbers import as_parameter, number
 from restride.runtime.operands import check_on_host, operand
+from restride.runtime.scalars import as_parameter, number
 from restride.tensor import Tensor
 
 MOST_SHOWN = 8

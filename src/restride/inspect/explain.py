@@ -106,7 +106,7 @@ class Explanation:
         if layout.is_overlapping:
             shares = [f"shared by elements that would take {facts['data_bytes']} on their own"]
         shares += [f"{self._bytes(layout.lowest)} before the first slot"] * bool(layout.span and layout.lowest)
-        shares += [f"{self._bytes(layout._tail)} in the tail"] * bool(layout._tail)
+        shares += [f"{self._bytes(layout._trailing_padding)} in the tail"] * bool(layout._trailing_padding)
         kinds = [kind for kind in ("contiguous", "packed", "overlapping") if facts[kind]]
         lines = [
             ("shape", f"{layout.shape}, with the dims called {', '.join(self._names)}" if self._names else "()"),

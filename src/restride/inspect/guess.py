@@ -22,8 +22,8 @@ from restride.inspect.search import MOST_GROUPS, Group, Match, Search, items_of
 from restride.layout import Layout
 from restride.notation.tags import LETTERS
 from restride.ops.contiguous import ascontiguous
-from restride.runtime.numbers import number
 from restride.runtime.operands import check_on_host, operand
+from restride.runtime.scalars import number
 from restride.tensor import Tensor
 
 _SPELLINGS_SHOWN = 4

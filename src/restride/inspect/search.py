@@ -18,14 +18,14 @@ from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.dtypes import DType
 from restride.errors import LayoutError
 from restride.floats import FORMATS, integer_range
-from restride.forks import preload
 from restride.inspect import candidates
 from restride.inspect.candidates import Ending, Sieve, Table
 from restride.inspect.diff import Difference, compare, exceeds, unequal
 from restride.inspect.fits import fits
 from restride.inspect.names import vendor_formats
 from restride.layout import Layout
-from restride.lazy import lazy
+from restride.support.forks import preload
+from restride.support.lazy import lazy
 from restride.tensor import Tensor
 
 MOST_GROUPS = 8

@@ -7,14 +7,14 @@ from types import ModuleType
 from typing import Any
 
 from restride.arrays import is_dask
-from restride.arrays.torch_kind import holds_pairs
+from restride.arrays.torch_tensors import holds_pairs
 from restride.arrays.tracing import is_recorded, is_traced
-from restride.forks import unforked
 from restride.interop import dask_groups, dask_ops
 from restride.interop.chunked import DaskTensor
 from restride.interop.import_hook import when_imported
 from restride.ops import contiguous, quantize, rearrange, reorder, softmax
 from restride.runtime.calls import FORMS
+from restride.support.forks import unforked
 from restride.tensor import OTHER_TENSORS
 
 

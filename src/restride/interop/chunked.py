@@ -39,7 +39,7 @@ class Storage:
                 f"A Dask array cannot be cut into chunks of {layout}. That takes a packed layout with no offset and no "
                 "negative stride, whose rows are whole bytes. Reorder each chunk by itself, with map_blocks."
             )
-        if layout._tail:
+        if layout._trailing_padding:
             raise LayoutError(
                 f"{layout} ends in trailing padding, which the chunks of a Dask array cannot hold. Compute the array "
                 "first, and then reorder it."

@@ -27,7 +27,7 @@ from restride.problem.quantizing import layouts_of, scale_shape
 from restride.problem.schemes import Scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
-from restride.runtime.numbers import checked_scalar, shape_of
+from restride.runtime.scalars import checked_scalar, shape_of
 from restride.tensor import Tensor
 
 

@@ -28,7 +28,7 @@ from restride.ops.softmax import prepare as prepare_softmax
 from restride.problem.masks import broadcast, check_matrices
 from restride.problem.parameters import PARAMETERS
 from restride.runtime.calls import call
-from restride.runtime.numbers import as_parameter, shape_of
+from restride.runtime.scalars import as_parameter, shape_of
 from restride.tensor import Tensor
 
 

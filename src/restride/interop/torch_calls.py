@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from restride.arrays.torch_kind import no_memory_error, torch_type
+from restride.arrays.torch_tensors import no_memory_error, torch_type
 from restride.arrays.tracing import check_recordable, eagerly, is_graphed, is_traced
 from restride.dtypes import DTYPES, as_dtype, check_same_in_numpy
 from restride.errors import DTypeError
 from restride.interop import torch_ops
 from restride.ops.rearrange import Recipe
 from restride.problem.masks import Causal
-from restride.runtime.numbers import as_parameter, checked_scalar
+from restride.runtime.scalars import as_parameter, checked_scalar
 
 
 def softmax(

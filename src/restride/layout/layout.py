@@ -8,16 +8,16 @@ from itertools import chain
 from typing import Any, NoReturn
 
 from restride import arrays, notation
-from restride.arrays.torch_kind import holds_pairs
+from restride.arrays.torch_tensors import holds_pairs
 from restride.arrays.tracing import untraced
 from restride.blocks import Block, Dim, UndecidedError, capacity, digits_at, normalized, offset_in, overlaps, reach
 from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError, Option, OutOfRangeError
 from restride.layout import checks, reshaping, slicing, storage
-from restride.lazy import lazy
 from restride.notation.nesting import Placement
 from restride.notation.text import LayoutText, spell_out, strided
 from restride.pickling import reduced, restores
+from restride.support.lazy import lazy
 
 _MAX_BITS = 8 * 2**63
 
@@ -47,7 +47,7 @@ class Layout:
     _order: tuple[int, ...] | None
     _is_rebased = False  # or not known to be
     _reach: tuple[int, int]  # the lowest and highest slot, from the offset
-    _tail = 0  # slots after the highest that a vendor reads. Like `_order`, it is no part of equality.
+    _trailing_padding = 0  # slots after the highest that a vendor reads. Like `_order`, it is no part of equality.
     _fill = 0  # the bits that the padding gets unless a call gives a fill. Equality ignores them too.
 
     @untraced
@@ -83,7 +83,7 @@ class Layout:
             raise LayoutError(f"The fill {fill:#x} has more bits than {element}. Give the bits of one element.")
         if strides is None:
             checks.check_blocks_hold(sizes, dims)
-        vars(self).update(written_blocks=dims, _order=order and tuple(order), _tail=tail)
+        vars(self).update(written_blocks=dims, _order=order and tuple(order), _trailing_padding=tail)
         self._set_extent(sizes, element, chain(*dims), None if offset is None else checks.integer(offset, "offset="))
         self._set_fill(fill)
         if tail and 8 * self.nbytes > _MAX_BITS:
@@ -116,7 +116,7 @@ class Layout:
     ) -> Layout:
         """A layout from parts that are known to fit together."""
         layout = object.__new__(Layout)
-        vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order), _tail=tail)
+        vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order), _trailing_padding=tail)
         layout._set_extent(tuple(shape), dtype, chain(*dims), offset)
         layout._set_fill(fill)
         return layout
@@ -150,10 +150,10 @@ class Layout:
         """
         if isinstance(known := getattr(array, "layout", None), Layout):
             return known
-        kind, held, shape, strides = arrays.read(array, aliased=True).facts
+        library, held, shape, strides = arrays.read(array, aliased=True).metadata
         if holds_pairs(held):
             return cls._of_pairs(shape, strides)
-        return cls(shape, strides=kind.element_strides(shape, strides, as_dtype(held)), dtype=held)
+        return cls(shape, strides=library.element_strides(shape, strides, as_dtype(held)), dtype=held)
 
     @staticmethod
     def _of_pairs(shape: Sequence[int], strides: Sequence[int]) -> Layout:
@@ -213,7 +213,7 @@ class Layout:
     @property
     def _slots(self) -> int:
         low, high = self._reach
-        return self.offset + high + 1 + self._tail if high >= low else 0
+        return self.offset + high + 1 + self._trailing_padding if high >= low else 0
 
     @lazy
     def _origin(self) -> int:
@@ -265,7 +265,7 @@ class Layout:
     @lazy
     def storage_shape(self) -> tuple[int, ...]:
         """The shape of the memory itself: every block as written, slowest first. Flat if not packed, or with a tail."""
-        if self._tail or not self.is_packed:
+        if self._trailing_padding or not self.is_packed:
             return (self._slots,)
         sizes = [digit.size for digit in self._storage_order]
         return tuple(sizes) if math.prod(sizes) == self.span else self.padded_shape
@@ -340,7 +340,9 @@ class Layout:
         if sorted(picks) != list(range(self.ndim)):
             raise LayoutError(f"axes {tuple(order)} must name each of the {self.ndim} dims of {self} once.")
         shape, dims = [self.shape[axis] for axis in picks], [self.written_blocks[axis] for axis in picks]
-        return self._assemble(shape, self.dtype, dims, self.offset, self._order_among(picks), self._tail, self._fill)
+        return self._assemble(
+            shape, self.dtype, dims, self.offset, self._order_among(picks), self._trailing_padding, self._fill
+        )
 
     def reshape(self, *shape: Any) -> Layout:
         """The same memory under another shape, read in row-major order. Refused if data would have to move."""
@@ -349,13 +351,13 @@ class Layout:
         if sizes == self.shape:
             return self
         dims = reshaping.reshaped(self.shape, self.written_blocks, sizes)
-        return self._assemble(sizes, self.dtype, dims, self.offset, None, self._tail, self._fill)
+        return self._assemble(sizes, self.dtype, dims, self.offset, None, self._trailing_padding, self._fill)
 
     def _viewed(self, dtype: DType) -> Layout:
         """See `Tensor.view`."""
         old, new, shape, dims = self.dtype.bits, dtype.bits, list(self.shape), self.written_blocks
         if old == new:
-            return self._assemble(shape, dtype, dims, self.offset, self._order, self._tail, self._fill)
+            return self._assemble(shape, dtype, dims, self.offset, self._order, self._trailing_padding, self._fill)
         if not shape:
             raise LayoutError(f"{self} has no dim to hold elements of {dtype}. Reshape it to (1,) first.")
         axis = self.ndim - 1 if self.is_contiguous else self._storage_order[-1].dim
@@ -370,7 +372,9 @@ class Layout:
                 f"The elements of {self} do not lie in whole, aligned runs of {new // old} along its fastest dim, "
                 f"{axis}, so they make no {dtype}. {mend}."
             )
-        return self._assemble(shape, dtype, blocks, self.offset * old // new, self._order, self._tail * old // new)
+        return self._assemble(
+            shape, dtype, blocks, self.offset * old // new, self._order, self._trailing_padding * old // new
+        )
 
     def __getitem__(self, key: Any) -> Layout:
         """A view by integers, slices, `...` and `None`. It never gains padding; what would is refused."""
@@ -421,9 +425,9 @@ class Layout:
     # A value
 
     def __str__(self) -> str:
-        format = None if self._tail or self._fill else self.tag
+        format = None if self._trailing_padding or self._fill else self.tag
         if format is None:
-            format = spell_out(self.shape, self.written_blocks, self._tail, self._fill)
+            format = spell_out(self.shape, self.written_blocks, self._trailing_padding, self._fill)
         return str(LayoutText(self.dtype.name, self.shape, format, self.offset if self.lowest else None))
 
     def __repr__(self) -> str:
@@ -442,7 +446,7 @@ class Layout:
     @property
     def _spelling(self) -> tuple[object, ...]:
         """The fields in which equal layouts may differ. The key of a cached call must include them."""
-        return self.written_blocks, self._order, self._tail, self._fill
+        return self.written_blocks, self._order, self._trailing_padding, self._fill
 
     @lazy
     def _hash(self) -> int:
@@ -453,7 +457,9 @@ class Layout:
 
     def __reduce__(self) -> tuple[Any, ...]:
         dims = [[tuple(block) for block in dim] for dim in self.written_blocks]
-        return reduced("layout", self.shape, self.dtype.name, dims, self.offset, self._order, self._tail, self._fill)
+        return reduced(
+            "layout", self.shape, self.dtype.name, dims, self.offset, self._order, self._trailing_padding, self._fill
+        )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A Layout cannot be changed. Make a new one with another {name}.")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import Array, is_dask, numpy_type
-from restride.arrays.torch_kind import is_tensor
+from restride.arrays.torch_tensors import is_tensor
 from restride.arrays.tracing import untraced
 from restride.dtypes import DType, as_dtype, check_same_in_numpy, is_abstract
 from restride.errors import DTypeError, LayoutError

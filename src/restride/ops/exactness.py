@@ -24,9 +24,9 @@ def may_be_inexact(source: Operand, dtype: DType) -> bool:
     check_convertible(src, dtype)
     if not dtype.is_integer or holds(dtype.stored_as_bits, src) or not source.layout.size:
         return False
-    if source.kind.device != "cpu":
+    if source.library.device != "cpu":
         raise DTypeError(
-            f"{dtype.long_name} does not hold every {src.long_name}, and values on {source.kind.device} are not "
+            f"{dtype.long_name} does not hold every {src.long_name}, and values on {source.library.device} are not "
             f"inspected. To round and clamp them, use restride.reorder(x, dtype='{dtype}').data."
         )
     return True

@@ -16,9 +16,9 @@ from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
 from restride.problem import PaddingProblem
 from restride.runtime.calls import call, writable
-from restride.runtime.numbers import padding_bits, value_of_bits
 from restride.runtime.operands import Given, operand
 from restride.runtime.prepared import Prepared
+from restride.runtime.scalars import padding_bits, value_of_bits
 from restride.tensor import Tensor
 
 MOST_OFFENDERS = 16
@@ -35,11 +35,11 @@ def empty(layout: Layout, like: Any = None, fill: Any = None) -> Tensor:
     """
     if not isinstance(layout, Layout):
         raise DTypeError(f"empty() takes a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...).")
-    return fill_padding(Tensor._allocate(layout, kind_like(like)), fill)
+    return fill_padding(Tensor._allocate(layout, library_like(like)), fill)
 
 
-def kind_like(like: Any) -> arrays.Kind:
-    return like._kind if isinstance(like, Tensor) else arrays.kind_of(like)
+def library_like(like: Any) -> arrays.ArrayLibrary:
+    return like._library if isinstance(like, Tensor) else arrays.library_of(like)
 
 
 def zero_pad(tensor: Tensor) -> Tensor:

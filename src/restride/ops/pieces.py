@@ -11,7 +11,7 @@ from restride.layout.pieces import Piece
 from restride.problem import ReorderProblem
 from restride.problem.options import check_options_apply
 from restride.problem.parameters import PARAMETERS
-from restride.runtime.numbers import fill_bits, shape_of
+from restride.runtime.scalars import fill_bits, shape_of
 
 
 def check_options(src: Layout, dst: Layout, options: Mapping[str, Any]) -> None:

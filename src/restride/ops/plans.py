@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import Any
 
-from restride.arrays.torch_kind import TORCH
+from restride.arrays.torch_tensors import TORCH
 from restride.arrays.tracing import untraced
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
@@ -19,9 +19,9 @@ from restride.quantized import Quantized
 from restride.runtime.backends import Executable, checked_device, executable_on, serves
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
-from restride.runtime.numbers import number
 from restride.runtime.operands import Given
 from restride.runtime.prepared import Prepared
+from restride.runtime.scalars import number
 
 
 @restores("plan")
@@ -114,7 +114,7 @@ def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -
     for (name, wanted), operand in zip(problem.operands.items(), operands, strict=True):
         layout = broadcast(operand.layout, wanted.shape) if name == "mask" else operand.layout
         _check_fits(name, layout, wanted, operand.is_tensor)
-    if not serves(device, given.device, is_torch=all(each.kind is TORCH for each in operands)):
+    if not serves(device, given.device, is_torch=all(each.library is TORCH for each in operands)):
         raise LayoutError(f"The plan is for {device}, but its operands are on {given.device}. Move them, or plan anew.")
     if "fill" in given.values and "fill" not in problem.signature.numbers:
         raise LayoutError(

@@ -104,7 +104,7 @@ class _Allocating(Prepared):
 
     def __init__(self, problem: QuantizeProblem, given: Given, layouts: dict[str, Layout]) -> None:
         super().__init__(problem, given)
-        self._new = Quantized._allocator(problem.row, problem.group_shape, layouts, given.inputs[0].kind)
+        self._new = Quantized._allocator(problem.row, problem.group_shape, layouts, given.inputs[0].library)
 
     def run(self, buffers: Buffers, values: Values | None) -> Quantized:
         result = self._new()
@@ -120,5 +120,5 @@ def prepare_dequantize(given: Given, groups: tuple[int, ...], dtype: object, _: 
     terms = dict[str, Any](given.shapes)
     problem = DequantizeProblem(dst, *[each.layout for each in given.inputs], group_shape=groups, **terms)
     return Prepared(
-        problem, given, None if given.outputs else values.kind.allocator(dst.shape, dst.strides or (), wanted)
+        problem, given, None if given.outputs else values.library.allocator(dst.shape, dst.strides or (), wanted)
     )

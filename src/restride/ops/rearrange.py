@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from restride.dtypes import check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
-from restride.forks import unforked
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK, checked_shape, integer
 from restride.ops.reorder import Result
@@ -22,7 +21,8 @@ from restride.runtime.calls import call
 from restride.runtime.operands import Given
 from restride.runtime.prepared import Buffers, Converter, Prepared
 from restride.runtime.values import Values
-from restride.texts import excerpt
+from restride.support.forks import unforked
+from restride.support.texts import excerpt
 
 Shape = tuple[int, ...]
 

@@ -18,9 +18,9 @@ from restride.problem.compensation import padded_like, tables_in
 from restride.problem.options import check_can_saturate, check_options_apply
 from restride.problem.parameters import PARAMETERS, Rounding
 from restride.runtime.calls import call
-from restride.runtime.numbers import number
 from restride.runtime.operands import Given, Operand
 from restride.runtime.prepared import Prepared
+from restride.runtime.scalars import number
 from restride.tensor import Tensor, check_storage
 
 
@@ -146,9 +146,9 @@ class Result(NamedTuple):
                 _check_shaped_as_storage(out.layout, layout)
             return Result(layout, None, layout._origin - out.layout._origin)
         if not is_array or to is not None:
-            return Result(layout, Tensor._allocator(layout, src.kind), 0)
+            return Result(layout, Tensor._allocator(layout, src.library), 0)
         plain = Layout._strided(like.shape, layout.dtype.stored_as_bytes)
-        return Result(plain, src.kind.allocator(plain.shape, plain.strides or (), layout.dtype), 0)
+        return Result(plain, src.library.allocator(plain.shape, plain.strides or (), layout.dtype), 0)
 
 
 def _check_shaped_as_storage(array: Layout, layout: Layout) -> None:

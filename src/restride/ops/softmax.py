@@ -12,9 +12,9 @@ from restride.layout.checks import integers
 from restride.problem import Masked, RowProblem, SoftmaxBackwardProblem, SoftmaxProblem
 from restride.problem.masks import Causal, checked_causal
 from restride.runtime.calls import call
-from restride.runtime.numbers import number
 from restride.runtime.operands import Given
 from restride.runtime.prepared import Prepared
+from restride.runtime.scalars import number
 from restride.runtime.values import PLAIN
 from restride.tensor import Tensor
 
@@ -154,5 +154,5 @@ def prepare(
         options |= {"dst_scale": given.shapes.get("dst_scale"), "masked": masked}
         problem = SoftmaxProblem(first.layout, dst, axis, **options)
     if given.outputs or first.is_tensor:
-        return Prepared(problem, given, None if given.outputs else Tensor._allocator(dst, first.kind))
-    return Prepared(problem, given, first.kind.allocator(dst.shape, dst.strides or (), dst.dtype))
+        return Prepared(problem, given, None if given.outputs else Tensor._allocator(dst, first.library))
+    return Prepared(problem, given, first.library.allocator(dst.shape, dst.strides or (), dst.dtype))

@@ -9,11 +9,11 @@ from typing import Any, ClassVar, Self, cast
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
-from restride.lazy import lazy
 from restride.pickling import reduced
 from restride.problem import keys, parameters
 from restride.problem.parameters import PARAMETERS, Shape, working_type
 from restride.problem.signature import Signature
+from restride.support.lazy import lazy
 
 
 @dataclass(frozen=True, repr=False)

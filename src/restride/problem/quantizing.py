@@ -12,11 +12,11 @@ from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
-from restride.lazy import lazy
 from restride.problem.base import BaseProblem, check_destination
 from restride.problem.parameters import FLOATS, Shape
 from restride.problem.schemes import Scheme, parse_scheme
 from restride.problem.signature import Signature
+from restride.support.lazy import lazy
 
 PARTS = ("values", "scale", "zero_point", "global_scale")  # of a quantised tensor
 ONE_NUMBER = Layout(())

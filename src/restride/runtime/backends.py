@@ -10,8 +10,8 @@ from restride.arrays import Buffer
 from restride.arrays.buffer import Fields
 from restride.cpu.executable import tuned
 from restride.errors import LayoutError
-from restride.forks import unforked
 from restride.problem import Problem
+from restride.support.forks import unforked
 
 
 class Executable(Protocol):

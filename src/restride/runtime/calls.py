@@ -1,10 +1,10 @@
 """The way of every call: read the operands, look up the prepared call, and run it.
 
-Take `softmax(x)` on a 4 x 9 array. Its key is the verb's `prepare`, the options, and the array's raw facts:
+Take `softmax(x)` on a 4 x 9 array. Its key is the verb's `prepare`, the options, and the array's raw metadata:
 
     softmax.prepare    (False, -1, None, "nan")    (NUMPY, float32, (4, 9), (36, 4))
 
-The first time that is a miss. `prepare` gets the options, and layouts that are made from the facts. It checks them,
+The first time that is a miss. `prepare` gets the options, and layouts that are made from the metadata. It checks them,
 builds a problem, and has a `Prepared` plan it. From then on a call only allocates and launches. Since `prepare` sees
 nothing but the key, nothing that it decides can be wrong for a later call.
 """
@@ -21,7 +21,7 @@ from typing import Any
 from numpy import generic
 
 from restride.arrays import READERS, read_other
-from restride.arrays.buffer import FACTS, KIND, OWNER, WRITABLE, Fields
+from restride.arrays.buffer import LIBRARY, METADATA, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
 from restride.cpu.compiler import counts
 from restride.errors import Error, LayoutError, UnreadableError
@@ -54,7 +54,7 @@ def call(
         else:  # the same with no loops, which would take a tenth of the commonest call's time
             x = inputs[0]
             buffer = READERS.get(type(x), read_other)(x, False)
-            buffers, key, numbers = (buffer,), (_prepared, prepare, options, 0, (), buffer[FACTS]), None
+            buffers, key, numbers = (buffer,), (_prepared, prepare, options, 0, (), buffer[METADATA]), None
     except UnreadableError:
         buffers = ()
     if not buffers:  # not in the handler, where a form's own errors would seem to come from this one
@@ -71,7 +71,7 @@ def call(
         return prepared.run(buffers, numbers)
     result = prepared.run(buffers, numbers)
     for buffer in buffers[: len(outputs)]:
-        buffer[KIND].written(buffer[OWNER])
+        buffer[LIBRARY].written(buffer[OWNER])
     return outputs[-1] if result is None else result
 
 
@@ -84,10 +84,10 @@ def _read_all(
     key: tuple[Any, ...] = (_prepared, prepare, options, len(outputs), named)
     for x in outputs:
         buffers += (buffer := writable(x),)
-        key += (buffer[FACTS],)
+        key += (buffer[METADATA],)
     for x in inputs:
         buffers += (buffer := READERS.get(type(x), read_other)(x, False),)
-        key += (buffer[FACTS],)
+        key += (buffer[METADATA],)
     return buffers, key, numbers
 
 
@@ -108,10 +108,10 @@ def _in_another_form(prepare: Prepare, *arguments: Any) -> Any:
     return NotImplemented
 
 
-def _prepared(prepare: Prepare, options: Any, *facts: Any) -> Prepared | _Unchanged | _Reporting:
+def _prepared(prepare: Prepare, options: Any, *metadata: Any) -> Prepared | _Unchanged | _Reporting:
     is_verbose = os.environ.get("RESTRIDE_VERBOSE", "").strip() not in ("", "0")
     before = is_verbose and (time.perf_counter(), counts.copy())
-    if (prepared := prepare(given_by(*facts), *options)) is None:
+    if (prepared := prepare(given_by(*metadata), *options)) is None:
         return _Unchanged()
     return _Reporting(prepared, *before) if before else prepared
 
@@ -138,6 +138,6 @@ class _Reporting:
         origin, self._origin = self._origin, "memory"
         start = time.perf_counter()
         result = self._prepared.run(buffers, values)
-        words = self._prepared.report(origin, time.perf_counter() - start, buffers[0][KIND].device)
+        words = self._prepared.report(origin, time.perf_counter() - start, buffers[0][LIBRARY].device)
         sys.stderr.write(" | ".join(["restride", *words]) + "\n")
         return result

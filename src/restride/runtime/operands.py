@@ -1,13 +1,13 @@
-"""What an operand's raw facts mean. They are made sense of only when a call has to be prepared."""
+"""What an operand's raw metadata mean. They are made sense of only when a call has to be prepared."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from restride.arrays import Facts, Kind, read
+from restride.arrays import ArrayLibrary, Metadata, read
 from restride.arrays.buffer import on_device_error
-from restride.arrays.torch_kind import holds_pairs
+from restride.arrays.torch_tensors import holds_pairs
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError
 from restride.layout import Layout
@@ -15,7 +15,7 @@ from restride.layout import Layout
 
 class Operand(NamedTuple):
     layout: Layout
-    kind: Kind
+    library: ArrayLibrary
     is_tensor: bool  # rather than an array
 
 
@@ -38,21 +38,21 @@ class Given(NamedTuple):
         return "beta" in self.values
 
 
-def described(facts: Facts) -> Operand:
-    """A Tensor's facts have its layout where an array's have its type."""
-    kind, held, shape, strides = facts
+def described(metadata: Metadata) -> Operand:
+    """A Tensor's metadata have its layout where an array's have its type."""
+    library, held, shape, strides = metadata
     if isinstance(held, Layout):
-        return Operand(held, kind, True)
+        return Operand(held, library, True)
     if holds_pairs(held):
-        return Operand(Layout._of_pairs(shape, strides), kind, False)
+        return Operand(Layout._of_pairs(shape, strides), library, False)
     dtype = as_dtype(held).stored_as_bytes
-    return Operand(Layout._strided(shape, dtype, kind.element_strides(shape, strides, dtype)), kind, False)
+    return Operand(Layout._strided(shape, dtype, library.element_strides(shape, strides, dtype)), library, False)
 
 
-def given_by(outputs: int, values: Iterable[tuple[str, Facts]], *facts: Facts) -> Given:
-    """`facts` are those of so many outputs, and then of the inputs."""
-    operands = [*map(described, facts)]
-    device, *others = {each.kind.device: None for each in operands}
+def given_by(outputs: int, values: Iterable[tuple[str, Metadata]], *metadata: Metadata) -> Given:
+    """`metadata` are those of so many outputs, and then of the inputs."""
+    operands = [*map(described, metadata)]
+    device, *others = {each.library.device: None for each in operands}
     if others:
         raise mixed_devices_error(device, *others)
     numbers = {name: described(each) if each else None for name, each in values}
@@ -60,13 +60,13 @@ def given_by(outputs: int, values: Iterable[tuple[str, Facts]], *facts: Facts) -
 
 
 def operand(x: Any) -> Operand:
-    return described(read(x).facts)
+    return described(read(x).metadata)
 
 
 def check_on_host(*given: Any) -> None:
     """For the calls that look at values with NumPy."""
     for x in given:
-        if (device := operand(x).kind.device) != "cpu":
+        if (device := operand(x).library.device) != "cpu":
             raise on_device_error(device)
 
 

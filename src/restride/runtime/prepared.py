@@ -95,7 +95,7 @@ class Prepared:
             if name in outputs:
                 raise LayoutError(f"The outputs {output} and {name} share memory. Give each its own.")
             source = layout if name in inputs else Layout._strided((layout.span,), layout.dtype)
-            copy = cached(Converter, Operand(source, buffers[name].kind, True), layout.dtype, self._device)
+            copy = cached(Converter, Operand(source, buffers[name].library, True), layout.dtype, self._device)
             buffers[name] = Buffer._make(copy(buffers[name]))
             if name in inputs:
                 copied[name] = Layout._strided(layout.shape, layout.dtype.stored_as_bytes)
@@ -109,16 +109,16 @@ class Converter:
 
     def __init__(self, source: Operand, dtype: DType, device: str) -> None:
         result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
-        self._kind = source.kind
+        self._library = source.library
         self._result_bytes = result.nbytes
-        self._allocator = source.kind.allocator((result.nbytes,), (1,), DTYPES["u8"])
+        self._allocator = source.library.allocator((result.nbytes,), (1,), DTYPES["u8"])
         self._copy = Prepared(ReorderProblem(source.layout, result), Given([], [source], {}, device), self._allocator)
         self.nbytes = self._copy.nbytes
 
     def __call__(self, buffer: Fields) -> Fields:
         memory = self._copy.run((buffer,), None)
         start = self._allocator.address(memory)
-        return start, start, self._result_bytes, True, self._kind, memory, ()
+        return start, start, self._result_bytes, True, self._library, memory, ()
 
 
 def row_major(given: Given, dtype: object) -> Prepared | None:
@@ -134,4 +134,4 @@ def row_major(given: Given, dtype: object) -> Prepared | None:
 
 def row_major_copy(source: Operand, dtype: DType) -> tuple[ReorderProblem, Allocator]:
     result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
-    return ReorderProblem(source.layout, result), source.kind.allocator(result.shape, result.strides or (), dtype)
+    return ReorderProblem(source.layout, result), source.library.allocator(result.shape, result.strides or (), dtype)

@@ -19,7 +19,7 @@ import numpy as np
 
 from restride.arithmetic.constants import CONSTANTS, FILL_BYTES, SCALARS, with_fill
 from restride.arrays import READERS, read_other
-from restride.arrays.buffer import FACTS, Fields
+from restride.arrays.buffer import METADATA, Fields
 from restride.arrays.scalars import element
 from restride.cpu.screens import screen
 from restride.dtypes import DType
@@ -27,8 +27,8 @@ from restride.errors import DTypeError, Option
 from restride.floats import has_nan, integer_range
 from restride.layout import Layout
 from restride.problem import Problem
-from restride.runtime.numbers import ANY_ORDINARY, HUGE, TINY, as_parameter, checked_scalar, fill_bits, number
 from restride.runtime.operands import Given, Operand, mixed_devices_error
+from restride.runtime.scalars import ANY_ORDINARY, HUGE, TINY, as_parameter, checked_scalar, fill_bits, number
 
 Values = dict[str, Any]
 Pass = Callable[[Fields], Fields]  # checks an array, or converts it
@@ -37,18 +37,18 @@ PLAIN = (float, int, bool, np.float32, np.float64)
 
 
 def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:
-    """Their part of the key, which is each name with the facts of an array; and them, with buffers for the arrays."""
+    """Return the values' part of the cache key, and the values with a buffer in place of each array."""
     key: tuple[Any, ...] = ()
     numbers = values.copy()
     for name, value in values.items():
-        facts: Any = ()
+        metadata: Any = ()
         if type(value) not in PLAIN and name != "fill":
             value = value if type(value) is np.ndarray else as_parameter(value, name)
             if hasattr(value, "shape"):
                 value = READERS.get(type(value), read_other)(value, False)
-                facts = value[FACTS]
+                metadata = value[METADATA]
             numbers[name] = value
-        key += ((name, facts),)
+        key += ((name, metadata),)
     return key, numbers
 
 
@@ -60,8 +60,8 @@ class Binder:
     ) -> None:
         self._defaults = with_fill(fill)
         self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working
-        homes = {name: value.kind.device for name, value in given.values.items() if value}
-        device = (given.outputs or given.inputs)[0].kind.device
+        homes = {name: value.library.device for name, value in given.values.items() if value}
+        device = (given.outputs or given.inputs)[0].library.device
         for name, home in homes.items():
             if home != device and (home != "cpu" or name in problem.varying):
                 raise mixed_devices_error(device, f"{home} for {name}")
@@ -91,7 +91,7 @@ class Binder:
 
         What lies on a GPU goes unchecked, since looking at it would mean waiting for it.
         """
-        layout, kind, _ = value
+        layout, library, _ = value
         if layout.dtype.family == "complex":
             raise DTypeError(Option(name), f" must be real, but it holds {layout.dtype}.")
         # A zero point is checked before rounding can make a whole number of it.
@@ -99,9 +99,9 @@ class Binder:
         must_be_finite = name != "src_scale" or not has_nan(self._dst)
         for dtype in dict.fromkeys([checked, self._working]):
             if not (layout.dtype is dtype and layout.is_contiguous):
-                yield converter(Operand(layout, kind, True), dtype, kind.device)
+                yield converter(Operand(layout, library, True), dtype, library.device)
                 layout = Layout._strided(layout.shape, dtype)
-            if dtype is checked and kind.device == "cpu" and must_be_finite:
+            if dtype is checked and library.device == "cpu" and must_be_finite:
                 yield self._checker(name, layout)
 
     def _checker(self, name: str, layout: Layout) -> Pass:

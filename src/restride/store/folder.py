@@ -17,7 +17,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from restride.forks import unforked
+from restride.support.forks import unforked
 
 MOST_ENTRY_BYTES = 16 << 20
 _TEMPORARY = ".tmp"

@@ -16,7 +16,7 @@ from restride.cpu.target import host, machine_for
 from restride.errors import DTypeError, Error, LayoutError
 from restride.problem import IndexedProblem, Problem
 from restride.runtime.cache import forget_plans
-from restride.runtime.numbers import number
+from restride.runtime.scalars import number
 from restride.store.tunings import Record, tunings
 from restride.tuning.timing import race, samples
 from restride.tuning.workload import Workload

@@ -10,11 +10,11 @@ import numpy as np
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, NO_CONSTANTS, SCALARS
 from restride.arrays import Array, aligned, read
 from restride.cpu.executable import CpuExecutable
-from restride.forks import preload
 from restride.layout import Layout
 from restride.problem import Problem, ReorderProblem, RowProblem
 from restride.runtime.calls import call
 from restride.runtime.prepared import row_major
+from restride.support.forks import preload
 from restride.tensor import Tensor
 
 _PERIOD = 100_003  # slots after which the data repeat: a prime, so that no stride hides a misplaced element

@@ -10,11 +10,11 @@ from llvmlite import ir
 from restride.cpu.abi import Builtins
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.launcher import emit_launcher
+from restride.cpu.emit.map.patches import emit_tile_kernel
 from restride.cpu.emit.python import Builtin
 from restride.cpu.emit.records import emit_records
 from restride.cpu.emit.reduce.bands import emit_row_kernel
 from restride.cpu.emit.reduce.pipeline import emit_pipeline
-from restride.cpu.emit.reorder.patches import emit_tile_kernel
 from restride.cpu.emit.screen import emit_screen
 from restride.cpu.emit.values import I64, PTR, VOID
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel

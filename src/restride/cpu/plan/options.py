@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.reorder.strategies import STRATEGIES
+from restride.cpu.plan.map.strategies import STRATEGIES
 
 _STORED: dict[str, tuple[Any, ...]] = dict.fromkeys(Choices._fields, (False, True)) | {
     "block": (4 << 10, 16 << 10, 32 << 10, 64 << 10, 128 << 10),

@@ -7,11 +7,11 @@ import math
 from restride.arithmetic.transfer import transfer_of
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.slices import indexed_steps
+from restride.cpu.plan.map.tiles import GENERIC_BELOW, TilePlanner
 from restride.cpu.plan.reduce.groups import GroupPlanner
 from restride.cpu.plan.reduce.rows import schedule_rows
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.slices import indexed_steps
-from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
 from restride.cpu.plan.schedule import Schedule, Step
 from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes
 from restride.nests.loops import DST, SRC

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from restride.errors import FileError, LayoutError
-from restride.texts import escaped, text_of
+from restride.support.texts import escaped, text_of
 
 MOST_WORDS, MOST_CHARACTERS = 500_000, 32 << 20  # in all: a file counts each time that it is included
 MOST_DEPTH, MOST_NAMES = 64, 1000  # of batch files

@@ -19,7 +19,7 @@ from restride.dtypes import DTYPES, as_dtype
 from restride.errors import FileError
 from restride.files.containers.libraries import blaming, library
 from restride.files.entry import Contents, Entry, Parts, packed_bytes
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 _OUR_OWN = ("Q8_0", "Q4_0")  # these are schemes of ours. The gguf package decodes the others.
 _SPLIT = re.compile(r"(?P<stem>.*)-[0-9]{5}(?P<end>-of-(?P<count>[0-9]{5})\.gguf)", re.IGNORECASE)

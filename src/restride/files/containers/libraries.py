@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from restride.errors import Error, FileError
-from restride.forks import unforked
-from restride.texts import excerpt
+from restride.support.forks import unforked
+from restride.support.texts import excerpt
 
 
 def library(name: str, path: Path) -> Any:

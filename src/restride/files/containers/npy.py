@@ -15,7 +15,7 @@ from typing import IO
 
 import numpy as np
 
-from restride.arrays.numpy_kind import is_builtin
+from restride.arrays.numpy_arrays import is_builtin
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError, FileError, LayoutError
 from restride.files.entry import (
@@ -31,7 +31,7 @@ from restride.files.entry import (
     stored_as,
 )
 from restride.layout.checks import MAX_RANK
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 MAGIC = b"\x93NUMPY"
 MOST_HEADER_BYTES = 10_000  # NumPy's own limit

@@ -14,7 +14,7 @@ from restride.errors import Error
 from restride.files.containers import npy
 from restride.files.containers.libraries import blaming
 from restride.files.entry import Contents, Entry
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 _WHAT = "a .npz file"
 

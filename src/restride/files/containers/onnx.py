@@ -15,7 +15,7 @@ from restride.dtypes import as_dtype
 from restride.errors import DTypeError, FileError, Option
 from restride.files.containers.libraries import blaming, library
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
-from restride.texts import excerpt
+from restride.support.texts import excerpt
 
 _Found = Iterator[tuple[str, str, Any]]  # For each tensor: the prefix that names its scope, its name, and its proto.
 _LITERALS = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}

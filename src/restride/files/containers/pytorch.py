@@ -18,9 +18,9 @@ from restride.arrays import Array
 from restride.errors import Error, FileError
 from restride.files.containers.libraries import blaming, library
 from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
-from restride.forks import lock
 from restride.layout import Layout
-from restride.texts import excerpt
+from restride.support.forks import lock
+from restride.support.texts import excerpt
 
 # Training scripts save NumPy scalars and their arguments beside their weights. NumPy 1 had another name for `scalar`.
 _SCALAR: Any = np.float64().__reduce__()[0]

@@ -13,7 +13,7 @@ from typing import IO
 
 from restride.errors import FileError, Option
 from restride.files.entry import LONE_NAME, Contents, Entry, Note, as_note, note_text, parse_note
-from restride.texts import text_of
+from restride.support.texts import text_of
 
 MOST_NOTE_BYTES = 64 << 10
 

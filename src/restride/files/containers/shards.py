@@ -14,7 +14,7 @@ from pathlib import Path
 from restride.errors import FileError
 from restride.files.containers.gguf import first_of_split
 from restride.files.entry import Contents, Entry
-from restride.texts import excerpt, text_of
+from restride.support.texts import excerpt, text_of
 
 INDEX = ".index.json"
 MOST_INDEX_BYTES = 100_000_000

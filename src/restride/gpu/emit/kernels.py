@@ -14,8 +14,8 @@ from restride.arithmetic.terms import ARRAYS, Scope, Term
 from restride.arithmetic.transfer import Transfer
 from restride.dtypes import DType
 from restride.floats import largest
+from restride.gpu.emit.arithmetic import GpuArithmetic
 from restride.gpu.emit.memory import Memory
-from restride.gpu.emit.numbers import GpuNumbers
 from restride.gpu.emit.program import Parameters, Program
 from restride.gpu.emit.values import Source, Value
 from restride.gpu.emit.views import View
@@ -79,7 +79,7 @@ class _Tile:
         raw = fill if src_type is None else self._memory.load(self._accesses["src"], view)
         if src_type and conversion:
             fetch = functools.partial(self._term, view, dst, transfer.type_of("beta"))
-            raw = GpuNumbers(self._target, is_imaginary).converted(fetch, raw, src_type, dst_type, conversion)
+            raw = GpuArithmetic(self._target, is_imaginary).converted(fetch, raw, src_type, dst_type, conversion)
         gathered = self._accesses["src"].lookup if src_type else None
         if gathered:  # The load was masked for a skipped or a bad index, and so left anything in its lanes.
             raw = self._memory.index(gathered, view).is_in_range.select(raw, 0)
@@ -104,7 +104,7 @@ class _Tile:
 
     def compute(self, work: Computation) -> None:
         formula, working, conversion, given = work
-        numbers, accesses = GpuNumbers(self._target), self._accesses
+        numbers, accesses = GpuArithmetic(self._target), self._accesses
         leader = accesses[next((name for name in formula.arrays if formula.arrays[name] is Scope.ELEMENT), "dst")]
         view = View.by_loops(self._grid.inner, leader.track)
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.numbers import CpuNumbers
 from restride.cpu.emit.reduce.lanes import Lanes
 from restride.cpu.emit.values import BF16, F32, I16, Value, call, vector
 from restride.cpu.plan.places import Place
@@ -79,7 +79,7 @@ class Array:
                 spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count)
             )
         is_bool = self._dtype.family == "bool"
-        value = raw if is_bool or lanes.compares else CpuNumbers(f).decoded(raw, self._dtype, lanes.indices.bits)
+        value = raw if is_bool or lanes.compares else CpuArithmetic(f).decoded(raw, self._dtype, lanes.indices.bits)
         if lanes.direction == "several rows":
             value = (value.resized(lanes.indices.bits) if is_bool else value).permuted(self._apart)
         return value.differs(0) if is_bool else value
@@ -155,7 +155,7 @@ def _encoded(f: Function, value: Value, dtype: DType) -> Value:
     if dtype == "bf16" and value.type == vector(F32, 16) and f.target.has("avx512bf16"):
         rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
         return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)  # or LLVM would not stream it
-    return CpuNumbers(f).encoded(value, dtype)
+    return CpuArithmetic(f).encoded(value, dtype)
 
 
 def _load_part(f: Function, lanes: Lanes, at: Pointer, count: Value) -> Value:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from restride.arithmetic.terms import Term
+from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.numbers import CpuNumbers
 from restride.cpu.emit.reduce.lanes import Lanes
 from restride.cpu.emit.shuffles import zips
 from restride.cpu.emit.values import F32, F64, Value, bits_of, integer
@@ -106,5 +106,5 @@ class Fold:
     def results(self, row: Value, count: int) -> Value:
         lanes, found = self._lanes, (self._partials + row).load(count)
         if lanes.compares:
-            return CpuNumbers(self._f).decoded(found, lanes.compares, bits_of(lanes.working))
+            return CpuArithmetic(self._f).decoded(found, lanes.compares, bits_of(lanes.working))
         return found.viewed(lanes.working)

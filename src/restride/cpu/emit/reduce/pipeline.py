@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from restride.cpu.abi import MAX_OPERANDS, CallRecord, PipelineArguments
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.reorder.patches import locate
+from restride.cpu.emit.map.patches import locate
 from restride.cpu.emit.values import I8, PTR
 from restride.cpu.plan.kernels import PipelineKernel
 from restride.cpu.plan.schedule import CONSTANTS, SCRATCH

@@ -11,8 +11,8 @@ from restride.arithmetic.constants import scalar_offset
 from restride.arithmetic.evaluation import Terms
 from restride.arithmetic.reductions import DIAGONAL, Stage
 from restride.arithmetic.terms import Scope, Term
+from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.numbers import CpuNumbers
 from restride.cpu.emit.reduce.arrays import Array, Diagonal, Spot
 from restride.cpu.emit.reduce.folds import Fold
 from restride.cpu.emit.reduce.lanes import Lanes
@@ -56,7 +56,7 @@ class Patch:
             number = (Pointer(constants, I8) + scalar_offset(term.name)).to(F64)[0]
             return number.cast("fptrunc", lanes.working).splat(lanes.count)
 
-        uniform = Terms(CpuNumbers(f), {}, fetch)
+        uniform = Terms(CpuArithmetic(f), {}, fetch)
         self.uniform = {term: uniform[term] for term in formula.terms if term.scope is Scope.CALL}
 
     def is_condition(self, term: Term) -> bool:
@@ -102,7 +102,7 @@ class Worker:
                     return before.folds[term].results(row, count)
                 return patch.arrays[term.name].load_rows(first + row, rows - row)
 
-            terms = Terms(CpuNumbers(self._f), uniform | earlier, fetch)
+            terms = Terms(CpuArithmetic(self._f), uniform | earlier, fetch)
             for term, at in self.held.items():
                 (at + row).store(terms[term])
             for name, term in outputs.items():
@@ -138,7 +138,7 @@ class Worker:
                 return (lanes.places + lanes.each(spot.position * lanes.run)).cast("sitofp", lanes.working)
             return readers[term.name].load(spot, prefetches=patch.kernel.prefetches and not self._before)
 
-        terms = Terms(CpuNumbers(self._f, lanes.compares), known, fetch)
+        terms = Terms(CpuArithmetic(self._f, lanes.compares), known, fetch)
         for term, fold in self.folds.items():
             fold.take(terms[term.operands[0]], lanes.in_tail if spot.is_tail else None)
         for term, at in self.kept.items():

@@ -24,10 +24,10 @@ from restride.arithmetic.reductions import Formula
 from restride.arithmetic.transfer import Conversion
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE, WAY, Machine
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.tiles import GENERIC_BELOW
 from restride.cpu.plan.reduce.passes import Work, alone, filling, over_windows
 from restride.cpu.plan.reduce.windows import View, WindowPlanner, order_of
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.tiles import GENERIC_BELOW
 from restride.cpu.plan.schedule import CONSTANTS, Pipeline, Schedule, Slot, Step, in_turn
 from restride.dtypes import DTYPES
 from restride.layout import Layout

@@ -10,12 +10,12 @@ from restride.arithmetic.reductions import DIAGONAL, Formula
 from restride.arithmetic.terms import Scope
 from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.places import Place, unblocked
 from restride.cpu.plan.reduce.forms import Form, digits_of
 from restride.cpu.plan.reduce.parts import Part
 from restride.cpu.plan.reduce.staging import Array, Buffer
 from restride.cpu.plan.reduce.steps import Found, row_step
-from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.schedule import SCRATCH, Call, Moving, Pipeline, RowStep, Slot
 from restride.dtypes import DType
 from restride.layout import Layout

@@ -20,11 +20,11 @@ from restride.arithmetic.transfer import Transfer
 from restride.blocks import ceil_div
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.reduce.forms import LEAST_ROWS_ACROSS, digits_of, form_for, in_order
 from restride.cpu.plan.reduce.parts import Cut, Part, by_source, numbered
 from restride.cpu.plan.reduce.pipelines import PipelinePlanner
 from restride.cpu.plan.reduce.staging import Array, generic_steps
-from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.schedule import Moving, Pipeline, Schedule, Slot, Step, in_turn
 from restride.layout import Layout
 from restride.nests.boxes import element_boxes, joined, padding_boxes, restricted

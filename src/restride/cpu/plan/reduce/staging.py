@@ -9,11 +9,11 @@ from restride.arithmetic.transfer import Conversion, Transfer
 from restride.blocks import Block, Dim, ceil_div
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE, Machine
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.stores import staging_pitch
+from restride.cpu.plan.map.tiles import TilePlanner
 from restride.cpu.plan.reduce.forms import Form, in_order
 from restride.cpu.plan.reduce.parts import Part, numbered
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.stores import staging_pitch
-from restride.cpu.plan.reorder.tiles import TilePlanner
 from restride.cpu.plan.schedule import Call, Slot, Step
 from restride.dtypes import DType
 from restride.layout import Layout

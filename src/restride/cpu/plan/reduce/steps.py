@@ -9,9 +9,9 @@ from restride.arithmetic.reductions import Formula
 from restride.arithmetic.terms import Scope
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import RowKernel
+from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.places import Band, Place, is_blocked
 from restride.cpu.plan.reduce.forms import Form
-from restride.cpu.plan.reorder.caches import CachePlanner
 from restride.cpu.plan.schedule import RowStep, Slot
 from restride.dtypes import DType
 

@@ -12,11 +12,11 @@ from restride.arithmetic.transfer import Conversion, Transfer
 from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.tiles import TilePlanner
 from restride.cpu.plan.places import Place, is_blocked, unblocked
 from restride.cpu.plan.reduce.forms import Form, form_for
 from restride.cpu.plan.reduce.steps import Found, row_step
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.tiles import TilePlanner
 from restride.cpu.plan.schedule import SCRATCH, Call, Slot
 from restride.dtypes import DType
 from restride.layout import Layout

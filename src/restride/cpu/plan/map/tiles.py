@@ -10,15 +10,15 @@ from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.kernels import TileKernel
 from restride.cpu.plan.machine import GROUP, LINE, WAYS, Machine
-from restride.cpu.plan.reorder import edges, nibbles, stores
-from restride.cpu.plan.reorder.bulk import in_bulk
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.classes import ClassSchedule, Model, box_of, model_of
-from restride.cpu.plan.reorder.patches import Growth
-from restride.cpu.plan.reorder.scales import access_of
-from restride.cpu.plan.reorder.storing import StorePlanner
-from restride.cpu.plan.reorder.strategies import first_tiling
-from restride.cpu.plan.reorder.tilings import Tiling, Widths
+from restride.cpu.plan.map import edges, nibbles, stores
+from restride.cpu.plan.map.bulk import in_bulk
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.classes import ClassSchedule, Model, box_of, model_of
+from restride.cpu.plan.map.patches import Growth
+from restride.cpu.plan.map.scales import access_of
+from restride.cpu.plan.map.storing import StorePlanner
+from restride.cpu.plan.map.strategies import first_tiling
+from restride.cpu.plan.map.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Step
 from restride.nests.loops import DST, SRC, Box, reversed_along, simplified, split
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from restride.arithmetic import floats
-from restride.arithmetic.numbers import Numbers, in_lanes
+from restride.arithmetic.conversions import Arithmetic, in_lanes
 from restride.arithmetic.transfer import Conversion
 from restride.cpu.emit import elementary
 from restride.cpu.emit.cursors import lane_type
@@ -22,7 +22,7 @@ from restride.problem.parameters import Rounding
 _F16, _BF16 = FORMATS["f16"], FORMATS["bf16"]
 
 
-class CpuNumbers(Numbers[Value]):
+class CpuArithmetic(Arithmetic[Value]):
     """`undecoded` is the type of the elements, in a kernel that only compares their bits."""
 
     def __init__(self, f: Function, undecoded: DType | None = None) -> None:

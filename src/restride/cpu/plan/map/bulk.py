@@ -10,10 +10,10 @@ from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.kernels import Padding, Tile, TileKernel
 from restride.cpu.plan.machine import WAY
-from restride.cpu.plan.reorder import stores
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.patches import Growth
-from restride.cpu.plan.reorder.storing import SHORTEST_STREAM
+from restride.cpu.plan.map import stores
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.patches import Growth
+from restride.cpu.plan.map.storing import SHORTEST_STREAM
 from restride.cpu.plan.schedule import Segments, Step
 from restride.nests.loops import SRC, Box
 

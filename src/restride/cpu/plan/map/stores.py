@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from restride.blocks import ceil_div
 from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS
-from restride.cpu.plan.reorder.patches import Patch
-from restride.cpu.plan.reorder.tilings import Tiling, Widths, evenly, is_pow2
+from restride.cpu.plan.map.patches import Patch
+from restride.cpu.plan.map.tilings import Tiling, Widths, evenly, is_pow2
 from restride.cpu.plan.schedule import Axis, Segments
 from restride.nests.loops import DST, SRC, Loop, run_of, volume
 

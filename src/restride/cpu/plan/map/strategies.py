@@ -9,8 +9,8 @@ import math
 
 from restride.cpu.plan.kernels import Access, Tile
 from restride.cpu.plan.machine import GROUP, LINE
-from restride.cpu.plan.reorder.tilings import MOST_STEP, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
-from restride.cpu.plan.reorder.transposes import deinterleave, interleave, swizzle, transpose
+from restride.cpu.plan.map.tilings import MOST_STEP, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
+from restride.cpu.plan.map.transposes import deinterleave, interleave, swizzle, transpose
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, run_of, volume
 
 _WORTH_BATCHING = (

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import Tile
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.reorder.tilings import Tiling, Widths
+from restride.cpu.plan.map.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Axis, Outer
 from restride.nests.loops import SRC, Loop, volume
 

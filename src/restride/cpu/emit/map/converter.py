@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from restride.arithmetic.constants import scalar_offset
+from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.cursors import Cursor
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.lookups import Table
-from restride.cpu.emit.numbers import CpuNumbers
-from restride.cpu.emit.reorder.operands import Element, Elements, Side
+from restride.cpu.emit.map.operands import Element, Elements, Side
 from restride.cpu.emit.values import F64, I8, Value
 from restride.cpu.plan.kernels import TileKernel
 
@@ -18,7 +18,7 @@ class Converter:
     """It is made before the kernel's loops, where it reads the call's single numbers and fills its table, if any."""
 
     def __init__(self, f: Function, kernel: TileKernel, constants: Pointer) -> None:
-        self._f, self._kernel, self._numbers = f, kernel, CpuNumbers(f)
+        self._f, self._kernel, self._numbers = f, kernel, CpuArithmetic(f)
         self._transfer = transfer = kernel.transfer
         self._table: Table | None = None
         self.fill = Cursor(constants, transfer.dst.stored_as_bytes).load(1)

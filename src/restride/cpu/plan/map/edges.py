@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from restride.cpu.plan.kernels import Padding
-from restride.cpu.plan.reorder.tilings import Tiling
+from restride.cpu.plan.map.tilings import Tiling
 from restride.nests.loops import Box, Loop, flattened, split, volume
 
 

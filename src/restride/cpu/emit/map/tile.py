@@ -12,14 +12,14 @@ from typing import TypeVar
 
 from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.reorder.converter import Converter
-from restride.cpu.emit.reorder.operands import Element, Elements, Operand, Side
-from restride.cpu.emit.reorder.packed import as_bytes
+from restride.cpu.emit.map.converter import Converter
+from restride.cpu.emit.map.operands import Element, Elements, Operand, Side
+from restride.cpu.emit.map.packed import as_bytes
 from restride.cpu.emit.shuffles import Source, padded, permuted, picked, transposed
 from restride.cpu.emit.values import Value
 from restride.cpu.plan.kernels import Tile, TileKernel
 from restride.cpu.plan.machine import GROUP
-from restride.cpu.plan.reorder.tilings import floor_pow2
+from restride.cpu.plan.map.tilings import floor_pow2
 from restride.nests.loops import DST, SRC
 
 Item = TypeVar("Item")

@@ -12,7 +12,7 @@ import numpy as np
 from restride.arrays import numpy_type
 from restride.arrays.buffer import on_device_error
 from restride.arrays.scalars import unwrapped
-from restride.arrays.torch_kind import is_tensor
+from restride.arrays.torch_tensors import is_tensor
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError, Option
 from restride.floats import encode, has_nan, integer_range, rounded

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, Tile
 from restride.cpu.plan.machine import GROUP, LINE
-from restride.cpu.plan.reorder.tilings import WINDOW, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
+from restride.cpu.plan.map.tilings import WINDOW, Strategy, Tiling, Widths, evenly, floor_pow2, is_pow2, near_of
 from restride.nests.loops import DST, SRC, Box, Loop, flattened, reversed_along, run_of, volume
 
 MOST_CHANNELS = 8  # each count up to this that is narrower than a group gets an interleaving kernel of its own

@@ -14,8 +14,8 @@ import numpy as np
 from restride.arrays.buffer import Allocator, Array, Buffer, Fields, Shape
 from restride.dtypes import DType
 from restride.errors import LayoutError
-from restride.forks import unforked
 from restride.pickling import reduced, restores
+from restride.support.forks import unforked
 
 ALIGNMENT = 64
 _ALIGNED_FROM = 32 << 10  # bytes: aligning takes half a microsecond
@@ -29,8 +29,16 @@ _ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 
 def read(array: Array, aliased: bool = False) -> Fields:
-    facts = NUMPY, array.dtype, array.shape, array.strides
-    return _ADDRESSES[id(array) >> 3], 1, _ANYWHERE, aliased and array.flags.num & _WRITABLE != 0, NUMPY, array, facts
+    metadata = NUMPY, array.dtype, array.shape, array.strides
+    return (
+        _ADDRESSES[id(array) >> 3],
+        1,
+        _ANYWHERE,
+        aliased and array.flags.num & _WRITABLE != 0,
+        NUMPY,
+        array,
+        metadata,
+    )
 
 
 @functools.cache
@@ -59,7 +67,7 @@ def aligned(shape: Shape, dtype: np.dtype[Any] = _BYTE, steps: Shape | None = No
         raise LayoutError(f"No array of the shape {shape} can be made: {error}") from None
 
 
-class NumPyKind:
+class NumPyLibrary:
     device = "cpu"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,5 +114,5 @@ class NumPyKind:
         """NumPy keeps no record of writes."""
 
 
-NUMPY = NumPyKind()
+NUMPY = NumPyLibrary()
 restores("numpy")(lambda: NUMPY)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.kernels import Access, TileKernel
-from restride.cpu.plan.reorder.patches import Patch
-from restride.cpu.plan.reorder.tilings import Tiling
+from restride.cpu.plan.map.patches import Patch
+from restride.cpu.plan.map.tilings import Tiling
 from restride.dtypes import DTYPES
 from restride.nests.loops import DST, Box, Loop, flattened, simplified, split
 

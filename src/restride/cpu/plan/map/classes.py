@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.kernels import TileKernel
-from restride.cpu.plan.reorder.patches import Growth
-from restride.cpu.plan.reorder.tilings import floor_pow2, near_of
+from restride.cpu.plan.map.patches import Growth
+from restride.cpu.plan.map.tilings import floor_pow2, near_of
 from restride.nests.loops import Box, Loop
 
 _LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops apart

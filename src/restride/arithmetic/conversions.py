@@ -23,7 +23,7 @@ def float_bits(dtype: DType) -> int:
     return 64 if dtype in ("f64", "c128") else 32
 
 
-class Numbers(ABC, Generic[V]):
+class Arithmetic(ABC, Generic[V]):
     """A back end's subclass says how it holds complex numbers. It may swap any step for one with the same bits."""
 
     def converted(self, fetch: Callable[[str], V], raw: V, src: DType, dst: DType, conversion: Conversion) -> V:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from restride.arithmetic.numbers import Numbers
+from restride.arithmetic.conversions import Arithmetic
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat
 from restride.gpu.emit.values import Value
@@ -15,7 +15,7 @@ _SHARED = 8  # elements for each scale, from which its reciprocal pays
 _FAR = 2.0**20  # past any narrow type's range, whatever the zero point
 
 
-class GpuNumbers(Numbers[Value]):
+class GpuArithmetic(Arithmetic[Value]):
     """Complex numbers are taken a part at a time, and `is_imaginary` says which."""
 
     def __init__(self, target: Target, is_imaginary: Value | None = None) -> None:

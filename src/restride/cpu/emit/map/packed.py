@@ -11,11 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from restride.cpu.emit.reorder.operands import Element, Elements, Operand, Order, Place, Side
+from restride.cpu.emit.map.operands import Element, Elements, Operand, Order, Place, Side
 from restride.cpu.emit.shuffles import picked
 from restride.cpu.emit.values import I8, I16, Value
 from restride.cpu.plan.kernels import Padding, TileKernel
-from restride.cpu.plan.reorder.nibbles import BYTES
+from restride.cpu.plan.map.nibbles import BYTES
 from restride.nests.loops import DST
 
 

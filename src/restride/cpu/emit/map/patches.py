@@ -10,11 +10,11 @@ from itertools import accumulate
 from restride.cpu.abi import OFFSETS, SKIPPED, OuterLoop, TileArguments, record_widths
 from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer, Variable
-from restride.cpu.emit.reorder.converter import Converter
-from restride.cpu.emit.reorder.flush import emit_flush, prefetch_ends
-from restride.cpu.emit.reorder.operands import Operand, Write
-from restride.cpu.emit.reorder.stores import Stores
-from restride.cpu.emit.reorder.tile import elements_of, emit_tile, is_real
+from restride.cpu.emit.map.converter import Converter
+from restride.cpu.emit.map.flush import emit_flush, prefetch_ends
+from restride.cpu.emit.map.operands import Operand, Write
+from restride.cpu.emit.map.stores import Stores
+from restride.cpu.emit.map.tile import elements_of, emit_tile, is_real
 from restride.cpu.emit.values import PTR, Value
 from restride.cpu.plan.kernels import TileKernel
 from restride.nests.loops import DST, SRC

@@ -24,11 +24,11 @@ from typing import Any
 
 from restride.arrays import tracing
 from restride.arrays.buffer import ADDRESS, Allocator, Buffer, Fields, Shape, check_aligned, check_within
-from restride.arrays.numpy_kind import NUMPY, is_builtin
+from restride.arrays.numpy_arrays import NUMPY, is_builtin
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
-from restride.forks import unforked
 from restride.pickling import reduced, restores
+from restride.support.forks import unforked
 
 _LARGE = 4 << 20  # bytes
 
@@ -61,11 +61,11 @@ def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
         dtype = tensor.dtype
         if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             tensor = _resolved(tensor, aliased)
-        kind = TORCH if tensor.is_cpu else _gpu_kind(tensor)
+        library = TORCH if tensor.is_cpu else _gpu_library(tensor)
         try:
             storage = tensor.untyped_storage()
-            start, facts = storage.data_ptr(), (kind, dtype, tensor.shape, tensor.stride())
-            return tensor.data_ptr(), start, storage.nbytes(), True, kind, tensor, facts
+            start, metadata = storage.data_ptr(), (library, dtype, tensor.shape, tensor.stride())
+            return tensor.data_ptr(), start, storage.nbytes(), True, library, tensor, metadata
         except (ValueError, RuntimeError) as error:
             raise no_memory_error(tensor) from error
 
@@ -90,16 +90,16 @@ def _is_wrapper(of: type[Any]) -> bool:
     return of.__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
 
 
-def _gpu_kind(tensor: Any) -> TorchKind:
+def _gpu_library(tensor: Any) -> TorchLibrary:
     """ROCm's devices are called "cuda" too."""
     if not tensor.is_cuda:
         raise no_memory_error(tensor)
-    return _kind_of_gpu(tensor.get_device())
+    return _library_of_gpu(tensor.get_device())
 
 
 @functools.cache
-def _kind_of_gpu(index: int) -> TorchKind:
-    return kind_on(f"cuda:{index}")
+def _library_of_gpu(index: int) -> TorchLibrary:
+    return torch_library(f"cuda:{index}")
 
 
 def no_memory_error(tensor: Any) -> DTypeError:
@@ -116,7 +116,7 @@ def torch_type(dtype: DType) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class TorchKind:
+class TorchLibrary:
     device: str
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,8 +191,8 @@ _libc = functools.cache(functools.partial(ctypes.CDLL, None))
 
 @restores("torch")
 @functools.cache
-def kind_on(device: str) -> TorchKind:
-    return TorchKind(device)
+def torch_library(device: str) -> TorchLibrary:
+    return TorchLibrary(device)
 
 
-TORCH = kind_on("cpu")
+TORCH = torch_library("cpu")

@@ -13,8 +13,8 @@ from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Tile
 from restride.cpu.plan.machine import LINE, WAYS, Machine
-from restride.cpu.plan.reorder import stores
-from restride.cpu.plan.reorder.patches import Goals
+from restride.cpu.plan.map import stores
+from restride.cpu.plan.map.patches import Goals
 from restride.nests.loops import DST, SRC, Loop
 
 # The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it

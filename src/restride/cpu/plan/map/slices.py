@@ -9,8 +9,8 @@ from restride.arithmetic.transfer import Transfer, transfer_of
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.kernels import Slices
 from restride.cpu.plan.machine import LINE, Machine
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.tiles import GENERIC_BELOW, TilePlanner
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.tiles import GENERIC_BELOW, TilePlanner
 from restride.cpu.plan.schedule import Outer, Step
 from restride.layout import Layout
 from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes

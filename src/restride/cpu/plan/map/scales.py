@@ -8,8 +8,8 @@ would want 0 1 2 0, then 1 2 0 1. No one pattern serves, so each lane's offset i
 from __future__ import annotations
 
 from restride.cpu.plan.kernels import Access, Lanes
-from restride.cpu.plan.reorder.patches import Patch
-from restride.cpu.plan.reorder.tilings import Tiling
+from restride.cpu.plan.map.patches import Patch
+from restride.cpu.plan.map.tilings import Tiling
 from restride.cpu.plan.schedule import Axis
 from restride.nests.loops import flattened
 

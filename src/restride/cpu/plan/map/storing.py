@@ -11,11 +11,11 @@ from typing import NamedTuple
 from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.machine import LINE, WAYS
-from restride.cpu.plan.reorder import stores
-from restride.cpu.plan.reorder.caches import CachePlanner
-from restride.cpu.plan.reorder.nibbles import is_paired
-from restride.cpu.plan.reorder.patches import Growth, Patch
-from restride.cpu.plan.reorder.tilings import Tiling, Widths
+from restride.cpu.plan.map import stores
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.nibbles import is_paired
+from restride.cpu.plan.map.patches import Growth, Patch
+from restride.cpu.plan.map.tilings import Tiling, Widths
 from restride.nests.loops import DST, volume
 
 SHORTEST_STREAM = 8 * LINE  # of a run whose first and last lines are not streamed

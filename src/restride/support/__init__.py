@@ -1,0 +1,1 @@
+"""General utilities that know nothing about tensors."""
