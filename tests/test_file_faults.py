@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import restride as rs
-from restride.files import dirty_padding, tables
+from restride.files import dirty_padding, text_tables
 from restride.files.containers import npy, raw
 from restride.files.containers.safetensors import MOST_HEADER_BYTES
 
@@ -160,7 +160,7 @@ def test_a_wild_npy_header_gives_a_short_message(cli, descr, shape):
     [
         ("m.safetensors", MOST_HEADER_BYTES, "explain m.safetensors"),
         ("d.bin.restride.json", raw.MOST_NOTE_BYTES, "explain d.bin"),
-        ("s.csv", tables.MOST_TEXT_BYTES, "convert x.npy --scale s.csv -o y.npy"),
+        ("s.csv", text_tables.MOST_TEXT_BYTES, "convert x.npy --scale s.csv -o y.npy"),
     ],
 )
 def test_each_reader_states_its_limit(cli, name, most, arguments):
@@ -186,7 +186,7 @@ def encoded(texts):
 def test_any_bytes_are_numbers_or_an_error(tmp_path_factory, content):
     (path := tmp_path_factory.getbasetemp() / "any.csv").write_bytes(content)
     try:
-        table = tables.read_table(path, (3, 4))
+        table = text_tables.read_table(path, (3, 4))
     except rs.Error as error:
         table = error
     assert "any.csv" in str(table) if isinstance(table, rs.Error) else table.dtype == np.float64

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from restride.checkpoints.comparing import decoded_models
-from restride.files.reading import contents_of, opened
+from restride.files.reading import contents_of, map_tensor_or_quantized
 
 from support import models
 from support.packed import Linear
@@ -121,7 +121,7 @@ def test_a_decoded_weight_is_not_held_in_memory_or_left_on_disk(cli, monkeypatch
     (contents,) = decoded_models((Path("large"), contents_of(Path("large"))))
     tracemalloc.start()
     try:
-        assert opened(contents.members[f"{UP}.weight"]).shape == (rows, cols)
+        assert map_tensor_or_quantized(contents.members[f"{UP}.weight"]).shape == (rows, cols)
         assert tracemalloc.get_traced_memory()[1] < rows * cols
     finally:
         tracemalloc.stop()

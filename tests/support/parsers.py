@@ -21,7 +21,7 @@ from restride.drivers.benchdnn.cases import Script
 from restride.drivers.replay import Log
 from restride.drivers.runner import SkipError
 from restride.errors import Caution
-from restride.files.numbers import parameter
+from restride.files.scale_arguments import read_parameter
 from restride.notation import stated_by
 from restride.notation.catalogue import FORMATS
 from restride.problem import parse_key
@@ -225,7 +225,9 @@ PARSERS = {
     "digits": Parser(_format, _DIGITS),
     "index of shards": Parser(_index, _INDEXES),
     "tensor in text": Parser(_numbers, _TEXTS),
-    "scales": Parser(lambda text, at: parameter(str(_saved(at / "s.csv", text)), "--scale", (3, 4), None), _SCALES),
+    "scales": Parser(
+        lambda text, at: read_parameter(str(_saved(at / "s.csv", text)), "--scale", (3, 4), None), _SCALES
+    ),
 }
 
 

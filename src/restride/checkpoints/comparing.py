@@ -16,8 +16,8 @@ from restride.checkpoints.stored import StoredWeight, stored_weights
 from restride.dtypes import DTYPES
 from restride.errors import FileError
 from restride.files.containers import shards
-from restride.files.entry import Contents, Entry, Parts
-from restride.files.mapping import reserve
+from restride.files.entry import Contents, QuantizedParts, TensorEntry
+from restride.files.memory_maps import reserve
 from restride.layout import Layout
 from restride.tensor import Tensor
 
@@ -42,8 +42,8 @@ def decoded_models(*sides: tuple[Path, Contents]) -> list[Contents] | None:
 
 def _model_at(path: Path, contents: Contents) -> Model | None:
     """A model is a GGUF file, or a whole checkpoint that has a config."""
-    is_one_shard = not path.is_dir() and shards.is_one_of_several(path)
-    if contents.lone or is_one_shard:
+    is_one_shard = not path.is_dir() and shards.is_shard(path)
+    if contents.is_single_tensor or is_one_shard:
         return None
     has_config = ((path if path.is_dir() else path.parent) / CONFIG).exists()
     return Model.at(path) if has_config or path.suffix.lower() == ".gguf" else None
@@ -55,9 +55,9 @@ def _decoded(model: Model) -> Contents:
     return contents._replace(quantized={**contents.quantized, **weights})
 
 
-def _entry_for(weight: StoredWeight, model: Model) -> Entry:
+def _entry_for(weight: StoredWeight, model: Model) -> TensorEntry:
     shape = weight.shape
-    return Entry(
+    return TensorEntry(
         model.path,
         weight.name,
         start=0,
@@ -66,7 +66,7 @@ def _entry_for(weight: StoredWeight, model: Model) -> Entry:
         dtype=DTYPES["f32"],
         shape=shape,
         fetch=functools.partial(_decode, weight, Layout(shape)),
-        parts=Parts({name: model.contents.entries[name] for name in weight.tensors}),
+        parts=QuantizedParts({name: model.contents.entries[name] for name in weight.tensors}),
     )
 
 

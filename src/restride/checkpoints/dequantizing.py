@@ -26,10 +26,10 @@ from restride.checkpoints.stored import StoredWeight, convention_of, stored_weig
 from restride.checkpoints.weights import SCRATCH
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, FileError
-from restride.files.containers import gguf, kind_of
+from restride.files.containers import detect_format, gguf
 from restride.files.describing import Description, layout_of
-from restride.files.entry import Entry
-from restride.files.reading import opened, source_of
+from restride.files.entry import TensorEntry
+from restride.files.reading import map_tensor, map_tensor_or_quantized
 from restride.files.writing import Batch
 from restride.layout import Layout
 from restride.layout.pieces import pieces
@@ -76,7 +76,7 @@ def _stated_type(model: Model) -> str | None:
 
 
 def _is_gguf(model: Model) -> bool:
-    return all(kind_of(path) == ".gguf" for path in model.contents.shards)
+    return all(detect_format(path) == ".gguf" for path in model.contents.shards)
 
 
 class _Planner:
@@ -148,7 +148,7 @@ class _Planner:
             self.plan.settings[CONFIG] = self._plain_config(method)
         return method
 
-    def _is_activation_scale(self, entry: Entry, modules: set[str]) -> bool:
+    def _is_activation_scale(self, entry: TensorEntry, modules: set[str]) -> bool:
         """Tell a quantiser's scale from a parameter of the same name, such as a model's own `output_scale`.
 
         A quantiser's belongs to a quantised module or to a stack of experts, or is a number or a vector for attention.
@@ -184,11 +184,11 @@ class _Planner:
             del config[MLX_KEY]
         return with_dtype(config, self._dtype) if is_retyped else config
 
-    def _home_of(self, weight: StoredWeight) -> Entry:
+    def _home_of(self, weight: StoredWeight) -> TensorEntry:
         """Return the weight's largest tensor, whose shard it will be written to."""
         return max((self._model.contents.entries[name] for name in sorted(weight.tensors)), key=lambda e: e.nbytes)
 
-    def _add_stack(self, stack: Stack, weights: dict[str, StoredWeight], plain: dict[str, Entry]) -> None:
+    def _add_stack(self, stack: Stack, weights: dict[str, StoredWeight], plain: dict[str, TensorEntry]) -> None:
         """Plan a stack, and remove its matrices from `weights` and `plain`."""
         fills = dict[str, Callable[[Tensor], None]]()
         homes = []
@@ -206,7 +206,9 @@ class _Planner:
 
         self._add_weight(homes[0], stack.name, stack.shape, decode)
 
-    def _add_weight(self, home: Entry, name: str, shape: tuple[int, ...], decode: Callable[[Tensor], None]) -> None:
+    def _add_weight(
+        self, home: TensorEntry, name: str, shape: tuple[int, ...], decode: Callable[[Tensor], None]
+    ) -> None:
         def run(outputs: Mapping[str, Tensor]) -> None:
             decode(out := outputs[name])
             if out.dtype == "f16" and _infinities_in(out):  # bf16 has the range of f32
@@ -215,7 +217,7 @@ class _Planner:
         self.plan.add(home, name, Batch({name: Layout(shape, dtype=self._dtype)}, run))
         self.plan.changed.append(name)
 
-    def _pass_on(self, entry: Entry) -> None:
+    def _pass_on(self, entry: TensorEntry) -> None:
         """Plan a tensor that was never quantised."""
         if (own := _type_of(entry)) is None or own.family != "float":
             self.plan.keep(entry, "not floats")
@@ -233,25 +235,25 @@ class _Planner:
         return is_listed or bool(_ALWAYS_IN_F32.search(name))
 
 
-def decode_gguf(entry: Entry, out: Tensor) -> None:
+def decode_gguf(entry: TensorEntry, out: Tensor) -> None:
     """Decode a tensor of one of GGUF's block types into a row-major `out`, a piece at a time."""
     assert entry.parts
-    if entry.parts.scheme and isinstance(q := opened(entry), Quantized):
+    if entry.parts.scheme and isinstance(q := map_tensor_or_quantized(entry), Quantized):
         dequantize(q, out=out)
     elif out.layout.size:
-        stored = {name: source_of(part).tensor.data for name, part in entry.parts.stored.items()}
+        stored = {name: map_tensor(part).tensor.data for name, part in entry.parts.stored.items()}
         rows = stored["data"].reshape(-1, stored["data"].shape[-1])
         out = out.reshape(len(rows), -1)
         scales = gguf.scales_of_rows(stored["scale"], len(rows)) if "scale" in stored else None
         for start in range(0, len(rows), step := max(1, _GGUF_PIECE // out.shape[1])):
             cut = slice(start, start + step)
-            values = gguf.decoded(rows[cut], entry.parts.stored["data"])
+            values = gguf.decode_rows(rows[cut], entry.parts.stored["data"])
             reorder(values, out=out[cut], src_scale=None if scales is None else scales[cut])
 
 
-def _cast(entry: Entry, out: Tensor) -> None:
+def _cast(entry: TensorEntry, out: Tensor) -> None:
     """Convert a plain tensor. An infinity that it already held, as in a mask, is no overflow."""
-    reorder(source := source_of(entry).tensor, out=out)
+    reorder(source := map_tensor(entry).tensor, out=out)
     if out.dtype.bits <= source.dtype.bits and (count := _infinities_in(out)) and count > _infinities_in(source):
         raise _overflow(entry.name, out.dtype)
 
@@ -276,11 +278,11 @@ _is_kv_scale = _matcher(KV_SCALES)
 _is_any_activation_scale = _matcher((*INPUT_SCALES, *OUTPUT_SCALES, *KV_SCALES))
 
 
-def _type_of(entry: Entry) -> DType | None:
-    return entry.note.layout.dtype if entry.note else entry.dtype
+def _type_of(entry: TensorEntry) -> DType | None:
+    return entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype
 
 
-def _seems_quantized(entry: Entry) -> bool:
+def _seems_quantized(entry: TensorEntry) -> bool:
     leaf = entry.name.rpartition(".")[2]
     if (own := _type_of(entry)) is None or entry.parts or _OF_WEIGHTS.fullmatch(leaf):
         return True
@@ -290,7 +292,7 @@ def _seems_quantized(entry: Entry) -> bool:
     return own.family == "float" and own.bits <= 8
 
 
-def _unaccounted(entry: Entry, method: str) -> FileError:
+def _unaccounted(entry: TensorEntry, method: str) -> FileError:
     return FileError(
         f"{entry}, which is {entry.type_name}{list(entry.shape or ())}, seems to be part of a quantised weight, but "
         f"{method} does not account for it, so it cannot be passed through. Either the model is not whole, or it uses "

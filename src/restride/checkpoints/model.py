@@ -41,7 +41,7 @@ class Model(NamedTuple):
         """From its folder, its index, or its one file of weights."""
         if not os.path.lexists(path):
             raise FileError(f"{path} does not exist. Give the folder of a model that you have downloaded.")
-        if not path.is_dir() and shards.is_one_of_several(path):
+        if not path.is_dir() and shards.is_shard(path):
             raise FileError(f"{path} is only a part of a model. Give its folder, or merge the parts.")
         contents, folder = contents_of(path), path if path.is_dir() else path.parent
         contents = contents if contents.shards else contents._replace(shards={path: contents})

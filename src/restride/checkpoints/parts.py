@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from restride.checkpoints.weights import Decodable
 from restride.errors import LayoutError
-from restride.files.entry import Entry
-from restride.files.reading import source_of
+from restride.files.entry import TensorEntry
+from restride.files.reading import map_tensor
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
 from restride.support.texts import excerpt
@@ -123,7 +123,7 @@ class Parts:
     `mlp.up.scales`, and "..act.scales" is `mlp.act.scales`. `role` is the module's, if the architecture is known.
     """
 
-    def __init__(self, name: str, entries: Mapping[str, Entry], role: str | None = None) -> None:
+    def __init__(self, name: str, entries: Mapping[str, TensorEntry], role: str | None = None) -> None:
         self.name = name
         self.module = name.removesuffix(".weight")
         self.is_of_module = name.endswith(".weight")  # a stack of experts is a bare parameter
@@ -151,11 +151,11 @@ class Parts:
         if (entry := self._entries.get(name := self._named(ending))) is None:
             raise LayoutError(f"Its tensor {excerpt(name)!r} is missing.")
         self.used.add(name)
-        tensor = source_of(entry).tensor
+        tensor = map_tensor(entry).tensor
         if (types and tensor.dtype not in types) or rank not in (None, tensor.ndim):
             wanted = " or ".join(types) + f" in {rank} dims" * (rank is not None)
             raise LayoutError(f"{entry} is {tensor.layout}, where {wanted.strip()} is expected.")
-        return reorder(tensor) if entry.note else tensor
+        return reorder(tensor) if entry.layout_metadata else tensor
 
     def number(self, ending: str) -> float:
         numbers = ascontiguous(self.tensor(ending, "f32", "bf16", "f16"), "f32").reshape(-1)[:2].tolist()

@@ -34,7 +34,7 @@ from restride.checkpoints.weights import packed_down
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import FileError, LayoutError, Option
 from restride.files.describing import Description, layout_of
-from restride.files.reading import Source
+from restride.files.reading import MappedTensor
 from restride.files.writing import Batch, Job
 from restride.floats import largest
 from restride.layout import Layout
@@ -90,7 +90,7 @@ def _keep(plan: Rewriting, name: str, tensor: SourceTensor, reason: str) -> None
         plan.keep(tensor.entry, reason)
         return
     layout = Layout(tensor.shape, dtype=layout_of(tensor.entry, Description()).dtype)
-    plan.add(tensor.entry, name, Job(lambda: Source(tensor.open()), layout))
+    plan.add(tensor.entry, name, Job(lambda: MappedTensor(tensor.open()), layout))
     plan.left[name] = reason
 
 

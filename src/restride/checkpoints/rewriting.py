@@ -14,10 +14,10 @@ from typing import Any
 from restride.checkpoints.model import Model
 from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES
-from restride.files.containers.shards import INDEX
+from restride.files.containers.shards import INDEX_SUFFIX
 from restride.files.describing import Description, layout_of
-from restride.files.entry import Entry
-from restride.files.reading import source_of
+from restride.files.entry import TensorEntry
+from restride.files.reading import map_tensor
 from restride.files.writing import Batch, Job, Progress, Work, layout_for, write
 from restride.layout import Layout
 from restride.support.atomic import check_free, check_free_folder, copy_permissions, replacing, replacing_folder
@@ -40,20 +40,20 @@ class Rewriting:
     folder_refusal: str | None = None  # why a folder of these tensors would be no model, if so
     _taken: set[str] = field(default_factory=set, init=False)  # the names of the tensors in all the shards
 
-    def add(self, home: Entry, name: str, work: Work) -> None:
+    def add(self, home: TensorEntry, name: str, work: Work) -> None:
         names = work.layouts if isinstance(work, Batch) else [name]
         if taken := [each for each in names if each in self._taken]:
             raise LayoutError(f"{self.model.path} already has a tensor {taken[0]!r}, which {home} would become too.")
         self._taken.update(names)
         self.shards.setdefault(home.path, {}).update(dict.fromkeys(names, work))
 
-    def keep(self, entry: Entry, reason: str) -> None:
+    def keep(self, entry: TensorEntry, reason: str) -> None:
         """With its values and type as they are."""
         self.left[entry.name] = reason
         if entry.path.suffix.lower() == _SUFFIX:
             return self.add(entry, entry.name, entry)
         own = layout_of(entry, Description())
-        job = Job(functools.partial(source_of, entry), Layout(own.shape, dtype=own.dtype))
+        job = Job(functools.partial(map_tensor, entry), Layout(own.shape, dtype=own.dtype))
         return self.add(entry, entry.name, job)
 
     @property
@@ -136,7 +136,7 @@ class Rewriting:
         known = (self.model.settings(index.name) or {}).get("metadata")
         metadata = (known if isinstance(known, dict) else {}) | {"total_size": self.nbytes}
         homes = {name: names[path] for path, shard in self.shards.items() for name in shard}
-        name = index.name if index.name.endswith(_SUFFIX + INDEX) else f"model{_SUFFIX}{INDEX}"
+        name = index.name if index.name.endswith(_SUFFIX + INDEX_SUFFIX) else f"model{_SUFFIX}{INDEX_SUFFIX}"
         return {name: {"metadata": metadata, "weight_map": dict(sorted(homes.items()))}}
 
 

@@ -7,27 +7,27 @@ from typing import Any, NamedTuple
 
 from restride.checkpoints.architectures import Architecture
 from restride.errors import FileError
-from restride.files.entry import Entry
-from restride.files.reading import source_of
+from restride.files.entry import TensorEntry
+from restride.files.reading import map_tensor
 from restride.tensor import Tensor
 
 
 class SourceTensor(NamedTuple):
     """A tensor of the checkpoint, or one expert's weight within a stack of `[experts, in, out]`."""
 
-    entry: Entry
+    entry: TensorEntry
     shape: tuple[int, ...]
     window: tuple[Any, ...] | None = None  # of the stack
 
     def open(self) -> Tensor:
-        whole = source_of(self.entry).tensor
+        whole = map_tensor(self.entry).tensor
         return whole if self.window is None else whole[self.window].transpose()
 
 
-def source_tensors(entries: Mapping[str, Entry], architecture: Architecture) -> dict[str, SourceTensor]:
+def source_tensors(entries: Mapping[str, TensorEntry], architecture: Architecture) -> dict[str, SourceTensor]:
     tensors = dict[str, SourceTensor]()
     for name, entry in entries.items():
-        shape = entry.note.layout.shape if entry.note else entry.shape or ()
+        shape = entry.layout_metadata.layout.shape if entry.layout_metadata else entry.shape or ()
         if parts := architecture.unstacked.get(architecture.pattern_of(name)):
             tensors.update(_experts(entry, shape, list(parts)))
         else:
@@ -35,7 +35,7 @@ def source_tensors(entries: Mapping[str, Entry], architecture: Architecture) -> 
     return tensors
 
 
-def _experts(entry: Entry, shape: tuple[int, ...], parts: list[str]) -> Iterator[tuple[str, SourceTensor]]:
+def _experts(entry: TensorEntry, shape: tuple[int, ...], parts: list[str]) -> Iterator[tuple[str, SourceTensor]]:
     """Split a stack into a Linear for each expert and each part. The parts lie side by side along the outputs."""
     if len(shape) != 3 or shape[2] % len(parts):
         raise FileError(f"{entry} has the shape {shape}, which is no stack of {' and '.join(parts)} for each expert.")

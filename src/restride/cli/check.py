@@ -13,9 +13,9 @@ from restride.cli.options import AsJson, Axes
 from restride.cli.output import Exit, print_json, with_progress
 from restride.errors import FileError
 from restride.files.describing import Description
-from restride.files.entry import Entry
-from restride.files.numbers import check_fill_is_not_for_gaps, fill_value
-from restride.files.reading import contents_of, pick, source_of
+from restride.files.entry import TensorEntry
+from restride.files.fill_arguments import check_fill_is_not_for_gaps, parse_fill
+from restride.files.reading import contents_of, map_tensor, select_entry
 from restride.files.truncation import check_intact
 from restride.ops.padding import PaddingReport, check_padding
 from restride.support.texts import escaped
@@ -41,11 +41,15 @@ def check(
     """
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     contents = contents_of(file, said)
-    one = (contents.lone and not contents.quantized) or tensor is not None or said != Description()
-    entries = [pick(contents, tensor, file)] if one else [entry for entry in contents.entries.values() if entry.note]
+    one = (contents.is_single_tensor and not contents.quantized) or tensor is not None or said != Description()
+    entries = (
+        [select_entry(contents, tensor, file)]
+        if one
+        else [entry for entry in contents.entries.values() if entry.layout_metadata]
+    )
     if one and entries[0].parts:
         entries, one = list(entries[0].parts.stored.values()), False
-    if source is None and not any(entry.note or entry.shape is None for entry in entries):
+    if source is None and not any(entry.layout_metadata or entry.shape is None for entry in entries):
         raise FileError(
             f"{file} has no note of a layout, so it would pass for having no padding. Give one with --from."
         )
@@ -64,13 +68,13 @@ def check(
     raise typer.Exit(Exit.FAILED if dirty else Exit.FINE)
 
 
-def _checked(entry: Entry, said: Description, fill: str | None) -> PaddingReport:
-    tensor = source_of(entry, said).tensor
+def _checked(entry: TensorEntry, said: Description, fill: str | None) -> PaddingReport:
+    tensor = map_tensor(entry, said).tensor
     if fill is not None and said.format is not None:
         check_fill_is_not_for_gaps(tensor.layout)
-    if fill is None and entry.note and not said.as_bytes:
-        fill = entry.note.fill
-    return check_padding(tensor, fill_value(fill, tensor.dtype))
+    if fill is None and entry.layout_metadata and not said.as_bytes:
+        fill = entry.layout_metadata.fill
+    return check_padding(tensor, parse_fill(fill, tensor.dtype))
 
 
 def padding_facts(report: PaddingReport) -> dict[str, Any]:

@@ -33,14 +33,14 @@ from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError, spelt_as
-from restride.files.describing import Description, axes_of, formatted, layout_of
+from restride.files.describing import Description, axes_of, layout_from_format, layout_of
 from restride.files.dirty_padding import warn_of_dirty_padding
-from restride.files.entry import Contents, Entry
-from restride.files.numbers import check_fill_is_not_for_gaps, fill_value
-from restride.files.packing import repacked
-from restride.files.pasted import check_type_is_known, quantization_of
-from restride.files.quantized import KEY
-from restride.files.reading import contents_of, pick, source_of
+from restride.files.entry import Contents, TensorEntry
+from restride.files.fill_arguments import check_fill_is_not_for_gaps, parse_fill
+from restride.files.packing import plan_packing
+from restride.files.pasted_lines import check_type_is_known, quantization_of
+from restride.files.quantized import QUANTIZED_KEY
+from restride.files.reading import contents_of, map_tensor, select_entry
 from restride.files.writing import Job, write
 from restride.support.atomic import check_free
 from restride.support.texts import escaped
@@ -95,12 +95,12 @@ def convert(
     """
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     contents = contents_of(file, said)
-    is_whole = bool(pack or skip or (unpack and not contents.lone))
+    is_whole = bool(pack or skip or (unpack and not contents.is_single_tensor))
     if not (is_whole and contents.shards):
         check_free(output, overwrite=force)
     terms = {"src_scale": scale, "src_zero_point": zero_point, "dst_scale": to_scale, "dst_zero_point": to_zero_point}
     numbers, metadata = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype), contents.metadata
-    jobs: Job | dict[str, Job | Entry]
+    jobs: Job | dict[str, Job | TensorEntry]
 
     if is_whole:
         for_one = [source, shape, dtype, pitch, skip_bytes, allow_trailing, tensor, target, to_dtype, to_pitch]
@@ -111,7 +111,7 @@ def convert(
         _check_checkpoints(file, contents, output, bool(pack or unpack))
         if not pack and (fill or axes):
             raise LayoutError("--fill and --axes describe what --pack writes, and --unpack drops both. Leave them out.")
-        jobs = repacked(contents, list(map(_rule, pack or [])), skip or [], unpack=unpack, axes=axes, fill=fill)
+        jobs = plan_packing(contents, list(map(_rule, pack or [])), skip or [], unpack=unpack, axes=axes, fill=fill)
         if not (pack or any(isinstance(job, Job) for job in jobs.values())):
             raise _nothing_to_unpack(file)
         if contents.shards and output.suffix.lower() != ".safetensors":
@@ -119,19 +119,19 @@ def convert(
     else:
         if unpack and target:
             raise LayoutError("--unpack means row-major, which contradicts --to. Give one of them.")
-        entry = pick(contents, tensor, file)
+        entry = select_entry(contents, tensor, file)
         if len(contents.entries) > 1 and output.exists() and any(map(output.samefile, [file, *contents.shards])):
             raise LayoutError(
                 f"Writing {entry.name!r} over {file} would delete its other tensors. Write elsewhere, or use --pack."
             )
-        if unpack and entry.note is None and source is None:
+        if unpack and entry.layout_metadata is None and source is None:
             raise _nothing_to_unpack(file)
         job = _job(file, entry, said, numbers, _Target(target, to_dtype, to_pitch, fill))
         jobs = replace(job, axes=None) if unpack else job
-        metadata = metadata and ({key: text for key, text in metadata.items() if key != KEY} or None)
+        metadata = metadata and ({key: text for key, text in metadata.items() if key != QUANTIZED_KEY} or None)
         warn_of_dirty_padding(entry, said, [job.options["fill"], job.options.get("src_zero_point")])
 
-    keeps_name = not contents.lone and output.suffix.lower() == ".safetensors"
+    keeps_name = not contents.is_single_tensor and output.suffix.lower() == ".safetensors"
     named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
     with progress_bar("Converting") as progress:
         sources = [file, *contents.shards, *(Path(text) for text in terms.values() if text)]
@@ -148,7 +148,7 @@ class _Target(NamedTuple):
     fill: str | None
 
 
-def _job(file: Path, entry: Entry, said: Description, numbers: inputs.Numbers, target: _Target) -> Job:
+def _job(file: Path, entry: TensorEntry, said: Description, numbers: inputs.Numbers, target: _Target) -> Job:
     """Plan the conversion of one tensor."""
     src = layout_of(entry, said)
     axes = axes_of(entry, said)
@@ -156,7 +156,9 @@ def _job(file: Path, entry: Entry, said: Description, numbers: inputs.Numbers, t
         raise LayoutError("--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8.")
     implied = "f32" if numbers.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
     with spelt_as({"pitch=": "--to-pitch"}):
-        dst = formatted(target.format, src.shape, target.dtype or implied, axes, inputs.parse_pitch(target.pitch))
+        dst = layout_from_format(
+            target.format, src.shape, target.dtype or implied, axes, inputs.parse_pitch(target.pitch)
+        )
     if target.dtype and as_dtype(target.dtype) is not dst.dtype:
         raise LayoutError(f"--to-dtype {target.dtype} contradicts --to {dst}. Give one of them.")
     if not target.dtype and dst.dtype != implied:
@@ -179,15 +181,15 @@ def _job(file: Path, entry: Entry, said: Description, numbers: inputs.Numbers, t
         numbers = numbers.with_stated("src", src_stated).with_stated("dst", dst_stated)
 
     options = numbers.options(file, entry, src, dst.dtype)
-    options["fill"] = fill_value(target.fill, dst.dtype)
+    options["fill"] = parse_fill(target.fill, dst.dtype)
     if options["fill"]:
         check_fill_is_not_for_gaps(dst)
     if target.fill is not None and not (target.format or target.pitch or said.format or src.is_padded):
         raise LayoutError("--fill is for padding, and a row-major output has none. Add --to, or leave --fill out.")
-    return Job(functools.partial(source_of, entry, said), dst, options, axes=axes).check(src)
+    return Job(functools.partial(map_tensor, entry, said), dst, options, axes=axes).check(src)
 
 
-def _rewrite(model: Path, output: Path, jobs: dict[str, Job | Entry], force: bool, as_json: bool) -> None:
+def _rewrite(model: Path, output: Path, jobs: dict[str, Job | TensorEntry], force: bool, as_json: bool) -> None:
     plan = Rewriting(Model.at(model))
     for name, job in jobs.items():
         plan.add(plan.model.contents.entries[name], name, job)
@@ -223,7 +225,7 @@ def _rule(text: str) -> tuple[str, str]:
     return pattern.strip(), format
 
 
-def _report(output: Path, jobs: Job | dict[str, Job | Entry], contents: Contents, as_json: bool) -> None:
+def _report(output: Path, jobs: Job | dict[str, Job | TensorEntry], contents: Contents, as_json: bool) -> None:
     files = output.glob("*.safetensors") if output.is_dir() else [output]
     facts: dict[str, Any] = {"output": str(output), "bytes": sum(each.stat().st_size for each in files)}
     if isinstance(jobs, Job):

@@ -36,9 +36,9 @@ from restride.cli.options import AsJson, Axes
 from restride.cli.output import Exit, print_json, progress_bar, with_progress
 from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, axes_of, layout_of
-from restride.files.entry import Entry
-from restride.files.pasted import check_type_is_known, quantization_of
-from restride.files.reading import bytes_of, contents_of, opened, pick
+from restride.files.entry import TensorEntry
+from restride.files.pasted_lines import check_type_is_known, quantization_of
+from restride.files.reading import bytes_of, contents_of, map_tensor_or_quantized, select_entry
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.layout import Layout
@@ -88,16 +88,20 @@ def diff(
     theirs = contents_of(ref_path, Description(ref_from, axes=axes))
     models = None if is_described else decoded_models((got, ours), (ref_path, theirs))
     ours, theirs = models or (ours, theirs)
-    if not (is_described or tensor is not None or ours.lone or theirs.lone):
+    if not (is_described or tensor is not None or ours.is_single_tensor or theirs.is_single_tensor):
         results = _compare_checkpoints([(got, ours.members), (ref_path, theirs.members)], atol, rtol)
         raise typer.Exit(_report(results, are_models=models is not None, as_json=as_json))
-    name = None if ours.lone else tensor
-    entry = pick(ours, name, got)
+    name = None if ours.is_single_tensor else tensor
+    entry = select_entry(ours, name, got)
     reference = inputs.reference(ref_path, tensor, ref_from, axes, judged=ours, contents=theirs)
     want = _in_order(*reference, axes_of(entry, said))
-    if said.shape is None and entry.note is None and (entry.shape is None or (source and not is_whole(source))):
+    if (
+        said.shape is None
+        and entry.layout_metadata is None
+        and (entry.shape is None or (source and not is_whole(source)))
+    ):
         said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
-        entry = pick(contents_of(got, said), name, got)
+        entry = select_entry(contents_of(got, said), name, got)
     elif entry.type_name == "text" and not source and entry.shape != want.shape:
         raise LayoutError(
             f"{entry} is numbers in text, which do not say how they lie in the shape {want.shape}. Give a format with "
@@ -108,7 +112,7 @@ def diff(
     if numbers.dequantises or not _are_codes_alike(layout, source, want, ref_from):
         numbers = numbers.with_stated("src", quantization_of(source, layout))
         want = inputs.real_values(want, ref_from)
-    judged, options = opened(entry, said), numbers.options(got, entry, layout)
+    judged, options = map_tensor_or_quantized(entry, said), numbers.options(got, entry, layout)
     with progress_bar("Comparing") as progress:
         found = compare(judged, want, atol, rtol, options, progress)
     check_intact()
@@ -142,7 +146,7 @@ def _in_order(want: Tensor | Quantized, own: str | None, axes: str | None) -> Te
     return Tensor(want._memory, want.layout.transpose([own.index(letter) for letter in axes]), exact=False)
 
 
-def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | str:
+def _compared(entries: list[TensorEntry], atol: float, rtol: float) -> Difference | str:
     if refusal := entries[0].refusal or entries[1].refusal:
         return refusal
     if not all(entry.dtype for entry in entries):  # of a type that we lack, only the bytes can be compared
@@ -150,13 +154,15 @@ def _compared(entries: list[Entry], atol: float, rtol: float) -> Difference | st
         if got != want:
             return f"The types differ: got {got}, want {want}."
         return compare(bytes_of(entries[0]), bytes_of(entries[1]), 0, 0, {})
-    a = opened(entries[0])
-    b = _in_order(opened(entries[1]), axes_of(entries[1], Description()), axes_of(entries[0], Description()))
+    a = map_tensor_or_quantized(entries[0])
+    b = _in_order(
+        map_tensor_or_quantized(entries[1]), axes_of(entries[1], Description()), axes_of(entries[0], Description())
+    )
     return compare(a, b, atol, rtol, {}) if a.shape == b.shape else f"The shapes differ: got {a.shape}, want {b.shape}."
 
 
 def _compare_checkpoints(
-    sides: list[tuple[Path, dict[str, Entry]]], atol: float, rtol: float
+    sides: list[tuple[Path, dict[str, TensorEntry]]], atol: float, rtol: float
 ) -> dict[str, Difference | str]:
     """Map each tensor's name to its difference, or to the reason why it cannot be compared."""
 

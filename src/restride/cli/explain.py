@@ -13,9 +13,9 @@ from restride.cli.inputs import Name
 from restride.cli.options import AsJson, Axes, Force
 from restride.cli.output import print_json, print_table, wants_colour
 from restride.errors import LayoutError
-from restride.files.describing import Description, axes_of, check_described, layout_of
-from restride.files.entry import Entry
-from restride.files.reading import contents_of, pick
+from restride.files.describing import Description, axes_of, check_self_describing, layout_of
+from restride.files.entry import TensorEntry
+from restride.files.reading import contents_of, select_entry
 from restride.notation import is_whole, stated_by
 from restride.notation.text import parse_shape
 from restride.support.atomic import replacing
@@ -52,7 +52,7 @@ def explain(
         if len(contents.members) != 1 and tensor is None and not asks_of_one_layout:
             _list(contents.members, as_json)
             return
-        entry, said = pick(contents, tensor, Path(layout)), Description(axes=axes)
+        entry, said = select_entry(contents, tensor, Path(layout)), Description(axes=axes)
         if entry.parts and asks_of_one_layout:
             raise LayoutError(
                 f"{entry} is {entry.type_name}, which has no single layout. Leave out --index, --offset, --emit, --svg "
@@ -65,7 +65,7 @@ def explain(
                 as_json,
             )
             return
-        check_described(entry, "Give its layout in place of the file, as in 's8[1,85,20,20]:nchw'.")
+        check_self_describing(entry, "Give its layout in place of the file, as in 's8[1,85,20,20]:nchw'.")
         subject, axes = layout_of(entry, said), axes_of(entry, said)
     elif tensor is not None:
         raise LayoutError("--tensor names a member of a file, and a layout was given in its place. Leave --tensor out.")
@@ -80,7 +80,7 @@ def explain(
         print(explanation.text(colour=wants_colour()) if code is None else code)
 
 
-def _list(entries: dict[str, Entry], as_json: bool) -> None:
+def _list(entries: dict[str, TensorEntry], as_json: bool) -> None:
     layouts = {name: _layout(entry) for name, entry in entries.items()}
     if as_json:
         print_json({"layouts": layouts})
@@ -89,7 +89,7 @@ def _list(entries: dict[str, Entry], as_json: bool) -> None:
         print_table(("tensor", "layout", "bytes"), rows, text_columns=2)
 
 
-def _layout(entry: Entry) -> str:
+def _layout(entry: TensorEntry) -> str:
     if entry.dtype and not entry.parts:
         return str(layout_of(entry, Description()))
     return f"{entry.type_name}{list(entry.shape or ())}"

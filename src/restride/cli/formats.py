@@ -11,7 +11,7 @@ import typer
 from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json
 from restride.errors import LayoutError
-from restride.inspect.names import other_names
+from restride.inspect.vendor_names import other_names
 from restride.layout import Layout
 from restride.notation.catalogue import FORMATS, GRAMMARS, Format
 from restride.notation.faults import suggestion

@@ -16,9 +16,9 @@ from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json
 from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, layout_of
-from restride.files.entry import Entry
-from restride.files.numbers import single
-from restride.files.reading import contents_of, pick, storage_of
+from restride.files.entry import TensorEntry
+from restride.files.reading import contents_of, row_major_bytes_of, select_entry
+from restride.files.scale_arguments import read_scalar_parameter
 from restride.files.truncation import check_intact
 from restride.inspect.search import Group, Match
 from restride.support.texts import escaped
@@ -49,23 +49,25 @@ def guess(
     contents = contents_of(dump, Description(dtype=dtype, as_bytes=as_bytes, skip_bytes=skip_bytes))
     want, _ = inputs.reference(ref, tensor, ref_from, None, judged=contents)
     want = rs.dequantize(want) if isinstance(want, rs.Quantized) else inputs.real_values(want, ref_from)
-    entry = pick(contents, None if contents.lone else tensor, dump)
+    entry = select_entry(contents, None if contents.is_single_tensor else tensor, dump)
     if entry.type_name == "text" and not dtype:  # whole numbers may be codes
         for integers in ("s8", "u8", "s16", "s32"):
             with contextlib.suppress(FileError):
-                entry, dtype = pick(contents_of(dump, Description(dtype=integers)), None, dump), integers
+                entry, dtype = select_entry(contents_of(dump, Description(dtype=integers)), None, dump), integers
                 break
     terms = {"scale": scale, "zero_point": zero_point}
-    numbers = {k: single(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text}
+    numbers = {
+        k: read_scalar_parameter(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text
+    }
     stored = None if entry.dtype == "u8" else entry.dtype
     if not 0 <= skip_bytes <= entry.nbytes:
         raise LayoutError(f"--skip-bytes {skip_bytes} does not fit {entry}, which has {entry.nbytes} bytes.")
-    found = rs.guess(storage_of(entry)[skip_bytes:], want, dtype=dtype or stored, atol=atol, **numbers)
+    found = rs.guess(row_major_bytes_of(entry)[skip_bytes:], want, dtype=dtype or stored, atol=atol, **numbers)
     check_intact()
     found = found.with_matches(lambda match: _for_file(match.after(skip_bytes)._replace(as_bytes=as_bytes), entry))
     command = None
     if found.scale and found.best:
-        member = [] if contents.lone else ["--tensor", entry.name]
+        member = [] if contents.is_single_tensor else ["--tensor", entry.name]
         command = f"{shlex.join(['restride', 'convert', str(dump), *member])} {found.best.flags} -o decoded.npy"
     if as_json:
         groups, nearest = list(map(_facts, found.groups)), found.nearest and _facts(found.nearest)
@@ -80,7 +82,7 @@ def guess(
     raise typer.Exit(Exit.AMBIGUOUS if found.ambiguous else Exit.FINE if found else Exit.FAILED)
 
 
-def _for_file(match: Match, entry: Entry) -> Match:
+def _for_file(match: Match, entry: TensorEntry) -> Match:
     """With --as-bytes, if the other commands would not take it without."""
     try:
         layout_of(entry, Description(match.layout, skip_bytes=match.skip_bytes, allow_trailing=match.allow_trailing))

@@ -12,11 +12,11 @@ import typer
 from restride.dtypes import DType
 from restride.errors import Flags, LayoutError, Option, spelt_as
 from restride.files.describing import Description, axes_of
-from restride.files.entry import Contents, Entry
-from restride.files.numbers import Scaling, parameter
-from restride.files.pasted import check_type_is_known, quantization_of
-from restride.files.reading import contents_of, opened, pick
-from restride.files.tables import parse_number
+from restride.files.entry import Contents, TensorEntry
+from restride.files.pasted_lines import check_type_is_known, quantization_of
+from restride.files.reading import contents_of, map_tensor_or_quantized, select_entry
+from restride.files.scale_arguments import ScaleOptions, read_parameter
+from restride.files.text_tables import parse_number
 from restride.layout import Layout
 from restride.notation.stated import Quantization
 from restride.notation.text import parse_shape
@@ -113,10 +113,10 @@ def reference(
     `name` selects a tensor in whichever of the two files is a checkpoint, so at least one of them must be.
     """
     contents = contents or contents_of(path, Description(layout, axes=axes))
-    entry = pick(contents, None if contents.lone and not judged.lone else name, path)
+    entry = select_entry(contents, None if contents.is_single_tensor and not judged.is_single_tensor else name, path)
     axes = axes_of(entry, Description()) or axes
     said = Description(layout, axes=axes if layout else None)
-    tensor = opened(entry, said)
+    tensor = map_tensor_or_quantized(entry, said)
     if isinstance(tensor, Tensor):
         check_type_is_known(entry, said, tensor.layout)
     return tensor, axes
@@ -184,7 +184,7 @@ class Numbers(NamedTuple):
             texts[zero_point] = repr(stated.zero_point)
         return self._replace(texts=texts)
 
-    def options(self, file: Path, entry: Entry, src: Layout, dst: DType | None = None) -> dict[str, Any]:
+    def options(self, file: Path, entry: TensorEntry, src: Layout, dst: DType | None = None) -> dict[str, Any]:
         """Those of `reorder`, for a member of `file`."""
         texts = {name: text for name, text in self.texts.items() if text is not None}
         if entry.parts and self.dequantises:
@@ -201,11 +201,11 @@ class Numbers(NamedTuple):
                     f"as in --scale scales.npy, or leave {flag} out."
                 )
         scalings = {
-            "src_scale": Scaling(src.dtype, self.scale_tensor, self.scale_dtype),
-            "dst_scale": Scaling(dst, None, None if "src_scale" in texts else self.scale_dtype),
+            "src_scale": ScaleOptions(src.dtype, self.scale_tensor, self.scale_dtype),
+            "dst_scale": ScaleOptions(dst, None, None if "src_scale" in texts else self.scale_dtype),
         }
         options = {
-            n: parameter(text, str(FLAGS[n]), src.shape, self.axis, scalings.get(n)) for n, text in texts.items()
+            n: read_parameter(text, str(FLAGS[n]), src.shape, self.axis, scalings.get(n)) for n, text in texts.items()
         }
         if self.group_shape is not None:
             options["group_shape"] = checked_groups(parse_shape(self.group_shape, allows_whole_dim=True), src.shape)

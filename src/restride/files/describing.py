@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from restride.dtypes import DType, as_dtype
 from restride.errors import FileError, LayoutError, Option
 from restride.files.containers import raw
-from restride.files.entry import Entry, squeezed
-from restride.inspect.fits import fits, layouts_that_fit
+from restride.files.entry import TensorEntry, squeezed
+from restride.inspect.byte_lengths import fits, layouts_that_fit
 from restride.layout import Layout
 from restride.notation import Pitch, is_our_own, is_whole, relettered, rknn, stated_by
 from restride.notation.stated import Stated
@@ -36,17 +36,17 @@ class Description:
         return stated_by(self.format) if isinstance(self.format, str) and not is_our_own(self.format) else None
 
 
-def check_described(entry: Entry, mend: str) -> None:
+def check_self_describing(entry: TensorEntry, mend: str) -> None:
     """For a file that no option can describe: that it says its own type and shape."""
     if entry.refusal:
         raise FileError(entry.refusal)
-    if entry.note is None and entry.dtype is None:
+    if entry.layout_metadata is None and entry.dtype is None:
         held = f"holds {entry.type_name}, which is no type that we know" if entry.type_name else "has no layout note"
         raise FileError(f"{entry} {held}. {mend}")
 
 
-def axes_of(entry: Entry, said: Description) -> str | None:
-    noted = entry.note.axes if entry.note and not said.as_bytes else None
+def axes_of(entry: TensorEntry, said: Description) -> str | None:
+    noted = entry.layout_metadata.axes if entry.layout_metadata and not said.as_bytes else None
     if noted and said.axes not in (None, noted):
         raise LayoutError(
             f"The note of {entry} calls its dims {noted!r}, which contradicts --axes {said.axes}. Leave --axes out."
@@ -54,16 +54,16 @@ def axes_of(entry: Entry, said: Description) -> str | None:
     return noted or said.axes
 
 
-def layout_of(entry: Entry, said: Description) -> Layout:
+def layout_of(entry: TensorEntry, said: Description) -> Layout:
     if entry.refusal:
         raise FileError(entry.refusal)
     said = replace(said, axes=axes_of(entry, said))
     if said.as_bytes:
-        entry = replace(entry, dtype=None, shape=None, note=None)
+        entry = replace(entry, dtype=None, shape=None, layout_metadata=None)
     if isinstance(said.format, str):
         said = replace(said, format=rknn.for_dump(said.format, entry.nbytes - said.skip_bytes))
     layout = described(entry, said)
-    if entry.note is None:
+    if entry.layout_metadata is None:
         _check_shape_is_known(said, layout)
     for name, given, known in (
         ("--shape", said.shape, layout.shape),
@@ -71,22 +71,22 @@ def layout_of(entry: Entry, said: Description) -> Layout:
     ):
         if given is not None and given != known:
             raise LayoutError(f"{name} says {given}, but {entry} is {layout}. Leave {name} out, or mend it.")
-    if entry.note is not None and (layout != entry.note.layout or said.skip_bytes):
+    if entry.layout_metadata is not None and (layout != entry.layout_metadata.layout or said.skip_bytes):
         remove = f", or remove {raw.note_path(entry.path)} if it is stale" * (entry.shape is None)
         raise LayoutError(
-            f"The note of {entry} says {entry.note.layout}, which contradicts ",
+            f"The note of {entry} says {entry.layout_metadata.layout}, which contradicts ",
             _SKIP if said.skip_bytes else str(layout),
             f". Leave the description out{remove}.",
         )
-    if entry.note is not None:  # an equal layout may differ in its trailing padding and its fill
-        layout = entry.note.layout
+    if entry.layout_metadata is not None:  # an equal layout may differ in its trailing padding and its fill
+        layout = entry.layout_metadata.layout
     if entry.lies_as is not None and said.format is not None:
         if layout.rebased() != entry.lies_as.rebased():
             raise LayoutError(
                 f"{entry} is a view that lies as {entry.lies_as}, and not as {layout}. Leave ", _LAYOUT, " out."
             )
         layout = Layout(layout.shape, dtype=layout.dtype)
-    elif entry.note is None and entry.shape is not None and said.format is not None:
+    elif entry.layout_metadata is None and entry.shape is not None and said.format is not None:
         _check_header(entry, entry.shape, layout)
     if not 0 <= said.skip_bytes <= (entry.nbytes if entry.shape is None else 0):
         raise LayoutError(
@@ -94,7 +94,7 @@ def layout_of(entry: Entry, said: Description) -> Layout:
         )
     held = entry.nbytes - said.skip_bytes
     if not (fits(layout, held) or (said.allow_trailing and held > layout.nbytes)):
-        if entry.note is not None:
+        if entry.layout_metadata is not None:
             raise FileError(
                 f"{entry} has {held} bytes, but its note says {layout}, which needs {layout.nbytes}. Check whether it "
                 f"was cut short, or remove {raw.note_path(entry.path)} if that is stale."
@@ -131,7 +131,7 @@ def _check_shape_is_known(said: Description, layout: Layout) -> None:
         )
 
 
-def _check_stored_type(entry: Entry, dtype: DType) -> None:
+def _check_stored_type(entry: TensorEntry, dtype: DType) -> None:
     """Refuse a type that contradicts the header. Unsigned integers may hold the bits of a float that NumPy lacks."""
     if entry.dtype is None or entry.dtype is dtype:
         return
@@ -145,7 +145,7 @@ def _check_stored_type(entry: Entry, dtype: DType) -> None:
         )
 
 
-def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
+def _check_header(entry: TensorEntry, shape: tuple[int, ...], layout: Layout) -> None:
     """That the stored array, as NumPy shows it, can be the storage of `layout`."""
     anyway = ["\nIf the header is wrong and its bytes are meant, pass ", AS_BYTES, "."]
     is_words = layout.dtype.bits < 8 and entry.dtype is not None and entry.dtype.is_integer  # as AWQ stores nibbles
@@ -185,12 +185,12 @@ def _check_header(entry: Entry, shape: tuple[int, ...], layout: Layout) -> None:
         )
 
 
-def described(entry: Entry, said: Description) -> Layout:
+def described(entry: TensorEntry, said: Description) -> Layout:
     if isinstance(said.format, Layout) or (said.format is not None and is_whole(said.format)):
-        return formatted(said.format, said.shape, said.dtype or entry.dtype, said.axes, said.pitch)
-    if said.format is None and said.pitch is None and entry.note is not None:
-        return entry.note.layout
-    dtype = said.dtype or (entry.note.layout.dtype if entry.note else entry.dtype)
+        return layout_from_format(said.format, said.shape, said.dtype or entry.dtype, said.axes, said.pitch)
+    if said.format is None and said.pitch is None and entry.layout_metadata is not None:
+        return entry.layout_metadata.layout
+    dtype = said.dtype or (entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype)
     if said.format is None and said.pitch is None and entry.shape is not None:
         if dtype is None:
             raise FileError(
@@ -206,7 +206,7 @@ def described(entry: Entry, said: Description) -> Layout:
         if plain.nbytes != entry.nbytes:
             raise FileError(f"{entry} holds items of {entry.type_name}, which are not as wide as {plain.dtype}.")
         return plain
-    shape = entry.note.layout.shape if said.shape is None and entry.note else said.shape
+    shape = entry.layout_metadata.layout.shape if said.shape is None and entry.layout_metadata else said.shape
     if shape is None and (line := said.bare_line):
         shape = line.shape
     if said.format is None or shape is None or dtype is None:
@@ -220,10 +220,10 @@ def described(entry: Entry, said: Description) -> Layout:
             [", or a format with ", Option("--shape"), " and ", Option("--dtype")],
             ". 'restride guess' can find it from a reference.",
         )
-    return formatted(said.format, shape, dtype, said.axes, said.pitch)
+    return layout_from_format(said.format, shape, dtype, said.axes, said.pitch)
 
 
-def formatted(
+def layout_from_format(
     format: str | Layout | None,
     shape: tuple[int, ...] | None,
     dtype: object,
@@ -237,9 +237,9 @@ def formatted(
     if isinstance(format, Layout):
         return format
     if isinstance(pitch, int):
-        plain = formatted(format, shape, dtype, axes, None)
+        plain = layout_from_format(format, shape, dtype, axes, None)
         if plain.ndim == 2:
-            return formatted(format, shape, dtype, axes, {plain._order[0] if plain._order else 0: pitch})
+            return layout_from_format(format, shape, dtype, axes, {plain._order[0] if plain._order else 0: pitch})
         pitch = {"h": pitch}
     if format is not None and is_whole(format):
         whole, line = Layout.parse(format, axes=axes, pitch=pitch), stated_by(format)

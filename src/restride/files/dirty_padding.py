@@ -8,9 +8,9 @@ from typing import Any
 
 from restride.errors import Error, warn
 from restride.files.describing import Description, layout_of
-from restride.files.entry import Entry
-from restride.files.mapping import release
-from restride.files.reading import Source, source_of
+from restride.files.entry import TensorEntry
+from restride.files.memory_maps import release
+from restride.files.reading import MappedTensor, map_tensor
 from restride.files.truncation import check_intact
 from restride.files.writing import PIECE_BYTES
 from restride.layout import Layout
@@ -24,16 +24,16 @@ from restride.runtime.scalars import fill_bits, value_of_bits
 from restride.tensor import Tensor
 
 
-def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any]) -> None:
+def warn_of_dirty_padding(entry: TensorEntry, said: Description, fills: Iterable[Any]) -> None:
     """Padding that holds neither zeros nor one of `fills` may be data. A note leaves no doubt about the shape."""
     row, layout = _row_of(said.format), layout_of(entry, said)
-    if not layout.is_padded or (entry.note and not said.as_bytes) or (row and row.fill == "any"):
+    if not layout.is_padded or (entry.layout_metadata and not said.as_bytes) or (row and row.fill == "any"):
         return
     expected = {0, layout._fill}
     for fill in fills:
         with contextlib.suppress(Error):  # it may be meant for another type
             expected.add(fill_bits(fill, layout.dtype))
-    source = source_of(entry, said)
+    source = map_tensor(entry, said)
     is_clean = any(_is_padded_with(source, bits) for bits in sorted(expected))
     check_intact()
     if not is_clean:
@@ -43,7 +43,7 @@ def warn_of_dirty_padding(entry: Entry, said: Description, fills: Iterable[Any])
         )
 
 
-def _is_padded_with(source: Source, bits: int) -> bool:
+def _is_padded_with(source: MappedTensor, bits: int) -> bool:
     """A piece at a time, each over its own bytes alone, since `check_padding` takes memory for all that it is given."""
     tensor, dtype = source.tensor, source.tensor.dtype
     fill = value_of_bits(bits, dtype)

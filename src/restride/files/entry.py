@@ -38,16 +38,16 @@ class Note(NamedTuple):
         return {key: str(value) for key, value in self._asdict().items() if value is not None}
 
 
-class Parts(NamedTuple):
+class QuantizedParts(NamedTuple):
     """What a quantised tensor is stored as."""
 
-    stored: Mapping[str, Entry]
+    stored: Mapping[str, TensorEntry]
     scheme: str = ""  # if it is one of ours
     group_shape: Any = None
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorEntry:
     """One member of a file. Its bytes lie there from `start`, unless it has `fetch` or `parts`.
 
     A quantised tensor passes for the row-major f32 that it stands for.
@@ -60,11 +60,11 @@ class Entry:
     type_name: str = ""  # as the header spells it
     dtype: DType | None = None  # None for bare bytes, and for a type that we lack
     shape: tuple[int, ...] | None = None  # of the stored array. None in a raw file.
-    note: Note | None = None
+    layout_metadata: Note | None = None
     fortran: bool = False
     swapped: bool = False
     fetch: Callable[[], Array] | None = None  # gives its bytes, by inflating, parsing or decoding
-    parts: Parts | None = None
+    parts: QuantizedParts | None = None
     lies_as: Layout | None = None  # if it was saved as a view, of which a row-major copy is fetched
     refusal: str = ""  # why it cannot be read, though others in its file can
 
@@ -77,15 +77,15 @@ class Entry:
 
 
 class Contents(NamedTuple):
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     metadata: Mapping[str, str] | None = None
-    lone: bool = True  # whether it is one tensor rather than a collection
-    quantized: Mapping[str, Entry] = {}  # those that we saved, whose parts are among the entries
+    is_single_tensor: bool = True  # whether it is one tensor rather than a collection
+    quantized: Mapping[str, TensorEntry] = {}  # those that we saved, whose parts are among the entries
     shards: Mapping[Path, Contents] = {}  # if it came from a folder or an index
     index_path: Path | None = None
 
     @property
-    def members(self) -> dict[str, Entry]:
+    def members(self) -> dict[str, TensorEntry]:
         """With the parts of each quantised tensor taken together."""
         parts = {part.name for each in self.quantized.values() if each.parts for part in each.parts.stored.values()}
         return {name: entry for name, entry in self.entries.items() if name not in parts} | dict(self.quantized)
@@ -147,11 +147,11 @@ def as_note(fields: Mapping[str, Any], path: Path) -> Note:
         raise FileError(f"The layout note of {path} is damaged. {reason}") from None
 
 
-def check_note(entry: Entry) -> Entry:
+def check_note(entry: TensorEntry) -> TensorEntry:
     """A tool that does not know the note may have changed the array and left the note as it was."""
-    if entry.note is None or entry.shape is None:
+    if entry.layout_metadata is None or entry.shape is None:
         return entry
-    layout = entry.note.layout
+    layout = entry.layout_metadata.layout
     dtype, shape = stored_as(layout)
     same_shape = squeezed(shape) == squeezed(entry.shape)
     if not (same_shape and entry.dtype in (dtype, None) and entry.nbytes == layout.nbytes and not entry.fortran):

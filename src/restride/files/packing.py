@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from restride.errors import Error, LayoutError
-from restride.files.describing import Description, axes_of, formatted, layout_of
-from restride.files.entry import Contents, Entry
-from restride.files.numbers import fill_value
-from restride.files.reading import source_of
+from restride.files.describing import Description, axes_of, layout_from_format, layout_of
+from restride.files.entry import Contents, TensorEntry
+from restride.files.fill_arguments import parse_fill
+from restride.files.reading import map_tensor
 from restride.files.writing import Job
 from restride.notation import is_whole, stated_by
 from restride.notation.faults import suggestion
 from restride.support.texts import escaped, excerpt
 
 
-def repacked(
+def plan_packing(
     contents: Contents,
     rules: Sequence[tuple[str, str]],
     skips: Sequence[str],
@@ -25,7 +25,7 @@ def repacked(
     unpack: bool,
     axes: str | None,
     fill: str | None,
-) -> dict[str, Job | Entry]:
+) -> dict[str, Job | TensorEntry]:
     """What becomes of each tensor. Of the rules `(pattern, format)`, the first that matches its name wins.
 
     With `unpack`, packed tensors that no rule matches become row-major. All others, and those skipped, are unchanged.
@@ -41,17 +41,17 @@ def repacked(
         if not any(_matches(name, pattern) for name in names):
             hint = suggestion(pattern, names) or f" The first names are {', '.join(names[:4])}."
             raise LayoutError(f"The pattern {pattern!r} matches no tensor. It must match a whole name.{excerpt(hint)}")
-    jobs: dict[str, Job | Entry] = dict(contents.entries)
+    jobs: dict[str, Job | TensorEntry] = dict(contents.entries)
     for name, entry in contents.entries.items():
         format = next((format for pattern, format in rules if _matches(name, pattern)), None)
-        if any(_matches(name, skip) for skip in skips) or (format is None and not (unpack and entry.note)):
+        if any(_matches(name, skip) for skip in skips) or (format is None and not (unpack and entry.layout_metadata)):
             continue
         source = layout_of(entry, Description())
         try:
             letters = axes_of(entry, Description(axes=axes)) if format else None
-            target = formatted(format, source.shape, source.dtype, letters, None)
-            options = {"fill": fill_value(fill, target.dtype)}
-            job = Job(functools.partial(source_of, entry, Description()), target, options, axes=letters)
+            target = layout_from_format(format, source.shape, source.dtype, letters, None)
+            options = {"fill": parse_fill(fill, target.dtype)}
+            job = Job(functools.partial(map_tensor, entry, Description()), target, options, axes=letters)
             jobs[name] = job.check(source)
         except Error as error:
             raise LayoutError(

@@ -15,14 +15,14 @@ from typing import Any
 
 from restride.dtypes import DTYPES
 from restride.errors import Error, FileError, LayoutError
-from restride.files.entry import Contents, Entry, Parts, note_text, parse_note
+from restride.files.entry import Contents, QuantizedParts, TensorEntry, note_text, parse_note
 from restride.layout.checks import checked_shape
 from restride.problem.quantizing import PARTS
 from restride.quantized import Quantized
 from restride.support.texts import excerpt
 from restride.tensor import Tensor
 
-KEY, _PARTS = "restride.quantized", (*PARTS, "data")
+QUANTIZED_KEY, _PARTS = "restride.quantized", (*PARTS, "data")
 
 
 def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any], dict[str, str]]:
@@ -38,32 +38,32 @@ def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any]
         flat |= {f"{name}.{part}": each for part, each in q._stored.items()}
         notes[name] = {"scheme": q.scheme, "shape": q.shape, "group_shape": q.group_shape}
     flags = {"lone": True} if lone else {}
-    return flat, {KEY: note_text(quantized=notes, **flags)} if notes else {}
+    return flat, {QUANTIZED_KEY: note_text(quantized=notes, **flags)} if notes else {}
 
 
 def gathered(contents: Contents, path: Path) -> Contents:
     """With an entry for each quantised tensor that its metadata tells of."""
-    if not (text := (contents.metadata or {}).get(KEY)):
+    if not (text := (contents.metadata or {}).get(QUANTIZED_KEY)):
         return contents
     note = parse_note(text, "quantized", dict, path)
     contents = contents._replace(
         quantized={name: _entry(name, each, contents, path) for name, each in note["quantized"].items()}
     )
-    return contents._replace(lone=note.get("lone") is True and len(contents.members) == 1)
+    return contents._replace(is_single_tensor=note.get("lone") is True and len(contents.members) == 1)
 
 
-def _entry(name: str, note: Any, contents: Contents, path: Path) -> Entry:
+def _entry(name: str, note: Any, contents: Contents, path: Path) -> TensorEntry:
     stored = {part: entry for part in _PARTS if (entry := contents.entries.get(f"{name}.{part}"))}
     try:
-        shape, parts = checked_shape(note["shape"]), Parts(stored, str(note["scheme"]), note["group_shape"])
+        shape, parts = checked_shape(note["shape"]), QuantizedParts(stored, str(note["scheme"]), note["group_shape"])
         if "data" not in stored and (missing := [part for part in PARTS[:2] if part not in stored]):
             raise FileError(f"its part '{name}.{missing[0]}' is missing.")
     except (Error, KeyError, TypeError) as error:
-        return Entry(path, name, 0, 0, "damaged", shape=(), refusal=_damaged(name, path, error))
-    return Entry(path, name, 0, 4 * math.prod(shape), parts.scheme, DTYPES["f32"], shape, parts=parts)
+        return TensorEntry(path, name, 0, 0, "damaged", shape=(), refusal=_damaged(name, path, error))
+    return TensorEntry(path, name, 0, 4 * math.prod(shape), parts.scheme, DTYPES["f32"], shape, parts=parts)
 
 
-def assembled(entry: Entry, read: Callable[[Entry], Tensor]) -> Quantized:
+def assembled(entry: TensorEntry, read: Callable[[TensorEntry], Tensor]) -> Quantized:
     assert entry.parts
     assert entry.shape is not None
     stored, scheme, group_shape = entry.parts

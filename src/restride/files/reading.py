@@ -18,12 +18,12 @@ from restride.errors import Error, FileError, Option
 from restride.files import containers
 from restride.files.containers import npy, raw, text
 from restride.files.describing import AS_BYTES, Description, described, layout_of
-from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
-from restride.files.mapping import mapped
-from restride.files.pasted import check_type_is_known
+from restride.files.entry import LONE_NAME, Contents, TensorEntry, packed_bytes
+from restride.files.memory_maps import mapped
+from restride.files.pasted_lines import check_type_is_known
 from restride.files.quantized import assembled
 from restride.files.truncation import cut_short
-from restride.inspect.fits import fits
+from restride.inspect.byte_lengths import fits
 from restride.layout import Layout
 from restride.notation.faults import suggestion
 from restride.ops.padding import library_like
@@ -35,16 +35,16 @@ from restride.tensor import Tensor
 _NOTHING = Description()
 
 
-class Source(NamedTuple):
+class MappedTensor(NamedTuple):
     tensor: Tensor
     memory: Array | None = None  # as `mapped` gave it, if it did
 
 
 def contents_of(path: Path, said: Description = _NOTHING) -> Contents:
     """What is `said` matters where a file leaves its numbers' type open: in text, and in NumPy's one-byte voids."""
-    kind, layout = containers.kind_of(path, as_bytes=said.as_bytes), None
+    kind, layout = containers.detect_format(path, as_bytes=said.as_bytes), None
     with contextlib.suppress(Error):  # it is looked at again, with all that the file says
-        layout = described(Entry(path, LONE_NAME, 0, 0), said)
+        layout = described(TensorEntry(path, LONE_NAME, 0, 0), said)
     dtype = layout.dtype if layout else as_dtype(said.dtype) if said.dtype else None
     if kind == "text":
         return _numbers_in(path, dtype or DTYPES["f64"], layout, said)
@@ -72,7 +72,7 @@ def _numbers_in(path: Path, dtype: DType, layout: Layout | None, said: Descripti
     return contents
 
 
-def _packed(entry: Entry, dtype: DType) -> Entry:
+def _packed(entry: TensorEntry, dtype: DType) -> TensorEntry:
     """From the low half of each byte."""
     count, stored = entry.nbytes, Layout(entry.nbytes, strides=[2], dtype=dtype)
 
@@ -82,14 +82,14 @@ def _packed(entry: Entry, dtype: DType) -> Entry:
     return replace(entry, dtype=dtype, nbytes=dtype.nbytes(count), fortran=False, fetch=fetch)
 
 
-def pick(contents: Contents, name: str | None, path: Path) -> Entry:
+def select_entry(contents: Contents, name: str | None, path: Path) -> TensorEntry:
     """Return the tensor called `name` or, with no name, the file's only tensor."""
     members = contents.members
     if name not in members and name in contents.entries:
         return contents.entries[name]
     if name is None and len(members) == 1:
         return next(iter(members.values()))
-    if name not in members and contents.lone:
+    if name not in members and contents.is_single_tensor:
         raise FileError(f"{path} holds one tensor, which is not called {name!r}. Leave ", Option("name="), " out.")
     if name not in members:
         listed = f" It has {', '.join(map(excerpt, list(members)[:6])) or 'none'}{', ...' * (len(members) > 6)}."
@@ -99,7 +99,7 @@ def pick(contents: Contents, name: str | None, path: Path) -> Entry:
     return members[name]
 
 
-def bytes_of(entry: Entry) -> Array:
+def bytes_of(entry: TensorEntry) -> Array:
     """Mapped, where they lie in the file as they are."""
     if entry.fetch or entry.parts or entry.refusal:
         return _all_read(entry)
@@ -107,26 +107,26 @@ def bytes_of(entry: Entry) -> Array:
         return _native(entry, mapped(file, entry.start, entry.nbytes))
 
 
-def _all_read(entry: Entry) -> Array:
+def _all_read(entry: TensorEntry) -> Array:
     if entry.refusal:
         raise FileError(entry.refusal)
     if entry.fetch:
         return _native(entry, entry.fetch())
     if entry.parts:
-        return packed_bytes(dequantize(assembled(entry, in_memory)))
+        return packed_bytes(dequantize(assembled(entry, read_into_memory)))
     return _native(entry, _read_into(np.empty(entry.nbytes, np.uint8), entry.path, entry.start))
 
 
-def _native(entry: Entry, memory: Array) -> Array:
+def _native(entry: TensorEntry, memory: Array) -> Array:
     return memory.view(entry.type_name).byteswap().view(np.uint8) if entry.swapped else memory
 
 
-def storage_of(entry: Entry) -> Array:
+def row_major_bytes_of(entry: TensorEntry) -> Array:
     """The bytes of the stored array in row-major order, which is how NumPy shows even a Fortran one."""
     return _row_major(entry, bytes_of(entry))
 
 
-def _row_major(entry: Entry, memory: Array) -> Array:
+def _row_major(entry: TensorEntry, memory: Array) -> Array:
     if not (entry.fortran and entry.shape and entry.nbytes):
         return memory
     return (
@@ -134,16 +134,16 @@ def _row_major(entry: Entry, memory: Array) -> Array:
     )
 
 
-def source_of(entry: Entry, said: Description = _NOTHING) -> Source:
-    layout, memory = layout_of(entry, said), bytes_of(entry) if said.format is None else storage_of(entry)
-    return Source(Tensor(memory[said.skip_bytes :], layout, exact=False), memory)
+def map_tensor(entry: TensorEntry, said: Description = _NOTHING) -> MappedTensor:
+    layout, memory = layout_of(entry, said), bytes_of(entry) if said.format is None else row_major_bytes_of(entry)
+    return MappedTensor(Tensor(memory[said.skip_bytes :], layout, exact=False), memory)
 
 
-def opened(entry: Entry, said: Description = _NOTHING) -> Tensor | Quantized:
+def map_tensor_or_quantized(entry: TensorEntry, said: Description = _NOTHING) -> Tensor | Quantized:
     """Mapped. A quantised tensor stays as it is, for those who take it a piece at a time."""
     if entry.parts and entry.parts.scheme and said == _NOTHING:
-        return assembled(entry, lambda part: source_of(part).tensor)
-    return source_of(entry, said).tensor
+        return assembled(entry, lambda part: map_tensor(part).tensor)
+    return map_tensor(entry, said).tensor
 
 
 def load(
@@ -169,18 +169,18 @@ def load(
     said = Description(layout, skip_bytes=skip_bytes, allow_trailing=allow_trailing, as_bytes=as_bytes)
     contents = contents_of(path, said)
 
-    def read(entry: Entry) -> Tensor | Quantized:
+    def read(entry: TensorEntry) -> Tensor | Quantized:
         if entry.parts and entry.name in contents.quantized and said == _NOTHING:
-            return assembled(entry, lambda part: in_memory(part, said, kind))
+            return assembled(entry, lambda part: read_into_memory(part, said, kind))
         check_type_is_known(entry, said, layout_of(entry, said))
-        return in_memory(entry, said, kind)
+        return read_into_memory(entry, said, kind)
 
-    if contents.lone or name is not None or said != _NOTHING:
-        return read(pick(contents, name, path))
+    if contents.is_single_tensor or name is not None or said != _NOTHING:
+        return read(select_entry(contents, name, path))
     return {each: read(entry) for each, entry in contents.members.items()}
 
 
-def in_memory(entry: Entry, said: Description = _NOTHING, kind: ArrayLibrary = NUMPY) -> Tensor:
+def read_into_memory(entry: TensorEntry, said: Description = _NOTHING, kind: ArrayLibrary = NUMPY) -> Tensor:
     """Read, and not mapped: a mapping would end the caller's process if another program cut the file short."""
     layout = layout_of(entry, said)
     tensor = Tensor._allocate(layout, kind if kind.device == "cpu" else NUMPY)

@@ -11,10 +11,10 @@ from typing import IO, Any, NamedTuple
 
 from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES, npy, raw, safetensors
-from restride.files.entry import LONE_NAME, Entry, Note
-from restride.files.mapping import mapped, release, reserve
+from restride.files.entry import LONE_NAME, Note, TensorEntry
+from restride.files.memory_maps import mapped, release, reserve
 from restride.files.quantized import flattened
-from restride.files.reading import Source, bytes_of
+from restride.files.reading import MappedTensor, bytes_of
 from restride.files.truncation import check_intact
 from restride.layout import Layout
 from restride.layout.pieces import pieces
@@ -50,7 +50,7 @@ Progress = Callable[[int, int], None]  # told the bytes done, and those in all
 class Job:
     """One tensor of a file that is to be written. Its source is opened only when its turn comes."""
 
-    open: Callable[[], Source]
+    open: Callable[[], MappedTensor]
     layout: Layout
     options: Mapping[str, Any] = field(default_factory=dict)  # of `reorder`
     with_padding: bool = False  # the source has this very layout, and its padding is kept
@@ -73,10 +73,10 @@ class Batch(NamedTuple):
     run: Callable[[Mapping[str, Tensor]], None]
 
 
-Work = Job | Entry | Batch
+Work = Job | TensorEntry | Batch
 
 
-def layout_for(name: str, work: Work) -> Layout | Entry:
+def layout_for(name: str, work: Work) -> Layout | TensorEntry:
     return work.layouts[name] if isinstance(work, Batch) else work.layout if isinstance(work, Job) else work
 
 
@@ -134,10 +134,10 @@ def write(
                 advance(0, 1)
 
 
-def _run(job: Job | Entry, file: IO[bytes], start: int, advance: Callable[[float], None]) -> None:
-    if isinstance(job, Entry):
+def _run(job: Job | TensorEntry, file: IO[bytes], start: int, advance: Callable[[float], None]) -> None:
+    if isinstance(job, TensorEntry):
         memory, flat = bytes_of(job), Layout(job.nbytes, dtype="u8")
-        job = Job(lambda: Source(Tensor(memory, flat), memory), flat)
+        job = Job(lambda: MappedTensor(Tensor(memory, flat), memory), flat)
     (src, src_memory), dst_memory = job.open(), mapped(file, start, job.layout.nbytes, writable=True)
     dst = Tensor(dst_memory, job.layout)
     if job.with_padding:
@@ -190,7 +190,7 @@ def _kept(x: Any) -> Job:
     check_on_host(x)
     if isinstance(x, Tensor) and not x.layout.is_overlapping:
         at_zero = Layout.parse(str(x.layout).partition("@")[0])
-        return Job(lambda: Source(x[...]), at_zero, with_padding=True)
+        return Job(lambda: MappedTensor(x[...]), at_zero, with_padding=True)
     layout = operand(x).layout
     plain = Layout(layout.shape, dtype=layout.dtype.stored_as_bits)
-    return Job(lambda: Source(x if isinstance(x, Tensor) else reorder(x)), plain)
+    return Job(lambda: MappedTensor(x if isinstance(x, Tensor) else reorder(x)), plain)

@@ -10,7 +10,7 @@ from typing import Any
 
 from restride.errors import LayoutError
 from restride.inspect import formulas, picture, svg
-from restride.inspect.names import other_names
+from restride.inspect.vendor_names import other_names
 from restride.layout import Layout
 from restride.layout.checks import integer, integers
 from restride.notation import check_axes, stated_by

@@ -14,7 +14,7 @@ from restride.arrays import Array
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.floats import integer_range
-from restride.inspect import fitting
+from restride.inspect import scale_fitting
 from restride.inspect.candidates import Ending
 from restride.inspect.diff import check_tolerances
 from restride.inspect.nearest import nearest_groups
@@ -186,19 +186,19 @@ def _fitted_or_nearest(
     together, and those give a better scale.
     """
 
-    def labelled(found: Guess, numbers: fitting.Numbers) -> Guess:
+    def labelled(found: Guess, numbers: scale_fitting.Numbers) -> Guess:
         point = int(numbers["src_zero_point"]) if "src_zero_point" in numbers else None
         return found.with_matches(lambda match: match._replace(scale=numbers["src_scale"], zero_point=point))
 
-    def tried(dtype: DType, numbers: fitting.Numbers) -> Guess:
+    def tried(dtype: DType, numbers: scale_fitting.Numbers) -> Guess:
         return labelled(_searched(memory, [dtype], want, wanted, numbers, atol), numbers)
 
-    def is_strange(dtype: DType, numbers: fitting.Numbers) -> bool:
+    def is_strange(dtype: DType, numbers: scale_fitting.Numbers) -> bool:
         least, greatest = integer_range(dtype) if dtype.is_integer else (0, 0)
         return not least <= numbers.get("src_zero_point", 0) <= greatest
 
     estimates = [
-        (dtype, each) for dtype in code_types for each in fitting.estimates(items_of(memory, dtype), want, dtype)
+        (dtype, each) for dtype in code_types for each in scale_fitting.estimates(items_of(memory, dtype), want, dtype)
     ]
     for dtype, estimate in sorted(estimates, key=lambda each: is_strange(*each)):
         if found := tried(dtype, estimate | given):
@@ -213,7 +213,7 @@ def _fitted_or_nearest(
     dtype = best.layout.dtype
     if dtype in code_types and nearest.scale_axis is None:
         codes = ascontiguous(Tensor(memory[best.skip_bytes :], best.layout, exact=False), "f64")
-        for fitted in fitting.fitted(codes.ravel(), want.ravel(), dtype):
+        for fitted in scale_fitting.fitted(codes.ravel(), want.ravel(), dtype):
             numbers = fitted | given
             if found := tried(dtype, numbers):
                 return found

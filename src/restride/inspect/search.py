@@ -19,10 +19,10 @@ from restride.dtypes import DType
 from restride.errors import LayoutError
 from restride.floats import FORMATS, integer_range
 from restride.inspect import candidates
+from restride.inspect.byte_lengths import fits
 from restride.inspect.candidates import Ending, Sieve, Table
 from restride.inspect.diff import Difference, compare, exceeds, unequal
-from restride.inspect.fits import fits
-from restride.inspect.names import vendor_formats
+from restride.inspect.vendor_names import vendor_formats
 from restride.layout import Layout
 from restride.support.forks import preload
 from restride.support.lazy import lazy

@@ -12,7 +12,7 @@ from pathlib import Path
 from restride.errors import FileError, Option
 from restride.files.containers import gguf, npy, npz, onnx, pytorch, raw, safetensors, shards, text
 from restride.files.entry import Contents
-from restride.files.tables import holds_only_numbers
+from restride.files.text_tables import holds_only_numbers
 
 _READERS: dict[str, Callable[[Path], Contents]] = {
     ".npy": npy.read,
@@ -37,14 +37,14 @@ _STARTS = {
 }
 
 
-def kind_of(path: Path, *, as_bytes: bool = False) -> str:
+def detect_format(path: Path, *, as_bytes: bool = False) -> str:
     """Choose a file's reader by its suffix or, if that names no format, by its magic number.
 
     So `pytorch_model.bin` is not taken for a raw dump. `as_bytes` overrules a text suffix, every magic number but
     NumPy's, and the suffix `.pb`, which raw dumps are known to have.
     """
     suffix = _SYNONYMS.get(path.suffix.lower(), path.suffix.lower())
-    if path.is_dir() or path.name.lower().endswith(shards.INDEX):
+    if path.is_dir() or path.name.lower().endswith(shards.INDEX_SUFFIX):
         return "shards"
     if path.stat() and not path.is_file():
         raise FileError(f"{path} is not an ordinary file. Give a file that holds a tensor.")
@@ -75,4 +75,4 @@ def kind_of(path: Path, *, as_bytes: bool = False) -> str:
 
 
 def read(path: Path, kind: str | None = None) -> Contents:
-    return _READERS[kind or kind_of(path)](path)
+    return _READERS[kind or detect_format(path)](path)

@@ -18,7 +18,7 @@ from restride.arrays import Array
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import FileError
 from restride.files.containers.libraries import blaming, library
-from restride.files.entry import Contents, Entry, Parts, packed_bytes
+from restride.files.entry import Contents, QuantizedParts, TensorEntry, packed_bytes
 from restride.support.texts import excerpt
 
 _OUR_OWN = ("Q8_0", "Q4_0")  # these are schemes of ours. The gguf package decodes the others.
@@ -50,10 +50,10 @@ def read(path: Path) -> Contents:
         with blaming(file, _KIND):
             entries[name] = _entry(file, tensor, shapes.get(_TRUE_SHAPE + name), scales.get(name))
     shards = {
-        file: Contents({name: entry for name, entry in entries.items() if entry.path == file}, lone=False)
+        file: Contents({name: entry for name, entry in entries.items() if entry.path == file}, is_single_tensor=False)
         for file in readers
     }
-    return Contents(entries, lone=False, shards=shards if len(shards) > 1 else {})
+    return Contents(entries, is_single_tensor=False, shards=shards if len(shards) > 1 else {})
 
 
 def first_of_split(path: Path) -> Path:
@@ -97,31 +97,31 @@ def _reader(path: Path) -> Any:
     return reader
 
 
-def _entry(path: Path, tensor: Any, true_shape: Any = None, scale: tuple[Path, Any] | None = None) -> Entry:
+def _entry(path: Path, tensor: Any, true_shape: Any = None, scale: tuple[Path, Any] | None = None) -> TensorEntry:
     kind = tensor.tensor_type.name
     block, block_bytes = library("gguf", path).GGML_QUANT_SIZES[tensor.tensor_type]
     shape = _shape_of(path, tensor, true_shape)
-    stored = Entry(path, tensor.name, tensor.data_offset, tensor.n_bytes, kind, DTYPES["u8"], tensor.data.shape)
+    stored = TensorEntry(path, tensor.name, tensor.data_offset, tensor.n_bytes, kind, DTYPES["u8"], tensor.data.shape)
     if block == 1:
         return replace(stored, dtype=as_dtype(kind), shape=shape)
-    entry = Entry(path, tensor.name, 0, 4 * math.prod(shape), kind, DTYPES["f32"], shape)
+    entry = TensorEntry(path, tensor.name, 0, 4 * math.prod(shape), kind, DTYPES["f32"], shape)
     if kind in _OUR_OWN and shape[-1] % block == 0:
         stored = replace(stored, shape=(*shape[:-1], shape[-1] // block * block_bytes))
-        return replace(entry, parts=Parts({"data": stored}, f"gguf:{kind}"))
+        return replace(entry, parts=QuantizedParts({"data": stored}, f"gguf:{kind}"))
     try:
-        decoded(np.zeros((1, block_bytes), np.uint8), stored)
+        decode_rows(np.zeros((1, block_bytes), np.uint8), stored)
     except NotImplementedError:
         refusal = (
             f"{excerpt(tensor.name)!r} in {path} is {kind}, which the gguf package cannot decode. Try a newer one."
         )
-        return replace(entry, dtype=None, refusal=refusal, parts=Parts({"data": stored}))
+        return replace(entry, dtype=None, refusal=refusal, parts=QuantizedParts({"data": stored}))
     parts = {"data": stored} | ({"scale": _scale_entry(*scale, entry)} if scale else {})
 
     def fetch() -> Array:
-        values = decoded(tensor.data.reshape(-1, tensor.data.shape[-1]), stored)
+        values = decode_rows(tensor.data.reshape(-1, tensor.data.shape[-1]), stored)
         return packed_bytes(values * scales_of_rows(scale[1].data, len(values)) if scale else values)
 
-    return replace(entry, parts=Parts(parts), fetch=fetch)
+    return replace(entry, parts=QuantizedParts(parts), fetch=fetch)
 
 
 def _shape_of(path: Path, tensor: Any, true_shape: Any) -> tuple[int, ...]:
@@ -137,7 +137,7 @@ def _shape_of(path: Path, tensor: Any, true_shape: Any) -> tuple[int, ...]:
     return tuple(true_shape)
 
 
-def _scale_entry(path: Path, tensor: Any, weight: Entry) -> Entry:
+def _scale_entry(path: Path, tensor: Any, weight: TensorEntry) -> TensorEntry:
     """Check that the scale is one f32, or one for each expert of a stack."""
     assert weight.shape is not None
     scale = _entry(path, tensor)
@@ -155,7 +155,7 @@ def scales_of_rows(scale: Array, rows: int) -> Array:
     return np.asarray(scale).repeat(rows // scale.size)[:, None]
 
 
-def decoded(rows: Array, stored: Entry) -> Array:
+def decode_rows(rows: Array, stored: TensorEntry) -> Array:
     """Decode some rows of bytes of a block type to f32."""
     gguf = library("gguf", stored.path)
     with np.errstate(all="ignore"):

@@ -21,8 +21,8 @@ from restride.errors import DTypeError, FileError, LayoutError
 from restride.files.entry import (
     LONE_NAME,
     Contents,
-    Entry,
     Note,
+    TensorEntry,
     as_note,
     check_note,
     is_plain,
@@ -42,12 +42,12 @@ def read(path: Path) -> Contents:
         return Contents({LONE_NAME: entry_of(file, path.stat().st_size, path)})
 
 
-def is_spread(entry: Entry) -> bool:
+def is_spread(entry: TensorEntry) -> bool:
     """Whether it is an array of ml_dtypes', which holds a 4-bit type with one element in each byte."""
-    return entry.type_name == "<V1" and not entry.note
+    return entry.type_name == "<V1" and not entry.layout_metadata
 
 
-def entry_of(file: IO[bytes], size: int, path: Path) -> Entry:
+def entry_of(file: IO[bytes], size: int, path: Path) -> TensorEntry:
     """Of a stream of `size` bytes."""
     lead = file.read(len(MAGIC) + 2)
     if not lead.startswith(MAGIC) or lead[len(MAGIC) : -1] not in (b"\1", b"\2", b"\3"):
@@ -77,7 +77,7 @@ def entry_of(file: IO[bytes], size: int, path: Path) -> Entry:
         raise DTypeError(f"{path} holds {descr}, which is not supported. Save it as one of: {' '.join(DTYPES)}.")
     note = as_note(parse_note(marked[3:] + comment, "layout", str, path), path) if marked else None
     swapped = dtype is not None and dtype.itemsize > 1 and kind[2] != "V" and not np.dtype(descr).isnative
-    return check_note(Entry(path, LONE_NAME, start, nbytes, descr, dtype, shape, note, fortran, swapped))
+    return check_note(TensorEntry(path, LONE_NAME, start, nbytes, descr, dtype, shape, note, fortran, swapped))
 
 
 def _fields(literal: str, path: Path) -> tuple[str, bool, tuple[int, ...]]:

@@ -13,7 +13,7 @@ from restride.arrays import Array
 from restride.errors import Error
 from restride.files.containers import npy
 from restride.files.containers.libraries import blaming
-from restride.files.entry import Contents, Entry
+from restride.files.entry import Contents, TensorEntry
 from restride.support.texts import excerpt
 
 _WHAT = "a .npz file"
@@ -32,16 +32,16 @@ def read(path: Path) -> Contents:
         if archive.filelist and not members:
             raise ValueError("none of its members is a .npy")
         entries = [_entry(archive, member, path) for member in members]
-    return Contents({entry.name: entry for entry in entries}, lone=False)
+    return Contents({entry.name: entry for entry in entries}, is_single_tensor=False)
 
 
-def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> Entry:
+def _entry(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path) -> TensorEntry:
     name = member.filename.removesuffix(".npy")
     try:
         with archive.open(member) as file:
             entry = npy.entry_of(file, member.file_size, path / excerpt(member.filename))
     except Error as error:  # as for an array of objects, which need not stand in the way of the others
-        return Entry(path, name, 0, member.file_size, "unreadable", shape=(), refusal=str(error))
+        return TensorEntry(path, name, 0, member.file_size, "unreadable", shape=(), refusal=str(error))
     return replace(
         entry, path=path, name=name, fetch=functools.partial(_bytes, archive, path, member, entry.start, entry.nbytes)
     )

@@ -14,7 +14,7 @@ from restride.arrays import Array
 from restride.dtypes import as_dtype
 from restride.errors import DTypeError, FileError, Option
 from restride.files.containers.libraries import blaming, library
-from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
+from restride.files.entry import LONE_NAME, Contents, TensorEntry, packed_bytes
 from restride.support.texts import excerpt
 
 _Found = Iterator[tuple[str, str, Any]]  # For each tensor: the prefix that names its scope, its name, and its proto.
@@ -43,13 +43,13 @@ def read_model(path: Path) -> Contents:
             raise ValueError("it has no graph")
         found = list(_in_model(onnx, model))
         uses = collections.Counter(name for _, name, _ in found)
-        entries = dict[str, Entry]()
+        entries = dict[str, TensorEntry]()
         for scope, own_name, tensor in found:
             name = own_name if uses[own_name] == 1 else scope + own_name
             if name in entries:
                 raise FileError(f"Two tensors in {path} would both be called {excerpt(name)!r}. Rename one.")
             entries[name] = _entry(tensor, name, path, what)
-    return Contents(entries, lone=False)
+    return Contents(entries, is_single_tensor=False)
 
 
 def _in_model(onnx: Any, model: Any) -> _Found:
@@ -96,7 +96,7 @@ def _in_attribute(onnx: Any, attribute: Any, scope: str, name: str) -> _Found:
         yield from _in_graph(onnx, graph, f"{scope}{name}.{index}.")
 
 
-def _entry(proto: Any, name: str, path: Path, what: str) -> Entry:
+def _entry(proto: Any, name: str, path: Path, what: str) -> TensorEntry:
     """Describe a `TensorProto`, or the dense tensor that a `SparseTensorProto` stands for."""
     onnx = library("onnx", path)
     shape = tuple(proto.dims)
@@ -109,7 +109,7 @@ def _entry(proto: Any, name: str, path: Path, what: str) -> Entry:
         dtype = as_dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
     except DTypeError:
         refusal = f"{excerpt(name)!r} in {path} holds {kind}, which is no type that we know. Cast it in ONNX first."
-        return Entry(path, name, 0, 0, kind, shape=shape, refusal=refusal)
+        return TensorEntry(path, name, 0, 0, kind, shape=shape, refusal=refusal)
 
     @blaming(path, what)
     def fetch() -> Array:
@@ -121,4 +121,4 @@ def _entry(proto: Any, name: str, path: Path, what: str) -> Entry:
         dense[np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)] = values
         return packed_bytes(dense)
 
-    return Entry(path, name, 0, dtype.nbytes(math.prod(shape)), kind, dtype, shape, fetch=fetch)
+    return TensorEntry(path, name, 0, dtype.nbytes(math.prod(shape)), kind, dtype, shape, fetch=fetch)

@@ -17,7 +17,7 @@ import numpy as np
 from restride.arrays import Array
 from restride.errors import Error, FileError
 from restride.files.containers.libraries import blaming, library
-from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
+from restride.files.entry import LONE_NAME, Contents, TensorEntry, packed_bytes
 from restride.layout import Layout
 from restride.support.forks import lock
 from restride.support.texts import excerpt
@@ -50,7 +50,7 @@ def _unpickled(torch: Any, path: Path) -> Any:
 
 
 def read(path: Path) -> Contents:
-    torch, entries = library("torch", path), dict[str, Entry]()
+    torch, entries = library("torch", path), dict[str, TensorEntry]()
     with blaming(path, "a file of torch.save's"):
         try:
             saved = _unpickled(torch, path)
@@ -73,7 +73,7 @@ def read(path: Path) -> Contents:
                 if (name := ".".join(keys) or LONE_NAME) in entries:
                     raise FileError(f"Two tensors in {path} would both be called {excerpt(name)!r}. Rename one.")
                 entries[name] = _entry(item.detach(), name, path)
-    return Contents(entries, lone=isinstance(saved, torch.Tensor))
+    return Contents(entries, is_single_tensor=isinstance(saved, torch.Tensor))
 
 
 def _items(item: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -83,12 +83,14 @@ def _items(item: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, .
             yield from _items(inner, (*keys, str(key)))
 
 
-def _entry(tensor: Any, name: str, path: Path) -> Entry:
+def _entry(tensor: Any, name: str, path: Path) -> TensorEntry:
     type_name = str(tensor.dtype).removeprefix("torch.")
     try:
         own = Layout.of(tensor := tensor.resolve_conj().resolve_neg())
     except Error as error:
-        return Entry(path, name, 0, 0, type_name, shape=(), refusal=f"{excerpt(name)!r} in {path} is not read. {error}")
+        return TensorEntry(
+            path, name, 0, 0, type_name, shape=(), refusal=f"{excerpt(name)!r} in {path} is not read. {error}"
+        )
     fetch: functools.partial[Array] = functools.partial(packed_bytes, tensor)
     nbytes, view = own.dtype.nbytes(own.size), None if own.is_contiguous else own
-    return Entry(path, name, 0, nbytes, type_name, own.dtype, own.shape, fetch=fetch, lies_as=view)
+    return TensorEntry(path, name, 0, nbytes, type_name, own.dtype, own.shape, fetch=fetch, lies_as=view)

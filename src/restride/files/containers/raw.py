@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from restride.errors import FileError, Option
-from restride.files.entry import LONE_NAME, Contents, Entry, Note, as_note, note_text, parse_note
+from restride.files.entry import LONE_NAME, Contents, Note, TensorEntry, as_note, note_text, parse_note
 from restride.support.texts import text_of
 
 MOST_NOTE_BYTES = 64 << 10
@@ -50,7 +50,7 @@ def read(path: Path) -> Contents:
 
 
 def read_bytes(path: Path, note: Note | None = None) -> Contents:
-    return Contents({LONE_NAME: Entry(path, LONE_NAME, 0, path.stat().st_size, note=note)})
+    return Contents({LONE_NAME: TensorEntry(path, LONE_NAME, 0, path.stat().st_size, layout_metadata=note)})
 
 
 def may_be_data(path: Path) -> bool:

@@ -17,8 +17,8 @@ from restride.errors import DTypeError, FileError, LayoutError
 from restride.files.containers.libraries import blaming, library
 from restride.files.entry import (
     Contents,
-    Entry,
     Note,
+    TensorEntry,
     as_note,
     check_note,
     is_plain,
@@ -26,7 +26,7 @@ from restride.files.entry import (
     parse_note,
     stored_as,
 )
-from restride.files.quantized import KEY, gathered
+from restride.files.quantized import QUANTIZED_KEY, gathered
 from restride.layout import Layout
 
 MOST_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
@@ -67,7 +67,9 @@ def read(path: Path) -> Contents:
         (start, end), kind = item["data_offsets"], item["dtype"]
         fields = {field: table.get(name) for field, table in tables.items()}
         own = as_note(fields, path) if name in note["layouts"] else None
-        entry = Entry(path, name, 8 + length + start, end - start, kind, _TYPES.get(kind), tuple(item["shape"]), own)
+        entry = TensorEntry(
+            path, name, 8 + length + start, end - start, kind, _TYPES.get(kind), tuple(item["shape"]), own
+        )
         entries[name] = check_note(entry)
     return gathered(Contents(entries, metadata, note.get("lone") is True and len(entries) == 1), path)
 
@@ -75,7 +77,7 @@ def read(path: Path) -> Contents:
 def check_metadata(metadata: object) -> None:
     if not (isinstance(metadata, Mapping) and all(isinstance(word, str) for item in metadata.items() for word in item)):
         raise DTypeError("metadata= must be a dict from text to text. Write other values with str() or json.dumps().")
-    if taken := sorted(metadata.keys() & {_NOTE, KEY}):
+    if taken := sorted(metadata.keys() & {_NOTE, QUANTIZED_KEY}):
         raise LayoutError(f"The metadata key {taken[0]!r} is kept for restride's own note. Use another.")
 
 
@@ -85,15 +87,15 @@ def _header_suffices(layout: Layout) -> bool:
 
 
 def header(
-    tensors: Mapping[str, Note | Entry], metadata: Mapping[str, str] | None, *, lone: bool
+    tensors: Mapping[str, Note | TensorEntry], metadata: Mapping[str, str] | None, *, lone: bool
 ) -> tuple[bytes, dict[str, int]]:
     """The header, and where each tensor starts after it. An `Entry` is carried over as it is."""
     if bad := [name for name in tensors if not isinstance(name, str) or name == _METADATA]:
         raise LayoutError(f"A tensor cannot be called {bad[0]!r}. Give it another name, as text.")
     items, tables = dict[str, tuple[str, tuple[int, ...], int]](), dict[str, dict[str, str]](layouts={})
     for name, tensor in tensors.items():
-        note = tensor.note if isinstance(tensor, Entry) else tensor
-        if isinstance(tensor, Entry):
+        note = tensor.layout_metadata if isinstance(tensor, TensorEntry) else tensor
+        if isinstance(tensor, TensorEntry):
             items[name] = tensor.type_name, tensor.shape or (), tensor.nbytes
         elif _header_suffices(layout := tensor.layout) and not tensor.axes:
             items[name], note = (_NAMES[layout.dtype.name], layout.shape, layout.nbytes), None

@@ -9,8 +9,8 @@ import numpy as np
 from restride.arrays import Array
 from restride.dtypes import DTYPES, DType
 from restride.errors import FileError
-from restride.files.entry import LONE_NAME, Contents, Entry, packed_bytes
-from restride.files.tables import read_table
+from restride.files.entry import LONE_NAME, Contents, TensorEntry, packed_bytes
+from restride.files.text_tables import read_table
 from restride.floats import integer_range, largest
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
@@ -30,7 +30,9 @@ def read(path: Path, dtype: DType = DTYPES["f64"], *, flat: bool = False) -> Con
     _check_held(numbers, dtype, path)
     memory = packed_bytes(reorder(numbers, dtype=dtype))
     shape = (numbers.size,) if flat else numbers.shape
-    return Contents({LONE_NAME: Entry(path, LONE_NAME, 0, len(memory), "text", dtype, shape, fetch=lambda: memory)})
+    return Contents(
+        {LONE_NAME: TensorEntry(path, LONE_NAME, 0, len(memory), "text", dtype, shape, fetch=lambda: memory)}
+    )
 
 
 def _check_held(numbers: Array, dtype: DType, path: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,41 +15,16 @@ from restride.dtypes import DType, as_dtype
 from restride.errors import FileError, LayoutError, spelt_as
 from restride.files import containers
 from restride.files.containers import raw
-from restride.files.describing import Description, check_described
-from restride.files.entry import Entry
-from restride.files.reading import contents_of, in_memory, pick
-from restride.files.tables import parse_number, read_table
+from restride.files.describing import Description, check_self_describing
+from restride.files.entry import TensorEntry
+from restride.files.reading import contents_of, read_into_memory, select_entry
+from restride.files.text_tables import parse_number, read_table
 from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
-from restride.runtime.scalars import fill_bits, value_of_bits
 from restride.tensor import Tensor
 
 
-def fill_value(text: str | None, dtype: DType) -> Any:
-    """A hex number gives the bits."""
-    if text is None:
-        return None
-    if re.fullmatch("0[xX][0-9a-fA-F]+", text.strip()):
-        if (bits := int(text, 16)).bit_length() <= dtype.bits:
-            value = value_of_bits(bits, dtype)
-            if fill_bits(value, dtype) == bits:
-                return value
-        raise LayoutError(f"A fill in hex gives bits, and {text} is no fill of {dtype}. Give its value instead.")
-    if "x" in text.lower() or (number := parse_number(text)) is None:
-        raise LayoutError(f"--fill takes a number, or bits as in 0x7F, not {text!r}.")
-    return number
-
-
-def check_fill_is_not_for_gaps(layout: Layout) -> None:
-    """Refuse --fill where it can only be meant for the gaps that a pitch or strides leave."""
-    if not layout.is_padded and layout.span > layout.size:
-        raise LayoutError(
-            f"--fill is for padding, and {layout} has none. The gaps between its strides are not padding: convert "
-            "writes zeros there, and check does not read them. Leave --fill out."
-        )
-
-
-class Scaling(NamedTuple):
+class ScaleOptions(NamedTuple):
     """What else is known of a scale."""
 
     of: DType | None = None  # the type of the quantised values
@@ -58,7 +32,9 @@ class Scaling(NamedTuple):
     dtype: str | None = None  # that its bytes or codes are of
 
 
-def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None, scaling: Scaling | None = None) -> Any:
+def read_parameter(
+    text: str, flag: str, shape: tuple[int, ...], axis: int | None, scaling: ScaleOptions | None = None
+) -> Any:
     """A number, or an array for a tensor of `shape`. A plain list runs along `axis`. A zero point has no `scaling`."""
     values = _given(text, flag, shape, scaling)
     if not isinstance(values, np.ndarray):
@@ -89,9 +65,9 @@ def parameter(text: str, flag: str, shape: tuple[int, ...], axis: int | None, sc
     return values.reshape([-1 if dim == axis % len(shape) else 1 for dim in range(len(shape))])
 
 
-def single(text: str, flag: str, shape: tuple[int, ...]) -> float:
+def read_scalar_parameter(text: str, flag: str, shape: tuple[int, ...]) -> float:
     """For a flag that takes no array."""
-    if isinstance(values := _given(text, flag, shape, Scaling() if flag == "--scale" else None), np.ndarray):
+    if isinstance(values := _given(text, flag, shape, ScaleOptions() if flag == "--scale" else None), np.ndarray):
         raise LayoutError(
             f"Here {flag} takes one number, and {text} holds {values.size}. Give one, or a reference that is quantised "
             "as the dump is."
@@ -100,7 +76,7 @@ def single(text: str, flag: str, shape: tuple[int, ...]) -> float:
 
 
 @spelt_as({"as_bytes=True": None, "layout=": None})  # Those options describe the tensor, not its scales.
-def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None) -> float | Array:
+def _given(text: str, flag: str, shape: tuple[int, ...], scaling: ScaleOptions | None) -> float | Array:
     path, number = Path(text), parse_number(text)
     wanted = as_dtype(scaling.dtype) if scaling and scaling.dtype else None
     if number is not None and wanted != "e8m0":
@@ -110,9 +86,10 @@ def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None
         return number
     if number is None and not os.path.exists(path):
         raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
-    if number is None and wanted and not _has_header(path) and containers.kind_of(path) == "raw":
-        tensor = in_memory(
-            pick(contents_of(path), None, path), Description("a", (path.stat().st_size // wanted.itemsize,), wanted)
+    if number is None and wanted and not _has_header(path) and containers.detect_format(path) == "raw":
+        tensor = read_into_memory(
+            select_entry(contents_of(path), None, path),
+            Description("a", (path.stat().st_size // wanted.itemsize,), wanted),
         )
     elif number is None and _has_header(path):
         tensor = _stored(path, flag, shape, scaling, wanted)
@@ -131,7 +108,7 @@ def _given(text: str, flag: str, shape: tuple[int, ...], scaling: Scaling | None
 
 
 def _has_header(path: Path) -> bool:
-    return containers.kind_of(path) not in ("raw", "text") or raw.note_path(path).exists()
+    return containers.detect_format(path) not in ("raw", "text") or raw.note_path(path).exists()
 
 
 def _check_written_as(dtype: DType | None, numbers: Array, source: str) -> None:
@@ -146,7 +123,9 @@ def _check_written_as(dtype: DType | None, numbers: Array, source: str) -> None:
         raise LayoutError(f"--scale-dtype {dtype} is for a binary file, and {source} is text. Leave it out.")
 
 
-def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | None, wanted: DType | None) -> Tensor:
+def _stored(
+    path: Path, flag: str, shape: tuple[int, ...], scaling: ScaleOptions | None, wanted: DType | None
+) -> Tensor:
     contents, name = contents_of(path), scaling.name if scaling else None
     if name is None and (count := len(contents.members)) != 1:
         mend = (
@@ -155,22 +134,26 @@ def _stored(path: Path, flag: str, shape: tuple[int, ...], scaling: Scaling | No
             else f"Take it out first, as in: restride convert {path} --tensor NAME -o numbers.npy"
         )
         raise FileError(f"The file for {flag} must hold one tensor, and {path} holds {count}. {mend}")
-    if name is not None and contents.lone:
+    if name is not None and contents.is_single_tensor:
         raise FileError(f"{path} is one tensor, with none called {name!r}. Give the scales' own file with --scale.")
-    entry = pick(contents, name, path)
-    if scaling and wanted is None and (entry.note.layout.dtype if entry.note else entry.dtype) == "u8":
+    entry = select_entry(contents, name, path)
+    if (
+        scaling
+        and wanted is None
+        and (entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype) == "u8"
+    ):
         raise _ambiguous_bytes(f"The scales of {entry} are U8", scaling)
     entry = _retyped(entry, wanted) if wanted else entry
-    check_described(
+    check_self_describing(
         entry, f"For {flag}, save the numbers as f32{', or give --scale-dtype' * bool(scaling and scaling.of)}."
     )
-    tensor = in_memory(entry)
+    tensor = read_into_memory(entry)
     if tensor.layout.is_overlapping and tensor.layout.size > math.prod(shape):
         raise FileError(f"{path} is {tensor.layout}, which has more numbers than {shape} has elements. Check the name.")
     return tensor
 
 
-def _ambiguous_bytes(cause: str, scaling: Scaling) -> LayoutError:
+def _ambiguous_bytes(cause: str, scaling: ScaleOptions) -> LayoutError:
     """`guess` has no --scale-dtype, and is the one command that does not know the type of the values."""
     fix = "For powers of two pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
     return LayoutError(
@@ -179,13 +162,16 @@ def _ambiguous_bytes(cause: str, scaling: Scaling) -> LayoutError:
     )
 
 
-def _retyped(entry: Entry, dtype: DType) -> Entry:
+def _retyped(entry: TensorEntry, dtype: DType) -> TensorEntry:
     """Unsigned integers and voids may be the bits of any type that is as wide."""
-    held, count = entry.note.layout.dtype if entry.note else entry.dtype, math.prod(entry.shape or ())
+    held, count = (
+        entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype,
+        math.prod(entry.shape or ()),
+    )
     if held is dtype:
         return entry
     if not (held.family == "unsigned" and held.bits == dtype.bits if held else entry.nbytes * 8 == count * dtype.bits):
         raise LayoutError(f"--scale-dtype says {dtype}, but {entry} holds {held or entry.type_name}. Leave it out.")
-    if not (note := entry.note):
+    if not (note := entry.layout_metadata):
         return replace(entry, dtype=dtype)
-    return replace(entry, dtype=dtype, note=note._replace(layout=note.layout._viewed(dtype)))
+    return replace(entry, dtype=dtype, layout_metadata=note._replace(layout=note.layout._viewed(dtype)))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from restride.errors import LayoutError, Option
 from restride.files.describing import Description
-from restride.files.entry import Entry
+from restride.files.entry import TensorEntry
 from restride.layout import Layout
 from restride.notation import stated_by
 from restride.notation.stated import Quantization
 
 
-def check_type_is_known(entry: Entry, said: Description, layout: Layout) -> None:
+def check_type_is_known(entry: TensorEntry, said: Description, layout: Layout) -> None:
     """Refuse to read values by a line that gives only a width, as CuTe's pointers and MLIR's signless integers do."""
     line = said.bare_line
-    stored = None if said.as_bytes else entry.note.layout.dtype if entry.note else entry.dtype
+    stored = None if said.as_bytes else entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype
     if line and len(line.types) > 1 and said.dtype is None and stored is not layout.dtype:
         raise LayoutError(
             f"The line says only that the elements are {layout.dtype.bits} bits wide, so the values of {entry} cannot "

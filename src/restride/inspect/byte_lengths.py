@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from restride.errors import LayoutError
-from restride.inspect.names import vendor_formats
+from restride.inspect.vendor_names import vendor_formats
 from restride.layout import Layout
 from restride.notation.tags import LETTERS, Tag, parse_tag
 
