@@ -32,8 +32,8 @@ test-oldest-triton: .venv/installed-dev .venv/installed-gpu
 	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/pytest -q -n 2 tests/gpu
 
 test-models: .venv/installed-quantizers .venv-vllm/installed
-	$(BIN)/pytest -q -n 2 tests/models/test_architectures.py
-	RESTRIDE_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(BIN)/pytest -q -rs tests/models/test_vllm.py
+	$(BIN)/pytest -q -n 2 tests/checkpoints/loaders/test_architectures.py
+	RESTRIDE_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(BIN)/pytest -q -rs tests/checkpoints/loaders/test_vllm.py
 
 architectures: .venv/installed-quantizers .venv-vllm/installed
 	$(BIN)/python tools/generate_architectures.py .venv-vllm/lib/python3*/site-packages/vllm
@@ -44,7 +44,7 @@ test-versions: test-on-oldest test-on-newest test-oldest-torch test-oldest-trito
 test-oldest-torch:
 	micromamba create -q -y -p ./.venv-torch -c conda-forge python=3.11 pytorch-cpu=2.8 pip
 	.venv-torch/bin/pip install -q -e '.[test]'
-	.venv-torch/bin/pytest -q -n 2 tests/test_torch.py tests/test_dlpack.py
+	.venv-torch/bin/pytest -q -n 2 tests/interop/test_torch.py tests/arrays/test_dlpack.py
 
 test-on-%:
 	$(PYTHON_$*) -m venv .venv-$*

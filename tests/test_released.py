@@ -1,7 +1,6 @@
 """What a release stored still opens, and its public names remain. See data/README.md."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,10 +8,11 @@ import torch
 import restride as rs
 from restride import Layout
 
+from support.paths import DATA
 from support.surface import surface
 
-V1 = Path(__file__).parent / "data/v1"
-LATER = Path(__file__).parent / "data/v1-39f58ec"
+V1 = DATA / "v1"
+LATER = DATA / "v1-39f58ec"
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 PLAIN, BLOCKED = Layout((2, 3)), Layout((2, 3), "aB4b", dtype="s8")
 PROBLEMS = {

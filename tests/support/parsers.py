@@ -27,7 +27,8 @@ from restride.notation.catalogue import FORMATS
 from restride.problem import parse_key
 from restride.support.texts import lines_of
 
-DATA = Path(__file__).parent.parent / "data"
+from support.paths import DATA
+
 _MOST_CHARACTERS = 200_000
 _NUMBERS = ["0", "1", "-1", "2", "3", "7", "16", "64", "65", "1000003", "00", "1e999", "nan", "0.5", "\u0663", "\xb2"]
 _NUMBERS += [*(str(2**bits - less) for bits in (31, 32, 63, 64) for less in (0, 1)), "9" * 30, "9" * 400, "9" * 5000]

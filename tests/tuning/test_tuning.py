@@ -16,6 +16,8 @@ from restride.store import tunings
 from restride.tuning import tuner
 from restride.tuning.workload import Workload
 
+from support.paths import DATA
+
 PROBLEM = rs.ReorderProblem(Layout((300, 200)), Layout((300, 200), "ba"))
 SHOW = f"import restride as rs; print(rs.plan(rs.ReorderProblem.from_key({PROBLEM.key!r})))"
 
@@ -129,7 +131,7 @@ def test_the_command_takes_a_shape(store, cli):
 
 
 def test_a_version_1_record_is_read(store):
-    (frozen,) = (Path(__file__).parent / "data/v1").glob("?" * 32 + ".json")
+    (frozen,) = (DATA / "v1").glob("?" * 32 + ".json")
     (store / "tunings").mkdir(0o700, parents=True)
     store.chmod(0o700)
     Path(shutil.copy(frozen, store / "tunings")).chmod(0o600)

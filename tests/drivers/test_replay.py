@@ -1,14 +1,15 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import restride as rs
 from restride.drivers import replay, verbose
 
-REAL = Path(__file__).parent / "data" / "onednn_verbose.log"
+from support.paths import DATA, ROOT
+
+REAL = DATA / "onednn_verbose.log"
 HEAD = "onednn_verbose,v1,primitive,exec,cpu"
 SIDES = "src:f32::blocked:ab::f0 dst:f32::blocked:ba::f0"
 MIOPEN = "MIOpen(HIP): Command [LogCmdSoftmax] ./bin/MIOpenDriver softmax -n 2 -c 3 -H 4 -W 5 -F 1 -a 1 -m 1 -A 1 -B 0"
@@ -115,7 +116,7 @@ def test_a_spoilt_output_fails(run, spoil, line):
 
 
 def test_a_file_that_is_no_log_is_an_error(cli):
-    code, _, errors = cli("replay", Path(__file__).parent / "conftest.py")
+    code, _, errors = cli("replay", ROOT / "tests/conftest.py")
     assert (code, "ONEDNN_VERBOSE=1" in errors) == (2, True)
 
 

@@ -4,17 +4,15 @@ import collections
 import gzip
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 
 import restride as rs
 from restride.reference import memory
 
-ROWS = [
-    json.loads(line)
-    for line in gzip.decompress((Path(__file__).parent / "data/onednn_descriptors.jsonl.gz").read_bytes()).splitlines()
-]
+from support.paths import DATA
+
+ROWS = [json.loads(line) for line in gzip.decompress((DATA / "onednn_descriptors.jsonl.gz").read_bytes()).splitlines()]
 
 # docs/layouts.md explains each kind.
 EXCEPTIONS = {

@@ -14,6 +14,8 @@ import restride as rs
 from restride import Layout
 from restride.notation.catalogue import FORMATS
 
+from support.paths import ROOT
+
 PACK = "linalg.pack %a inner_dims_pos = [0, 1] inner_tiles = [8, 4] into %b"
 UNPACK = "%r = tensor.unpack %0#1 outer_dims_perm = [1, 0] inner_dims_pos = [1] inner_tiles = [4] into %b"
 RKNN = (
@@ -278,7 +280,7 @@ def test_each_entry_of_the_catalogue_is_shown_in_digits_that_give_it(cli):
 
 
 def test_the_table_in_the_docs():
-    page = (Path(__file__).parent.parent / "docs/inputs.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/inputs.md").read_text(encoding="utf-8")
     rows = re.findall(r"\| `(.*)` \| `(.*)` \|$", page.partition("**Open**")[0], re.MULTILINE)
     assert len(rows) == 12
     assert [str(Layout.parse(line)) for line, _ in rows] == [meaning for _, meaning in rows]

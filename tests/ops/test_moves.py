@@ -3,7 +3,6 @@
 import math
 import pickle
 import random
-from pathlib import Path
 
 import einops
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from restride.runtime.cache import plans
 
 from support import moves
 from support.moves import drawn
+from support.paths import DATA
 from support.slices import check_random_slices
 
 
@@ -330,7 +330,7 @@ def test_a_skipped_slice_is_zero_and_its_padding_is_the_vendors_fill():
 
 def test_a_stored_put_with_no_negative_field_still_wraps():
     key = "v1 put src=s8[1]:strides(1) indices=s64[1]:strides(1) dst=s8[3]:strides(1) axis=[0]"
-    for problem in (parse_key(key), pickle.loads((Path(__file__).parent / "data/put-v1.pickle").read_bytes())):
+    for problem in (parse_key(key), pickle.loads((DATA / "put-v1.pickle").read_bytes())):
         assert rs.plan(problem)(np.int8([7]), np.int64([-1]), np.zeros(3, np.int8)).tolist() == [0, 0, 7]
     assert parse_key(parse_key(f"{key} negative=skip").key).negative == "skip"
 

@@ -351,7 +351,7 @@ def test_the_storage_under_a_tensor_of_ours_cannot_be_resized():
 WITHOUT_PRIVATES = """
 import pytest, restride.arrays.tracing as tracing
 tracing._private = lambda torch, path, otherwise=None: otherwise
-import test_torch as t, torch
+import interop.test_torch as t, torch
 exec(t.COMPILED.format(backend="eager"))
 t.test_other_calls_inside_torch_compile_run_as_they_are()
 t.test_a_tracer_records_a_call_or_it_is_refused(torch.jit.trace)

@@ -4,7 +4,6 @@ import itertools
 import pickle
 import random
 import tracemalloc
-from pathlib import Path
 
 import dask.array as da
 import ml_dtypes
@@ -30,6 +29,7 @@ from support.groups import (
     check_random_quantize,
     check_random_weights,
 )
+from support.paths import DATA
 from support.targets import on_every_cpu
 
 W = np.random.default_rng(0).normal(size=(130, 96)).astype(np.float32)
@@ -307,7 +307,7 @@ def test_scratch_memory_does_not_grow_with_the_tensor(scheme, groups):
 
 @pytest.mark.parametrize("name", ["checkpoint.safetensors", "objects.pickle"])
 def test_what_was_stored_in_version_1_still_opens(name):
-    path = Path(__file__).parent / "data/quantized-v1" / name
+    path = DATA / "quantized-v1" / name
     found = rs.load(path) if path.suffix == ".safetensors" else pickle.loads(path.read_bytes())
     assert {name: rs.dequantize(q)[0, :3].tolist() for name, q in found.items()} == {
         "nvfp4": [10.5, -3.5, 0.875],

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import zlib
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +18,10 @@ import restride as rs
 from restride.files import writing
 from restride.reference import memory
 
+from support.paths import DATA
+
 SUFFIXES = [".npy", ".safetensors", ".bin"]
-FROZEN = Path(__file__).parent / "data/v1/files"
+FROZEN = DATA / "v1/files"
 LAYOUTS = [
     "f32[2,17,5,5]:nChw16c",
     "f32[2,32,1,1]:nChw16c",

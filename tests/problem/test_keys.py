@@ -1,6 +1,5 @@
 import dataclasses
 import random
-from pathlib import Path
 
 import pytest
 
@@ -10,8 +9,9 @@ from restride.problem import parse_key
 
 from support.engine import random_options, random_types
 from support.layouts import random_layout, random_shape
+from support.paths import DATA
 
-FROZEN = (Path(__file__).parent / "data/v1/keys.txt").read_text().splitlines()
+FROZEN = (DATA / "v1/keys.txt").read_text().splitlines()
 
 
 def test_version_1_keys_keep_their_meaning():
