@@ -13,7 +13,7 @@ import restride as rs
 from measuring import copies, race
 from peers import torch
 from restride.arrays import numpy_type
-from restride.reference import memory, numbers, quantizing
+from restride.reference import conversion, memory, quantizing
 
 SWIZZLED = "nvidia:sf128x4"
 KINDS = (
@@ -67,7 +67,7 @@ def _checked(case):
     rows = {"values": 128, "scale": 128 // groups[0], "zero_point": 128 // groups[0]}
     parts = {name: getattr(q, name)[:n].unpack() for name, n in rows.items() if getattr(q, name) is not None}
     parts |= {} if q.global_scale is None else {"global_scale": q.global_scale.unpack()}
-    back = numbers.encode(quantizing.dequantize(parts, groups), x.dtype).view(numpy_type(x.dtype))
+    back = conversion.encode(quantizing.dequantize(parts, groups), x.dtype).view(numpy_type(x.dtype))
     y = rs.dequantize(q, out=rs.empty(case.weight))
     if (got != quantizing.quantize(top, q.scheme, groups)["values"]).any() or (y[:128].unpack() != back).any():
         raise SystemExit(f"restride is wrong on {case}")

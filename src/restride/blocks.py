@@ -69,7 +69,7 @@ def normalized(dim: Iterable[Block]) -> Dim:
     return tuple(merged)
 
 
-def reach(blocks: Iterable[tuple[int, int]]) -> tuple[int, int]:
+def offset_range(blocks: Iterable[tuple[int, int]]) -> tuple[int, int]:
     """The lowest and the highest offset reached."""
     low = high = 0
     for size, stride in blocks:
@@ -98,7 +98,7 @@ def overlaps(blocks: Iterable[Block]) -> bool:
     suspects = [Block(size, stride) for stride, size in rising[:tangled]]
     if not suspects:
         return False
-    if suspects[0].stride == 0 or capacity(suspects) > reach(suspects)[1] + 1:
+    if suspects[0].stride == 0 or capacity(suspects) > offset_range(suspects)[1] + 1:
         return True
     differences = _solve([(1 - size, size - 1, stride) for size, stride in suspects], 0)
     return any(any(digits) for digits in differences)

@@ -70,7 +70,7 @@ def warn(*words: object) -> None:
 
 
 @contextlib.contextmanager
-def spelt_as(flags: Flags) -> Iterator[None]:
+def using_flags(flags: Flags) -> Iterator[None]:
     """Errors from within name their options by these flags, unless an inner use says otherwise. Also a decorator."""
     try:
         yield

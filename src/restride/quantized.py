@@ -15,7 +15,7 @@ from restride.errors import DTypeError, LayoutError
 from restride.floats import encode
 from restride.layout import Layout
 from restride.layout.checks import checked_shape
-from restride.layout.pieces import grains
+from restride.layout.pieces import split_granularity
 from restride.pickling import reduced, restores
 from restride.problem.parameters import Shape
 from restride.problem.quantizing import (
@@ -189,7 +189,9 @@ class Quantized:
     @property
     def _grains(self) -> list[int]:
         """For each dim, the step at whose multiples its scales can be cut."""
-        steps = grains([part.layout for name, part in self._parts.items() if name in ("scale", "zero_point")])
+        steps = split_granularity(
+            [part.layout for name, part in self._parts.items() if name in ("scale", "zero_point")]
+        )
         return [1 if n == 1 else g * step for n, g, step in zip(self.scale.shape, self._groups, steps, strict=True)]
 
     def _piece(self, cuts: tuple[slice, ...]) -> Quantized:

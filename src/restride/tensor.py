@@ -14,7 +14,7 @@ from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, ExportError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
-from restride.layout.slots import own_slots
+from restride.layout.slots import owned_slots
 from restride.pickling import reduced, restores
 from restride.problem import ReorderProblem
 from restride.runtime.calls import call
@@ -166,7 +166,7 @@ class Tensor:
         """
         if isinstance(dtype, int | tuple):
             raise DTypeError(f"view takes a type, such as 'u4'. For another shape, use reshape({dtype}).")
-        return self._seen_as(self._layout._viewed(as_dtype(dtype).stored_as_bits))
+        return self._seen_as(self._layout._reinterpreted(as_dtype(dtype).stored_as_bits))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         device: tuple[int, int] = self._memory.__dlpack_device__()
@@ -213,7 +213,7 @@ class Tensor:
     @untraced
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the tensor's own elements and padding. Its gaps may hold another tensor's data, and are left out."""
-        slots = self._seen_as(own_slots(self._layout))
+        slots = self._seen_as(owned_slots(self._layout))
         if slots.layout.is_overlapping:  # as in a sliding window, which cannot be written back
             return self._row_major_copy().__reduce__()
         # A slice of a torch tensor pickles its whole storage, and a 4-bit tensor may share its first or last byte.
@@ -230,7 +230,7 @@ class Tensor:
     @restores("tensor")
     def _from_slots(layout: Layout, memory: Any, library: ArrayLibrary) -> Tensor:
         tensor = Tensor._allocate(layout, library)
-        slots = tensor._seen_as(own_slots(layout))
+        slots = tensor._seen_as(owned_slots(layout))
         if slots.layout.is_packed and layout.dtype.bits >= 8:
             slots._span()[:] = memory
         else:

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 import restride as rs
 from restride.cpu.plan.choices import Choices
 from restride.dtypes import DTYPES
-from restride.reference import numbers
+from restride.reference import conversion
 
 from support.engine import prepared, run
 from support.marks import slow_but
@@ -43,8 +43,8 @@ def convert(bits, src, dst, target=None, values=None, choices=None, **options):
 
 def check(bits, src, dst, target=None, values=None, choices=None, **options):
     got = convert(bits, src, dst, target, values, choices, **options)
-    want = numbers.convert(bits, src, dst, **values or {}, **options)
-    wrong = np.flatnonzero(~numbers.same(got, want, dst))
+    want = conversion.convert(bits, src, dst, **values or {}, **options)
+    wrong = np.flatnonzero(~conversion.same_values(got, want, dst))
     assert not len(wrong), f"{src} {bits[wrong[0]]:#x} to {dst} {options}: {got[wrong[0]]}, not {want[wrong[0]]}"
     return got
 
@@ -58,7 +58,7 @@ def options_for(dst):
 def boundaries(dst):
     """Every value of a narrow type, every point halfway between two, and the same just past its range."""
     with np.errstate(invalid="ignore"):
-        held = np.unique(numbers.values(every_pattern(dst), dst).astype(np.float64))
+        held = np.unique(conversion.decode(every_pattern(dst), dst).astype(np.float64))
     held = held[np.isfinite(held)]
     held = np.concatenate([[2 * held[0] - held[1]], held, [2 * held[-1] - held[-2], 2 * held[-1]]])
     return np.concatenate([held, (held[1:] + held[:-1]) / 2, [0, -0.0, np.inf, -np.inf, np.nan, 1e-300, 1e300]])
@@ -172,7 +172,7 @@ def test_f32_rounds_as_in_ml_dtypes(dst):
     bits = bits[~np.isnan(x) if dst.bits == 4 else ~(np.abs(x) < 2.0**-126) if dst == "e8m0" else ...]
     with np.errstate(all="ignore"):
         want = bits.view(np.float32).astype(typed(every_pattern(dst), dst).dtype).view(f"u{dst.itemsize}")
-    assert numbers.same(convert(bits, f32, dst, saturate=False), want, dst).all()
+    assert conversion.same_values(convert(bits, f32, dst, saturate=False), want, dst).all()
 
 
 @pytest.mark.parametrize(
@@ -183,7 +183,7 @@ def test_no_neighbour_of_the_result_is_nearer_in_exact_arithmetic(src, dst):
     bits = wide_sample(src)[::7].copy()
     codes = convert(bits, src, dst, saturate=False)
     with np.errstate(invalid="ignore"):
-        results = [numbers.values(codes + np.array(step).astype(codes.dtype), dst).tolist() for step in (0, -1, 1)]
+        results = [conversion.decode(codes + np.array(step).astype(codes.dtype), dst).tolist() for step in (0, -1, 1)]
     checked = 0
     for x, code, got, *neighbours in zip(typed(bits, src).tolist(), codes.tolist(), *results, strict=True):
         for other in neighbours:
@@ -217,7 +217,7 @@ def test_quantising_agrees_with_onnx_bit_for_bit(dtype, extents, attributes):
     zero_point = rng.integers(info.min, info.max, extents).astype(dtype)
     group_shape = (1, 32) if "block_size" in attributes else None
     steps = rng.integers(-3 * info.max, 3 * info.max, (50, 70)) / 2  # half are ties, and some are out of range
-    x = (steps * numbers.spread(scale, steps.shape, group_shape)).astype(np.float32)
+    x = (steps * conversion.expand_groups(scale, steps.shape, group_shape)).astype(np.float32)
     theirs = [np.asarray(each).ravel() if len(attributes) == 1 else np.asarray(each) for each in (scale, zero_point)]
 
     quantised = rs.reorder(

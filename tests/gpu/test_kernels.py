@@ -15,7 +15,7 @@ from restride.gpu.emit.program import Program
 from restride.gpu.emit.values import Source
 from restride.gpu.plan import grids
 from restride.nests.loops import Loop
-from restride.reference import numbers, softmax
+from restride.reference import conversion, softmax
 from restride.runtime.backends import executable_on
 
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, prepared, run
@@ -74,7 +74,7 @@ def test_a_reciprocal_gives_what_a_division_would(dst):
     problem = rs.ReorderProblem(Layout.of(x), Layout(x.shape, dtype=dst.stored_as_bytes), dst_scale=scales.shape)
     run(prepared(problem, None, GPU), got := np.empty(x.shape, f"u{dst.itemsize}"), x, scales)
     assert "tl.clamp" in executable_on(problem, GPU).source("triton")[0]
-    right = numbers.same(got, numbers.convert(x.view("u4"), DTYPES["f32"], dst, dst_scale=scales), dst)
+    right = conversion.same_values(got, conversion.convert(x.view("u4"), DTYPES["f32"], dst, dst_scale=scales), dst)
     assert [(x[i, j], scales[i, 0], got[i, j]) for i, j in np.argwhere(~right)[:8]] == []
 
 
@@ -158,7 +158,7 @@ def test_every_type_to_every_type(src):
             got = np.empty(bits.shape, f"u{dst.itemsize}")
             problem = rs.ReorderProblem(Layout(bits.shape, dtype=src), Layout(bits.shape, dtype=dst), **options)
             run(prepared(problem, None, GPU), got, bits)
-            right = numbers.same(got, numbers.convert(bits, src, dst, **options), dst)
+            right = conversion.same_values(got, conversion.convert(bits, src, dst, **options), dst)
             assert right.all(), f"to {dst} {options}: {bits[~right][0]:#x} gave {got[~right][0]:#x}"
 
 

@@ -16,7 +16,7 @@ from restride.arrays import numpy_type
 from restride.dtypes import DTYPES
 from restride.floats import holds
 from restride.problem import parse_key
-from restride.reference import memory, numbers
+from restride.reference import conversion, memory
 from restride.runtime.cache import plans
 
 from support import moves
@@ -213,7 +213,7 @@ def test_the_type_of_a_concatenation_holds_every_value():
         every = np.arange(2 if narrow == "bool" else 1 << narrow.bits).astype(memory.slot_type(narrow))
         values = every.view(numpy_type(narrow)).astype(np.float32)
         for wide in (each for each in DTYPES.values() if holds(each, narrow)):
-            kept = numbers.convert(every, narrow, wide).view(numpy_type(wide)).astype(complex)
+            kept = conversion.convert(every, narrow, wide).view(numpy_type(wide)).astype(complex)
             assert np.array_equal(kept, values, equal_nan=True), (narrow, wide)
     for types, want in [
         ("f16 f32", "f32"),

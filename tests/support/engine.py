@@ -13,7 +13,7 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.dtypes import DTYPES
 from restride.problem.parameters import PARAMETERS
-from restride.reference import memory, numbers
+from restride.reference import conversion, memory
 from restride.runtime.backends import executable_on
 
 from support.buffers import guarded
@@ -82,10 +82,10 @@ def check_reorder(src, dst, rng, choices=None, target=None, placement=None, opti
         src.dtype.family in ("float", "complex") and values and rng.random() < 0.8
     ):  # random bits are mostly huge or tiny
         ordinary = np.random.default_rng(rng.getrandbits(32)).integers(-300, 300, src.shape) / 4
-        memory.write(x, src, numbers.encode(ordinary, src.dtype), rng.getrandbits(src.dtype.bits))
+        memory.write(x, src, conversion.encode(ordinary, src.dtype), rng.getrandbits(src.dtype.bits))
     before, fill = around.copy(), rng.getrandbits(dst.dtype.bits)
-    terms = {name: numbers.spread(value, src.shape, problem.group_shape) for name, value in values.items()}
-    want = numbers.convert(
+    terms = {name: conversion.expand_groups(value, src.shape, problem.group_shape) for name, value in values.items()}
+    want = conversion.convert(
         memory.read(x, src), src.dtype, dst.dtype, old=memory.read(y, dst), saturate=problem.saturate,
         rounding=problem.rounding, **terms,
     )  # fmt: skip
@@ -96,7 +96,7 @@ def check_reorder(src, dst, rng, choices=None, target=None, placement=None, opti
 
     context = "\n".join(map(str, [problem.key, choices, *executable.describe()]))
     got, after = memory.read(y, dst), around.copy()
-    right = numbers.same(got, want, dst.dtype) if transfer_of(problem).conversion else got == want
+    right = conversion.same_values(got, want, dst.dtype) if transfer_of(problem).conversion else got == want
     assert np.all(right), f"{np.argwhere(~right)[0]}: {got[~right][0]}, not {want[~right][0]}\n{context}"
     around[:] = before
     memory.write(y, dst, got, fill)

@@ -10,7 +10,7 @@ from restride.cpu.plan.choices import Choices
 from restride.problem.compensation import TABLES
 from restride.problem.quantizing import DequantizeProblem, checked_groups, layouts_of, scale_shape
 from restride.problem.schemes import FAMILIES, parse_scheme
-from restride.reference import memory, numbers, quantizing
+from restride.reference import conversion, memory, quantizing
 
 from support.buffers import guarded
 from support.engine import origin, placed, prepared, random_choices, run, schedule_of
@@ -39,7 +39,7 @@ def weights(rng, shape, groups, dtype):
     draw, extents = np.random.default_rng(rng.getrandbits(32)), scale_shape(shape, groups)
 
     def each_group(values):
-        return numbers.spread(values, shape, groups)
+        return conversion.expand_groups(values, shape, groups)
 
     x = np.where(each_group(draw.random(extents) < 0.4), draw.integers(-24, 25, shape) / 4, draw.normal(size=shape))
     x = np.where(each_group(draw.random(extents) < 0.1), np.abs(x) * rng.choice([1, -1]), x)
@@ -48,7 +48,7 @@ def weights(rng, shape, groups, dtype):
     if rng.random() < 0.2:
         x = np.where(draw.random(shape) < 2 / x.size, draw.choice([np.nan, -np.nan, np.inf, -np.inf], shape), x)
     with np.errstate(all="ignore"):
-        return numbers.encode(np.asarray(x), dtype)
+        return conversion.encode(np.asarray(x), dtype)
 
 
 class Placed:
@@ -63,7 +63,7 @@ class Placed:
     def check(self, want, context, excused=False):
         """Its elements are right, its padding is zero, and nothing else has changed."""
         got, after = memory.read(self.bytes, self.layout), self._around.copy()
-        right = numbers.same(got, want, self.layout.dtype) | excused
+        right = conversion.same_values(got, want, self.layout.dtype) | excused
         assert right.all(), f"{np.argwhere(~right)[0]}: {got[~right][0]}, not {want[~right][0]}\n{context}"
         self._around[:] = self._before
         memory.write(self.bytes, self.layout, got)
@@ -90,11 +90,13 @@ def check_quantize(problem, rng, choices=None, target=None):
     parts = {name: Placed(layout, rng, target) for name, layout in problem.signature.outputs.items()}
     values = dict.fromkeys(problem.terms, rng.choice([1, 0.003, 2.0**-9]))
     run(executable, *[part.origin for part in parts.values()], x.origin, values=values)
-    given = numbers.values(memory.read(x.bytes, src), src.dtype)
+    given = conversion.decode(memory.read(x.bytes, src), src.dtype)
     want = quantizing.quantize(given, problem.scheme, groups, **values)
-    is_lost = np.isnan(numbers.values(want["scale"], problem.scale_to.dtype))
+    is_lost = np.isnan(conversion.decode(want["scale"], problem.scale_to.dtype))
     for name, part in parts.items():
-        excused = {"values": numbers.spread(is_lost, src.shape, groups), "zero_point": is_lost}.get(name, False)
+        excused = {"values": conversion.expand_groups(is_lost, src.shape, groups), "zero_point": is_lost}.get(
+            name, False
+        )
         part.check(want[name], f"{name}\n{_context(executable, choices)}", excused)
     return schedule_of(executable)
 
@@ -154,9 +156,11 @@ def check_dequantize(dst, layouts, groups, rng, choices, target=None, values=Non
     executable, parts = prepared(problem, choices, target), [Placed(each, rng, target) for each in layouts.values()]
     run(executable, dst.origin, *[part.origin for part in parts], values=values)
     with np.errstate(all="ignore"):
-        held = [numbers.values(memory.read(part.bytes, part.layout), part.layout.dtype) for part in parts]
+        held = [conversion.decode(memory.read(part.bytes, part.layout), part.layout.dtype) for part in parts]
         given = dict(zip(layouts, held, strict=True)) | {"global_scale": values.get("src_scale", 1)}
-        dst.check(numbers.encode(quantizing.dequantize(given, groups), dst.layout.dtype), _context(executable, choices))
+        dst.check(
+            conversion.encode(quantizing.dequantize(given, groups), dst.layout.dtype), _context(executable, choices)
+        )
     return schedule_of(executable)
 
 
@@ -169,7 +173,7 @@ def check_random_compensation(seed, target=None):
     layouts = {name: table.layout for name, table in tables.items()}
     executable = prepared(rs.ReorderProblem(x.layout, w.layout, src_scale=(), **layouts), choices, target)
     run(executable, w.origin, *[table.origin for table in tables.values()], x.origin, values={"src_scale": 0.5})
-    bits = numbers.convert(memory.read(x.bytes, x.layout), x.layout.dtype, w.layout.dtype, src_scale=0.5)
+    bits = conversion.convert(memory.read(x.bytes, x.layout), x.layout.dtype, w.layout.dtype, src_scale=0.5)
     w.check(bits, context := _context(executable, choices))
     for name, table in tables.items():
         sums = quantizing.compensation(bits.view(numpy_type(w.layout.dtype)), table.layout.shape, name)

@@ -22,7 +22,7 @@ from restride.drivers.replay import Log
 from restride.drivers.runner import SkipError
 from restride.errors import Caution
 from restride.files.scale_arguments import read_parameter
-from restride.notation import stated_by
+from restride.notation import parse_log_line
 from restride.notation.catalogue import FORMATS
 from restride.problem import parse_key
 from restride.support.texts import lines_of
@@ -222,7 +222,7 @@ PARSERS = {
     "MIOpen command": Parser(_miopen, _MIOPEN),
     "benchdnn command": Parser(lambda text, _: _benchdnn(text.split(" ")), _BENCHDNN),
     "batch file": Parser(_batch, _BATCHES),
-    "pasted line": Parser(lambda text, _: (str(rs.Layout.parse(text)), stated_by(text)), _LINES),
+    "pasted line": Parser(lambda text, _: (str(rs.Layout.parse(text)), parse_log_line(text)), _LINES),
     "digits": Parser(_format, _DIGITS),
     "index of shards": Parser(_index, _INDEXES),
     "tensor in text": Parser(_numbers, _TEXTS),

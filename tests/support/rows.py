@@ -6,7 +6,7 @@ import numpy as np
 
 import restride as rs
 from restride.cpu.plan.choices import Choices
-from restride.reference import memory, numbers, softmax
+from restride.reference import conversion, memory, softmax
 
 from support.buffers import guarded
 from support.engine import origin, placed, prepared, run, schedule_of
@@ -39,8 +39,8 @@ def cancellation(y, dy, axis, log, unit):
 def filled(layout, values, rng, target=None):
     """A guarded buffer that holds these values, with noise in padding and holes; and the values as it holds them."""
     buffer, around = guarded(layout.nbytes, rng, placed(rng, target))
-    memory.slots(buffer, layout)[memory.offsets(layout)] = numbers.encode(values, layout.dtype)
-    return buffer, around, numbers.values(memory.read(buffer, layout), layout.dtype).astype(np.float64)
+    memory.slots(buffer, layout)[memory.offsets(layout)] = conversion.encode(values, layout.dtype)
+    return buffer, around, conversion.decode(memory.read(buffer, layout), layout.dtype).astype(np.float64)
 
 
 def usual_layouts(rng, shape, types, axis):
@@ -103,7 +103,7 @@ def check_random_softmax(seed, target=None):
         masks, mask = [origin(buffer, mask_layout)], mask.astype(bool) if mask_layout.dtype == "bool" else mask
     logits, shown = (
         noise.normal(rng.choice([0, 50, -50]), rng.choice([1, 10]), shape),
-        softmax.shown(shape, mask, causal),
+        softmax.unmasked(shape, mask, causal),
     )
     if not (backward or dst.dtype.is_integer):
         logits[noise.random(shape) < rng.choice([0, 0, 0.3, 0.999])] = -np.inf
@@ -130,7 +130,7 @@ def check_random_softmax(seed, target=None):
     unit = 1e-14 if problem.working == "f64" else 2e-6
     with np.errstate(all="ignore"):
         if backward:
-            want = np.where(shown, values["scale"] * softmax.backward(*seen, axis, log=log, shown=shown), 0)
+            want = np.where(shown, values["scale"] * softmax.backward(*seen, axis, log=log, keep=shown), 0)
             counted = np.where(shown, seen[0], -np.inf if log else 0), np.where(shown | log, seen[1], 0)
             absolute = abs(values["scale"]) * cancellation(*counted, axis, log, unit)
         else:
@@ -142,11 +142,11 @@ def check_random_softmax(seed, target=None):
     if dst.dtype.is_integer:
         want = np.nan_to_num(want).clip(*((-128, 127) if dst.dtype == "s8" else (0, 255)))
     elif dst.dtype.bits == 8 or dst.dtype == "f16":  # which may overflow
-        held = numbers.values(numbers.encode(want, dst.dtype), dst.dtype).astype(np.float64)
+        held = conversion.decode(conversion.encode(want, dst.dtype), dst.dtype).astype(np.float64)
         want = np.where(np.abs(want) > {"f8_e4m3": 448, "f8_e5m2": 57344, "f16": 65520}[dst.dtype.name], held, want)
     got, after = memory.read(y, dst), around.copy()
     try:
-        assert_close(numbers.values(got, dst.dtype), want, dst.dtype, working=problem.working, absolute=absolute)
+        assert_close(conversion.decode(got, dst.dtype), want, dst.dtype, working=problem.working, absolute=absolute)
         around[:] = before
         memory.write(y, dst, got)
         assert np.array_equal(after, around)

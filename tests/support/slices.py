@@ -7,7 +7,7 @@ import numpy as np
 import restride as rs
 from restride.dtypes import DTYPES
 from restride.problem import PutProblem, TakeProblem
-from restride.reference import memory, numbers
+from restride.reference import conversion, memory
 
 from support import engine
 from support.buffers import guarded
@@ -41,14 +41,14 @@ def check_random_slices(seed, target=None):
 
     before, values = around.copy(), memory.read(x, src)
     values = values if puts else np.take(values, chosen, axis)
-    want = values if src.dtype is dst.dtype else numbers.convert(values, src.dtype, dst.dtype)
+    want = values if src.dtype is dst.dtype else conversion.convert(values, src.dtype, dst.dtype)
     old = np.take(memory.read(y, dst), chosen, axis) if puts else np.zeros_like(want)
     want = np.where(is_skipped.reshape(-1, *[1] * (len(shape) - axis - 1)), old, want)
     engine.run(executable, engine.origin(y, dst), engine.origin(x, src), engine.origin(indices, vector))
 
     context, after = "\n".join(map(str, [problem.key, given, choices, *executable.describe()])), around.copy()
     got = np.take(memory.read(y, dst), chosen, axis) if puts else memory.read(y, dst)
-    assert np.all(got == want if src.dtype is dst.dtype else numbers.same(got, want, dst.dtype)), context
+    assert np.all(got == want if src.dtype is dst.dtype else conversion.same_values(got, want, dst.dtype)), context
     around[:] = before
     if puts:
         elements = memory.read(y, dst)

@@ -74,7 +74,7 @@ def test_a_record_is_removed_only_if_it_loses_a_race(store, staging_takes, secon
     staging_takes(seconds)
     found = rs.tune(PROBLEM, 1e-6)
     assert (found.kept, found.best_time) == (stays, seconds if stays else 1)
-    assert [path.read_bytes() for path in (store / "tunings").iterdir()] == [tunings.serialised(record)] * stays
+    assert [path.read_bytes() for path in (store / "tunings").iterdir()] == [tunings.serialize(record)] * stays
 
 
 @pytest.mark.parametrize(("staged_seconds", "stored_seconds", "staged"), [(0.5, 0.25, False), (0.25, 0.5, True)])
@@ -96,7 +96,7 @@ def test_a_record_that_this_release_cannot_run_is_not_removed(store):
     record = tunings.Record(PROBLEM.key, host().name, {"unroll": 4}, 2)
     tunings.tunings().save(record)
     assert not rs.tune(PROBLEM, 1e-6).kept
-    assert (store / f"tunings/{record.name}.json").read_bytes() == tunings.serialised(record)
+    assert (store / f"tunings/{record.name}.json").read_bytes() == tunings.serialize(record)
 
 
 def test_a_schedule_with_a_wrong_result_is_never_kept(store, staging_takes, monkeypatch):

@@ -14,7 +14,7 @@ import numpy as np
 from restride.arrays import dlpack, numpy_arrays, torch_tensors
 from restride.arrays.buffer import Array, ArrayLibrary, Buffer, Fields, Metadata, on_device_error
 from restride.arrays.numpy_arrays import NUMPY, aligned, numpy_type
-from restride.blocks import reach
+from restride.blocks import offset_range
 from restride.dtypes import DType, as_dtype
 from restride.errors import DTypeError, UnreadableError
 
@@ -69,7 +69,9 @@ def as_numpy(x: Any) -> tuple[Array, DType]:
     if library.device != "cpu":
         raise on_device_error(library.device)
     steps = [stride * dtype.itemsize for stride in strides]
-    memory = library.bytes_of(buffer, 0, 0 if 0 in shape else reach(zip(shape, steps, strict=True))[1] + dtype.itemsize)
+    memory = library.bytes_of(
+        buffer, 0, 0 if 0 in shape else offset_range(zip(shape, steps, strict=True))[1] + dtype.itemsize
+    )
     return np.ndarray(shape, numpy_type(dtype), memory, 0, steps), dtype
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from restride.errors import LayoutError
-from restride.notation.faults import suggestion
+from restride.notation.diagnostics import suggestion
 from restride.problem.schemes import parse_scheme
 
 

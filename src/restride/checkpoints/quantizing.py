@@ -174,7 +174,7 @@ def _storage(
     groups = checked_groups(preset.group_shape, shape, scheme)
     extents = scale_shape(shape, groups)
     values = Layout(shape, dtype=scheme.values)
-    layouts = {"_packed": values._viewed(as_dtype(preset.words))} if preset.words else {"": values}
+    layouts = {"_packed": values._reinterpreted(as_dtype(preset.words))} if preset.words else {"": values}
     layouts["_scale"] = Layout(extents, dtype="u8" if scheme.scale == "e8m0" else scheme.scale)
     if preset.words == "s32":
         layouts["_shape"] = Layout(2, dtype="s64")

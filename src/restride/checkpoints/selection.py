@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, get_args
 from restride.checkpoints.architectures import Architecture, Role
 from restride.checkpoints.presets import Preset, preset_named
 from restride.errors import LayoutError, Option
-from restride.notation.faults import suggestion
+from restride.notation.diagnostics import suggestion
 from restride.support.texts import excerpt
 
 Loader = Literal["transformers", "vllm"]

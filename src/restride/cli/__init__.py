@@ -32,7 +32,7 @@ from restride.cli import (
 )
 from restride.cli.inputs import FLAGS
 from restride.cli.output import Exit
-from restride.errors import Caution, spelt_as
+from restride.errors import Caution, using_flags
 from restride.files.truncation import surviving_truncation
 from restride.support.texts import escaped
 
@@ -122,7 +122,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not lose the answer
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with spelt_as(FLAGS), _cautions_as_lines(), _unwinding_on_signals(), surviving_truncation():
+        with using_flags(FLAGS), _cautions_as_lines(), _unwinding_on_signals(), surviving_truncation():
             app(prog_name="restride")
     except (restride.Error, MemoryError) as error:
         _complain(f"error: {str(error) or 'Out of memory.'}")

@@ -32,11 +32,11 @@ def info(as_json: AsJson = False) -> None:
     """
     report: dict[str, Any] = {"path": str(root()), "cpu": host().name, "problem": None}
     lines = [f"path     {root()}", f"cpu      {host().name}"]
-    for folder, most in ((kernels.folder(), kernels.MOST_BYTES), (tunings.tunings().folder, tunings.MOST_BYTES)):
+    for folder, most in ((kernels.folder(), kernels.MAX_BYTES), (tunings.tunings().folder, tunings.MAX_BYTES)):
         entries = folder.entries()
         nbytes = sum(entry.nbytes for entry in entries)
         report[folder.path.name] = {"count": len(entries), "bytes": nbytes, "most_bytes": most}
-        report["problem"] = report["problem"] or folder.distrust()
+        report["problem"] = report["problem"] or folder.untrusted_reason()
         lines.append(f"{folder.path.name}  {len(entries)}, taking {nbytes / 2**20:.2f} of at most {most >> 20} MiB")
     if report["problem"]:
         lines.append(f"It is not used, because {report['problem']}.")

@@ -32,7 +32,7 @@ from restride.cli.inputs import (
 from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
 from restride.cli.output import print_json, progress_bar
 from restride.dtypes import as_dtype
-from restride.errors import LayoutError, spelt_as
+from restride.errors import LayoutError, using_flags
 from restride.files.describing import Description, axes_of, layout_from_format, layout_of
 from restride.files.dirty_padding import warn_of_dirty_padding
 from restride.files.entry import Contents, TensorEntry
@@ -155,7 +155,7 @@ def _job(file: Path, entry: TensorEntry, said: Description, numbers: inputs.Numb
     if numbers.quantises and not target.dtype:
         raise LayoutError("--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8.")
     implied = "f32" if numbers.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
-    with spelt_as({"pitch=": "--to-pitch"}):
+    with using_flags({"pitch=": "--to-pitch"}):
         dst = layout_from_format(
             target.format, src.shape, target.dtype or implied, axes, inputs.parse_pitch(target.pitch)
         )

@@ -42,7 +42,7 @@ from restride.files.reading import bytes_of, contents_of, map_tensor_or_quantize
 from restride.files.truncation import check_intact
 from restride.inspect.diff import Difference, Mismatch, compare
 from restride.layout import Layout
-from restride.notation import is_whole
+from restride.notation import is_full_layout
 from restride.notation.tags import LETTERS
 from restride.quantized import Quantized
 from restride.support.texts import escaped
@@ -83,7 +83,7 @@ def diff(
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
-    ours = contents_of(got, said if shape or not source or is_whole(source) else Description(as_bytes=as_bytes))
+    ours = contents_of(got, said if shape or not source or is_full_layout(source) else Description(as_bytes=as_bytes))
     is_described = ref_from or numbers.are_given or said != Description()
     theirs = contents_of(ref_path, Description(ref_from, axes=axes))
     models = None if is_described else decoded_models((got, ours), (ref_path, theirs))
@@ -98,7 +98,7 @@ def diff(
     if (
         said.shape is None
         and entry.layout_metadata is None
-        and (entry.shape is None or (source and not is_whole(source)))
+        and (entry.shape is None or (source and not is_full_layout(source)))
     ):
         said = dataclasses.replace(said, shape=want.shape)  # the two must have one shape anyway
         entry = select_entry(contents_of(got, said), name, got)

@@ -16,7 +16,7 @@ from restride.errors import LayoutError
 from restride.files.describing import Description, axes_of, check_self_describing, layout_of
 from restride.files.entry import TensorEntry
 from restride.files.reading import contents_of, select_entry
-from restride.notation import is_whole, stated_by
+from restride.notation import is_full_layout, parse_log_line
 from restride.notation.text import parse_shape
 from restride.support.atomic import replacing
 
@@ -46,7 +46,7 @@ def explain(
     asks_of_one_layout = any(each is not None for each in (index, offset, emit, svg, axes))
     subject: str | rs.Layout = layout
     if os.path.exists(layout) or (
-        Path(layout).suffix and "=" not in layout and not (is_whole(layout) or stated_by(layout))
+        Path(layout).suffix and "=" not in layout and not (is_full_layout(layout) or parse_log_line(layout))
     ):
         contents = contents_of(Path(layout))
         if len(contents.members) != 1 and tensor is None and not asks_of_one_layout:

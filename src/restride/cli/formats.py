@@ -14,8 +14,8 @@ from restride.errors import LayoutError
 from restride.inspect.vendor_names import other_names
 from restride.layout import Layout
 from restride.notation.catalogue import FORMATS, GRAMMARS, Format
-from restride.notation.faults import suggestion
-from restride.notation.vendors import NAMES, VENDORS, described
+from restride.notation.diagnostics import suggestion
+from restride.notation.vendors import NAMES, VENDORS, describe_parameter
 
 
 def listed(format: Format) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def listed(format: Format) -> dict[str, Any]:
         "digits": format.recipe,
         "notation": f"digits:{format.digits(leading=format.dims.startswith('...'))}" if format.dims else "",
         "parameters": [
-            ("[{}]" if parameter.default else "{}").format(described(key, parameter))
+            ("[{}]" if parameter.default else "{}").format(describe_parameter(key, parameter))
             for key, parameter in format.parameters.items()
         ],
         "fill": format.fill,

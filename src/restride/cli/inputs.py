@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import typer
 
 from restride.dtypes import DType
-from restride.errors import Flags, LayoutError, Option, spelt_as
+from restride.errors import Flags, LayoutError, Option, using_flags
 from restride.files.describing import Description, axes_of
 from restride.files.entry import Contents, TensorEntry
 from restride.files.pasted_lines import check_type_is_known, quantization_of
@@ -18,7 +18,7 @@ from restride.files.reading import contents_of, map_tensor_or_quantized, select_
 from restride.files.scale_arguments import ScaleOptions, read_parameter
 from restride.files.text_tables import parse_number
 from restride.layout import Layout
-from restride.notation.stated import Quantization
+from restride.notation.log_lines import Quantization
 from restride.notation.text import parse_shape
 from restride.ops.reorder import reorder
 from restride.problem.parameters import checked_groups
@@ -98,7 +98,7 @@ def description(
     return Description(source, sizes, dtype, axes, parse_pitch(pitch), skip_bytes, allow_trailing, as_bytes)
 
 
-@spelt_as(_OF_REFERENCE)
+@using_flags(_OF_REFERENCE)
 def reference(
     path: Path,
     name: str | None,

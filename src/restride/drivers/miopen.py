@@ -11,7 +11,7 @@ from restride.drivers.runner import Task, Trial
 from restride.drivers.verdict import Verdict
 from restride.errors import LayoutError
 from restride.layout import Layout
-from restride.notation.faults import suggestion
+from restride.notation.diagnostics import suggestion
 from restride.problem import SoftmaxBackwardProblem, SoftmaxProblem
 
 OPERATIONS = {"softmax": "f32", "softmaxfp16": "f16", "softmaxbfp16": "bf16"}

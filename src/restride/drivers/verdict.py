@@ -12,7 +12,7 @@ from restride.arrays import Array
 from restride.floats import FORMATS, integer_range
 from restride.layout import Layout
 from restride.problem import Problem, QuantizeProblem, ReorderProblem, RowProblem, SoftmaxProblem
-from restride.reference import memory, numbers, quantizing, softmax
+from restride.reference import conversion, memory, quantizing, softmax
 
 _MOST_SHOWN = 8
 
@@ -39,13 +39,13 @@ def judge(
     if isinstance(problem, ReorderProblem):
         wanted = _reordered(problem, values, given[0], before, got)
     elif isinstance(problem, QuantizeProblem):
-        x = numbers.values(given[0], problem.src.dtype)
+        x = conversion.decode(given[0], problem.src.dtype)
         wanted = [*map(quantizing.quantize(x, problem.scheme, problem.group_shape, **values).__getitem__, outputs)]
     elif isinstance(problem, RowProblem):
-        found = numbers.values(got, dst.dtype).astype(np.float64)
+        found = conversion.decode(got, dst.dtype).astype(np.float64)
         exact, allowed = _softmax(problem, values, [*given, before])
         close = (np.abs(found - exact) <= allowed) | (found == exact) | (np.isnan(found) & np.isnan(exact))
-        wanted = [np.where(close, got, numbers.encode(exact, dst.dtype))]
+        wanted = [np.where(close, got, conversion.encode(exact, dst.dtype))]
         if found.size:
             rms = float(np.sqrt(np.mean((found - exact) ** 2)) / max(abs(found).max(), abs(exact).max(), 1e-300))
     else:
@@ -64,11 +64,13 @@ def judge(
 def _reordered(problem: ReorderProblem, values: Mapping[str, Any], src: Array, old: Array, got: Array) -> list[Array]:
     """The bits of the destination, in which any NaN will do for another, and of its tables."""
     dst = problem.dst
-    terms: dict[str, Any] = {name: numbers.spread(v, dst.shape, problem.group_shape) for name, v in values.items()}
+    terms: dict[str, Any] = {
+        name: conversion.expand_groups(v, dst.shape, problem.group_shape) for name, v in values.items()
+    }
     options: dict[str, Any] = {"old": old, "saturate": problem.saturate, "rounding": problem.rounding}
-    bits = numbers.convert(src, problem.src.dtype, dst.dtype, **options, **terms)
+    bits = conversion.convert(src, problem.src.dtype, dst.dtype, **options, **terms)
     if transfer_of(problem).conversion:
-        bits = np.where(numbers.same(got, bits, dst.dtype), got, bits)
+        bits = np.where(conversion.same_values(got, bits, dst.dtype), got, bits)
     sums = [quantizing.compensation(bits.view(np.int8), each.shape, name) for name, each in problem.tables.items()]
     return [bits, *[each.view(np.uint32) for each in sums]]
 
@@ -76,7 +78,7 @@ def _reordered(problem: ReorderProblem, values: Mapping[str, Any], src: Array, o
 def _softmax(problem: RowProblem, values: Mapping[str, Any], bits: Sequence[Array]) -> tuple[Array, Array]:
     """The result in f64, and the error that the manual allows in each element."""
     types = [layout.dtype for layout in problem.operands.values()]
-    *given, old = (numbers.values(each, dtype).astype(np.float64) for each, dtype in zip(bits, types, strict=True))
+    *given, old = (conversion.decode(each, dtype).astype(np.float64) for each, dtype in zip(bits, types, strict=True))
     relative, absolute = (1e-12, 1e-14) if problem.working == "f64" else (1e-5, 2e-6)
     mask = None if problem.mask is None else given.pop().astype(bool if problem.mask.dtype == "bool" else np.float64)
     if isinstance(problem, SoftmaxProblem):
@@ -86,7 +88,7 @@ def _softmax(problem: RowProblem, values: Mapping[str, Any], bits: Sequence[Arra
     else:  # its terms cancel, so the error goes with their sizes
         y, dy = given
         exact = softmax.backward(
-            y, dy, problem.axis, log=problem.log, shown=softmax.shown(y.shape, mask, problem.causal)
+            y, dy, problem.axis, log=problem.log, keep=softmax.unmasked(y.shape, mask, problem.causal)
         )
         sizes = np.abs(dy * (1 if problem.log else y))
         allowed = relative * (sizes + np.abs(np.exp(y) if problem.log else y) * sizes.sum(problem.axis, keepdims=True))
@@ -107,5 +109,5 @@ def _told(layout: Layout, slot: int, got: Array, want: Array) -> str:
         place = f"slot {slot}, a hole"
     else:
         place = f"index {index}{', in the padding' * any(map(int.__ge__, index, layout.shape))}"
-    a, b = (numbers.values(each[slot : slot + 1], layout.dtype)[0] for each in (got, want))
+    a, b = (conversion.decode(each[slot : slot + 1], layout.dtype)[0] for each in (got, want))
     return f"{place}: got {a!s}, want {b!s}"

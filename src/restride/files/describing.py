@@ -11,8 +11,8 @@ from restride.files.containers import raw
 from restride.files.entry import TensorEntry, squeezed
 from restride.inspect.byte_lengths import fits, layouts_that_fit
 from restride.layout import Layout
-from restride.notation import Pitch, is_our_own, is_whole, relettered, rknn, stated_by
-from restride.notation.stated import Stated
+from restride.notation import Pitch, has_type_and_shape, is_full_layout, parse_log_line, rename_tag_letters, rknn
+from restride.notation.log_lines import LogLine
 
 _LAYOUT, AS_BYTES, _SKIP = Option("layout="), Option("as_bytes=True"), Option("skip_bytes=")
 
@@ -31,9 +31,13 @@ class Description:
     as_bytes: bool = False  # what the file says of its type, shape and layout is passed over
 
     @property
-    def bare_line(self) -> Stated | None:
+    def bare_line(self) -> LogLine | None:
         """The facts in `format`, if it is a pasted line with no type and shape of the user's in front of it."""
-        return stated_by(self.format) if isinstance(self.format, str) and not is_our_own(self.format) else None
+        return (
+            parse_log_line(self.format)
+            if isinstance(self.format, str) and not has_type_and_shape(self.format)
+            else None
+        )
 
 
 def check_self_describing(entry: TensorEntry, mend: str) -> None:
@@ -186,7 +190,7 @@ def _check_header(entry: TensorEntry, shape: tuple[int, ...], layout: Layout) ->
 
 
 def described(entry: TensorEntry, said: Description) -> Layout:
-    if isinstance(said.format, Layout) or (said.format is not None and is_whole(said.format)):
+    if isinstance(said.format, Layout) or (said.format is not None and is_full_layout(said.format)):
         return layout_from_format(said.format, said.shape, said.dtype or entry.dtype, said.axes, said.pitch)
     if said.format is None and said.pitch is None and entry.layout_metadata is not None:
         return entry.layout_metadata.layout
@@ -241,13 +245,13 @@ def layout_from_format(
         if plain.ndim == 2:
             return layout_from_format(format, shape, dtype, axes, {plain._order[0] if plain._order else 0: pitch})
         pitch = {"h": pitch}
-    if format is not None and is_whole(format):
-        whole, line = Layout.parse(format, axes=axes, pitch=pitch), stated_by(format)
-        if not line or is_our_own(format):
+    if format is not None and is_full_layout(format):
+        whole, line = Layout.parse(format, axes=axes, pitch=pitch), parse_log_line(format)
+        if not line or has_type_and_shape(format):
             return whole
-        shape = shape if shape and line.takes(shape) else whole.shape
+        shape = shape if shape and line.accepts_shape(shape) else whole.shape
         dtype = dtype if dtype and as_dtype(dtype) in line.types else whole.dtype
     assert shape is not None
     if format is not None and axes is not None:
-        format = relettered(format, len(shape), axes)
+        format = rename_tag_letters(format, len(shape), axes)
     return Layout(shape, format, dtype=dtype, axes=axes, pitch=pitch)

@@ -15,10 +15,10 @@ from restride.files.truncation import check_intact
 from restride.files.writing import PIECE_BYTES
 from restride.layout import Layout
 from restride.layout.pieces import pieces
-from restride.notation import is_whole, parse_whole
+from restride.notation import is_full_layout, parse_full_layout
 from restride.notation.catalogue import VENDOR_ALIASES, Format
 from restride.notation.text import cleaned
-from restride.notation.vendors import row_named
+from restride.notation.vendors import find_format
 from restride.ops.padding import check_padding
 from restride.runtime.scalars import fill_bits, value_of_bits
 from restride.tensor import Tensor
@@ -62,6 +62,6 @@ def _row_of(text: str | Layout | None) -> Format | None:
     """The catalogue's row for a format or a whole layout that is known to parse."""
     if not isinstance(text, str):
         return None
-    format = parse_whole(text)[0].format or "" if is_whole(text) else text
+    format = parse_full_layout(text)[0].format or "" if is_full_layout(text) else text
     vendor, _, name = (cleaned(word) for word in format.lower().partition(",")[0].partition(":"))
-    return row_named(VENDOR_ALIASES.get(vendor, vendor), name)
+    return find_format(VENDOR_ALIASES.get(vendor, vendor), name)

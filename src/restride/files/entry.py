@@ -102,7 +102,7 @@ def stored_as(layout: Layout) -> tuple[DType, tuple[int, ...]]:
     """The type and shape of the storage array."""
     if layout.dtype.bits < 8:
         return DTYPES["u8"], (layout.nbytes,)
-    return layout.dtype, (layout._slots,) if layout.lowest and layout.span else layout.storage_shape
+    return layout.dtype, (layout._slot_count,) if layout.lowest and layout.span else layout.storage_shape
 
 
 def squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -12,8 +12,8 @@ from restride.files.entry import Contents, TensorEntry
 from restride.files.fill_arguments import parse_fill
 from restride.files.reading import map_tensor
 from restride.files.writing import Job
-from restride.notation import is_whole, stated_by
-from restride.notation.faults import suggestion
+from restride.notation import is_full_layout, parse_log_line
+from restride.notation.diagnostics import suggestion
 from restride.support.texts import escaped, excerpt
 
 
@@ -31,7 +31,7 @@ def plan_packing(
     With `unpack`, packed tensors that no rule matches become row-major. All others, and those skipped, are unchanged.
     """
     for pattern, whole in rules:
-        if is_whole(whole) and not stated_by(whole):
+        if is_full_layout(whole) and not parse_log_line(whole):
             raise LayoutError(
                 f"--pack takes a format, as in '{pattern}=OIhw16i16o', and {whole} is a whole layout. "
                 "Leave its type and shape out: each tensor keeps its own."

@@ -6,8 +6,8 @@ from restride.errors import LayoutError, Option
 from restride.files.describing import Description
 from restride.files.entry import TensorEntry
 from restride.layout import Layout
-from restride.notation import stated_by
-from restride.notation.stated import Quantization
+from restride.notation import parse_log_line
+from restride.notation.log_lines import Quantization
 
 
 def check_type_is_known(entry: TensorEntry, said: Description, layout: Layout) -> None:
@@ -25,5 +25,5 @@ def check_type_is_known(entry: TensorEntry, said: Description, layout: Layout) -
 
 def quantization_of(format: str | Layout | None, layout: Layout) -> Quantization | None:
     """Return the scale and the zero point that `format` states, if it is a line and `layout` holds integers."""
-    line = stated_by(format) if isinstance(format, str) and layout.dtype.is_integer else None
+    line = parse_log_line(format) if isinstance(format, str) and layout.dtype.is_integer else None
     return line.quantization if line else None

@@ -25,7 +25,7 @@ from restride.files.quantized import assembled
 from restride.files.truncation import cut_short
 from restride.inspect.byte_lengths import fits
 from restride.layout import Layout
-from restride.notation.faults import suggestion
+from restride.notation.diagnostics import suggestion
 from restride.ops.padding import library_like
 from restride.ops.quantize import dequantize
 from restride.quantized import Quantized
@@ -65,9 +65,10 @@ def _numbers_in(path: Path, dtype: DType, layout: Layout | None, said: Descripti
         raise FileError(*error.words, otherwise) from None
     entry = contents.entries[LONE_NAME]
     count = math.prod(entry.shape or ())
-    if layout and (count < layout._slots or not (said.allow_trailing or fits(layout, entry.nbytes))):
+    if layout and (count < layout._slot_count or not (said.allow_trailing or fits(layout, entry.nbytes))):
         raise FileError(
-            f"{path} is text with {count} numbers, but {layout} has {layout._slots} slots. Check its shape.", otherwise
+            f"{path} is text with {count} numbers, but {layout} has {layout._slot_count} slots. Check its shape.",
+            otherwise,
         )
     return contents
 

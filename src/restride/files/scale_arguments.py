@@ -12,7 +12,7 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import DType, as_dtype
-from restride.errors import FileError, LayoutError, spelt_as
+from restride.errors import FileError, LayoutError, using_flags
 from restride.files import containers
 from restride.files.containers import raw
 from restride.files.describing import Description, check_self_describing
@@ -75,7 +75,7 @@ def read_scalar_parameter(text: str, flag: str, shape: tuple[int, ...]) -> float
     return values
 
 
-@spelt_as({"as_bytes=True": None, "layout=": None})  # Those options describe the tensor, not its scales.
+@using_flags({"as_bytes=True": None, "layout=": None})  # Those options describe the tensor, not its scales.
 def _given(text: str, flag: str, shape: tuple[int, ...], scaling: ScaleOptions | None) -> float | Array:
     path, number = Path(text), parse_number(text)
     wanted = as_dtype(scaling.dtype) if scaling and scaling.dtype else None
@@ -174,4 +174,4 @@ def _retyped(entry: TensorEntry, dtype: DType) -> TensorEntry:
         raise LayoutError(f"--scale-dtype says {dtype}, but {entry} holds {held or entry.type_name}. Leave it out.")
     if not (note := entry.layout_metadata):
         return replace(entry, dtype=dtype)
-    return replace(entry, dtype=dtype, layout_metadata=note._replace(layout=note.layout._viewed(dtype)))
+    return replace(entry, dtype=dtype, layout_metadata=note._replace(layout=note.layout._reinterpreted(dtype)))

@@ -13,7 +13,7 @@ from restride.inspect import formulas, picture, svg
 from restride.inspect.vendor_names import other_names
 from restride.layout import Layout
 from restride.layout.checks import integer, integers
-from restride.notation import check_axes, stated_by
+from restride.notation import check_axes, parse_log_line
 from restride.notation.tags import LETTERS
 
 
@@ -150,7 +150,7 @@ def explain(
     """
     line = None
     if isinstance(layout, str):
-        layout, line = Layout.parse(layout, axes=axes), stated_by(layout)
+        layout, line = Layout.parse(layout, axes=axes), parse_log_line(layout)
     elif not isinstance(layout, Layout):
         layout = Layout.of(layout)
     if axes is not None:

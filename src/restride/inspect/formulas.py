@@ -33,7 +33,7 @@ def formula(layout: Layout, names: Sequence[str], divide: str = "//") -> str:
 
 def code(layout: Layout, names: Sequence[str], language: str) -> str:
     if language == "cute":
-        return cute.spell(layout.written_blocks) + f"  // plus an offset of {layout.offset}" * bool(layout.offset)
+        return cute.to_text(layout.written_blocks) + f"  // plus an offset of {layout.offset}" * bool(layout.offset)
     if language == "c":
         unused = "".join(
             f"    (void){name};\n"
@@ -60,6 +60,6 @@ def unpack(storage):
 
 
 def pack(elements, fill=0):
-    storage = np.full({layout._slots}, fill, elements.dtype)
+    storage = np.full({layout._slot_count}, fill, elements.dtype)
     storage[offsets()] = elements
     return storage'''

@@ -50,7 +50,7 @@ def _by_grammar(layout: Layout, axes: str | None) -> Iterator[str]:
         tag = parse_tag(layout.tag, layout.ndim)
         families = [family[layout.ndim] for family in (_ACTIVATIONS, _WEIGHTS) if layout.ndim in family]
         for letters, openvino in [(axes, axes.translate(str.maketrans("ncdhw", "bfzyx")))] if axes else families:
-            yield f"onednn:{tag.spelt(letters)}"
+            yield f"onednn:{tag.with_letters(letters)}"
             yield (
                 "tvm:"
                 + "".join(letters[dim].upper() for dim in tag.outer)
@@ -61,7 +61,7 @@ def _by_grammar(layout: Layout, axes: str | None) -> Iterator[str]:
         if tag.inner:
             dims, tiles = map(list, zip(*tag.inner, strict=True))
             yield f"mlir:outer_dims_perm = {list(tag.outer)} inner_dims_pos = {dims} inner_tiles = {tiles}"
-    yield f"cute:{cute.spell(layout.written_blocks)}"
+    yield f"cute:{cute.to_text(layout.written_blocks)}"
 
 
 def _openvino(tag: Tag, letters: str) -> str:

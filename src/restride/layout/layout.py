@@ -10,7 +10,17 @@ from typing import Any, NoReturn
 from restride import arrays, notation
 from restride.arrays.torch_tensors import holds_pairs
 from restride.arrays.tracing import untraced
-from restride.blocks import Block, Dim, UndecidedError, capacity, digits_at, normalized, offset_in, overlaps, reach
+from restride.blocks import (
+    Block,
+    Dim,
+    UndecidedError,
+    capacity,
+    digits_at,
+    normalized,
+    offset_in,
+    offset_range,
+    overlaps,
+)
 from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError, Option, OutOfRangeError
 from restride.layout import checks, reshaping, slicing, storage
@@ -96,7 +106,7 @@ class Layout:
     def _set_extent(
         self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[tuple[int, int]], offset: int | None
     ) -> None:
-        low, high = (0, -1) if 0 in shape else reach(blocks)
+        low, high = (0, -1) if 0 in shape else offset_range(blocks)
         offset = -low if offset is None else offset
         if offset + low < 0:
             raise LayoutError(f"With offset={offset} the layout reaches slot {offset + low}. It needs at least {-low}.")
@@ -170,9 +180,9 @@ class Layout:
         >>> Layout.parse("f32[3,5]{1,0:T(2,2)}"), Layout.parse("src:s8:p:blocked:aB4b::f0 3x5")
         (Layout.parse('f32[3,5]:AB2a2b'), Layout.parse('s8[3,5]:aB4b'))
         """
-        (_, shape, format, offset), dtype = notation.parse_whole(text)
+        (_, shape, format, offset), dtype = notation.parse_full_layout(text)
         if format is not None and axes is not None:
-            format = notation.relettered(format, len(shape), axes)
+            format = notation.rename_tag_letters(format, len(shape), axes)
         return cls(shape, format, dtype=dtype, offset=offset, axes=axes, pitch=pitch)
 
     # Sizes
@@ -208,10 +218,10 @@ class Layout:
     @property
     def nbytes(self) -> int:
         """The bytes from slot 0 to the highest slot reached, and the tail if a vendor's format has one."""
-        return self.dtype.nbytes(self._slots)
+        return self.dtype.nbytes(self._slot_count)
 
     @property
-    def _slots(self) -> int:
+    def _slot_count(self) -> int:
         low, high = self._reach
         return self.offset + high + 1 + self._trailing_padding if high >= low else 0
 
@@ -266,7 +276,7 @@ class Layout:
     def storage_shape(self) -> tuple[int, ...]:
         """The shape of the memory itself: every block as written, slowest first. Flat if not packed, or with a tail."""
         if self._trailing_padding or not self.is_packed:
-            return (self._slots,)
+            return (self._slot_count,)
         sizes = [digit.size for digit in self._storage_order]
         return tuple(sizes) if math.prod(sizes) == self.span else self.padded_shape
 
@@ -353,7 +363,7 @@ class Layout:
         dims = reshaping.reshaped(self.shape, self.written_blocks, sizes)
         return self._assemble(sizes, self.dtype, dims, self.offset, None, self._trailing_padding, self._fill)
 
-    def _viewed(self, dtype: DType) -> Layout:
+    def _reinterpreted(self, dtype: DType) -> Layout:
         """See `Tensor.view`."""
         old, new, shape, dims = self.dtype.bits, dtype.bits, list(self.shape), self.written_blocks
         if old == new:

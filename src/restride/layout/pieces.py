@@ -12,10 +12,10 @@ from restride.layout.layout import Layout
 Piece = tuple[slice, ...]
 
 
-def grains(layouts: Sequence[Layout]) -> list[int]:
+def split_granularity(layouts: Sequence[Layout]) -> list[int]:
     """For each dim, the step at whose multiples every layout can be cut.
 
-    >>> grains([Layout((2, 96), "aB16b"), Layout((2, 96), "Ba24b")])
+    >>> split_granularity([Layout((2, 96), "aB16b"), Layout((2, 96), "Ba24b")])
     [1, 24]
     """
     each = [[capacity(dim[:-1]) for dim in layout.dim_blocks] for layout in layouts]
@@ -27,7 +27,7 @@ def pieces(layouts: Sequence[Layout], most: int, groups: Sequence[int] | None = 
 
     Each cut goes where it leaves the longest runs in every layout, so a transposed file is taken in square tiles.
     """
-    shape, steps = layouts[0].shape, grains(layouts)
+    shape, steps = layouts[0].shape, split_granularity(layouts)
     steps = list(map(math.lcm, steps, groups or steps))
     if 0 in shape:
         return []

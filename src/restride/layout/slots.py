@@ -5,12 +5,12 @@ from __future__ import annotations
 from restride.layout.layout import Layout
 
 
-def own_slots(layout: Layout) -> Layout:
+def owned_slots(layout: Layout) -> Layout:
     """Describe the elements and the padding as a strided tensor, with one dim for each block, slowest first.
 
     Pickles store a tensor's slots in this order, so it must not change.
 
-    >>> print(own_slots(Layout((3, 4, 3), blocks=[[(3, 0)], [(4, -16)], [(2, 1), (2, 4)]])))
+    >>> print(owned_slots(Layout((3, 4, 3), blocks=[[(3, 0)], [(4, -16)], [(2, 1), (2, 4)]])))
     f32[4,2,2]:strides(16,4,1)
     """
     if not layout.size:

@@ -10,10 +10,10 @@ from restride.dtypes import DType
 from restride.errors import LayoutError, Option
 from restride.notation import cute, descriptors, digits, inductor, mlir, openvino, rknn, tensorrt, tvm, vendors, xla
 from restride.notation.catalogue import VENDOR_ALIASES
-from restride.notation.faults import TextError, suggestion
+from restride.notation.diagnostics import TextError, suggestion
 from restride.notation.limits import check_inner_blocks
+from restride.notation.log_lines import LogLine, type_named
 from restride.notation.nesting import Digit, Nest, Placement, Request, laid_out
-from restride.notation.stated import Stated, type_named
 from restride.notation.tags import LETTERS, parse_tag
 from restride.notation.text import LayoutText, cleaned, parse_layout, parse_shape, parse_spelt_out
 
@@ -22,12 +22,12 @@ __all__ = [
     "Request",
     "UnknownTypeError",
     "check_axes",
-    "is_our_own",
-    "is_whole",
-    "parse_whole",
+    "has_type_and_shape",
+    "is_full_layout",
+    "parse_full_layout",
+    "parse_log_line",
     "place",
-    "relettered",
-    "stated_by",
+    "rename_tag_letters",
 ]
 
 Pitch = Mapping[str, int] | Mapping[int, int]
@@ -103,31 +103,31 @@ def _other_notation(format: str, request: Request) -> str:
     return suggestion(format.partition(",")[0], vendors.NAMES)
 
 
-def _line(text: str) -> Stated | None:
+def _line(text: str) -> LogLine | None:
     """What the text says, if it is a line that another program printed."""
     is_possible = ("[" in text or "(" in text or "<" in text) and not _OUR_OWN.match(text)
     return next(filter(None, (read(text) for read in _LINES)), None) if is_possible else None
 
 
-def is_our_own(text: str) -> bool:
+def has_type_and_shape(text: str) -> bool:
     """Whether it starts with a type and a shape of the user's."""
     return bool(_OUR_OWN.match(cleaned(text)))
 
 
-def stated_by(text: str) -> Stated | None:
+def parse_log_line(text: str) -> LogLine | None:
     """The same for a line that may come after a type and a shape of the user's."""
     return _line(text[given.end() :] if (given := _OUR_OWN.match(text := cleaned(text))) else text)
 
 
-def is_whole(text: str) -> bool:
-    """Whether the text is meant for `parse_whole`, and is not just a format."""
+def is_full_layout(text: str) -> bool:
+    """Whether the text is meant for `parse_full_layout`, and is not just a format."""
     text = cleaned(text)
     if line := _line(text):
         return bool(line.types) and line.shape is not None
     return bool(re.match(r"\w+\s*\[", text) or descriptors.parse_onednn(re.split(r"[\s,]", text)[0]))
 
 
-def parse_whole(text: str) -> tuple[LayoutText, DType]:
+def parse_full_layout(text: str) -> tuple[LayoutText, DType]:
     """Our own text, a line of another program's, or a oneDNN descriptor and its dims."""
     text = cleaned(text)
     words = text.replace(",", " ").split()
@@ -151,11 +151,15 @@ def parse_whole(text: str) -> tuple[LayoutText, DType]:
     return parsed, type_named(parsed.dtype)
 
 
-def relettered(format: str, rank: int, axes: str) -> str:
+def rename_tag_letters(format: str, rank: int, axes: str) -> str:
     """The abc-style tag that `str(layout)` wrote, in the letters of `axes`. Any other format stays as it is."""
     check_axes(axes, rank)
     letters = sorted(re.match("[a-z]*", format.strip().lower())[0])  # type: ignore[index]
-    return parse_tag(format.strip(), rank).spelt(axes) if letters == list(LETTERS[:rank]) != sorted(axes) else format
+    return (
+        parse_tag(format.strip(), rank).with_letters(axes)
+        if letters == list(LETTERS[:rank]) != sorted(axes)
+        else format
+    )
 
 
 def check_axes(axes: object, rank: int) -> None:

@@ -15,16 +15,16 @@ from collections.abc import Sequence
 from restride.blocks import Block, Dim
 from restride.dtypes import DTYPES
 from restride.errors import LayoutError
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
+from restride.notation.log_lines import LogLine
 from restride.notation.nesting import Placement, Request
-from restride.notation.stated import Stated
 
 _TOKEN = re.compile(r"_?(-?[0-9]{1,19})|\S")
 _SWIZZLE = re.compile(r"\bS(?:w|wizzle)?<\s*_?([0-9]+)\s*,[^<>]*>(?:_|\s*o\s+(?:_?0\s+o\s+)?)")
 _POINTER = re.compile(r"ptr\[([0-9]{1,3})b\]\((?:\(nil\)|[^()]*)\)\s*o\s+")
 
 
-def stated(text: str) -> Stated | None:
+def stated(text: str) -> LogLine | None:
     swizzle, pointer = _SWIZZLE.search(text), _POINTER.search(text)
     if not (last := max(filter(None, [swizzle, pointer]), key=re.Match.end, default=None)):
         return None
@@ -32,12 +32,12 @@ def stated(text: str) -> Stated | None:
     layout = text[last.end() :].partition("\n")[0].strip().removesuffix(":")  # print_tensor goes on with the values
     meaning = functools.partial(parse, layout)
     if not pointer:
-        return Stated(meaning)
+        return LogLine(meaning)
     if not (types := [dtype for dtype in DTYPES.values() if dtype.bits == int(pointer[1])]):
         raise LayoutError(f"No type has elements of {pointer[1]} bits. Recast the tensor to one that does.")
     types.sort(key=lambda dtype: dtype.family != "unsigned")
     sizes = [range(size := math.prod(mode), size + 1) for mode in _modes(layout, 0, len(layout.partition(":")[0]))[1]]
-    return Stated(meaning, types, sizes)
+    return LogLine(meaning, types, sizes)
 
 
 def _check_unswizzled(text: str, shown: str) -> None:
@@ -86,7 +86,7 @@ def _modes(text: str, start: int, stop: int) -> tuple[str, list[list[int]]]:
     return outline, [mode for mode in modes if mode]
 
 
-def spell(dims: Sequence[Dim]) -> str:
+def to_text(dims: Sequence[Dim]) -> str:
     def side(part: int) -> str:
         modes = [",".join(str(block[part]) for block in dim) for dim in dims]
         return f"({','.join(f'({mode})' if ',' in mode else mode for mode in modes)})"

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 from restride.errors import LayoutError, Option
 from restride.notation.catalogue import FORMATS
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
 from restride.notation.nesting import Digit, Nest, Request
 from restride.notation.tags import LETTERS
 

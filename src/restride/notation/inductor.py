@@ -12,8 +12,8 @@ import re
 from typing import NamedTuple
 
 from restride.errors import LayoutError
+from restride.notation.log_lines import LogLine, listed, sizes_of, type_named
 from restride.notation.nesting import Placement, Request
-from restride.notation.stated import Stated, listed, sizes_of, type_named
 from restride.notation.text import LayoutText, spell_out, strided
 
 _ANNOTATION = re.compile(r"\b(\w+)\[([^][]*)\]\[([^][]*)\]")
@@ -40,7 +40,7 @@ class _Printed(NamedTuple):
     offset: str = "0"
 
 
-def stated(text: str) -> Stated | None:
+def stated(text: str) -> LogLine | None:
     """Read the one tensor in a line. An assignment means its result."""
     result = text.partition(" = ")[0]
     found = {_Printed(*parts) for parts in _ANNOTATION.findall(result)} or set(map(_of_call, _CALL.finditer(text)))
@@ -67,7 +67,7 @@ def stated(text: str) -> Stated | None:
             )
         return Placement(dims)
 
-    return Stated(meaning, [type_named(tensor.dtype)] if tensor.dtype else [], sizes)
+    return LogLine(meaning, [type_named(tensor.dtype)] if tensor.dtype else [], sizes)
 
 
 def _of_call(call: re.Match[str]) -> _Printed:

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from restride.blocks import ceil_div
 from restride.dtypes import DType
 from restride.errors import LayoutError
-from restride.notation.faults import TextError, suggestion
+from restride.notation.diagnostics import TextError, suggestion
+from restride.notation.log_lines import LogLine, sizes_of, type_named
 from restride.notation.nesting import Nest, Request, digits_of
-from restride.notation.stated import Stated, sizes_of, type_named
 
 _ATTRIBUTES = ("outer_dims_perm", "inner_dims_pos", "inner_tiles")
 
@@ -24,7 +24,7 @@ _AFTER = re.compile(r"[\s,]*(?:into\s.*)?", re.DOTALL)
 _TYPE = re.compile(r"\b(?:tensor|memref)<\s*((?:(?:[0-9]+|\?)x)*)(\w+)\s*(,?)")
 
 
-def stated(text: str) -> Stated | None:
+def stated(text: str) -> LogLine | None:
     if not (operation := _OPERATION.search(text)):
         return None
     attributes, _, rest = text[operation.end() :].partition("into ")
@@ -44,7 +44,7 @@ def stated(text: str) -> Stated | None:
             )
         return nest
 
-    return Stated(meaning, known.types if (known := logical or packed) else (), logical.sizes if logical else None)
+    return LogLine(meaning, known.types if (known := logical or packed) else (), logical.sizes if logical else None)
 
 
 class _Shaped(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from restride.errors import LayoutError, Option
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
 from restride.notation.nesting import Nest, Request, digits_of
 
 _FAMILIES = ("bfvuwzyx", "goiwzyx")  # in the order of the shape

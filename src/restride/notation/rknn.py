@@ -9,15 +9,15 @@ import math
 import re
 
 from restride.errors import LayoutError
+from restride.notation.log_lines import LogLine, Quantization, sizes_of, type_named
 from restride.notation.nesting import Digit, Nest, Request
-from restride.notation.stated import Quantization, Stated, sizes_of, type_named
 
 _FIELD = re.compile(r"(?:(?<![^\s,])|(?<=rknn:)|(?<=\]:))(\w+)\s*=\s*(\[[^\]]*\]|[^\s,]*)")
 _SIZE_WITH_STRIDE = re.compile(r"(?i)\bsize_with_stride\s*=\s*[0-9]+")
 _RANKS = {"NCHW": 4, "NHWC": 4, "NC1HWC2": 5}
 
 
-def stated(text: str) -> Stated | None:
+def stated(text: str) -> LogLine | None:
     fields = _fields(text)
     if not (fields.get("dims", "").startswith("[") and fields.keys() & {"fmt", "n_dims", "n_elems", "type"}):
         return None
@@ -60,7 +60,7 @@ def stated(text: str) -> Stated | None:
             )
         return Nest(digits, pitches=pitches)
 
-    return Stated(meaning, types, sizes, shape_caveat=caveat, quantization=_quantization(fields))
+    return LogLine(meaning, types, sizes, shape_caveat=caveat, quantization=_quantization(fields))
 
 
 def for_dump(text: str, nbytes: int) -> str:

@@ -14,7 +14,7 @@ import re
 from typing import NamedTuple
 
 from restride.errors import LayoutError, Option
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
 from restride.notation.limits import check_inner_blocks
 from restride.notation.nesting import Nest, digits_of
 
@@ -44,13 +44,13 @@ class Tag(NamedTuple):
     def nest(self) -> Nest:
         return Nest(digits_of([*[(dim, None) for dim in self.outer], *self.inner]), self.names)
 
-    def spelt(self, letters: str) -> str:
+    def with_letters(self, letters: str) -> str:
         blocked = {dim for dim, _ in self.inner}
         outer = "".join(letters[dim].upper() if dim in blocked else letters[dim] for dim in self.outer)
         return outer + "".join(f"{size}{letters[dim]}" for dim, size in self.inner)
 
     def __str__(self) -> str:
-        return self.spelt(LETTERS)
+        return self.with_letters(LETTERS)
 
 
 @functools.lru_cache(maxsize=1024)

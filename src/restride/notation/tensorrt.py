@@ -11,18 +11,18 @@ from __future__ import annotations
 import contextlib
 import re
 
-from restride.blocks import Block, Dim, UndecidedError, ceil_div, overlaps, reach
+from restride.blocks import Block, Dim, UndecidedError, ceil_div, offset_range, overlaps
 from restride.errors import LayoutError
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
+from restride.notation.log_lines import LogLine, type_named
 from restride.notation.nesting import Placement, Request
-from restride.notation.stated import Stated, type_named
 
 _TYPES = {"float": "f32", "half": "f16", "bfloat16": "bf16", "fp8": "f8_e4m3", "fp4": "f4_e2m1", "bool": "bool"}
 _TYPES |= {"uint8": "u8", **{f"int{bits}": f"s{bits}" for bits in (4, 8, 32, 64)}}
 _TENSOR = re.compile(rf"\b({'|'.join(_TYPES)})\s*\(([0-9:,\s]*)\)", re.IGNORECASE | re.ASCII)
 
 
-def stated(text: str) -> Stated | None:
+def stated(text: str) -> LogLine | None:
     """Of several tensors in a line, the one of the given type is meant."""
     found = {f"{match[1]}({''.join(match[2].split())})": _TYPES[match[1].lower()] for match in _TENSOR.finditer(text)}
 
@@ -36,7 +36,7 @@ def stated(text: str) -> Stated | None:
             raise LayoutError(f"The line has both {first} and {others[0]}. Paste just the one that you mean.")
         return parse(first, request)
 
-    return Stated(meaning, [*map(type_named, found.values())] * (len(found) > 1)) if found else None
+    return LogLine(meaning, [*map(type_named, found.values())] * (len(found) > 1)) if found else None
 
 
 def parse(text: str, request: Request) -> Placement:
@@ -84,4 +84,4 @@ def _is_apart(dims: tuple[Dim, ...]) -> bool:
 
 def _has_batch_outermost(dims: tuple[Dim, ...]) -> bool:
     others = [block for dim in dims[1:] for block in dim]
-    return dims[0][-1].stride >= max([reach(others)[1] + 1, *[block.stride for block in others]])
+    return dims[0][-1].stride >= max([offset_range(others)[1] + 1, *[block.stride for block in others]])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from restride.errors import LayoutError
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
 from restride.notation.nesting import Nest, Request, digits_of
 from restride.notation.tags import dim_names
 

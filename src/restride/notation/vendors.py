@@ -8,7 +8,7 @@ from restride.dtypes import DType
 from restride.errors import LayoutError, Option
 from restride.notation import digits
 from restride.notation.catalogue import FORMATS, NAME_PREFIXES, REFUSED, Format, Parameter
-from restride.notation.faults import TextError, suggestion
+from restride.notation.diagnostics import TextError, suggestion
 from restride.notation.nesting import Nest, Request
 
 _BY_NAME = {format.name.lower(): format for format in FORMATS}
@@ -22,7 +22,7 @@ def refuse_by_name(name: str) -> None:
             raise LayoutError(f"No layout can express {refused}, because {reason}.")
 
 
-def row_named(vendor: str, name: str) -> Format | None:
+def find_format(vendor: str, name: str) -> Format | None:
     spellings = [f"{vendor}:{name.strip().lower().removeprefix(prefix)}" for prefix in ("", *NAME_PREFIXES)]
     return next((_BY_NAME[spelling] for spelling in spellings if spelling in _BY_NAME), None)
 
@@ -31,7 +31,7 @@ def parse(vendor: str, text: str, request: Request) -> Nest:
     """`text` is what follows the vendor's colon."""
     name, *options = text.split(",")
     refuse_by_name(f"{vendor}:{name.strip()}")
-    if (format := row_named(vendor, name)) is None:
+    if (format := find_format(vendor, name)) is None:
         own = [each for each in NAMES if each.startswith(f"{vendor}:")]
         nearest = suggestion(name.strip(), own) or suggestion(name.strip(), NAMES) or f" It has {', '.join(own)}."
         raise TextError(f"{vendor} has no format {name.strip()!r}.{nearest}", text, 0)
@@ -43,19 +43,23 @@ def parse(vendor: str, text: str, request: Request) -> Nest:
             raise TextError(f"{format.name} {takes}, and not {key!r}.{suggestion(key, format.parameters)}", text, at)
         parameter = format.parameters[key]
         if value not in parameter.choices and not (parameter.open and re.fullmatch("[1-9][0-9]{0,18}", value)):
-            raise TextError(f"{format.name} takes {described(key, parameter)}.", text, at)
+            raise TextError(f"{format.name} takes {describe_parameter(key, parameter)}.", text, at)
         given[key], at = parameter.choices.get(value, value), at + len(option) + 1
     return nest_of(format, given, request)
 
 
-def described(key: str, parameter: Parameter) -> str:
+def describe_parameter(key: str, parameter: Parameter) -> str:
     return f"{key}={'|'.join([*parameter.choices, *['N'] * parameter.open])} ({parameter.meaning})"
 
 
 def nest_of(format: Format, given: dict[str, str], request: Request) -> Nest:
     dims, names = _dims(format, request)
     _check_width(format, request.dtype.stored_as_bits)
-    missing = [described(key, each) for key, each in format.parameters.items() if key not in given and not each.default]
+    missing = [
+        describe_parameter(key, each)
+        for key, each in format.parameters.items()
+        if key not in given and not each.default
+    ]
     if missing:
         key = missing[0].partition("=")[0]
         example = f"{format.name},{key}={next(iter(format.parameters[key].choices))}"

@@ -11,17 +11,17 @@ import re
 
 from restride.blocks import ceil_div
 from restride.errors import LayoutError
-from restride.notation.faults import TextError
+from restride.notation.diagnostics import TextError
 from restride.notation.limits import check_inner_blocks
+from restride.notation.log_lines import TYPES, LogLine, listed, sizes_of, type_named
 from restride.notation.nesting import Digit, Nest, Request
-from restride.notation.stated import TYPES, Stated, listed, sizes_of, type_named
 
 _NUMBERS = r"\s*[0-9]{1,19}\s*(?:,\s*[0-9]{1,19}\s*)*"
 _LABEL = r"(?:\bShape:|^xla:|^ROOT\b(?!\s*%?[\w.-]+\s*=)|(?:^|[\s:])%?[\w.-]+\s*=)\s*"
 _SHAPE = re.compile(rf"(?:^|({_LABEL}))(\()?[(\s]*(\w+)\s*\[([^\]]*)\]\s*?(\{{[^}}]*(?:\}}|$))?(?=$|[,)]|\s+[\w%])")
 
 
-def stated(text: str) -> Stated | None:
+def stated(text: str) -> LogLine | None:
     """A shape such as `f32[8,3]{0,1}`, alone or after a label. An instruction means its result."""
     if not (match := _SHAPE.search(text)):
         return None
@@ -41,7 +41,7 @@ def stated(text: str) -> Stated | None:
     caveat = "A dim with <= has only a bound, so its last steps may hold no data." if "<=" in dims else ""
     sizes = sizes_of(listed(dims.replace("<=", "").replace("x", ",")), "shape")
     row_major = Nest([Digit(dim) for dim in range(len(sizes))])
-    return Stated(lambda request: parse(layout, request) if layout else row_major, [dtype], sizes, remarks, caveat)
+    return LogLine(lambda request: parse(layout, request) if layout else row_major, [dtype], sizes, remarks, caveat)
 
 
 def parse(text: str, request: Request) -> Nest:

@@ -12,7 +12,7 @@ import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import DTYPES, DType
-from restride.reference.numbers import encode, spread, values
+from restride.reference.conversion import decode, encode, expand_groups
 
 Shape = tuple[int, ...]
 F32 = np.float32
@@ -48,7 +48,7 @@ def dequantize(parts: Mapping[str, Array], groups: Shape) -> Array:
     with np.errstate(all="ignore"):
         scale = numbers.get("global_scale", F32(1)) * numbers["scale"]
         scale, zero = (
-            spread(each, numbers["values"].shape, groups) for each in (scale, numbers.get("zero_point", F32(0)))
+            expand_groups(each, numbers["values"].shape, groups) for each in (scale, numbers.get("zero_point", F32(0)))
         )
         return np.asarray((numbers["values"] - zero) * scale)
 
@@ -79,7 +79,7 @@ def _microscaled(x: Array, amax: Array, groups: Shape, dtype: DType, rule: str) 
     }[rule]
     power = np.where(amax == 0, -127, exponent + carries - top)
     power = np.clip(np.where(np.isinf(amax), 127 if rule == "rceil" else 129 - top, power), -127, 127)
-    quotient = x / spread(np.ldexp(1.0, power).astype(F32), x.shape, groups)
+    quotient = x / expand_groups(np.ldexp(1.0, power).astype(F32), x.shape, groups)
     return {"values": encode(quotient, dtype), "scale": np.where(np.isnan(amax), 255, power + 127).astype(np.uint8)}
 
 
@@ -88,9 +88,9 @@ def _nvfp4(x: Array, amax: Array, groups: Shape, given: float | None) -> dict[st
     found = max(top / F32(2688), F32(2**-121)) if top else 1
     overall = F32(found if given is None else given)
     codes = encode(np.asarray(np.clip(amax / F32(6) / overall, F32(2**-6), F32(448))), DTYPES["f8_e4m3"])
-    factor = F32(1) / overall / values(codes, DTYPES["f8_e4m3"])
+    factor = F32(1) / overall / decode(codes, DTYPES["f8_e4m3"])
     codes = np.where(np.isfinite(amax) & np.isfinite(factor), codes, np.uint8(0x7F))
-    factor = spread(np.asarray(factor), x.shape, groups)
+    factor = expand_groups(np.asarray(factor), x.shape, groups)
     bits = np.asarray(overall).view(np.uint32)
     return {"values": encode(np.asarray(x * factor), DTYPES["f4_e2m1"]), "scale": codes, "global_scale": bits}
 
@@ -106,11 +106,11 @@ def _affine(x: Array, amax: Array, groups: Shape, dtype: DType, stored: str, has
         least = F32(-(2 ** (dtype.bits - 1)) if dtype.family == "signed" else 0)
         zero = np.nan_to_num(np.where(scale == 0, F32(0), np.rint(np.clip(least - low / scale, least, least + steps))))
         parts["zero_point"] = encode(np.asarray(zero), dtype)
-    overflows = np.isinf(values(encode(np.asarray(scale), DTYPES[stored]), DTYPES[stored]))
+    overflows = np.isinf(decode(encode(np.asarray(scale), DTYPES[stored]), DTYPES[stored]))
     bits = encode(np.where(overflows, F32(np.nan), np.abs(scale)), DTYPES[stored])
     bits = np.where(bits == 0, encode(np.asarray(F32(_INSTEAD_OF_ZERO[stored])), DTYPES[stored]), bits)
-    quotient = np.asarray(x / spread(values(bits, DTYPES[stored]), x.shape, groups))
-    return {"values": encode(quotient, dtype, zero_point=spread(zero, x.shape, groups)), "scale": bits, **parts}
+    quotient = np.asarray(x / expand_groups(decode(bits, DTYPES[stored]), x.shape, groups))
+    return {"values": encode(quotient, dtype, zero_point=expand_groups(zero, x.shape, groups)), "scale": bits, **parts}
 
 
 def _ggml(x: Array, amax: Array, groups: Shape, dtype: DType) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _ggml(x: Array, amax: Array, groups: Shape, dtype: DType) -> dict[str, Any]:
     if dtype.bits == 4:
         blocks = x.reshape(*amax.shape, 32)
         scale = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)[..., 0] / F32(-8)
-    scaled = x * spread(np.where(scale == 0, F32(0), F32(1) / scale), x.shape, groups)
+    scaled = x * expand_groups(np.where(scale == 0, F32(0), F32(1) / scale), x.shape, groups)
     codes = (
         encode(scaled + F32(8.5), dtype, rounding="trunc")
         if dtype.bits == 4

@@ -7,7 +7,7 @@ import numpy as np
 from restride.arrays import Array
 
 
-def shown(shape: tuple[int, ...], mask: Array | None, causal: object) -> Array:
+def unmasked(shape: tuple[int, ...], mask: Array | None, causal: object) -> Array:
     """Whether each logit is left in by a mask of bools and by the diagonal."""
     keep = np.ones(shape, bool) if mask is None or mask.dtype != bool else np.broadcast_to(mask, shape)
     if not causal:
@@ -21,7 +21,7 @@ def logits(x: Array, working: str, scale: float = 1, mask: Array | None = None, 
     with np.errstate(all="ignore"):
         x = x.astype(working) * np.array(scale, working)
         x = x if mask is None or mask.dtype == bool else x + mask.astype(working)
-    return np.where(shown(x.shape, mask, causal), x, -np.inf)
+    return np.where(unmasked(x.shape, mask, causal), x, -np.inf)
 
 
 def forward(x: Array, axis: tuple[int, ...], *, log: bool, masked: str = "nan") -> Array:
@@ -34,9 +34,9 @@ def forward(x: Array, axis: tuple[int, ...], *, log: bool, masked: str = "nan") 
     return np.where(all_masked, -np.inf if log else 0, result)
 
 
-def backward(y: Array, dy: Array, axis: tuple[int, ...], *, log: bool, shown: Array | bool = True) -> Array:
+def backward(y: Array, dy: Array, axis: tuple[int, ...], *, log: bool, keep: Array | bool = True) -> Array:
     with np.errstate(all="ignore"):
         y, dy = y.astype(np.float64), dy.astype(np.float64)
         if log:
-            return np.where(shown, dy - np.exp(y) * dy.sum(axis, keepdims=True), 0)
-        return np.where(shown, y * (dy - (y * dy).sum(axis, keepdims=True, where=shown)), 0)
+            return np.where(keep, dy - np.exp(y) * dy.sum(axis, keepdims=True), 0)
+        return np.where(keep, y * (dy - (y * dy).sum(axis, keepdims=True, where=keep)), 0)

@@ -11,7 +11,7 @@ from typing import IO
 
 from restride.errors import LayoutError
 from restride.store import kernels, tunings
-from restride.store.folder import MOST_ENTRY_BYTES, Folder, is_own_name
+from restride.store.folder import MAX_ENTRY_BYTES, Folder, is_own_name
 
 Parse = Callable[[str, bytes | None], object]
 
@@ -46,7 +46,7 @@ def import_from(file: IO[bytes], *, with_kernels: bool) -> Counter[str]:
                     if (
                         match
                         and is_own_name(match[1])
-                        and member.file_size <= MOST_ENTRY_BYTES
+                        and member.file_size <= MAX_ENTRY_BYTES
                         and parse(match[1], content := archive.read(member))
                     ):
                         found.append((folder, match[1], content))

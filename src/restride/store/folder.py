@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from restride.support.forks import unforked
 
-MOST_ENTRY_BYTES = 16 << 20
+MAX_ENTRY_BYTES = 16 << 20
 _TEMPORARY = ".tmp"
 _OWN_NAME = re.compile("(restride_)?[0-9a-f]{32}")  # of an entry or a temporary file, without its suffix
 _ABANDONED_AFTER = 3600  # seconds
@@ -70,7 +70,7 @@ class Folder:
         self._store, self.path, self.suffix = store, store / name, suffix
         self._most_entries, self._most_bytes, self._writes = most_entries, most_bytes, 0
 
-    def distrust(self) -> str | None:
+    def untrusted_reason(self) -> str | None:
         """Why the folder must not be used, if it must not."""
         for path in (self._store, self.path):
             with contextlib.suppress(OSError):
@@ -79,7 +79,7 @@ class Folder:
         return None
 
     def _is_trusted(self) -> bool:
-        if reason := self.distrust():
+        if reason := self.untrusted_reason():
             self._warn(reason)
         return reason is None
 
@@ -93,7 +93,7 @@ class Folder:
             return None
         try:
             status = os.fstat(descriptor)
-            if not (stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= MOST_ENTRY_BYTES):
+            if not (stat.S_ISREG(status.st_mode) and _is_private(status) and status.st_size <= MAX_ENTRY_BYTES):
                 return None
             if counts_as_use:
                 with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from restride.store.folder import Folder, root
 
-MOST_KERNELS, MOST_BYTES = 4096, 64 << 20
+MAX_KERNELS, MAX_BYTES = 4096, 64 << 20
 
 
 class Kernel(NamedTuple):
@@ -28,7 +28,7 @@ def folder() -> Folder:
 
 @functools.cache
 def _folder(store: Path) -> Folder:
-    return Folder(store, "kernels", ".kernel", MOST_KERNELS, MOST_BYTES)
+    return Folder(store, "kernels", ".kernel", MAX_KERNELS, MAX_BYTES)
 
 
 def _head(name: str, body: bytes) -> bytes:

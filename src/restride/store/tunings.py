@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from restride.store.folder import Folder, root
 
 FORMAT, VERSION = "restride-tuning", 1
-MOST_TUNINGS, MOST_BYTES = 16384, 16 << 20
+MAX_TUNINGS, MAX_BYTES = 16384, 16 << 20
 
 
 class Record(NamedTuple):
@@ -33,7 +33,7 @@ def _checksum(record: Record) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def serialised(record: Record) -> bytes:
+def serialize(record: Record) -> bytes:
     fields = {"format": FORMAT, "version": VERSION, **record._asdict(), "checksum": _checksum(record)}
     return (json.dumps(fields, indent=2) + "\n").encode()
 
@@ -53,7 +53,7 @@ class Tunings:
     """The folder is listed once, so that a problem with no record costs no trip to the disk."""
 
     def __init__(self, store: Path) -> None:
-        self.folder = Folder(store, "tunings", ".json", MOST_TUNINGS, MOST_BYTES)
+        self.folder = Folder(store, "tunings", ".json", MAX_TUNINGS, MAX_BYTES)
         self._names = {entry.name for entry in self.folder.entries()}
         self._own: dict[str, Record] = {}  # made by this process, which uses them even if the disk refused them
 
@@ -67,7 +67,7 @@ class Tunings:
     def save(self, record: Record) -> bool:
         self._own[record.name] = record
         self._names.add(record.name)
-        return self.folder.write(record.name, serialised(record))
+        return self.folder.write(record.name, serialize(record))
 
     def remove(self, key: str, cpu: str) -> None:
         self._own.pop(name_of(key, cpu), None)

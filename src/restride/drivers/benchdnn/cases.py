@@ -16,7 +16,7 @@ from restride.drivers.benchdnn.patterns import matches
 from restride.drivers.runner import SkipError, Task
 from restride.errors import Error, LayoutError
 from restride.layout import Layout
-from restride.notation.faults import suggestion
+from restride.notation.diagnostics import suggestion
 from restride.notation.tags import parse_tag
 from restride.notation.text import parse_shape
 from restride.problem import PaddingProblem

@@ -15,7 +15,7 @@ from restride.drivers.onednn import ALGORITHMS, ARGUMENTS, NUMBER, Quantity
 from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError
 from restride.notation.text import parse_shape
-from restride.reference import numbers
+from restride.reference import conversion
 
 _POLICIES = {"common": 0, "per_dim_0": 1, "per_dim_1": 2, "per_dim_01": 3, "per_dim_2": 4, "per_dim_3": 8}
 _POLICIES |= {"per_tensor": -1, "host_scalar": 0, "per_oc": 2}
@@ -104,7 +104,7 @@ def _quantities(text: str) -> dict[str, Quantity]:
 def _rounded(value: float, dtype: DType) -> float:
     """Round a value to its declared type, and refuse one that the type would clamp, flush to 0 or truncate."""
     with np.errstate(all="ignore"):
-        rounded = float(numbers.values(numbers.encode(np.array([value]), dtype), dtype)[0].real)
+        rounded = float(conversion.decode(conversion.encode(np.array([value]), dtype), dtype)[0].real)
     tolerance = 0 if dtype.is_integer else 1 / 3  # the widest rounding is e8m0's, to a power of two
     if not abs(rounded - value) <= tolerance * abs(value):
         raise LayoutError(f"{dtype} cannot hold {value:g}. Change the value or the type.")

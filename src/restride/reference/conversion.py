@@ -12,7 +12,7 @@ from restride.dtypes import DType
 from restride.reference.memory import slot_type
 
 
-def values(bits: Array, dtype: DType) -> Array:
+def decode(bits: Array, dtype: DType) -> Array:
     """The numbers that raw bits stand for, exactly, in one of NumPy's own types."""
     if dtype.family == "bool":
         return np.asarray(bits != 0, np.uint8)
@@ -36,11 +36,11 @@ def convert(
     if src is dst and not terms:
         return bits
     with np.errstate(all="ignore"):
-        x = values(bits, src)
+        x = decode(bits, src)
         if terms:
             wide = any(t.name in ("f64", "c128", "s32", "u32", "s64", "u64") for t in (src, dst))
             given = {name: np.asarray(term, np.float64 if wide else np.float32) for name, term in terms.items()}
-            previous = values(old, dst) if old is not None and "beta" in terms else np.zeros_like(x)
+            previous = decode(old, dst) if old is not None and "beta" in terms else np.zeros_like(x)
             working = next(iter(given.values())).dtype
             real = _scaled(x.real.astype(working), previous.real.astype(working), given)
             if dst.family == "complex":
@@ -93,7 +93,7 @@ def _to_integers(x: Array, dtype: DType) -> Array:
 def _magnitudes(dtype: DType) -> Array:
     """The value of each code with no sign, up to the largest finite one, and then the value that would come next."""
     codes = np.arange(255 if dtype == "e8m0" else 2 ** (dtype.bits - 1)).astype(slot_type(dtype))
-    finite = values(codes, dtype)
+    finite = decode(codes, dtype)
     finite = finite[np.isfinite(finite)].astype(np.float64)
     return np.append(finite, 2 * finite[-1] - (0 if dtype == "e8m0" else finite[-2]))
 
@@ -122,18 +122,18 @@ def _to_small_floats(x: Array, dtype: DType, saturate: bool) -> Array:
     )
 
 
-def same(got: Array, want: Array, dtype: DType) -> Array:
+def same_values(got: Array, want: Array, dtype: DType) -> Array:
     """Equal bits, or both NaN: the payload of a converted NaN is not promised."""
     if dtype.family not in ("float", "complex"):
         return np.asarray(got == want)
     with np.errstate(invalid="ignore"):
-        a, b = values(got, dtype), values(want, dtype)
+        a, b = decode(got, dtype), decode(want, dtype)
     parts = [(a.real, b.real), (a.imag, b.imag)]
     alike = [((p == q) & (np.signbit(p) == np.signbit(q))) | (np.isnan(p) & np.isnan(q)) for p, q in parts]
     return np.asarray(alike[0] & alike[1])
 
 
-def spread(parameter: Any, shape: tuple[int, ...], group_shape: tuple[int, ...] | None) -> Array:
+def expand_groups(parameter: Any, shape: tuple[int, ...], group_shape: tuple[int, ...] | None) -> Array:
     """A scale or zero point with one value for each group, as one that broadcasts to the elements."""
     array = np.asarray(parameter)
     for axis, extent in enumerate(array.shape):

@@ -37,7 +37,7 @@ class Quantization(NamedTuple):
     zero_point: float = 0
 
 
-class Stated(NamedTuple):
+class LogLine(NamedTuple):
     """The facts in a line. It may leave some open: CuTe prints only a width, and RKNN only the blocks of channels."""
 
     meaning: Callable[[Request], Nest | Placement]
@@ -64,7 +64,7 @@ class Stated(NamedTuple):
     def shape(self) -> tuple[int, ...] | None:
         return None if self.sizes is None or ANY_SIZE in self.sizes else tuple([sizes[-1] for sizes in self.sizes])
 
-    def takes(self, shape: Sequence[int]) -> bool:
+    def accepts_shape(self, shape: Sequence[int]) -> bool:
         return self.sizes is None or (len(shape) == len(self.sizes) and all(map(range.__contains__, self.sizes, shape)))
 
     def placed(self, request: Request) -> Nest | Placement:
@@ -72,7 +72,7 @@ class Stated(NamedTuple):
         if self.types and dtype not in self.types:
             said = self.types[0] if len(self.types) < 3 else f"{self.types[0].bits} bits wide"
             raise LayoutError(f"The line says that the tensor is {said}, but its type is {dtype}. Make them agree.")
-        if self.sizes is not None and not self.takes(shape):
+        if self.sizes is not None and not self.accepts_shape(shape):
             said = ", ".join("?" if sizes == ANY_SIZE else str(sizes[-1]) for sizes in self.sizes)
             raise LayoutError(f"The line says that the shape is ({said}), but it is {shape}. Make them agree.")
         return self.meaning(request)
