@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import importlib.util
 import json
 import os
 import shutil
@@ -43,10 +44,21 @@ def test_a_second_process_compiles_nothing_whatever_the_times_of_the_files(store
     ] * 5
     assert python(WORK) == "0 5 False"
     shutil.copytree(Path(rs.__file__).parent, tmp_path / "copy/restride", copy_function=shutil.copyfile)
+    with (tmp_path / "copy/restride/ops/reorder.py").open("a") as source:
+        source.write("# an edit that cannot affect a kernel\n")
     assert python(WORK, PYTHONPATH=str(tmp_path / "copy")) == "0 5 False"
     with (tmp_path / "copy/restride/floats.py").open("a") as source:
         source.write("# an edit to something that the generator imports\n")
     assert python(WORK, PYTHONPATH=str(tmp_path / "copy")) == "5 0 True"
+
+
+def test_the_key_of_a_kernel_covers_every_module_that_the_emitters_import():
+    grimp = pytest.importorskip("grimp", reason="it comes with import-linter, in restride[dev]")
+    graph = grimp.build_graph("restride", cache_dir=None)  # it includes the imports inside functions
+    emitters = "restride.cpu.emit"
+    imported = graph.find_descendants(emitters) | graph.find_upstream_modules(emitters, as_package=True)
+    files = {Path(importlib.util.find_spec(module).origin) for module in imported}
+    assert files | {Path(compiler.__file__)} <= set(compiler._generator_sources())
 
 
 def test_another_cpu_or_feature_gets_another_entry():

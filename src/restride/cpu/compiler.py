@@ -41,6 +41,27 @@ _PYTHON_IMPORTS = (
 )
 IMPORTS = (*_PYTHON_IMPORTS, "memmove", "restride_yield")
 
+# The packages and modules of restride that the emitters never import, even indirectly. An edit to them leaves stored
+# kernels valid. The list names what is left out of the digest, so that a new package is covered by default.
+_OUTSIDE_GENERATOR = (
+    "checkpoints",
+    "cli",
+    "drivers",
+    "files",
+    "gpu",
+    "inspect",
+    "interop",
+    "moved",
+    "ops",
+    "quantized",
+    "reference",
+    "runtime",
+    "store",
+    "tensor",
+    "testing",
+    "tuning",
+)
+
 _loaded: set[str] = set()
 _addresses: dict[Hashable, int] = {}
 counts = Counter[str]()  # how many kernels this process has "compiled", and how many it took from the "store"
@@ -88,15 +109,27 @@ def symbol_for(code: Hashable, target: Target) -> str:
 
 @functools.cache
 def _generator() -> str:
-    """The code that writes code: all of our source, by content, with the LLVM that it is written for."""
+    """Return a digest of the code generator: the source that can affect a kernel, and the version of LLVM."""
     with unforked:
         import llvmlite
 
     digest = hashlib.sha256(repr((llvmlite.__version__, _llvm().llvm_version_info)).encode())
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    sources = _generator_sources()
     for source in sources:
         digest.update(source.read_bytes())
     return digest.hexdigest() if sources else os.urandom(16).hex()  # with no source to go by, trust no stored kernel
+
+
+def _generator_sources() -> list[Path]:
+    sources: list[Path] = []
+    for path in Path(__file__).parent.parent.glob("*"):
+        if path.stem in _OUTSIDE_GENERATOR:
+            continue
+        if path.suffix == ".py":
+            sources.append(path)
+        else:
+            sources.extend(path.rglob("*.py"))
+    return sorted(sources)
 
 
 def compile_object(code: Hashable, target: Target) -> bytes:
