@@ -1,12 +1,14 @@
 """Arithmetic on blocks, in exact integers.
 
-A dim is a list of blocks `(size, stride)`, lowest digit first. Take 3 channels (c) of 2 pixels (w), with the channels
-stored in blocks of 2. The second block is half empty:
+A dimension is a list of blocks `(size, stride)`. An index along it is a mixed-radix number with one digit for each
+block, lowest digit first, and its offset is the sum of each digit times its block's stride.
+
+Take 3 channels (c) of 2 pixels (w), with the channels stored in blocks of 2. The second block is half empty:
 
     offset    0     1     2     3     4     5     6     7
     (c, w)   0,0   1,0   0,1   1,1   2,0   pad   2,1   pad
 
-So c is really two digits, its place in the block and the block, and offset = c % 2 + 4 * (c // 2) + 2 * w.
+So c has two digits, its position in the block and the block's number, and offset = c % 2 + 4 * (c // 2) + 2 * w.
 We keep those strides rather than a format's name, so a blocking that nobody foresaw needs no new code.
 
 >>> c, w = (Block(2, 1), Block(2, 4)), (Block(2, 2),)
@@ -20,7 +22,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-SEARCH_BUDGET = 200_000  # steps of an exact search: a fraction of a second
+SEARCH_BUDGET = 200_000  # The steps that an exact search may take, which is a fraction of a second.
 
 
 class Block(NamedTuple):
@@ -29,10 +31,11 @@ class Block(NamedTuple):
 
 
 Dim = tuple[Block, ...]
+"""The blocks of one dimension, lowest digit first."""
 
 
 class UndecidedError(Exception):
-    """An exact search ran out of steps."""
+    """An exact search used up `SEARCH_BUDGET` before it had an answer."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -40,11 +43,12 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def capacity(blocks: Iterable[Block]) -> int:
-    """How many indices the blocks can count: for one dim, its padded size."""
+    """Return the number of indices that the blocks can count. For one dimension, this is its padded size."""
     return math.prod([size for size, _ in blocks])
 
 
 def offset_in(dim: Dim, index: int) -> int:
+    """Return the offset that an index along one dimension contributes."""
     offset = 0
     for size, stride in dim:
         index, digit = divmod(index, size)
@@ -53,7 +57,7 @@ def offset_in(dim: Dim, index: int) -> int:
 
 
 def normalized(dim: Iterable[Block]) -> Dim:
-    """The fewest blocks that give the same offsets.
+    """Return a dimension's normal form: the fewest blocks that give the same offsets.
 
     >>> normalized([Block(16, 1), Block(1, 99), Block(2, 16)])
     (Block(size=32, stride=1),)
@@ -70,7 +74,7 @@ def normalized(dim: Iterable[Block]) -> Dim:
 
 
 def offset_range(blocks: Iterable[tuple[int, int]]) -> tuple[int, int]:
-    """The lowest and the highest offset reached."""
+    """Return the lowest and the highest offset that the blocks reach."""
     low = high = 0
     for size, stride in blocks:
         if stride < 0:
@@ -80,80 +84,91 @@ def offset_range(blocks: Iterable[tuple[int, int]]) -> tuple[int, int]:
     return low, high
 
 
-def overlaps(blocks: Iterable[Block]) -> bool:
-    """Whether two indices share an offset. Raises `UndecidedError` where a bounded search cannot tell.
+def has_overlap(blocks: Iterable[Block]) -> bool:
+    """Return whether two indices share an offset. Raise `UndecidedError` if a bounded search cannot tell.
 
-    Counting is not enough: this reaches 9 indices within 9 slots, and only the even ones.
+    Counting is not enough. The first example has 9 indices within 9 slots, but reaches only the even slots.
 
-    >>> overlaps([Block(3, 2), Block(3, 2)]), overlaps([Block(3, 2), Block(2, 3)])
+    >>> has_overlap([Block(3, 2), Block(3, 2)]), has_overlap([Block(3, 2), Block(2, 3)])
     (True, False)
     """
-    rising = sorted((abs(stride), size) for size, stride in blocks if size > 1)
-    covered, tangled = 0, 0
-    for position, (stride, size) in enumerate(rising, 1):
-        if stride <= covered:
-            tangled = position
-        covered += (size - 1) * stride
-    # A block that steps over all the smaller ones cannot take part in a collision.
-    suspects = [Block(size, stride) for stride, size in rising[:tangled]]
-    if not suspects:
+    by_stride = sorted((abs(stride), size) for size, stride in blocks if size > 1)
+    highest_offset = 0
+    interleaved_count = 0
+    for count, (stride, size) in enumerate(by_stride, 1):
+        if stride <= highest_offset:
+            interleaved_count = count
+        highest_offset += (size - 1) * stride
+    # Each remaining block steps over all the smaller blocks, so it cannot take part in a collision.
+    interleaved = [Block(size, stride) for stride, size in by_stride[:interleaved_count]]
+    if not interleaved:
         return False
-    if suspects[0].stride == 0 or capacity(suspects) > offset_range(suspects)[1] + 1:
+    is_broadcast = interleaved[0].stride == 0
+    if is_broadcast or capacity(interleaved) > offset_range(interleaved)[1] + 1:
         return True
-    differences = _solve([(1 - size, size - 1, stride) for size, stride in suspects], 0)
+    # Two indices collide if the differences of their digits, not all zero, give an offset of 0.
+    differences = _solve([(1 - size, size - 1, stride) for size, stride in interleaved], 0)
     return any(any(digits) for digits in differences)
 
 
-def meet(a: Iterable[Block], b: Iterable[Block], distance: int) -> bool:
-    """Whether `a` and `b` share an offset when `b` starts `distance` later. May raise `UndecidedError`.
+def intersect(a: Iterable[Block], b: Iterable[Block], distance: int) -> bool:
+    """Return whether `a` and `b` share an offset when `b` starts `distance` after `a`. May raise `UndecidedError`.
 
-    >>> meet([Block(4, 2)], [Block(4, 2)], 1), meet([Block(4, 2)], [Block(4, 2)], 2)
+    >>> intersect([Block(4, 2)], [Block(4, 2)], 1), intersect([Block(4, 2)], [Block(4, 2)], 2)
     (False, True)
     """
-    ranges: dict[int, tuple[int, int]] = {}  # digits of one stride add up to one digit of a wider range
+    # Solve offset(a) - offset(b) == distance. Digits of the same stride add up to one digit with a wider range.
+    digit_ranges: dict[int, tuple[int, int]] = {}
     for size, stride in [*a, *[Block(size, -stride) for size, stride in b]]:
-        least, greatest = ranges.get(abs(stride), (0, 0))
-        ranges[abs(stride)] = (least, greatest + size - 1) if stride > 0 else (least - size + 1, greatest)
-    return next(_solve([(*digits, stride) for stride, digits in ranges.items()], distance), None) is not None
+        least, greatest = digit_ranges.get(abs(stride), (0, 0))
+        if stride > 0:
+            greatest += size - 1
+        else:
+            least -= size - 1
+        digit_ranges[abs(stride)] = least, greatest
+    terms = [(least, greatest, stride) for stride, (least, greatest) in digit_ranges.items()]
+    return next(_solve(terms, distance), None) is not None
 
 
 def digits_at(blocks: Sequence[Block], offset: int) -> Iterator[list[int]]:
-    """Each choice of one digit a block that reaches `offset`. Digits of stride 0 are left at 0."""
+    """Yield every list of digits, one for each block, that reaches `offset`. A digit of stride 0 is always 0."""
     return _solve([(0, size - 1 if stride else 0, stride) for size, stride in blocks], offset)
 
 
 def _solve(terms: Sequence[tuple[int, int, int]], total: int) -> Iterator[list[int]]:
-    """The solutions of `sum(digit * stride) == total` for terms `(least digit, greatest digit, stride)`.
+    """Yield the solutions of `sum(digit * stride) == total`. Each term is `(least digit, greatest digit, stride)`.
 
-    Digits are tried from the largest stride down, and only where the smaller strides can still make up the rest.
-    Where strides nest that leaves one candidate a level.
+    This is a backtracking search from the largest stride down. It tries a digit only if the smaller strides can still
+    make up the remainder, which leaves one candidate at each level when the strides nest.
     """
-    order = sorted((k for k, term in enumerate(terms) if term[2]), key=lambda k: abs(terms[k][2]))
-    below = [(0, 0, 0)]  # of the terms under each level: least sum, greatest sum, common divisor
-    for k in order:
+    by_stride = sorted((k for k, term in enumerate(terms) if term[2]), key=lambda k: abs(terms[k][2]))
+    # bounds[n] describes the n smallest strides: their least sum, their greatest sum and their common divisor.
+    bounds = [(0, 0, 0)]
+    for k in by_stride:
         least, greatest, stride = terms[k]
-        low, high, divisor = below[-1]
+        low, high, divisor = bounds[-1]
         ends = least * stride, greatest * stride
-        below.append((low + min(ends), high + max(ends), math.gcd(divisor, stride)))
-    digits, steps = [0] * len(terms), 0
+        bounds.append((low + min(ends), high + max(ends), math.gcd(divisor, stride)))
+    digits = [0] * len(terms)
+    steps = 0
 
-    def descend(level: int, rest: int) -> Iterator[list[int]]:
+    def search(level: int, remainder: int) -> Iterator[list[int]]:
         nonlocal steps
         if level == 0:
-            if rest == 0:
+            if remainder == 0:
                 yield list(digits)
             return
-        if rest % below[level][2]:
+        if remainder % bounds[level][2]:
             return
-        k = order[level - 1]
+        k = by_stride[level - 1]
         least, greatest, stride = terms[k]
-        low, high, _ = below[level - 1]
-        first, last = (rest - high, rest - low) if stride > 0 else (rest - low, rest - high)
+        low, high, _ = bounds[level - 1]
+        first, last = (remainder - high, remainder - low) if stride > 0 else (remainder - low, remainder - high)
         for digit in range(max(least, ceil_div(first, stride)), min(greatest, last // stride) + 1):
             steps += 1
             if steps > SEARCH_BUDGET:
                 raise UndecidedError
             digits[k] = digit
-            yield from descend(level - 1, rest - digit * stride)
+            yield from search(level - 1, remainder - digit * stride)
 
-    return descend(len(order), total)
+    return search(len(by_stride), total)

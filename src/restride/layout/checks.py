@@ -1,4 +1,4 @@
-"""What a caller gives for a layout, turned into checked integers."""
+"""Validation of the shapes, axes, strides and blocks that a caller passes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from restride.blocks import Block, Dim, capacity
 from restride.errors import LayoutError
 
 MAX_RANK = 64
-_TOO_LARGE = 10**60  # for any size, even of an empty layout. 64 of them multiply to a number that Python can print.
+# No size may reach this, even in an empty layout. The product of 64 smaller sizes is a number that Python can print.
+_SIZE_LIMIT = 10**60
 
 
 def integer(value: Any, what: str) -> int:
+    """Convert a value to an `int`. `what` names it in the error message."""
     try:
         return operator.index(value)
     except TypeError:
@@ -21,17 +23,19 @@ def integer(value: Any, what: str) -> int:
 
 
 def checked_axis(axis: object, shape: Sequence[int]) -> int:
-    """Counted from 0."""
-    dim, *others = (axis is not None and integers(axis, "axis")) or [len(shape)]
-    if others or not -len(shape) <= dim < len(shape):
-        raise LayoutError(f"axis={axis} must name one of the {len(shape)} dims of the shape {tuple(shape)}.")
-    return dim % len(shape)
+    """Check that `axis` names exactly one dimension of `shape`, and return it counted from 0."""
+    rank = len(shape)
+    axes = () if axis is None else integers(axis, "axis")
+    if len(axes) != 1 or not -rank <= axes[0] < rank:
+        raise LayoutError(f"axis={axis} must name one of the {rank} dims of the shape {tuple(shape)}.")
+    return axes[0] % rank
 
 
 def integers(values: Any, what: str) -> tuple[int, ...]:
-    """A sequence of whole numbers. As in NumPy, one number stands for a sequence of one."""
+    """Convert a sequence to a tuple of `int`. As in NumPy, a single number stands for a sequence of length 1."""
     try:
-        if type(values) is not tuple and isinstance(values, Mapping | Set | bytes):  # they iterate, but not as meant
+        # These types are iterable, but do not yield what the caller meant.
+        if type(values) is not tuple and isinstance(values, Mapping | Set | bytes):
             raise TypeError
         return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))
     except TypeError:
@@ -42,14 +46,15 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     sizes = integers(shape, "A shape")
     if len(sizes) > MAX_RANK:
         raise LayoutError(f"The shape has {len(sizes)} dims, and the most is {MAX_RANK}. Merge some of them.")
-    if sizes and max(map(abs, sizes)) >= _TOO_LARGE:
+    if sizes and max(map(abs, sizes)) >= _SIZE_LIMIT:
         raise LayoutError("The shape has a size of over 60 digits, far past 2**63 bytes. Check how it was computed.")
     if sizes and min(sizes) < 0:
         raise LayoutError(f"The shape {sizes} has a negative size. Sizes are 0 or more.")
     return sizes
 
 
-def given_blocks(blocks: Any) -> tuple[Dim, ...]:
+def checked_blocks(blocks: Any) -> tuple[Dim, ...]:
+    """Convert a `blocks=` argument to tuples of `Block`. A dimension with no blocks gets one block of size 1."""
     try:
         return tuple(
             tuple(Block(operator.index(size), operator.index(stride)) for size, stride in dim) or (Block(1, 0),)
@@ -62,7 +67,8 @@ def given_blocks(blocks: Any) -> tuple[Dim, ...]:
         ) from None
 
 
-def check_blocks_hold(shape: Sequence[int], dims: Sequence[Dim]) -> None:
+def check_blocks_cover(shape: Sequence[int], dims: Sequence[Dim]) -> None:
+    """Check that every dimension has valid blocks that can count all of its indices."""
     if len(dims) != len(shape):
         raise LayoutError(f"The shape {tuple(shape)} needs {len(shape)} lists of blocks, one a dim, not {len(dims)}.")
     for axis, (size, dim) in enumerate(zip(shape, dims, strict=True)):

@@ -16,10 +16,10 @@ from restride.blocks import (
     UndecidedError,
     capacity,
     digits_at,
+    has_overlap,
     normalized,
     offset_in,
     offset_range,
-    overlaps,
 )
 from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError, Option, OutOfRangeError
@@ -29,15 +29,16 @@ from restride.notation.text import LayoutText, spell_out, strided
 from restride.pickling import reduced, restores
 from restride.support.lazy import lazy
 
-_MAX_BITS = 8 * 2**63
+_MAX_BITS = 8 * 2**63  # The size of the largest buffer that can be addressed.
 
 
 class Layout:
     """An element type, a logical shape, and the offset of every index. Immutable.
 
     Give at most one of `format`, `strides` and `blocks`; with none the layout is row-major. Strides and offsets count
-    elements. `axes` gives the shape's dims letters for `format` and `pitch` to use, and never permutes the shape.
-    `pitch` widens the strides of some dims, in bytes. `offset=None` is the least that keeps every slot at 0 or above.
+    elements. `axes` names each dimension with a letter for `format` and `pitch` to use, and never permutes the shape.
+    `pitch` widens the strides of some dimensions, in bytes. A slot is the place of one element in the buffer, and
+    `offset=None` chooses the least offset that keeps every slot at 0 or above.
 
     >>> layout = Layout((2, 17, 5, 5), "nChw16c")
     >>> print(layout, layout.padded_shape, layout.storage_shape)
@@ -54,11 +55,13 @@ class Layout:
     shape: tuple[int, ...]
     dtype: DType
     offset: int
-    _order: tuple[int, ...] | None
-    _is_rebased = False  # or not known to be
-    _reach: tuple[int, int]  # the lowest and highest slot, from the offset
-    _trailing_padding = 0  # slots after the highest that a vendor reads. Like `_order`, it is no part of equality.
-    _fill = 0  # the bits that the padding gets unless a call gives a fill. Equality ignores them too.
+    _offset_range: tuple[int, int]  # The lowest and the highest slot reached, relative to `offset`.
+    _is_rebased = False  # True only if `rebased` is known to return this same layout.
+
+    # Equality ignores the next three fields.
+    _order: tuple[int, ...] | None  # The dimensions, slowest first, if a format gave their order.
+    _trailing_padding = 0  # The slots after the highest that a vendor reads.
+    _fill = 0  # The bits that the padding gets unless a call gives a fill.
 
     @untraced
     def __init__(
@@ -73,10 +76,12 @@ class Layout:
         axes: str | None = None,
         pitch: notation.Pitch | None = None,
     ) -> None:
-        sizes, element = checks.checked_shape(shape), as_dtype(dtype)
+        sizes = checks.checked_shape(shape)
+        element_type = as_dtype(dtype)
         if axes is not None:
             notation.check_axes(axes, len(sizes))
-        if (format is not None or pitch is not None) + (strides is not None) + (blocks is not None) > 1:
+        has_format = format is not None or pitch is not None
+        if has_format + (strides is not None) + (blocks is not None) > 1:
             raise LayoutError(
                 "Give only one of a format (with its ",
                 Option("pitch="),
@@ -85,34 +90,40 @@ class Layout:
         if strides is not None:
             placement = Placement(strided(sizes, checks.integers(strides, "strides=")))
         elif blocks is not None:
-            placement = Placement(checks.given_blocks(blocks))
+            placement = Placement(checks.checked_blocks(blocks))
         else:
-            placement = notation.place(format, notation.Request(sizes, element, axes), pitch)
-        dims, order, tail, fill = placement
-        if fill.bit_length() > element.bits:
-            raise LayoutError(f"The fill {fill:#x} has more bits than {element}. Give the bits of one element.")
+            placement = notation.place(format, notation.Request(sizes, element_type, axes), pitch)
+        dims, order, trailing_padding, fill = placement
+        if fill.bit_length() > element_type.bits:
+            raise LayoutError(f"The fill {fill:#x} has more bits than {element_type}. Give the bits of one element.")
         if strides is None:
-            checks.check_blocks_hold(sizes, dims)
-        vars(self).update(written_blocks=dims, _order=order and tuple(order), _trailing_padding=tail)
-        self._set_extent(sizes, element, chain(*dims), None if offset is None else checks.integer(offset, "offset="))
+            checks.check_blocks_cover(sizes, dims)
+        if offset is not None:
+            offset = checks.integer(offset, "offset=")
+        vars(self).update(written_blocks=dims, _order=order, _trailing_padding=trailing_padding)
+        self._set_extent(sizes, element_type, chain(*dims), offset)
         self._set_fill(fill)
-        if tail and 8 * self.nbytes > _MAX_BITS:
-            raise _too_large(element, sizes)
+        if trailing_padding and 8 * self.nbytes > _MAX_BITS:
+            raise _too_large_error(element_type, sizes)
+
+    # `__setattr__` refuses every assignment, so the constructors write to `vars(self)`.
 
     def _set_fill(self, fill: int) -> None:
+        """Set the default fill, unless the layout has no padding to put it in."""
         if fill and self.is_padded:
             vars(self)["_fill"] = fill
 
     def _set_extent(
         self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[tuple[int, int]], offset: int | None
     ) -> None:
+        """Check that every slot is addressable, and set the shape, the type, the offset and the range of offsets."""
         low, high = (0, -1) if 0 in shape else offset_range(blocks)
         offset = -low if offset is None else offset
         if offset + low < 0:
             raise LayoutError(f"With offset={offset} the layout reaches slot {offset + low}. It needs at least {-low}.")
         if (offset + high + 1) * dtype.bits > _MAX_BITS:
-            raise _too_large(dtype, shape)
-        vars(self).update(shape=shape, dtype=dtype, offset=offset, _reach=(low, high))
+            raise _too_large_error(dtype, shape)
+        vars(self).update(shape=shape, dtype=dtype, offset=offset, _offset_range=(low, high))
 
     @staticmethod
     def _assemble(
@@ -121,61 +132,69 @@ class Layout:
         dims: Sequence[Dim],
         offset: int | None,
         order: Sequence[int] | None = None,
-        tail: int = 0,
+        trailing_padding: int = 0,
         fill: int = 0,
     ) -> Layout:
-        """A layout from parts that are known to fit together."""
+        """Build a layout from parts that are known to be consistent. Old pickles name this method."""
         layout = object.__new__(Layout)
-        vars(layout).update(written_blocks=tuple(dims), _order=order and tuple(order), _trailing_padding=tail)
+        order = None if order is None else tuple(order)
+        vars(layout).update(written_blocks=tuple(dims), _order=order, _trailing_padding=trailing_padding)
         layout._set_extent(tuple(shape), dtype, chain(*dims), offset)
         layout._set_fill(fill)
         return layout
 
     @staticmethod
     def _strided(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Layout:
-        """The same for an array's own shape and strides, which are row-major by default.
+        """Build a layout from an array's own shape and strides, which are row-major by default.
 
-        Every new shape of a call makes these, so it notes what the strides show, and leaves the blocks until needed.
+        Every call with a new shape comes here, so this is a hot path. It presets the lazy properties that are obvious
+        from the strides, and does not build the blocks until they are needed.
         """
         shape = tuple(shape) if len(shape) <= checks.MAX_RANK else checks.checked_shape(shape)
-        steps = tuple([math.prod(shape[k + 1 :]) or 1 for k in range(len(shape))] if strides is None else strides)
         layout = object.__new__(Layout)
-        layout._set_extent(shape, dtype, zip(shape, steps, strict=True), None)
-        known = vars(layout)
-        known.update(_order=None, strides=steps, padded_shape=shape, is_padded=False)
+        fields = vars(layout)
         if strides is None:
-            known["is_overlapping"] = False
-        if min(shape, default=2) > 1:
-            known["_is_rebased"] = True
+            strides = [math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape))]
+            fields["is_overlapping"] = False
+        strides = tuple(strides)
+        layout._set_extent(shape, dtype, zip(shape, strides, strict=True), None)
+        fields.update(_order=None, strides=strides, padded_shape=shape, is_padded=False)
+        if min(shape, default=2) > 1:  # Without a dimension of size 0 or 1, the blocks are in normal form.
+            fields["_is_rebased"] = True
         return layout
 
     @classmethod
     @untraced
     def of(cls, array: object) -> Layout:
-        """The layout of a NumPy or torch view exactly as it lies, counted from its lowest element.
+        """Return the layout of a NumPy or torch view, with its own strides and with its lowest element at slot 0.
 
         >>> import numpy as np
         >>> print(Layout.of(np.zeros((3, 4), np.uint8)[:, ::-2]))
         u8[3,2]:strides(4,-2)
         """
-        if isinstance(known := getattr(array, "layout", None), Layout):
-            return known
-        library, held, shape, strides = arrays.read(array, aliased=True).metadata
-        if holds_pairs(held):
+        layout = getattr(array, "layout", None)
+        if isinstance(layout, Layout):
+            return layout
+        library, item_type, shape, strides = arrays.read(array, aliased=True).metadata
+        if holds_pairs(item_type):
             return cls._of_pairs(shape, strides)
-        return cls(shape, strides=library.element_strides(shape, strides, as_dtype(held)), dtype=held)
+        return cls(shape, strides=library.element_strides(shape, strides, as_dtype(item_type)), dtype=item_type)
 
     @staticmethod
     def _of_pairs(shape: Sequence[int], strides: Sequence[int]) -> Layout:
-        """A view whose items are pairs of f4_e2m1 along its last dim, so that 3 x 2 of them are 3 x 4 elements."""
-        *outer, (size, stride) = [*zip(shape, strides, strict=True)] or [(1, 1)]
-        dims = [[Block(n, 2 * step)] for n, step in outer]
-        last = [Block(2 * size, 1)] if stride == 1 or size < 2 else [Block(2, 1), Block(size, 2 * stride)]
-        return Layout([*shape[:-1], 2 * size], blocks=[*dims, last], dtype="f4_e2m1")
+        """Return the layout of an array whose items are pairs of f4_e2m1. Its 3 x 2 items are 3 x 4 elements."""
+        item_blocks = list(zip(shape, strides, strict=True)) or [(1, 1)]  # A scalar is one pair.
+        dims = [[Block(size, 2 * stride)] for size, stride in item_blocks[:-1]]
+        size, stride = item_blocks[-1]
+        if stride == 1 or size < 2:
+            dims.append([Block(2 * size, 1)])
+        else:
+            dims.append([Block(2, 1), Block(size, 2 * stride)])
+        return Layout([*shape[:-1], 2 * size], blocks=dims, dtype="f4_e2m1")
 
     @classmethod
     def parse(cls, text: str, *, axes: str | None = None, pitch: notation.Pitch | None = None) -> Layout:
-        """Read what `str` wrote, with the format in any notation, or a line that another program printed.
+        """Parse the text that `str` writes, with the format in any notation, or a line that another program printed.
 
         >>> Layout.parse("f32[3,5]{1,0:T(2,2)}"), Layout.parse("src:s8:p:blocked:aB4b::f0 3x5")
         (Layout.parse('f32[3,5]:AB2a2b'), Layout.parse('s8[3,5]:aB4b'))
@@ -198,7 +217,9 @@ class Layout:
 
     @lazy
     def padded_shape(self) -> tuple[int, ...]:
-        return tuple([size and capacity(dim) for size, dim in zip(self.shape, self.written_blocks, strict=True)])
+        """The shape including the padding that fills each dimension's last block."""
+        sized_dims = zip(self.shape, self.written_blocks, strict=True)
+        return tuple([capacity(dim) if size else 0 for size, dim in sized_dims])
 
     @property
     def padding_size(self) -> int:
@@ -207,51 +228,55 @@ class Layout:
 
     @property
     def lowest(self) -> int:
-        """The lowest slot reached."""
-        return self.offset + self._reach[0]
+        """The lowest slot that the layout reaches."""
+        return self.offset + self._offset_range[0]
 
     @property
     def span(self) -> int:
-        """The number of slots from the lowest reached to the highest, padding and holes included."""
-        return self._reach[1] - self._reach[0] + 1
+        """The number of slots from the lowest reached to the highest, padding and gaps included."""
+        return self._offset_range[1] - self._offset_range[0] + 1
 
     @property
     def nbytes(self) -> int:
-        """The bytes from slot 0 to the highest slot reached, and the tail if a vendor's format has one."""
+        """The bytes from slot 0 through the highest slot reached, plus a vendor format's trailing padding."""
         return self.dtype.nbytes(self._slot_count)
 
     @property
     def _slot_count(self) -> int:
-        low, high = self._reach
+        """The number of slots in the buffer, from slot 0 through the trailing padding."""
+        low, high = self._offset_range
         return self.offset + high + 1 + self._trailing_padding if high >= low else 0
 
     @lazy
     def _origin(self) -> int:
-        """The byte, counted from slot 0, in which the element at index 0 lies. A buffer's address points there."""
+        """The byte offset, from slot 0, of the element at index 0. A buffer's address points at that element."""
         return self.offset * self.dtype.bits // 8
 
     @lazy
     def _extent(self) -> tuple[int, int]:
-        """The bytes `(lowest, end)` that the layout reaches, counted from that of its element at index 0."""
-        (low, high), bits = self._reach, self.dtype.bits
-        half = self.offset * bits % 8
-        return ((half + low * bits) // 8, (half + (high + 1) * bits + 7) // 8) if high >= low else (0, 0)
+        """The byte range `(start, end)` that the layout reaches, relative to the byte of the element at index 0."""
+        low, high = self._offset_range
+        if high < low:
+            return 0, 0
+        bits = self.dtype.bits
+        first_bit = self.offset * bits % 8  # This is 4 if the element at index 0 is the upper half of its byte.
+        return (first_bit + low * bits) // 8, (first_bit + (high + 1) * bits + 7) // 8
 
     # Structure
 
     @lazy
     def written_blocks(self) -> tuple[Dim, ...]:
-        """Each dim's blocks `(size, stride)` as they were given, lowest digit first."""
+        """Each dimension's blocks `(size, stride)` as they were given, lowest digit first."""
         return strided(self.shape, vars(self)["strides"])
 
     @lazy
     def dim_blocks(self) -> tuple[Dim, ...]:
-        """The same in normal form, which is what equality compares. An empty layout has none."""
+        """Each dimension's blocks in normal form, which is what equality compares. An empty layout has no blocks."""
         return ((),) * self.ndim if 0 in self.shape else tuple(map(normalized, self.written_blocks))
 
     @lazy
     def strides(self) -> tuple[int, ...] | None:
-        """One stride for each dim, or None if a dim is padded or has several blocks."""
+        """One stride for each dimension, or None if a dimension is padded or has several blocks."""
         dims = [normalized(dim) or dim[-1:] for dim in self.written_blocks]
         if self.padded_shape != self.shape or any(len(dim) > 1 for dim in dims):
             return None
@@ -260,37 +285,41 @@ class Layout:
     @property
     def blocks(self) -> tuple[tuple[int, int, int], ...]:
         """Every block of the normal form as `(dim, size, stride)`, fastest first."""
-        return _by_stride(self.dim_blocks)
+        return _sorted_by_stride(self.dim_blocks)
 
     @property
     def inner_blocks(self) -> tuple[tuple[int, int, int], ...]:
-        """The blocks as written, less each dim's highest digit, as `(dim, size, stride)`, fastest first."""
-        return _by_stride([dim[:-1] for dim in self.written_blocks])
+        """The blocks as written, except each dimension's highest digit, as `(dim, size, stride)`, fastest first."""
+        return _sorted_by_stride([dim[:-1] for dim in self.written_blocks])
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """For each dim, the product of its inner blocks."""
+        """For each dimension, the product of the sizes of its inner blocks."""
         return tuple(capacity(dim[:-1]) for dim in self.written_blocks)
 
     @lazy
     def storage_shape(self) -> tuple[int, ...]:
-        """The shape of the memory itself: every block as written, slowest first. Flat if not packed, or with a tail."""
+        """The shape of the memory itself: the size of every block as written, slowest first.
+
+        It is one-dimensional if the layout is not packed, or has trailing padding.
+        """
         if self._trailing_padding or not self.is_packed:
             return (self._slot_count,)
-        sizes = [digit.size for digit in self._storage_order]
+        sizes = [block.size for block in self._storage_order]
         return tuple(sizes) if math.prod(sizes) == self.span else self.padded_shape
 
     @lazy
     def tag(self) -> str | None:
         """The abc-style oneDNN tag, or None where no tag fits."""
-        tag = storage.tag_of(self.shape, self.written_blocks, self._storage_order)
+        tag = storage.find_tag(self.shape, self.written_blocks, self._storage_order)
         return None if tag is None else str(tag)
 
     @lazy
-    def _storage_order(self) -> list[storage.Digit]:
+    def _storage_order(self) -> list[storage.StorageBlock]:
+        """Every block as written, slowest first."""
         return storage.storage_order(self.written_blocks, self._order)
 
-    # Kinds
+    # Predicates
 
     @lazy
     def is_padded(self) -> bool:
@@ -298,9 +327,9 @@ class Layout:
 
     @lazy
     def is_overlapping(self) -> bool:
-        """Whether a slot is reached twice. Also True for the rare tangle that a bounded search cannot clear."""
+        """Whether two indices reach the same slot. It is also True in the rare case that a bounded search gives up."""
         try:
-            return overlaps([block for dim in self.dim_blocks for block in dim])
+            return has_overlap([block for dim in self.dim_blocks for block in dim])
         except UndecidedError:
             return True
 
@@ -312,133 +341,153 @@ class Layout:
     @lazy
     def is_contiguous(self) -> bool:
         """Whether the layout is packed, unpadded and row-major."""
-        if self.strides is None or 0 in self.shape:
-            return not self.is_padded and not self.size
+        if 0 in self.shape:
+            return True
+        if self.strides is None:
+            return False
         return _is_dense(zip(self.shape[::-1], self.strides[::-1], strict=True))
 
     # Indices and offsets
 
     def offset_of(self, index: Sequence[int] | int) -> int:
-        """The slot of an element, or of an index in the padding."""
-        at = checks.integers(index, "An index")
-        if len(at) != self.ndim or not all(0 <= i < size for i, size in zip(at, self.padded_shape, strict=True)):
-            raise OutOfRangeError(f"The index {at} is outside {self}, whose padded shape is {self.padded_shape}.")
-        return self.offset + sum(map(offset_in, self.dim_blocks, at))
+        """Return the slot of an element, or of an index in the padding."""
+        index = checks.integers(index, "An index")
+        if len(index) != self.ndim or not all(0 <= i < size for i, size in zip(index, self.padded_shape, strict=True)):
+            raise OutOfRangeError(f"The index {index} is outside {self}, whose padded shape is {self.padded_shape}.")
+        return self.offset + sum(map(offset_in, self.dim_blocks, index))
 
     def index_at(self, offset: int) -> tuple[int, ...] | None:
-        """The index that reaches a slot: past the shape in padding, None in a hole or outside the span.
+        """Return the index that reaches a slot, or None if the slot is in a gap or outside the span.
 
-        Where several do, it is one of them.
+        The index of a padding slot lies past the shape. If several indices reach the slot, any of them may be returned.
         """
         distance = checks.integer(offset, "An offset") - self.offset
         try:
             digits = next(digits_at([block for dim in self.dim_blocks for block in dim], distance), None)
         except UndecidedError:
-            raise LayoutError(f"The strides of {self} are too tangled to search for slot {offset}.") from None
+            raise LayoutError(
+                f"The strides of {self} interleave in too many ways to search for slot {offset}."
+            ) from None
         if digits is None or not self.span:
             return None
-        each = iter(digits)
-        return tuple(sum(next(each) * capacity(dim[:level]) for level in range(len(dim))) for dim in self.dim_blocks)
+        next_digit = iter(digits).__next__
+        return tuple(sum(next_digit() * capacity(dim[:level]) for level in range(len(dim))) for dim in self.dim_blocks)
 
     # Views
 
     def transpose(self, *axes: Any) -> Layout:
-        """The same memory with its dims in the order `axes`, or reversed, as `numpy.transpose` has it."""
-        given = axes[0] if len(axes) == 1 else axes or None
-        order = range(self.ndim)[::-1] if given is None else checks.integers(given, "axes")
-        picks = [axis + self.ndim * (axis < 0) for axis in order]
-        if sorted(picks) != list(range(self.ndim)):
-            raise LayoutError(f"axes {tuple(order)} must name each of the {self.ndim} dims of {self} once.")
-        shape, dims = [self.shape[axis] for axis in picks], [self.written_blocks[axis] for axis in picks]
-        return self._assemble(
-            shape, self.dtype, dims, self.offset, self._order_among(picks), self._trailing_padding, self._fill
-        )
+        """Return a view with the dimensions in the order `axes`, or reversed by default, as `numpy.transpose` does."""
+        argument = axes[0] if len(axes) == 1 else axes
+        if not axes or argument is None:
+            requested = tuple(reversed(range(self.ndim)))
+        else:
+            requested = checks.integers(argument, "axes")
+        permutation = [axis + self.ndim if axis < 0 else axis for axis in requested]
+        if sorted(permutation) != list(range(self.ndim)):
+            raise LayoutError(f"axes {requested} must name each of the {self.ndim} dims of {self} once.")
+        shape = [self.shape[axis] for axis in permutation]
+        dims = [self.written_blocks[axis] for axis in permutation]
+        order = self._order_in_view(permutation)
+        return self._assemble(shape, self.dtype, dims, self.offset, order, self._trailing_padding, self._fill)
 
     def reshape(self, *shape: Any) -> Layout:
-        """The same memory under another shape, read in row-major order. Refused if data would have to move."""
-        given = checks.integers(shape[0] if len(shape) == 1 else shape, "A shape")
-        sizes = checks.checked_shape(reshaping.resolved_shape(self.shape, given))
+        """Return a view with another shape, read in row-major order. Raise an error if data would have to move."""
+        requested = checks.integers(shape[0] if len(shape) == 1 else shape, "A shape")
+        sizes = checks.checked_shape(reshaping.resolved_shape(self.shape, requested))
         if sizes == self.shape:
             return self
         dims = reshaping.reshaped(self.shape, self.written_blocks, sizes)
         return self._assemble(sizes, self.dtype, dims, self.offset, None, self._trailing_padding, self._fill)
 
     def _reinterpreted(self, dtype: DType) -> Layout:
-        """See `Tensor.view`."""
-        old, new, shape, dims = self.dtype.bits, dtype.bits, list(self.shape), self.written_blocks
-        if old == new:
-            return self._assemble(shape, dtype, dims, self.offset, self._order, self._trailing_padding, self._fill)
-        if not shape:
+        """Return the layout of the same bytes as elements of another type. See `Tensor.view`."""
+        old_bits = self.dtype.bits
+        new_bits = dtype.bits
+        if old_bits == new_bits:
+            return self._assemble(
+                self.shape, dtype, self.written_blocks, self.offset, self._order, self._trailing_padding, self._fill
+            )
+        if not self.shape:
             raise LayoutError(f"{self} has no dim to hold elements of {dtype}. Reshape it to (1,) first.")
         axis = self.ndim - 1 if self.is_contiguous else self._storage_order[-1].dim
-        shape[axis], odd = divmod(shape[axis] * old, new)
-        if not (self.size or odd):
+        shape = list(self.shape)
+        shape[axis], leftover_bits = divmod(shape[axis] * old_bits, new_bits)
+        if not self.size and not leftover_bits:
             return Layout(shape, dtype=dtype)
-        mend = (
-            f"Use restride.reorder(t).view('{dtype}')" if self.shape[-1] * old % new == 0 else "Slice or pad that dim"
-        )
-        if odd or self.offset * old % new or not (blocks := reshaping.retyped(dims, axis, old, new)):
+        offset, misaligned_bits = divmod(self.offset * old_bits, new_bits)
+        dims = reshaping.reinterpreted(self.written_blocks, axis, old_bits, new_bits)
+        if leftover_bits or misaligned_bits or dims is None:
+            works_if_row_major = self.shape[-1] * old_bits % new_bits == 0
+            fix = f"Use restride.reorder(t).view('{dtype}')" if works_if_row_major else "Slice or pad that dim"
             raise LayoutError(
-                f"The elements of {self} do not lie in whole, aligned runs of {new // old} along its fastest dim, "
-                f"{axis}, so they make no {dtype}. {mend}."
+                f"The elements of {self} do not lie in whole, aligned runs of {new_bits // old_bits} along its fastest "
+                f"dim, {axis}, so they make no {dtype}. {fix}."
             )
-        return self._assemble(
-            shape, dtype, blocks, self.offset * old // new, self._order, self._trailing_padding * old // new
-        )
+        return self._assemble(shape, dtype, dims, offset, self._order, self._trailing_padding * old_bits // new_bits)
 
     def __getitem__(self, key: Any) -> Layout:
-        """A view by integers, slices, `...` and `None`. It never gains padding; what would is refused."""
-        shape, dims, shift, parents = slicing.select(self.shape, self.written_blocks, key)
-        offset = self.offset + shift if self.span else self.offset
-        order = self._order_among(parents)
+        """Return a view by integers, slices, `...` and `None`. Raise an error if the view would need new padding."""
+        shape, dims, relative_offset, parent_axes = slicing.apply_index(self.shape, self.written_blocks, key)
+        offset = self.offset + relative_offset if self.span else self.offset
+        order = self._order_in_view(parent_axes)
         return self._assemble(checks.checked_shape(shape), self.dtype, dims, offset, order, fill=self._fill)
 
     def rebased(self) -> Layout:
-        """The normal form at the least offset: what is left when the way it was written and its place are forgotten.
+        """Return the normal form at the least offset, which forgets how the layout was written and where it starts.
 
-        A 4-bit layout keeps the half of the byte at which it starts.
+        A 4-bit layout still starts in the same half of a byte.
         """
         if self._is_rebased:
             return self
-        spare, dims = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0, self.dim_blocks
+        new_lowest = self.lowest % 2 if self.dtype.bits < 8 and self.span else 0
+        dims = self.dim_blocks
         if not all(dims):
             dims = tuple([dim or (Block(size, 0),) for size, dim in zip(self.shape, dims, strict=True)])
-        if self._spelling == (dims, None, 0, 0) and self.lowest == spare:
+        if self._spelling == (dims, None, 0, 0) and self.lowest == new_lowest:
             return self
-        return self._assemble(self.shape, self.dtype, dims, spare - self._reach[0])
+        return self._assemble(self.shape, self.dtype, dims, new_lowest - self._offset_range[0])
 
     def packed(self, dtype: object = None) -> Layout:
-        """The packed layout with these blocks in this order: no holes, offset or tail, and every stride positive."""
-        dims, stride = [list(dim) for dim in self.written_blocks], 1
-        for dim, level, size, _ in reversed(self._storage_order):
-            dims[dim][level] = Block(size, stride)
+        """Return the packed layout that has the same blocks in the same order.
+
+        It has no gaps, no offset and no trailing padding, and every stride is positive.
+        """
+        dims = [list(dim) for dim in self.written_blocks]
+        stride = 1
+        for axis, level, size, _ in reversed(self._storage_order):
+            dims[axis][level] = Block(size, stride)
             stride *= max(size, 1)
-        element = self.dtype if dtype is None else as_dtype(dtype)
-        fill = self._fill if element is self.dtype else 0
-        return self._assemble(self.shape, element, [tuple(dim) for dim in dims], 0, self._order, fill=fill)
+        element_type = self.dtype if dtype is None else as_dtype(dtype)
+        fill = self._fill if element_type is self.dtype else 0
+        return self._assemble(self.shape, element_type, [tuple(dim) for dim in dims], 0, self._order, fill=fill)
 
     def _in_nibbles(self) -> Layout:
-        """An array of a 4-bit type takes a byte for each element. This is that array as every other half of a byte."""
+        """Describe an array that stores one 4-bit element in each byte as a 4-bit layout with doubled strides.
+
+        A layout of any other type is returned unchanged.
+        """
         if self.dtype is self.dtype.stored_as_bits:
             return self
         return self._strided(self.shape, self.dtype.stored_as_bits, [2 * stride for stride in self.strides or ()])
 
     def _coincides(self, other: Layout) -> bool:
-        """Whether, from one address, every index is in the same place in both."""
+        """Return whether both layouts put every index in the same bytes when they start at the same address."""
         return (self.dim_blocks, self.offset, self.dtype.bits) == (other.dim_blocks, other.offset, other.dtype.bits)
 
-    def _order_among(self, parents: Sequence[int | None]) -> list[int] | None:
-        if self._order is None or None in parents:
+    def _order_in_view(self, parent_axes: Sequence[int | None]) -> list[int] | None:
+        """Translate `_order` to a view whose axes come from `parent_axes`. A view with a new axis has no order."""
+        if self._order is None or None in parent_axes:
             return None
-        return [parents.index(dim) for dim in self._order if dim in parents]
+        return [parent_axes.index(axis) for axis in self._order if axis in parent_axes]
 
-    # A value
+    # Printing, equality and pickling
 
     def __str__(self) -> str:
         format = None if self._trailing_padding or self._fill else self.tag
         if format is None:
             format = spell_out(self.shape, self.written_blocks, self._trailing_padding, self._fill)
-        return str(LayoutText(self.dtype.name, self.shape, format, self.offset if self.lowest else None))
+        offset = self.offset if self.lowest else None  # The least offset is the default, and is not printed.
+        return str(LayoutText(self.dtype.name, self.shape, format, offset))
 
     def __repr__(self) -> str:
         return f"Layout.parse({str(self)!r})"
@@ -455,7 +504,7 @@ class Layout:
 
     @property
     def _spelling(self) -> tuple[object, ...]:
-        """The fields in which equal layouts may differ. The key of a cached call must include them."""
+        """The fields in which equal layouts may differ. The key of a cached call must include these fields."""
         return self.written_blocks, self._order, self._trailing_padding, self._fill
 
     @lazy
@@ -479,21 +528,22 @@ class Layout:
 
 
 @restores("layout")
-def _restore(shape: Sequence[int], dtype: str, dims: Any, *others: Any) -> Layout:
-    return Layout._assemble(shape, as_dtype(dtype), checks.given_blocks(dims), *others)
+def _restore(shape: Sequence[int], dtype: str, dims: Any, *other_fields: Any) -> Layout:
+    return Layout._assemble(shape, as_dtype(dtype), checks.checked_blocks(dims), *other_fields)
 
 
-def _too_large(dtype: DType, shape: Sequence[int]) -> LayoutError:
+def _too_large_error(dtype: DType, shape: Sequence[int]) -> LayoutError:
     return LayoutError(f"The layout of {dtype}{list(shape)} reaches past 2**63 bytes, more than can be addressed.")
 
 
-def _by_stride(dims: Sequence[Dim]) -> tuple[tuple[int, int, int], ...]:
-    listed = [(axis, size, stride) for axis, dim in enumerate(dims) for size, stride in dim]
-    return tuple(sorted(listed, key=lambda block: (abs(block[2]), block[1], block[0])))
+def _sorted_by_stride(dims: Sequence[Dim]) -> tuple[tuple[int, int, int], ...]:
+    """Return the blocks as `(dim, size, stride)`, fastest first."""
+    blocks = [(axis, size, stride) for axis, dim in enumerate(dims) for size, stride in dim]
+    return tuple(sorted(blocks, key=lambda block: (abs(block[2]), block[1], block[0])))
 
 
 def _is_dense(blocks: Iterable[tuple[int, int]]) -> bool:
-    """Whether each block of more than one step, fastest first, steps exactly over those before it."""
+    """Return whether each block, fastest first, steps exactly over all the faster blocks. Size 1 is ignored."""
     covered = 1
     for size, stride in blocks:
         if stride != covered and size > 1:

@@ -1,4 +1,4 @@
-"""Cutting a tensor into pieces that are views in each of several layouts."""
+"""Splitting a tensor into pieces that are views in each of several layouts."""
 
 from __future__ import annotations
 
@@ -13,34 +13,43 @@ Piece = tuple[slice, ...]
 
 
 def split_granularity(layouts: Sequence[Layout]) -> list[int]:
-    """For each dim, the step at whose multiples every layout can be cut.
+    """Return, for each dimension, the step at whose multiples every layout can be sliced.
 
     >>> split_granularity([Layout((2, 96), "aB16b"), Layout((2, 96), "Ba24b")])
     [1, 24]
     """
-    each = [[capacity(dim[:-1]) for dim in layout.dim_blocks] for layout in layouts]
-    return [math.lcm(*steps) for steps in zip(*each, strict=True)]
+    block_shapes = [[capacity(dim[:-1]) for dim in layout.dim_blocks] for layout in layouts]
+    return [math.lcm(*block_sizes) for block_sizes in zip(*block_shapes, strict=True)]
 
 
-def pieces(layouts: Sequence[Layout], most: int, groups: Sequence[int] | None = None) -> list[Piece]:
-    """Pieces of about `most` elements, as far as blocks and `groups` allow. Together they hold all the padding.
+def pieces(layouts: Sequence[Layout], max_elements: int, groups: Sequence[int] | None = None) -> list[Piece]:
+    """Split a tensor into pieces of at most `max_elements`, or as near to that as its blocks and `groups` allow.
 
-    Each cut goes where it leaves the longest runs in every layout, so a transposed file is taken in square tiles.
+    The pieces together cover all the padding. Each step halves the dimension that leaves the longest contiguous runs
+    in every layout, so a transposed file is read in square tiles.
     """
-    shape, steps = layouts[0].shape, split_granularity(layouts)
-    steps = list(map(math.lcm, steps, groups or steps))
+    shape = layouts[0].shape
     if 0 in shape:
         return []
-    extents = list(shape)
+    granularity = split_granularity(layouts)
+    if groups:
+        granularity = list(map(math.lcm, granularity, groups))
+    piece_shape = list(shape)
 
-    def half(dim: int) -> int:
-        return ceil_div(extents[dim], 2 * steps[dim]) * steps[dim]
+    def halved(dim: int) -> int:
+        return ceil_div(piece_shape[dim], 2 * granularity[dim]) * granularity[dim]
 
     def shortest_run(dim: int) -> int:
-        return min(abs(offset_in(layout.dim_blocks[dim], half(dim))) for layout in layouts)
+        return min(abs(offset_in(layout.dim_blocks[dim], halved(dim))) for layout in layouts)
 
-    while math.prod(extents) > most and (dims := [d for d, extent in enumerate(extents) if half(d) < extent]):
-        dim = max(dims, key=shortest_run)
-        extents[dim] = half(dim)
-    cuts = [[slice(at, min(at + n, size)) for at in range(0, size, n)] for n, size in zip(extents, shape, strict=True)]
-    return list(itertools.product(*cuts))
+    while math.prod(piece_shape) > max_elements:
+        splittable = [dim for dim, extent in enumerate(piece_shape) if halved(dim) < extent]
+        if not splittable:
+            break
+        best = max(splittable, key=shortest_run)
+        piece_shape[best] = halved(best)
+    slices = [
+        [slice(start, min(start + extent, size)) for start in range(0, size, extent)]
+        for extent, size in zip(piece_shape, shape, strict=True)
+    ]
+    return list(itertools.product(*slices))

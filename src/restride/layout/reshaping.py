@@ -1,8 +1,8 @@
-"""Giving a layout another shape, or another type, without moving data.
+"""Giving a layout another shape, or another element type, without moving data.
 
-Both shapes are cut, from the right, into the shortest groups of dims with equal products. A group's blocks are one
-long mixed-radix number, which the new dims share out. That fails where a new dim would end in the middle of a digit,
-or where padding would end up anywhere but past the end of a dim.
+A reshape divides both shapes, from the right, into the shortest groups of dimensions that have equal products. The
+blocks of an old group form one long mixed-radix number, whose digits are dealt out to the new dimensions. That fails if
+a new dimension would end in the middle of a digit, or if padding would end up anywhere but at the end of a dimension.
 """
 
 from __future__ import annotations
@@ -13,86 +13,104 @@ from collections.abc import Sequence
 from restride.blocks import Block, Dim, capacity, normalized
 from restride.errors import LayoutError
 
-
-def resolved_shape(old: Sequence[int], new: tuple[int, ...]) -> tuple[int, ...]:
-    """`new` with its -1, if it has one, worked out."""
-    size, known = math.prod(old), math.prod(n for n in new if n != -1)
-    if new.count(-1) == 1 and known > 0 and size % known == 0:
-        new = tuple(size // known if n == -1 else n for n in new)
-    if any(n < 0 for n in new) or math.prod(new) != size:
-        raise LayoutError(f"The shape {tuple(old)} has {size} elements, which do not fill the shape {new}.")
-    return new
+_SizedDim = tuple[int, Dim]  # A dimension's size and its blocks.
 
 
-def reshaped(shape: Sequence[int], dims: Sequence[Dim], new: Sequence[int]) -> list[Dim]:
-    empty = 0 in shape
-    old = [(size, dim) for size, dim in zip(shape, dims, strict=True) if capacity(dim) != 1]
-    sizes, result = list(new), list[Dim]()
-    while old or sizes:
-        if sizes and sizes[-1] == 1 and not (old and old[-1][0] == 1):
-            result.append((Block(sizes.pop(), 0),))
-        elif old and sizes and old[-1][0] == sizes[-1]:
-            result.append(old.pop()[1])
-            sizes.pop()
-        elif empty:  # nothing has an offset, so whatever does not pair up may have any blocks
-            return [(Block(size, 1),) for size in sizes] + result[::-1]
-        elif sizes and (shared := _shared_out(*_next_group(old, sizes))):
-            result += shared
+def resolved_shape(old_shape: Sequence[int], new_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return `new_shape` with its -1, if any, inferred. Check that both shapes have the same number of elements."""
+    size = math.prod(old_shape)
+    known_size = math.prod(extent for extent in new_shape if extent != -1)
+    if new_shape.count(-1) == 1 and known_size > 0 and size % known_size == 0:
+        new_shape = tuple(size // known_size if extent == -1 else extent for extent in new_shape)
+    if any(extent < 0 for extent in new_shape) or math.prod(new_shape) != size:
+        raise LayoutError(f"The shape {tuple(old_shape)} has {size} elements, which do not fill the shape {new_shape}.")
+    return new_shape
+
+
+def reshaped(shape: Sequence[int], dims: Sequence[Dim], new_shape: Sequence[int]) -> list[Dim]:
+    """Return the blocks that give `new_shape` the same offsets, in row-major order, as `dims` gives `shape`."""
+    is_empty = 0 in shape
+    old_dims = [(size, dim) for size, dim in zip(shape, dims, strict=True) if capacity(dim) != 1]
+    new_sizes = list(new_shape)
+    new_dims: list[Dim] = []  # The last dimension comes first.
+    while old_dims or new_sizes:
+        old_size = old_dims[-1][0] if old_dims else None
+        new_size = new_sizes[-1] if new_sizes else None
+        if old_size == new_size:
+            new_sizes.pop()
+            new_dims.append(old_dims.pop()[1])
+        elif new_size == 1:
+            new_sizes.pop()
+            new_dims.append((Block(1, 0),))
+        elif is_empty:  # No element has an offset, so the dimensions that do not pair up may have any blocks.
+            return [(Block(size, 1),) for size in new_sizes] + new_dims[::-1]
         else:
-            raise LayoutError(
-                f"No layout gives these offsets to the shape {tuple(new)}: its dims would cut across the strides, "
-                f"blocks or padding of {tuple(shape)}. Reorder to row-major first: "
-                f"restride.reorder(t).reshape({tuple(new)})."
-            )
-    return result[::-1]
+            regrouped = _regroup(*_pop_group(old_dims, new_sizes)) if new_sizes else None
+            if regrouped is None:
+                raise LayoutError(
+                    f"No layout gives these offsets to the shape {tuple(new_shape)}: its dims would cut across the "
+                    f"strides, blocks or padding of {tuple(shape)}. Reorder to row-major first: "
+                    f"restride.reorder(t).reshape({tuple(new_shape)})."
+                )
+            new_dims += regrouped
+    return new_dims[::-1]
 
 
-def _next_group(old: list[tuple[int, Dim]], sizes: list[int]) -> tuple[list[tuple[int, Dim]], list[int]]:
-    """Take the last group off both lists, and return it fastest dim first."""
-    group, parts = [old.pop()], [sizes.pop()]
-    while (have := math.prod(size for size, _ in group)) != (want := math.prod(parts)):
-        if have < want:
-            group.append(old.pop())
+def _pop_group(old_dims: list[_SizedDim], new_sizes: list[int]) -> tuple[list[_SizedDim], list[int]]:
+    """Remove the shortest suffixes with equal products from both lists, and return them, last dimension first."""
+    old_group = [old_dims.pop()]
+    new_group = [new_sizes.pop()]
+    while True:
+        old_product = math.prod(size for size, _ in old_group)
+        new_product = math.prod(new_group)
+        if old_product == new_product:
+            return old_group, new_group
+        if old_product < new_product:
+            old_group.append(old_dims.pop())
         else:
-            parts.append(sizes.pop())
-    return group, parts
+            new_group.append(new_sizes.pop())
 
 
-def _shared_out(group: list[tuple[int, Dim]], parts: list[int]) -> list[Dim] | None:
-    group = [group[0], *[(size, dim) for size, dim in group[1:] if size > 1]]  # as in oneDNN, their padding is let go
-    if any(capacity(dim) != size for size, dim in group[:-1]):
+def _regroup(old_group: list[_SizedDim], new_sizes: list[int]) -> list[Dim] | None:
+    """Deal a group's blocks out to dimensions of `new_sizes`, or return None. All lists are last dimension first."""
+    # As in oneDNN, a dimension of size 1 inside a group loses its padding.
+    old_group = [old_group[0], *[(size, dim) for size, dim in old_group[1:] if size > 1]]
+    has_inner_padding = any(capacity(dim) != size for size, dim in old_group[:-1])
+    if has_inner_padding:
         return None
-    blocks = list(normalized(block for _, dim in group for block in dim))
-    dims = []
-    for wanted in parts[:-1]:
+    blocks = list(normalized(block for _, dim in old_group for block in dim))
+    new_dims = []
+    for remaining in new_sizes[:-1]:
         dim = []
-        while wanted > 1:
+        while remaining > 1:
             size, stride = blocks.pop(0)
-            taken = min(size, wanted)
-            if max(size, wanted) % taken:
+            taken = min(size, remaining)
+            if max(size, remaining) % taken:
                 return None
             if taken < size:
                 blocks.insert(0, Block(size // taken, stride * taken))
             dim.append(Block(taken, stride))
-            wanted //= taken
-        dims.append(tuple(dim) or (Block(1, 0),))
-    return [*dims, tuple(blocks)]
+            remaining //= taken
+        new_dims.append(tuple(dim) or (Block(1, 0),))
+    return [*new_dims, tuple(blocks)]
 
 
-def retyped(dims: Sequence[Dim], axis: int, old: int, new: int) -> list[Dim] | None:
-    """The blocks of the same bytes as elements of `new` bits. Along `axis`, each old one is split, or several are
-    joined.
+def reinterpreted(dims: Sequence[Dim], axis: int, old_bits: int, new_bits: int) -> list[Dim] | None:
+    """Return the blocks that describe the same bytes as elements of `new_bits`, or None if there are none.
 
-    >>> retyped([(Block(3, 2),), (Block(2, 1),)], 1, 32, 4)
+    Along `axis`, each old element is split into several new elements, or several old elements are joined.
+
+    >>> reinterpreted([(Block(3, 2),), (Block(2, 1),)], 1, 32, 4)
     [(Block(size=3, stride=16),), (Block(size=16, stride=1),)]
     """
-    unit = min(old, new)
-    dims = [tuple([Block(size, stride * old // unit) for size, stride in dim]) for dim in dims]
-    fastest, *others = normalized([Block(old // unit, 1), *dims[axis]]) or [Block(1, 1)]
-    ratio = new // unit
-    if ratio > 1 and (fastest.stride != 1 or fastest.size % ratio):
+    unit_bits = min(old_bits, new_bits)
+    units_per_old = old_bits // unit_bits
+    units_per_new = new_bits // unit_bits
+    dims = [tuple([Block(size, stride * units_per_old) for size, stride in dim]) for dim in dims]
+    lowest, *higher = normalized([Block(units_per_old, 1), *dims[axis]]) or [Block(1, 1)]
+    if units_per_new > 1 and (lowest.stride != 1 or lowest.size % units_per_new):
         return None
-    dims[axis] = (Block(fastest.size // ratio, fastest.stride * ratio), *others)
-    if any(size > 1 and stride % ratio for dim in dims for size, stride in dim):
+    dims[axis] = (Block(lowest.size // units_per_new, lowest.stride * units_per_new), *higher)
+    if any(size > 1 and stride % units_per_new for dim in dims for size, stride in dim):
         return None
-    return [tuple([Block(size, stride // ratio) for size, stride in dim]) for dim in dims]
+    return [tuple([Block(size, stride // units_per_new) for size, stride in dim]) for dim in dims]

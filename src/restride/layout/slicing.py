@@ -1,8 +1,8 @@
 """Indexing a layout as NumPy indexes an array.
 
 A view never gains padding. If channels 0 to 19 of a tensor in blocks of 16 were padded to 32, writing to them would
-erase the parent's channels 20 to 31. So a slice must be exactly expressible in blocks, or it is refused. Only one that
-runs to the dim's end with step 1 keeps the padding that lies there.
+erase the parent's channels 20 to 31. So a slice must be exactly expressible in blocks, or it is refused. A slice keeps
+the parent's padding only if it runs to the end of the dimension with step 1.
 """
 
 from __future__ import annotations
@@ -17,51 +17,61 @@ import numpy as np
 from restride.blocks import Block, Dim, capacity, normalized, offset_in
 from restride.errors import LayoutError, OutOfRangeError
 
-_MAX_SAMPLE = 1 << 22  # offsets examined to find the blocks of one slice
+_MAX_SAMPLE = 1 << 22  # The most offsets that are examined to infer the blocks of one slice.
 
 
-class Selection(NamedTuple):
+class IndexedView(NamedTuple):
+    """The result of indexing a parent layout."""
+
     shape: list[int]
     dims: list[Dim]
-    shift: int  # the view's offset, less the parent's
-    parents: list[int | None]  # for each dim of the view, the parent's
+    relative_offset: int  # The view's offset minus the parent's.
+    parent_axes: list[int | None]  # The parent's axis for each axis of the view, or None for a new axis.
 
 
-def select(shape: Sequence[int], dims: Sequence[Dim], key: Any) -> Selection:
-    view = Selection([], [], 0, [])
-    axes, shift = iter(range(len(shape))), 0
-    for item in _expanded(key, len(shape)):
-        axis = None if item is None else next(axes)
-        dim: Dim
-        if axis is None:
-            count, dim = 1, (Block(1, 0),)
-        elif isinstance(item, slice):
-            indices = _indices(item, shape[axis])
-            count, dim = _length(indices), _sliced(dims[axis], shape[axis], indices, axis)
-            shift += offset_in(dims[axis], indices.start) if count else 0
-        else:
-            shift += offset_in(dims[axis], _index(item, shape[axis], axis))
+def apply_index(shape: Sequence[int], dims: Sequence[Dim], key: Any) -> IndexedView:
+    """Apply a key of integers, slices, `...` and `None` to a layout's shape and blocks."""
+    view_shape: list[int] = []
+    view_dims: list[Dim] = []
+    parent_axes: list[int | None] = []
+    relative_offset = 0
+    axes = iter(range(len(shape)))
+    for item in _expand_key(key, len(shape)):
+        if item is None:
+            view_shape.append(1)
+            view_dims.append((Block(1, 0),))
+            parent_axes.append(None)
             continue
-        view.shape.append(count)
-        view.dims.append(dim)
-        view.parents.append(axis)
-    return view._replace(shift=shift)
+        axis = next(axes)
+        if isinstance(item, slice):
+            indices = _slice_indices(item, shape[axis])
+            count = _length(indices)
+            view_shape.append(count)
+            view_dims.append(_slice_blocks(dims[axis], shape[axis], indices, axis))
+            parent_axes.append(axis)
+            if count:
+                relative_offset += offset_in(dims[axis], indices.start)
+        else:
+            relative_offset += offset_in(dims[axis], _checked_index(item, shape[axis], axis))
+    return IndexedView(view_shape, view_dims, relative_offset, parent_axes)
 
 
-def _expanded(key: Any, rank: int) -> list[Any]:
-    """The key with one item for each dim, and None for each new one."""
+def _expand_key(key: Any, rank: int) -> list[Any]:
+    """Return the key with `...` expanded: one item for each existing dimension, and None for each new dimension."""
     items = list(key) if isinstance(key, tuple) else [key]
     ellipses = [position for position, item in enumerate(items) if item is Ellipsis]
-    given = sum(item is not None for item in items) - len(ellipses)
+    index_count = sum(item is not None for item in items) - len(ellipses)
     if len(ellipses) > 1:
         raise OutOfRangeError("An index can hold only one '...'.")
-    if given > rank:
-        raise OutOfRangeError(f"{given} indices were given for {rank} dims.")
-    at = ellipses[0] if ellipses else len(items)
-    return [*items[:at], *[slice(None)] * (rank - given), *items[at + 1 :]]
+    if index_count > rank:
+        raise OutOfRangeError(f"{index_count} indices were given for {rank} dims.")
+    position = ellipses[0] if ellipses else len(items)
+    full_slices = [slice(None)] * (rank - index_count)
+    return [*items[:position], *full_slices, *items[position + 1 :]]
 
 
-def _index(item: Any, size: int, axis: int) -> int:
+def _checked_index(item: Any, size: int, axis: int) -> int:
+    """Check an integer index, and return it counted from 0."""
     try:
         if isinstance(item, bool):
             raise TypeError
@@ -75,7 +85,7 @@ def _index(item: Any, size: int, axis: int) -> int:
     return index % size
 
 
-def _indices(item: slice, size: int) -> range:
+def _slice_indices(item: slice, size: int) -> range:
     try:
         return range(size)[item]
     except (TypeError, ValueError) as error:
@@ -83,20 +93,24 @@ def _indices(item: slice, size: int) -> range:
 
 
 def _length(indices: range) -> int:
-    return max(0, -((indices.start - indices.stop) // indices.step))  # len() stops at 2**63
+    """Return the length of a range. Unlike `len`, this works past 2**63."""
+    return max(0, -((indices.start - indices.stop) // indices.step))
 
 
-def _sliced(dim: Dim, size: int, indices: range, axis: int) -> Dim:
+def _slice_blocks(dim: Dim, size: int, indices: range, axis: int) -> Dim:
+    """Return the blocks of a slice of one dimension, or raise if no blocks reach exactly `indices`."""
     count = _length(indices)
     if indices.step == 1 and count == size:
         return dim
     if count == 0:
         return (Block(0, dim[-1].stride),)
-    choices = [indices]
+    candidates = [indices]
     if indices.step == 1 and indices.stop == size:
-        choices.insert(0, range(indices.start, capacity(dim)))
-    for choice in choices:
-        if blocks := _whole_blocks(dim, choice) or _fitted(normalized(dim), choice):
+        with_padding = range(indices.start, capacity(dim))
+        candidates.insert(0, with_padding)
+    for candidate in candidates:
+        blocks = _slice_outer_block(dim, candidate) or _infer_blocks(normalized(dim), candidate)
+        if blocks:
             return blocks
     sizes = " x ".join(str(block.size) for block in reversed(dim))
     raise LayoutError(
@@ -105,38 +119,48 @@ def _sliced(dim: Dim, size: int, indices: range, axis: int) -> Dim:
     )
 
 
-def _whole_blocks(dim: Dim, indices: range) -> Dim | None:
-    """Where only the highest digit is cut, the blocks stay as they were written."""
-    inner, count = capacity(dim[:-1]), _length(indices)
-    if inner == 1 or (indices.step == 1 and indices.start % inner == 0 and count % inner == 0):
-        return (*dim[:-1], Block(count // inner, dim[-1].stride * indices.step))
+def _slice_outer_block(dim: Dim, indices: range) -> Dim | None:
+    """Slice only the highest digit, which keeps the inner blocks as written. Return None if that is not enough."""
+    inner_size = capacity(dim[:-1])
+    count = _length(indices)
+    takes_whole_blocks = indices.step == 1 and indices.start % inner_size == 0 and count % inner_size == 0
+    if inner_size == 1 or takes_whole_blocks:
+        return (*dim[:-1], Block(count // inner_size, dim[-1].stride * indices.step))
     return None
 
 
-def _fitted(dim: Dim, indices: range) -> Dim | None:
-    """Blocks that give the offsets of `indices`, found from the offsets themselves.
+def _infer_blocks(dim: Dim, indices: range) -> Dim | None:
+    """Compute the offsets of `indices` and infer blocks that reproduce them. Return None if none are found.
 
-    The steps between offsets repeat with the period of the inner blocks, so a few periods decide for the whole slice.
+    The differences between offsets repeat with the period of the inner blocks, so a sample of a few periods decides for
+    the whole slice.
     """
-    count, inner = _length(indices), capacity(dim[:-1])
-    period = inner // math.gcd(inner, indices.step)
-    sampled = min(count, 4 * period)
-    if sampled > _MAX_SAMPLE:
+    count = _length(indices)
+    inner_size = capacity(dim[:-1])
+    period = inner_size // math.gcd(inner_size, indices.step)
+    sample_size = min(count, 4 * period)
+    if sample_size > _MAX_SAMPLE:
         return None
-    digits = np.fromiter(indices[:sampled], np.int64)
-    offsets = np.zeros_like(digits)
+    quotients = np.fromiter(indices[:sample_size], np.int64)
+    offsets = np.zeros_like(quotients)
     for size, stride in dim:
-        digits, digit = np.divmod(digits, size)
-        offsets += digit * stride
+        quotients, digits = np.divmod(quotients, size)
+        offsets += digits * stride
+
+    # Peel off one block at a time. The first run of equal differences gives its size and stride.
     blocks: list[Block] = []
+    remaining = count
     while len(offsets) > 1:
         steps = np.diff(offsets)
         breaks = np.flatnonzero(steps != steps[0])
-        size = int(breaks[0]) + 1 if len(breaks) else count
-        inside = np.arange(len(steps)) % size != size - 1
-        if count % size or np.any(steps[inside] != steps[0]):
+        size = int(breaks[0]) + 1 if len(breaks) else remaining
+        is_within_block = np.arange(len(steps)) % size != size - 1
+        if remaining % size or np.any(steps[is_within_block] != steps[0]):
             return None
         blocks.append(Block(size, int(steps[0])))
-        offsets, count = offsets[::size], count // size
-    repeats = sampled == _length(indices) or (count == 1 and period % capacity(blocks[:-1]) == 0)
-    return (tuple(blocks) or (Block(1, 0),)) if repeats else None
+        offsets = offsets[::size]
+        remaining //= size
+    holds_beyond_sample = remaining == 1 and period % capacity(blocks[:-1]) == 0
+    if sample_size < count and not holds_beyond_sample:
+        return None
+    return tuple(blocks) or (Block(1, 0),)

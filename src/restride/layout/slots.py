@@ -1,4 +1,4 @@
-"""The slots that a layout reaches, regardless of which index reaches each."""
+"""The slots that a layout reaches, regardless of which index reaches each slot."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from restride.layout.layout import Layout
 
 
 def owned_slots(layout: Layout) -> Layout:
-    """Describe the elements and the padding as a strided tensor, with one dim for each block, slowest first.
+    """Describe the elements and the padding as a strided tensor, with one dimension for each block, slowest first.
 
     Pickles store a tensor's slots in this order, so it must not change.
 

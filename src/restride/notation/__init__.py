@@ -13,7 +13,7 @@ from restride.notation.catalogue import VENDOR_ALIASES
 from restride.notation.diagnostics import TextError, suggestion
 from restride.notation.limits import check_inner_blocks
 from restride.notation.log_lines import LogLine, type_named
-from restride.notation.nesting import Digit, Nest, Placement, Request, laid_out
+from restride.notation.nesting import Digit, Nest, Placement, Request, place_nest
 from restride.notation.tags import LETTERS, parse_tag
 from restride.notation.text import LayoutText, cleaned, parse_layout, parse_shape, parse_spelt_out
 
@@ -66,7 +66,7 @@ def place(format: str | None, request: Request, pitch: Pitch | None) -> Placemen
                 f"The ld in {format!r} and ", Option("pitch="), " give the same stride. Leave one of them out."
             )
         meaning = meaning._replace(pitches={**meaning.pitches, **pitches})
-    return laid_out(request.shape, meaning)
+    return place_nest(request.shape, meaning)
 
 
 def _meaning(format: str, request: Request) -> Nest | Placement:

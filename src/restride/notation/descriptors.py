@@ -12,7 +12,7 @@ from typing import NamedTuple
 from restride.blocks import Block, capacity
 from restride.dtypes import DTYPES
 from restride.errors import LayoutError
-from restride.notation.nesting import laid_out
+from restride.notation.nesting import place_nest
 from restride.notation.tags import parse_tag
 from restride.notation.text import spell_out
 
@@ -39,7 +39,7 @@ class Descriptor(NamedTuple):
         if "*" in self.tag + self.strides:
             raise LayoutError("The descriptor's strides were known only at run time, and are not in the log.")
         if self.is_padded and all(shape):
-            blocks = laid_out(shape, parse_tag(self.tag, len(shape)).nest).dims
+            blocks = place_nest(shape, parse_tag(self.tag, len(shape)).nest).dims
             if list(map(capacity, blocks)) == list(shape):
                 raise LayoutError(
                     f"The descriptor's p says that it is padded, but {self.tag} pads no dim of {tuple(shape)}, and the "
@@ -49,7 +49,7 @@ class Descriptor(NamedTuple):
             return self.tag
         if not re.fullmatch(rf"-?[0-9]{{1,19}}(x-?[0-9]{{1,19}}){{{max(0, len(shape) - 1)}}}", self.strides):
             raise LayoutError(f"The strides {self.strides} are not one number for each of {len(shape)} dims.")
-        dims = laid_out(shape, parse_tag(self.tag, len(shape)).nest).dims
+        dims = place_nest(shape, parse_tag(self.tag, len(shape)).nest).dims
         strides = map(int, self.strides.split("x"))
         return spell_out(shape, [(*dim[:-1], Block(dim[-1].size, s)) for dim, s in zip(dims, strides, strict=False)])
 

@@ -55,12 +55,12 @@ def digits_of(parts: Sequence[tuple[int, int | None]]) -> list[Digit]:
     return [Digit(dim, places.get(dim, 1)) if size is None else digits.pop() for dim, size in parts]
 
 
-def laid_out(shape: Sequence[int], nest: Nest) -> Placement:
+def place_nest(shape: Sequence[int], nest: Nest) -> Placement:
     """An aligned digit takes its whole stride on its last step too, which leaves a tail. A given pitch leaves none.
 
-    >>> laid_out((2, 3), Nest([Digit(0, alignment=8), Digit(1)])).tail
+    >>> place_nest((2, 3), Nest([Digit(0, alignment=8), Digit(1)])).tail
     5
-    >>> laid_out((3, 2), Nest(digits_of([(0, None), (1, None), (0, 2)]))).dims
+    >>> place_nest((3, 2), Nest(digits_of([(0, None), (1, None), (0, 2)]))).dims
     ((Block(size=2, stride=1), Block(size=2, stride=4)), (Block(size=2, stride=2),))
     """
     dims: list[list[tuple[float, Block]]] = [[] for _ in shape]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import re
 
-from restride.blocks import Block, Dim, UndecidedError, ceil_div, offset_range, overlaps
+from restride.blocks import Block, Dim, UndecidedError, ceil_div, has_overlap, offset_range
 from restride.errors import LayoutError
 from restride.notation.diagnostics import TextError
 from restride.notation.log_lines import LogLine, type_named
@@ -78,7 +78,7 @@ def _dims(strides: list[tuple[int, int]], request: Request) -> tuple[Dim, ...]:
 
 def _is_apart(dims: tuple[Dim, ...]) -> bool:
     with contextlib.suppress(UndecidedError):
-        return not overlaps([block for dim in dims for block in dim])
+        return not has_overlap([block for dim in dims for block in dim])
     return False
 
 
