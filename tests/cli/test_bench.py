@@ -32,7 +32,7 @@ def test_bad_input_exits_with_2_and_no_traceback(cli, arguments):
 @pytest.mark.parametrize("channels", [17, 32])
 def test_numpy_is_timed_on_the_same_job(formats, channels):
     trial = runner.Trial(runner.Task(rs.ReorderProblem(*(rs.Layout((2, channels, 3, 3), each) for each in formats))))
-    trial.run = bench.by_hand(np, trial)
+    trial.run = bench.library_baseline(np, trial)
     assert trial.check().ok
 
 
@@ -40,7 +40,7 @@ def test_numpy_is_timed_on_the_same_job(formats, channels):
 def test_numpy_is_timed_on_the_same_softmax(cli, format):
     layout = rs.Layout((2, 17, 3, 3), format)
     trial = runner.Trial(runner.Task(rs.SoftmaxProblem(layout, layout, 1)))
-    trial.run = bench.by_hand(np, trial, 1)
+    trial.run = bench.library_baseline(np, trial, 1)
     assert trial.check().ok
     assert f"{format} > {format}, softmax" in cli("bench", "2x17x3x3", "--from", format, "--softmax", 1)[1]
 

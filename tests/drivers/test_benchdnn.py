@@ -10,7 +10,7 @@ import pytest
 import restride as rs
 from restride.drivers import runner
 from restride.drivers.benchdnn import patterns
-from restride.drivers.benchdnn.batch import words_of
+from restride.drivers.benchdnn.batch import expand_batch_files
 from restride.drivers.benchdnn.cases import Script
 
 INPUTS = os.environ.get("RESTRIDE_BENCHDNN_DIR")
@@ -140,7 +140,7 @@ def test_a_run_in_which_every_problem_is_skipped_is_an_error(cli, option):
     [
         ("--reorder --dtag=ba 3x5", 4 * 7 + 3, "index (1, 2): got"),
         ("--reorder --dtag=aB4b 3x5", 4 * 5, "index (0, 5), in the padding"),
-        ("--reorder --strides=:8x1 3x5", 4 * 6, "slot 6, a hole"),
+        ("--reorder --strides=:8x1 3x5", 4 * 6, "slot 6, a gap"),
         ("--reorder --ddt=s8 --dtag=Ab4a --oflag=zp_comp:1 3x5", 12, "zero_point, index (3, 0), in the padding"),
         ("--reorder --ddt=f4_e2m1 --attr-scales=dst:mx 3x64", 3, "scale, index (1, 1): got"),
         ("--zeropad --tag=aB4b 3x5", 4 * 15, "index (1, 7), in the padding"),
@@ -270,19 +270,19 @@ def test_a_match_that_selects_nothing_is_an_error(benchdnn):
     ],
 )
 def test_brackets_follow_posix_and_give_no_warning(pattern, matched):
-    assert "".join(filter(patterns.compiled(pattern).fullmatch, "[]a&~\\d+,-B7")) == matched
+    assert "".join(filter(patterns.compile_pattern(pattern).fullmatch, "[]a&~\\d+,-B7")) == matched
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 def test_a_match_leaves_the_callers_timer_running():
     signal.setitimer(signal.ITIMER_VIRTUAL, 1000)
-    assert patterns.matches(patterns.compiled("timer"), "a timer")
+    assert patterns.matches(patterns.compile_pattern("timer"), "a timer")
     assert signal.setitimer(signal.ITIMER_VIRTUAL, 0)[0] > 900
 
 
 def test_a_host_scalar_is_a_common_value():
     lines = [f"--reorder --attr-scales=dst:{policy}:2 2x32".split() for policy in ("host_scalar", "common")]
-    (ours,), (common,) = (Script(words_of(line)) for line in lines)
+    (ours,), (common,) = (Script(expand_batch_files(line)) for line in lines)
     assert ours.task() == common.task()
 
 
@@ -352,14 +352,14 @@ def test_the_csv_template_gives_each_option_a_column(cli, line, columns):
 )
 def test_the_time_limit_holds_in_every_timing_mode(benchdnn, monkeypatch, options, seconds):
     limits = []
-    monkeypatch.setattr(runner.Trial, "times", lambda self, limit, least: limits.append(limit) or [1.0])
+    monkeypatch.setattr(runner.Trial, "times", lambda self, seconds, min_runs: limits.append(seconds) or [1.0])
     benchdnn(options, "--reorder 4")
     assert limits == [seconds]
 
 
 def test_a_canonical_line_names_the_defaults_and_repeats_the_problem():
-    (case,) = Script(words_of(["--canonical=true", "--softmax", "--dt=f16", "2x8"]))
-    (again,) = Script(words_of(case.command.split()))
+    (case,) = Script(expand_batch_files(["--canonical=true", "--softmax", "--dt=f16", "2x8"]))
+    (again,) = Script(expand_batch_files(case.command.split()))
     assert ("--axis=1" in case.command, again.task()) == (True, case.task())
 
 
@@ -378,7 +378,7 @@ def test_a_given_value_is_rounded_to_its_type_or_varied_along_its_dimension():
     line = (
         "--reorder --sdt=u8 --attr-scales=src:per_dim_0:8+dst:common:0.3:bf16 --attr-zero-points=src:per_dim_1:255 3x2"
     )
-    (case,) = Script(words_of(line.split()))
+    (case,) = Script(expand_batch_files(line.split()))
     values = case.task().values
     assert values["dst_scale"] == 0.30078125
     assert (values["src_scale"].tolist(), values["src_zero_point"].tolist()) == ([[4], [8], [16]], [[255, 254]])
@@ -440,7 +440,7 @@ def test_the_flags_of_every_era(cli, line, count):
 
 def test_old_flags_mean_what_they_meant(cli):
     def task(line):
-        (case,) = Script(words_of(line.split()))
+        (case,) = Script(expand_batch_files(line.split()))
         return case.task()
 
     assert task("--reorder --attr-oscale=common:0.5* 2x8") == task("--reorder --attr-scales=src:common:0.5 2x8")

@@ -53,7 +53,7 @@ def test_every_line_of_a_real_log_replays_or_is_skipped_with_a_reason(run):
 def test_compensation_and_scales_that_are_found(dst, attributes, key, values):
     call, _ = verbose.parse(f"exec,cpu,reorder,jit,undef,src:f32::blocked:ab::f0 dst:{dst},{attributes},,6x64,1")
     task = call.task()
-    assert (key in task.problem.key, task.values, replay.replayed(call).status) == (True, values, "PASSED")
+    assert (key in task.problem.key, task.values, replay.replay_call(call).status) == (True, values, "PASSED")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_compensation_and_scales_that_are_found(dst, attributes, key, values):
     ],
 )
 def test_every_era_tells_the_same_problem(line):
-    ((call, total),) = replay.Log([line]).ranked()
+    ((call, total),) = replay.LogSummary([line]).ranked()
     assert call.task().problem == rs.ReorderProblem(rs.Layout((2, 17, 7, 7)), rs.Layout((2, 17, 7, 7), "nChw8c"))
     assert (total.calls, total.milliseconds) == (1, 0.5)
 
@@ -130,7 +130,7 @@ def test_a_line_that_is_too_long_is_reported_once_and_skipped(run, long):
 
 
 def test_a_line_of_the_greatest_length_is_read(run):
-    _, facts = run(reorder_line("4x6", 2).rjust(replay.LONGEST_LINE, ".") + "\n" + reorder_line("4x6", 2))
+    _, facts = run(reorder_line("4x6", 2).rjust(replay.MAX_LINE_LENGTH, ".") + "\n" + reorder_line("4x6", 2))
     assert (facts["not_understood"]["count"], facts["totals"]["reorder"]["calls"]) == (0, 2)
 
 
@@ -164,11 +164,11 @@ def test_an_empty_log_is_an_error(cli, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_million_distinct_lines_are_read_in_bounded_memory(python):
     code = f"""
-from restride.drivers.replay import Log, Log, replayed
+from restride.drivers.replay import LogSummary
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 before = peak()
-log = Log({reorder_line("%dx2", "%d")!r} % (n + 1, 9 if n == 5 else 1) for n in range(1_000_000))
-print(log.kinds["reorder"].calls, log.ranked()[0][0].dims, peak() - before < 40_000)
+log = LogSummary({reorder_line("%dx2", "%d")!r} % (n + 1, 9 if n == 5 else 1) for n in range(1_000_000))
+print(log.by_kind["reorder"].calls, log.ranked()[0][0].dims, peak() - before < 40_000)
 """
     assert python(code) == "1000000 6x2 True"  # the lines alone come to 120,000 kB
 
@@ -177,7 +177,7 @@ def old_call(attributes, destination="dst_s8::blocked:acdb:f0"):
     line = (
         f"dnnl_verbose,exec,cpu,reorder,jit:uni,undef,src_u8::blocked:abcd:f0 {destination},{attributes},,2x8x3x3,0.01"
     )
-    ((call, _),) = replay.Log([line]).ranked()
+    ((call, _),) = replay.LogSummary([line]).ranked()
     return call
 
 
@@ -185,7 +185,7 @@ def test_the_attributes_of_2_x_are_run_and_shown():
     call = old_call("scratchpad_mode:user;oscale:2;post_ops:'sum;';")
     problem, values, _ = call.task()
     assert (problem.src_scale, problem.accumulate, values) == ((1, 8, 1, 1), True, {"beta": 1})
-    assert (replay.replayed(call).status, str(call).split()[-2:]) == ("PASSED", ["oscale:2", "post_ops:sum"])
+    assert (replay.replay_call(call).status, str(call).split()[-2:]) == ("PASSED", ["oscale:2", "post_ops:sum"])
     for text in (
         "oscale:0:0.5;zero_points:'src:0:3_dst:0:*';post_ops:'sum:0.25;';",
         "attr-oscale:0:0.5 attr-zero-points:src:0:3+dst:0:* attr-post-ops:sum:0.25 ",
@@ -204,11 +204,11 @@ def test_the_attributes_of_2_x_are_run_and_shown():
     ],
 )
 def test_an_attribute_that_cannot_be_run_is_never_dropped(attributes):
-    assert replay.replayed(old_call(attributes)).status == "SKIPPED"
+    assert replay.replay_call(old_call(attributes)).status == "SKIPPED"
 
 
 @pytest.mark.parametrize(("extras", "tables"), [("f1", 1), ("f3", 1), ("f9:s8m1:zpm1", 2), ("f3:s8m3:sa0.5", 1)])
 def test_the_compensation_of_2_x(extras, tables):
     call = old_call("", f"dst_s8:p:blocked:ABcd4b16a4b:{extras}")
-    assert (replay.replayed(call).status, len(call.task().problem.tables)) == ("PASSED", tables)
+    assert (replay.replay_call(call).status, len(call.task().problem.tables)) == ("PASSED", tables)
     assert ("assumed" in str(call)) == (":" not in extras)

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import restride as rs
 from restride.drivers import miopen
-from restride.drivers.benchdnn.batch import words_of
+from restride.drivers.benchdnn.batch import expand_batch_files
 from restride.drivers.benchdnn.cases import Script
-from restride.drivers.replay import Log
+from restride.drivers.replay import LogSummary
 from restride.drivers.runner import SkipError
 from restride.errors import Caution
 from restride.files.scale_arguments import read_parameter
@@ -103,7 +103,7 @@ def _numbers(text, folder):
 
 def _log(text, folder):
     with open(_saved(folder / "log", text), "rb") as stream:
-        log = Log(lines_of(stream))
+        log = LogSummary(lines_of(stream))
     for call, _ in log.ranked():
         assert str(call).isprintable()
         with contextlib.suppress(SkipError):
@@ -116,7 +116,7 @@ def _miopen(text, folder):
 
 
 def _benchdnn(words):
-    for case in itertools.islice(Script(words_of(words)), 8):
+    for case in itertools.islice(Script(expand_batch_files(words)), 8):
         with contextlib.suppress(rs.Error):
             case.task()
 

@@ -12,7 +12,7 @@ from restride.cli.options import AsJson, Axes, ElementType, SourceFormat, Target
 from restride.cli.output import Exit, duration, print_json, print_table, with_progress
 from restride.cpu.pool import get_threads, set_threads
 from restride.cpu.target import host
-from restride.drivers.bench import REAL_SHAPES, Case, Result, measure
+from restride.drivers.bench import REAL_SHAPES, BenchCase, BenchResult, measure
 from restride.drivers.devices import torch_for
 from restride.errors import LayoutError
 from restride.notation.text import parse_shape
@@ -46,10 +46,10 @@ def bench(
     if device != "cpu":
         (torch, home), peer = torch_for(checked_device(device)), "torch"
         where = "Triton's interpreter, whose times mean nothing" if home == "cpu" else torch.cuda.get_device_name(home)
-    cases: Sequence[Case] = REAL_SHAPES
+    cases: Sequence[BenchCase] = REAL_SHAPES
     if shape is not None:
         target = target or (None if softmax is None else source)
-        cases = [Case("", parse_shape(shape), dtype or "f32", source, target, axes, softmax)]
+        cases = [BenchCase("", parse_shape(shape), dtype or "f32", source, target, axes, softmax)]
         if 0 in cases[0].shape:
             raise LayoutError(f"A tensor of {shape} has no elements to check or time. Give sizes of 1 or more.")
     results = [(case, measure(case, device)) for case in with_progress(cases, "Checking and timing")]
@@ -68,7 +68,7 @@ def bench(
     raise typer.Exit(Exit.FINE if all(result.verdict.ok for _, result in results) else Exit.FAILED)
 
 
-def _row(case: Case, result: Result, peer: str) -> tuple[str, ...]:
+def _row(case: BenchCase, result: BenchResult, peer: str) -> tuple[str, ...]:
     own = result.seconds["restride"]
     return (
         f"{case.dtype} {'x'.join(map(str, case.shape))} {case.name}".strip(),

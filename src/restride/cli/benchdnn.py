@@ -7,7 +7,7 @@ import typer
 from restride.cli.options import AsJson
 from restride.cli.output import Exit, print_json, progress_bar
 from restride.drivers.benchdnn import results
-from restride.drivers.benchdnn.batch import words_of
+from restride.drivers.benchdnn.batch import expand_batch_files
 from restride.drivers.benchdnn.cases import Script
 from restride.errors import LayoutError
 
@@ -21,7 +21,7 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
 
     Example: restride benchdnn --reorder --ddt=f32,s8 --stag=abx --dtag=aBx16b 2x17x5x5
     """
-    script, summary, rows = Script(words_of(context.args)), results.Summary(), []
+    script, summary, rows = Script(expand_batch_files(context.args)), results.RunSummary(), []
     with progress_bar("Running") as progress:
         for index, case in enumerate(script):
             progress(index, script.total)
@@ -31,14 +31,14 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
             if as_json:
                 rows.append(result.as_dict())
             else:
-                print(*result.lines(index), sep="\n", flush=result.elapsed > 0)
+                print(*result.lines(index), sep="\n", flush=result.elapsed_seconds > 0)
     if as_json:
-        print_json({"results": rows, "summary": summary.counts, "skips": summary.skips})
+        print_json({"results": rows, "summary": summary.counts, "skips": summary.skip_reasons})
     else:
         print(*summary.lines(), sep="\n")
     if not summary.counts["tests"]:
         raise LayoutError("Nothing was checked, because --match selects no problem. Widen the pattern.")
     if summary.counts["skipped"] == summary.counts["tests"]:
-        reasons = "; ".join(summary.skips)
+        reasons = "; ".join(summary.skip_reasons)
         raise LayoutError(f"Nothing was checked, because every problem was skipped: {reasons}.")
     raise typer.Exit(Exit.FAILED if summary.counts["failed"] else Exit.FINE)

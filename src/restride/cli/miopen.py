@@ -29,7 +29,7 @@ def miopen(context: typer.Context, as_json: AsJson = False) -> None:
     if as_json:
         print_json(
             {
-                result.direction.lower(): {"ms": result.mean * 1e3}
+                result.direction.lower(): {"ms": result.mean_seconds * 1e3}
                 | ({"ok": result.verdict.ok, "err": result.verdict.rms} if result.verdict else {})
                 for result in results
             }

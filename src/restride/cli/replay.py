@@ -16,11 +16,12 @@ from restride.cli.options import AsJson, Threads
 from restride.cli.output import Exit, duration, print_json, print_table, progress_bar, with_progress
 from restride.cpu.pool import get_threads, set_threads
 from restride.cpu.target import host
-from restride.drivers.replay import Call, Log, Outcome, Total, replayed
+from restride.drivers.replay import CallTotal, LoggedCall, LogSummary, ReplayResult, replay_call
 from restride.errors import FileError
 from restride.support.texts import lines_of
 
 _CAVEAT = "Logged times are single runs, perhaps from another machine."
+_LINES_PER_PROGRESS_UPDATE = 4096
 
 
 def replay(
@@ -41,81 +42,96 @@ def replay(
         set_threads(threads)
     if log == "-" and sys.stdin.isatty():
         raise FileError("Give a log's name, or pipe one in.")
-    read = Log(_lines(log))
-    if not any(total.calls for total in read.kinds.values()):
-        raise FileError(
-            "\n".join(
-                [f"{log} tells of no run. Log with ONEDNN_VERBOSE=1 or MIOPEN_ENABLE_LOGGING_CMD=1.", *_faults(read)]
-            )
-        )
-    rows = [(call, total, replayed(call)) for call, total in with_progress(read.ranked()[:top], "Replaying")]
+    summary = LogSummary(_read_lines(log))
+    if not any(total.calls for total in summary.by_kind.values()):
+        message = f"{log} tells of no run. Log with ONEDNN_VERBOSE=1 or MIOPEN_ENABLE_LOGGING_CMD=1."
+        raise FileError("\n".join([message, *_bad_line_report(summary)]))
+    rows = [(call, total, replay_call(call)) for call, total in with_progress(summary.ranked()[:top], "Replaying")]
     if as_json:
-        print_json(_facts(read, rows))
+        print_json(_json_report(summary, rows))
     else:
-        _print(read, rows)
-    if top != 0 and all(outcome.status == "SKIPPED" for *_, outcome in rows):
+        _print_report(summary, rows)
+    statuses = [result.status for *_, result in rows]
+    if top != 0 and all(status == "SKIPPED" for status in statuses):
         cause = "every problem was skipped" if rows else f"{log} has no reorder and no softmax"
         raise FileError(f"Nothing was checked, because {cause}. For the totals alone, pass --top 0.")
-    raise typer.Exit(Exit.FAILED if any(outcome.status == "FAILED" for *_, outcome in rows) else Exit.FINE)
+    raise typer.Exit(Exit.FAILED if "FAILED" in statuses else Exit.FINE)
 
 
-def _lines(name: str) -> Iterator[str]:
-    """Of a line that comes in parts, only the first, which is enough to refuse it."""
-    is_first = True
+def _read_lines(name: str) -> Iterator[str]:
+    """Yield the lines of a file, or of standard input if `name` is "-".
+
+    `lines_of` splits an overlong line into pieces. Only the first piece is yielded, which is enough to refuse the line.
+    """
+    is_line_start = True
     with (
         contextlib.nullcontext(sys.stdin.buffer) if name == "-" else open(name, "rb") as stream,
         progress_bar("Reading") as progress,
     ):
         size = Path(name).stat().st_size if name != "-" and stream.seekable() else None
         for number, line in enumerate(lines_of(cast(io.BufferedReader, stream))):
-            if number % 4096 == 0:
+            if number % _LINES_PER_PROGRESS_UPDATE == 0:
                 progress(stream.tell() if size else 0, size)
-            if is_first:
+            if is_line_start:
                 yield line
-            is_first = line.endswith("\n")
+            is_line_start = line.endswith("\n")
 
 
-def _faults(log: Log) -> list[str]:
-    head = [f"{log.faults} line{'s were' if log.faults > 1 else ' was'} not understood:"] * bool(log.faults)
-    more = [f"  and {log.faults - len(log.first_faults)} more"] * (log.faults > len(log.first_faults))
-    return [*head, *[f"  line {number}: {text}" for number, text in log.first_faults], *more]
+def _bad_line_report(summary: LogSummary) -> list[str]:
+    """Return the output lines that count and quote the log lines that were not understood."""
+    count = summary.bad_line_count
+    if not count:
+        return []
+    report = [f"{count} line{'s were' if count > 1 else ' was'} not understood:"]
+    report += [f"  line {number}: {text}" for number, text in summary.first_bad_lines]
+    if count > len(summary.first_bad_lines):
+        report.append(f"  and {count - len(summary.first_bad_lines)} more")
+    return report
 
 
-def _print(log: Log, rows: list[tuple[Call, Total, Outcome]]) -> None:
-    table = [
-        (
-            f"{call.kind} {call}",
-            outcome.status + f" ({outcome.reason})" * bool(outcome.reason),
-            str(total.calls),
-            *[duration(total.milliseconds / 1e3 / n) if total.milliseconds else "-" for n in (1, total.calls)],
-            "-" if outcome.seconds is None else duration(outcome.seconds),
-        )
-        for call, total, outcome in rows
-    ]
-    if table:
-        print_table(("problem", "check", "calls", "logged", "a call", "here"), table, text_columns=2)
-    for kind, name in (("reorder", "Reorders"), ("softmax", "Softmaxes"), ("other", "Others")):
-        total, share = log.kinds[kind], log.share(kind)
-        timed = "" if share is None else f", {duration(total.milliseconds / 1e3)}, {share:.1%} of the logged time"
-        print(f"{name}: {total.calls} calls{timed}.")
-    print(
-        _CAVEAT if log.share("other") is not None else "This log has no times, so problems are ranked by their calls."
+def _table_row(call: LoggedCall, total: CallTotal, result: ReplayResult) -> tuple[str, ...]:
+    logged_seconds = total.milliseconds / 1e3
+    return (
+        f"{call.kind} {call}",
+        f"{result.status} ({result.reason})" if result.reason else result.status,
+        str(total.calls),
+        duration(logged_seconds) if logged_seconds else "-",
+        duration(logged_seconds / total.calls) if logged_seconds else "-",
+        "-" if result.seconds is None else duration(result.seconds),
     )
+
+
+def _print_report(summary: LogSummary, rows: list[tuple[LoggedCall, CallTotal, ReplayResult]]) -> None:
+    if rows:
+        headers = ("problem", "check", "calls", "logged", "a call", "here")
+        print_table(headers, [_table_row(*row) for row in rows], text_columns=2)
+    for kind, title in (("reorder", "Reorders"), ("softmax", "Softmaxes"), ("other", "Others")):
+        total = summary.by_kind[kind]
+        share = summary.share(kind)
+        timing = "" if share is None else f", {duration(total.milliseconds / 1e3)}, {share:.1%} of the logged time"
+        print(f"{title}: {total.calls} calls{timing}.")
+    has_times = summary.share("other") is not None
+    print(_CAVEAT if has_times else "This log has no times, so problems are ranked by their calls.")
     print(f"Times here are medians of warm runs on {host().cpu}, with up to {get_threads()} threads.")
-    if log.dropped:
-        print(f"There were too many distinct problems to keep. {log.dropped} cheap calls count only in the totals.")
-    for line in _faults(log):
+    if dropped := summary.dropped_calls:
+        print(f"There were too many distinct problems to keep. {dropped} cheap calls count only in the totals.")
+    for line in _bad_line_report(summary):
         print(line)
 
 
-def _facts(log: Log, rows: list[tuple[Call, Total, Outcome]]) -> dict[str, Any]:
+def _json_report(summary: LogSummary, rows: list[tuple[LoggedCall, CallTotal, ReplayResult]]) -> dict[str, Any]:
     return {
-        "totals": {kind: dataclasses.asdict(total) | {"share": log.share(kind)} for kind, total in log.kinds.items()},
+        "totals": {
+            kind: dataclasses.asdict(total) | {"share": summary.share(kind)} for kind, total in summary.by_kind.items()
+        },
         "problems": [
-            {"kind": call.kind, "problem": str(call), **dataclasses.asdict(total), **outcome._asdict()}
-            for call, total, outcome in rows
+            {"kind": call.kind, "problem": str(call), **dataclasses.asdict(total), **result._asdict()}
+            for call, total, result in rows
         ],
-        "dropped_calls": log.dropped,
-        "not_understood": {"count": log.faults, "first": [{"line": n, "text": t} for n, t in log.first_faults]},
+        "dropped_calls": summary.dropped_calls,
+        "not_understood": {
+            "count": summary.bad_line_count,
+            "first": [{"line": number, "text": text} for number, text in summary.first_bad_lines],
+        },
         "note": _CAVEAT,
     }

@@ -1,1 +1,1 @@
-"""Checking and timing problems, for the commands that do so."""
+"""Checking and timing of problems, for the `bench`, `benchdnn`, `miopen` and `replay` commands."""

@@ -1,4 +1,4 @@
-"""A reorder or a softmax, timed beside a plain copy and beside NumPy or, on a GPU, torch."""
+"""Timing of a reorder or a softmax against a plain copy, and against NumPy or, on a GPU, torch."""
 
 from __future__ import annotations
 
@@ -16,87 +16,112 @@ from restride.problem import ReorderProblem, SoftmaxProblem
 from restride.tuning.timing import Run, race
 
 
-class Case(NamedTuple):
+class BenchCase(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: str
     source: str | None
     target: str | None
     axes: str | None = None
-    softmax: int | None = None  # the axis
+    softmax: int | None = None  # the axis of the softmax, or None for a reorder
 
 
 REAL_SHAPES = (
-    Case("ResNet-50 input", (32, 3, 224, 224), "f32", "nhwc", "nchw"),
-    Case("ResNet-50 activations", (8, 256, 56, 56), "f32", "nchw", "nhwc"),
-    Case("ResNet-50 activations", (8, 256, 56, 56), "f32", "nchw", "nChw16c"),
-    Case("ResNet-50 activations", (1, 1024, 14, 14), "f32", "nhwc", "nchw"),
-    Case("ResNet-50 weights", (512, 512, 3, 3), "f32", "oihw", "OIhw16i16o"),
-    Case("ResNet-50 weights", (512, 512, 3, 3), "s8", "oihw", "OIhw4i16o4i"),
-    Case("1080p camera frame", (1080, 1920, 3), "u8", "hwc", "chw", axes="hwc"),
-    Case("transformer weights", (4096, 4096), "bf16", "ab", "ba"),
-    Case("transformer weights", (4096, 4096), "s8", "ab", "BA16a64b4a"),
-    Case("attention scores", (12, 512, 512), "f32", "abc", "abc", softmax=2),
-    Case("segmentation logits", (8, 21, 128, 128), "f32", "nchw", "nchw", softmax=1),
+    BenchCase("ResNet-50 input", (32, 3, 224, 224), "f32", "nhwc", "nchw"),
+    BenchCase("ResNet-50 activations", (8, 256, 56, 56), "f32", "nchw", "nhwc"),
+    BenchCase("ResNet-50 activations", (8, 256, 56, 56), "f32", "nchw", "nChw16c"),
+    BenchCase("ResNet-50 activations", (1, 1024, 14, 14), "f32", "nhwc", "nchw"),
+    BenchCase("ResNet-50 weights", (512, 512, 3, 3), "f32", "oihw", "OIhw16i16o"),
+    BenchCase("ResNet-50 weights", (512, 512, 3, 3), "s8", "oihw", "OIhw4i16o4i"),
+    BenchCase("1080p camera frame", (1080, 1920, 3), "u8", "hwc", "chw", axes="hwc"),
+    BenchCase("transformer weights", (4096, 4096), "bf16", "ab", "ba"),
+    BenchCase("transformer weights", (4096, 4096), "s8", "ab", "BA16a64b4a"),
+    BenchCase("attention scores", (12, 512, 512), "f32", "abc", "abc", softmax=2),
+    BenchCase("segmentation logits", (8, 21, 128, 128), "f32", "nchw", "nchw", softmax=1),
 )
 
 
-class Result(NamedTuple):
+class BenchResult(NamedTuple):
     verdict: Verdict
-    nbytes: int  # read and written
-    seconds: dict[str, float]  # of "restride", "copy", and "numpy" or "torch" if that can describe the layouts
+    nbytes: int  # bytes read plus bytes written
+    seconds: dict[str, float]  # keyed by "restride", "copy" and, if it can express the layouts, "numpy" or "torch"
 
 
-def measure(case: Case, device: str = "cpu") -> Result:
-    src, dst = (Layout(case.shape, each, dtype=case.dtype, axes=case.axes) for each in (case.source, case.target))
+def measure(case: BenchCase, device: str = "cpu") -> BenchResult:
+    """Check a case, and time it against a copy of the same size and against the array library."""
+    src = Layout(case.shape, case.source, dtype=case.dtype, axes=case.axes)
+    dst = Layout(case.shape, case.target, dtype=case.dtype, axes=case.axes)
     problem = ReorderProblem(src, dst) if case.softmax is None else SoftmaxProblem(src, dst, (case.softmax,))
     trial = Trial(Task(problem), device=device)
-    verdict, nbytes, contenders = trial.check(), trial.task.nbytes, dict[str, Run](restride=trial.run)
-    library, plain = np, list[Any](np.ones(nbytes // 2, np.uint8) for _ in range(2))
-    if device != "cpu":
-        library, plain = devices.torch_for(device)[0], devices.uploaded(plain, device)
-    if src.size and src.dtype.bits >= 8 and all(stride >= 0 for side in (src, dst) for *_, stride in side.blocks):
-        contenders[library.__name__] = by_hand(library, trial, case.softmax)
-    x, y = plain
-    if device != "cpu":
-        return Result(verdict, nbytes, devices.race(contenders | {"copy": lambda: y.copy_(x)}, device))
-    seconds = race(contenders | {"memcpy": lambda: np.copyto(y, x), "threaded copy": lambda: reorder(x, out=y)})
-    seconds["copy"] = min(seconds.pop("memcpy"), seconds.pop("threaded copy"))
-    return Result(verdict, nbytes, seconds)
+    verdict = trial.check()
+    nbytes = trial.task.nbytes
+
+    library = np if device == "cpu" else devices.torch_for(device)[0]
+    contenders: dict[str, Run] = {"restride": trial.run}
+    has_negative_stride = any(stride < 0 for layout in (src, dst) for *_, stride in layout.blocks)
+    if src.size and src.dtype.bits >= 8 and not has_negative_stride:
+        contenders[library.__name__] = library_baseline(library, trial, case.softmax)
+
+    copy_buffers = [np.ones(nbytes // 2, np.uint8) for _ in range(2)]
+    if device == "cpu":
+        copy_src, copy_dst = copy_buffers
+        contenders["memcpy"] = lambda: np.copyto(copy_dst, copy_src)
+        contenders["threaded copy"] = lambda: reorder(copy_src, out=copy_dst)
+        seconds = race(contenders)
+        seconds["copy"] = min(seconds.pop("memcpy"), seconds.pop("threaded copy"))
+    else:
+        device_src, device_dst = devices.upload(copy_buffers, device)
+        contenders["copy"] = lambda: device_dst.copy_(device_src)
+        seconds = devices.race(contenders, device)
+    return BenchResult(verdict, nbytes, seconds)
 
 
-def by_hand(library: Any, trial: Trial, axis: int | None = None) -> Run:
-    """The recipe that people write: merge the blocks, crop, compute, pad, split, copy, with views where possible."""
+def library_baseline(library: Any, trial: Trial, softmax_axis: int | None = None) -> Run:
+    """Return a function that solves the trial's problem in NumPy or torch, as a user would write it.
+
+    The function merges the source's blocks, crops the padding, computes, pads, splits into the destination's blocks and
+    copies. It uses views where possible.
+    """
     src, dst = trial.problem.operands.values()
-    x, y = (_digits(library, memory, layout, axis) for memory, layout in zip(trial.memories, (src, dst), strict=True))
-    if axis is None and not src.is_padded and dst.strides is not None:
-        y = y.reshape(x.shape)
-        return lambda: y.__setitem__(..., x)
-    widths = [(0, padded - size) for size, padded in zip(dst.shape, dst.padded_shape, strict=True)]
+    src_memory, dst_memory = trial.device_buffers
+    is_reorder = softmax_axis is None
+    src_view = _block_view(library, src_memory, src, as_integers=is_reorder)
+    dst_view = _block_view(library, dst_memory, dst, as_integers=is_reorder)
+    if is_reorder and not src.is_padded and dst.strides is not None:
+        dst_view = dst_view.reshape(src_view.shape)
+        return lambda: dst_view.__setitem__(..., src_view)
+    pad_widths = [(0, padded - size) for size, padded in zip(dst.shape, dst.padded_shape, strict=True)]
+    # torch's softmax returns a contiguous tensor, which a user who wants that layout would not copy again.
+    needs_copy = is_reorder or library is np or not dst.is_contiguous
 
     def run() -> None:
-        values = x.reshape(src.padded_shape)[tuple(map(slice, src.shape))]
-        if axis is not None and library is np:
-            values = np.exp(values - values.max(axis, keepdims=True))
-            values /= values.sum(axis, keepdims=True)
-        elif axis is not None:
-            values = values.softmax(axis)
+        values = src_view.reshape(src.padded_shape)[tuple(map(slice, src.shape))]
+        if not is_reorder and library is np:
+            values = np.exp(values - values.max(softmax_axis, keepdims=True))
+            values /= values.sum(softmax_axis, keepdims=True)
+        elif not is_reorder:
+            values = values.softmax(softmax_axis)
         if dst.is_padded and library is np:
-            values = np.pad(values, widths)
+            values = np.pad(values, pad_widths)
         elif dst.is_padded:
-            values = library.nn.functional.pad(values, [width for pair in widths[::-1] for width in pair])
-        if axis is None or library is np or not dst.is_contiguous:  # torch's own result would do
-            y[...] = values.reshape(y.shape)
+            values = library.nn.functional.pad(values, [width for pair in pad_widths[::-1] for width in pair])
+        if needs_copy:
+            dst_view[...] = values.reshape(dst_view.shape)
 
     return run
 
 
-def _digits(library: Any, memory: Any, layout: Layout, axis: int | None) -> Any:
-    """A view with an axis for each block, in logical order. What is only moved is moved as integers."""
-    dtype, blocks = layout.dtype, [block for dim in layout.dim_blocks for block in reversed(dim)]
-    shape, strides = [size for size, _ in blocks], [stride for _, stride in blocks]
-    name = f"int{dtype.bits}" if axis is None and dtype.bits <= 64 else dtype.long_name
+def _block_view(library: Any, memory: Any, layout: Layout, *, as_integers: bool) -> Any:
+    """Return a strided view of `memory` with one axis for each block of the layout, in logical order.
+
+    With `as_integers`, the view has the integer type of the elements' width, if there is one.
+    """
+    dtype = layout.dtype
+    blocks = [block for dim_blocks in layout.dim_blocks for block in reversed(dim_blocks)]
+    shape = [size for size, _ in blocks]
+    strides = [stride for _, stride in blocks]
+    type_name = f"int{dtype.bits}" if as_integers and dtype.bits <= 64 else dtype.long_name
     if library is not np:
-        return memory.view(getattr(library, name)).as_strided(shape, strides)
-    slots = memory.view(numpy_type(dtype) if name == dtype.long_name else name)
+        return memory.view(getattr(library, type_name)).as_strided(shape, strides)
+    slots = memory.view(numpy_type(dtype) if type_name == dtype.long_name else type_name)
     return np.lib.stride_tricks.as_strided(slots, shape, [stride * dtype.itemsize for stride in strides])

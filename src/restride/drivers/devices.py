@@ -1,4 +1,4 @@
-"""What checking and timing on a GPU need of torch."""
+"""Uploading buffers to a GPU and timing work on it, by way of torch."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from restride.support.forks import unforked
 from restride.tuning import timing
 
 _REPEATS = 25
+_CACHE_FLUSH_BYTES = 512 << 20
 
 
 def torch_for(device: str) -> tuple[Any, str]:
-    """torch, and where the device's tensors lie: on the CPU, if its kernels are interpreted."""
+    """Return the torch module and the device to allocate tensors on, which is the CPU under Triton's interpreter."""
     try:
         torch = importlib.import_module("torch")
     except ImportError:
@@ -29,24 +30,29 @@ def torch_for(device: str) -> tuple[Any, str]:
     return torch, "cpu" if is_interpreted() else device
 
 
-def uploaded(buffers: Sequence[Array], device: str) -> list[Any]:
-    torch, home = torch_for(device)
-    tensors = {id(buffer): torch.from_numpy(buffer).to(home) for buffer in buffers}
+def upload(buffers: Sequence[Array], device: str) -> list[Any]:
+    """Return the buffers as tensors on the device. A buffer that is listed twice maps to a single tensor."""
+    torch, tensor_device = torch_for(device)
+    tensors = {id(buffer): torch.from_numpy(buffer).to(tensor_device) for buffer in buffers}
     return [tensors[id(buffer)] for buffer in buffers]
 
 
 def race(contenders: Mapping[str, timing.Run], device: str) -> dict[str, float]:
-    """Each one's median, by device events. Clearing the cache before each run also gives the host time to queue it."""
-    torch, home = torch_for(device)
-    if home == "cpu":
-        return timing.race(contenders, 0, 1)
+    """Return each contender's median time in seconds, measured with device events.
+
+    The cache is flushed before every run. The flush also gives the host time to queue the run.
+    """
+    torch, tensor_device = torch_for(device)
+    if tensor_device == "cpu":
+        return timing.race(contenders, seconds=0, rounds=1)
+    medians = {}
     with torch.cuda.device(device):
-        flush, medians = torch.empty(512 << 20, dtype=torch.uint8, device=device), {}
+        flush_buffer = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.uint8, device=device)
         for name, run in contenders.items():
             run()
             events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
             for start, end in events:
-                flush.zero_()
+                flush_buffer.zero_()
                 start.record()
                 run()
                 end.record()

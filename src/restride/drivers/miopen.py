@@ -1,7 +1,9 @@
-"""MIOpenDriver's softmax: its flags, and its lines."""
+"""MIOpenDriver's softmax commands: parsing their flags, running them and printing their output lines."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -16,85 +18,107 @@ from restride.problem import SoftmaxBackwardProblem, SoftmaxProblem
 
 OPERATIONS = {"softmax": "f32", "softmaxfp16": "f16", "softmaxbfp16": "bf16"}
 
-_COUNT, _SWITCH = range(1, 2**63), range(2)
-# The long name, the letter, the default, and the whole numbers that it takes, or None for any finite number.
+
+class _DriverFlag(NamedTuple):
+    name: str
+    letter: str
+    default: float
+    allowed: range | None  # None allows any finite number
+
+
+_POSITIVE = range(1, 2**63)
+_BOOLEAN = range(2)
 _FLAGS = (
-    ("batchsize", "n", 100, _COUNT),
-    ("in_channels", "c", 3, _COUNT),
-    ("in_h", "H", 32, _COUNT),
-    ("in_w", "W", 32, _COUNT),
-    ("forw", "F", 0, range(3)),
-    ("algorithm", "a", 1, range(3)),
-    ("mode", "m", 1, _SWITCH),
-    ("alpha", "A", 1.0, None),
-    ("beta", "B", 0.0, None),
-    ("iter", "i", 10, range(1, 10**9)),
-    ("verify", "V", 1, _SWITCH),
-    ("time", "t", 0, _SWITCH),
-    ("wall", "w", 0, _SWITCH),
+    _DriverFlag("batchsize", "n", 100, _POSITIVE),
+    _DriverFlag("in_channels", "c", 3, _POSITIVE),
+    _DriverFlag("in_h", "H", 32, _POSITIVE),
+    _DriverFlag("in_w", "W", 32, _POSITIVE),
+    _DriverFlag("forw", "F", 0, range(3)),
+    _DriverFlag("algorithm", "a", 1, range(3)),
+    _DriverFlag("mode", "m", 1, _BOOLEAN),
+    _DriverFlag("alpha", "A", 1.0, None),
+    _DriverFlag("beta", "B", 0.0, None),
+    _DriverFlag("iter", "i", 10, range(1, 10**9)),
+    _DriverFlag("verify", "V", 1, _BOOLEAN),
+    _DriverFlag("time", "t", 0, _BOOLEAN),
+    _DriverFlag("wall", "w", 0, _BOOLEAN),
 )
-_SPELLINGS = {spelling: flag for flag in _FLAGS for spelling in (f"--{flag[0]}", f"-{flag[1]}")}
+_FLAGS_BY_SPELLING = {spelling: flag for flag in _FLAGS for spelling in (f"--{flag.name}", f"-{flag.letter}")}
+_DIRECTIONS = {0: ("Forward", "Backward"), 1: ("Forward",), 2: ("Backward",)}  # by the value of --forw
+_LOG_ALGORITHM = 2
 
 
-class Command(NamedTuple):
+class MIOpenCommand(NamedTuple):
     dtype: str
-    flags: dict[str, Any]
+    flags: dict[str, Any]  # the value of every flag, by its long name
 
     @property
     def directions(self) -> tuple[str, ...]:
-        return (("Forward", "Backward"), ("Forward",), ("Backward",))[int(self.flags["forw"])]
+        return _DIRECTIONS[self.flags["forw"]]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.flags[name] for name in ("batchsize", "in_channels", "in_h", "in_w"))
 
     def task(self, direction: str) -> Task:
-        """FAST differs from ACCURATE only in that it may overflow, so both are run accurately."""
+        """Return the task for one direction.
+
+        The FAST algorithm differs from ACCURATE only in that it may overflow, so both run as ACCURATE.
+        """
         flags = self.flags
         layout = Layout(self.shape, dtype=self.dtype)
-        axis, log, accumulate = (1,) if flags["mode"] else (1, 2, 3), flags["algorithm"] == 2, bool(flags["beta"])
-        values = {name: flags[name] for name, unchanged in (("alpha", 1), ("beta", 0)) if flags[name] != unchanged}
+        axes = (1,) if flags["mode"] else (1, 2, 3)
+        log = flags["algorithm"] == _LOG_ALGORITHM
+        accumulate = bool(flags["beta"])
+        values = {name: flags[name] for name, identity in (("alpha", 1), ("beta", 0)) if flags[name] != identity}
         if direction == "Forward":
-            return Task(SoftmaxProblem(layout, layout, axis, log=log, accumulate=accumulate), values)
-        return Task(SoftmaxBackwardProblem(layout, layout, layout, axis, log=log, accumulate=accumulate), values)
+            return Task(SoftmaxProblem(layout, layout, axes, log=log, accumulate=accumulate), values)
+        return Task(SoftmaxBackwardProblem(layout, layout, layout, axes, log=log, accumulate=accumulate), values)
 
 
-def parse(words: Sequence[str]) -> Command:
-    """The words after `MIOpenDriver`."""
-    operation, *rest = words or [""]
+def parse(words: Sequence[str]) -> MIOpenCommand:
+    """Parse the words that follow `MIOpenDriver` on a command line."""
+    operation, *arguments = words or [""]
     if operation not in OPERATIONS:
         raise LayoutError(f"The first word is one of {', '.join(OPERATIONS)}, and not {operation!r}.")
-    flags = {name: default for name, _, default, _ in _FLAGS}
-    for word, text in zip(rest[::2], [*rest[1::2], ""], strict=False):
-        if word not in _SPELLINGS:
-            known = suggestion(word, _SPELLINGS) or f" It has {' '.join(f'-{flag[1]}' for flag in _FLAGS)}."
-            raise LayoutError(f"{operation} has no flag {word!r}.{known}")
-        name, _, _, allowed = _SPELLINGS[word]
-        try:
-            flags[name] = float(text) if allowed is None else int(text)
-            fine = math.isfinite(flags[name]) if allowed is None else flags[name] in allowed
-        except ValueError:
-            fine = False
-        if not fine:
-            takes = "a finite number" if allowed is None else f"a whole number from {allowed[0]} to {allowed[-1]}"
-            raise LayoutError(f"{word} takes {takes} as the next word, and not {text!r}.")
-    return Command(OPERATIONS[operation], flags)
+    flags = {flag.name: flag.default for flag in _FLAGS}
+    for spelling, text in itertools.zip_longest(arguments[::2], arguments[1::2], fillvalue=""):
+        if spelling not in _FLAGS_BY_SPELLING:
+            letters = " ".join(f"-{flag.letter}" for flag in _FLAGS)
+            hint = suggestion(spelling, _FLAGS_BY_SPELLING) or f" It has {letters}."
+            raise LayoutError(f"{operation} has no flag {spelling!r}.{hint}")
+        flag = _FLAGS_BY_SPELLING[spelling]
+        flags[flag.name] = _parse_value(spelling, text, flag.allowed)
+    return MIOpenCommand(OPERATIONS[operation], flags)
 
 
-class Result(NamedTuple):
+def _parse_value(spelling: str, text: str, allowed: range | None) -> float:
+    with contextlib.suppress(ValueError):
+        if allowed is None and math.isfinite(float(text)):
+            return float(text)
+        if allowed is not None and int(text) in allowed:
+            return int(text)
+    expected = "a finite number" if allowed is None else f"a whole number from {allowed[0]} to {allowed[-1]}"
+    raise LayoutError(f"{spelling} takes {expected} as the next word, and not {text!r}.")
+
+
+class MIOpenResult(NamedTuple):
     direction: str
     verdict: Verdict | None
-    first_call: float  # in seconds, planning included
-    mean: float  # of the later calls, if there are any
+    first_call_seconds: float  # includes planning
+    mean_seconds: float  # of the later calls, or of the first call if it is the only one
 
     def lines(self, flags: dict[str, Any]) -> Iterator[str]:
-        """Scripts look for these very words, so they say GPU even on a CPU."""
+        """Yield MIOpenDriver's output lines. Scripts match their exact words, so they say "GPU" even on a CPU."""
         name = f"{self.direction} Softmax"
+        elapsed = f"Elapsed: {self.mean_seconds * 1e3:f} ms"
         if flags["wall"]:
-            overhead = f", First Call Overhead: {(self.first_call - self.mean) * 1e3:f} ms" * (flags["iter"] > 1)
-            yield f"Wall-clock Time {name} Elapsed: {self.mean * 1e3:f} ms{overhead}"
+            line = f"Wall-clock Time {name} {elapsed}"
+            if flags["iter"] > 1:
+                line += f", First Call Overhead: {(self.first_call_seconds - self.mean_seconds) * 1e3:f} ms"
+            yield line
         if flags["time"]:
-            yield f"GPU Kernel Time {name} Elapsed: {self.mean * 1e3:f} ms"
+            yield f"GPU Kernel Time {name} {elapsed}"
         if self.verdict and self.verdict.ok:
             yield f"{name} Verifies on CPU and GPU (err={self.verdict.rms:f})"
         elif self.verdict:
@@ -102,9 +126,9 @@ class Result(NamedTuple):
             yield f"{name} FAILED: {self.verdict.rms:g}"
 
 
-def run(command: Command, direction: str) -> Result:
-    """The check is of one call, so that `beta` is applied once."""
+def run(command: MIOpenCommand, direction: str) -> MIOpenResult:
+    """Check and time one direction of a command. The check covers a single call, so that `beta` is applied once."""
     trial = Trial(command.task(direction), checked=bool(command.flags["verify"]))
     verdict = trial.check() if command.flags["verify"] else None
-    first, *later = trial.times(0, command.flags["iter"])
-    return Result(direction, verdict, trial.planning_time + first, statistics.fmean(later or [first]))
+    first, *later = trial.times(seconds=0, min_runs=command.flags["iter"])
+    return MIOpenResult(direction, verdict, trial.planning_time + first, statistics.fmean(later or [first]))

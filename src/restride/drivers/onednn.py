@@ -1,4 +1,7 @@
-"""oneDNN's reorder and softmax as our problems. benchdnn's command lines and the verbose log both end here."""
+"""Translation of oneDNN's reorder and softmax primitives to restride problems.
+
+The parsers of benchdnn command lines and of verbose logs both use this module.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,7 @@ from restride.problem import QuantizeProblem, ReorderProblem, SoftmaxBackwardPro
 from restride.problem.compensation import padded_like
 from restride.problem.parameters import FLOATS
 
+# The `log` and `masked` options that each of oneDNN's softmax algorithms corresponds to.
 ALGORITHMS = {
     "softmax": (False, "nan"),
     "softmax_accurate": (False, "nan"),
@@ -26,129 +30,162 @@ ALGORITHMS = {
     "softmax_inf_as_zero": (False, "zero"),
     "softmax_accurate_inf_as_zero": (False, "zero"),
 }
-_MICROSCALED = {"f8_e4m3": "mxfp8", "f8_e5m2": "mxfp8_e5m2", "f4_e2m1": "mxfp4"}
-ARGUMENTS = {"src": "src", "src0": "src", "dst": "dst"}
-NUMBER = r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?"
+OPERAND_NAMES = {"src": "src", "src0": "src", "dst": "dst"}  # by oneDNN's argument name
+NUMBER_PATTERN = r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[-+]?[0-9]{1,2})?"
+_MX_SCHEMES = {"f8_e4m3": "mxfp8", "f8_e5m2": "mxfp8_e5m2", "f4_e2m1": "mxfp4"}  # by destination type
+_DEFAULT_SOFTMAX_SCALES = {"src": 64.0, "dst": 0.5}  # for a scale whose value is not given
 
 
-class Quantity(NamedTuple):
-    """A scale or a zero point."""
+class QuantParam(NamedTuple):
+    """A scale or a zero point, as a oneDNN attribute describes it."""
 
-    mask: int  # bit d is set if it varies along dim d
+    mask: int  # bit d is set if the parameter varies along dimension d
     value: float | None = None
-    groups: tuple[int, ...] = ()  # of the last dims
-    found_by: str = ""  # "mx" or "dynamic_fp", if the primitive computes it from the data
+    groups: tuple[int, ...] = ()  # the group sizes of the trailing dimensions
+    dynamic_mode: str = ""  # "mx" or "dynamic_fp", if the primitive computes the parameter from the data
 
     @property
     def is_grouped(self) -> bool:
-        """A single value has no groups, whatever a log says."""
+        """Whether the groups apply. A single value has no groups, even if a log lists some."""
         return bool(self.groups and self.mask)
 
 
-class Attributes(NamedTuple):
-    scales: Mapping[str, Quantity] = {}  # of "src" and "dst"
-    zero_points: Mapping[str, Quantity] = {}
+class PrimitiveAttributes(NamedTuple):
+    scales: Mapping[str, QuantParam] = {}  # keyed by "src" or "dst"
+    zero_points: Mapping[str, QuantParam] = {}
     post_ops: Sequence[str] = ()
-    tables: Mapping[str, int] = {}  # the mask of each compensation table, by our name for it
+    compensation_masks: Mapping[str, int] = {}  # keyed by restride's name for the compensation table
 
     @property
-    def rules(self) -> list[str]:
-        return [each.found_by for each in (*self.scales.values(), *self.zero_points.values()) if each.found_by]
+    def dynamic_modes(self) -> list[str]:
+        parameters = (*self.scales.values(), *self.zero_points.values())
+        return [parameter.dynamic_mode for parameter in parameters if parameter.dynamic_mode]
 
-    def beta(self) -> dict[str, float]:
-        """The value of a sum, which is the only post-op that we offer."""
+    def beta(self) -> float:
+        """Return the factor of the sum post-op, or 0 if there is none. Raise `SkipError` for any other post-op."""
         if not self.post_ops:
-            return {}
-        name, *numbers = self.post_ops[0].split(":")
+            return 0.0
+        name, *arguments = self.post_ops[0].split(":")
         if name != "sum" or len(self.post_ops) > 1:
             raise SkipError("post-ops other than sum")
-        if numbers[1:] not in ([], ["0"]):
+        if arguments[1:] not in ([], ["0"]):
             raise SkipError("a sum with a zero point or a type of its own")
         try:
-            beta = float(numbers[0]) if numbers else 1.0
+            return float(arguments[0]) if arguments else 1.0
         except ValueError:
             raise LayoutError(f"The sum in {self.post_ops[0]!r} takes a number, as in sum:0.5.") from None
-        return {"beta": beta} if beta else {}
 
 
-def reorder_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
-    if attributes.rules:
+def reorder_task(src: Layout, dst: Layout, attributes: PrimitiveAttributes) -> Task:
+    """Translate a reorder primitive. It becomes a quantisation if the primitive computes its own scales."""
+    if attributes.dynamic_modes:
         return _quantize_task(src, dst, attributes)
-    values: dict[str, Any] = attributes.beta()
-    shape = src.shape
-    for side, point in attributes.zero_points.items():
-        dtype = (src if side == "src" else dst).dtype
-        if not dtype.is_integer:
-            raise SkipError("invalid: a zero point on a float tensor")
-        least, greatest = integer_range(dtype)
-        if side == "dst" and not least <= (point.value or 0) <= greatest:
-            raise SkipError("a zero point that the destination's type cannot hold")
-    terms = {f"{side}_scale": each for side, each in attributes.scales.items()}
-    terms |= {f"{side}_zero_point": each for side, each in attributes.zero_points.items()}
-    # A problem has one group shape. Where two differ, the finest that both are made of stands for them.
-    grouped = [((1,) * len(shape) + each.groups)[len(each.groups) :] for each in terms.values() if each.is_grouped]
-    groups = tuple(math.gcd(*sizes) for sizes in zip(*grouped, strict=True)) or None
-    if any(0 in each.groups for each in terms.values()):
-        raise LayoutError("A group of scales or zero points has a size of 0. Sizes are 1 or more.")
-    options: dict[str, Any] = {"accumulate": bool(values), "group_shape": groups}
-    for name, (mask, value, own_groups, _) in terms.items():
-        steps = groups if groups and own_groups else (1,) * len(shape)
-        options[name] = tuple(ceil_div(size, steps[d]) if mask >> d & 1 else 1 for d, size in enumerate(shape))
-        if value is not None:
-            values[name] = _varied(name, value, options[name]) if mask else value
-    for name, mask in attributes.tables.items():
-        if dst.dtype != "s8" or mask >> len(shape):
+    beta = attributes.beta()
+    _check_zero_points(src, dst, attributes.zero_points)
+    parameters = {f"{side}_scale": scale for side, scale in attributes.scales.items()}
+    parameters |= {f"{side}_zero_point": zero_point for side, zero_point in attributes.zero_points.items()}
+    group_shape = _common_group_shape(list(parameters.values()), src.ndim)
+
+    values: dict[str, Any] = {"beta": beta} if beta else {}
+    options: dict[str, Any] = {"accumulate": bool(beta), "group_shape": group_shape}
+    for name, parameter in parameters.items():
+        group_sizes = group_shape if group_shape and parameter.groups else (1,) * src.ndim
+        options[name] = _masked_shape(list(map(ceil_div, src.shape, group_sizes)), parameter.mask)
+        if parameter.value is not None:
+            values[name] = _spread_around(name, parameter.value, options[name]) if parameter.mask else parameter.value
+    for name, mask in attributes.compensation_masks.items():
+        if dst.dtype != "s8" or mask >> src.ndim:
             raise SkipError("invalid: compensation for a type other than s8, or along a dim that is not there")
-        extents = [size if mask >> d & 1 else 1 for d, size in enumerate(dst.padded_shape)]
-        options[name] = padded_like(Layout(extents, dtype="s32"), dst)
+        options[name] = padded_like(Layout(_masked_shape(dst.padded_shape, mask), dtype="s32"), dst)
     return Task(ReorderProblem(src, dst, **options), values)
 
 
-def _varied(name: str, value: float, shape: tuple[int, ...]) -> Array:
-    """Spread scales or zero points around a given value. Equal values would hide a wrong index."""
+def _check_zero_points(src: Layout, dst: Layout, zero_points: Mapping[str, QuantParam]) -> None:
+    for side, zero_point in zero_points.items():
+        dtype = (src if side == "src" else dst).dtype
+        if not dtype.is_integer:
+            raise SkipError("invalid: a zero point on a float tensor")
+        lowest, highest = integer_range(dtype)
+        if side == "dst" and not lowest <= (zero_point.value or 0) <= highest:
+            raise SkipError("a zero point that the destination's type cannot hold")
+
+
+def _common_group_shape(parameters: Sequence[QuantParam], ndim: int) -> tuple[int, ...] | None:
+    """Return the group shape for the problem, or None if no parameter is grouped.
+
+    A problem has only one group shape. Where the parameters' group sizes differ, it uses their greatest common divisor.
+    """
+    if any(0 in parameter.groups for parameter in parameters):
+        raise LayoutError("A group of scales or zero points has a size of 0. Sizes are 1 or more.")
+    grouped = [parameter.groups for parameter in parameters if parameter.is_grouped]
+    shapes = [((1,) * ndim + groups)[len(groups) :] for groups in grouped]
+    return tuple(math.gcd(*sizes) for sizes in zip(*shapes, strict=True)) or None
+
+
+def _masked_shape(shape: Sequence[int], mask: int) -> tuple[int, ...]:
+    """Return `shape` with a size of 1 in every dimension whose bit is clear in `mask`."""
+    return tuple(size if mask >> dim & 1 else 1 for dim, size in enumerate(shape))
+
+
+def _spread_around(name: str, value: float, shape: tuple[int, ...]) -> Array:
+    """Return scales or zero points that vary around `value`. Equal values would hide an indexing error."""
     steps = np.arange(math.prod(shape)).reshape(shape) % 3
     if name.endswith("zero_point"):
         return value - steps if value > 1 else value + steps  # towards 0, so that the type still holds them
     return value * 2.0 ** (steps - 1)
 
 
-def _quantize_task(src: Layout, dst: Layout, attributes: Attributes) -> Task:
-    """oneDNN's `mx` is the OCP rule, which is our default."""
-    if "dynamic_fp" in attributes.rules:
+def _quantize_task(src: Layout, dst: Layout, attributes: PrimitiveAttributes) -> Task:
+    """Translate a reorder with dynamic scales. oneDNN's `mx` mode is the OCP rule, which is restride's default."""
+    if "dynamic_fp" in attributes.dynamic_modes:
         raise SkipError("dynamic_fp scales")
-    if list(attributes.scales) != ["dst"] or attributes.zero_points or attributes.beta() or attributes.tables:
+    has_only_dst_scale = list(attributes.scales) == ["dst"]
+    if not has_only_dst_scale or attributes.zero_points or attributes.beta() or attributes.compensation_masks:
         raise SkipError("mx scales other than the destination's, or with other attributes")
-    if src.dtype not in FLOATS or dst.dtype.name not in _MICROSCALED:
+    if src.dtype not in FLOATS or dst.dtype.name not in _MX_SCHEMES:
         raise SkipError("invalid: mx scales other than from floats to f8 or f4")
-    groups = ((1,) * src.ndim + (attributes.scales["dst"].groups or (32,)))[-src.ndim :]
-    return Task(QuantizeProblem(src, _MICROSCALED[dst.dtype.name], group_shape=groups, to=dst))
+    trailing_groups = attributes.scales["dst"].groups or (32,)
+    group_shape = ((1,) * src.ndim + trailing_groups)[-src.ndim :]
+    return Task(QuantizeProblem(src, _MX_SCHEMES[dst.dtype.name], group_shape=group_shape, to=dst))
 
 
 def softmax_task(
-    layouts: Sequence[Layout], axis: int, algorithm: str, attributes: Attributes, *, in_place: bool = False
+    layouts: Sequence[Layout], axis: int, algorithm: str, attributes: PrimitiveAttributes, *, in_place: bool = False
 ) -> Task:
-    """`layouts` are (src, dst), or going backward (dst, diff_dst, diff_src). oneDNN's two scales weigh the result."""
-    values, (log, masked), dst = attributes.beta(), ALGORITHMS[algorithm], layouts[-1]
-    if in_place and layouts[-2] != dst:
+    """Translate a softmax primitive.
+
+    `layouts` is (src, dst) for the forward pass, and (dst, diff_dst, diff_src) for the backward pass. In oneDNN the
+    source scale and the destination scale both apply to the result.
+    """
+    beta = attributes.beta()
+    log, masked = ALGORITHMS[algorithm]
+    is_backward = len(layouts) > 2
+    output = layouts[-1]
+    if in_place and layouts[-2] != output:
         raise SkipError("invalid: in place with differing types or layouts")
-    if attributes.zero_points or attributes.rules or any(scale.mask for scale in attributes.scales.values()):
+    if attributes.zero_points or attributes.dynamic_modes or any(scale.mask for scale in attributes.scales.values()):
         raise SkipError("invalid: softmax with a zero point, or with a scale that varies")
-    for dtype in (layout.dtype for layout in layouts):
-        if dtype not in (*FLOATS, *["s8", "u8"] * (len(layouts) == 2)):
-            raise SkipError(f"{dtype} softmax{' backward' * (len(layouts) > 2)}")
+    supported_types = FLOATS if is_backward else (*FLOATS, "s8", "u8")
+    for layout in layouts:
+        if layout.dtype not in supported_types:
+            raise SkipError(f"{layout.dtype} softmax backward" if is_backward else f"{layout.dtype} softmax")
     if axis < 0:
         raise LayoutError(f"oneDNN takes no negative axis, such as {axis}. Count from 0.")
+
     scales = {
-        side: {"src": 64.0, "dst": 0.5}[side] if s.value is None else s.value for side, s in attributes.scales.items()
+        side: _DEFAULT_SOFTMAX_SCALES[side] if scale.value is None else scale.value
+        for side, scale in attributes.scales.items()
     }
-    options: dict[str, Any] = {"log": log, "accumulate": bool(values)}
-    if len(layouts) > 2:
+    values = {"beta": beta} if beta else {}
+    options: dict[str, Any] = {"log": log, "accumulate": bool(beta)}
+    if is_backward:
         if scales:
             raise SkipError("invalid: scales going backward")
-        return Task(SoftmaxBackwardProblem(layouts[0], layouts[1], dst, (axis,), **options), values, in_place)
+        return Task(SoftmaxBackwardProblem(layouts[0], layouts[1], output, (axis,), **options), values, in_place)
     options["masked"] = masked
     if "src" in scales:
         values["alpha"] = scales["src"]
-    if "dst" in scales or dst.dtype.is_integer:
-        options["dst_scale"], values["dst_scale"] = (), scales.get("dst", 1.0)
-    return Task(SoftmaxProblem(layouts[0], dst, (axis,), **options), values, in_place)
+    if "dst" in scales or output.dtype.is_integer:
+        options["dst_scale"] = ()
+        values["dst_scale"] = scales.get("dst", 1.0)
+    return Task(SoftmaxProblem(layouts[0], output, (axis,), **options), values, in_place)

@@ -1,4 +1,4 @@
-"""The one runner: it gives a problem buffers, runs it as a user would, has the reference judge it, and times it."""
+"""The runner that all drivers share. It allocates a problem's buffers, then runs, checks and times its plan."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from restride.drivers import devices
-from restride.drivers.verdict import Verdict, judge
+from restride.drivers.verdict import Verdict, verify
 from restride.errors import Error
 from restride.ops.plans import plan
 from restride.problem import PaddingProblem, Problem, QuantizeProblem
@@ -22,21 +22,23 @@ from restride.tensor import Tensor
 from restride.tuning.timing import samples
 from restride.tuning.workload import Workload
 
-_REFERENCE_BYTES = 96  # that the reference needs for each slot, at its peak
+_REFERENCE_BYTES_PER_SLOT = 96  # the peak memory use of the reference implementation
 
 
 class SkipError(Error):
-    """The problem is not run, for the reason given. That is neither a pass nor a failure."""
+    """The problem cannot be run, and the message says why. A skip is neither a pass nor a failure."""
 
 
 class Task(NamedTuple):
+    """A problem together with the arguments to run it with."""
+
     problem: Problem
-    values: Mapping[str, Any] = {}  # for the plan. Those that the problem needs and that are not here are made up.
-    in_place: bool = False  # whether the last input is the output too
+    values: Mapping[str, Any] = {}  # the plan's run-time values, such as scales; missing values are generated
+    in_place: bool = False  # whether the last input is also the output
 
     @property
     def nbytes(self) -> int:
-        """Read and written. For a padding problem that is the padding alone."""
+        """The number of bytes read plus bytes written. A padding problem touches only the padding."""
         if isinstance(self.problem, PaddingProblem):
             return self.problem.layout.dtype.nbytes(self.problem.layout.padding_size)
         layouts = self.problem.operands.values()
@@ -44,55 +46,75 @@ class Task(NamedTuple):
 
 
 class Trial:
-    """No byte of the output starts as zero, and the inputs' padding is dirty, so no slip can go unseen."""
+    """A task with its plan and its buffers, ready to be run as a user would run it.
+
+    No byte of the output starts as zero, and the inputs' padding is dirty. A check therefore notices both a missing
+    store and a load from the padding.
+
+    `checked` says whether the memory estimate must allow for `check`. With `checks_memory`, a task that would not fit
+    in memory raises `SkipError`.
+    """
 
     def __init__(self, task: Task, *, checked: bool = True, checks_memory: bool = True, device: str = "cpu") -> None:
-        self.task, self.problem = task, task.problem
-        layouts = list(task.problem.operands.values())
-        dst, *_ = task.problem.signature.outputs.values()
-        needed = sum(layout.nbytes for layout in layouts) + 3 * dst.nbytes
-        needed += checked * _REFERENCE_BYTES * (dst.size + dst.padding_size)
-        if checks_memory and needed > available_memory():
+        problem = task.problem
+        self.task = task
+        self.problem = problem
+        if checks_memory and _required_memory(problem, checked=checked) > available_memory():
             raise SkipError("not enough memory")
         start = time.perf_counter()
-        self._plan = plan(task.problem, device)
+        self._plan = plan(problem, device)
         self.planning_time = time.perf_counter() - start
-        workload = Workload(task.problem, task.values)
-        self.buffers, self._values = list(workload.buffers.values()), workload.values
-        self._inputs = len(task.problem.signature.inputs)
+
+        workload = Workload(problem, task.values)
+        self._values = workload.values
+        self._input_count = len(problem.signature.inputs)
+        self.buffers = list(workload.buffers.values())  # on the host: the inputs, then the outputs
         if task.in_place:
             self.buffers[-1] = self.buffers[-2]
-        for output in () if task.in_place or "beta" in self._values else self.buffers[self._inputs :]:
-            output |= 0x11
-        self.memories: list[Any] = self.buffers if device == "cpu" else devices.uploaded(self.buffers, device)
-        self._operands: list[Any] = list(map(Tensor, self.memories, layouts))
-        if isinstance(problem := task.problem, QuantizeProblem):
-            parts = dict(zip(problem.operands, self._operands, strict=True))
-            self._operands = [
-                parts.pop("src"),
-                Quantized(**parts, scheme=problem.scheme, group_shape=problem.group_shape),
-            ]
+        reads_output = task.in_place or "beta" in self._values
+        if not reads_output:
+            for output in self.buffers[self._input_count :]:
+                output |= 0x11  # neither nibble is zero
+        self.device_buffers: list[Any] = self.buffers if device == "cpu" else devices.upload(self.buffers, device)
+
+        self._operands: list[Any] = list(map(Tensor, self.device_buffers, problem.operands.values()))
+        if isinstance(problem, QuantizeProblem):
+            tensors = dict(zip(problem.operands, self._operands, strict=True))
+            src = tensors.pop("src")
+            self._operands = [src, Quantized(**tensors, scheme=problem.scheme, group_shape=problem.group_shape)]
 
     def run(self) -> None:
         self._plan(*self._operands, **self._values)
 
     def check(self) -> Verdict:
-        inputs, outputs = self.buffers[: self._inputs], self.buffers[self._inputs :]
-        old = [each.copy() for each in outputs]
-        inputs = [old[0] if each is outputs[0] else each for each in inputs]
+        """Run the plan once, and compare its outputs with the reference implementation's."""
+        outputs = self.buffers[self._input_count :]
+        outputs_before = [output.copy() for output in outputs]
+        # A run in place overwrites its input, so the reference reads the copy.
+        inputs = [outputs_before[0] if buffer is outputs[0] else buffer for buffer in self.buffers[: self._input_count]]
         self.run()
-        for output, memory in zip(outputs, self.memories[self._inputs :], strict=True):
-            if memory is not output:
-                output[:] = memory.cpu().numpy()
+        for output, device_output in zip(outputs, self.device_buffers[self._input_count :], strict=True):
+            if device_output is not output:
+                output[:] = device_output.cpu().numpy()
         with np.errstate(all="ignore"):
-            return judge(self.problem, self._values, inputs, old, outputs)
+            return verify(self.problem, self._values, inputs, outputs_before, outputs)
 
-    def times(self, seconds: float, least: int) -> list[float]:
-        return samples(self.run, seconds, least)
+    def times(self, seconds: float, min_runs: int) -> list[float]:
+        """Run the plan for `seconds`, and at least `min_runs` times. Return the time of each run."""
+        return samples(self.run, seconds, min_runs)
+
+
+def _required_memory(problem: Problem, *, checked: bool) -> int:
+    """Estimate the peak memory use of a trial, in bytes."""
+    dst, *_ = problem.signature.outputs.values()
+    nbytes = sum(layout.nbytes for layout in problem.operands.values()) + 3 * dst.nbytes
+    if checked:
+        nbytes += _REFERENCE_BYTES_PER_SLOT * (dst.size + dst.padding_size)
+    return nbytes
 
 
 def available_memory() -> float:
-    """What a trial may take, as far as this system tells."""
+    """Return how many bytes a trial may use: 75% of the lowest limit that the system reports, or else infinity."""
     limits = [float("inf")]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -101,5 +123,5 @@ def available_memory() -> float:
         ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
     ):
         with contextlib.suppress(OSError):
-            limits += [unit * int(found) for found in re.findall(pattern, Path(path).read_text())]
+            limits += [unit * int(digits) for digits in re.findall(pattern, Path(path).read_text())]
     return 0.75 * min(limits)

@@ -1,9 +1,10 @@
-"""One call as oneDNN's verbose log tells it, in any era.
+"""The parser of oneDNN's verbose log, for every version from MKL-DNN 0.x on.
 
     mkldnn_verbose,exec,reorder,jit:uni,undef,in:f32_nchw out:f32_nChw8c,num:1,2x16x7x7,0.5
     onednn_verbose,v1,primitive,exec,cpu,reorder,jit:uni,undef,src:f32::blocked:ab::f0 dst:s8::blocked:ba::f0,,,4x6,0.01
 
-The prefix, the version, the timestamp, the component and the engine came at different times, so each is optional.
+The prefix, the version, the timestamp, the component and the engine were added in different versions, so each of
+these fields is optional.
 """
 
 from __future__ import annotations
@@ -19,18 +20,29 @@ from restride.notation.text import parse_shape
 from restride.support.texts import escaped
 
 PREFIX = re.compile(r"(?:onednn|dnnl|mkldnn)_verbose,")
-_HEAD = re.compile(r"(?:v\d+,)?(?:[0-9.]+,)?(?:(primitive|graph|ukernel|common),)?([a-z_]+)([:,])(?:[cg]pu[^,]*,)?")
-_NO_RUN = ("info", "create", "error", "warn", "warning", "compile", "debuginfo")
-_KINDS = {"reorder": "reorder", "softmax": "softmax", "softmax_v2": "softmax", "logsoftmax": "softmax"}
+_HEADER = re.compile(
+    r"(?:v\d+,)?(?:[0-9.]+,)?"  # the version and the timestamp
+    r"(?:(?P<component>primitive|graph|ukernel|common),)?"
+    r"(?P<event>[a-z_]+)(?P<separator>[:,])"
+    r"(?:[cg]pu[^,]*,)?"  # the engine
+)
+_NON_EXECUTION_EVENTS = ("info", "create", "error", "warn", "warning", "compile", "debuginfo")
+_PRIMITIVE_KINDS = {"reorder": "reorder", "softmax": "softmax", "softmax_v2": "softmax", "logsoftmax": "softmax"}
 _EXTRAS = re.compile(r"f\w+(:s8m(?P<s8s8>[0-9]{1,9}))?(:zpm(?P<zero_point>[0-9]{1,9}))?(:sa(?P<adjust>0?\.[0-9]+))?")
-_MASKLESS = ("f1", "f3")  # s8s8 compensation, as it was logged up to 2.3
-_RULES = {"dynamic_mx": "mx", "dynamic_fp": "dynamic_fp"}
-_HARMLESS = ("scratchpad", "scratchpad-mode", "fpmath", "acc-mode", "deterministic")
+_MASKLESS_EXTRAS = ("f1", "f3")  # s8s8 compensation, as it was logged up to oneDNN 2.3
+_DYNAMIC_MODES = {"dynamic_mx": "mx", "dynamic_fp": "dynamic_fp"}
+_IGNORED_ATTRIBUTES = ("scratchpad", "scratchpad-mode", "fpmath", "acc-mode", "deterministic")
+
+# The argument names that different versions log, in the order of the restride problem's operands.
+_FORWARD_ARGUMENTS = [("src", "dst"), ("data", "data")]
+_BACKWARD_ARGUMENTS = [("dst", "diff_dst", "diff_src"), ("dst", "diff_dst", "src"), ("data", "diff", "diff")]
 
 
-class Call(NamedTuple):
+class OneDnnCall(NamedTuple):
+    """A logged reorder or softmax. The fields hold the log's text, so equal problems compare equal."""
+
     primitive: str
-    direction: str
+    direction: str  # "backward", or empty for the forward pass
     descriptors: str
     attributes: str
     auxiliary: str
@@ -38,30 +50,33 @@ class Call(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return _KINDS[self.primitive]
+        return _PRIMITIVE_KINDS[self.primitive]
 
     def __str__(self) -> str:
-        sides = [f"{each.dtype}:{each.tag}{f':{each.strides}' * bool(each.strides)}" for each in self._operands()]
+        operands = self._operands()
+        formats = [_format_text(operand) for operand in operands]
         if self.kind == "reorder":
-            extras = "".join(each.extras for each in self._operands())
-            assumed = " (mask assumed)" * (extras in _MASKLESS)
-            return " ".join(filter(None, [self.dims, " > ".join(sides), extras + assumed, self.attributes]))
-        words = [self.dims, " > ".join(dict.fromkeys(sides)), self.direction, self.auxiliary, self.attributes]
-        return " ".join(filter(None, [*words, "(axis 1 assumed)" * ("axis:" not in self.auxiliary)]))
+            extras = "".join(operand.extras for operand in operands)
+            if extras in _MASKLESS_EXTRAS:
+                extras += " (mask assumed)"
+            words = [self.dims, " > ".join(formats), extras, self.attributes]
+        else:
+            words = [self.dims, " > ".join(dict.fromkeys(formats)), self.direction, self.auxiliary, self.attributes]
+            if "axis:" not in self.auxiliary:
+                words.append("(axis 1 assumed)")
+        return " ".join(filter(None, words))
 
     def _operands(self) -> list[Descriptor]:
-        """In the order of our problem's. None at all if some are not understood."""
-        found = dict[str, Descriptor]()
+        """Return the memory descriptors in the problem's operand order, or an empty list if any is not understood."""
+        by_argument: dict[str, Descriptor] = {}
         for word in self.descriptors.split():
-            oldest = re.fullmatch(r"f(data|diff):(\w+)", word)
-            descriptor = Descriptor(oldest[1], "f32", "blocked", oldest[2]) if oldest else parse_onednn(word)
+            descriptor = _parse_descriptor(word)
             if descriptor is None:
                 return []
-            found[descriptor.argument] = descriptor
-        choices = [("dst", "diff_dst", "diff_src"), ("dst", "diff_dst", "src"), ("data", "diff", "diff")]
-        for names in choices if self.direction else [("src", "dst"), ("data", "data")]:
-            if all(name in found for name in names):
-                return [found[name] for name in names]
+            by_argument[descriptor.argument] = descriptor
+        for names in _BACKWARD_ARGUMENTS if self.direction else _FORWARD_ARGUMENTS:
+            if all(name in by_argument for name in names):
+                return [by_argument[name] for name in names]
         return []
 
     @property
@@ -69,48 +84,71 @@ class Call(NamedTuple):
         return bool(self._operands() and re.fullmatch(r"[0-9*]+(x[0-9*]+)*|(mb|i[cdhw]|[0-9])+", self.dims))
 
     def task(self) -> Task:
+        """Translate the call to a task. Raise `SkipError` if restride cannot run it."""
         *inputs, output = self._operands()
-        if any(each.extras for each in inputs) or (output.extras and self.kind != "reorder"):
+        if any(operand.extras for operand in inputs) or (output.extras and self.kind != "reorder"):
             raise SkipError("a compensation buffer that is read")
         if "*" in self.dims:
             raise SkipError("its dims were known only at run time")
         shape = parse_shape("x".join(re.findall("[0-9]+", self.dims)))
-        sides, attributes = (*inputs, output._replace(extras="")), _attributes(self.attributes)
-        layouts = [Layout(shape, each.format(shape), dtype=each.dtype) for each in sides]
+        attributes = _parse_attributes(self.attributes)
+        operands = (*inputs, output._replace(extras=""))
+        layouts = [Layout(shape, operand.format(shape), dtype=operand.dtype) for operand in operands]
         if self.kind == "reorder":
-            return onednn.reorder_task(layouts[0], layouts[1], _compensated(attributes, output.extras, len(shape)))
-        said = dict(word.partition(":")[::2] for word in self.auxiliary.split())
-        algorithm, axis = said.get("alg", self.primitive.removesuffix("_v2")), said.get("axis", "1")
+            attributes = _with_compensation(attributes, output.extras, len(shape))
+            return onednn.reorder_task(layouts[0], layouts[1], attributes)
+        settings = {key: value for key, _, value in (word.partition(":") for word in self.auxiliary.split())}
+        algorithm = settings.get("alg", self.primitive.removesuffix("_v2"))
+        axis = settings.get("axis", "1")
         if algorithm not in onednn.ALGORITHMS or not axis.isdecimal():
             raise SkipError(f"the algorithm {self.auxiliary}")
         return onednn.softmax_task(layouts, int(axis), algorithm, attributes)
 
 
-def parse(text: str) -> tuple[Call | None, float] | None:
-    """What follows the prefix, as a call of a kind that we replay, if it is one, and the milliseconds of any run.
+def parse(text: str) -> tuple[OneDnnCall | None, float] | None:
+    """Parse the part of a log line that follows `PREFIX`, and return the call and its time in milliseconds.
 
-    None for a line that tells of no run. Raises `ValueError` for one that is not understood.
+    The call is None for a primitive that is neither a reorder nor a softmax. The whole result is None if the line does
+    not record the execution of a primitive. Raise `ValueError` if the line is not understood.
     """
-    head = _HEAD.match(text)
-    if head and (head[2] in _NO_RUN or head[3] == ":" or head[1] not in (None, "primitive")):
-        return None
-    primitive, _, direction, descriptors, *middle, dims, time = text[head.end() if head else 0 :].split(",")
-    milliseconds = float(re.sub(r"\x1b\[[0-9;]*m", "", time))
-    if not (head and head[2] == "exec" and middle and 0 <= milliseconds < float("inf")) or "_verbose," in text:
+    header = _HEADER.match(text)
+    if header is None:
         raise ValueError(text)
-    if primitive not in _KINDS:
+    is_primitive = header["component"] in (None, "primitive")
+    if header["event"] in _NON_EXECUTION_EVENTS or header["separator"] == ":" or not is_primitive:
+        return None
+    primitive, _, propagation, descriptors, *middle, dims, time = text[header.end() :].split(",")
+    milliseconds = float(re.sub(r"\x1b\[[0-9;]*m", "", time))  # without any terminal colour codes
+    holds_another_line = "_verbose," in text
+    if header["event"] != "exec" or not middle or not 0 <= milliseconds < float("inf") or holds_another_line:
+        raise ValueError(text)
+    if primitive not in _PRIMITIVE_KINDS:
         return None, milliseconds
     attributes, auxiliary = middle if len(middle) > 1 else ("", "")
-    kept = [word for word in _words(attributes) if _name(word) not in _HARMLESS]
-    direction = "backward" if direction.startswith("backward") else ""
-    fields = descriptors, " ".join(kept), auxiliary, dims
-    return Call(primitive, direction, *[escaped(" ".join(field.split())) for field in fields]), milliseconds
+    relevant = [word for word in _split_attributes(attributes) if _attribute_name(word) not in _IGNORED_ATTRIBUTES]
+    direction = "backward" if propagation.startswith("backward") else ""
+    fields = [escaped(" ".join(field.split())) for field in (descriptors, " ".join(relevant), auxiliary, dims)]
+    return OneDnnCall(primitive, direction, *fields), milliseconds
 
 
-def _words(attributes: str) -> list[str]:
-    """Up to 2.2 each attribute ends with a semicolon, and its items are in quotes.
+def _parse_descriptor(word: str) -> Descriptor | None:
+    """Parse a memory descriptor. The oldest logs give only the argument and the format, as in `fdata:nchw`."""
+    if oldest := re.fullmatch(r"f(data|diff):(\w+)", word):
+        return Descriptor(oldest[1], "f32", "blocked", oldest[2])
+    return parse_onednn(word)
 
-    >>> _words("oscale:2;zero_points:'src:0:3_dst:0:*';post_ops:'sum:0.5;eltwise_relu;';")
+
+def _format_text(descriptor: Descriptor) -> str:
+    text = f"{descriptor.dtype}:{descriptor.tag}"
+    return f"{text}:{descriptor.strides}" if descriptor.strides else text
+
+
+def _split_attributes(attributes: str) -> list[str]:
+    """Split the attributes field into one word for each attribute, with the attribute's items joined by `+`.
+
+    Up to oneDNN 2.2, each attribute ends with a semicolon and its items are in quotes.
+
+    >>> _split_attributes("oscale:2;zero_points:'src:0:3_dst:0:*';post_ops:'sum:0.5;eltwise_relu;';")
     ['oscale:2', 'zero_points:src:0:3+dst:0:*', 'post_ops:sum:0.5+eltwise_relu']
     """
     words = re.findall(r"(?:'[^']*'?|[^\s;'])+", attributes)
@@ -120,39 +158,66 @@ def _words(attributes: str) -> list[str]:
     ]
 
 
-def _name(attribute: str) -> str:
+def _attribute_name(attribute: str) -> str:
     return attribute.partition(":")[0].removeprefix("attr-").replace("_", "-")
 
 
-def _compensated(attributes: onednn.Attributes, extras: str, rank: int) -> onednn.Attributes:
-    """With the destination's tables. `sa` is a factor for the weights, which a made-up scale may as well include."""
+def _with_compensation(attributes: onednn.PrimitiveAttributes, extras: str, rank: int) -> onednn.PrimitiveAttributes:
+    """Add the compensation tables that the destination's extra flags ask for.
+
+    The `sa` (scale adjust) flag is a factor for the weights. It becomes the source scale, unless there already is one:
+    that scale's values are made up, so they can stand for the product.
+    """
     if not extras:
         return attributes
-    if extras in _MASKLESS:  # a matrix's columns, or a convolution's outputs, with groups if the rank allows
-        extras += f":s8m{2 if rank == 2 else 3 if rank > 4 else 1}"
-    found = _EXTRAS.fullmatch(extras)
-    tables = {name: int(found[name]) for name in ("s8s8", "zero_point") if found and found[name]}
-    if not (found and tables):
+    if extras in _MASKLESS_EXTRAS:
+        extras += f":s8m{_assumed_compensation_mask(rank)}"
+    flags = _EXTRAS.fullmatch(extras)
+    masks = {name: int(flags[name]) for name in ("s8s8", "zero_point") if flags and flags[name]}
+    if not (flags and masks):
         raise SkipError(f"the extra buffer {extras}")
-    adjusted = {"src": onednn.Quantity(0, float(found["adjust"]))} if found["adjust"] else {}
-    return attributes._replace(scales={**adjusted, **attributes.scales}, tables=tables)
+    adjustment = {"src": onednn.QuantParam(0, float(flags["adjust"]))} if flags["adjust"] else {}
+    return attributes._replace(scales={**adjustment, **attributes.scales}, compensation_masks=masks)
 
 
-def _attributes(text: str) -> onednn.Attributes:
-    """The value of a single scale or zero point is logged up to 2.7, or `*` if it was given at run time."""
-    quantities: dict[str, dict[str, onednn.Quantity]] = {"scales": {}, "zero-points": {}}
+def _assumed_compensation_mask(rank: int) -> int:
+    if rank == 2:
+        return 0b10  # a matrix's columns
+    if rank > 4:
+        return 0b11  # a convolution's groups and output channels
+    return 0b01  # a convolution's output channels
+
+
+def _parse_attributes(text: str) -> onednn.PrimitiveAttributes:
+    """Parse the scales, the zero points and the post-ops. Raise `SkipError` for any other attribute."""
+    scales: dict[str, onednn.QuantParam] = {}
+    zero_points: dict[str, onednn.QuantParam] = {}
     post_ops: list[str] = []
     for word in text.split():
-        name, items = _name(word), re.split(r"\+(?![0-9])", word.partition(":")[2])
+        name = _attribute_name(word)
+        items = re.split(r"\+(?![0-9])", word.partition(":")[2])
         if name == "post-ops":
             post_ops += filter(None, items)
             continue
+        if name == "oscale":  # an output scale multiplies, as a source scale does
+            items = [f"src:{item}" for item in items]
+        parameters = {"scales": scales, "oscale": scales, "zero-points": zero_points}.get(name)
         for item in items:
-            argument, mask, *rest = [*f"{'src:' * (name == 'oscale')}{item}".split(":"), "", ""]
-            into, side = quantities.get("scales" if name == "oscale" else name), onednn.ARGUMENTS.get(argument)
-            if into is None or side is None or side in into or not re.fullmatch("[0-9]{1,9}", mask):
+            argument, mask, *details = f"{item}::".split(":")  # missing fields are empty
+            side = onednn.OPERAND_NAMES.get(argument)
+            if parameters is None or side is None or side in parameters or not re.fullmatch("[0-9]{1,9}", mask):
                 raise SkipError("dropout" if name == "dropout" else f"the attribute {word}")
-            value = float(rest[0]) if mask == "0" and re.fullmatch(onednn.NUMBER, rest[0]) else None
-            groups = next((parse_shape(each) for each in rest if re.fullmatch("[0-9]+x[0-9]+", each)), ())
-            into[side] = onednn.Quantity(int(mask), value, groups, next(filter(None, map(_RULES.get, rest)), ""))
-    return onednn.Attributes(quantities["scales"], quantities["zero-points"], post_ops)
+            parameters[side] = _parse_quant_param(mask, details)
+    return onednn.PrimitiveAttributes(scales, zero_points, post_ops)
+
+
+def _parse_quant_param(mask: str, details: list[str]) -> onednn.QuantParam:
+    """Parse a scale or a zero point from its mask and the fields after the mask.
+
+    Up to oneDNN 2.7, the log has the value of a single scale or zero point, or `*` if it was given at run time.
+    """
+    has_value = mask == "0" and re.fullmatch(onednn.NUMBER_PATTERN, details[0])
+    value = float(details[0]) if has_value else None
+    groups = next((parse_shape(field) for field in details if re.fullmatch("[0-9]+x[0-9]+", field)), ())
+    dynamic_mode = next((_DYNAMIC_MODES[field] for field in details if field in _DYNAMIC_MODES), "")
+    return onednn.QuantParam(int(mask), value, groups, dynamic_mode)

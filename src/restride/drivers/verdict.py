@@ -1,4 +1,4 @@
-"""The reference's word on what a kernel wrote: elements, padding and holes."""
+"""Comparison of a kernel's output with the reference implementation's, over elements, padding and gaps."""
 
 from __future__ import annotations
 
@@ -14,100 +14,136 @@ from restride.layout import Layout
 from restride.problem import Problem, QuantizeProblem, ReorderProblem, RowProblem, SoftmaxProblem
 from restride.reference import conversion, memory, quantizing, softmax
 
-_MOST_SHOWN = 8
+_MAX_MISMATCHES_SHOWN = 8
 
 
 class Verdict(NamedTuple):
-    errors: int  # slots that are wrong
-    total: int
-    first: tuple[str, ...]  # the first few of them, in words
-    rms: float = 0.0  # of a softmax's errors, over its largest magnitude
+    errors: int  # the number of wrong slots
+    total: int  # the number of element and padding slots in the outputs
+    first: tuple[str, ...]  # descriptions of the first few wrong slots
+    rms: float = 0.0  # a softmax's root-mean-square error, divided by its absmax
 
     @property
     def ok(self) -> bool:
         return self.errors == 0
 
 
-def judge(
-    problem: Problem, values: Mapping[str, Any], inputs: Sequence[Array], old: Sequence[Array], new: Sequence[Array]
+def verify(
+    problem: Problem,
+    values: Mapping[str, Any],
+    inputs: Sequence[Array],
+    outputs_before: Sequence[Array],
+    outputs_after: Sequence[Array],
 ) -> Verdict:
-    """`old` and `new` are the outputs' bytes before and after. All but a softmax must be right to the bit."""
-    outputs, sources, _ = problem.signature
-    dst, *_ = layouts = list(outputs.values())
-    given = list(map(memory.read, inputs, sources.values()))
-    got, before, rms = memory.read(new[0], dst), memory.read(old[0], dst), 0.0
+    """Check the outputs of one run, given the bytes of the inputs and of the outputs before and after the run.
+
+    A softmax must be within its documented error bounds. Every other problem must match bit for bit.
+    """
+    output_layouts, input_layouts, _ = problem.signature
+    dst, *_ = output_layouts.values()
+    input_bits = list(map(memory.read, inputs, input_layouts.values()))
+    old_bits = memory.read(outputs_before[0], dst)
+    actual_bits = memory.read(outputs_after[0], dst)
+    rms = 0.0
     if isinstance(problem, ReorderProblem):
-        wanted = _reordered(problem, values, given[0], before, got)
+        expected_bits = _expected_reorder(problem, values, input_bits[0], old_bits, actual_bits)
     elif isinstance(problem, QuantizeProblem):
-        x = conversion.decode(given[0], problem.src.dtype)
-        wanted = [*map(quantizing.quantize(x, problem.scheme, problem.group_shape, **values).__getitem__, outputs)]
+        src_values = conversion.decode(input_bits[0], problem.src.dtype)
+        quantized = quantizing.quantize(src_values, problem.scheme, problem.group_shape, **values)
+        expected_bits = [quantized[name] for name in output_layouts]
     elif isinstance(problem, RowProblem):
-        found = conversion.decode(got, dst.dtype).astype(np.float64)
-        exact, allowed = _softmax(problem, values, [*given, before])
-        close = (np.abs(found - exact) <= allowed) | (found == exact) | (np.isnan(found) & np.isnan(exact))
-        wanted = [np.where(close, got, conversion.encode(exact, dst.dtype))]
-        if found.size:
-            rms = float(np.sqrt(np.mean((found - exact) ** 2)) / max(abs(found).max(), abs(exact).max(), 1e-300))
-    else:
-        wanted = [before]
-    errors, first = 0, list[str]()
-    for (name, layout), bits, was, now in zip(outputs.items(), wanted, old, new, strict=True):
+        actual = conversion.decode(actual_bits, dst.dtype).astype(np.float64)
+        exact, tolerance = _expected_softmax(problem, values, [*input_bits, old_bits])
+        is_close = (np.abs(actual - exact) <= tolerance) | (actual == exact) | (np.isnan(actual) & np.isnan(exact))
+        expected_bits = [np.where(is_close, actual_bits, conversion.encode(exact, dst.dtype))]
+        if actual.size:
+            absmax = max(abs(actual).max(), abs(exact).max(), 1e-300)
+            rms = float(np.sqrt(np.mean((actual - exact) ** 2)) / absmax)
+    else:  # a padding problem leaves the elements as they were
+        expected_bits = [old_bits]
+
+    error_count = 0
+    descriptions: list[str] = []
+    outputs = zip(output_layouts.items(), expected_bits, outputs_before, outputs_after, strict=True)
+    for (name, layout), bits, before, after in outputs:
         fill = problem.fill_of(name) if isinstance(problem, QuantizeProblem) else 0
-        memory.write(want := was.copy(), layout, bits, fill)
-        new_slots, want_slots = memory.slots(now, layout), memory.slots(want, layout)
-        wrong, prefix = np.flatnonzero(new_slots != want_slots), f"{name}, " * (len(outputs) > 1)
-        errors += len(wrong)
-        first += [prefix + _told(layout, int(slot), new_slots, want_slots) for slot in wrong[:_MOST_SHOWN]]
-    return Verdict(errors, sum(each.size + each.padding_size for each in layouts), tuple(first[:_MOST_SHOWN]), rms)
+        expected = before.copy()  # gaps must keep their old contents
+        memory.write(expected, layout, bits, fill)
+        actual_slots = memory.slots(after, layout)
+        expected_slots = memory.slots(expected, layout)
+        wrong_slots = np.flatnonzero(actual_slots != expected_slots)
+        error_count += len(wrong_slots)
+        prefix = f"{name}, " if len(output_layouts) > 1 else ""
+        for slot in wrong_slots[:_MAX_MISMATCHES_SHOWN]:
+            descriptions.append(prefix + _describe_mismatch(layout, int(slot), actual_slots, expected_slots))
+    slot_count = sum(layout.size + layout.padding_size for layout in output_layouts.values())
+    return Verdict(error_count, slot_count, tuple(descriptions[:_MAX_MISMATCHES_SHOWN]), rms)
 
 
-def _reordered(problem: ReorderProblem, values: Mapping[str, Any], src: Array, old: Array, got: Array) -> list[Array]:
-    """The bits of the destination, in which any NaN will do for another, and of its tables."""
+def _expected_reorder(
+    problem: ReorderProblem, values: Mapping[str, Any], src_bits: Array, old_bits: Array, actual_bits: Array
+) -> list[Array]:
+    """Return the expected bits of the destination and of its compensation tables.
+
+    If the reorder converts its values, any NaN is accepted where a NaN is expected.
+    """
     dst = problem.dst
-    terms: dict[str, Any] = {
-        name: conversion.expand_groups(v, dst.shape, problem.group_shape) for name, v in values.items()
+    parameters: dict[str, Any] = {
+        name: conversion.expand_groups(value, dst.shape, problem.group_shape) for name, value in values.items()
     }
-    options: dict[str, Any] = {"old": old, "saturate": problem.saturate, "rounding": problem.rounding}
-    bits = conversion.convert(src, problem.src.dtype, dst.dtype, **options, **terms)
+    options: dict[str, Any] = {"old": old_bits, "saturate": problem.saturate, "rounding": problem.rounding}
+    bits = conversion.convert(src_bits, problem.src.dtype, dst.dtype, **options, **parameters)
     if transfer_of(problem).conversion:
-        bits = np.where(conversion.same_values(got, bits, dst.dtype), got, bits)
-    sums = [quantizing.compensation(bits.view(np.int8), each.shape, name) for name, each in problem.tables.items()]
-    return [bits, *[each.view(np.uint32) for each in sums]]
+        bits = np.where(conversion.same_values(actual_bits, bits, dst.dtype), actual_bits, bits)
+    tables = [quantizing.compensation(bits.view(np.int8), table.shape, name) for name, table in problem.tables.items()]
+    return [bits, *[table.view(np.uint32) for table in tables]]
 
 
-def _softmax(problem: RowProblem, values: Mapping[str, Any], bits: Sequence[Array]) -> tuple[Array, Array]:
-    """The result in f64, and the error that the manual allows in each element."""
-    types = [layout.dtype for layout in problem.operands.values()]
-    *given, old = (conversion.decode(each, dtype).astype(np.float64) for each, dtype in zip(bits, types, strict=True))
-    relative, absolute = (1e-12, 1e-14) if problem.working == "f64" else (1e-5, 2e-6)
-    mask = None if problem.mask is None else given.pop().astype(bool if problem.mask.dtype == "bool" else np.float64)
+def _expected_softmax(
+    problem: RowProblem, values: Mapping[str, Any], operand_bits: Sequence[Array]
+) -> tuple[Array, Array]:
+    """Return the result in f64, and the error that the documentation allows in each element."""
+    dtypes = [layout.dtype for layout in problem.operands.values()]
+    *inputs, old_output = (
+        conversion.decode(bits, dtype).astype(np.float64) for bits, dtype in zip(operand_bits, dtypes, strict=True)
+    )
+    rtol, atol = (1e-12, 1e-14) if problem.working == "f64" else (1e-5, 2e-6)
+    mask = None if problem.mask is None else inputs.pop().astype(bool if problem.mask.dtype == "bool" else np.float64)
     if isinstance(problem, SoftmaxProblem):
-        logits = softmax.logits(given[0], problem.working.long_name, 1, mask, problem.causal)
+        logits = softmax.logits(inputs[0], problem.working.long_name, 1, mask, problem.causal)
         exact = softmax.forward(logits, problem.axis, log=problem.log, masked=problem.masked)
-        allowed = relative * np.abs(exact) + absolute * problem.log + 1e-30
-    else:  # its terms cancel, so the error goes with their sizes
-        y, dy = given
-        exact = softmax.backward(
-            y, dy, problem.axis, log=problem.log, keep=softmax.unmasked(y.shape, mask, problem.causal)
-        )
-        sizes = np.abs(dy * (1 if problem.log else y))
-        allowed = relative * (sizes + np.abs(np.exp(y) if problem.log else y) * sizes.sum(problem.axis, keepdims=True))
-    factor, blended = values.get("alpha", 1) / values.get("dst_scale", 1), 0 * allowed
-    if "beta" in values:
-        blended = values["beta"] * old
-    exact, allowed = factor * exact + blended, abs(factor) * allowed + relative * np.abs(blended)
-    if types[-1].is_integer:
-        least, greatest = integer_range(types[-1])
-        return exact.clip(least, greatest), allowed + 0.5
-    format = FORMATS[types[-1].name]
-    return exact, allowed + np.abs(exact) * 2.0**-format.mantissa_bits + float(format.value(1))
+        tolerance = rtol * np.abs(exact) + (atol if problem.log else 0) + 1e-30
+    else:
+        y, dy = inputs
+        unmasked = softmax.unmasked(y.shape, mask, problem.causal)
+        exact = softmax.backward(y, dy, problem.axis, log=problem.log, keep=unmasked)
+        # The gradient's terms cancel, so its error is proportional to their magnitudes and not to the result.
+        magnitudes = np.abs(dy if problem.log else dy * y)
+        probabilities = np.abs(np.exp(y) if problem.log else y)
+        tolerance = rtol * (magnitudes + probabilities * magnitudes.sum(problem.axis, keepdims=True))
+
+    factor = values.get("alpha", 1) / values.get("dst_scale", 1)
+    accumulated = values["beta"] * old_output if "beta" in values else 0.0
+    exact = factor * exact + accumulated
+    tolerance = abs(factor) * tolerance + rtol * np.abs(accumulated)
+
+    # Allow for rounding to the output type.
+    if dtypes[-1].is_integer:
+        lowest, highest = integer_range(dtypes[-1])
+        return exact.clip(lowest, highest), tolerance + 0.5
+    float_format = FORMATS[dtypes[-1].name]
+    smallest_subnormal = float(float_format.value(1))
+    return exact, tolerance + np.abs(exact) * 2.0**-float_format.mantissa_bits + smallest_subnormal
 
 
-def _told(layout: Layout, slot: int, got: Array, want: Array) -> str:
+def _describe_mismatch(layout: Layout, slot: int, actual_slots: Array, expected_slots: Array) -> str:
     index = layout.index_at(slot)
     if index is None:
-        place = f"slot {slot}, a hole"
+        location = f"slot {slot}, a gap"
+    elif any(position >= size for position, size in zip(index, layout.shape, strict=True)):
+        location = f"index {index}, in the padding"
     else:
-        place = f"index {index}{', in the padding' * any(map(int.__ge__, index, layout.shape))}"
-    a, b = (conversion.decode(each[slot : slot + 1], layout.dtype)[0] for each in (got, want))
-    return f"{place}: got {a!s}, want {b!s}"
+        location = f"index {index}"
+    actual = conversion.decode(actual_slots[slot : slot + 1], layout.dtype)[0]
+    expected = conversion.decode(expected_slots[slot : slot + 1], layout.dtype)[0]
+    return f"{location}: got {actual!s}, want {expected!s}"

@@ -1,1 +1,1 @@
-"""benchdnn's command lines: its words and batch files, its options, and its result lines."""
+"""An interpreter of benchdnn command lines: batch files, options, test cases and result lines."""

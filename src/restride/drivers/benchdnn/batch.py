@@ -1,4 +1,4 @@
-"""A command line as a list of words, with every `--batch` file in its place."""
+"""Expansion of a command line into words, with every `--batch` option replaced by the words of its file."""
 
 from __future__ import annotations
 
@@ -12,110 +12,151 @@ from typing import NamedTuple
 from restride.errors import FileError, LayoutError
 from restride.support.texts import escaped, text_of
 
-MOST_WORDS, MOST_CHARACTERS = 500_000, 32 << 20  # in all: a file counts each time that it is included
-MOST_DEPTH, MOST_NAMES = 64, 1000  # of batch files
-MOST_BYTES, LONGEST_WORD = 16 << 20, 1 << 16
-_LINE_END = re.compile("\r\n?|[\v\f\x1c-\x1e\x85\u2028\u2029]")  # those of `str.splitlines`, but for "\n"
+# Limits on the whole expansion. A file counts every time that it is included.
+MAX_WORDS = 500_000
+MAX_CHARACTERS = 32 << 20
+
+MAX_INCLUDE_DEPTH = 64
+MAX_FILE_NAMES = 1000
+MAX_FILE_BYTES = 16 << 20
+MAX_WORD_LENGTH = 1 << 16
+_LINE_END = re.compile("\r\n?|[\v\f\x1c-\x1e\x85\u2028\u2029]")  # the line ends of `str.splitlines`, except "\n"
 
 
 class Word(NamedTuple):
     text: str
-    where: str  # file:line, or the argument's position
+    location: str  # file:line, or the position of the command-line argument
 
-    def fault(self, message: str) -> LayoutError:
-        return LayoutError(f"{self.where}: {message}")
+    def error(self, message: str) -> LayoutError:
+        """Return an error whose message starts with the word's location."""
+        return LayoutError(f"{self.location}: {message}")
 
 
-class _Inclusion(NamedTuple):
-    """What a file came to, so that including it again costs one copy, however many files it includes in turn."""
+def expand_batch_files(arguments: Sequence[str]) -> list[Word]:
+    """Return the words of a command line, with batch files expanded recursively."""
+    expander = _BatchExpander()
+    for position, text in enumerate(arguments, 1):
+        if text.strip():
+            expander.add(_check_length(Word(text, f"argument {position}")), include_stack=())
+    return [word for word in expander.words if not word.text.startswith("--batch=")]
 
-    span: slice  # of all the words so far
+
+class _ExpandedFile(NamedTuple):
+    """The memoised expansion of a file. Including the file again costs one copy, however many files it includes."""
+
+    span: slice  # of `_BatchExpander.words`
     characters: int
     depth: int
 
 
-def words_of(arguments: Sequence[str]) -> list[Word]:
-    words, characters = list[Word](), 0
-    folders, places, included = dict[Path, None](), dict[str, Path](), dict[Path, _Inclusion]()
+class _BatchExpander:
+    def __init__(self) -> None:
+        self.words: list[Word] = []  # the `--batch` words stay in this list, so that they count towards the limit
+        self._characters = 0
+        self._search_folders: dict[Path, None] = {}  # an ordered set of the folders of the files found so far
+        self._paths: dict[str, Path] = {}  # by the text of the `--batch` word
+        self._expanded: dict[Path, _ExpandedFile] = {}
 
-    def take(word: Word, open_files: tuple[Path, ...]) -> int:
-        """Gives how deep the files under this word nest."""
-        words.append(word)
-        depth = include(word, open_files) if word.text.startswith("--batch=") else 0
-        if len(words) > MOST_WORDS:
-            raise word.fault(f"The batch files come to over {MOST_WORDS} words. Run them in parts.")
+    def add(self, word: Word, include_stack: tuple[Path, ...]) -> int:
+        """Append a word and any file that it includes. Return how deeply files nest under the word."""
+        self.words.append(word)
+        depth = self._include(word, include_stack) if word.text.startswith("--batch=") else 0
+        if len(self.words) > MAX_WORDS:
+            raise word.error(f"The batch files come to over {MAX_WORDS} words. Run them in parts.")
         return depth
 
-    def count(more: int, word: Word) -> None:
-        nonlocal characters
-        if (characters := characters + more) > MOST_CHARACTERS:
-            raise word.fault(f"The batch files come to over {MOST_CHARACTERS} characters. Run them in parts.")
+    def _include(self, word: Word, include_stack: tuple[Path, ...]) -> int:
+        path = self._resolve(word)
+        inner_stack = (*include_stack, path)
+        memoised = self._expanded.get(path)
+        is_too_deep = len(include_stack) + (memoised.depth if memoised else 1) > MAX_INCLUDE_DEPTH
+        is_cycle = not memoised and path in include_stack
+        if is_too_deep or is_cycle:
+            chain = escaped(" > ".join(file.name for file in inner_stack))
+            raise word.error(f"The batch file includes itself, or nests over {MAX_INCLUDE_DEPTH} deep: {chain}.")
+        if memoised:
+            self._count_characters(memoised.characters, word)
+            self.words.extend(self.words[memoised.span])
+            return memoised.depth
 
-    def include(word: Word, open_files: tuple[Path, ...]) -> int:
-        if (path := places.get(word.text)) is None:
-            if len(places) == MOST_NAMES:
-                raise word.fault(f"Over {MOST_NAMES} batch files are named. Run them in parts.")
-            path = places[word.text] = _found(word, list(folders))
-            folders[path.parent] = None
-        known = included.get(path)
-        if len(open_files) + (known.depth if known else 1) > MOST_DEPTH or (not known and path in open_files):
-            chain = escaped(" > ".join(each.name for each in (*open_files, path)))
-            raise word.fault(f"The batch file includes itself, or nests over {MOST_DEPTH} deep: {chain}.")
-        if known:
-            count(known.characters, word)
-            words.extend(words[known.span])
-            return known.depth
-        start, before, text = len(words), characters, _text(path, word)
-        count(len(text), word)
-        depth = 1 + max((take(each, (*open_files, path)) for each in _split(text, escaped(str(path)))), default=0)
-        included[path] = _Inclusion(slice(start, len(words)), characters - before, depth)
+        first_word = len(self.words)
+        characters_before = self._characters
+        text = _read_file(path, word)
+        self._count_characters(len(text), word)
+        inner_words = _split_words(text, escaped(str(path)))
+        depth = 1 + max((self.add(inner_word, inner_stack) for inner_word in inner_words), default=0)
+        span = slice(first_word, len(self.words))
+        self._expanded[path] = _ExpandedFile(span, self._characters - characters_before, depth)
         return depth
 
-    for at, text in enumerate(arguments, 1):
-        if text.strip():
-            take(_bounded(Word(text, f"argument {at}")), ())
-    return [word for word in words if not word.text.startswith("--batch=")]
+    def _resolve(self, word: Word) -> Path:
+        """Return the path that a `--batch` word names, and add the path's folder to the search folders."""
+        if word.text not in self._paths:
+            if len(self._paths) == MAX_FILE_NAMES:
+                raise word.error(f"Over {MAX_FILE_NAMES} batch files are named. Run them in parts.")
+            path = _find_file(word, list(self._search_folders))
+            self._paths[word.text] = path
+            self._search_folders[path.parent] = None
+        return self._paths[word.text]
+
+    def _count_characters(self, count: int, word: Word) -> None:
+        self._characters += count
+        if self._characters > MAX_CHARACTERS:
+            raise word.error(f"The batch files come to over {MAX_CHARACTERS} characters. Run them in parts.")
 
 
-def _found(word: Word, folders: Sequence[Path]) -> Path:
+def _find_file(word: Word, folders: Sequence[Path]) -> Path:
+    """Look for the file of a `--batch` word in the current folder, and then in `folders`."""
     name = word.text.removeprefix("--batch=")
     for path in (os.path.expanduser(name), *[os.path.join(folder, name) for folder in folders]):
-        if os.path.isfile(path):  # which, unlike Path's, is False for a name that the system refuses
+        if os.path.isfile(path):  # `Path.is_file` would raise for a name that the system refuses
             return Path(path).resolve()
-    looked = escaped(", ".join(["the current folder", *map(str, folders)]))
-    raise word.fault(f"There is no batch file {name!r} in {looked}. Give its path.")
+    searched = escaped(", ".join(["the current folder", *map(str, folders)]))
+    raise word.error(f"There is no batch file {name!r} in {searched}. Give its path.")
 
 
-def _text(path: Path, asked_by: Word) -> str:
+def _read_file(path: Path, included_by: Word) -> str:
     try:
-        return text_of(path, MOST_BYTES, errors="replace")
+        return text_of(path, MAX_FILE_BYTES, errors="replace")
     except FileError as error:
-        raise asked_by.fault(escaped(str(error))) from None
+        raise included_by.error(escaped(str(error))) from None
 
 
-def _bounded(word: Word) -> Word:
-    if len(word.text) > LONGEST_WORD:
-        raise word.fault(f"A word has over {LONGEST_WORD} characters. If it is a list, run it in parts.")
+def _check_length(word: Word) -> Word:
+    """Check that a word is not too long, and return it."""
+    if len(word.text) > MAX_WORD_LENGTH:
+        raise word.error(f"A word has over {MAX_WORD_LENGTH} characters. If it is a list, run it in parts.")
     return word
 
 
-def _split(text: str, file: str) -> Iterator[Word]:
-    """A word that starts with `#` ends its line. A `\\` at the end of a word, or alone, glues the next word on.
+def _split_words(text: str, file_name: str) -> Iterator[Word]:
+    """Split the text of a batch file into words.
 
-    Control characters are escaped here, so that no later message or result line can pass them to a terminal.
+    A word that starts with `#` begins a comment, which runs to the end of the line. A `\\` at the end of a word, or on
+    its own, joins the next word to the previous one. Control characters are escaped here, so that no later message or
+    result line can pass them to a terminal.
     """
-    word, where, line, seen, glued = io.StringIO(), "", 1, 0, False
     text = _LINE_END.sub("\n", text)
-    for found in re.finditer(r"#.*|(\S+)", text):
-        if not (piece := found[1]):
+    word = io.StringIO()
+    location = ""  # of the word in progress; empty before the first word
+    line_number = 1
+    lines_counted_to = 0  # the position in `text` that `line_number` refers to
+    is_continued = False
+    for token in re.finditer(r"#.*|(\S+)", text):
+        piece = token[1]
+        if not piece:  # a comment
             continue
-        if piece != "\\" and not (where and glued):
-            if where:
-                yield _bounded(Word(escaped(word.getvalue()), where))
-            line, seen = line + text.count("\n", seen, found.start()), found.start()
-            word, where = io.StringIO(), f"{file}:{line}"
-        if word.write(piece.removesuffix("\\")) and word.tell() > LONGEST_WORD:
+        starts_word = piece != "\\" and not (location and is_continued)
+        if starts_word:
+            if location:
+                yield _check_length(Word(escaped(word.getvalue()), location))
+            line_number += text.count("\n", lines_counted_to, token.start())
+            lines_counted_to = token.start()
+            word = io.StringIO()
+            location = f"{file_name}:{line_number}"
+        word.write(piece.removesuffix("\\"))
+        if word.tell() > MAX_WORD_LENGTH:
             break
-        glued = piece.endswith("\\")
-    if where:
-        yield _bounded(Word(escaped(word.getvalue()[: LONGEST_WORD + 1]), where))
+        is_continued = piece.endswith("\\")
+    if location:
+        yield _check_length(Word(escaped(word.getvalue()[: MAX_WORD_LENGTH + 1]), location))

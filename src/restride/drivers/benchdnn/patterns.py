@@ -1,4 +1,7 @@
-"""`--match`: POSIX basic expressions, run by Python's `re`, which some of them would keep busy for years."""
+"""The patterns of `--match`, which are POSIX basic regular expressions.
+
+They are translated for Python's `re`. Some patterns make `re` backtrack for years, so a search has a time limit.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,9 @@ import threading
 
 from restride.errors import LayoutError
 
-LONGEST_PATTERN = 8192
-_MOST_SECONDS = 0.25  # of CPU time for one search, where microseconds are usual
-_CLASSES = {
+MAX_PATTERN_LENGTH = 8192
+_MAX_SEARCH_SECONDS = 0.25  # of CPU time; a search usually takes microseconds
+_CHARACTER_CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
     "blank": r" \t",
@@ -29,49 +32,57 @@ _TOKEN = re.compile(r"\[(?P<negation>\^?)(?P<members>\]?(?:\[:\w+:\]|[^\]])*)(?P
 _MEMBER = re.compile(r"\[:(?P<name>\w+):\]|(?P<first>.)(?:-(?P<last>.))?", re.DOTALL)
 
 
-def compiled(text: str) -> re.Pattern[str]:
-    """Translate a basic expression to Python's syntax, and compile it."""
-    if len(text) > LONGEST_PATTERN:
-        raise LayoutError(f"A pattern has at most {LONGEST_PATTERN} characters.")
+def compile_pattern(text: str) -> re.Pattern[str]:
+    """Translate a basic regular expression to Python's syntax, and compile it."""
+    if len(text) > MAX_PATTERN_LENGTH:
+        raise LayoutError(f"A pattern has at most {MAX_PATTERN_LENGTH} characters.")
     if r"\(\?" in text:
         raise LayoutError(r"It is no regular expression: \? has nothing to repeat after \(.")
     try:
-        return re.compile(re.sub(r"^\*", r"\\*", _TOKEN.sub(_translated_token, text)))
+        return re.compile(re.sub(r"^\*", r"\\*", _TOKEN.sub(_translate_token, text)))
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise LayoutError(f"It is no regular expression: {error}.") from None
 
 
-def _translated_token(token: re.Match[str]) -> str:
-    """In a basic expression, `(){}+?|` are plain characters unless a backslash comes first."""
+def _translate_token(token: re.Match[str]) -> str:
+    """Translate one token. In a basic regular expression, `(){}+?|` are literal unless a backslash precedes them."""
     if token["members"] is not None:
-        return f"[{token['negation']}{_MEMBER.sub(_translated_member, token['members'])}{token['end']}"
+        return f"[{token['negation']}{_MEMBER.sub(_translate_member, token['members'])}{token['end']}"
     if token[0][-1] in "(){}+?|":
-        return token[0][1:] or f"\\{token[0]}"
+        is_escaped = len(token[0]) > 1
+        return token[0][1:] if is_escaped else f"\\{token[0]}"
     return token[0]
 
 
-def _translated_member(member: re.Match[str]) -> str:
-    """Every character in brackets is literal. Escaping them also keeps `re` from warning of `[[` and `&&`."""
+def _translate_member(member: re.Match[str]) -> str:
+    """Translate one character, range or character class of a bracket expression.
+
+    Every character in brackets is literal. Escaping it also keeps `re` from warning about `[[` and `&&`.
+    """
     if member["name"] is None:
         return "-".join(re.escape(end) for end in member.group("first", "last") if end)
-    if member["name"] not in _CLASSES:
+    if member["name"] not in _CHARACTER_CLASSES:
         raise re.error(f"{member[0]} is not a character class")
-    return _CLASSES[member["name"]]
+    return _CHARACTER_CLASSES[member["name"]]
 
 
 @functools.lru_cache(maxsize=256)
 def matches(pattern: re.Pattern[str], command: str) -> bool:
-    """Only a signal can stop a search, so the limit holds only in the main thread."""
-    if not (pattern.pattern and hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()):
+    """Return whether the pattern occurs in the command.
+
+    Only a signal can interrupt a search, so the time limit applies only in the main thread.
+    """
+    can_interrupt = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    if not (pattern.pattern and can_interrupt):
         return bool(pattern.search(command))
 
     def give_up(*_: object) -> None:
         raise LayoutError("--match takes too long over one problem. Use fewer stars, and none around another.")
 
-    handler = signal.signal(signal.SIGVTALRM, give_up)
-    timer = signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
+    previous_handler = signal.signal(signal.SIGVTALRM, give_up)
+    previous_timer = signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_SEARCH_SECONDS)
     try:
         return bool(pattern.search(command))
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
-        signal.signal(signal.SIGVTALRM, handler)
+        signal.setitimer(signal.ITIMER_VIRTUAL, *previous_timer)
+        signal.signal(signal.SIGVTALRM, previous_handler)

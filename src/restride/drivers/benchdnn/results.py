@@ -1,4 +1,4 @@
-"""Running a case in its mode, and benchdnn's lines for what came of it."""
+"""Running a benchdnn case in its mode, and formatting the result as benchdnn does."""
 
 from __future__ import annotations
 
@@ -12,43 +12,50 @@ from typing import Any
 
 from restride.cpu.pool import get_threads, set_threads
 from restride.drivers.benchdnn import templates
-from restride.drivers.benchdnn.cases import IMPLEMENTATION, Case
-from restride.drivers.benchdnn.options import DRIVERS
+from restride.drivers.benchdnn.cases import IMPLEMENTATION, BenchdnnCase
+from restride.drivers.benchdnn.options import DRIVER_OPTIONS
 from restride.drivers.runner import SkipError, Trial
 from restride.drivers.verdict import Verdict
 from restride.errors import Error
 
-_DEFAULT_MILLISECONDS, _FAST_MILLISECONDS = 3000, 10  # of timing for each problem
-_COUNTS = ("tests", "passed", "skipped", "mistrusted", "unimplemented", "invalid_arguments", "failed", "listed")
+# How long each problem is timed for, by default and under --mode=F.
+_DEFAULT_MILLISECONDS = 3000
+_FAST_MILLISECONDS = 10
+
+_COUNTER_NAMES = ("tests", "passed", "skipped", "mistrusted", "unimplemented", "invalid_arguments", "failed", "listed")
 
 
 @dataclass
-class Result:
-    case: Case
+class CaseResult:
+    case: BenchdnnCase
     status: str = "LISTED"
     reason: str = ""
     verdict: Verdict | None = None
     nbytes: int = 0
-    planning: float = 0.0  # this and the next two are in seconds
-    elapsed: float = 0.0
-    times: list[float] = field(default_factory=list)
+    planning_seconds: float = 0.0
+    elapsed_seconds: float = 0.0
+    times: list[float] = field(default_factory=list)  # of the timed runs, in seconds
 
     def lines(self, index: int) -> Iterator[str]:
-        notes = f" ({self.reason})" * bool(self.reason)
+        """Yield any mismatches, the status line and, if the case was timed, the timing line."""
+        details = f" ({self.reason})" if self.reason else ""
         if self.verdict and not self.verdict.ok:
             yield from (f"  {mismatch}" for mismatch in self.verdict.first)
-            notes += f" (errors:{self.verdict.errors} total:{self.verdict.total})"
-        yield f"{index}:{self.status}{notes} ({self.elapsed * 1e3:.0f} ms) __REPRO: {self.case.command}"
+            details += f" (errors:{self.verdict.errors} total:{self.verdict.total})"
+        yield f"{index}:{self.status}{details} ({self.elapsed_seconds * 1e3:.0f} ms) __REPRO: {self.case.command}"
         if self.times:
             times = {"-": min(self.times), "0": statistics.fmean(self.times), "+": max(self.times)}
-            numbers = {sign: self._number_fields(seconds) for sign, seconds in times.items()}
-            yield templates.filled(self.case.options["perf-template"], self._text_fields(index), numbers)
+            numbers = {statistic: self._number_fields(seconds) for statistic, seconds in times.items()}
+            yield templates.fill_template(self.case.options["perf-template"], self._text_fields(index), numbers)
 
     def _number_fields(self, seconds: float) -> dict[str, float]:
-        """These problems do next to no arithmetic, so an operation is a byte moved, and flops are bandwidth."""
+        """Return the numeric fields of the timing line.
+
+        These problems do almost no arithmetic, so an operation is defined as a byte moved, and flops equal bandwidth.
+        """
         return {
             "time": seconds * 1e3,
-            "ctime": self.planning * 1e3,
+            "ctime": self.planning_seconds * 1e3,
             **dict.fromkeys(("ops", "iobytes"), self.nbytes),
             **dict.fromkeys(("flops", "bw"), self.nbytes / seconds),
         }
@@ -56,12 +63,12 @@ class Result:
     def _text_fields(self, index: int) -> dict[str, str]:
         case = self.case
         options = {name: case.texts.get(name, "") for name in templates.OPTION_FIELDS}
-        for both, sides in (("dt", ("sdt", "ddt")), ("tag", ("stag", "dtag"))):
-            if options[both]:
-                options |= dict.fromkeys(sides, options[both])
+        for shared_option, per_side_options in (("dt", ("sdt", "ddt")), ("tag", ("stag", "dtag"))):
+            if options[shared_option]:
+                options |= dict.fromkeys(per_side_options, options[shared_option])
         attributes = [
             f"--{name}={case.texts[name]}"
-            for name, option in DRIVERS[case.driver].items()
+            for name, option in DRIVER_OPTIONS[case.driver].items()
             if name.startswith("attr-") and case.texts[name] != option.default
         ]
         return {
@@ -78,29 +85,33 @@ class Result:
         }
 
     def as_dict(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {"status": self.status, "reason": self.reason, "repro": self.case.command}
+        report: dict[str, Any] = {"status": self.status, "reason": self.reason, "repro": self.case.command}
         if self.verdict:
-            facts |= {"errors": self.verdict.errors, "total": self.verdict.total, "first": self.verdict.first}
+            report |= {"errors": self.verdict.errors, "total": self.verdict.total, "first": self.verdict.first}
         if self.times:
-            facts |= {
+            report |= {
                 "bytes": self.nbytes,
                 "min_ms": min(self.times) * 1e3,
                 "avg_ms": statistics.fmean(self.times) * 1e3,
             }
-        return facts
+        return report
 
 
-def run(case: Case, index: int = 0) -> Result:
-    mode, result, start = case.options["mode"], Result(case), time.perf_counter()
+def run(case: BenchdnnCase, index: int = 0) -> CaseResult:
+    """List, run, check or time a case, as its `--mode` says. `index` is the case's position, for `--start`."""
+    mode = case.options["mode"]
+    result = CaseResult(case)
+    start = time.perf_counter()
     if index < case.options["start"]:
-        return Result(case, "SKIPPED", "before --start")
+        return CaseResult(case, "SKIPPED", "before --start")
     if mode == "l":
         return result
     try:
-        with _limited_threads(case.options["ctx-init"].threads):
+        with _thread_limit(case.options["ctx-init"].threads):
             trial = Trial(case.task(), checked="c" in mode, checks_memory=case.options["mem-check"])
-        result.nbytes, result.planning = trial.task.nbytes, trial.planning_time
-        with _limited_threads(case.options["ctx-exe"].threads):
+        result.nbytes = trial.task.nbytes
+        result.planning_seconds = trial.planning_time
+        with _thread_limit(case.options["ctx-exe"].threads):
             if "c" in mode:
                 result.verdict = trial.check()
                 result.status = "PASSED" if result.verdict.ok else "FAILED"
@@ -108,53 +119,64 @@ def run(case: Case, index: int = 0) -> Result:
                 trial.run()
                 result.status = "EXECUTED" if mode == "r" else "PASSED"
             if case.is_timed:
-                result.times = _times(trial, case)
-    except (SkipError, MemoryError) as skip:
-        result.status, result.reason = "SKIPPED", str(skip) if isinstance(skip, SkipError) else "not enough memory"
+                result.times = _measure(trial, case)
+    except (SkipError, MemoryError) as error:
+        result.status = "SKIPPED"
+        result.reason = str(error) if isinstance(error, SkipError) else "not enough memory"
     except Error as error:
-        result.status, result.reason = "INVALID_ARGUMENTS", str(error)
-    result.elapsed = time.perf_counter() - start
+        result.status = "INVALID_ARGUMENTS"
+        result.reason = str(error)
+    result.elapsed_seconds = time.perf_counter() - start
     return result
 
 
-def _times(trial: Trial, case: Case) -> list[float]:
+def _measure(trial: Trial, case: BenchdnnCase) -> list[float]:
     if runs := case.options["fix-times-per-prb"]:
-        return trial.times(0, runs)
+        return trial.times(seconds=0, min_runs=runs)
     default = _FAST_MILLISECONDS if case.options["mode"] == "f" else _DEFAULT_MILLISECONDS
-    return trial.times((case.options["max-ms-per-prb"] or default) / 1e3, 5)
+    milliseconds = case.options["max-ms-per-prb"] or default
+    return trial.times(seconds=milliseconds / 1e3, min_runs=5)
 
 
 @contextlib.contextmanager
-def _limited_threads(count: int | None) -> Iterator[None]:
-    before = get_threads()
-    set_threads(count or before)
+def _thread_limit(count: int | None) -> Iterator[None]:
+    previous = get_threads()
+    set_threads(count or previous)
     try:
         yield
     finally:
-        set_threads(before)
+        set_threads(previous)
 
 
-class Summary:
+class RunSummary:
+    """The totals that benchdnn prints after the last case."""
+
     def __init__(self) -> None:
-        self.counts, self.skips = dict.fromkeys(_COUNTS, 0), collections.Counter[str]()
-        self._least = self._mean = 0.0
-        self._failures = list[str]()  # the lines that --summary=failures repeats
+        self.counts = dict.fromkeys(_COUNTER_NAMES, 0)
+        self.skip_reasons = collections.Counter[str]()
+        self._total_min_seconds = 0.0
+        self._total_mean_seconds = 0.0
+        self._failures: list[str] = []  # the lines that --summary=failures repeats
 
-    def add(self, result: Result) -> None:
-        name = result.status.lower().replace("executed", "passed")
-        for counted in ("tests", name, *["failed"] * (name == "invalid_arguments")):
-            self.counts[counted] += 1
-        self.skips.update([result.reason] * (name == "skipped"))
-        if name in ("failed", "invalid_arguments") and result.case.options["summary"]:
-            self._failures.append(f"{self.counts['tests'] - 1}:{result.status} __REPRO: {result.case.command}")
+    def add(self, result: CaseResult) -> None:
+        index = self.counts["tests"]
+        counter = "passed" if result.status == "EXECUTED" else result.status.lower()
+        self.counts["tests"] += 1
+        self.counts[counter] += 1
+        if counter == "invalid_arguments":
+            self.counts["failed"] += 1
+        if counter == "skipped":
+            self.skip_reasons[result.reason] += 1
+        if counter in ("failed", "invalid_arguments") and result.case.options["summary"]:
+            self._failures.append(f"{index}:{result.status} __REPRO: {result.case.command}")
         if result.times:
-            self._least += min(result.times)
-            self._mean += statistics.fmean(result.times)
+            self._total_min_seconds += min(result.times)
+            self._total_mean_seconds += statistics.fmean(result.times)
 
     def lines(self) -> Iterator[str]:
         if self._failures:
             yield "Failed cases:"
             yield from self._failures
         yield " ".join(f"{name}:{count}" for name, count in self.counts.items())
-        if self._least:
-            yield f"total perf: min(ms):{self._least * 1e3:g} avg(ms):{self._mean * 1e3:g}"
+        if self._total_min_seconds:
+            yield f"total perf: min(ms):{self._total_min_seconds * 1e3:g} avg(ms):{self._total_mean_seconds * 1e3:g}"

@@ -17,7 +17,7 @@ _TEXT_FIELDS = ("engine", "impl", "driver", "idx", "name", "prb", "desc", "DESC"
 _NUMBER_FIELDS = ("time", "ctime", "ops", "iobytes", "flops", "bw")
 
 _MEASUREMENTS = "%Gops%,%+ctime%,%-time%,%-Gflops%,%0time%,%0Gflops%"
-_DEFAULT = f"perf,%engine%,%impl%,%name%,%prb%,{_MEASUREMENTS}"
+_DEFAULT_TEMPLATE = f"perf,%engine%,%impl%,%name%,%prb%,{_MEASUREMENTS}"
 _CSV_OPTIONS = {
     "zeropad": "%dt%,%tag%",
     "reorder": "%sdt%,%ddt%,%stag%,%dtag%,%flags%",
@@ -25,16 +25,16 @@ _CSV_OPTIONS = {
 }
 
 
-def checked(template: str) -> str:
-    """Refuse a template with a field that cannot be filled in."""
+def check_template(template: str) -> str:
+    """Check that every field of the template can be filled in, and return the template."""
     for field in _FIELD.finditer(template):
         if field["name"] not in (*_TEXT_FIELDS, *_NUMBER_FIELDS):
-            offered = ", ".join((*_NUMBER_FIELDS, *_TEXT_FIELDS))
-            raise LayoutError(f"The field {field[0]} is not offered. Remove it, or use one of: {offered}.")
+            supported = ", ".join((*_NUMBER_FIELDS, *_TEXT_FIELDS))
+            raise LayoutError(f"The field {field[0]} is not offered. Remove it, or use one of: {supported}.")
     return template
 
 
-def filled(template: str, texts: Mapping[str, str], numbers: Mapping[str, Mapping[str, float]]) -> str:
+def fill_template(template: str, texts: Mapping[str, str], numbers: Mapping[str, Mapping[str, float]]) -> str:
     """Return the timing line. `numbers` has the number fields for each statistic: "-", "0" and "+"."""
 
     def value_of(field: re.Match[str]) -> str:
@@ -44,7 +44,7 @@ def filled(template: str, texts: Mapping[str, str], numbers: Mapping[str, Mappin
         return f"{numbers[field['statistic'] or '-'][name] / _UNITS[field['unit']]:g}"
 
     if template != "csv":
-        return _FIELD.sub(value_of, _DEFAULT if template == "def" else template)
+        return _FIELD.sub(value_of, _DEFAULT_TEMPLATE if template == "def" else template)
     columns = f"perf,%engine%,%impl%,%name%,{_CSV_OPTIONS[texts['driver']]},%attr%,%desc%,{_MEASUREMENTS}"
     line = io.StringIO()
     csv.writer(line, lineterminator="").writerow(_FIELD.sub(value_of, column) for column in columns.split(","))
