@@ -14,12 +14,12 @@ from restride.files import reading
 LAYOUT = "f32[1,60,256,256]:nChw16c"
 CUT = """
 from restride.files import reading
-def mapped(file, start, nbytes, honest=reading.mapped):
+def mapped(file, start, nbytes, honest=reading.map_bytes):
     memory = honest(file, start, nbytes)
     if file.name == {name!r}:
         os.truncate(file.name, {size})
     return memory
-reading.mapped = mapped
+reading.map_bytes = mapped
 """
 SIGNAL = """
 from restride.files import writing

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import restride as rs
 from restride.files import dirty_padding, text_tables
 from restride.files.containers import npy, raw
-from restride.files.containers.safetensors import MOST_HEADER_BYTES
+from restride.files.containers.safetensors import MAX_HEADER_BYTES
 
 NAME, SHOWN = "a\x1b[2J\nb", r"a\x1b[2J\nb"
 
@@ -144,7 +144,7 @@ def test_a_name_cannot_steer_the_terminal(cli, arguments):
         (f"[0x{'f' * 9000}]", "(1,)"),
         (f"{'9' * 400}+1j", "(1,)"),
         (repr(NAME * 600), "(1,)"),
-        ("'<f4'" + " " * npy.MOST_HEADER_BYTES, "(0,)"),
+        ("'<f4'" + " " * npy.MAX_HEADER_BYTES, "(0,)"),
     ],
     ids=lambda text: text[:12],
 )
@@ -158,9 +158,9 @@ def test_a_wild_npy_header_gives_a_short_message(cli, descr, shape):
 @pytest.mark.parametrize(
     ("name", "most", "arguments"),
     [
-        ("m.safetensors", MOST_HEADER_BYTES, "explain m.safetensors"),
-        ("d.bin.restride.json", raw.MOST_NOTE_BYTES, "explain d.bin"),
-        ("s.csv", text_tables.MOST_TEXT_BYTES, "convert x.npy --scale s.csv -o y.npy"),
+        ("m.safetensors", MAX_HEADER_BYTES, "explain m.safetensors"),
+        ("d.bin.restride.json", raw.MAX_SIDECAR_BYTES, "explain d.bin"),
+        ("s.csv", text_tables.MAX_TEXT_BYTES, "convert x.npy --scale s.csv -o y.npy"),
     ],
 )
 def test_each_reader_states_its_limit(cli, name, most, arguments):
@@ -203,7 +203,7 @@ NOTES = st.fixed_dictionaries(
 @given(encoded(NOTES.map(json.dumps)))
 def test_any_bytes_are_a_note_or_an_error(tmp_path_factory, content):
     (path := tmp_path_factory.getbasetemp() / "any.bin").write_bytes(bytes(6))
-    raw.note_path(path).write_bytes(content)
+    raw.sidecar_path(path).write_bytes(content)
     try:
         found = rs.load(path)
     except rs.Error as error:

@@ -179,11 +179,11 @@ def test_a_failure_gives_its_cause_where_files_in_use_cannot_be_removed(cli, mod
             raise PermissionError(errno.EACCES, "Sharing violation", path)
         honest(path, dir_fd=dir_fd)
 
-    def failing(file, start, nbytes, *, writable, honest=writing.mapped):
+    def failing(file, start, nbytes, *, writable, honest=writing.map_bytes):
         memory = honest(file, start, nbytes, writable=writable)
         raise OSError(errno.EIO, f"The disk failed within {len(memory)} bytes")
 
     monkeypatch.setattr(os, "unlink", unlink)
-    monkeypatch.setattr(writing, "mapped", failing)
+    monkeypatch.setattr(writing, "map_bytes", failing)
     code, _, errors = cli(*command)
     assert (code, "The disk failed" in errors, os.listdir(), bool(refused)) == (2, True, ["m"], True)

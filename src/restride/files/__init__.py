@@ -1,1 +1,1 @@
-"""Tensors in files: raw dumps, `.npy` and `.safetensors`, each with a note of its layout."""
+"""Reading and writing tensors in files, with the metadata that records their layouts."""

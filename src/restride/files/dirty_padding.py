@@ -1,4 +1,4 @@
-"""Advice for a conversion whose source has unexpected values in its padding."""
+"""Warning when the source of a conversion has unexpected values in its padding."""
 
 from __future__ import annotations
 
@@ -24,17 +24,23 @@ from restride.runtime.scalars import fill_bits, value_of_bits
 from restride.tensor import Tensor
 
 
-def warn_of_dirty_padding(entry: TensorEntry, said: Description, fills: Iterable[Any]) -> None:
-    """Padding that holds neither zeros nor one of `fills` may be data. A note leaves no doubt about the shape."""
-    row, layout = _row_of(said.format), layout_of(entry, said)
-    if not layout.is_padded or (entry.layout_metadata and not said.as_bytes) or (row and row.fill == "any"):
+def warn_of_dirty_padding(entry: TensorEntry, description: Description, fills: Iterable[Any]) -> None:
+    """Warn if the padding holds neither zeros, the layout's default fill nor one of `fills`, since it may be data.
+
+    A file with layout metadata is not checked, because its shape is not in doubt.
+    """
+    vendor_format = _vendor_format_of(description.format)
+    layout = layout_of(entry, description)
+    is_shape_recorded = entry.layout_metadata is not None and not description.as_bytes
+    allows_any_fill = vendor_format is not None and vendor_format.fill == "any"
+    if not layout.is_padded or is_shape_recorded or allows_any_fill:
         return
-    expected = {0, layout._fill}
+    expected_bits = {0, layout._fill}
     for fill in fills:
-        with contextlib.suppress(Error):  # it may be meant for another type
-            expected.add(fill_bits(fill, layout.dtype))
-    source = map_tensor(entry, said)
-    is_clean = any(_is_padded_with(source, bits) for bits in sorted(expected))
+        with contextlib.suppress(Error):  # The fill may be meant for another type.
+            expected_bits.add(fill_bits(fill, layout.dtype))
+    source = map_tensor(entry, description)
+    is_clean = any(_is_padded_with(source, bits) for bits in sorted(expected_bits))
     check_intact()
     if not is_clean:
         warn(
@@ -44,24 +50,30 @@ def warn_of_dirty_padding(entry: TensorEntry, said: Description, fills: Iterable
 
 
 def _is_padded_with(source: MappedTensor, bits: int) -> bool:
-    """A piece at a time, each over its own bytes alone, since `check_padding` takes memory for all that it is given."""
-    tensor, dtype = source.tensor, source.tensor.dtype
+    """Return whether every padding slot holds `bits`.
+
+    `check_padding` takes memory in proportion to the bytes that it is given. So the tensor is checked a piece at a
+    time, and each piece is rebased to start at its own first byte.
+    """
+    tensor = source.tensor
+    dtype = tensor.dtype
     fill = value_of_bits(bits, dtype)
     for piece in pieces([tensor.layout], PIECE_BYTES // dtype.itemsize):
-        part = tensor.layout[piece]
-        before = part.lowest // 2 * 2  # slots, in whole bytes
-        moved = Layout(part.shape, blocks=part.written_blocks, offset=part.offset - before, dtype=dtype)
-        report = check_padding(Tensor(tensor._memory[dtype.nbytes(before) :], moved, exact=False), fill)
+        layout = tensor.layout[piece]
+        first_slot = layout.lowest // 2 * 2  # An even slot starts a byte, even for a 4-bit type.
+        rebased = Layout(layout.shape, blocks=layout.written_blocks, offset=layout.offset - first_slot, dtype=dtype)
+        report = check_padding(Tensor(tensor._memory[dtype.nbytes(first_slot) :], rebased, exact=False), fill)
         release(source.memory)
         if not report:
             return False
     return True
 
 
-def _row_of(text: str | Layout | None) -> Format | None:
-    """The catalogue's row for a format or a whole layout that is known to parse."""
+def _vendor_format_of(text: str | Layout | None) -> Format | None:
+    """Look up the vendor format that a format or a whole layout names. The text must be known to parse."""
     if not isinstance(text, str):
         return None
-    format = parse_full_layout(text)[0].format or "" if is_full_layout(text) else text
-    vendor, _, name = (cleaned(word) for word in format.lower().partition(",")[0].partition(":"))
+    format = (parse_full_layout(text)[0].format or "") if is_full_layout(text) else text
+    without_parameters = format.lower().partition(",")[0]
+    vendor, _, name = map(cleaned, without_parameters.partition(":"))
     return find_format(VENDOR_ALIASES.get(vendor, vendor), name)

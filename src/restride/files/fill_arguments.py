@@ -13,16 +13,18 @@ from restride.runtime.scalars import fill_bits, value_of_bits
 
 
 def parse_fill(text: str | None, dtype: DType) -> Any:
-    """A hex number gives the bits."""
+    """Return the value that the text of `--fill` stands for. A hex number gives the bits of an element of `dtype`."""
     if text is None:
         return None
     if re.fullmatch("0[xX][0-9a-fA-F]+", text.strip()):
-        if (bits := int(text, 16)).bit_length() <= dtype.bits:
+        bits = int(text, 16)
+        if bits.bit_length() <= dtype.bits:
             value = value_of_bits(bits, dtype)
             if fill_bits(value, dtype) == bits:
                 return value
         raise LayoutError(f"A fill in hex gives bits, and {text} is no fill of {dtype}. Give its value instead.")
-    if "x" in text.lower() or (number := parse_number(text)) is None:
+    number = parse_number(text)
+    if number is None or "x" in text.lower():
         raise LayoutError(f"--fill takes a number, or bits as in 0x7F, not {text!r}.")
     return number
 

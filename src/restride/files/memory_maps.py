@@ -1,4 +1,4 @@
-"""Part of a file as an array of bytes, so that a tensor of any size takes no memory of its own."""
+"""Memory-mapping part of a file as an array of bytes, so that a tensor of any size needs no private memory."""
 
 from __future__ import annotations
 
@@ -12,37 +12,42 @@ from typing import IO
 import numpy as np
 
 from restride.arrays import Array
-from restride.files.truncation import cut_short, watch
+from restride.files.truncation import truncation_error, watch
 
 
-def mapped(file: IO[bytes], start: int, nbytes: int, *, writable: bool = False) -> Array:
-    """The mapping lasts as long as the array."""
+def map_bytes(file: IO[bytes], start: int, nbytes: int, *, writable: bool = False) -> Array:
+    """Map `nbytes` of the file from `start`. The mapping lasts as long as the returned array."""
     if not nbytes:
         return np.empty(0, np.uint8)
-    lead, access = start % mmap.ALLOCATIONGRANULARITY, mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+    misalignment = start % mmap.ALLOCATIONGRANULARITY
+    access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
     try:
-        mapping = mmap.mmap(file.fileno(), lead + nbytes, access=access, offset=start - lead)
+        mapping = mmap.mmap(file.fileno(), misalignment + nbytes, access=access, offset=start - misalignment)
     except ValueError:
-        raise cut_short(file.name) from None
+        raise truncation_error(file.name) from None
     watch(file, mapping)
-    return np.ndarray(nbytes, np.uint8, mapping, lead)
+    return np.ndarray(nbytes, np.uint8, mapping, misalignment)
 
 
 def release(array: Array | None) -> None:
-    """Leave the pages of an array that `mapped` gave to the file cache, so they do not count against this process."""
+    """Drop the pages of an array from `map_bytes` from this process's resident set. They stay in the page cache."""
     if array is not None and isinstance(array.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         array.base.madvise(mmap.MADV_DONTNEED)
 
 
 def reserve(file: IO[bytes], nbytes: int) -> None:
-    """Grow the file with zeros. A disk that fills under a mapping would end the process, so the room is taken now."""
+    """Extend the file with zeros to `nbytes`, and allocate its disk space now.
+
+    If the disk filled up later, during a write through a mapping, the process would be killed.
+    """
     file.flush()
-    if (free := shutil.disk_usage(Path(file.name).parent).free) < nbytes:
-        raise OSError(errno.ENOSPC, f"It needs {nbytes} bytes, and the disk has {free} free")
+    free_bytes = shutil.disk_usage(Path(file.name).parent).free
+    if free_bytes < nbytes:
+        raise OSError(errno.ENOSPC, f"It needs {nbytes} bytes, and the disk has {free_bytes} free")
     try:
         if nbytes and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), 0, nbytes)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # as on ZFS
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some file systems, such as ZFS, cannot preallocate.
             raise
     file.truncate(nbytes)

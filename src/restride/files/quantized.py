@@ -1,84 +1,93 @@
-"""Quantised tensors in a checkpoint. Each part is a tensor of its own, and a note says which belong together.
+"""Storing a `Quantized` in a checkpoint. Each part is a separate tensor, and metadata says which belong together.
 
-The parts of `w` are `w.values`, `w.scale`, and any `w.zero_point` and `w.global_scale`; or ggml's bytes alone, as
-`w.data`. The note has a metadata key to itself, so whatever carries a checkpoint's metadata over carries it too:
+The parts of `w` are `w.values`, `w.scale`, and any `w.zero_point` and `w.global_scale`. A ggml block type has the
+single part `w.data`. The metadata has a key of its own, so any tool that copies a checkpoint's metadata preserves it:
 
     {"restride": 1, "quantized": {"w": {"scheme": "nvfp4", "shape": [64, 32], "group_shape": [1, 16]}}}
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from restride.dtypes import DTYPES
 from restride.errors import Error, FileError, LayoutError
-from restride.files.entry import Contents, QuantizedParts, TensorEntry, note_text, parse_note
+from restride.files.entry import Contents, QuantizedParts, TensorEntry
+from restride.files.layout_metadata import dump_metadata, parse_metadata
 from restride.layout.checks import checked_shape
 from restride.problem.quantizing import PARTS
 from restride.quantized import Quantized
 from restride.support.texts import excerpt
 from restride.tensor import Tensor
 
-QUANTIZED_KEY, _PARTS = "restride.quantized", (*PARTS, "data")
+QUANTIZED_KEY = "restride.quantized"
+_PART_NAMES = (*PARTS, "data")
+_REQUIRED_PARTS = PARTS[:2]  # The values and the scale. A tensor that has "data" needs neither.
 
 
-def flattened(tensors: Mapping[str, Any], *, lone: bool) -> tuple[dict[str, Any], dict[str, str]]:
-    """The tensors with each quantised one in parts, and the metadata that says so."""
-    flat, notes = {name: each for name, each in tensors.items() if not isinstance(each, Quantized)}, {}
-    for name, q in tensors.items():
-        if not isinstance(q, Quantized):
+def split_into_parts(tensors: Mapping[str, Any], *, is_single_tensor: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """Replace each `Quantized` by its parts. Return the tensors, and the metadata that ties the parts together."""
+    plain_tensors = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Quantized)}
+    records = {}
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Quantized):
             continue
         if not isinstance(name, str):
             raise LayoutError(f"A tensor cannot be called {name!r}. Give it another name, as text.")
-        if taken := [part for part in _PARTS if f"{name}.{part}" in tensors]:
-            raise LayoutError(f"The name '{name}.{taken[0]}' is kept for a part of the quantised {name!r}. Rename one.")
-        flat |= {f"{name}.{part}": each for part, each in q._stored.items()}
-        notes[name] = {"scheme": q.scheme, "shape": q.shape, "group_shape": q.group_shape}
-    flags = {"lone": True} if lone else {}
-    return flat, {QUANTIZED_KEY: note_text(quantized=notes, **flags)} if notes else {}
+        for part in _PART_NAMES:
+            if f"{name}.{part}" in tensors:
+                raise LayoutError(f"The name '{name}.{part}' is kept for a part of the quantised {name!r}. Rename one.")
+        plain_tensors |= {f"{name}.{part}": stored for part, stored in tensor._stored.items()}
+        records[name] = {"scheme": tensor.scheme, "shape": tensor.shape, "group_shape": tensor.group_shape}
+    if not records:
+        return plain_tensors, {}
+    flags = {"lone": True} if is_single_tensor else {}
+    return plain_tensors, {QUANTIZED_KEY: dump_metadata(quantized=records, **flags)}
 
 
-def gathered(contents: Contents, path: Path) -> Contents:
-    """With an entry for each quantised tensor that its metadata tells of."""
-    if not (text := (contents.metadata or {}).get(QUANTIZED_KEY)):
+def with_quantized_entries(contents: Contents, path: Path) -> Contents:
+    """Return `contents` with an entry for each quantised tensor that its metadata lists."""
+    text = contents.metadata.get(QUANTIZED_KEY) if contents.metadata else None
+    if not text:
         return contents
-    note = parse_note(text, "quantized", dict, path)
-    contents = contents._replace(
-        quantized={name: _entry(name, each, contents, path) for name, each in note["quantized"].items()}
-    )
-    return contents._replace(is_single_tensor=note.get("lone") is True and len(contents.members) == 1)
+    fields = parse_metadata(text, "quantized", dict, path)
+    quantized = {name: _quantized_entry(name, record, contents, path) for name, record in fields["quantized"].items()}
+    contents = contents._replace(quantized=quantized)
+    return contents._replace(is_single_tensor=fields.get("lone") is True and len(contents.members) == 1)
 
 
-def _entry(name: str, note: Any, contents: Contents, path: Path) -> TensorEntry:
-    stored = {part: entry for part in _PARTS if (entry := contents.entries.get(f"{name}.{part}"))}
+def _quantized_entry(name: str, record: Any, contents: Contents, path: Path) -> TensorEntry:
+    """Build the entry of one quantised tensor. A damaged record makes only this entry unreadable."""
+    stored = {part: contents.entries[f"{name}.{part}"] for part in _PART_NAMES if f"{name}.{part}" in contents.entries}
     try:
-        shape, parts = checked_shape(note["shape"]), QuantizedParts(stored, str(note["scheme"]), note["group_shape"])
-        if "data" not in stored and (missing := [part for part in PARTS[:2] if part not in stored]):
-            raise FileError(f"its part '{name}.{missing[0]}' is missing.")
+        shape = checked_shape(record["shape"])
+        parts = QuantizedParts(stored, str(record["scheme"]), record["group_shape"])
+        missing_parts = [part for part in _REQUIRED_PARTS if part not in stored]
+        if missing_parts and "data" not in stored:
+            raise FileError(f"its part '{name}.{missing_parts[0]}' is missing.")
     except (Error, KeyError, TypeError) as error:
-        return TensorEntry(path, name, 0, 0, "damaged", shape=(), refusal=_damaged(name, path, error))
-    return TensorEntry(path, name, 0, 4 * math.prod(shape), parts.scheme, DTYPES["f32"], shape, parts=parts)
+        return TensorEntry.unreadable(path, name, "damaged", _damage_message(name, path, error))
+    return TensorEntry.dequantized(path, name, parts.scheme, shape, parts)
 
 
-def assembled(entry: TensorEntry, read: Callable[[TensorEntry], Tensor]) -> Quantized:
+def assemble_quantized(entry: TensorEntry, read_part: Callable[[TensorEntry], Tensor]) -> Quantized:
+    """Read the parts of a quantised entry with `read_part`, and build a `Quantized` from them."""
     assert entry.parts
     assert entry.shape is not None
     stored, scheme, group_shape = entry.parts
-    parts = {name: read(part) for name, part in stored.items()}
+    tensors = {name: read_part(part) for name, part in stored.items()}
     try:
-        q = Quantized._restore(scheme, entry.shape, group_shape, parts)
-        if q.shape != entry.shape:
-            raise FileError(f"its values have the shape {q.shape}.")
+        quantized = Quantized._restore(scheme, entry.shape, group_shape, tensors)
+        if quantized.shape != entry.shape:
+            raise FileError(f"its values have the shape {quantized.shape}.")
     except (Error, TypeError) as error:
-        raise FileError(_damaged(entry.name, entry.path, error)) from None
-    return q
+        raise FileError(_damage_message(entry.name, entry.path, error)) from None
+    return quantized
 
 
-def _damaged(name: str, path: Path, error: Exception) -> str:
+def _damage_message(name: str, path: Path, error: Exception) -> str:
     return (
-        f"The quantised tensor {excerpt(name)!r} in {path} does not agree with its note: {excerpt(error)} "
+        f"The quantised tensor {excerpt(name)!r} in {path} does not agree with its metadata: {excerpt(error)} "
         "Save it again, or read each part by its own name."
     )

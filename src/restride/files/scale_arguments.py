@@ -1,4 +1,4 @@
-"""Fills, scales and zero points as a command line gives them: a number, or a file of them."""
+"""Reading the scales and zero points that a command line gives, each as a number or as a file of numbers."""
 
 from __future__ import annotations
 
@@ -23,51 +23,44 @@ from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
 from restride.tensor import Tensor
 
+_LIKELY_E8M0_BYTES = range(64, 192)  # As e8m0, these are the scales from 2**-63 to 2**64.
+
 
 class ScaleOptions(NamedTuple):
-    """What else is known of a scale."""
+    """The options that say how to read a scale. A zero point has none."""
 
-    of: DType | None = None  # the type of the quantised values
-    name: str | None = None  # of the member that holds it, in a checkpoint
-    dtype: str | None = None  # that its bytes or codes are of
+    quantized_dtype: DType | None = None  # The type of the values that the scale applies to, if it is known.
+    tensor_name: str | None = None  # The checkpoint's tensor that holds the scale, from --scale-tensor.
+    dtype: str | None = None  # The type that the scale's bytes or codes are read as, from --scale-dtype.
 
 
 def read_parameter(
-    text: str, flag: str, shape: tuple[int, ...], axis: int | None, scaling: ScaleOptions | None = None
+    text: str, flag: str, shape: tuple[int, ...], axis: int | None, scale_options: ScaleOptions | None = None
 ) -> Any:
-    """A number, or an array for a tensor of `shape`. A plain list runs along `axis`. A zero point has no `scaling`."""
-    values = _given(text, flag, shape, scaling)
+    """Read the value of `flag`: a number, or an array of scales or zero points for a tensor of `shape`.
+
+    A one-dimensional list is reshaped to run along `axis`.
+    """
+    values = _read_number_or_array(text, flag, shape, scale_options)
     if not isinstance(values, np.ndarray):
         return values
     path = Path(text)
-    if values.ndim != 1 or len(shape) == 1:
-        along = [dim for dim, size in enumerate(values.shape) if size > 1]
-        if axis is not None and along not in ([axis], [axis + len(shape)]):
-            raise LayoutError(
-                f"{path} has the shape {values.shape}, which contradicts --scale-axis {axis}. Leave that out: "
-                "it is for a plain list."
-            )
-        return values
-    fitting = [dim for dim, size in enumerate(shape) if size == len(values)]
-    if axis is None and len(fitting) == 1 and not _has_header(path):  # text has no way to give a shape
-        axis = fitting[0]
-    if axis is None and not fitting:
+    if values.ndim == 1 and len(shape) != 1:
+        return _reshape_list(values, path, shape, axis)
+    varying_dims = [dim for dim, size in enumerate(values.shape) if size > 1]
+    if axis is not None and varying_dims not in ([axis], [axis + len(shape)]):
         raise LayoutError(
-            f"{path} is a list of {len(values)} numbers, and no dim of {shape} has that size. If each is for a group, "
-            "pass --group-shape, with an array of the tensor's rank or with --scale-axis."
+            f"{path} has the shape {values.shape}, which contradicts --scale-axis {axis}. Leave that out: "
+            "it is for a plain list."
         )
-    if axis is None or not -len(shape) <= axis < len(shape):
-        choices = " or ".join(map(str, fitting)) or "with one of its dims"
-        raise LayoutError(
-            f"{path} is a list of {len(values)} numbers, which does not say which dim of {shape} it runs along. "
-            f"Pass --scale-axis {choices}."
-        )
-    return values.reshape([-1 if dim == axis % len(shape) else 1 for dim in range(len(shape))])
+    return values
 
 
 def read_scalar_parameter(text: str, flag: str, shape: tuple[int, ...]) -> float:
-    """For a flag that takes no array."""
-    if isinstance(values := _given(text, flag, shape, ScaleOptions() if flag == "--scale" else None), np.ndarray):
+    """Read the value of `flag` where only one number is allowed."""
+    scale_options = ScaleOptions() if flag == "--scale" else None
+    values = _read_number_or_array(text, flag, shape, scale_options)
+    if isinstance(values, np.ndarray):
         raise LayoutError(
             f"Here {flag} takes one number, and {text} holds {values.size}. Give one, or a reference that is quantised "
             "as the dump is."
@@ -75,103 +68,161 @@ def read_scalar_parameter(text: str, flag: str, shape: tuple[int, ...]) -> float
     return values
 
 
-@using_flags({"as_bytes=True": None, "layout=": None})  # Those options describe the tensor, not its scales.
-def _given(text: str, flag: str, shape: tuple[int, ...], scaling: ScaleOptions | None) -> float | Array:
-    path, number = Path(text), parse_number(text)
-    wanted = as_dtype(scaling.dtype) if scaling and scaling.dtype else None
-    if number is not None and wanted != "e8m0":
-        _check_written_as(wanted, np.array([number]), text)
-        if flag == "--scale" and not 0 < abs(number) < math.inf:
-            raise LayoutError(f"--scale {text} would erase every value. A scale is finite and not 0.")
-        return number
-    if number is None and not os.path.exists(path):
-        raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
-    if number is None and wanted and not _has_header(path) and containers.detect_format(path) == "raw":
-        tensor = read_into_memory(
-            select_entry(contents_of(path), None, path),
-            Description("a", (path.stat().st_size // wanted.itemsize,), wanted),
+def _reshape_list(values: Array, path: Path, shape: tuple[int, ...], axis: int | None) -> Array:
+    """Give a one-dimensional list the rank of `shape`, with its values along `axis`."""
+    rank = len(shape)
+    matching_dims = [dim for dim, size in enumerate(shape) if size == len(values)]
+    if axis is None and len(matching_dims) == 1 and not _is_self_describing(path):
+        axis = matching_dims[0]  # A text file has no way to give a shape, so its axis may be inferred.
+    if axis is None and not matching_dims:
+        raise LayoutError(
+            f"{path} is a list of {len(values)} numbers, and no dim of {shape} has that size. If each is for a group, "
+            "pass --group-shape, with an array of the tensor's rank or with --scale-axis."
         )
-    elif number is None and _has_header(path):
-        tensor = _stored(path, flag, shape, scaling, wanted)
+    if axis is None or not -rank <= axis < rank:
+        choices = " or ".join(map(str, matching_dims)) if matching_dims else "with one of its dims"
+        raise LayoutError(
+            f"{path} is a list of {len(values)} numbers, which does not say which dim of {shape} it runs along. "
+            f"Pass --scale-axis {choices}."
+        )
+    return values.reshape([-1 if dim == axis % rank else 1 for dim in range(rank)])
+
+
+@using_flags({"as_bytes=True": None, "layout=": None})  # These options describe the tensor, so errors here omit them.
+def _read_number_or_array(
+    text: str, flag: str, shape: tuple[int, ...], scale_options: ScaleOptions | None
+) -> float | Array:
+    """Parse `text` as a number, or read the file that it names as f64. A file of one number gives a scalar."""
+    number = parse_number(text)
+    scale_dtype = as_dtype(scale_options.dtype) if scale_options and scale_options.dtype else None
+    if number is None:
+        tensor = _read_file(text, flag, shape, scale_options, scale_dtype)
+    elif scale_dtype == "e8m0":
+        tensor = _tensor_from_text(np.array([number], np.float64), scale_dtype, text)
     else:
-        numbers = read_table(path, shape) if number is None else np.array([number], np.float64)
-        if scaling and not wanted and number is None and np.isin(numbers, range(64, 192)).all():
-            raise _ambiguous_bytes(f"The scales in {path} look like bytes", scaling)
-        _check_written_as(wanted, numbers, text)
-        is_e8m0 = wanted == "e8m0"
-        tensor = Tensor(numbers.astype(np.uint8), Layout(numbers.shape, dtype="e8m0")) if is_e8m0 else Tensor(numbers)
+        _check_dtype_suits_text(scale_dtype, np.array([number]), text)
+        _check_scalar(number, flag, text)
+        return number
+
     values: Array = ascontiguous(tensor, "f64")
-    if not (finite := np.isfinite(values)).all() and (tensor.dtype != "e8m0" or values.size == 1):
-        at = tuple(map(int, np.unravel_index(finite.argmin(), values.shape)))
-        raise FileError(f"{path} holds {values[at]} at {list(at)}, and {flag} takes finite numbers. Mend it.")
-    return _given(repr(values.item()), flag, shape, None) if values.size == 1 else values
+    is_finite = np.isfinite(values)
+    allows_nan = tensor.dtype == "e8m0" and values.size != 1  # In an MX checkpoint, byte 255 marks a group as NaN.
+    if not is_finite.all() and not allows_nan:
+        index = tuple(map(int, np.unravel_index(is_finite.argmin(), values.shape)))
+        raise FileError(
+            f"{Path(text)} holds {values[index]} at {list(index)}, and {flag} takes finite numbers. Fix it."
+        )
+    if values.size != 1:
+        return values
+    scalar: float = values.item()
+    _check_scalar(scalar, flag, repr(scalar))
+    return scalar
 
 
-def _has_header(path: Path) -> bool:
-    return containers.detect_format(path) not in ("raw", "text") or raw.note_path(path).exists()
+def _check_scalar(number: float, flag: str, text: str) -> None:
+    if flag == "--scale" and not 0 < abs(number) < math.inf:
+        raise LayoutError(f"--scale {text} would erase every value. A scale is finite and not 0.")
 
 
-def _check_written_as(dtype: DType | None, numbers: Array, source: str) -> None:
+def _read_file(
+    text: str, flag: str, shape: tuple[int, ...], scale_options: ScaleOptions | None, scale_dtype: DType | None
+) -> Tensor:
+    """Read the numbers from a file that records their type, from a raw dump of `scale_dtype`, or from a text table."""
+    path = Path(text)
+    if not os.path.exists(path):
+        raise FileError(f"{flag} takes a number or a file of numbers, and {text!r} is neither.")
+    if _is_self_describing(path):
+        return _read_self_describing(path, flag, shape, scale_options, scale_dtype)
+    if scale_dtype and containers.detect_format(path) == "raw":
+        flat = Description("a", shape=(path.stat().st_size // scale_dtype.itemsize,), dtype=scale_dtype)
+        return read_into_memory(select_entry(contents_of(path), None, path), flat)
+    numbers = read_table(path, shape)
+    if scale_options and not scale_dtype and np.isin(numbers, _LIKELY_E8M0_BYTES).all():
+        raise _ambiguous_bytes_error(f"The scales in {path} look like bytes", scale_options)
+    return _tensor_from_text(numbers, scale_dtype, text)
+
+
+def _is_self_describing(path: Path) -> bool:
+    """Return whether the file records its type and shape, in a header or in a sidecar file."""
+    return containers.detect_format(path) not in ("raw", "text") or raw.sidecar_path(path).exists()
+
+
+def _tensor_from_text(numbers: Array, scale_dtype: DType | None, source: str) -> Tensor:
+    """Wrap numbers that were parsed from text. For e8m0 they are bytes, and otherwise they are the values."""
+    _check_dtype_suits_text(scale_dtype, numbers, source)
+    if scale_dtype == "e8m0":
+        return Tensor(numbers.astype(np.uint8), Layout(numbers.shape, dtype="e8m0"))
+    return Tensor(numbers)
+
+
+def _check_dtype_suits_text(scale_dtype: DType | None, numbers: Array, source: str) -> None:
     """Refuse a --scale-dtype that cannot apply to numbers in text, which are either values or e8m0's bytes."""
-    if dtype in ("e8m0", "u8"):
+    if scale_dtype in ("e8m0", "u8"):
         if not np.isin(numbers, range(256)).all():
             raise LayoutError(
-                f"With --scale-dtype {dtype}, {source} must be its bytes, from 0 to 255. If it has the scales, leave "
-                "that out."
+                f"With --scale-dtype {scale_dtype}, {source} must be its bytes, from 0 to 255. If it has the scales, "
+                "leave that out."
             )
-    elif dtype not in (None, "f32", "f64"):
-        raise LayoutError(f"--scale-dtype {dtype} is for a binary file, and {source} is text. Leave it out.")
+    elif scale_dtype not in (None, "f32", "f64"):
+        raise LayoutError(f"--scale-dtype {scale_dtype} is for a binary file, and {source} is text. Leave it out.")
 
 
-def _stored(
-    path: Path, flag: str, shape: tuple[int, ...], scaling: ScaleOptions | None, wanted: DType | None
+def _read_self_describing(
+    path: Path, flag: str, shape: tuple[int, ...], scale_options: ScaleOptions | None, scale_dtype: DType | None
 ) -> Tensor:
-    contents, name = contents_of(path), scaling.name if scaling else None
-    if name is None and (count := len(contents.members)) != 1:
-        mend = (
-            "Name it with --scale-tensor"
-            if flag == "--scale"
-            else f"Take it out first, as in: restride convert {path} --tensor NAME -o numbers.npy"
-        )
-        raise FileError(f"The file for {flag} must hold one tensor, and {path} holds {count}. {mend}")
+    """Read the tensor that --scale-tensor names, or else the file's only tensor."""
+    contents = contents_of(path)
+    name = scale_options.tensor_name if scale_options else None
+    if name is None and len(contents.members) != 1:
+        if flag == "--scale":
+            fix = "Name it with --scale-tensor"
+        else:
+            fix = f"Take it out first, as in: restride convert {path} --tensor NAME -o numbers.npy"
+        raise FileError(f"The file for {flag} must hold one tensor, and {path} holds {len(contents.members)}. {fix}")
     if name is not None and contents.is_single_tensor:
         raise FileError(f"{path} is one tensor, with none called {name!r}. Give the scales' own file with --scale.")
+
     entry = select_entry(contents, name, path)
-    if (
-        scaling
-        and wanted is None
-        and (entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype) == "u8"
-    ):
-        raise _ambiguous_bytes(f"The scales of {entry} are U8", scaling)
-    entry = _retyped(entry, wanted) if wanted else entry
-    check_self_describing(
-        entry, f"For {flag}, save the numbers as f32{', or give --scale-dtype' * bool(scaling and scaling.of)}."
-    )
+    if scale_dtype:
+        entry = _reinterpret(entry, scale_dtype)
+    elif scale_options and entry.element_dtype == "u8":
+        raise _ambiguous_bytes_error(f"The scales of {entry} are U8", scale_options)
+    alternative = ", or give --scale-dtype" if _offers_scale_dtype(scale_options) else ""
+    check_self_describing(entry, f"For {flag}, save the numbers as f32{alternative}.")
     tensor = read_into_memory(entry)
     if tensor.layout.is_overlapping and tensor.layout.size > math.prod(shape):
         raise FileError(f"{path} is {tensor.layout}, which has more numbers than {shape} has elements. Check the name.")
     return tensor
 
 
-def _ambiguous_bytes(cause: str, scaling: ScaleOptions) -> LayoutError:
-    """`guess` has no --scale-dtype, and is the one command that does not know the type of the values."""
-    fix = "For powers of two pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
-    return LayoutError(
-        f"{cause}, which is how MX checkpoints store powers of two. ",
-        fix if scaling.of else "Give the scale as a number.",
-    )
+def _offers_scale_dtype(scale_options: ScaleOptions | None) -> bool:
+    """Return whether --scale-dtype applies. Only `guess` lacks it, and only `guess` leaves `quantized_dtype` unset."""
+    return scale_options is not None and scale_options.quantized_dtype is not None
 
 
-def _retyped(entry: TensorEntry, dtype: DType) -> TensorEntry:
-    """Unsigned integers and voids may be the bits of any type that is as wide."""
-    held, count = (
-        entry.layout_metadata.layout.dtype if entry.layout_metadata else entry.dtype,
-        math.prod(entry.shape or ()),
-    )
-    if held is dtype:
+def _ambiguous_bytes_error(cause: str, scale_options: ScaleOptions) -> LayoutError:
+    """Build the error for scales that could be either plain integers or e8m0's bytes."""
+    if _offers_scale_dtype(scale_options):
+        fix = "For powers of two pass --scale-dtype e8m0, and for plain numbers --scale-dtype u8."
+    else:
+        fix = "Give the scale as a number."
+    return LayoutError(f"{cause}, which is how MX checkpoints store powers of two. {fix}")
+
+
+def _reinterpret(entry: TensorEntry, dtype: DType) -> TensorEntry:
+    """Return the entry with its bits read as `dtype`. They must be stored as unsigned or void items of that width."""
+    stored_dtype = entry.element_dtype
+    if stored_dtype is dtype:
         return entry
-    if not (held.family == "unsigned" and held.bits == dtype.bits if held else entry.nbytes * 8 == count * dtype.bits):
-        raise LayoutError(f"--scale-dtype says {dtype}, but {entry} holds {held or entry.type_name}. Leave it out.")
-    if not (note := entry.layout_metadata):
-        return replace(entry, dtype=dtype)
-    return replace(entry, dtype=dtype, layout_metadata=note._replace(layout=note.layout._reinterpreted(dtype)))
+    if stored_dtype:
+        is_compatible = stored_dtype.family == "unsigned" and stored_dtype.bits == dtype.bits
+    else:
+        is_compatible = entry.nbytes * 8 == math.prod(entry.shape or ()) * dtype.bits
+    if not is_compatible:
+        raise LayoutError(
+            f"--scale-dtype says {dtype}, but {entry} holds {stored_dtype or entry.type_name}. Leave it out."
+        )
+    metadata = entry.layout_metadata
+    if metadata:
+        metadata = metadata._replace(layout=metadata.layout._reinterpreted(dtype))
+    return replace(entry, dtype=dtype, layout_metadata=metadata)

@@ -1,4 +1,4 @@
-"""Converting tensors straight into a file, a piece at a time."""
+"""Converting tensors directly into a memory-mapped file, a piece at a time."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import IO, Any, NamedTuple
 
 from restride.errors import LayoutError
 from restride.files.containers import SUFFIXES, npy, raw, safetensors
-from restride.files.entry import LONE_NAME, Note, TensorEntry
-from restride.files.memory_maps import mapped, release, reserve
-from restride.files.quantized import flattened
+from restride.files.entry import DEFAULT_NAME, TensorEntry
+from restride.files.layout_metadata import LayoutMetadata
+from restride.files.memory_maps import map_bytes, release, reserve
+from restride.files.quantized import split_into_parts
 from restride.files.reading import MappedTensor, bytes_of
 from restride.files.truncation import check_intact
 from restride.layout import Layout
@@ -28,56 +29,100 @@ from restride.tensor import Tensor
 
 PIECE_BYTES = 32 << 20
 
-# Names that promise something other than raw bytes.
-_NOT_RAW = {".csv", ".tsv", ".txt", ".json", ".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".mat", ".hdf5"}
-_NOT_RAW |= {
-    ".gz",
-    ".bz2",
-    ".xz",
-    ".zst",
-    ".zip",
-    ".tar",
-    ".safetensor",
-    ".np",
-    ".numpy",
-    *SUFFIXES - {".npy", ".safetensors"},
+# An output with one of these suffixes is refused, since it would get raw bytes and its name promises another format.
+_REFUSED_SUFFIXES = {
+    *(".csv", ".tsv", ".txt", ".json"),
+    *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff"),
+    *(".mat", ".hdf5"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
+    *(".safetensor", ".np", ".numpy"),
+    *(SUFFIXES - {".npy", ".safetensors"}),
 }
 
-Progress = Callable[[int, int], None]  # told the bytes done, and those in all
+Progress = Callable[[int, int], None]  # Called with the bytes written so far, and the total.
 
 
 @dataclass(frozen=True)
 class Job:
-    """One tensor of a file that is to be written. Its source is opened only when its turn comes."""
+    """One tensor to reorder into the output file. Its source is not opened until it is written."""
 
     open: Callable[[], MappedTensor]
-    layout: Layout
-    options: Mapping[str, Any] = field(default_factory=dict)  # of `reorder`
-    with_padding: bool = False  # the source has this very layout, and its padding is kept
+    layout: Layout  # The layout in the output file.
+    options: Mapping[str, Any] = field(default_factory=dict)  # Keyword arguments for `reorder`.
+    copies_padding: bool = False  # Copy the source's padding too. The source must already have `layout`.
     axes: str | None = None
 
     @property
-    def note(self) -> Note:
+    def layout_metadata(self) -> LayoutMetadata:
+        """The metadata to store with the tensor. It gives the fill only if that differs from the layout's default."""
         bits = padding_bits(self.options.get("fill"), self.layout)
-        return Note(self.layout, self.axes, hex(bits) if self.layout.is_padded and bits != self.layout._fill else None)
+        has_custom_fill = self.layout.is_padded and bits != self.layout._fill
+        return LayoutMetadata(self.layout, self.axes, fill=hex(bits) if has_custom_fill else None)
 
     def check(self, source: Layout) -> Job:
+        """Check that the options are valid for a reorder from `source`, and return this job."""
         check_options(source, self.layout, self.options)
         return self
 
 
 class Batch(NamedTuple):
-    """Some tensors of a checkpoint that are made together. `run` is given them by name, as they lie in the file."""
+    """Several tensors of a checkpoint that one function computes together.
+
+    `run` receives the tensors by name, mapped from the output file, and writes into them.
+    """
 
     layouts: Mapping[str, Layout]
     run: Callable[[Mapping[str, Tensor]], None]
 
 
-Work = Job | TensorEntry | Batch
+Work = Job | TensorEntry | Batch  # How one tensor of the output is produced. An entry is copied unchanged.
 
 
 def layout_for(name: str, work: Work) -> Layout | TensorEntry:
-    return work.layouts[name] if isinstance(work, Batch) else work.layout if isinstance(work, Job) else work
+    """Return the output layout of the tensor called `name`, or its entry if it is copied. Both have `nbytes`."""
+    if isinstance(work, Batch):
+        return work.layouts[name]
+    if isinstance(work, Job):
+        return work.layout
+    return work
+
+
+def save(
+    path: str | os.PathLike[str], tensor: Any, *, overwrite: bool = True, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write a `Tensor` in its own layout, with metadata that records the layout, or an array in row-major order.
+
+    The suffix selects the format: `.npy`, `.safetensors`, or else a raw dump with the sidecar file
+    `NAME.restride.json`. A dict of tensors makes a checkpoint, which needs a `.safetensors`. So does a `Quantized`, and
+    so does `metadata`, a dict of your own from text to text. The file is replaced only once all of it is written.
+
+    A slice keeps its strides, with zeros in its gaps. To leave the gaps out, save `restride.reorder(t)`.
+    """
+    if metadata is not None:
+        safetensors.check_user_metadata(metadata)
+        if Path(path).suffix.lower() != ".safetensors":
+            raise LayoutError(f"{path} has no place for metadata=. Write a .safetensors file.")
+    all_metadata = dict(metadata or {})
+    jobs: Job | dict[str, Job]
+    if isinstance(tensor, Mapping | Quantized):
+        tensors = tensor if isinstance(tensor, Mapping) else {DEFAULT_NAME: tensor}
+        parts, quantized_metadata = split_into_parts(tensors, is_single_tensor=isinstance(tensor, Quantized))
+        jobs = {name: _saving_job(part) for name, part in parts.items()}
+        all_metadata |= quantized_metadata
+    else:
+        jobs = _saving_job(tensor)
+    write(Path(path), jobs, overwrite=overwrite, metadata=all_metadata or None)
+
+
+def _saving_job(x: Any) -> Job:
+    """Return the job that saves a tensor in its own layout, or an array or overlapping tensor in row-major order."""
+    check_on_host(x)
+    if isinstance(x, Tensor) and not x.layout.is_overlapping:
+        without_offset = Layout.parse(str(x.layout).partition("@")[0])
+        return Job(lambda: MappedTensor(x[...]), without_offset, copies_padding=True)
+    layout = operand(x).layout
+    row_major = Layout(layout.shape, dtype=layout.dtype.stored_as_bits)
+    return Job(lambda: MappedTensor(x if isinstance(x, Tensor) else reorder(x)), row_major)
 
 
 def write(
@@ -89,108 +134,95 @@ def write(
     metadata: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Write one tensor or a checkpoint, which is no more readable than `sources`. An `Entry` is copied unchanged."""
-    if path.suffix.lower() in _NOT_RAW or str(path) == "-":
+    """Write one tensor or a checkpoint. The file's permissions make it no more readable than `sources`."""
+    suffix = path.suffix.lower()
+    if suffix in _REFUSED_SUFFIXES or str(path) == "-":
         raise LayoutError(
             f"{path} would get raw bytes, which is not what that name means. Write a .npy, a .safetensors or a .bin."
         )
-    kind, named = path.suffix.lower(), {LONE_NAME: jobs} if isinstance(jobs, Job) else jobs
-    sizes = {name: layout_for(name, job).nbytes for name, job in named.items()}
-    notes = {
-        name: Note(job.layouts[name]) if isinstance(job, Batch) else job.note if isinstance(job, Job) else job
-        for name, job in named.items()
-    }
+    work_by_name = {DEFAULT_NAME: jobs} if isinstance(jobs, Job) else jobs
+    sizes = {name: layout_for(name, work).nbytes for name, work in work_by_name.items()}
+
     header = b""
-    starts = {LONE_NAME: 0}
+    starts = {DEFAULT_NAME: 0}  # Where each tensor starts, counted from the end of the header.
     companions: Companions = {}
-    if kind == ".safetensors":
-        header, starts = safetensors.header(notes, metadata, lone=isinstance(jobs, Job))
+    if suffix == ".safetensors":
+        tensors = {name: _metadata_or_entry(name, work) for name, work in work_by_name.items()}
+        header, starts = safetensors.build_header(tensors, metadata, is_single_tensor=isinstance(jobs, Job))
     elif not isinstance(jobs, Job):
         raise LayoutError(f"{path} can hold only one tensor. For several, or a Quantized, write a .safetensors file.")
-    elif kind == ".npy":
-        header = npy.header(jobs.note)
+    elif suffix == ".npy":
+        header = npy.build_header(jobs.layout_metadata)
     else:
-        companions = {raw.note_path(path): functools.partial(raw.sidecar, jobs.note)}
-    total, done = sum(sizes.values()), 0
+        companions = {raw.sidecar_path(path): functools.partial(raw.build_sidecar, jobs.layout_metadata)}
+    offsets = {name: len(header) + start for name, start in starts.items()}
+    total_bytes = sum(sizes.values())
+    written_bytes = 0
 
-    def advance(nbytes: int, share: float) -> None:
+    def report(bytes_of_current_job: int) -> None:
         if progress:
-            progress(done + int(share * nbytes), total)
+            progress(written_bytes + bytes_of_current_job, total_bytes)
 
     with replacing(path, overwrite=overwrite, sources=sources, companions=companions) as file:
         file.write(header)
-        reserve(file, len(header) + total)
-        for name, job in named.items():
-            if not isinstance(job, Batch):
-                _run(job, file, len(header) + starts[name], functools.partial(advance, sizes[name]))
-                done += sizes[name]
-            elif name == next(iter(job.layouts)):
-                memory = {
-                    each: mapped(file, len(header) + starts[each], sizes[each], writable=True) for each in job.layouts
-                }
-                job.run({each: Tensor(memory.pop(each), layout) for each, layout in job.layouts.items()})
-                check_intact()
-                done += sum(map(sizes.__getitem__, job.layouts))
-                advance(0, 1)
+        reserve(file, len(header) + total_bytes)
+        for name, work in work_by_name.items():
+            if not isinstance(work, Batch):
+                _run_job(work if isinstance(work, Job) else _copying_job(work), file, offsets[name], report)
+                written_bytes += sizes[name]
+            elif name == next(iter(work.layouts)):  # A batch is listed under each of its names, and runs at the first.
+                _run_batch(work, file, offsets)
+                written_bytes += sum(sizes[output_name] for output_name in work.layouts)
+                report(0)
 
 
-def _run(job: Job | TensorEntry, file: IO[bytes], start: int, advance: Callable[[float], None]) -> None:
-    if isinstance(job, TensorEntry):
-        memory, flat = bytes_of(job), Layout(job.nbytes, dtype="u8")
-        job = Job(lambda: MappedTensor(Tensor(memory, flat), memory), flat)
-    (src, src_memory), dst_memory = job.open(), mapped(file, start, job.layout.nbytes, writable=True)
+def _metadata_or_entry(name: str, work: Work) -> LayoutMetadata | TensorEntry:
+    """Return what a safetensors header needs to know about the tensor called `name`."""
+    if isinstance(work, Batch):
+        return LayoutMetadata(work.layouts[name])
+    if isinstance(work, Job):
+        return work.layout_metadata
+    return work
+
+
+def _copying_job(entry: TensorEntry) -> Job:
+    """Return the job that copies an entry's bytes unchanged."""
+    memory = bytes_of(entry)
+    flat = Layout(entry.nbytes, dtype="u8")
+    return Job(lambda: MappedTensor(Tensor(memory, flat), memory), flat)
+
+
+def _run_job(job: Job, file: IO[bytes], offset: int, report: Callable[[int], None]) -> None:
+    """Reorder the job's source into the file at `offset`. After each piece, `report` the job's bytes written so far."""
+    src, src_memory = job.open()
+    dst_memory = map_bytes(file, offset, job.layout.nbytes, writable=True)
     dst = Tensor(dst_memory, job.layout)
-    if job.with_padding:
-        src, dst = _with_padding(src), _with_padding(dst)
-    most = PIECE_BYTES // max(src.dtype.itemsize, dst.dtype.itemsize)
-    cuts = pieces([dst.layout, src.layout], most, job.options.get("group_shape"))
-    for done, piece in enumerate(cuts, 1):
+    if job.copies_padding:
+        src = _view_padding_as_elements(src)
+        dst = _view_padding_as_elements(dst)
+    max_elements = PIECE_BYTES // max(src.dtype.itemsize, dst.dtype.itemsize)
+    all_pieces = pieces([dst.layout, src.layout], max_elements, job.options.get("group_shape"))
+    for pieces_done, piece in enumerate(all_pieces, 1):
         reorder(src[piece], out=dst[piece], **options_for_piece(job.options, piece, dst.shape))
         check_intact()
         release(src_memory)
         release(dst_memory)
-        advance(done / len(cuts))
+        report(int(pieces_done / len(all_pieces) * job.layout.nbytes))
 
 
-def _with_padding(tensor: Tensor) -> Tensor:
-    """The same memory, with the padding taken for elements."""
+def _run_batch(batch: Batch, file: IO[bytes], offsets: Mapping[str, int]) -> None:
+    outputs = {
+        name: Tensor(map_bytes(file, offsets[name], layout.nbytes, writable=True), layout)
+        for name, layout in batch.layouts.items()
+    }
+    batch.run(outputs)
+    check_intact()
+
+
+def _view_padding_as_elements(tensor: Tensor) -> Tensor:
+    """Return a view of the same memory whose shape is the padded shape."""
     layout = tensor.layout
     if not layout.is_padded:
         return tensor
-    whole = Layout(layout.padded_shape, blocks=layout.written_blocks, offset=layout.offset, dtype=layout.dtype)
-    return Tensor(tensor._memory, whole, exact=False)
-
-
-def save(
-    path: str | os.PathLike[str], tensor: Any, *, overwrite: bool = True, metadata: Mapping[str, str] | None = None
-) -> None:
-    """Write a `Tensor` as it lies, with a note of its layout, or an array in row-major order.
-
-    The name picks the format: `.npy`, `.safetensors`, or else raw with the note in `NAME.restride.json`. A dict of
-    tensors makes a checkpoint, and it needs a `.safetensors`, as do a `Quantized` and `metadata`, which are notes of
-    your own from text to text. The file is replaced only once all of it is written.
-
-    A slice keeps its strides, with zeros in its holes. To leave them out, save `restride.reorder(t)`.
-    """
-    if metadata is not None:
-        safetensors.check_metadata(metadata)
-        if Path(path).suffix.lower() != ".safetensors":
-            raise LayoutError(f"{path} has no place for metadata=. Write a .safetensors file.")
-    jobs: Job | dict[str, Job]
-    if isinstance(tensor, Mapping | Quantized):
-        lone = isinstance(tensor, Quantized)
-        tensors, note = flattened(tensor if isinstance(tensor, Mapping) else {LONE_NAME: tensor}, lone=lone)
-        jobs, metadata = {name: _kept(each) for name, each in tensors.items()}, {**(metadata or {}), **note}
-    else:
-        jobs = _kept(tensor)
-    write(Path(path), jobs, overwrite=overwrite, metadata=dict(metadata) if metadata else None)
-
-
-def _kept(x: Any) -> Job:
-    check_on_host(x)
-    if isinstance(x, Tensor) and not x.layout.is_overlapping:
-        at_zero = Layout.parse(str(x.layout).partition("@")[0])
-        return Job(lambda: MappedTensor(x[...]), at_zero, with_padding=True)
-    layout = operand(x).layout
-    plain = Layout(layout.shape, dtype=layout.dtype.stored_as_bits)
-    return Job(lambda: MappedTensor(x if isinstance(x, Tensor) else reorder(x)), plain)
+    padded = Layout(layout.padded_shape, blocks=layout.written_blocks, offset=layout.offset, dtype=layout.dtype)
+    return Tensor(tensor._memory, padded, exact=False)

@@ -1,10 +1,14 @@
-"""The formats of files, one in each module. A format's `read(path)` lists the file's members as `Entry`s, and reads
-no more than that needs. An entry says where its bytes lie, or how to fetch them."""
+"""The file formats, one in each module, and the choice between them.
+
+A format's `read(path)` lists the file's tensors, and reads no more of the file than that needs. Each `TensorEntry` says
+where the tensor's bytes are, or how to fetch them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import re
+import stat
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -26,53 +30,60 @@ _READERS: dict[str, Callable[[Path], Contents]] = {
     "text": text.read,
     "raw": raw.read,
 }
-_SYNONYMS = {".pth": ".pt", ".ckpt": ".pt"}
-_UNREAD = {".pkl", ".h5"}
-SUFFIXES = {*[kind for kind in _READERS if kind.startswith(".")], *_SYNONYMS, *_UNREAD}
+_SUFFIX_ALIASES = {".pth": ".pt", ".ckpt": ".pt"}
+_UNSUPPORTED_SUFFIXES = {".pkl", ".h5"}
+SUFFIXES = {*[name for name in _READERS if name.startswith(".")], *_SUFFIX_ALIASES, *_UNSUPPORTED_SUFFIXES}
 
-_STARTS = {
+_MAGIC_PATTERNS = {
     ".gguf": rb"GGUF[\0-\x09]\0\0[\0-\x09]",
     ".safetensors": rb'(?s:....)\0\0\0\0\{\s*"',
-    ".pt": rb"PK\x03\x04|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",  # a zip, or what torch wrote before 1.6
+    ".pt": rb"PK\x03\x04|\x80\x02\x8a\x0a\x6c\xfc\x9c\x46",  # A zip, or the format of torch before 1.6.
 }
 
 
 def detect_format(path: Path, *, as_bytes: bool = False) -> str:
-    """Choose a file's reader by its suffix or, if that names no format, by its magic number.
+    """Return the name of a file's format, by its suffix or, if that names no format, by its magic number.
 
-    So `pytorch_model.bin` is not taken for a raw dump. `as_bytes` overrules a text suffix, every magic number but
-    NumPy's, and the suffix `.pb`, which raw dumps are known to have.
+    The magic number keeps `pytorch_model.bin` from being read as a raw dump. `as_bytes` overrides a text suffix, every
+    magic number but NumPy's, and the suffix `.pb`, which raw dumps are known to have.
     """
-    suffix = _SYNONYMS.get(path.suffix.lower(), path.suffix.lower())
+    suffix = _SUFFIX_ALIASES.get(path.suffix.lower(), path.suffix.lower())
     if path.is_dir() or path.name.lower().endswith(shards.INDEX_SUFFIX):
         return "shards"
-    if path.stat() and not path.is_file():
+    if not stat.S_ISREG(path.stat().st_mode):  # For a missing file, `stat` raises the usual error.
         raise FileError(f"{path} is not an ordinary file. Give a file that holds a tensor.")
-    if suffix in _UNREAD:
+    if suffix in _UNSUPPORTED_SUFFIXES:
         raise FileError(f"{path}: {suffix} files are not read. Save the tensors as .npz or .safetensors.")
     if suffix in _READERS and not (suffix == ".pb" and as_bytes):
         return suffix
-    if raw.note_path(path).exists():
+    if raw.sidecar_path(path).exists():
         return "raw"
     if suffix in text.SUFFIXES and not as_bytes:
         return "text"
+    return _detect_from_content(path, as_bytes=as_bytes)
+
+
+def _detect_from_content(path: Path, *, as_bytes: bool) -> str:
     with open(path, "rb") as file:
         head = file.read(4096)
     if head.startswith(npy.MAGIC):
         return ".npy"
     if as_bytes:
         return "raw"
-    kind = next((kind for kind, start in _STARTS.items() if re.match(start, head)), "raw")
     with contextlib.suppress(zipfile.BadZipFile):
-        if head.startswith(b"PK\3\4") and npz.is_one(path):
+        if head.startswith(b"PK\3\4") and npz.contains_npy(path):
             return ".npz"
-    if kind == "raw" and holds_only_numbers(path):
+    for file_format, pattern in _MAGIC_PATTERNS.items():
+        if re.match(pattern, head):
+            return file_format
+    if holds_only_numbers(path):
         raise FileError(
             f"{path} could be numbers in text or raw bytes. To read the numbers, rename it to end in .txt.",
             [" To read the bytes, pass ", Option("as_bytes=True"), "."],
         )
-    return kind
+    return "raw"
 
 
-def read(path: Path, kind: str | None = None) -> Contents:
-    return _READERS[kind or detect_format(path)](path)
+def read(path: Path, file_format: str | None = None) -> Contents:
+    """List a file's tensors with the reader for `file_format`, which is detected by default."""
+    return _READERS[file_format or detect_format(path)](path)

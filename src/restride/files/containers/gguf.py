@@ -1,7 +1,10 @@
-"""llama.cpp's GGUF. A tensor of a block type is listed as the f32 that it stands for.
+"""Reading llama.cpp's GGUF. A tensor of a block type is listed as its dequantised f32.
 
-Three things outside a tensor's own record change what is listed. Any file of a split model stands for all of them. An
-NVFP4 `X.weight` is multiplied by `X.scale`. ComfyUI reshapes tensors to whole blocks, and records their true shapes.
+Three things outside a tensor's own record affect the listing:
+
+- Opening any file of a split model opens all of them.
+- An NVFP4 `X.weight` is multiplied by the tensor `X.scale`.
+- ComfyUI reshapes tensors to whole blocks, and records their original shapes in the metadata.
 """
 
 from __future__ import annotations
@@ -10,154 +13,190 @@ import math
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from restride.arrays import Array
 from restride.dtypes import DTYPES, as_dtype
 from restride.errors import FileError
-from restride.files.containers.libraries import blaming, library
-from restride.files.entry import Contents, QuantizedParts, TensorEntry, packed_bytes
+from restride.files.containers.libraries import import_library, reporting_damage
+from restride.files.entry import Contents, QuantizedParts, TensorEntry
+from restride.files.storage import packed_bytes
 from restride.support.texts import excerpt
 
-_OUR_OWN = ("Q8_0", "Q4_0")  # these are schemes of ours. The gguf package decodes the others.
-_SPLIT = re.compile(r"(?P<stem>.*)-[0-9]{5}(?P<end>-of-(?P<count>[0-9]{5})\.gguf)", re.IGNORECASE)
-_TRUE_SHAPE = "comfy.gguf.orig_shape."
-_KIND = "a GGUF file that this gguf package knows"
+_NATIVE_BLOCK_TYPES = ("Q8_0", "Q4_0")  # restride has schemes for these. The gguf package decodes the others.
+_SPLIT_FILE_NAME = re.compile(r"(?P<stem>.*)-[0-9]{5}(?P<end>-of-(?P<count>[0-9]{5})\.gguf)", re.IGNORECASE)
+_ORIGINAL_SHAPE_PREFIX = "comfy.gguf.orig_shape."
+_EXPECTED = "a GGUF file that this gguf package knows"
+
+
+class _GgufTensor(NamedTuple):
+    path: Path  # The file that holds the tensor.
+    record: Any  # The gguf package's `ReaderTensor`.
 
 
 def read(path: Path) -> Contents:
-    readers = _readers(path)
-    shapes: dict[str, Any] = {}
-    tensors: dict[str, tuple[Path, Any]] = {}
+    """List the tensors of a GGUF file, or of the whole split model that it belongs to."""
+    readers = _open_model(path)
+    original_shapes: dict[str, Any] = {}
+    tensors: dict[str, _GgufTensor] = {}
     for file, reader in readers.items():
-        with blaming(file, _KIND):
-            shapes |= {key: field.contents() for key, field in reader.fields.items() if key.startswith(_TRUE_SHAPE)}
-        for tensor in reader.tensors:
-            if tensor.name in tensors:
+        with reporting_damage(file, _EXPECTED):
+            for key, field in reader.fields.items():
+                if key.startswith(_ORIGINAL_SHAPE_PREFIX):
+                    original_shapes[key.removeprefix(_ORIGINAL_SHAPE_PREFIX)] = field.contents()
+        for record in reader.tensors:
+            if record.name in tensors:
                 raise FileError(
-                    f"{file} and {tensors[tensor.name][0]} both hold {excerpt(tensor.name)!r}. Fetch them again."
+                    f"{file} and {tensors[record.name].path} both hold {excerpt(record.name)!r}. Fetch them again."
                 )
-            tensors[tensor.name] = file, tensor
-    scales = {
-        name: tensors.pop(scale)
-        for name, (_, tensor) in list(tensors.items())
-        if tensor.tensor_type.name == "NVFP4" and (scale := f"{name.removesuffix('.weight')}.scale") in tensors
-    }
+            tensors[record.name] = _GgufTensor(file, record)
+
+    scales = _pop_nvfp4_scales(tensors)
     entries = {}
-    for name, (file, tensor) in tensors.items():
-        with blaming(file, _KIND):
-            entries[name] = _entry(file, tensor, shapes.get(_TRUE_SHAPE + name), scales.get(name))
-    shards = {
-        file: Contents({name: entry for name, entry in entries.items() if entry.path == file}, is_single_tensor=False)
-        for file in readers
-    }
-    return Contents(entries, is_single_tensor=False, shards=shards if len(shards) > 1 else {})
+    for name, tensor in tensors.items():
+        with reporting_damage(tensor.path, _EXPECTED):
+            entries[name] = _make_entry(tensor, original_shapes.get(name), scales.get(name))
+    shards = {}
+    if len(readers) > 1:
+        for file in readers:
+            entries_in_file = {name: entry for name, entry in entries.items() if entry.path == file}
+            shards[file] = Contents(entries_in_file, is_single_tensor=False)
+    return Contents(entries, is_single_tensor=False, shards=shards)
 
 
 def first_of_split(path: Path) -> Path:
     """Return the first file of the split model that `path` is named as a part of, or else `path`."""
-    match = _SPLIT.fullmatch(path.name)
+    match = _SPLIT_FILE_NAME.fullmatch(path.name)
     return path.with_name(f"{match['stem']}-00001{match['end']}") if match else path
 
 
-def _readers(path: Path) -> dict[Path, Any]:
-    """Open the file, or all the files of the split model that it belongs to."""
-    reader = _reader(path)
-    with blaming(path, _KIND):
-        count = int(field.contents()) if (field := reader.fields.get("split.count")) else 1
+def _open_model(path: Path) -> dict[Path, Any]:
+    """Return a reader for the file, or for each file of the split model that it belongs to."""
+    reader = _open_file(path)
+    with reporting_damage(path, _EXPECTED):
+        count_field = reader.fields.get("split.count")
+        count = int(count_field.contents()) if count_field else 1
     if count <= 1:
         return {path: reader}
-    if not (match := _SPLIT.fullmatch(path.name)) or int(match["count"]) != count:
+    match = _SPLIT_FILE_NAME.fullmatch(path.name)
+    if not match or int(match["count"]) != count:
         raise FileError(
             f"{path} is one of the {count} files of a model. Give them back their names, which end as in "
             f"-00001-of-{count:05}.gguf."
         )
-    files = [path.with_name(f"{match['stem']}-{k:05}{match['end']}") for k in range(1, count + 1)]
-    if missing := [file for file in files if not file.is_file()]:
-        raise FileError(f"{path} is one of the {count} files of a model, and {missing[0].name} is missing. Fetch it.")
-    return {file: reader if file == path else _reader(file) for file in files}
+    files = [path.with_name(f"{match['stem']}-{number:05}{match['end']}") for number in range(1, count + 1)]
+    for file in files:
+        if not file.is_file():
+            raise FileError(f"{path} is one of the {count} files of a model, and {file.name} is missing. Fetch it.")
+    return {file: reader if file == path else _open_file(file) for file in files}
 
 
-def _reader(path: Path) -> Any:
-    gguf = library("gguf", path)
+def _open_file(path: Path) -> Any:
+    gguf = import_library("gguf", path)
 
-    class Reader(gguf.GGUFReader):  # type: ignore[name-defined, misc]
-        def _get(self, offset: int, dtype: Any, count: int = 1, *others: Any, **options: Any) -> Any:
-            """Past the end, the package reads nothing and goes on, for as many items as a damaged count says."""
+    class BoundsCheckedReader(gguf.GGUFReader):  # type: ignore[name-defined, misc]
+        def _get(self, offset: int, dtype: Any, count: int = 1, *args: Any, **kwargs: Any) -> Any:
+            """Raise at the end of the file. The base class would go on for as many items as a damaged count says."""
             if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
                 raise EOFError("it ends too early")
-            return super()._get(offset, dtype, count, *others, **options)
+            return super()._get(offset, dtype, count, *args, **kwargs)
 
-    with blaming(path, _KIND):
-        reader = Reader(path)
+    with reporting_damage(path, _EXPECTED):
+        reader = BoundsCheckedReader(path)
     if reader.byte_order == "S":
         raise FileError(f"{path} is big-endian. Convert it with the gguf package's gguf-convert-endian.")
     return reader
 
 
-def _entry(path: Path, tensor: Any, true_shape: Any = None, scale: tuple[Path, Any] | None = None) -> TensorEntry:
-    kind = tensor.tensor_type.name
-    block, block_bytes = library("gguf", path).GGML_QUANT_SIZES[tensor.tensor_type]
-    shape = _shape_of(path, tensor, true_shape)
-    stored = TensorEntry(path, tensor.name, tensor.data_offset, tensor.n_bytes, kind, DTYPES["u8"], tensor.data.shape)
-    if block == 1:
-        return replace(stored, dtype=as_dtype(kind), shape=shape)
-    entry = TensorEntry(path, tensor.name, 0, 4 * math.prod(shape), kind, DTYPES["f32"], shape)
-    if kind in _OUR_OWN and shape[-1] % block == 0:
-        stored = replace(stored, shape=(*shape[:-1], shape[-1] // block * block_bytes))
-        return replace(entry, parts=QuantizedParts({"data": stored}, f"gguf:{kind}"))
+def _pop_nvfp4_scales(tensors: dict[str, _GgufTensor]) -> dict[str, _GgufTensor]:
+    """Remove the scales of NVFP4 weights from `tensors`, and return them by the name of their weight."""
+    scales = {}
+    for name, tensor in list(tensors.items()):
+        scale_name = f"{name.removesuffix('.weight')}.scale"
+        if tensor.record.tensor_type.name == "NVFP4" and scale_name in tensors:
+            scales[name] = tensors.pop(scale_name)
+    return scales
+
+
+def _make_entry(tensor: _GgufTensor, original_shape: Any = None, scale: _GgufTensor | None = None) -> TensorEntry:
+    """Describe one tensor. It has a plain type, a block type with a scheme, or a block type that gguf must decode."""
+    path, record = tensor
+    type_name = record.tensor_type.name
+    block_size, block_bytes = import_library("gguf", path).GGML_QUANT_SIZES[record.tensor_type]
+    shape = _shape_of(tensor, original_shape)
+    stored = TensorEntry(
+        path, record.name, record.data_offset, record.n_bytes, type_name, DTYPES["u8"], record.data.shape
+    )
+    if block_size == 1:
+        return replace(stored, dtype=as_dtype(type_name), shape=shape)
+
+    entry = TensorEntry.dequantized(path, record.name, type_name, shape)
+    if type_name in _NATIVE_BLOCK_TYPES and shape[-1] % block_size == 0:
+        row_bytes = shape[-1] // block_size * block_bytes
+        stored = replace(stored, shape=(*shape[:-1], row_bytes))
+        return replace(entry, parts=QuantizedParts({"data": stored}, scheme=f"gguf:{type_name}"))
+
+    parts = {"data": stored}
     try:
-        decode_rows(np.zeros((1, block_bytes), np.uint8), stored)
+        decode_rows(np.zeros((1, block_bytes), np.uint8), stored)  # Test whether the package supports the type.
     except NotImplementedError:
         refusal = (
-            f"{excerpt(tensor.name)!r} in {path} is {kind}, which the gguf package cannot decode. Try a newer one."
+            f"{excerpt(record.name)!r} in {path} is {type_name}, which the gguf package cannot decode. Try a newer one."
         )
-        return replace(entry, dtype=None, refusal=refusal, parts=QuantizedParts({"data": stored}))
-    parts = {"data": stored} | ({"scale": _scale_entry(*scale, entry)} if scale else {})
+        return replace(entry, dtype=None, refusal=refusal, parts=QuantizedParts(parts))
+    if scale:
+        parts["scale"] = _make_scale_entry(scale, shape)
 
     def fetch() -> Array:
-        values = decode_rows(tensor.data.reshape(-1, tensor.data.shape[-1]), stored)
-        return packed_bytes(values * scales_of_rows(scale[1].data, len(values)) if scale else values)
+        values = decode_rows(record.data.reshape(-1, record.data.shape[-1]), stored)
+        if scale:
+            values = values * scales_of_rows(scale.record.data, len(values))
+        return packed_bytes(values)
 
     return replace(entry, parts=QuantizedParts(parts), fetch=fetch)
 
 
-def _shape_of(path: Path, tensor: Any, true_shape: Any) -> tuple[int, ...]:
-    shape = tuple(tensor.shape.tolist()[::-1])
-    if true_shape is None:
-        return shape
-    is_shape = isinstance(true_shape, list) and true_shape and all(type(n) is int and n >= 0 for n in true_shape)
-    if not is_shape or math.prod(true_shape) != math.prod(shape):
+def _shape_of(tensor: _GgufTensor, original_shape: Any) -> tuple[int, ...]:
+    """Return the original shape that ComfyUI recorded, if any, or else the stored shape in row-major order."""
+    stored_shape = tuple(reversed(tensor.record.shape.tolist()))
+    if original_shape is None:
+        return stored_shape
+    is_valid = (
+        isinstance(original_shape, list)
+        and len(original_shape) > 0
+        and all(type(size) is int and size >= 0 for size in original_shape)
+        and math.prod(original_shape) == math.prod(stored_shape)
+    )
+    if not is_valid:
         raise FileError(
-            f"{path} says that the true shape of {excerpt(tensor.name)!r} is {excerpt(true_shape)}, but stores it as "
-            f"{list(shape)}. Fetch it again."
+            f"{tensor.path} says that the true shape of {excerpt(tensor.record.name)!r} is {excerpt(original_shape)}, "
+            f"but stores it as {list(stored_shape)}. Fetch it again."
         )
-    return tuple(true_shape)
+    return tuple(original_shape)
 
 
-def _scale_entry(path: Path, tensor: Any, weight: TensorEntry) -> TensorEntry:
-    """Check that the scale is one f32, or one for each expert of a stack."""
-    assert weight.shape is not None
-    scale = _entry(path, tensor)
-    experts = weight.shape[0] if len(weight.shape) == 3 else 1
-    if scale.type_name != "F32" or scale.shape not in ((1,), (experts,)):
+def _make_scale_entry(scale: _GgufTensor, weight_shape: tuple[int, ...]) -> TensorEntry:
+    """Describe the scale of an NVFP4 weight. It must be one f32, or one for each expert of a stack."""
+    entry = _make_entry(scale)
+    expert_count = weight_shape[0] if len(weight_shape) == 3 else 1
+    if entry.type_name != "F32" or entry.shape not in ((1,), (expert_count,)):
         raise FileError(
-            f"{scale} is {scale.type_name}{list(scale.shape or ())}, but the scale of an NVFP4 weight is one F32, or "
+            f"{entry} is {entry.type_name}{list(entry.shape or ())}, but the scale of an NVFP4 weight is one F32, or "
             "one for each expert. Fetch the file again."
         )
-    return scale
+    return entry
 
 
 def scales_of_rows(scale: Array, rows: int) -> Array:
-    """Spread a weight's scale, or its experts' scales, into a column with a number for each row."""
+    """Repeat a weight's scale, or its experts' scales, into a column with a number for each row."""
     return np.asarray(scale).repeat(rows // scale.size)[:, None]
 
 
 def decode_rows(rows: Array, stored: TensorEntry) -> Array:
-    """Decode some rows of bytes of a block type to f32."""
-    gguf = library("gguf", stored.path)
+    """Decode rows of bytes to f32 with the gguf package. `stored` gives their block type."""
+    gguf = import_library("gguf", stored.path)
     with np.errstate(all="ignore"):
         values: Array = gguf.dequantize(np.asarray(rows), gguf.GGMLQuantizationType[stored.type_name])
     return values

@@ -1,4 +1,4 @@
-"""Calling a format's own library, which may be missing, and which may raise anything at a damaged file."""
+"""Calling a file format's own library, which may be missing, and which may raise any exception for a damaged file."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from restride.support.forks import unforked
 from restride.support.texts import excerpt
 
 
-def library(name: str, path: Path) -> Any:
+def import_library(name: str, path: Path) -> Any:
+    """Import the package that reading `path` needs, or raise an error that says how to install it."""
     try:
         with unforked:
             return importlib.import_module(name)
@@ -24,8 +25,11 @@ def library(name: str, path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def blaming(path: Path, what: str) -> Iterator[None]:
-    """`what` the file should be, as in "a GGUF file". Also a decorator."""
+def reporting_damage(path: Path, expected: str) -> Iterator[None]:
+    """Turn a library's exceptions into a `FileError` which says that `path` is not `expected`, such as "a GGUF file".
+
+    This context manager also works as a decorator.
+    """
     try:
         with np.errstate(all="ignore"):  # The sizes in a damaged header can overflow.
             yield
@@ -34,5 +38,6 @@ def blaming(path: Path, what: str) -> Iterator[None]:
     except Exception as error:
         reason = excerpt(str(error).strip() or type(error).__name__)
         raise FileError(
-            f"{path}, of {path.stat().st_size} bytes, is cut short or is not {what} ({reason}). Fetch or save it again."
+            f"{path}, of {path.stat().st_size} bytes, is cut short or is not {expected} ({reason}). "
+            "Fetch or save it again."
         ) from None

@@ -1,7 +1,7 @@
-"""`.safetensors` files, with the note in their metadata.
+"""Reading and writing `.safetensors`. The layout metadata is stored under one key of the file's own metadata.
 
-The safetensors library checks a file for us. It cannot hand over bf16 or f8 without torch, nor write a file that is not
-wholly in memory, so we take the offsets from the header ourselves, and write our own.
+The safetensors library is used only to validate a file. It cannot return bf16 or f8 without torch, nor write a file
+that is not wholly in memory. So this module takes the offsets from the header itself, and builds its own headers.
 """
 
 from __future__ import annotations
@@ -10,116 +10,173 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from restride.dtypes import DTYPES
 from restride.errors import DTypeError, FileError, LayoutError
-from restride.files.containers.libraries import blaming, library
-from restride.files.entry import (
-    Contents,
-    Note,
-    TensorEntry,
-    as_note,
-    check_note,
-    is_plain,
-    note_text,
-    parse_note,
-    stored_as,
-)
-from restride.files.quantized import QUANTIZED_KEY, gathered
+from restride.files.containers.libraries import import_library, reporting_damage
+from restride.files.entry import Contents, TensorEntry, check_metadata_matches_header
+from restride.files.layout_metadata import LayoutMetadata, dump_metadata, parse_metadata
+from restride.files.quantized import QUANTIZED_KEY, with_quantized_entries
+from restride.files.storage import is_plain, storage_type_and_shape
 from restride.layout import Layout
 
-MOST_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
-_NOTE, _METADATA = "restride", "__metadata__"
-_TABLES = {"layout": "layouts", "axes": "axes", "fill": "fills"}  # for each field of a `Note`, its values by name
-_NAMES = {name: name.upper() for name in ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "c64", "bool")}
-_NAMES |= {name: name.upper() for name in ("f8_e4m3fnuz", "f8_e5m2fnuz")}
-_NAMES |= {f"{ours}{bits}": f"{theirs}{bits}" for ours, theirs in ("sI", "uU") for bits in (8, 16, 32, 64)}
-_NAMES |= {"e8m0": "F8_E8M0", "f4_e2m1": "F4"}
-_TYPES = {theirs: DTYPES[ours] for ours, theirs in _NAMES.items()}
+MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
+_LENGTH_FIELD_BYTES = 8
+_DATA_ALIGNMENT = 64
+_METADATA_KEY = "__metadata__"  # The key of the file's metadata in its header.
+_LAYOUTS_KEY = "restride"  # The key of the layout metadata in the file's metadata.
+
+# Each field of `LayoutMetadata` is stored in a table from tensor names to values. These are the tables' keys.
+_TABLE_KEYS = {"layout": "layouts", "axes": "axes", "fill": "fills"}
+
+# The name that safetensors gives to each of restride's types.
+_TYPE_NAMES = {
+    **{name: name.upper() for name in ("f64", "f32", "f16", "bf16", "c64", "bool")},
+    **{name: name.upper() for name in ("f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz")},
+    **{f"s{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "e8m0": "F8_E8M0",
+    "f4_e2m1": "F4",
+}
+_DTYPES_BY_TYPE_NAME = {type_name: DTYPES[name] for name, type_name in _TYPE_NAMES.items()}
+
+
+class _StoredArray(NamedTuple):
+    """One array, as the header declares it."""
+
+    type_name: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+    @property
+    def itemsize(self) -> float:
+        return self.nbytes / max(1, math.prod(self.shape))
 
 
 def read(path: Path) -> Contents:
-    safetensors = library("safetensors", path)
+    """List the file's tensors, each with its layout metadata, and any quantised tensors that they make up."""
+    header, data_start = _read_header(path)
+    metadata = header.pop(_METADATA_KEY, None)
+    layout_fields: dict[str, Any] = {"layouts": {}}
+    if metadata and _LAYOUTS_KEY in metadata:
+        layout_fields = parse_metadata(metadata.pop(_LAYOUTS_KEY), "layouts", dict, path)
+        if not metadata:
+            metadata = None
+    tables = {field: layout_fields.get(key, {}) for field, key in _TABLE_KEYS.items()}
+    _check_tables(tables, header, path)
+
+    entries = {}
+    for name, array in header.items():
+        layout_metadata = None
+        if name in tables["layout"]:
+            fields = {field: table.get(name) for field, table in tables.items()}
+            layout_metadata = LayoutMetadata.from_fields(fields, path)
+        start, end = array["data_offsets"]
+        entries[name] = TensorEntry(
+            path,
+            name,
+            start=data_start + start,
+            nbytes=end - start,
+            type_name=array["dtype"],
+            dtype=_DTYPES_BY_TYPE_NAME.get(array["dtype"]),
+            shape=tuple(array["shape"]),
+            layout_metadata=layout_metadata,
+        )
+        check_metadata_matches_header(entries[name])
+    is_single_tensor = layout_fields.get("lone") is True and len(entries) == 1
+    return with_quantized_entries(Contents(entries, metadata, is_single_tensor), path)
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Validate the file. Return its parsed header, and the offset at which its data starts."""
+    safetensors = import_library("safetensors", path)
     with open(path, "rb") as file:
-        if MOST_HEADER_BYTES < (length := int.from_bytes(file.read(8), "little")) <= path.stat().st_size:
+        length = int.from_bytes(file.read(_LENGTH_FIELD_BYTES), "little")
+        if MAX_HEADER_BYTES < length <= path.stat().st_size:
             raise FileError(
-                f"The header of {path} has {length} bytes, and the most is {MOST_HEADER_BYTES}. "
+                f"The header of {path} has {length} bytes, and the most is {MAX_HEADER_BYTES}. "
                 "Save its tensors in several files."
             )
-        with blaming(path, "a safetensors file"), safetensors.safe_open(path, "numpy"):
-            header = json.loads(file.read(length))
-    metadata = header.pop(_METADATA, None)
-    note: dict[str, Any] = {"layouts": {}}
-    if metadata and _NOTE in metadata:
-        note = parse_note(metadata.pop(_NOTE), "layouts", dict, path)
-        metadata = metadata or None
-    tables = {field: note.get(key, {}) for field, key in _TABLES.items()}
+        with reporting_damage(path, "a safetensors file"), safetensors.safe_open(path, "numpy"):
+            return json.loads(file.read(length)), _LENGTH_FIELD_BYTES + length
+
+
+def _check_tables(tables: Mapping[str, Any], header: Mapping[str, Any], path: Path) -> None:
+    """Check that each table of the layout metadata is a dict, and that every layout belongs to a tensor."""
     if not all(isinstance(table, dict) for table in tables.values()):
-        raise FileError(f'The layout note of {path} is damaged: its "axes" and "fills" must go by tensor. Mend it.')
-    if missing := [name for name in note["layouts"] if name not in header]:
-        raise FileError(
-            f"The layout note of {path} names {missing[0]!r}, which is not among its tensors. If it was renamed, it "
-            f"would pass for row-major. Give it its name back, or mend the metadata key {_NOTE!r}."
-        )
-    entries = {}
-    for name, item in header.items():
-        (start, end), kind = item["data_offsets"], item["dtype"]
-        fields = {field: table.get(name) for field, table in tables.items()}
-        own = as_note(fields, path) if name in note["layouts"] else None
-        entry = TensorEntry(
-            path, name, 8 + length + start, end - start, kind, _TYPES.get(kind), tuple(item["shape"]), own
-        )
-        entries[name] = check_note(entry)
-    return gathered(Contents(entries, metadata, note.get("lone") is True and len(entries) == 1), path)
+        raise FileError(f'The layout metadata of {path} is damaged: its "axes" and "fills" must go by tensor. Fix it.')
+    for name in tables["layout"]:
+        if name not in header:
+            raise FileError(
+                f"The layout metadata of {path} names {name!r}, which is not among its tensors. If it was renamed, it "
+                f"would be read as row-major. Give it its name back, or fix the metadata key {_LAYOUTS_KEY!r}."
+            )
 
 
-def check_metadata(metadata: object) -> None:
-    if not (isinstance(metadata, Mapping) and all(isinstance(word, str) for item in metadata.items() for word in item)):
+def check_user_metadata(metadata: object) -> None:
+    """Check that the `metadata=` of `save` maps text to text, and uses none of restride's own keys."""
+    if not (isinstance(metadata, Mapping) and all(isinstance(text, str) for item in metadata.items() for text in item)):
         raise DTypeError("metadata= must be a dict from text to text. Write other values with str() or json.dumps().")
-    if taken := sorted(metadata.keys() & {_NOTE, QUANTIZED_KEY}):
-        raise LayoutError(f"The metadata key {taken[0]!r} is kept for restride's own note. Use another.")
+    for key in (_LAYOUTS_KEY, QUANTIZED_KEY):
+        if key in metadata:
+            raise LayoutError(f"The metadata key {key!r} is kept for restride's own use. Use another.")
 
 
-def _header_suffices(layout: Layout) -> bool:
-    """torch holds 4-bit elements in pairs along the last dim, and refuses a whole file if a row ends mid-byte."""
-    return is_plain(layout) and layout.dtype in _NAMES and math.prod(layout.shape[-1:]) * layout.dtype.bits % 8 == 0
-
-
-def header(
-    tensors: Mapping[str, Note | TensorEntry], metadata: Mapping[str, str] | None, *, lone: bool
+def build_header(
+    tensors: Mapping[str, LayoutMetadata | TensorEntry], metadata: Mapping[str, str] | None, *, is_single_tensor: bool
 ) -> tuple[bytes, dict[str, int]]:
-    """The header, and where each tensor starts after it. An `Entry` is carried over as it is."""
-    if bad := [name for name in tensors if not isinstance(name, str) or name == _METADATA]:
-        raise LayoutError(f"A tensor cannot be called {bad[0]!r}. Give it another name, as text.")
-    items, tables = dict[str, tuple[str, tuple[int, ...], int]](), dict[str, dict[str, str]](layouts={})
+    """Return the header, and each tensor's offset from the end of it. A `TensorEntry` is declared unchanged."""
+    for name in tensors:
+        if not isinstance(name, str) or name == _METADATA_KEY:
+            raise LayoutError(f"A tensor cannot be called {name!r}. Give it another name, as text.")
+    arrays: dict[str, _StoredArray] = {}
+    tables: dict[str, dict[str, str]] = {"layouts": {}}
     for name, tensor in tensors.items():
-        note = tensor.layout_metadata if isinstance(tensor, TensorEntry) else tensor
-        if isinstance(tensor, TensorEntry):
-            items[name] = tensor.type_name, tensor.shape or (), tensor.nbytes
-        elif _header_suffices(layout := tensor.layout) and not tensor.axes:
-            items[name], note = (_NAMES[layout.dtype.name], layout.shape, layout.nbytes), None
-        elif (stored := stored_as(layout))[0] in _NAMES:
-            items[name] = _NAMES[stored[0].name], stored[1], layout.nbytes
-        else:
-            raise DTypeError(f"safetensors has no type for {layout.dtype}. Write a .npy or a raw file.")
-        for field, value in note.fields().items() if note else ():
-            tables.setdefault(_TABLES[field], {})[name] = value
+        arrays[name], layout_metadata = _choose_storage(tensor)
+        if layout_metadata:
+            for field, value in layout_metadata.to_fields().items():
+                tables.setdefault(_TABLE_KEYS[field], {})[name] = value
+    if tables["layouts"] or is_single_tensor:
+        flags = {"lone": True} if is_single_tensor else {}
+        metadata = {**(metadata or {}), _LAYOUTS_KEY: dump_metadata(**tables, **flags)}
 
-    if tables["layouts"] or lone:
-        metadata = {**(metadata or {}), _NOTE: note_text(**tables, **{"lone": True} if lone else {})}
-    fields: dict[str, Any] = {} if metadata is None else {_METADATA: metadata}
-    starts, end = {}, 0
-    # There can be no gaps, so only putting the widest types first keeps every tensor aligned.
-    for name in sorted(items, key=lambda name: -items[name][2] / max(1, math.prod(items[name][1]))):
-        kind, shape, nbytes = items[name]
-        fields[name] = {"dtype": kind, "shape": shape, "data_offsets": [end, end + nbytes]}
-        starts[name], end = end, end + nbytes
-    text = json.dumps(fields, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)
-    if len(text) > MOST_HEADER_BYTES:
+    header: dict[str, Any] = {} if metadata is None else {_METADATA_KEY: metadata}
+    starts = {}
+    start = 0
+    # The format allows no gaps between tensors, so the only way to align them all is to put the widest types first.
+    for name in sorted(arrays, key=lambda name: -arrays[name].itemsize):
+        array = arrays[name]
+        header[name] = {"dtype": array.type_name, "shape": array.shape, "data_offsets": [start, start + array.nbytes]}
+        starts[name] = start
+        start += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH_FIELD_BYTES + len(text)) % _DATA_ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
         raise LayoutError(
-            f"The header would have {len(text)} bytes, and no more than {MOST_HEADER_BYTES} can be read back. "
+            f"The header would have {len(text)} bytes, and no more than {MAX_HEADER_BYTES} can be read back. "
             "Save the tensors in several files."
         )
-    return len(text).to_bytes(8, "little") + text, starts
+    return len(text).to_bytes(_LENGTH_FIELD_BYTES, "little") + text, starts
+
+
+def _choose_storage(tensor: LayoutMetadata | TensorEntry) -> tuple[_StoredArray, LayoutMetadata | None]:
+    """Return the array to declare for a tensor, and the layout metadata to store with it, if it needs any."""
+    if isinstance(tensor, TensorEntry):
+        return _StoredArray(tensor.type_name, tensor.shape or (), tensor.nbytes), tensor.layout_metadata
+    layout = tensor.layout
+    if _is_ordinary_array(layout) and not tensor.axes:
+        return _StoredArray(_TYPE_NAMES[layout.dtype.name], layout.shape, layout.nbytes), None
+    dtype, shape = storage_type_and_shape(layout)
+    if dtype not in _TYPE_NAMES:
+        raise DTypeError(f"safetensors has no type for {layout.dtype}. Write a .npy or a raw file.")
+    return _StoredArray(_TYPE_NAMES[dtype.name], shape, layout.nbytes), tensor
+
+
+def _is_ordinary_array(layout: Layout) -> bool:
+    """Return whether a type and a shape in the header describe the layout completely.
+
+    torch holds 4-bit elements in pairs along the last dimension, and refuses a whole file if a row ends mid-byte.
+    """
+    row_bits = math.prod(layout.shape[-1:]) * layout.dtype.bits
+    return is_plain(layout) and layout.dtype in _TYPE_NAMES and row_bits % 8 == 0
