@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from restride.checkpoints.comparing import decoded_models
+from restride.checkpoints.comparing import decode_models
 from restride.files.reading import contents_of, map_tensor_or_quantized
 
 from support import models
@@ -118,7 +118,7 @@ def test_a_decoded_weight_is_not_held_in_memory_or_left_on_disk(cli, monkeypatch
     }
     models.save("large", tensors, LLAMA | {"quantization_config": GPTQ})
     assert cli("diff", "large", "large")[0] == 0
-    (contents,) = decoded_models((Path("large"), contents_of(Path("large"))))
+    (contents,) = decode_models((Path("large"), contents_of(Path("large"))))
     tracemalloc.start()
     try:
         assert map_tensor_or_quantized(contents.members[f"{UP}.weight"]).shape == (rows, cols)

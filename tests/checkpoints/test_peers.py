@@ -117,7 +117,7 @@ def mixture(transformers):
         (bert, "NVFP4A16 --ignore *.1.attention.self"),
         (mixture, "FP8_DYNAMIC --scheme *.experts=W4A16 --group-size 64"),
         (mixture, "W8A16 --scheme *.self_attn=MXFP4A16 --group-size -1"),
-        *[(mixture, name) for name, preset in PRESETS.items() if preset.experts_load],
+        *[(mixture, name) for name, preset in PRESETS.items() if preset.supports_experts],
     ],
 )
 def test_models_whose_modules_are_renamed_tied_or_stacked_as_they_load(cli, transformers, make, arguments):

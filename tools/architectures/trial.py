@@ -34,7 +34,7 @@ class Original:
         try:
             rs.quantize_model(self.folder / "plain", output, preset, loader=loader)
         except WillNotLoadError as error:
-            affected = {module for fault in error.faults for module in fault.modules}
+            affected = {module for incompatibility in error.incompatibilities for module in incompatibility.modules}
             stored = rs.load(self.folder / "plain").keys()
             fused = {each for module in affected for each in self.architecture.fused_with(module)}
             ignore = [module for module in fused if f"{module}.weight" in stored]

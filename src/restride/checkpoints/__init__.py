@@ -1,1 +1,1 @@
-"""Whole models: quantising them, getting them back, and writing their folders."""
+"""Operations on whole models: quantising, dequantising and repacking them, and writing their folders."""

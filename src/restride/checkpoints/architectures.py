@@ -1,4 +1,4 @@
-"""What each module of a known architecture is, and how the loaders treat it.
+"""The role of each module of a known architecture, and how the loaders treat it.
 
 A checkpoint names its tensors, but does not say which are Linear weights. `architectures.json` says so, for each
 `model_type`. `tools/architectures` generates that file from transformers' models and from vLLM's source.
@@ -23,7 +23,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Role = Literal["linear", "expert", "encoder", "head", "router", "embedding", "conv1d", "stacked", "other"]
-"""What a module is.
+"""The role of a module in its model.
 
 linear      a Linear in the model's layers
 expert      a Linear of one expert. transformers stacks these as it loads them, unless the row has `unstacked`.
@@ -44,25 +44,35 @@ def without_prefix(name: str, prefixes: Sequence[str]) -> str:
     return rest if rest and first in prefixes else name
 
 
-def pattern_of(name: str, prefixes: Sequence[str]) -> str:
+def pattern_of(name: str, prefixes: Sequence[str] = ()) -> str:
+    """Return a name without any of `prefixes`, and with `*` in place of each index."""
     return _INDEX.sub("*", without_prefix(name, prefixes))
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """One row of `architectures.json`."""
+
     model_type: str
-    prefixes: Sequence[str] = ()  # the names of the base model within the models that have a head
-    roles: Mapping[str, Role] = field(default_factory=dict)  # by pattern
-    renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the patterns under which transformers loads it
-    unstacked: Mapping[str, Sequence[str]] = field(
-        default_factory=dict
-    )  # stacks that become these Linears if quantised
-    in_f32: Sequence[str] = ()  # parts of the names of the tensors that the model keeps in f32
-    fails_in_transformers: Sequence[str] = ()  # the presets in which a tiny model did not load or run correctly
+    # The names of the base model within the model classes that have a head.
+    prefixes: Sequence[str] = ()
+    # The role of each pattern.
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    # For a pattern of the checkpoint, the patterns under which transformers loads it.
+    renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # For a stack of experts that quantisation splits, the names of the Linears that each expert becomes.
+    unstacked: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    # Parts of the names of the tensors that the model keeps in f32.
+    in_f32: Sequence[str] = ()
+    # The presets in which a tiny model did not load or run correctly.
+    fails_in_transformers: Sequence[str] = ()
     runs_in_vllm: bool = False
-    fused: Mapping[str, str] = field(default_factory=dict)  # vLLM's joined module, by the last name of each part
-    plain_in_vllm: Sequence[str] = ()  # the patterns of Linears for whose scales vLLM has no parameter
-    text_model: str = ""  # the model type of the language model that a multimodal row was generated with
+    # For the last name of a module that vLLM fuses with its siblings, the name of the fused module.
+    fused: Mapping[str, str] = field(default_factory=dict)
+    # The patterns of the Linears for whose scales vLLM has no parameter.
+    plain_in_vllm: Sequence[str] = ()
+    # In a multimodal row, the model type of the language model that the row was generated with.
+    text_model: str = ""
 
     def pattern_of(self, module: str) -> str:
         return pattern_of(module, self.prefixes)
@@ -76,24 +86,24 @@ class Architecture:
     def is_plain_in_vllm(self, module: str) -> bool:
         return self.pattern_of(module) in self.plain_in_vllm
 
-    def names_of(self, module: str) -> list[str]:
+    def aliases(self, module: str) -> list[str]:
         """List a module's own name, and the names under which transformers loads it."""
         names = [module]
-        for pattern in self.renamed.get(pattern_of(module, ()), ()):
+        for pattern in self.renamed.get(pattern_of(module), ()):
             indices = [part for part in module.split(".") if part == "*" or part.isdecimal()]
             names.append(pattern.replace("*", "{}").format(*indices, *["*"] * pattern.count("*")))
         return names
 
     def fused_name(self, module: str) -> str | None:
-        """Return the name of the module that vLLM makes of this one and its siblings."""
-        parent, dot, own = module.rpartition(".")
-        return parent + dot + self.fused[own] if own in self.fused else None
+        """Return the name of the module that vLLM fuses this module into, or None if vLLM does not fuse it."""
+        parent, dot, leaf = module.rpartition(".")
+        return parent + dot + self.fused[leaf] if leaf in self.fused else None
 
     def fused_with(self, module: str) -> list[str]:
-        """List the modules that vLLM joins with this one if they exist, itself included."""
-        parent, dot, own = module.rpartition(".")
-        parts = [part for part, whole in self.fused.items() if whole == self.fused.get(own)]
-        return [parent + dot + part for part in parts or [own]]
+        """List the modules that vLLM fuses with this module, including itself. The model may lack some of them."""
+        parent, dot, leaf = module.rpartition(".")
+        parts = [part for part, fused_leaf in self.fused.items() if fused_leaf == self.fused.get(leaf)]
+        return [parent + dot + part for part in parts or [leaf]]
 
 
 @functools.cache
@@ -114,15 +124,21 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture | None:
     row = _table()[model_type]
     roles = {pattern: role for role, patterns in row["roles"].items() for pattern in patterns}
     fields: dict[str, Any] = row | {"roles": roles}
-    found = Architecture(model_type, **fields)
-    text = config.get("text_config")
-    has_other_text_model = isinstance(text, Mapping) and text.get("model_type", found.text_model) != found.text_model
-    return _with_text_model(found, architecture_of(text or {})) if found.text_model and has_other_text_model else found
+    architecture = Architecture(model_type, **fields)
+    text_config = config.get("text_config")
+    if not architecture.text_model or not isinstance(text_config, Mapping):
+        return architecture
+    if text_config.get("model_type", architecture.text_model) == architecture.text_model:
+        return architecture
+    return _with_text_model(architecture, architecture_of(text_config))
 
 
-def _with_text_model(outer: Architecture, text: Architecture | None) -> Architecture | None:
-    """A model such as LLaVA takes any language model. Its row holds for one that loads with no renaming or merging."""
+def _with_text_model(multimodal: Architecture, text: Architecture | None) -> Architecture | None:
+    """Adapt a multimodal row to another language model, or return None if the row does not apply to it.
+
+    A model such as LLaVA takes any language model. Its row applies to those that load with no renaming or merging.
+    """
     if text is None or text.renamed or not {"expert", "stacked", "conv1d"}.isdisjoint(text.roles.values()):
         return None
-    fails = [*outer.fails_in_transformers, *text.fails_in_transformers]
-    return replace(outer, fails_in_transformers=fails, fused={**outer.fused, **text.fused})
+    failing_presets = [*multimodal.fails_in_transformers, *text.fails_in_transformers]
+    return replace(multimodal, fails_in_transformers=failing_presets, fused={**multimodal.fused, **text.fused})

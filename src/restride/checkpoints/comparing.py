@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from restride.arrays import Array
-from restride.checkpoints.conventions import quantization_of
+from restride.checkpoints.conventions import quantization_config
 from restride.checkpoints.model import CONFIG, Model
 from restride.checkpoints.stored import StoredWeight, stored_weights
 from restride.dtypes import DTYPES
@@ -22,40 +22,43 @@ from restride.layout import Layout
 from restride.tensor import Tensor
 
 
-def decoded_models(*sides: tuple[Path, Contents]) -> list[Contents] | None:
+def decode_models(*sides: tuple[Path, Contents]) -> list[Contents] | None:
     """Return each side's contents, with one f32 member in place of the tensors of each quantised weight.
 
-    Return None if the sides should be compared as they are stored. That is so if none is a model, or if they all have
-    the same quantisation config and restride cannot decode it.
+    Return None if the sides should be compared as they are stored. That is the case if no side is a model, or if all
+    sides have the same quantisation config and restride cannot decode it.
     """
-    models = [_model_at(path, contents) for path, contents in sides]
+    models = [_open_model(path, contents) for path, contents in sides]
     if not any(models):
         return None
     try:
-        return [_decoded(model) if model else contents for model, (_, contents) in zip(models, sides, strict=True)]
+        return [
+            _decoded_contents(model) if model else contents for model, (_, contents) in zip(models, sides, strict=True)
+        ]
     except FileError:
-        configs = [model and quantization_of(model) for model in models]
+        configs = [quantization_config(model) if model else None for model in models]
         if all(config == configs[0] for config in configs):
             return None
         raise
 
 
-def _model_at(path: Path, contents: Contents) -> Model | None:
-    """A model is a GGUF file, or a whole checkpoint that has a config."""
+def _open_model(path: Path, contents: Contents) -> Model | None:
+    """Open `path` if it is a model, which means a GGUF file or a whole checkpoint that has a config."""
     is_one_shard = not path.is_dir() and shards.is_shard(path)
     if contents.is_single_tensor or is_one_shard:
         return None
     has_config = ((path if path.is_dir() else path.parent) / CONFIG).exists()
-    return Model.at(path) if has_config or path.suffix.lower() == ".gguf" else None
+    return Model.open(path) if has_config or path.suffix.lower() == ".gguf" else None
 
 
-def _decoded(model: Model) -> Contents:
+def _decoded_contents(model: Model) -> Contents:
     contents = model.contents
-    weights = {weight.name: _entry_for(weight, model) for weight in stored_weights(model)}
+    weights = {weight.name: _decoded_entry(weight, model) for weight in stored_weights(model)}
     return contents._replace(quantized={**contents.quantized, **weights})
 
 
-def _entry_for(weight: StoredWeight, model: Model) -> TensorEntry:
+def _decoded_entry(weight: StoredWeight, model: Model) -> TensorEntry:
+    """Return an entry that decodes the weight to f32 when it is read."""
     shape = weight.shape
     return TensorEntry(
         model.path,

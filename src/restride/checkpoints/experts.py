@@ -1,12 +1,14 @@
-"""Experts that a quantiser gave a Linear each, in models where transformers loads only a stack of them all.
+"""Restacking of experts that a quantiser split into Linears, for models whose experts transformers loads only stacked.
 
 Llama 4's `experts.gate_up_proj` is [experts, in, 2 * out], with the gate's columns first, and its `experts.down_proj`
-is [experts, in, out]. Most other mixtures need nothing done, because transformers stacks their experts as it loads.
+is [experts, in, out]. Most other mixtures of experts need no restacking, because transformers stacks their experts as
+it loads them.
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -16,15 +18,15 @@ from restride.errors import FileError
 from restride.support.texts import excerpt
 from restride.tensor import Tensor
 
-_SINGLE = re.compile(r"(?P<home>.*\.experts)\.(?P<index>[0-9]{1,6})\.\w+\.weight")
+_EXPERT_WEIGHT = re.compile(r"(?P<parent>.*\.experts)\.(?P<index>[0-9]{1,6})\.\w+\.weight")
 
 
-class Stack(NamedTuple):
+class ExpertStack(NamedTuple):
     name: str
     shape: tuple[int, int, int]
-    experts: list[list[str]]  # the names of each expert's matrices, which lie side by side
+    experts: list[list[str]]  # the names of each expert's matrices, which are concatenated along the last dimension
 
-    def places(self, out: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def views(self, out: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Yield the name of each matrix, and the view of `out` that it fills."""
         for index, names in enumerate(self.experts):
             width = self.shape[2] // len(names)
@@ -32,29 +34,31 @@ class Stack(NamedTuple):
                 yield name, out[index, :, k * width : (k + 1) * width].transpose()
 
 
-def stacks_for(
+def expert_stacks(
     config: Mapping[str, Any], architecture: Architecture | None, shapes: Mapping[str, tuple[int, ...]]
-) -> Iterator[Stack]:
-    """Yield the stacks to make from the tensors that have these shapes."""
+) -> Iterator[ExpertStack]:
+    """Yield the stacks to assemble from a checkpoint's tensors, given the shape of each tensor by name."""
     if architecture is None or not architecture.unstacked:
         return
-    parts_of = {pattern.rpartition(".")[2]: parts for pattern, parts in architecture.unstacked.items()}
-    text = config.get("text_config")
-    stated = (text if isinstance(text, dict) else config).get("num_local_experts")
-    counts = collections.defaultdict[str, int](lambda: stated if isinstance(stated, int) else 0)
-    for match in filter(None, map(_SINGLE.fullmatch, shapes)):
-        counts[match["home"]] = max(counts[match["home"]], int(match["index"]) + 1)
-    for home, count in counts.items():
-        for stack, kinds in parts_of.items():
-            experts = [[f"{home}.{index}.{kind}.weight" for kind in kinds] for index in range(min(count, len(shapes)))]
+    projections_by_stack = {pattern.rpartition(".")[2]: names for pattern, names in architecture.unstacked.items()}
+    text_config = config.get("text_config")
+    stated_count = (text_config if isinstance(text_config, dict) else config).get("num_local_experts")
+    expert_counts = collections.defaultdict[str, int](lambda: stated_count if isinstance(stated_count, int) else 0)
+    for match in filter(None, map(_EXPERT_WEIGHT.fullmatch, shapes)):
+        expert_counts[match["parent"]] = max(expert_counts[match["parent"]], int(match["index"]) + 1)
+    for parent, count in expert_counts.items():
+        indices = range(min(count, len(shapes)))  # a config may state any count, and must not exhaust memory
+        for stack_name, projections in projections_by_stack.items():
+            experts = [[f"{parent}.{index}.{projection}.weight" for projection in projections] for index in indices]
             shape = shapes.get(experts[0][0], ())
-            for name in (name for names in experts for name in names):
+            for name in itertools.chain.from_iterable(experts):
                 if len(shape) != 2 or shapes.get(name) != shape:
                     raise FileError(
                         f"{excerpt(name)} is missing or unlike the other experts' matrices, so the experts cannot be "
                         "stacked as Llama 4 has them. Fetch the model again."
                     )
-            yield Stack(f"{home}.{stack}", (len(experts), shape[1], len(kinds) * shape[0]), experts)
+            rows, cols = shape
+            yield ExpertStack(f"{parent}.{stack_name}", (len(experts), cols, len(projections) * rows), experts)
 
 
 def unloadable_expert(architecture: Architecture | None, names: list[str]) -> str | None:

@@ -11,18 +11,21 @@ from restride.errors import FileError
 from restride.support.texts import excerpt
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-# Other saves of the weights, which would multiply the download and which restride leaves out of its output.
-_OTHER_SAVES = ["*.gguf", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.tflite", "consolidated*"]
-_OTHER_SAVES += ["onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"]
+# Copies of the weights in other formats. They would multiply the download, and restride leaves them out of its output.
+_OTHER_WEIGHT_FORMATS = [
+    *("*.gguf", "*.h5", "*.msgpack", "*.ot", "*.onnx*", "*.tflite", "consolidated*"),
+    *("onnx/*", "openvino/*", "coreml/*", "original/*", "metal/*"),
+]
 
 
-def located(model: str | os.PathLike[str]) -> Path:
-    """Return the path of a model, which is fetched first if it is a Hub id.
+def resolve_model_path(model: str | os.PathLike[str]) -> Path:
+    """Return the local path of a model. If `model` is a Hub id, download the model first.
 
-    `OWNER/NAME` is an id only if there is no folder called `OWNER`, so a mistyped local path is sent nowhere.
+    `OWNER/NAME` is an id only if there is no folder called `OWNER`, so a mistyped local path is not sent to the Hub.
     """
     path = Path(model)
-    if not (isinstance(model, str) and _MODEL_ID.fullmatch(model)) or os.path.lexists(path.parent):
+    is_hub_id = isinstance(model, str) and _MODEL_ID.fullmatch(model) and not os.path.lexists(path.parent)
+    if not is_hub_id:
         return path
     try:
         hub = importlib.import_module("huggingface_hub")
@@ -31,9 +34,9 @@ def located(model: str | os.PathLike[str]) -> Path:
             f"{model} does not exist. To fetch it from the Hugging Face Hub, run: pip install huggingface_hub"
         ) from None
     try:
-        folder = Path(hub.snapshot_download(model, ignore_patterns=[*_OTHER_SAVES, "pytorch_model*"]))
+        folder = Path(hub.snapshot_download(model, ignore_patterns=[*_OTHER_WEIGHT_FORMATS, "pytorch_model*"]))
         if not any(folder.glob("*.safetensors")):
-            folder = Path(hub.snapshot_download(model, ignore_patterns=_OTHER_SAVES))
+            folder = Path(hub.snapshot_download(model, ignore_patterns=_OTHER_WEIGHT_FORMATS))
     except Exception as error:  # the classes depend on the HTTP library that this release of the package uses
         reason = excerpt(str(error).strip().partition("\n")[0])
         raise FileError(f"{model} is no local path, and it could not be fetched from the Hub: {reason}") from error

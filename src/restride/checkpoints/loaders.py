@@ -20,7 +20,7 @@ from restride.checkpoints.selection import (
     LOADER,
     SCHEME,
     Loader,
-    Recipe,
+    QuantRecipe,
     Selection,
     Shapes,
     check_selection,
@@ -30,61 +30,67 @@ from restride.checkpoints.selection import (
 from restride.errors import LayoutError, Option
 from restride.support.texts import excerpt
 
-_VLLM_GROUP_SIZES = (128, 64, 32, -1)  # for which it has kernels with integer weights
+_VLLM_GROUP_SIZES = (128, 64, 32, -1)  # vLLM has kernels for integer weights only with these group sizes
 
 
-class Fault(NamedTuple):
+class Incompatibility(NamedTuple):
+    """A reason why a model would not load, and the modules that it affects."""
+
     cause: str
     modules: list[str]
 
     def __str__(self) -> str:
         """State the cause, and list the modules with one line for each pattern."""
-        counts = Counter(pattern_of(module, ()) for module in self.modules)
-        heading = f"{self.cause}. That affects {len(self.modules)} module{'s' * (len(self.modules) != 1)}:"
+        counts = Counter(pattern_of(module) for module in self.modules)
+        noun = "module" if len(self.modules) == 1 else "modules"
+        heading = f"{self.cause}. That affects {len(self.modules)} {noun}:"
         return "\n".join([heading, *[f"  {excerpt(pattern)} ({count})" for pattern, count in counts.items()]])
 
 
 class WillNotLoadError(LayoutError):
     """A loader is known to reject or misread the model that would be written."""
 
-    faults: Sequence[Fault] = ()
+    incompatibilities: Sequence[Incompatibility] = ()
 
 
-def check_loads(shapes: Shapes, architecture: Architecture, recipe: Recipe, selection: Selection) -> None:
-    if not (faults := known_faults(shapes, architecture, recipe, selection)):
+def check_loads(shapes: Shapes, architecture: Architecture, recipe: QuantRecipe, selection: Selection) -> None:
+    """Raise `WillNotLoadError` if a loader would fail on the model. The message lists the options that avoid it."""
+    incompatibilities = find_incompatibilities(shapes, architecture, recipe, selection)
+    if not incompatibilities:
         return
-    changes = _changes(shapes, architecture, recipe, faults)
-    choices = [options for options, other in changes if _works(shapes, architecture, other)]
-    words: list[object] = [
-        f"The model would not load correctly in {excerpt(str(recipe))}.",
-        *[f"\n{fault}" for fault in faults],
-    ]
-    words.append("\nEach of these changes works:" if choices else "\nNo change to one option avoids all of that.")
-    for options in choices:
-        words += ["\n ", *[word for option in options for word in (" ", option)]]
-    error = WillNotLoadError(*words)
-    error.faults = faults
+    candidates = _candidate_fixes(shapes, architecture, recipe, incompatibilities)
+    fixes = [options for options, new_recipe in candidates if _is_loadable(shapes, architecture, new_recipe)]
+    message: list[object] = [f"The model would not load correctly in {excerpt(str(recipe))}."]
+    message += [f"\n{incompatibility}" for incompatibility in incompatibilities]
+    message.append("\nEach of these changes works:" if fixes else "\nNo change to one option avoids all of that.")
+    for options in fixes:
+        message.append("\n ")
+        for option in options:
+            message += [" ", option]
+    error = WillNotLoadError(*message)
+    error.incompatibilities = incompatibilities
     raise error
 
 
-def _works(shapes: Shapes, architecture: Architecture, recipe: Recipe) -> bool:
+def _is_loadable(shapes: Shapes, architecture: Architecture, recipe: QuantRecipe) -> bool:
     selection = select(shapes, architecture, recipe)
     try:
         check_selection(shapes, architecture, recipe, selection)
     except LayoutError:
         return False
-    return not known_faults(shapes, architecture, recipe, selection)
+    return not find_incompatibilities(shapes, architecture, recipe, selection)
 
 
-def _changes(
-    shapes: Shapes, architecture: Architecture, recipe: Recipe, faults: Sequence[Fault]
-) -> Iterator[tuple[list[Option], Recipe]]:
-    """Yield the options that might avoid the faults, each with the recipe that it gives."""
+def _candidate_fixes(
+    shapes: Shapes, architecture: Architecture, recipe: QuantRecipe, incompatibilities: Sequence[Incompatibility]
+) -> Iterator[tuple[list[Option], QuantRecipe]]:
+    """Yield the options that might avoid the incompatibilities, each with the recipe that results."""
     if any(preset.takes_group_size for preset in recipe.presets):
-        yield from (([Option(GROUP_SIZE, str(size))], replace(recipe, group_size=size)) for size in (128, 64, 32))
-    affected = {each for fault in faults for module in fault.modules for each in architecture.fused_with(module)}
-    present = matrices_in(shapes)
-    globs = tuple(dict.fromkeys(pattern_of(module, ()) for module in present if module in affected))
+        for size in (128, 64, 32):
+            yield [Option(GROUP_SIZE, str(size))], replace(recipe, group_size=size)
+    failing = [module for incompatibility in incompatibilities for module in incompatibility.modules]
+    affected = {sibling for module in failing for sibling in architecture.fused_with(module)}
+    globs = tuple(dict.fromkeys(pattern_of(module) for module in matrices_in(shapes) if module in affected))
     yield [Option(IGNORE, repr(excerpt(glob))) for glob in globs], replace(recipe, ignore=recipe.ignore + globs)
     if recipe.ignore:
         yield [Option(IGNORE, "left out")], replace(recipe, ignore=())
@@ -97,55 +103,67 @@ def _changes(
             yield [Option(LOADER, loader)], replace(recipe, loader=loader)
 
 
-def known_faults(shapes: Shapes, architecture: Architecture, recipe: Recipe, selection: Selection) -> list[Fault]:
-    matrices, presets = matrices_in(shapes), selection.presets
-    found = [_of_shapes(matrices, presets)]
+def find_incompatibilities(
+    shapes: Shapes, architecture: Architecture, recipe: QuantRecipe, selection: Selection
+) -> list[Incompatibility]:
+    """Apply the rules of each loader that the recipe is for, and group the failing modules by cause."""
+    matrices = matrices_in(shapes)
+    presets = selection.presets
+    conflicts = [_shape_conflicts(matrices, presets)]
     if recipe.serves("transformers"):
-        found.append(_in_transformers(matrices, architecture, presets))
+        conflicts.append(_transformers_conflicts(matrices, architecture, presets))
     if recipe.serves("vllm") and (architecture.runs_in_vllm or recipe.loader == "vllm"):
-        found.append(_in_vllm(matrices, architecture, presets))
+        conflicts.append(_vllm_conflicts(matrices, architecture, presets))
     by_cause = defaultdict[str, list[str]](list)
-    for cause, module in itertools.chain(*found):
+    for cause, module in itertools.chain(*conflicts):
         by_cause[cause].append(module)
-    return [*map(Fault._make, by_cause.items())]
+    return [Incompatibility(cause, modules) for cause, modules in by_cause.items()]
 
 
-def _of_shapes(matrices: Shapes, presets: Mapping[str, Preset]) -> Iterator[tuple[str, str]]:
+def _shape_conflicts(matrices: Shapes, presets: Mapping[str, Preset]) -> Iterator[tuple[str, str]]:
+    """Yield (cause, module) for each weight whose shape does not suit its groups, in any loader."""
     for module, preset in presets.items():
-        (rows, cols), (height, width) = matrices[module], preset.group_shape
-        if height > 1 and (rows % height or cols % width):
-            yield f"{preset.name} needs sizes that are multiples of {width}", module
-        elif cols % width:
-            yield f"{preset.name} has groups of {width}, which do not divide {cols} columns", module
+        rows, cols = matrices[module]
+        group_rows, group_cols = preset.group_shape
+        if group_rows > 1 and (rows % group_rows or cols % group_cols):
+            yield f"{preset.name} needs sizes that are multiples of {group_cols}", module
+        elif cols % group_cols:
+            yield f"{preset.name} has groups of {group_cols}, which do not divide {cols} columns", module
 
 
-def _in_transformers(
+def _transformers_conflicts(
     matrices: Shapes, architecture: Architecture, presets: Mapping[str, Preset]
 ) -> Iterator[tuple[str, str]]:
+    """Yield (cause, module) for each module that transformers would reject or misread."""
     for module, preset in presets.items():
         if preset.name in architecture.fails_in_transformers:
             yield f"transformers cannot run {architecture.model_type} in {preset.name}", module
-    experts = [] if architecture.unstacked else [each for each in matrices if architecture.role_of(each) == "expert"]
-    usual = next((presets[module] for module in experts if module in presets), None)
+    if architecture.unstacked:  # the remaining rules concern experts that transformers stacks as it loads them
+        return
+    experts = [module for module in matrices if architecture.role_of(module) == "expert"]
+    first_preset = next((presets[module] for module in experts if module in presets), None)
     for module in experts:
         if module not in presets:
             yield "transformers loses the experts that are left unquantised", module
-        elif presets[module] != usual:
+        elif presets[module] != first_preset:
             yield "transformers reads all the experts in one preset", module
-        elif not presets[module].experts_load:
+        elif not presets[module].supports_experts:
             yield f"transformers misreads experts in {presets[module].name}", module
 
 
-def _in_vllm(matrices: Shapes, architecture: Architecture, presets: Mapping[str, Preset]) -> Iterator[tuple[str, str]]:
-    first_experts = dict[str, Preset | None]()  # by the module that holds a layer's experts
+def _vllm_conflicts(
+    matrices: Shapes, architecture: Architecture, presets: Mapping[str, Preset]
+) -> Iterator[tuple[str, str]]:
+    """Yield (cause, module) for each module that vLLM would reject or misread."""
+    layer_presets: dict[str, Preset | None] = {}  # the preset of each layer's first expert, by the experts' parent
     for module, (rows, _) in matrices.items():
         preset = presets.get(module)
-        fused = [each for each in architecture.fused_with(module) if each in matrices]
+        fused = [sibling for sibling in architecture.fused_with(module) if sibling in matrices]
         if architecture.role_of(module) == "expert":
-            if first_experts.setdefault(module.rsplit(".", 2)[0], preset) != preset:
+            if layer_presets.setdefault(module.rsplit(".", 2)[0], preset) != preset:
                 yield "vLLM reads all the experts of a layer in one preset, or none of them", module
-        elif any(presets.get(each) != preset for each in fused):
-            names = ", ".join(each.rpartition(".")[2] for each in fused)
+        elif any(presets.get(sibling) != preset for sibling in fused):
+            names = ", ".join(sibling.rpartition(".")[2] for sibling in fused)
             yield f"vLLM fuses {names}, so they need the same preset, or none", module
         if preset is None:
             continue

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from restride.checkpoints.dequantizing import default_dtype, dequantizing
-from restride.checkpoints.hub import located
+from restride.checkpoints.dequantizing import default_dtype, plan_dequantization
+from restride.checkpoints.hub import resolve_model_path
 from restride.checkpoints.model import Model
-from restride.checkpoints.quantizing import quantizing
-from restride.checkpoints.rewriting import Rewriting
-from restride.checkpoints.selection import Recipe
+from restride.checkpoints.quantizing import plan_quantization
+from restride.checkpoints.rewriting import RewritePlan
+from restride.checkpoints.selection import QuantRecipe
 from restride.dtypes import as_dtype
 from restride.errors import LayoutError
 from restride.files.writing import Progress
@@ -39,9 +39,9 @@ def quantize_model(
 
     The summary has the fields that `restride quantize --json` prints.
     """
-    recipe = Recipe.parse(scheme, group_size, ignore, targets, loader)
-    plan, found = planned_quantization(source, Path(output), recipe)
-    return carry_out(plan, Path(output), overwrite=overwrite) | found
+    recipe = QuantRecipe.parse(scheme, group_size, ignore, targets, loader)
+    plan, details = prepare_quantization(source, Path(output), recipe)
+    return execute(plan, Path(output), overwrite=overwrite) | details
 
 
 def dequantize_model(
@@ -54,8 +54,8 @@ def dequantize_model(
 
     The summary has the fields that `restride dequantize --json` prints.
     """
-    plan, found = planned_dequantization(source, dtype)
-    return carry_out(plan, Path(output), overwrite=overwrite) | found
+    plan, details = prepare_dequantization(source, dtype)
+    return execute(plan, Path(output), overwrite=overwrite) | details
 
 
 def check_is_folder_name(output: Path) -> None:
@@ -63,22 +63,27 @@ def check_is_folder_name(output: Path) -> None:
         raise LayoutError(f"{output} would have no config, which says how to read it. Give the name of a folder.")
 
 
-def planned_quantization(source: str | os.PathLike[str], output: Path, recipe: Recipe) -> tuple[Rewriting, Summary]:
+def prepare_quantization(
+    source: str | os.PathLike[str], output: Path, recipe: QuantRecipe
+) -> tuple[RewritePlan, Summary]:
+    """Open or download a model. Return the plan that quantises it, and the summary fields specific to that."""
     check_is_folder_name(output)
-    return quantizing(Model.at(located(source)), recipe), {"scheme": str(recipe)}
+    return plan_quantization(Model.open(resolve_model_path(source)), recipe), {"scheme": str(recipe)}
 
 
-def planned_dequantization(source: str | os.PathLike[str], dtype: object) -> tuple[Rewriting, Summary]:
-    given = None if dtype is None else as_dtype(dtype)
-    method, plan = dequantizing(Model.at(located(source)), given)
-    return plan, {"method": method, "dtype": (given or default_dtype(plan.model)).name}
+def prepare_dequantization(source: str | os.PathLike[str], dtype: object) -> tuple[RewritePlan, Summary]:
+    """Open or download a model. Return the plan that dequantises it, and the summary fields specific to that."""
+    requested_dtype = None if dtype is None else as_dtype(dtype)
+    method, plan = plan_dequantization(Model.open(resolve_model_path(source)), requested_dtype)
+    return plan, {"method": method, "dtype": (requested_dtype or default_dtype(plan.model)).name}
 
 
-def carry_out(
-    plan: Rewriting, output: Path, *, overwrite: bool, dry_run: bool = False, progress: Progress = lambda *_: None
+def execute(
+    plan: RewritePlan, output: Path, *, overwrite: bool, dry_run: bool = False, progress: Progress = lambda *_: None
 ) -> Summary:
+    """Check a plan against its output path, write the output unless `dry_run` is set, and return the summary."""
     plan.check(output, overwrite=overwrite)
-    copied, not_copied = ([each.as_posix() for each in files] for files in plan.other_files(output))
+    copied, not_copied = plan.other_files(output)
     if not dry_run:
         plan.write(output, overwrite=overwrite, progress=progress)
     return {
@@ -88,9 +93,9 @@ def carry_out(
         "bytes_after": plan.nbytes,
         "changed": plan.changed,
         "converted": plan.converted,
-        "left_alone": plan.left,
+        "left_alone": plan.unchanged,
         "dropped": plan.dropped,
         "snr": dict(sorted(plan.snr.items(), key=lambda item: item[1])),
-        "copied": copied,
-        "not_copied": not_copied,
+        "copied": [path.as_posix() for path in copied],
+        "not_copied": [path.as_posix() for path in not_copied],
     }

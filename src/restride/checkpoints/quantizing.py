@@ -1,4 +1,4 @@
-"""A model's Linear weights, quantised straight into the tensors of a compressed-tensors checkpoint."""
+"""The plan that quantises a model's Linear weights directly into the tensors of a compressed-tensors checkpoint."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 
 from restride.blocks import ceil_div
+from restride.checkpoints.absmax import absmax
 from restride.checkpoints.architectures import Architecture, architecture_of, model_types
-from restride.checkpoints.conventions import quantization_of
+from restride.checkpoints.conventions import quantization_config
 from restride.checkpoints.loaders import check_loads
 from restride.checkpoints.model import CONFIG, Model, with_dtype
-from restride.checkpoints.module_lists import ignore_list, listed
-from restride.checkpoints.peaks import peak_of
-from restride.checkpoints.presets import Preset, config_of
-from restride.checkpoints.rewriting import Rewriting
+from restride.checkpoints.module_lists import ignore_list, module_list
+from restride.checkpoints.packed_views import view_packed_rows
+from restride.checkpoints.presets import Preset, build_config
+from restride.checkpoints.rewriting import RewritePlan
 from restride.checkpoints.selection import (
     IGNORE,
     TARGETS,
-    Recipe,
+    QuantRecipe,
     Selection,
     Shapes,
     check_selection,
@@ -30,7 +31,6 @@ from restride.checkpoints.selection import (
     select,
 )
 from restride.checkpoints.sources import SourceTensor, source_tensors
-from restride.checkpoints.weights import packed_down
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import FileError, LayoutError, Option
 from restride.files.describing import Description, layout_of
@@ -49,57 +49,63 @@ from restride.quantized import Quantized
 from restride.support.texts import excerpt
 from restride.tensor import Tensor
 
-_SAMPLE = 1 << 18  # elements of a weight, in rows from all over it, on which its noise is measured
+_SNR_SAMPLE_ELEMENTS = 1 << 18  # a weight's noise is measured on this many elements, in evenly spaced rows
 
 
-def quantizing(model: Model, recipe: Recipe) -> Rewriting:
-    if (config := model.settings()) is None:
+def plan_quantization(model: Model, recipe: QuantRecipe) -> RewritePlan:
+    """Return the plan that quantises a model, or raise if the result would not load."""
+    config = model.read_json()
+    if config is None:
         raise FileError(
             f"{model.path} has no {CONFIG}, in which a loader would find the scheme. Give a model's folder."
         )
-    if quantization_of(model) is not None or model.contents.quantized:
+    if quantization_config(model) is not None or model.contents.quantized:
         raise LayoutError(f"{model.path} is already quantised. Get it back with 'restride dequantize' first.")
-    architecture = _architecture(config, recipe)
+    architecture = _architecture_for(config, recipe)
     tensors = source_tensors(model.contents.entries, architecture)
     shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    presets, left = selection = select(shapes, architecture, recipe)
+    selection = select(shapes, architecture, recipe)
     check_selection(shapes, architecture, recipe, selection)
     check_loads(shapes, architecture, recipe, selection)
 
     @functools.cache
-    def peak(module: str) -> float:
-        return peak_of(tensors[f"{module}.weight"].open())
+    def absmax_of(module: str) -> float:
+        return absmax(tensors[f"{module}.weight"].open())
 
-    plan, sharing = Rewriting(model), _sharing_global_scales(presets, shapes, architecture)
+    plan = RewritePlan(model)
+    presets = selection.presets
+    scale_groups = _global_scale_groups(presets, shapes, architecture)
     for name, tensor in tensors.items():
-        if name in left:
-            _keep(plan, name, tensor, left[name])
+        if name in selection.skipped:
+            _keep(plan, name, tensor, selection.skipped[name])
             continue
         module = name.removesuffix(".weight")
-        peaks = functools.partial(map, peak, sharing[module])
-        plan.add(tensor.entry, name, _batch(name, tensor, presets[module], peaks, plan.snr))
+        shared_absmaxes = functools.partial(map, absmax_of, scale_groups[module])
+        plan.add(tensor.entry, name, _quantization_batch(name, tensor, presets[module], shared_absmaxes, plan.snr))
         plan.changed.append(name)
     if any(preset.needs_bf16 for preset in presets.values()):
         config = with_dtype(config, DTYPES["bf16"])
-    plan.settings[CONFIG] = config | {"quantization_config": config_for(selection, shapes, architecture)}
+    plan.json_files[CONFIG] = config | {"quantization_config": config_for_selection(selection, shapes, architecture)}
     return plan
 
 
-def _keep(plan: Rewriting, name: str, tensor: SourceTensor, reason: str) -> None:
-    if tensor.window is None:
+def _keep(plan: RewritePlan, name: str, tensor: SourceTensor, reason: str) -> None:
+    """Add an unquantised tensor to the plan. One expert of a stack is written as a tensor of its own."""
+    if tensor.stack_slice is None:
         plan.keep(tensor.entry, reason)
         return
     layout = Layout(tensor.shape, dtype=layout_of(tensor.entry, Description()).dtype)
     plan.add(tensor.entry, name, Job(lambda: MappedTensor(tensor.open()), layout))
-    plan.left[name] = reason
+    plan.unchanged[name] = reason
 
 
-def _architecture(config: Mapping[str, Any], recipe: Recipe) -> Architecture:
-    if found := architecture_of(config):
-        return found
+def _architecture_for(config: Mapping[str, Any], recipe: QuantRecipe) -> Architecture:
+    """Look up the model's architecture. An unknown architecture is accepted only if the recipe has targets."""
+    if architecture := architecture_of(config):
+        return architecture
     model_type = excerpt(str(config.get("model_type")))
     if not recipe.targets:
-        with_text = " with this text_config" * (model_type in model_types())
+        with_text = " with this text_config" if model_type in model_types() else ""
         raise LayoutError(
             f"The architecture {model_type!r}{with_text} is unknown, and a checkpoint does not say which of its "
             "matrices belong to Linear modules. Name those with ",
@@ -109,10 +115,13 @@ def _architecture(config: Mapping[str, Any], recipe: Recipe) -> Architecture:
     return Architecture(model_type)
 
 
-def _sharing_global_scales(
+def _global_scale_groups(
     presets: Mapping[str, Preset], shapes: Shapes, architecture: Architecture
 ) -> dict[str, list[str]]:
-    """Map each module to those that a server may fuse it with. In an unknown architecture that is any sibling."""
+    """Map each module to the modules that must share its global scale, because a server may fuse them.
+
+    A module whose role is unknown may be fused with any sibling that has the same number of columns.
+    """
     groups = defaultdict[object, list[str]](list)
     for module, preset in presets.items():
         if architecture.role_of(module):
@@ -122,7 +131,8 @@ def _sharing_global_scales(
     return {module: group for group in groups.values() for module in group}
 
 
-def config_for(selection: Selection, shapes: Shapes, architecture: Architecture) -> dict[str, Any]:
+def config_for_selection(selection: Selection, shapes: Shapes, architecture: Architecture) -> dict[str, Any]:
+    """Return the `quantization_config` that describes a selection."""
     presets = selection.presets
     by_preset = defaultdict[Preset, list[str]](list)
     # transformers reads the experts by the first group that has an expression with the word "experts" in it.
@@ -132,21 +142,30 @@ def config_for(selection: Selection, shapes: Shapes, architecture: Architecture)
         targets = {preset: ["Linear"] for preset in by_preset}
     else:
         matrices = matrices_in(shapes).keys()
-        targets = {preset: listed(own, matrices - own, architecture) for preset, own in by_preset.items()}
-    skipped = dict[str, None]()
-    for name in selection.left:
+        targets = {
+            preset: module_list(modules, matrices - modules, architecture) for preset, modules in by_preset.items()
+        }
+    skipped: dict[str, None] = {}  # an ordered set of modules
+    for name in selection.skipped:
         module = name.rpartition(".")[0]
         if len(shapes[name]) > 1 and architecture.role_of(module) == "stacked":
             skipped[module] = None
         elif len(shapes[name]) == 2:
             skipped[name.removesuffix(".weight")] = None
-    return config_of(targets, ignore_list(skipped, presets, architecture))
+    return build_config(targets, ignore_list(skipped, presets, architecture))
 
 
-def _batch(
-    name: str, tensor: SourceTensor, preset: Preset, peaks: Callable[[], Iterable[float]], snr: dict[str, float]
+def _quantization_batch(
+    name: str,
+    tensor: SourceTensor,
+    preset: Preset,
+    shared_absmaxes: Callable[[], Iterable[float]],
+    snr: dict[str, float],
 ) -> Batch:
-    """`peaks` gives the largest magnitudes of the weights that share this one's global scale."""
+    """Return the work that quantises one weight and records its signal-to-noise ratio in `snr`.
+
+    `shared_absmaxes` yields the absmax of every weight that shares this weight's global scale.
+    """
     entry = tensor.entry
     source = layout_of(entry, Description())
     fix = " Leave it as it is with ", Option(IGNORE, repr(excerpt(name.removesuffix(".weight")))), "."
@@ -154,13 +173,20 @@ def _batch(
         raise LayoutError(f"{entry} is {source}, and no matrix of f32, bf16 or f16 to quantise.", *fix)
     scheme, groups, layouts = _storage(tensor.shape, source.dtype, preset)
 
+    def not_finite_error() -> FileError:
+        return FileError(f"{entry}, or a weight that is fused with it, holds NaN or infinity.", *fix)
+
     def run(outputs: Mapping[str, Tensor]) -> None:
-        x, stored = tensor.open(), {suffix: outputs[name + suffix] for suffix in layouts}
-        peak = float(np.max([*peaks()])) if scheme.has_global_scale else 0
-        if not (math.isfinite(peak) and _is_finite(q := _quantized(x, scheme, groups, stored, peak))):
-            raise FileError(f"{entry}, or a weight that is fused with it, holds NaN or infinity.", *fix)
-        snr[name] = _snr(x, q)
-        _finish(q, stored, preset)
+        weight = tensor.open()
+        stored = {suffix: outputs[name + suffix] for suffix in layouts}
+        shared_absmax = float(np.max([*shared_absmaxes()])) if scheme.has_global_scale else 0
+        if not math.isfinite(shared_absmax):
+            raise not_finite_error()
+        quantized = _quantize_into(stored, weight, scheme, groups, shared_absmax)
+        if not _is_finite(quantized):
+            raise not_finite_error()
+        snr[name] = _snr(weight, quantized)
+        _finish_storage(quantized, stored, preset)
 
     return Batch({name + suffix: layout for suffix, layout in layouts.items()}, run)
 
@@ -172,60 +198,75 @@ def _storage(
     """Return a weight's scheme, its group shape, and the layouts of its stored tensors by the suffix of their names."""
     scheme = parse_scheme(preset.scheme.format(T=dtype))
     groups = checked_groups(preset.group_shape, shape, scheme)
-    extents = scale_shape(shape, groups)
+    scales_shape = scale_shape(shape, groups)
     values = Layout(shape, dtype=scheme.values)
-    layouts = {"_packed": values._reinterpreted(as_dtype(preset.words))} if preset.words else {"": values}
-    layouts["_scale"] = Layout(extents, dtype="u8" if scheme.scale == "e8m0" else scheme.scale)
-    if preset.words == "s32":
+    layouts = {"_packed": values._reinterpreted(as_dtype(preset.packed_dtype))} if preset.packed_dtype else {"": values}
+    layouts["_scale"] = Layout(scales_shape, dtype="u8" if scheme.scale == "e8m0" else scheme.scale)
+    if preset.packed_dtype == "s32":
         layouts["_shape"] = Layout(2, dtype="s64")
     if scheme.finds_zero_point:
-        layouts["_zero_point"] = Layout((ceil_div(shape[0] * scheme.values.bits, 32), extents[1]), dtype="s32")
+        layouts["_zero_point"] = Layout((ceil_div(shape[0] * scheme.values.bits, 32), scales_shape[1]), dtype="s32")
     if scheme.has_global_scale:
         layouts["_global_scale"] = Layout(1)
     return scheme, groups, layouts
 
 
-def _quantized(
-    x: Tensor, scheme: Scheme, groups: tuple[int, ...], stored: Mapping[str, Tensor], peak: float
+def _quantize_into(
+    stored: Mapping[str, Tensor], weight: Tensor, scheme: Scheme, groups: tuple[int, ...], shared_absmax: float
 ) -> Quantized:
-    """Its values and scales are views of the stored tensors."""
-    values, scale = (stored.get("_packed") or stored[""]).view(scheme.values), stored["_scale"].view(scheme.scale)
-    points = empty(Layout(scale.shape, dtype=scheme.values)) if scheme.finds_zero_point else None
-    overall = None
+    """Quantise a weight. The values and the scales of the result are views of the `stored` tensors."""
+    values = stored["_packed" if "_packed" in stored else ""].view(scheme.values)
+    scale = stored["_scale"].view(scheme.scale)
+    zero_point = empty(Layout(scale.shape, dtype=scheme.values)) if scheme.finds_zero_point else None
+    global_scale = None
     if scheme.has_global_scale:
-        overall = float(np.float32(peak) / np.float32(scheme.reach * largest(scheme.scale)))
-        overall = max(overall, LEAST_GLOBAL_SCALE) if peak else 1
-    out = Quantized(values, scale, scheme.text, group_shape=groups, zero_point=points, global_scale=overall)
-    return quantize(x, scheme.text, global_scale=overall, out=out)
+        global_scale = float(np.float32(shared_absmax) / np.float32(scheme.reach * largest(scheme.scale)))
+        global_scale = max(global_scale, LEAST_GLOBAL_SCALE) if shared_absmax else 1
+    out = Quantized(values, scale, scheme.text, group_shape=groups, zero_point=zero_point, global_scale=global_scale)
+    return quantize(weight, scheme.text, global_scale=global_scale, out=out)
 
 
-def _is_finite(q: Quantized) -> bool:
-    """A group that holds NaN or infinity has a scale that is NaN, or too large to decode."""
-    top, scheme = float(ascontiguous(q.scale, "f32").max()), parse_scheme(q.scheme)
-    return top * scheme.reach <= largest(DTYPES["f32"])
+def _is_finite(quantized: Quantized) -> bool:
+    """Return whether the source was finite. A group with NaN or infinity gets a scale that is NaN or too large."""
+    largest_scale = float(ascontiguous(quantized.scale, "f32").max())
+    scheme = parse_scheme(quantized.scheme)
+    return largest_scale * scheme.reach <= largest(DTYPES["f32"])
 
 
-def _finish(q: Quantized, stored: Mapping[str, Tensor], preset: Preset) -> None:
-    """Packed integers are stored with half their range added, which flips the top bit of each."""
-    bits = q.values.dtype.bits
-    if preset.words == "s32":
-        stored["_shape"].data[:] = q.shape
+def _finish_storage(quantized: Quantized, stored: Mapping[str, Tensor], preset: Preset) -> None:
+    """Bring the stored tensors into compressed-tensors' form. This invalidates the values of `quantized`.
+
+    Packed integers and their zero points are stored with half their range added, which flips the top bit of each. The
+    global scale is stored as its reciprocal.
+    """
+    bits = quantized.values.dtype.bits
+    if preset.packed_dtype == "s32":
+        stored["_shape"].data[:] = quantized.shape
         stored["_packed"].view("u8").data[:] ^= 0x88 if bits == 4 else 0x80
-    if q.zero_point is not None:
-        reorder(q.zero_point, out=packed_down(stored["_zero_point"], bits, q.shape[0]), dst_zero_point=1 << bits - 1)
-    if q.global_scale is not None:
-        stored["_global_scale"].data[:] = np.float32(1) / q.global_scale.unpack()
+    if quantized.zero_point is not None:
+        stored_zero_point = view_packed_rows(stored["_zero_point"], bits, quantized.shape[0])
+        reorder(quantized.zero_point, out=stored_zero_point, dst_zero_point=1 << (bits - 1))
+    if quantized.global_scale is not None:
+        stored["_global_scale"].data[:] = np.float32(1) / quantized.global_scale.unpack()
 
 
-def _snr(x: Tensor, q: Quantized) -> float:
-    """In dB."""
-    (count, cols), (height, width) = x.shape, q.group_shape
-    rows = np.linspace(0, count - 1, min(count, ceil_div(_SAMPLE, cols))).round().astype(np.int64)
-    scale, points = (part and take(part, rows // height) for part in (q.scale, q.zero_point))
+def _snr(weight: Tensor, quantized: Quantized) -> float:
+    """Estimate the signal-to-noise ratio of a quantised weight in dB, from a sample of its rows."""
+    row_count, cols = weight.shape
+    group_rows, group_cols = quantized.group_shape
+    sample_rows = min(row_count, ceil_div(_SNR_SAMPLE_ELEMENTS, cols))
+    rows = np.linspace(0, row_count - 1, sample_rows).round().astype(np.int64)
+    zero_point = quantized.zero_point
     sample = Quantized(
-        take(q.values, rows), scale, q.scheme, group_shape=(1, width), zero_point=points, global_scale=q.global_scale
+        take(quantized.values, rows),
+        take(quantized.scale, rows // group_rows),
+        quantized.scheme,
+        group_shape=(1, group_cols),
+        zero_point=None if zero_point is None else take(zero_point, rows // group_rows),
+        global_scale=quantized.global_scale,
     )
-    want = take(x, rows, dtype="f32").data
+    original = take(weight, rows, dtype="f32").data
     with np.errstate(all="ignore"):
-        signal, noise = (np.square(each).sum(dtype=np.float64) for each in (want, dequantize(sample) - want))
+        signal = np.square(original).sum(dtype=np.float64)
+        noise = np.square(dequantize(sample) - original).sum(dtype=np.float64)
         return float(10 * np.log10(signal / noise)) if noise else math.inf

@@ -1,4 +1,4 @@
-"""Writing a model anew, shard for shard, so that its folder appears whole or not at all."""
+"""Writing a changed copy of a model, shard by shard. The output folder appears complete or not at all."""
 
 from __future__ import annotations
 
@@ -26,119 +26,147 @@ _SUFFIX = ".safetensors"
 
 
 @dataclass
-class Rewriting:
-    """All that is to be done to a model. It is made, and so checked, before anything is written."""
+class RewritePlan:
+    """Everything to be written for a model. The whole plan is built, and so validated, before any writing starts."""
 
     model: Model
-    shards: dict[Path, dict[str, Work]] = field(default_factory=dict)  # by the file that each comes from
-    settings: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)  # JSON files; None drops one
-    changed: list[str] = field(default_factory=list)  # the weights
-    converted: list[str] = field(default_factory=list)  # other tensors, whose type changes
-    left: dict[str, str] = field(default_factory=dict)  # the rest, each with the reason
+    shards: dict[Path, dict[str, Work]] = field(default_factory=dict)  # the output tensors, by their source shard
+    json_files: dict[str, Mapping[str, Any] | None] = field(default_factory=dict)  # by name; None drops the file
+    changed: list[str] = field(default_factory=list)  # the weights that are quantised, dequantised or repacked
+    converted: list[str] = field(default_factory=list)  # the other tensors whose dtype changes
+    unchanged: dict[str, str] = field(default_factory=dict)  # the remaining tensors, each with the reason
     dropped: list[str] = field(default_factory=list)
-    snr: dict[str, float] = field(default_factory=dict)  # of weights, in dB, once they are written
-    folder_refusal: str | None = None  # why a folder of these tensors would be no model, if so
-    _taken: set[str] = field(default_factory=set, init=False)  # the names of the tensors in all the shards
+    snr: dict[str, float] = field(default_factory=dict)  # each weight's signal-to-noise ratio in dB, once it is written
+    unloadable_reason: str | None = None  # set if transformers could not load these tensors as a model folder
+    _output_names: set[str] = field(default_factory=set, init=False)  # of the tensors in all the shards
 
-    def add(self, home: TensorEntry, name: str, work: Work) -> None:
+    def add(self, source: TensorEntry, name: str, work: Work) -> None:
+        """Add a tensor to the output shard that corresponds to the shard of `source`. A `Batch` adds several."""
         names = work.layouts if isinstance(work, Batch) else [name]
-        if taken := [each for each in names if each in self._taken]:
-            raise LayoutError(f"{self.model.path} already has a tensor {taken[0]!r}, which {home} would become too.")
-        self._taken.update(names)
-        self.shards.setdefault(home.path, {}).update(dict.fromkeys(names, work))
+        for output_name in names:
+            if output_name in self._output_names:
+                raise LayoutError(
+                    f"{self.model.path} already has a tensor {output_name!r}, which {source} would become too."
+                )
+        self._output_names.update(names)
+        self.shards.setdefault(source.path, {}).update(dict.fromkeys(names, work))
 
     def keep(self, entry: TensorEntry, reason: str) -> None:
-        """With its values and type as they are."""
-        self.left[entry.name] = reason
-        if entry.path.suffix.lower() == _SUFFIX:
-            return self.add(entry, entry.name, entry)
-        own = layout_of(entry, Description())
-        job = Job(functools.partial(map_tensor, entry), Layout(own.shape, dtype=own.dtype))
-        return self.add(entry, entry.name, job)
+        """Copy a tensor to the output with the same values and dtype."""
+        self.unchanged[entry.name] = reason
+        if _is_safetensors(entry.path):
+            self.add(entry, entry.name, entry)
+        else:
+            layout = layout_of(entry, Description())
+            row_major = Layout(layout.shape, dtype=layout.dtype)
+            self.add(entry, entry.name, Job(functools.partial(map_tensor, entry), row_major))
 
     @property
     def nbytes(self) -> int:
-        return sum(layout_for(name, work).nbytes for shard in self.shards.values() for name, work in shard.items())
+        return sum(map(_shard_bytes, self.shards.values()))
 
     def other_files(self, out: Path) -> tuple[list[Path], list[Path]]:
-        """Those that come along to `out`, and those that do not."""
+        """Return the other files of the model's folder that are copied to `out`, and the files that are omitted."""
         folder = self.model.folder
-        copied, left = self.model.other_files([out, *[folder / name for name in self.settings if folder]])
-        return ([], copied + left) if _is_one_file(out) else (copied, left)
+        rewritten = [folder / name for name in self.json_files] if folder else []
+        copied, omitted = self.model.other_files([out, *rewritten])
+        return ([], copied + omitted) if _is_safetensors(out) else (copied, omitted)
 
     def check(self, out: Path, *, overwrite: bool) -> None:
-        """Raise unless `out` can be written without harm to the source."""
+        """Check that `out` can be written, fits on the disk, and leaves the source intact."""
         model = self.model
-        real = out.resolve()
+        resolved = out.resolve()
+        is_single_file = _is_safetensors(out)
         copied, _ = self.other_files(out)
-        others = [model.folder / path for path in copied if model.folder]
-        is_a_part = model.folder and real.is_dir() and real.is_relative_to(model.folder.resolve())
-        if any(path.resolve().is_relative_to(real) for path in (model.path, *model.contents.shards, *others)):
+        copied_paths = [model.folder / path for path in copied] if model.folder else []
+        if any(path.resolve().is_relative_to(resolved) for path in (model.path, *model.contents.shards, *copied_paths)):
             raise LayoutError(f"Writing {out} would destroy {model.path}, which is the source. Write elsewhere.")
-        if is_a_part:
+        if model.folder and resolved.is_dir() and resolved.is_relative_to(model.folder.resolve()):
             raise LayoutError(f"{out} is in the source's folder, and is never replaced. Write elsewhere, or remove it.")
-        if out.suffix.lower() in SUFFIXES and not _is_one_file(out):
+        if out.suffix.lower() in SUFFIXES and not is_single_file:
             raise LayoutError(f"{out} would be a folder of {_SUFFIX} files, which its name belies. Give another name.")
-        if self.folder_refusal and not _is_one_file(out):
+        if self.unloadable_reason and not is_single_file:
             raise LayoutError(
-                f"{out} would be no model that transformers loads: {self.folder_refusal}. For the tensors alone, "
+                f"{out} would be no model that transformers loads: {self.unloadable_reason}. For the tensors alone, "
                 f"write one file with -o NAME{_SUFFIX}."
             )
-        (check_free if _is_one_file(out) else check_free_folder)(out, overwrite=overwrite)
-        needed = self.nbytes + sum(path.stat().st_size for path in others)
-        if (free := shutil.disk_usage(real.parent).free) < needed:
+        if is_single_file:
+            check_free(out, overwrite=overwrite)
+        else:
+            check_free_folder(out, overwrite=overwrite)
+        needed = self.nbytes + sum(path.stat().st_size for path in copied_paths)
+        free = shutil.disk_usage(resolved.parent).free
+        if free < needed:
             raise OSError(errno.ENOSPC, f"It needs {needed} bytes, and the disk has {free} free", str(out))
 
     def write(self, out: Path, *, overwrite: bool, progress: Progress) -> None:
-        """A folder, or if `out` is named so, one `.safetensors` with all the tensors. Call `check` first."""
-        if _is_one_file(out):
-            everything = {name: work for shard in self.shards.values() for name, work in shard.items()}
-            sources = [self.model.path, *self.model.contents.shards]
-            metadata = {"format": "pt"}
-            for contents in self.model.contents.shards.values():
-                metadata |= contents.metadata or {}
-            return write(out, everything, overwrite=overwrite, sources=sources, metadata=metadata, progress=progress)
-        names, done, total = self._names(), 0, self.nbytes
+        """Write a model folder, or one file with all the tensors if `out` ends in .safetensors. Call `check` first."""
+        if _is_safetensors(out):
+            self._write_single_file(out, overwrite=overwrite, progress=progress)
+        else:
+            self._write_folder(out, overwrite=overwrite, progress=progress)
+
+    def _write_single_file(self, out: Path, *, overwrite: bool, progress: Progress) -> None:
+        tensors = {name: work for shard in self.shards.values() for name, work in shard.items()}
+        sources = [self.model.path, *self.model.contents.shards]
+        metadata = {"format": "pt"}
+        for contents in self.model.contents.shards.values():
+            metadata |= contents.metadata or {}
+        write(out, tensors, overwrite=overwrite, sources=sources, metadata=metadata, progress=progress)
+
+    def _write_folder(self, out: Path, *, overwrite: bool, progress: Progress) -> None:
+        shard_names = self._shard_names()
         copied, _ = self.other_files(out)
-        home = self.model.folder or self.model.path
-        with replacing_folder(out, overwrite=overwrite, sources=[home]) as folder:
+        source_folder = self.model.folder or self.model.path
+        total_bytes = self.nbytes
+        finished_bytes = 0  # in the shards that are complete
+
+        def shard_progress(written: int, _: object) -> None:
+            progress(finished_bytes + written, total_bytes)
+
+        with replacing_folder(out, overwrite=overwrite, sources=[source_folder]) as folder:
             for path in copied:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(home / path, folder / path)
-                for each in (path, *path.parents[:-1]):
-                    copy_permissions(home / each, folder / each, replaced=out / each)
-            for name, settings in (self.settings | self._index(names)).items():
-                if settings is not None:
-                    with replacing(folder / name, overwrite=True, sources=[home / name, out / name]) as file:
-                        file.write(f"{json.dumps(settings, indent=2)}\n".encode())
+                shutil.copyfile(source_folder / path, folder / path)
+                for created in (path, *path.parents[:-1]):
+                    copy_permissions(source_folder / created, folder / created, replaced=out / created)
+            for name, value in (self.json_files | self._index_file(shard_names)).items():
+                if value is not None:
+                    with replacing(folder / name, overwrite=True, sources=[source_folder / name, out / name]) as file:
+                        file.write(f"{json.dumps(value, indent=2)}\n".encode())
             for source, shard in self.shards.items():
+                name = shard_names[source]
                 metadata = {"format": "pt", **(self.model.contents.shards[source].metadata or {})}
-                advance = functools.partial(lambda before, more, _: progress(before + more, total), done)
-                sources = [source, out / names[source]]
+                sources = [source, out / name]
                 write(
-                    folder / names[source], shard, overwrite=False, sources=sources, metadata=metadata, progress=advance
+                    folder / name, shard, overwrite=False, sources=sources, metadata=metadata, progress=shard_progress
                 )
-                done += sum(layout_for(name, work).nbytes for name, work in shard.items())
-        return None
+                finished_bytes += _shard_bytes(shard)
 
-    def _names(self) -> dict[Path, str]:
-        """Shards keep their names, unless they were of another format."""
-        if all(path.suffix.lower() == _SUFFIX for path in self.shards):
+    def _shard_names(self) -> dict[Path, str]:
+        """Map each source shard to its output file's name. Shards keep their names if all are safetensors files."""
+        if all(map(_is_safetensors, self.shards)):
             return {path: path.name for path in self.shards}
         count = len(self.shards)
-        return {
-            path: f"model{f'-{k:05}-of-{count:05}' * (count > 1)}{_SUFFIX}" for k, path in enumerate(self.shards, 1)
-        }
+        if count == 1:
+            return dict.fromkeys(self.shards, f"model{_SUFFIX}")
+        return {path: f"model-{number:05}-of-{count:05}{_SUFFIX}" for number, path in enumerate(self.shards, 1)}
 
-    def _index(self, names: Mapping[Path, str]) -> dict[str, Mapping[str, Any] | None]:
-        if not (index := self.model.contents.index_path):
+    def _index_file(self, shard_names: Mapping[Path, str]) -> dict[str, Mapping[str, Any] | None]:
+        """Return the output's index as an item for `json_files`, or no item if the source has no index."""
+        index = self.model.contents.index_path
+        if not index:
             return {}
-        known = (self.model.settings(index.name) or {}).get("metadata")
-        metadata = (known if isinstance(known, dict) else {}) | {"total_size": self.nbytes}
-        homes = {name: names[path] for path, shard in self.shards.items() for name in shard}
+        old_metadata = (self.model.read_json(index.name) or {}).get("metadata")
+        metadata = (old_metadata if isinstance(old_metadata, dict) else {}) | {"total_size": self.nbytes}
+        weight_map = {name: shard_names[path] for path, shard in self.shards.items() for name in shard}
         name = index.name if index.name.endswith(_SUFFIX + INDEX_SUFFIX) else f"model{_SUFFIX}{INDEX_SUFFIX}"
-        return {name: {"metadata": metadata, "weight_map": dict(sorted(homes.items()))}}
+        return {name: {"metadata": metadata, "weight_map": dict(sorted(weight_map.items()))}}
 
 
-def _is_one_file(out: Path) -> bool:
-    return out.suffix.lower() == _SUFFIX
+def _shard_bytes(shard: Mapping[str, Work]) -> int:
+    return sum(layout_for(name, work).nbytes for name, work in shard.items())
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == _SUFFIX

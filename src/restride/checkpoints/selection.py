@@ -9,16 +9,22 @@ from fnmatch import translate
 from typing import Literal, NamedTuple, get_args
 
 from restride.checkpoints.architectures import Architecture, Role
-from restride.checkpoints.presets import Preset, preset_named
+from restride.checkpoints.presets import Preset, parse_preset
 from restride.errors import LayoutError, Option
 from restride.notation.diagnostics import suggestion
 from restride.support.texts import excerpt
 
 Loader = Literal["transformers", "vllm"]
-Shapes = Mapping[str, tuple[int, ...]]  # of a checkpoint's tensors, by name
+Shapes = Mapping[str, tuple[int, ...]]  # the shapes of a checkpoint's tensors, by name
 
-SCHEME, GROUP_SIZE, IGNORE, TARGETS, LOADER = "scheme=", "group_size=", "ignore=", "targets=", "loader="
+# The names of the options, for error messages.
+SCHEME = "scheme="
+GROUP_SIZE = "group_size="
+IGNORE = "ignore="
+TARGETS = "targets="
+LOADER = "loader="
 
+# The reasons for skipping a module, by its role.
 _NEVER_QUANTIZED: dict[Role | None, str] = {
     "head": "a head or a pooler",
     "router": "a router of experts",
@@ -34,11 +40,11 @@ _ONLY_IF_TARGETED: dict[Role | None, str] = {
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What the user asks for."""
+class QuantRecipe:
+    """The user's options for quantising a model."""
 
     default: Preset | None
-    rules: tuple[tuple[str, Preset], ...] = ()  # each a glob and a preset. The first that matches a module wins.
+    rules: tuple[tuple[str, Preset], ...] = ()  # (glob, preset) pairs; the first glob that matches a module wins
     group_size: int | None = None
     ignore: tuple[str, ...] = ()
     targets: tuple[str, ...] = ()
@@ -51,21 +57,26 @@ class Recipe:
         ignore: str | Iterable[str] = (),
         targets: str | Iterable[str] = (),
         loader: str | None = None,
-    ) -> Recipe:
-        """Each scheme is a preset, or `GLOB=PRESET`."""
-        words = [text.rpartition("=") for text in _texts(schemes, SCHEME)]
-        defaults = [preset_named(name) for _, equals, name in words if not equals]
-        rules = tuple([(glob.strip(), preset_named(name)) for glob, equals, name in words if equals])
-        if len(defaults) > 1 or not words:
+    ) -> QuantRecipe:
+        """Parse and validate the options. Each scheme is a preset's name, or `GLOB=PRESET`."""
+        items = [text.rpartition("=") for text in _as_strings(schemes, SCHEME)]
+        defaults = [parse_preset(name) for _, equals, name in items if not equals]
+        rules = tuple([(glob.strip(), parse_preset(name)) for glob, equals, name in items if equals])
+        if len(defaults) > 1 or not items:
             raise LayoutError(
                 Option(SCHEME),
                 f" gives {len(defaults)} presets for the whole model. Give one, and any others as 'GLOB=PRESET'.",
             )
         if len(dict(rules)) < len(rules):
             raise LayoutError(Option(SCHEME), " gives one glob twice. Give each glob one preset.")
-        chosen = loader_named(loader)
-        default = defaults[0] if defaults else None
-        recipe = Recipe(default, rules, group_size, _texts(ignore, IGNORE), _texts(targets, TARGETS), chosen)
+        recipe = QuantRecipe(
+            default=defaults[0] if defaults else None,
+            rules=rules,
+            group_size=group_size,
+            loader=parse_loader(loader),
+            ignore=_as_strings(ignore, IGNORE),
+            targets=_as_strings(targets, TARGETS),
+        )
         if group_size is not None:
             _check_group_size(group_size, recipe.presets)
         return recipe
@@ -75,6 +86,7 @@ class Recipe:
         return [*filter(None, [self.default]), *[preset for _, preset in self.rules]]
 
     def serves(self, loader: Loader) -> bool:
+        """Return whether the quantised model must load in `loader`."""
         return self.loader in (None, loader)
 
     def __str__(self) -> str:
@@ -82,18 +94,21 @@ class Recipe:
         return ", ".join([self.default.name, *rules] if self.default else rules)
 
 
-def loader_named(text: str | None) -> Loader | None:
-    chosen: Loader | None = next((each for each in get_args(Loader) if each == str(text).lower()), None)
-    if text is not None and chosen is None:
+def parse_loader(text: str | None) -> Loader | None:
+    """Parse a loader's name, in any case. None stands for both loaders."""
+    loader: Loader | None = next((name for name in get_args(Loader) if name == str(text).lower()), None)
+    if text is not None and loader is None:
         raise LayoutError(Option(LOADER), f" is 'vllm' or 'transformers', not {text!r}. By default it is both.")
-    return chosen
+    return loader
 
 
-def _texts(given: str | Iterable[str], option: str) -> tuple[str, ...]:
-    texts = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str | Mapping) else (given,)
-    if not all(isinstance(text, str) for text in texts):
-        raise LayoutError(Option(option), f" takes a text or a list of texts, not {given!r}.")
-    return tuple(map(str, texts))
+def _as_strings(value: str | Iterable[str], option: str) -> tuple[str, ...]:
+    """Normalise an option that takes one string or several."""
+    is_collection = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    items = tuple(value) if is_collection else (value,)
+    if not all(isinstance(item, str) for item in items):
+        raise LayoutError(Option(option), f" takes a text or a list of texts, not {value!r}.")
+    return tuple(map(str, items))
 
 
 def _check_group_size(size: object, presets: Sequence[Preset]) -> None:
@@ -106,8 +121,8 @@ def _check_group_size(size: object, presets: Sequence[Preset]) -> None:
 
 
 class Selection(NamedTuple):
-    presets: dict[str, Preset]  # by module, for those that are quantised
-    left: dict[str, str]  # the other tensors, each with the reason
+    presets: dict[str, Preset]  # the preset of each module to quantise
+    skipped: dict[str, str]  # for each other tensor, the reason why it is not quantised
 
 
 def matrices_in(shapes: Shapes) -> dict[str, tuple[int, ...]]:
@@ -116,15 +131,18 @@ def matrices_in(shapes: Shapes) -> dict[str, tuple[int, ...]]:
     return {name.removesuffix(".weight"): shapes[name] for name in names}
 
 
-def select(shapes: Shapes, architecture: Architecture, recipe: Recipe) -> Selection:
+def select(shapes: Shapes, architecture: Architecture, recipe: QuantRecipe) -> Selection:
+    """Give each tensor either a preset or a reason for being skipped."""
     modules = matrices_in(shapes)
-    ignored = _ignored(recipe.ignore, shapes, architecture)
-    targeted = {module for glob in recipe.targets for module in _named(glob, modules, architecture, TARGETS)}
-    by_rule = dict[str, Preset]()
+    ignored = _ignored_tensors(recipe.ignore, shapes, architecture)
+    targeted = {
+        module for glob in recipe.targets for module in _quantizable_matches(glob, modules, architecture, TARGETS)
+    }
+    by_rule: dict[str, Preset] = {}
     for glob, preset in reversed(recipe.rules):
-        by_rule |= dict.fromkeys(_named(glob, modules, architecture, SCHEME), preset)
+        by_rule |= dict.fromkeys(_quantizable_matches(glob, modules, architecture, SCHEME), preset)
 
-    def reason_to_leave(module: str) -> str | None:
+    def reason_to_skip(module: str) -> str | None:
         role = architecture.role_of(module)
         if role in _NEVER_QUANTIZED:
             return _NEVER_QUANTIZED[role]
@@ -142,31 +160,33 @@ def select(shapes: Shapes, architecture: Architecture, recipe: Recipe) -> Select
     for name, shape in shapes.items():
         module = name.rpartition(".")[0]
         if module in modules and name == f"{module}.weight":
-            reason = reason_to_leave(module)
+            reason = reason_to_skip(module)
         elif len(shape) > 1 and architecture.role_of(module) == "stacked":
             reason = _NEVER_QUANTIZED["stacked"]
         else:
             reason = "not a Linear's weight" if len(shape) > 1 else "a vector or a number"
-        if reason is None and (chosen := by_rule.get(module, recipe.default)):
-            selection.presets[module] = chosen.in_groups_of(recipe.group_size)
+        chosen_preset = by_rule.get(module, recipe.default)
+        if reason is None and chosen_preset:
+            selection.presets[module] = chosen_preset.with_group_size(recipe.group_size)
         else:
-            selection.left[name] = reason or "not named by a scheme"
+            selection.skipped[name] = reason or "not named by a scheme"
     return selection
 
 
-def check_selection(shapes: Shapes, architecture: Architecture, recipe: Recipe, selection: Selection) -> None:
+def check_selection(shapes: Shapes, architecture: Architecture, recipe: QuantRecipe, selection: Selection) -> None:
     """Refuse a selection that quantises nothing, or in which a scheme or a target has no effect."""
     if not selection.presets:
-        reasons = "; ".join(dict.fromkeys(selection.left.values()))
-        helps = recipe.serves("vllm") and select(shapes, architecture, replace(recipe, loader="transformers")).presets
+        reasons = "; ".join(dict.fromkeys(selection.skipped.values()))
+        for_transformers = replace(recipe, loader="transformers")
+        transformers_alone_works = recipe.serves("vllm") and select(shapes, architecture, for_transformers).presets
         raise LayoutError(
             f"The model has no Linear weight to quantise. Each of its tensors is one of these: {reasons}.",
-            [" For transformers alone, add ", Option(LOADER, "transformers"), "."] if helps else "",
+            [" For transformers alone, add ", Option(LOADER, "transformers"), "."] if transformers_alone_works else "",
         )
     modules = matrices_in(shapes)
     unclaimed = set(selection.presets)
     for glob, preset in recipe.rules:
-        claimed = unclaimed.intersection(_named(glob, modules, architecture, SCHEME))
+        claimed = unclaimed.intersection(_quantizable_matches(glob, modules, architecture, SCHEME))
         if not claimed:
             raise LayoutError(
                 Option(SCHEME, repr(f"{excerpt(glob)}={preset.name}")),
@@ -182,49 +202,51 @@ def check_selection(shapes: Shapes, architecture: Architecture, recipe: Recipe, 
             " has no effect: a glob gives a preset to each module that is quantised. Leave it out.",
         )
     for glob in recipe.targets:
-        if selection.presets.keys().isdisjoint(_named(glob, modules, architecture, TARGETS)):
+        if selection.presets.keys().isdisjoint(_quantizable_matches(glob, modules, architecture, TARGETS)):
             raise LayoutError(
                 Option(TARGETS, repr(excerpt(glob))),
                 " has no effect: each module that it names is ignored, or has no preset. Leave it out.",
             )
 
 
-def _matching(glob: str, names: Collection[str]) -> list[str]:
+def _match_tensors(glob: str, names: Collection[str]) -> list[str]:
     """List the tensors that a glob names, either directly or through a module that holds them."""
-    as_regex = re.compile("|".join(translate(each) for each in (glob, f"{glob}.*")))
-    return [name for name in names if as_regex.match(name) or f"{name}.".startswith(f"{glob}.")]
+    regex = re.compile("|".join(map(translate, (glob, f"{glob}.*"))))
+    return [name for name in names if regex.match(name) or f"{name}.".startswith(f"{glob}.")]
 
 
-def _named(glob: str, modules: Collection[str], architecture: Architecture, option: str) -> list[str]:
+def _quantizable_matches(glob: str, modules: Collection[str], architecture: Architecture, option: str) -> list[str]:
     """List the modules that a glob names and that can be quantised."""
     weights = [f"{module}.weight" for module in modules]
-    found = [name.removesuffix(".weight") for name in _matching(glob, weights)]
-    if not found:
-        raise _no_match(glob, weights, option)
-    roles = {module: architecture.role_of(module) for module in found}
-    if not (usable := [module for module, role in roles.items() if role not in _NEVER_QUANTIZED]):
+    matches = [name.removesuffix(".weight") for name in _match_tensors(glob, weights)]
+    if not matches:
+        raise _no_match_error(glob, weights, option)
+    roles = {module: architecture.role_of(module) for module in matches}
+    quantizable = [module for module, role in roles.items() if role not in _NEVER_QUANTIZED]
+    if not quantizable:
         raise LayoutError(
             Option(option, repr(excerpt(glob))),
-            f" names only modules that are never quantised: {excerpt(found[0])} is "
-            f"{_NEVER_QUANTIZED[roles[found[0]]]}. Leave it out.",
+            f" names only modules that are never quantised: {excerpt(matches[0])} is "
+            f"{_NEVER_QUANTIZED[roles[matches[0]]]}. Leave it out.",
         )
-    return usable
+    return quantizable
 
 
-def _ignored(globs: Sequence[str], names: Collection[str], architecture: Architecture) -> set[str]:
-    """A glob may name a head that is tied to the embedding, although no file holds it."""
+def _ignored_tensors(globs: Sequence[str], names: Collection[str], architecture: Architecture) -> set[str]:
+    """Return the tensors that the globs name. A glob may also name a tied head, although no file holds one."""
     heads = ["lm_head", *[pattern for pattern, role in architecture.roles.items() if role == "head"]]
-    ignored = set[str]()
+    ignored: set[str] = set()
     for glob in globs:
-        if not ((found := _matching(glob, names)) or _matching(glob, heads)):
-            raise _no_match(glob, names, IGNORE)
-        ignored.update(found)
+        matches = _match_tensors(glob, names)
+        if not matches and not _match_tensors(glob, heads):
+            raise _no_match_error(glob, names, IGNORE)
+        ignored.update(matches)
     return ignored
 
 
-def _no_match(glob: str, names: Collection[str], option: str) -> LayoutError:
+def _no_match_error(glob: str, names: Collection[str], option: str) -> LayoutError:
     modules = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
-    nearest = f" Did you mean '*.{glob}'?" if _matching(f"*.{glob}", names) else suggestion(glob, modules)
+    nearest = f" Did you mean '*.{glob}'?" if _match_tensors(f"*.{glob}", names) else suggestion(glob, modules)
     return LayoutError(
         Option(option, repr(excerpt(glob))),
         " matches no module. It is a glob for a whole name, as in '*.down_proj', and no regular expression."

@@ -17,31 +17,37 @@ class SourceTensor(NamedTuple):
 
     entry: TensorEntry
     shape: tuple[int, ...]
-    window: tuple[Any, ...] | None = None  # of the stack
+    stack_slice: tuple[Any, ...] | None = None  # the part of the stack that holds this weight
 
     def open(self) -> Tensor:
-        whole = map_tensor(self.entry).tensor
-        return whole if self.window is None else whole[self.window].transpose()
+        tensor = map_tensor(self.entry).tensor
+        return tensor if self.stack_slice is None else tensor[self.stack_slice].transpose()
 
 
 def source_tensors(entries: Mapping[str, TensorEntry], architecture: Architecture) -> dict[str, SourceTensor]:
-    tensors = dict[str, SourceTensor]()
+    """Return the model's tensors by name, with any stacked experts split if the architecture calls for it."""
+    tensors: dict[str, SourceTensor] = {}
     for name, entry in entries.items():
         shape = entry.layout_metadata.layout.shape if entry.layout_metadata else entry.shape or ()
-        if parts := architecture.unstacked.get(architecture.pattern_of(name)):
-            tensors.update(_experts(entry, shape, list(parts)))
+        if projections := architecture.unstacked.get(architecture.pattern_of(name)):
+            tensors.update(_split_experts(entry, shape, list(projections)))
         else:
             tensors[name] = SourceTensor(entry, shape)
     return tensors
 
 
-def _experts(entry: TensorEntry, shape: tuple[int, ...], parts: list[str]) -> Iterator[tuple[str, SourceTensor]]:
-    """Split a stack into a Linear for each expert and each part. The parts lie side by side along the outputs."""
-    if len(shape) != 3 or shape[2] % len(parts):
-        raise FileError(f"{entry} has the shape {shape}, which is no stack of {' and '.join(parts)} for each expert.")
-    count, cols, rows = shape[0], shape[1], shape[2] // len(parts)
-    holder = entry.name.rpartition(".")[0]
-    for expert in range(count):
-        for k, part in enumerate(parts):
-            window = expert, slice(None), slice(k * rows, (k + 1) * rows)
-            yield f"{holder}.{expert}.{part}.weight", SourceTensor(entry, (rows, cols), window)
+def _split_experts(
+    entry: TensorEntry, shape: tuple[int, ...], projections: list[str]
+) -> Iterator[tuple[str, SourceTensor]]:
+    """Split a stack into one Linear per expert and projection. The projections are concatenated along the outputs."""
+    if len(shape) != 3 or shape[2] % len(projections):
+        raise FileError(
+            f"{entry} has the shape {shape}, which is no stack of {' and '.join(projections)} for each expert."
+        )
+    expert_count, cols, total_rows = shape
+    rows = total_rows // len(projections)
+    parent = entry.name.rpartition(".")[0]
+    for expert in range(expert_count):
+        for k, projection in enumerate(projections):
+            stack_slice = expert, slice(None), slice(k * rows, (k + 1) * rows)
+            yield f"{parent}.{expert}.{projection}.weight", SourceTensor(entry, (rows, cols), stack_slice)

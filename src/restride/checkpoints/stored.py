@@ -1,4 +1,4 @@
-"""The quantised weights that a checkpoint stores, found by its convention."""
+"""Finding the quantised weights that a checkpoint stores, according to its convention."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from restride.checkpoints.architectures import Role, architecture_of
-from restride.checkpoints.conventions import convention_for, quantization_of
+from restride.checkpoints.conventions import convention_for, quantization_config
+from restride.checkpoints.conventions.base import Convention, WeightTensors
 from restride.checkpoints.model import Model
-from restride.checkpoints.parts import Convention, Parts
 from restride.checkpoints.weights import Decodable
 from restride.errors import DTypeError, FileError, LayoutError
 from restride.support.texts import excerpt
@@ -21,57 +21,62 @@ class StoredWeight(NamedTuple):
 
     name: str  # of the plain weight, as in "up_proj.weight"
     tensors: frozenset[str]  # the names of the checkpoint's tensors that store it
-    open: Callable[[], Decodable]  # returns the checked weight, as it is stored
+    open: Callable[[], Decodable]  # returns the validated weight, as it is stored
     shape: tuple[int, ...]  # of the plain weight
     is_transposed: bool  # whether the plain weight is the transpose of the stored one, as for GPT-2's Conv1D
 
     def decode(self, out: Tensor) -> None:
-        """Write the plain weight."""
+        """Dequantise the weight into `out`."""
         self.open().decode(out.transpose() if self.is_transposed else out)
 
 
 def convention_of(model: Model) -> tuple[str, Convention] | None:
     """Return the model's method of quantisation and its convention, or None if its config names no method."""
-    if (config := quantization_of(model)) is None:
+    config = quantization_config(model)
+    if config is None:
         return None
-    with _naming(str(model.path)):
+    with _errors_about(str(model.path)):
         return convention_for(config)
 
 
 def stored_weights(model: Model) -> Iterator[StoredWeight]:
     """Yield each weight that the model's quantisation config accounts for. A model with no such config has none.
 
-    A module that the architecture does not describe is taken for a Linear.
+    A module that the architecture does not describe is treated as a Linear.
     """
-    if (found := convention_of(model)) is None:
+    method_and_convention = convention_of(model)
+    if method_and_convention is None:
         return
-    _, convention = found
+    _, convention = method_and_convention
     entries = model.contents.entries
-    architecture = architecture_of(model.settings() or {})
+    architecture = architecture_of(model.read_json() or {})
     names = dict.fromkeys(
-        name.removesuffix(mark) + suffix
+        name.removesuffix(marker) + suffix
         for name in entries
-        for mark, suffix in convention.marks.items()
-        if name.endswith(mark)
+        for marker, suffix in convention.marker_suffixes.items()
+        if name.endswith(marker)
     )
 
-    def stored(name: str, role: Role | None) -> StoredWeight:
+    def stored_weight(name: str, role: Role | None) -> StoredWeight:
         def open() -> Decodable:
-            return convention.describe(Parts(name, entries, role)).checked()
+            return convention.describe(WeightTensors(name, entries, role)).validated()
 
-        with _naming(excerpt(name)):
-            shape = convention.describe(parts := Parts(name, entries, role)).checked().shape
+        tensors = WeightTensors(name, entries, role)
+        with _errors_about(excerpt(name)):
+            shape = convention.describe(tensors).validated().shape
         is_transposed = role == "conv1d" and convention.transposes_conv1d
-        tensors = frozenset(part for part in parts.used if part in entries)
-        return StoredWeight(name, tensors, open, shape[::-1] if is_transposed else shape, is_transposed)
+        used = frozenset(tensor for tensor in tensors.used if tensor in entries)
+        return StoredWeight(name, used, open, shape[::-1] if is_transposed else shape, is_transposed)
 
     for name in names:
-        if convention.selects(Parts(name, entries)):
-            yield stored(name, architecture.role_of(name.removesuffix(".weight")) if architecture else None)
+        if convention.is_quantized(WeightTensors(name, entries)):
+            role = architecture.role_of(name.removesuffix(".weight")) if architecture else None
+            yield stored_weight(name, role)
 
 
 @contextlib.contextmanager
-def _naming(subject: str) -> Iterator[None]:
+def _errors_about(subject: str) -> Iterator[None]:
+    """Turn a layout or dtype error into a `FileError` that says that `subject` cannot be dequantised."""
     try:
         yield
     except (LayoutError, DTypeError) as error:

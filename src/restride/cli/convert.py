@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from restride.checkpoints.model import Model
-from restride.checkpoints.rewriting import Rewriting
+from restride.checkpoints.rewriting import RewritePlan
 from restride.cli import inputs
 from restride.cli.inputs import (
     AllowTrailing,
@@ -190,7 +190,7 @@ def _job(file: Path, entry: TensorEntry, said: Description, numbers: inputs.Numb
 
 
 def _rewrite(model: Path, output: Path, jobs: dict[str, Job | TensorEntry], force: bool, as_json: bool) -> None:
-    plan = Rewriting(Model.at(model))
+    plan = RewritePlan(Model.open(model))
     for name, job in jobs.items():
         plan.add(plan.model.contents.entries[name], name, job)
     plan.check(output, overwrite=force)

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from restride.checkpoints.comparing import decoded_models
-from restride.checkpoints.hub import located
+from restride.checkpoints.comparing import decode_models
+from restride.checkpoints.hub import resolve_model_path
 from restride.checkpoints.model import CONFIG
 from restride.cli import inputs
 from restride.cli.check import padding_facts
@@ -79,14 +79,14 @@ def diff(
 
     Example: restride diff out.bin ref.npy --from 'f16[1,85,20,20]:tensorrt:CHW16' --atol 1e-3
     """
-    ref_path = located(ref) if os.path.exists(got / CONFIG) else Path(ref)
+    ref_path = resolve_model_path(ref) if os.path.exists(got / CONFIG) else Path(ref)
     said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
     terms = {"src_scale": scale, "src_zero_point": zero_point}
     numbers = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
     ours = contents_of(got, said if shape or not source or is_full_layout(source) else Description(as_bytes=as_bytes))
     is_described = ref_from or numbers.are_given or said != Description()
     theirs = contents_of(ref_path, Description(ref_from, axes=axes))
-    models = None if is_described else decoded_models((got, ours), (ref_path, theirs))
+    models = None if is_described else decode_models((got, ours), (ref_path, theirs))
     ours, theirs = models or (ours, theirs)
     if not (is_described or tensor is not None or ours.is_single_tensor or theirs.is_single_tensor):
         results = _compare_checkpoints([(got, ours.members), (ref_path, theirs.members)], atol, rtol)

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from restride.checkpoints.operations import carry_out, planned_dequantization, planned_quantization
+from restride.checkpoints.operations import execute, prepare_dequantization, prepare_quantization
 from restride.checkpoints.presets import PRESETS
-from restride.checkpoints.rewriting import Rewriting
-from restride.checkpoints.selection import Recipe
+from restride.checkpoints.rewriting import RewritePlan
+from restride.checkpoints.selection import QuantRecipe
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json, progress_bar
 from restride.support.texts import escaped
@@ -65,9 +65,9 @@ def quantize(
       restride quantize Llama-3.2-1B -o Llama-FP8 --scheme FP8_DYNAMIC --ignore '*.down_proj'
       restride quantize Llama-3.2-1B -o Llama-W4 --scheme W4A16 --scheme '*.down_proj=W8A16' --group-size 64
     """
-    recipe = Recipe.parse(scheme, group_size, ignore or (), targets or (), loader)
-    plan, found = planned_quantization(model, output, recipe)
-    facts = carry_out_with_progress(plan, output, force=force, dry_run=dry_run) | found
+    recipe = QuantRecipe.parse(scheme, group_size, ignore or (), targets or (), loader)
+    plan, found = prepare_quantization(model, output, recipe)
+    facts = execute_with_progress(plan, output, force=force, dry_run=dry_run) | found
     return print_json(facts) if as_json else summarise(facts, f"quantised to {escaped(str(recipe))}")
 
 
@@ -92,14 +92,14 @@ def dequantize(
 
     Example: restride dequantize gpt-oss-20b -o gpt-oss-bf16
     """
-    plan, found = planned_dequantization(model, dtype)
-    facts = carry_out_with_progress(plan, output, force=force, dry_run=dry_run) | found
+    plan, found = prepare_dequantization(model, dtype)
+    facts = execute_with_progress(plan, output, force=force, dry_run=dry_run) | found
     return print_json(facts) if as_json else summarise(facts, "dequantised from {method} to {dtype}".format_map(found))
 
 
-def carry_out_with_progress(plan: Rewriting, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
+def execute_with_progress(plan: RewritePlan, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
     with progress_bar("Writing") as progress:
-        return carry_out(plan, out, overwrite=force, dry_run=dry_run, progress=progress)
+        return execute(plan, out, overwrite=force, dry_run=dry_run, progress=progress)
 
 
 def summarise(facts: dict[str, Any], deed: str) -> None:

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from restride.checkpoints.hub import located
+from restride.checkpoints.hub import resolve_model_path
 from restride.checkpoints.model import Model
 from restride.checkpoints.operations import check_is_folder_name
-from restride.checkpoints.repacking import repacking
-from restride.checkpoints.selection import loader_named
-from restride.cli.models import DryRun, LoaderName, carry_out_with_progress, summarise
+from restride.checkpoints.repacking import plan_repacking
+from restride.checkpoints.selection import parse_loader
+from restride.cli.models import DryRun, LoaderName, execute_with_progress, summarise
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json
 
@@ -29,8 +29,8 @@ def repack(
 
     Example: restride repack Qwen2.5-7B-Instruct-AWQ -o Qwen2.5-W4A16
     """
-    chosen = loader_named(loader)
+    chosen = parse_loader(loader)
     check_is_folder_name(output)
-    method, plan = repacking(Model.at(located(model)), chosen)
-    facts = carry_out_with_progress(plan, output, force=force, dry_run=dry_run) | {"method": method}
+    method, plan = plan_repacking(Model.open(resolve_model_path(model)), chosen)
+    facts = execute_with_progress(plan, output, force=force, dry_run=dry_run) | {"method": method}
     return print_json(facts) if as_json else summarise(facts, f"repacked from {method} to compressed-tensors")

@@ -21,11 +21,12 @@ from restride.checkpoints.conventions import (
     modelopt,
     quark,
 )
-from restride.checkpoints.model import Model
-from restride.checkpoints.parts import Convention, Settings, not_understood
+from restride.checkpoints.conventions.base import Convention
+from restride.checkpoints.conventions.config import QuantConfig, unsupported_setting
+from restride.checkpoints.model import Model, find_in_config
 
-# The files in which some quantisers keep their config, and the method that each file implies.
-SIDE_FILES = {
+# The sidecar files in which some quantisers keep their config, and the method that each file implies.
+SIDECAR_CONFIGS = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
@@ -50,23 +51,28 @@ _METHODS = {
 }
 
 
-def quantization_of(model: Model) -> dict[str, Any] | None:
-    """Return the model's quantisation config. A side file of the same method supplies the keys that it lacks."""
-    config = model.settings() or {}
-    if isinstance(of_mlx := config.get(MLX_KEY), dict) and of_mlx.keys() >= {"bits", "group_size"}:
-        return of_mlx | {"quant_method": "mlx"}
-    holders = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
-    found: Any = next((each[key] for each in holders for key in CONFIG_KEYS if each.get(key)), {})
-    if not isinstance(found, dict):
-        raise not_understood("quantization_config", found)
-    for name, method in SIDE_FILES.items():
-        if str(found.get("quant_method", method)).lower() == method and (side := model.settings(name)):
-            found = {"quant_method": method} | side | found
-    return found or None
+def quantization_config(model: Model) -> dict[str, Any] | None:
+    """Return the model's quantisation config, or None. A sidecar file of the same method supplies any missing keys."""
+    config = model.read_json() or {}
+    mlx_config = config.get(MLX_KEY)
+    if isinstance(mlx_config, dict) and mlx_config.keys() >= {"bits", "group_size"}:
+        return mlx_config | {"quant_method": "mlx"}
+    quantization = find_in_config(config, CONFIG_KEYS) or {}
+    if not isinstance(quantization, dict):
+        raise unsupported_setting("quantization_config", quantization)
+    for name, method in SIDECAR_CONFIGS.items():
+        is_same_method = str(quantization.get("quant_method", method)).lower() == method
+        if is_same_method and (sidecar := model.read_json(name)):
+            quantization = {"quant_method": method} | sidecar | quantization
+    return quantization or None
 
 
 def convention_for(config: Mapping[str, Any]) -> tuple[str, Convention]:
     """Return the name of the config's method, and its convention."""
-    implied = "modelopt" if "quant_algo" in config else "bitsandbytes" if "load_in_8bit" in config else None
-    method = Settings(config).choice("quant_method", tuple(_METHODS), implied)
-    return method, _METHODS[method](Settings(config).without("quant_method"))
+    implied_method = None
+    if "quant_algo" in config:
+        implied_method = "modelopt"
+    elif "load_in_8bit" in config:
+        implied_method = "bitsandbytes"
+    method = QuantConfig(config).choice("quant_method", tuple(_METHODS), default=implied_method)
+    return method, _METHODS[method](QuantConfig(config).without("quant_method"))

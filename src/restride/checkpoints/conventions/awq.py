@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from restride.checkpoints.conventions import gptq
-from restride.checkpoints.parts import Convention, Parts, Settings, not_understood
-from restride.checkpoints.weights import Weight, packed_interleaved
+from restride.checkpoints.conventions.base import Convention, WeightTensors
+from restride.checkpoints.conventions.config import QuantConfig, unsupported_setting
+from restride.checkpoints.packed_views import view_interleaved_columns
+from restride.checkpoints.weights import Weight
 from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
 
@@ -15,29 +17,31 @@ _AFTER_ACTIVATION = ("dense_4h_to_h", "c_proj", "down_proj", "fc_out")
 _ACTIVATION_SCALES = ("..act.scales", "..gelu_impl.scales")
 
 
-def convention(config: Settings) -> Convention:
-    _check(config)
-    settings_of = gptq.dynamic_settings(config, _check)
-    return Convention({".qweight": ".weight"}, lambda parts: describe(parts, settings_of(parts.module)))
+def convention(config: QuantConfig) -> Convention:
+    _check_config(config)
+    config_for_module = gptq.per_module_config(config, _check_config)
+    return Convention({".qweight": ".weight"}, lambda tensors: describe(tensors, config_for_module(tensors.module)))
 
 
-def _check(config: Settings) -> None:
+def _check_config(config: QuantConfig) -> None:
     config.allow_only(*_KEYS, *_FUSION_KEYS, *gptq.COMMON_KEYS)
     for key in ("version", "format", "checkpoint_format"):
-        config.choice(key, ("gemm",), "gemm")
-    config.choice("pack_method", ("reorder",), "reorder")
+        config.choice(key, ("gemm",), default="gemm")
+    config.choice("pack_method", ("reorder",), default="reorder")
     if str(config.get("backend")).replace("_", "-") == "llm-awq":
-        raise not_understood("backend", config.get("backend"))
+        raise unsupported_setting("backend", config.get("backend"))
 
 
-def describe(parts: Parts, config: Settings) -> Weight:
+def describe(tensors: WeightTensors, config: QuantConfig) -> Weight:
     config.choice("bits" if config.get("bits") else "w_bit", (4,))
-    group = config.size("group_size" if config.get("group_size") else "q_group_size")
-    values = packed_interleaved(parts.tensor(".qweight", "s32", rank=2)).transpose()
-    points = ascontiguous(packed_interleaved(parts.tensor(".qzeros", "s32", rank=2)).transpose(), "uint8")
-    if not config.choice("zero_point", (True, False), True) and (points != 8).any():
+    group_size = config.group_size("group_size" if config.get("group_size") else "q_group_size")
+    values = view_interleaved_columns(tensors.tensor(".qweight", "s32", rank=2)).transpose()
+    zero_points = ascontiguous(view_interleaved_columns(tensors.tensor(".qzeros", "s32", rank=2)).transpose(), "uint8")
+    if not config.choice("zero_point", (True, False), default=True) and (zero_points != 8).any():
         raise LayoutError('Its config says "zero_point": false, but its zero points are not all 8.')
-    follows_activation = parts.module.rpartition(".")[2] in _AFTER_ACTIVATION
-    divisors = [parts.tensor(each, rank=1) for each in _ACTIVATION_SCALES if follows_activation and each in parts]
-    scale = parts.tensor(".scales", rank=2).transpose()
-    return Weight(values, scale, (1, group), points, column_divisor=next(iter(divisors), None))
+    follows_activation = tensors.module.rpartition(".")[2] in _AFTER_ACTIVATION
+    divisors = [
+        tensors.tensor(suffix, rank=1) for suffix in _ACTIVATION_SCALES if follows_activation and suffix in tensors
+    ]
+    scale = tensors.tensor(".scales", rank=2).transpose()
+    return Weight(values, scale, (1, group_size), zero_points, column_divisor=divisors[0] if divisors else None)

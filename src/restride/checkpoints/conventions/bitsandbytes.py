@@ -1,4 +1,4 @@
-"""bitsandbytes: int8 with a scale for each row, and NF4 or FP4, whose 4-bit codes index a table.
+"""bitsandbytes: int8 with a scale for each row, and NF4 or FP4, whose 4-bit codes index a codebook.
 
 Blocks of 4-bit codes run through the flattened weight, so one may span two rows. With double quantisation, their
 scales are themselves 8-bit codes in blocks.
@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from restride.arrays import Array
-from restride.checkpoints.parts import Convention, Parts, Settings, not_understood
-from restride.checkpoints.weights import SCRATCH, Decodable, Weight
+from restride.blocks import ceil_div
+from restride.checkpoints.conventions.base import Convention, WeightTensors
+from restride.checkpoints.conventions.config import QuantConfig, unsupported_setting
+from restride.checkpoints.weights import SCRATCH_ELEMENTS, Decodable, Weight
 from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
@@ -26,109 +28,115 @@ _KEYS = (
     *("llm_int8_enable_fp32_cpu_offload", "llm_int8_has_fp16_weight", "bnb_4bit_compute_dtype", "bnb_4bit_quant_type"),
     *("bnb_4bit_use_double_quant", "bnb_4bit_quant_storage"),
 )
-_STATES = (".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4")
+_STATE_SUFFIXES = (".weight.quant_state.bitsandbytes__nf4", ".weight.quant_state.bitsandbytes__fp4")
 _STATE_KEYS = ("quant_type", "blocksize", "dtype", "shape", "nested_blocksize", "nested_dtype", "nested_offset")
 _BLOCK_SIZES = tuple(1 << k for k in range(5, 13))
-_MOST_STATE_BYTES = 4096
+_MAX_STATE_BYTES = 4096
 
 
 class NestedScales(NamedTuple):
-    """Double quantisation, in which a block's scale is `table[code] * scale + offset`."""
+    """Double quantisation, in which a block's scale is `codebook[code] * scale + offset`."""
 
-    table: Array
+    codebook: Array
     scale: Array
-    block: int
+    block_size: int
     offset: float
 
-    def decoded(self, codes: Array, first: int) -> Array:
-        """Return the scales of the blocks from `first` on, given their codes."""
-        scales: Array = self.table[codes] * self.scale[np.arange(first, first + len(codes)) // self.block]
+    def decode(self, codes: Array, first_block: int) -> Array:
+        """Return the scales of the blocks from `first_block` on, given their codes."""
+        outer_blocks = np.arange(first_block, first_block + len(codes)) // self.block_size
+        scales: Array = self.codebook[codes] * self.scale[outer_blocks]
         return scales + np.float32(self.offset)
 
 
-class TableWeight(NamedTuple):
-    """A weight that is `table[code] * scale`. A byte of `packed` holds two codes, the first in its high half."""
+class CodebookWeight(NamedTuple):
+    """A weight that is `codebook[code] * scale`. A byte of `packed` holds two codes, the first in its high half."""
 
     shape: tuple[int, ...]
     packed: Array
-    table: Array
+    codebook: Array
     scale: Array
-    block: int
+    block_size: int
     nested: NestedScales | None
 
-    def checked(self) -> TableWeight:
+    def validated(self) -> CodebookWeight:
         count = math.prod(self.shape)
-        blocks = -(-count // self.block)
+        blocks = ceil_div(count, self.block_size)
         sizes = [
-            ("bytes", self.packed, -(-count // 2)),
-            ("table entries", self.table, 16),
+            ("bytes", self.packed, ceil_div(count, 2)),
+            ("table entries", self.codebook, 16),
             ("scales", self.scale, blocks),
         ]
         if nested := self.nested:
-            sizes += [("nested table entries", nested.table, 256)]
-            sizes += [("nested scales", nested.scale, -(-blocks // nested.block))]
-        for name, found, wanted in sizes:
-            if len(found) != wanted:
+            sizes += [("nested table entries", nested.codebook, 256)]
+            sizes += [("nested scales", nested.scale, ceil_div(blocks, nested.block_size))]
+        for name, array, expected in sizes:
+            if len(array) != expected:
                 raise LayoutError(
-                    f"It has {len(found)} {name}, but {self.shape} in blocks of {self.block} needs {wanted}."
+                    f"It has {len(array)} {name}, but {self.shape} in blocks of {self.block_size} needs {expected}."
                 )
         return self
 
     def decode(self, out: Tensor) -> None:
-        """Look up a byte at a time. `out` is row-major, or the transpose of a row-major matrix."""
+        """Decode two codes with each look-up. `out` is row-major, or the transpose of a row-major matrix."""
         if not out.layout.is_contiguous:
-            self.decode(whole := reorder(out))
-            reorder(whole, out=out)
+            contiguous = reorder(out)
+            self.decode(contiguous)
+            reorder(contiguous, out=out)
             return
-        pairs = np.stack([self.table.repeat(16), np.tile(self.table, 16)], axis=1)
+        pairs = np.stack([self.codebook.repeat(16), np.tile(self.codebook, 16)], axis=1)  # indexed by byte
         flat = out.reshape(-1)
-        for start in range(0, flat.shape[0], SCRATCH):
-            piece = flat[start : start + SCRATCH]
-            values = take(pairs, self.packed[start // 2 : (start + SCRATCH) // 2]).reshape(-1)[: piece.shape[0]]
-            scale = self.scale[start // self.block : (start + SCRATCH) // self.block]
-            scale = self.nested.decoded(scale, start // self.block) if self.nested else scale
-            reorder(values, out=piece, src_scale=scale, group_shape=(self.block,))
+        for start in range(0, flat.shape[0], SCRATCH_ELEMENTS):
+            stop = start + SCRATCH_ELEMENTS
+            chunk = flat[start:stop]
+            values = take(pairs, self.packed[start // 2 : stop // 2]).reshape(-1)[: chunk.shape[0]]
+            scale = self.scale[start // self.block_size : stop // self.block_size]
+            scale = self.nested.decode(scale, start // self.block_size) if self.nested else scale
+            reorder(values, out=chunk, src_scale=scale, group_shape=(self.block_size,))
 
 
-def convention(config: Settings) -> Convention:
+def convention(config: QuantConfig) -> Convention:
     config.allow_only(*_KEYS)
-    return Convention(dict.fromkeys((*_STATES, ".SCB"), ".weight"), _describe)
+    return Convention(dict.fromkeys((*_STATE_SUFFIXES, ".SCB"), ".weight"), _describe)
 
 
-def _describe(parts: Parts) -> Decodable:
-    return _int8(parts) if ".SCB" in parts else _four_bits(parts)
+def _describe(tensors: WeightTensors) -> Decodable:
+    return _describe_int8(tensors) if ".SCB" in tensors else _describe_4bit(tensors)
 
 
-def _int8(parts: Parts) -> Weight:
-    """A `weight_format` other than 0 is the tiled order of an old GPU kernel."""
-    if "_format" in parts:
-        Settings({"weight_format": parts.tensor("_format", "u8", rank=0).unpack().item()}).choice("weight_format", (0,))
-    return Weight(parts.tensor("", "s8", rank=2), parts.tensor(".SCB", rank=1), (1, -1), over=127)
+def _describe_int8(tensors: WeightTensors) -> Weight:
+    if "_format" in tensors:  # a format other than 0 is the tiled order of an old GPU kernel
+        weight_format = tensors.tensor("_format", "u8", rank=0).unpack().item()
+        QuantConfig({"weight_format": weight_format}).choice("weight_format", (0,))
+    return Weight(tensors.tensor("", "s8", rank=2), tensors.tensor(".SCB", rank=1), (1, -1), scale_divisor=127)
 
 
-def _four_bits(parts: Parts) -> TableWeight:
-    def floats(ending: str) -> Array:
-        found: Array = ascontiguous(parts.tensor(ending, "f32", "bf16", "f16", rank=1), "f32")
-        return found
+def _describe_4bit(tensors: WeightTensors) -> CodebookWeight:
+    def read_f32(suffix: str) -> Array:
+        array: Array = ascontiguous(tensors.tensor(suffix, "f32", "bf16", "f16", rank=1), "f32")
+        return array
 
-    state = _state_of(parts)
+    state = _read_quant_state(tensors)
     nested = None
     if state.get("nested_blocksize"):
-        if not isinstance(offset := state.get("nested_offset"), int | float):
-            raise not_understood("nested_offset", offset)
-        block = state.choice("nested_blocksize", _BLOCK_SIZES)
-        nested = NestedScales(floats(".weight.nested_quant_map"), floats(".weight.nested_absmax"), block, offset)
-    scale = parts.tensor(".weight.absmax", *(["u8"] if nested else ["f32"]), rank=1).unpack()
-    packed = parts.tensor("").reshape(-1).view("u8").unpack()  # FSDP stores these bytes as floats
-    block = state.choice("blocksize", _BLOCK_SIZES)
-    return TableWeight(state.sizes("shape"), packed, floats(".weight.quant_map"), scale, block, nested)
+        offset = state.get("nested_offset")
+        if not isinstance(offset, int | float):
+            raise unsupported_setting("nested_offset", offset)
+        block_size = state.choice("nested_blocksize", _BLOCK_SIZES)
+        nested = NestedScales(
+            read_f32(".weight.nested_quant_map"), read_f32(".weight.nested_absmax"), block_size, offset
+        )
+    scale = tensors.tensor(".weight.absmax", "u8" if nested else "f32", rank=1).unpack()
+    packed = tensors.tensor("").reshape(-1).view("u8").unpack()  # FSDP stores these bytes as floats
+    block_size = state.choice("blocksize", _BLOCK_SIZES)
+    return CodebookWeight(state.matrix_shape("shape"), packed, read_f32(".weight.quant_map"), scale, block_size, nested)
 
 
-def _state_of(parts: Parts) -> Settings:
-    """Return the weight's own settings, which are JSON in a tensor of bytes."""
-    text = parts.tensor(next(each for each in _STATES if each in parts), "u8", rank=1).unpack()
+def _read_quant_state(tensors: WeightTensors) -> QuantConfig:
+    """Read the weight's own settings, which are stored as JSON in a tensor of bytes."""
+    text = tensors.tensor(next(suffix for suffix in _STATE_SUFFIXES if suffix in tensors), "u8", rank=1).unpack()
     try:
-        state = Settings({"quant_state": json.loads(text[:_MOST_STATE_BYTES].tobytes())}).inner("quant_state")
+        state = QuantConfig({"quant_state": json.loads(text[:_MAX_STATE_BYTES].tobytes())}).section("quant_state")
     except (ValueError, RecursionError):
         raise LayoutError("Its quant_state is not a JSON object. Fetch the model again.") from None
     state.allow_only(*_STATE_KEYS)

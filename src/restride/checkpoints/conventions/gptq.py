@@ -12,13 +12,15 @@ from typing import Literal
 import numpy as np
 
 from restride.arrays import Array
-from restride.checkpoints.parts import Convention, Parts, Settings, compiled, not_understood
-from restride.checkpoints.weights import Weight, packed_along, packed_down
+from restride.checkpoints.conventions.base import Convention, WeightTensors
+from restride.checkpoints.conventions.config import QuantConfig, compile_regex, unsupported_setting
+from restride.checkpoints.packed_views import view_packed_columns, view_packed_rows
+from restride.checkpoints.weights import Weight
 from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
 from restride.tensor import Tensor
 
-# The keys that this family of quantisers writes whatever the format. `describe` reads the first line.
+# The keys that this family of quantisers writes whatever the format. `describe` reads keys of the first line.
 COMMON_KEYS = (
     *("bits", "group_size", "sym", "desc_act", "meta"),
     # These choose the modules, which the tensors show as well.
@@ -39,67 +41,77 @@ COMMON_KEYS = (
 
 # How `qzeros` differs from the zero points: not at all, by 1 in each field, or by 0x11111111 in each word of 4-bit
 # fields. In the last case, a zero point of 0 borrows from the next field.
-ZeroPoints = Literal["exact", "fields", "words"]
+ZeroPointOffset = Literal["exact", "fields", "words"]
 
 
-def convention(config: Settings) -> Convention:
-    _check(config)
+def convention(config: QuantConfig) -> Convention:
+    _check_config(config)
     formats = {config.choice(key, ("gptq", "gptq_v2")) for key in ("checkpoint_format", "format") if config.get(key)}
     if len(formats) > 1:
-        raise not_understood("format", sorted(formats))
-    is_by_gptqmodel = bool(config.get("meta")) and "gptqmodel:" in str(config.inner("meta").get("quantizer")).lower()
-    stored: ZeroPoints = "exact" if "gptq_v2" in formats else "words" if is_by_gptqmodel else "fields"
-    settings_of = dynamic_settings(config, _check)
-    return Convention({".qweight": ".weight"}, lambda parts: describe(parts, settings_of(parts.module), stored))
+        raise unsupported_setting("format", sorted(formats))
+    is_by_gptqmodel = bool(config.get("meta")) and "gptqmodel:" in str(config.section("meta").get("quantizer")).lower()
+    offset: ZeroPointOffset = "fields"
+    if "gptq_v2" in formats:
+        offset = "exact"
+    elif is_by_gptqmodel:
+        offset = "words"
+    config_for_module = per_module_config(config, _check_config)
+    return Convention(
+        {".qweight": ".weight"}, lambda tensors: describe(tensors, config_for_module(tensors.module), offset)
+    )
 
 
-def _check(config: Settings) -> None:
+def _check_config(config: QuantConfig) -> None:
     config.refuse("is_marlin_format", "rotation")
     config.allow_only(*COMMON_KEYS, "checkpoint_format", "format", "dynamic", "is_marlin_format", "rotation")
 
 
-def dynamic_settings(config: Settings, check: Callable[[Settings], None]) -> Callable[[str], Settings]:
-    """Return a function that gives a module's settings, with the first `dynamic` rule that matches it applied.
+def per_module_config(config: QuantConfig, check: Callable[[QuantConfig], None]) -> Callable[[str], QuantConfig]:
+    """Return a function that gives a module's config, with the first `dynamic` rule that matches it applied.
 
-    A rule's key is a regular expression, with "+:" or nothing before it. One with "-:" only leaves modules out.
+    A rule's key is a regular expression, with "+:" or nothing before it. A rule with "-:" only excludes modules.
     """
-    dynamic = config.inner("dynamic") if config.get("dynamic") else Settings({})
+    dynamic = config.optional_section("dynamic")
     rules = [
-        (compiled("dynamic", key.removeprefix("+:")), config.updated(dynamic.inner(key)))
+        (compile_regex("dynamic", key.removeprefix("+:")), config.updated(dynamic.section(key)))
         for key in dynamic
         if not key.startswith("-:")
     ]
-    for _, settings in rules:
-        check(settings)
-    return lambda module: next((settings for pattern, settings in rules if pattern.match(module)), config)
+    for _, rule_config in rules:
+        check(rule_config)
+    return lambda module: next((rule_config for pattern, rule_config in rules if pattern.match(module)), config)
 
 
-def describe(parts: Parts, config: Settings, stored: ZeroPoints) -> Weight:
+def describe(tensors: WeightTensors, config: QuantConfig, offset: ZeroPointOffset) -> Weight:
     bits = config.choice("bits", (4, 8))
-    values = packed_down(parts.tensor(".qweight", "s32", rank=2), bits).transpose()
-    points = _zero_points(parts.tensor(".qzeros", "s32", rank=2), bits, values.shape[0], stored)
+    values = view_packed_rows(tensors.tensor(".qweight", "s32", rank=2), bits).transpose()
+    zero_points = _read_zero_points(tensors.tensor(".qzeros", "s32", rank=2), bits, values.shape[0], offset)
     if config.get("sym") is True:
-        points = _symmetric(points, bits)
-    has_groups = ".g_idx" in parts or config.get("desc_act")
-    group_of = parts.tensor(".g_idx", "s32", "s64").unpack() if has_groups else None
-    scale = parts.tensor(".scales", rank=2).transpose()
-    return Weight(values, scale, (1, config.size("group_size")), points, group_of=group_of)
+        zero_points = _symmetric_zero_points(zero_points, bits)
+    has_group_index = ".g_idx" in tensors or config.get("desc_act")
+    group_index = tensors.tensor(".g_idx", "s32", "s64").unpack() if has_group_index else None
+    scale = tensors.tensor(".scales", rank=2).transpose()
+    return Weight(values, scale, (1, config.group_size()), zero_points, group_index=group_index)
 
 
-def _zero_points(words: Tensor, bits: int, count: int, stored: ZeroPoints) -> Array:
+def _read_zero_points(words: Tensor, bits: int, count: int, offset: ZeroPointOffset) -> Array:
+    """Unpack `qzeros` into an array of [outputs, groups], and undo the offset that it was stored with."""
     mask = (1 << bits) - 1
-    if stored == "words":
+    if offset == "words":
         words = Tensor(words.view("u32").unpack() + np.uint32(0xFFFFFFFF // mask))
-    points: Array = ascontiguous(packed_along(words, bits, count).transpose(), "s16")
-    return (points + 1) & mask if stored == "fields" else points
+    zero_points: Array = ascontiguous(view_packed_columns(words, bits, count).transpose(), "s16")
+    return (zero_points + 1) & mask if offset == "fields" else zero_points
 
 
-def _symmetric(points: Array, bits: int) -> Array:
-    """Return the middle of the range. Some checkpoints name the wrong format, so all their points are one off it."""
+def _symmetric_zero_points(zero_points: Array, bits: int) -> Array:
+    """Return the zero points of a symmetric weight, which are all the middle of the range.
+
+    Some checkpoints name the wrong format, so the stored zero points may all be off by one.
+    """
     middle = 1 << (bits - 1)
-    if not any((points == middle + error).all() for error in (0, 1, -1)):
+    if not any((zero_points == middle + error).all() for error in (0, 1, -1)):
         raise LayoutError(
             f'Its config says "sym": true, but its zero points are not all {middle}, and loaders disagree on which '
             'counts. If the stored zero points are right, set "sym" to false.'
         )
-    return np.full_like(points, middle)
+    return np.full_like(zero_points, middle)
