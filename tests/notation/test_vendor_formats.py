@@ -230,7 +230,7 @@ def test_axes_and_pitch_work_with_vendor_names(format):
         ("s4[8,8]{1,0}", r"E\(4\)"),
         ("f32[2,5,1,2]:ascend:FRACTAL_Z_C04", "merges dims"),
         ("s32[]{:T(128)}", "no dim to pad"),
-        ("f32[3,5]{1,0:L(1024)}", "adds a tail"),
+        ("f32[3,5]{1,0:L(1024)}", "adds trailing padding"),
         ("f32[2,37,3,5]:tensorrt:Half(45,15:16,5,1)", "Half is f16"),
         ("f16[2,37,3,5]:tensorrt:Halve(45,15:16,5,1)", "no type"),
         ("s8[1,5,4,4]:tensorrt:DLA_HWC4", "1, 3 or 4 channels"),

@@ -24,7 +24,7 @@ from restride.blocks import (
 from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError, Option, OutOfRangeError
 from restride.layout import checks, reshaping, slicing, storage
-from restride.notation.nesting import Placement
+from restride.notation.placement import Placement
 from restride.notation.text import LayoutText, spell_out, strided
 from restride.pickling import reduced, restores
 from restride.support.lazy import lazy
@@ -92,7 +92,7 @@ class Layout:
         elif blocks is not None:
             placement = Placement(checks.checked_blocks(blocks))
         else:
-            placement = notation.place(format, notation.Request(sizes, element_type, axes), pitch)
+            placement = notation.place_format(format, notation.TensorSpec(sizes, element_type, axes), pitch)
         dims, order, trailing_padding, fill = placement
         if fill.bit_length() > element_type.bits:
             raise LayoutError(f"The fill {fill:#x} has more bits than {element_type}. Give the bits of one element.")

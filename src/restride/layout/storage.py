@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride.blocks import Dim, normalized
-from restride.notation.nesting import place_nest
+from restride.notation.placement import place_digits
 from restride.notation.tags import LETTERS, Tag
 
 
@@ -53,7 +53,7 @@ def find_tag(shape: Sequence[int], dims: Sequence[Dim], order: Sequence[StorageB
     outer = tuple(block.dim for block in order if _is_outer(block, dims))
     inner = tuple((block.dim, block.size) for block in order if not _is_outer(block, dims) and block.size > 1)
     tag = Tag(outer, inner)
-    tag_dims = place_nest(shape, tag.nest).dims
+    tag_dims = place_digits(shape, tag.digit_format).dims
     return tag if all(normalized(a) == normalized(b) for a, b in zip(tag_dims, dims, strict=True)) else None
 
 

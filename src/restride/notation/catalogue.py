@@ -1,9 +1,9 @@
 # ruff: noqa: E501
 """Every vendor's fixed names, as data. To add one, add a row here and a formula to the tests.
 
-A row's recipe is written in `digits`, and a word in braces is a parameter. Its `dims` are the shape's, in order, and
-`...` stands for any number of further dims in front, which are row-major. `r` and `c` alone are a matrix's rows and
-columns.
+A row's recipe is written in the notation of `digits.py`, and a word in braces is a parameter. Its `dims` are the
+letters of the shape, in order, where `...` stands for any number of leading dimensions, which are row-major. When `r`
+and `c` are the only letters, they are a matrix's rows and columns.
 """
 
 from __future__ import annotations
@@ -11,51 +11,61 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from restride.notation.nesting import Request
+from restride.notation.placement import TensorSpec
 
-Default = str | Callable[[Request], int] | None
-Derivation = Callable[[Request, Mapping[str, str]], int]  # computes one parameter from the others
+Default = str | Callable[[TensorSpec], int] | None
+Derivation = Callable[[TensorSpec, Mapping[str, str]], int]  # Computes one parameter from the others.
+# Says why a format does not suit a tensor and its parameters, in words that follow the format's name, or returns "".
+RefusalReason = Callable[[TensorSpec, Mapping[str, str]], str]
 
 
 class Parameter(NamedTuple):
+    """A `key=value` option of a format."""
+
     meaning: str
-    choices: Mapping[str, str]  # each usual value, and what it puts in the recipe
-    default: Default = None  # None: it must be given
-    open: bool = False  # whether any other whole number is fine too
+    choices: Mapping[str, str]  # Each usual value, and the text that it puts in the recipe.
+    default: Default = None  # None if the user must give a value.
+    accepts_any_number: bool = False  # Whether any other positive integer is valid too.
 
 
 class Format(NamedTuple):
+    """One row of the catalogue."""
+
     name: str
     dims: str
     recipe: str
     meaning: str
-    fill: str = ""  # what the vendor expects in the padding, where there can be any
+    fill: str = ""  # What the vendor expects in the padding, in words, if the format can have padding.
     parameters: Mapping[str, Parameter] = {}
-    unconfirmed: str = ""  # what we could not check in the vendor's own source
-    bits: tuple[int, ...] = ()  # the widths of the types that it takes, if it does not take every type
-    derived: Mapping[str, Derivation] = {}  # the parameters that users do not give
-    fill_bits: int = 0  # the default fill, where the vendor expects anything but zero bits
-    objection: Callable[[Request, Mapping[str, str]], str] | None = (
-        None  # why a tensor and its parameters cannot have it
-    )
+    unconfirmed: str = ""  # What we could not check in the vendor's own source.
+    bits: tuple[int, ...] = ()  # The widths of the types that the format accepts, if it does not accept every type.
+    derived: Mapping[str, Derivation] = {}  # The parameters that users do not give.
+    fill_bits: int = 0  # The default fill, if the vendor expects anything but zero bits.
+    refusal_reason: RefusalReason | None = None
 
     def digits(self, *, leading: bool) -> str:
-        """The recipe, with the `...` that stands for any `leading` dims."""
+        """Return the recipe. If `leading`, include the `...` that stands for any leading dimensions."""
         words = self.recipe.split()
-        words.insert(self.recipe.startswith("~"), "..." * leading)
-        return " ".join(filter(None, words))
+        if leading:
+            words.insert(1 if self.recipe.startswith("~") else 0, "...")
+        return " ".join(words)
 
 
-def _sizes(meaning: str, *sizes: int, default: Default = None, open: bool = False) -> Parameter:
-    return Parameter(meaning, {str(size): str(size) for size in sizes}, default, open)
+def _size_parameter(meaning: str, *sizes: int, default: Default = None, accepts_any_number: bool = False) -> Parameter:
+    return Parameter(meaning, {str(size): str(size) for size in sizes}, default, accepts_any_number)
 
 
-def _in_bytes(nbytes: int) -> Default:
-    return lambda request: max(1, 8 * nbytes // request.dtype.bits)
+def _elements_in(nbytes: int) -> Default:
+    """Return a default that is the number of elements in `nbytes`, and at least 1."""
+    return lambda spec: max(1, 8 * nbytes // spec.dtype.bits)
 
 
-def _not_an_image(request: Request, values: Mapping[str, str]) -> str:
-    channels = _channels(request)
+def _channel_count(spec: TensorSpec) -> int:
+    return spec.shape[spec.axes.index("c") if spec.axes else -3]
+
+
+def _refuse_non_image(spec: TensorSpec, values: Mapping[str, str]) -> str:
+    channels = _channel_count(spec)
     if channels not in (1, 3, 4):
         return f"is for 1, 3 or 4 channels, not {channels}. For more, DLA takes tensorrt:DLA_LINEAR, CHW16 or CHW32"
     if (channels == 1) != (values["pixel"] == "1"):
@@ -63,16 +73,19 @@ def _not_an_image(request: Request, values: Mapping[str, str]) -> str:
     return ""
 
 
-def _blocks_in_a_pair(request: Request, values: Mapping[str, str]) -> int:
-    """AITER takes any multiple of 32 columns as it is, so an odd number of whole blocks of 32 gets no padding."""
-    axes = request.axes or ""
-    columns = request.shape[axes.index("c") if {"r", "c"} <= set(axes) else -1]
+def _aiter_blocks_per_pair(spec: TensorSpec, values: Mapping[str, str]) -> int:
+    """Return 1 for an odd number of whole blocks of 32 columns, and otherwise 2.
+
+    AITER accepts any multiple of 32 columns without padding, and a pair of 2 would pad an odd number of blocks.
+    """
+    axes = spec.axes or ""
+    columns = spec.shape[axes.index("c") if {"r", "c"} <= set(axes) else -1]
     return 1 if values["block"] == "32" and columns % 64 == 32 else 2
 
 
-def _signed(request: Request, _: Mapping[str, str]) -> str:
-    """The objection of a format whose kernels read every field as unsigned."""
-    if request.dtype.stored_as_bits != "s4":
+def _refuse_signed(spec: TensorSpec, _: Mapping[str, str]) -> str:
+    """Refuse s4 for a format whose kernels read every field as unsigned."""
+    if spec.dtype.stored_as_bits != "s4":
         return ""
     return (
         "holds unsigned values, so its kernels would misread s4. Quantise with ',dtype=u4' in the scheme, as in "
@@ -80,37 +93,45 @@ def _signed(request: Request, _: Mapping[str, str]) -> str:
     )
 
 
-def _channels_moved(request: Request, _: Mapping[str, str]) -> str:
-    """The vendor's row-major is of its own order of dims, and that of the shape may be another."""
-    axes = request.axes or ""
+def _refuse_permuted_axes(spec: TensorSpec, _: Mapping[str, str]) -> str:
+    """Refuse an ambiguous row-major format: the vendor means its own order of dimensions, and `axes` gives another."""
+    axes = spec.axes or ""
     for family in ("ncdhw", "goidhw"):
-        if sorted(own := "".join(letter for letter in family if letter in axes)) == sorted(axes) and own != axes:
-            return f"could mean {own!r} or {axes!r}, since the dims are called {axes!r}. Give one of those tags"
+        vendor_order = "".join(letter for letter in family if letter in axes)
+        if sorted(vendor_order) == sorted(axes) and vendor_order != axes:
+            return (
+                f"could mean {vendor_order!r} or {axes!r}, since the dims are called {axes!r}. Give one of those tags"
+            )
     return ""
 
 
-_ZERO, _UNSTATED = "zero", "not stated"
+_ZERO = "zero"
+_UNSTATED = "not stated"
 _CHANNEL_BLOCKS = "n c/{block} h w c%{block}"
-_LD = {"ld": _sizes("elements between steps of the slowest digit; by default the least", default="0", open=True)}
-_DLA = {"align": _sizes("bytes that a row is rounded up to: 64 on Orin, 32 on Xavier", 32, 64, default="64")}
-_MLAS = {"block": _sizes("8 with AVX2, 16 with AVX-512", 4, 8, 16)}
-_MIOPEN = {"block": _sizes("the vector width", 4, 8)}
-_C0 = {
-    "block": _sizes(
-        "C0: by default 64 for 4-bit types, 32 for 8-bit, else 16",
-        *(2, 4, 8, 16, 32, 64),
-        default=lambda request: {4: 64, 8: 32}.get(request.dtype.bits, 16),
+_LD = {
+    "ld": _size_parameter(
+        "elements between steps of the slowest digit; by default the least", default="0", accepts_any_number=True
     )
 }
-_ELEMPACK = {"elempack": _sizes("elements in one packed element", 1, 4, 8, 16)}
+_DLA = {"align": _size_parameter("bytes that a row is rounded up to: 64 on Orin, 32 on Xavier", 32, 64, default="64")}
+_MLAS = {"block": _size_parameter("8 with AVX2, 16 with AVX-512", 4, 8, 16)}
+_MIOPEN = {"block": _size_parameter("the vector width", 4, 8)}
+_C0 = {
+    "block": _size_parameter(
+        "C0: by default 64 for 4-bit types, 32 for 8-bit, else 16",
+        *(2, 4, 8, 16, 32, 64),
+        default=lambda spec: {4: 64, 8: 32}.get(spec.dtype.bits, 16),
+    )
+}
+_ELEMPACK = {"elempack": _size_parameter("elements in one packed element", 1, 4, 8, 16)}
 _MUST_DIVIDE = "none: the vendor needs sizes that divide"
 
 # fmt: off
 FORMATS = (
-    Format("tensorrt:LINEAR", "...", "", "Row-major", objection=_channels_moved),
+    Format("tensorrt:LINEAR", "...", "", "Row-major", refusal_reason=_refuse_permuted_axes),
     *(Format(f"tensorrt:CHW{n}", "...chw", f"c/{n} h w c%{n}", f"Channels in blocks of {n}", _UNSTATED) for n in (2, 16, 32)),
     Format("tensorrt:CHW4", "...chw", "c/4 h~{align} w c%4", "Channels in blocks of 4", _UNSTATED,
-           {"align": _sizes("bytes that a row is rounded up to: 64 for a DLA input on Orin", 1, 32, 64, default="1")}),
+           {"align": _size_parameter("bytes that a row is rounded up to: 64 for a DLA input on Orin", 1, 32, 64, default="1")}),
     Format("tensorrt:CDHW32", "...cdhw", "c/32 d h w c%32", "Channels in blocks of 32, with depth inside", _UNSTATED),
     Format("tensorrt:HWC", "...chw", "h w c", "Channels last"),
     Format("tensorrt:DHWC", "...cdhw", "d h w c", "Channels last"),
@@ -118,11 +139,11 @@ FORMATS = (
     Format("tensorrt:DHWC8", "...cdhw", "d h w c/8 c%8", "Channels last, padded to 8", _UNSTATED),
     Format("tensorrt:DLA_LINEAR", "...chw", "c h~{align} w", "Planes with aligned rows", "", _DLA),
     Format("tensorrt:DLA_HWC4", "...chw", "h~{align} w c/{pixel} c%{pixel}", "Images of 1, 3 or 4 channels, with aligned rows", _UNSTATED,
-           {**_DLA, "pixel": _sizes("1 for one channel, else 4", 1, 4, default=lambda request: 1 if _channels(request) == 1 else 4)}, objection=_not_an_image),
+           {**_DLA, "pixel": _size_parameter("1 for one channel, else 4", 1, 4, default=lambda spec: 1 if _channel_count(spec) == 1 else 4)}, refusal_reason=_refuse_non_image),
     Format("cudnn:NCHW", "nchw", "n c h w", "Row-major"),
     Format("cudnn:NHWC", "nchw", "n h w c", "Channels last"),
     Format("cudnn:NCHW_VECT_C", "nchw", _CHANNEL_BLOCKS, "Channels in vectors", _UNSTATED,
-           {"block": _sizes("4 for INT8x4, 32 for INT8x32", 4, 32)}, "the block of 32, and whether channels must divide"),
+           {"block": _size_parameter("4 for INT8x4, 32 for INT8x32", 4, 32)}, "the block of 32, and whether channels must divide"),
     Format("cublaslt:ROW", "...rc", "r c", "Row-major", "", _LD),
     Format("cublaslt:COL", "...rc", "c r", "Column-major", "", _LD),
     Format("cublaslt:COL32", "...rc", "c/32 r c%32", "Panels of 32 columns", _UNSTATED, _LD),
@@ -144,40 +165,41 @@ FORMATS = (
     Format("onnx:int4", "...", "", "Row-major, two elements to a byte, so rows may start mid-byte", bits=(4,)),
     Format("mnn:NC4HW4", "nchw", "{batch} h w c%{block}", "Channels in blocks", _UNSTATED,
            {"batch": Parameter("outer up to MNN 1.2.1; inner, within the channel blocks, from 1.2.2 on the CPU and in today's Metal and OpenCL buffers", {"outer": "n c/{block}", "inner": "c/{block} n"}),
-            "block": _sizes("8 with AVX2 or Arm's f16, 16 with AVX-512", 4, 8, 16, default="4")},
+            "block": _size_parameter("8 with AVX2 or Arm's f16, 16 with AVX-512", 4, 8, 16, default="4")},
            "what the other GPU back ends do"),
     Format("ncnn:mat", "chw", "c/{elempack}~16 h w c%{elempack}", "A Mat of 3 dims: packed channels, in planes aligned to 16 bytes. For 4 dims, merge d into h", _UNSTATED, _ELEMPACK),
     Format("ncnn:mat2d", "hw", "~{align} h/{elempack} w h%{elempack}", "A Mat of 2 dims: packed rows", _UNSTATED,
-           _ELEMPACK | {"align": _sizes("bytes that the size is rounded up to: 16 in ncnn since June 2025", 1, 16, default="1")}),
+           _ELEMPACK | {"align": _size_parameter("bytes that the size is rounded up to: 16 in ncnn since June 2025", 1, 16, default="1")}),
     Format("rknn:NC1HWC2", "nchw", _CHANNEL_BLOCKS, "Rockchip's channels in blocks of C2", _UNSTATED,
-           {"block": _sizes("C2, the last of the native dims that the runtime reports", 4, 8, 16, 32, open=True)}, "which C2 each chip uses"),
+           {"block": _size_parameter("C2, the last of the native dims that the runtime reports", 4, 8, 16, 32, accepts_any_number=True)}, "which C2 each chip uses"),
     Format("ascend:NC1HWC0", "nchw", _CHANNEL_BLOCKS, "Channels in blocks of C0", _ZERO, _C0),
     Format("ascend:NC1HWC0_C04", "nchw", "n c/4 h w c%4", "Channels in blocks of 4", _ZERO),
     Format("ascend:NDC1HWC0", "ncdhw", "n d c/{block} h w c%{block}", "Channels in blocks of C0, with depth outside", _ZERO, _C0),
     Format("ascend:FRACTAL_NZ", "...rc", "c/{block} r/16 r%16 c%{block}", "16 x C0 tiles, column by column", _ZERO, _C0),
     Format("ascend:FRACTAL_Z", "oihw", "i/{block} h w o/16 o%16 i%{block}", "Weights of one group, in 16 x C0 tiles", _ZERO, _C0),
-    Format("ascend:FRACTAL_Z_3D", "oidhw", "d i/{block} h w o/16 o%16 i%{block}", "The same, with depth outside", _ZERO, _C0),
+    Format("ascend:FRACTAL_Z_3D", "oidhw", "d i/{block} h w o/16 o%16 i%{block}", "As FRACTAL_Z, with depth outside", _ZERO, _C0),
     Format("tenstorrent:tile", "...rc", "r/32 c/32 r/16%2 c/16%2 r%16 c%16", "32x32 tiles of four 16x16 faces", "any"),
-    Format("tenstorrent:transpose_tile", "...rc", "r/32 c/32 c/16%2 r/16%2 c%16 r%16", "The same, with each tile transposed", "any"),
+    Format("tenstorrent:transpose_tile", "...rc", "r/32 c/32 c/16%2 r/16%2 c%16 r%16", "As tile, with each tile transposed", "any"),
     Format("amx:vnni", "...rc", "r/{block} c r%{block}", "Weights [K,N] with 4 bytes of K together", _UNSTATED,
-           {"block": _sizes("by default 2 for 16-bit types and 4 for 8-bit", 2, 4, default=_in_bytes(4))}, bits=(8, 16)),
-    Format("torch:contiguous_format", "...", "", "Row-major", objection=_channels_moved),
+           {"block": _size_parameter("by default 2 for 16-bit types and 4 for 8-bit", 2, 4, default=_elements_in(4))}, bits=(8, 16)),
+    Format("torch:contiguous_format", "...", "", "Row-major", refusal_reason=_refuse_permuted_axes),
     Format("torch:channels_last", "nchw", "n h w c", "Channels last"),
     Format("torch:channels_last_3d", "ncdhw", "n d h w c", "Channels last"),
     Format("aiter:weights", "...rc", "r/16 c/{block}/{pair} c/{block}%{pair} r%16 c%{block}", "AMD's (16,16) preshuffle of weights [N,K], or of experts [E,N,K] with gate and up not interleaved. The pair is 2, or 1 for an odd number of whole blocks of 32", _MUST_DIVIDE,
-           {"block": _sizes("by default the elements in 16 bytes; 32 for use_int4", 8, 16, 32, default=_in_bytes(16))}, derived={"pair": _blocks_in_a_pair}),
+           {"block": _size_parameter("by default the elements in 16 bytes; 32 for use_int4", 8, 16, 32, default=_elements_in(16))}, derived={"pair": _aiter_blocks_per_pair}),
     Format("aiter:scales", "...rc", "r/256 r/32%8 c/8 c%4 r%16 c/4%2 r/16%2", "AMD's shuffle of block scales", "0x7F, which is 1 in e8m0", bits=(8,), fill_bits=0x7F),
-    Format("awq:int4", "...rc", "r c/8 c%2 c/2%4", "Eight columns to a 32-bit word, the even ones first", _UNSTATED, bits=(4,), objection=_signed),
-    Format("marlin:int4", "...rc", "r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2", "Weights [K,N] in 16x64 tiles, as u4 with a zero point of 8", _MUST_DIVIDE, bits=(4,), objection=_signed),
+    Format("awq:int4", "...rc", "r c/8 c%2 c/2%4", "Eight columns to a 32-bit word, the even ones first", _UNSTATED, bits=(4,), refusal_reason=_refuse_signed),
+    Format("marlin:int4", "...rc", "r/16 c/64 c%8 r/2%4 c/16%4 r%2 c/8%2 r/8%2", "Weights [K,N] in 16x64 tiles, as u4 with a zero point of 8", _MUST_DIVIDE, bits=(4,), refusal_reason=_refuse_signed),
 )
 
+# One example of each notation that is a grammar and not a fixed name. Only the listings use these rows.
 GRAMMARS = (
     Format("digits:n c/16 h w c%16", "", "", "Any format, as its digits", _ZERO),
     Format("onednn:nChw16c", "", "", "Any oneDNN tag. The prefix may be left out.", _ZERO),
     Format("openvino:b_fs_yx_fsv16", "", "", "Any OpenVINO GPU format that its name describes", _ZERO,
            unconfirmed="that names with swizzled, __ai, yxsv, winograd or image_2d have no such meaning; they are refused"),
     Format("tvm:NCHW16c", "", "", "Any TVM layout", _ZERO, unconfirmed="the fill"),
-    Format("xla:{1,0:T(8,128)(2,1)}", "", "", "Any XLA layout without * tiles, a tiled scalar, or an L(n) that adds a tail", _UNSTATED,
+    Format("xla:{1,0:T(8,128)(2,1)}", "", "", "Any XLA layout without * tiles, a tiled scalar, or an L(n) that adds trailing padding", _UNSTATED,
            unconfirmed="later tiles that reach beyond the tile before them"),
     Format("cute:((32,4),4):((16,4),1)", "", "", "Any CuTe layout without a Swizzle"),
     Format("mlir:inner_dims_pos = [0, 1] inner_tiles = [8, 32]", "", "", "The attributes of linalg.pack", "its padding_value"),
@@ -186,7 +208,7 @@ GRAMMARS = (
 )
 # fmt: on
 
-# Names that the model cannot express, and why.
+# The formats that no layout can express, each with the reason.
 REFUSED = {
     "ascend:FRACTAL_Z_C04": "it merges dims before it tiles and pads them",
     "ascend:C1HWNCoC0": "it puts elements on a diagonal",
@@ -194,10 +216,7 @@ REFUSED = {
     "yuv420": "its planes differ in size; describe each plane with its own pitch",
 }
 
-# Other spellings of a vendor, and what its own headers put in front of a name.
+# Other names for the vendors.
 VENDOR_ALIASES = {"trt": "tensorrt", "ort": "onnxruntime", "pytorch": "torch", "rockchip": "rknn", "dnnl": "onednn"}
+# The prefixes that the vendors' own headers put in front of a format's name.
 NAME_PREFIXES = ("k", "cudnn_tensor_", "cublaslt_order_", "miopentensor", "acl_format_")
-
-
-def _channels(request: Request) -> int:
-    return request.shape[request.axes.index("c") if request.axes else -3]

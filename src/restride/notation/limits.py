@@ -1,4 +1,4 @@
-"""How much a layout's text may say, in any notation. Within these limits, reading it is quick and its numbers print."""
+"""Limits on a layout's text, in any notation. They keep parsing quick, and keep every number small enough to print."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ from collections.abc import Sequence
 
 from restride.errors import LayoutError
 
-MAX_TEXT = 8192  # characters
-MAX_DEPTH = 64  # brackets within brackets
-MAX_BLOCKS = 512  # inner blocks, of all dims together. Only 63 that are not of size 1 fit in memory.
-MAX_BLOCK_BITS = 1024  # of the product of their sizes, which an empty or a broadcast layout leaves unbounded
+MAX_TEXT = 8192  # The length of the text, in characters.
+MAX_DEPTH = 64  # The depth of nested brackets.
+MAX_BLOCKS = 512  # The inner blocks of all dimensions together. Only 63 blocks larger than 1 fit in memory.
+# The bits in the product of the inner blocks' sizes. In an empty or a broadcast layout nothing else bounds it.
+MAX_BLOCK_BITS = 1024
 
 
 def check_text(text: str) -> None:
+    """Check the length of a text and the depth of its brackets."""
     if len(text) > MAX_TEXT:
         raise LayoutError(f"The text has {len(text)} characters, and a layout has at most {MAX_TEXT}.")
     depth = 0
@@ -25,7 +27,7 @@ def check_text(text: str) -> None:
 
 
 def check_inner_blocks(sizes: Sequence[int]) -> None:
-    """`sizes` are those of every block but each dim's highest."""
+    """Check the number and the product of `sizes`, which lists every block except each dimension's highest."""
     if len(sizes) > MAX_BLOCKS:
         raise LayoutError(f"The format has over {MAX_BLOCKS} inner blocks, which is the most. Drop those of size 1.")
     if math.prod(filter(None, sizes)).bit_length() > MAX_BLOCK_BITS:

@@ -1,4 +1,4 @@
-"""What a line from another program's log says of a tensor."""
+"""The description of a tensor in a line of another program's log, and helpers for the parsers of such lines."""
 
 from __future__ import annotations
 
@@ -7,49 +7,63 @@ from typing import NamedTuple
 
 from restride.dtypes import DType, as_dtype
 from restride.errors import DTypeError, LayoutError
-from restride.notation.nesting import Nest, Placement, Request
+from restride.notation.placement import DigitFormat, Placement, TensorSpec
 
-# As XLA, MLIR and torch.compile spell them, in small letters.
-TYPES = {"pred": "bool", "b8": "bool", "i1": "bool", "f8e4m3fn": "f8_e4m3", "f8e5m2": "f8_e5m2", "f8e8m0fnu": "e8m0"}
-TYPES |= {"f4e2m1fn": "f4_e2m1", "f8e4m3fnuz": "f8_e4m3fnuz", "f8e5m2fnuz": "f8_e5m2fnuz"}
-TYPES |= {f"{sign}i{bits}": f"{sign}{bits}" for sign in "su" for bits in (4, 8, 16, 32, 64)}
+# The type names of XLA, MLIR and torch.compile, in lower case.
+TYPE_ALIASES = {
+    "pred": "bool",
+    "b8": "bool",
+    "i1": "bool",
+    "f8e4m3fn": "f8_e4m3",
+    "f8e5m2": "f8_e5m2",
+    "f8e8m0fnu": "e8m0",
+    "f4e2m1fn": "f4_e2m1",
+    "f8e4m3fnuz": "f8_e4m3fnuz",
+    "f8e5m2fnuz": "f8_e5m2fnuz",
+    **{f"{sign}i{bits}": f"{sign}{bits}" for sign in "su" for bits in (4, 8, 16, 32, 64)},
+    # These two are ambiguous as a `dtype=`. In a layout's text they count bits, as in MLIR.
+    "i4": "s4",
+    "i8": "s8",
+}
 
-TYPES |= {"i4": "s4", "i8": "s8"}  # which count bits in a layout's text, as in MLIR
-
-ANY_SIZE = range(1 << 63)
+ANY_SIZE = range(1 << 63)  # The possible sizes of a dimension that a line leaves open.
 
 
 class UnknownTypeError(LayoutError, DTypeError):
-    """In a layout's text, a bad type is a fault of the text too."""
+    """A layout's text names an unknown type, which is an error both of the layout and of the type."""
 
 
-def type_named(name: str) -> DType:
+def parse_dtype(name: str) -> DType:
+    """Return the type that a name stands for in a layout's text, where other programs' names are accepted too."""
     try:
-        return as_dtype(TYPES.get(name.lower(), name))
+        return as_dtype(TYPE_ALIASES.get(name.lower(), name))
     except DTypeError as error:
         raise UnknownTypeError(*error.args) from None
 
 
 class Quantization(NamedTuple):
-    """A code stands for `(code - zero_point) * scale`."""
+    """The affine quantisation that a line states: a code stands for `(code - zero_point) * scale`."""
 
-    scale: float | None  # None if the line says that the tensor is quantised, but prints no usable scale
+    scale: float | None  # None if the line says that the tensor is quantised, but prints no usable scale.
     zero_point: float = 0
 
 
 class LogLine(NamedTuple):
-    """The facts in a line. It may leave some open: CuTe prints only a width, and RKNN only the blocks of channels."""
+    """The description of a tensor in one line.
 
-    meaning: Callable[[Request], Nest | Placement]
-    types: Sequence[DType] = ()  # the types that agree with the line; the first is the default
-    sizes: Sequence[range] | None = None  # for each dim, the sizes that agree with the line; the last is the default
-    remarks: Sequence[str] = ()  # for `explain` to show
-    shape_caveat: str = ""  # why the default shape may include slots that hold no elements
+    It may be incomplete. CuTe prints only the width of the type, and RKNN only the number of channel blocks.
+    """
+
+    resolve: Callable[[TensorSpec], DigitFormat | Placement]  # Gives the format once the shape and type are known.
+    types: Sequence[DType] = ()  # The types that agree with the line. The first is the default.
+    sizes: Sequence[range] | None = None  # The sizes of each dimension that agree with it. The last is the default.
+    remarks: Sequence[str] = ()  # Sentences for `explain` to show.
+    shape_caveat: str = ""  # Why the default shape may include slots that hold no elements.
     quantization: Quantization | None = None
 
     @property
     def notes(self) -> list[str]:
-        """What a reader should know of the line, beyond its layout."""
+        """Sentences that tell the user what the line says beyond its layout."""
         notes = [*self.remarks]
         if len(self.types) > 1 and self.sizes is not None:
             notes.append(f"The line gives only the width, {self.types[0].bits} bits, and not the type.")
@@ -62,32 +76,52 @@ class LogLine(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        return None if self.sizes is None or ANY_SIZE in self.sizes else tuple([sizes[-1] for sizes in self.sizes])
+        """The default shape, or None if the line leaves the size of a dimension open."""
+        if self.sizes is None or ANY_SIZE in self.sizes:
+            return None
+        return tuple([sizes[-1] for sizes in self.sizes])
 
     def accepts_shape(self, shape: Sequence[int]) -> bool:
-        return self.sizes is None or (len(shape) == len(self.sizes) and all(map(range.__contains__, self.sizes, shape)))
+        return self.sizes is None or sizes_allow(self.sizes, shape)
 
-    def placed(self, request: Request) -> Nest | Placement:
-        shape, dtype = tuple(request.shape), request.dtype.stored_as_bits
+    def resolve_for(self, spec: TensorSpec) -> DigitFormat | Placement:
+        """Check that a tensor's type and shape agree with the line, and return the line's format for that tensor."""
+        shape = tuple(spec.shape)
+        dtype = spec.dtype.stored_as_bits
         if self.types and dtype not in self.types:
-            said = self.types[0] if len(self.types) < 3 else f"{self.types[0].bits} bits wide"
-            raise LayoutError(f"The line says that the tensor is {said}, but its type is {dtype}. Make them agree.")
+            stated = self.types[0] if len(self.types) < 3 else f"{self.types[0].bits} bits wide"
+            raise LayoutError(f"The line says that the tensor is {stated}, but its type is {dtype}. Make them agree.")
         if self.sizes is not None and not self.accepts_shape(shape):
-            said = ", ".join("?" if sizes == ANY_SIZE else str(sizes[-1]) for sizes in self.sizes)
-            raise LayoutError(f"The line says that the shape is ({said}), but it is {shape}. Make them agree.")
-        return self.meaning(request)
+            stated = ", ".join("?" if sizes == ANY_SIZE else str(sizes[-1]) for sizes in self.sizes)
+            raise LayoutError(f"The line says that the shape is ({stated}), but it is {shape}. Make them agree.")
+        return self.resolve(spec)
 
 
-def sizes_of(words: Sequence[str], line: str) -> list[range]:
-    """From whole numbers, with `?` for any."""
-    words = [word.strip() for word in words]
-    if odd := [word for word in words if not (word == "?" or (word.isascii() and word.isdecimal() and len(word) < 20))]:
-        raise LayoutError(
-            f"The {line} has {odd[0][:40]!r} where a number belongs. If it is a symbol, put its value in."
-        )
-    return [ANY_SIZE if word == "?" else range(int(word), int(word) + 1) for word in words]
+def exact_size(size: int) -> range:
+    """Return the entry of `LogLine.sizes` for a dimension whose size is known."""
+    return range(size, size + 1)
 
 
-def listed(text: str) -> list[str]:
-    """The items between commas."""
+def sizes_allow(sizes: Sequence[range], shape: Sequence[int]) -> bool:
+    """Return whether `shape` has the right rank, and each of its sizes lies in the corresponding range."""
+    return len(shape) == len(sizes) and all(size in allowed for size, allowed in zip(shape, sizes, strict=True))
+
+
+def parse_sizes(words: Sequence[str], what: str) -> list[range]:
+    """Parse whole numbers, or `?` for any size, as entries of `LogLine.sizes`. `what` names them in the error."""
+    sizes = []
+    for word in map(str.strip, words):
+        if word == "?":
+            sizes.append(ANY_SIZE)
+        elif word.isascii() and word.isdecimal() and len(word) < 20:
+            sizes.append(exact_size(int(word)))
+        else:
+            raise LayoutError(
+                f"The {what} has {word[:40]!r} where a number belongs. If it is a symbol, put its value in."
+            )
+    return sizes
+
+
+def split_commas(text: str) -> list[str]:
+    """Split a comma-separated list, which may be empty or end in a comma."""
     return text.strip().removesuffix(",").split(",") if text.strip() else []

@@ -1,7 +1,7 @@
-"""oneDNN's format tags, by grammar.
+"""The grammar of oneDNN's format tags.
 
-A tag names each dim once, slowest first, then lists inner blocks, again slowest first. A capital marks a dim that has
-blocks. Dims are `a`, `b`, `c`..., or the letters of a family such as `nchw`, or the caller's own `axes`.
+A tag names each dimension once, slowest first, and then lists the inner blocks, again slowest first. A capital marks a
+dimension that has blocks. The letters are `a`, `b`, `c`..., or a family such as `nchw`, or the caller's own `axes`.
 
 >>> str(parse_tag("OIhw4i16o4i", 4)), str(parse_tag("aBx16b", 5)), str(parse_tag("chw", 3, axes="hwc"))
 ('ABcd4b16a4b', 'aBcde16b', 'cab')
@@ -16,14 +16,14 @@ from typing import NamedTuple
 from restride.errors import LayoutError, Option
 from restride.notation.diagnostics import TextError
 from restride.notation.limits import check_inner_blocks
-from restride.notation.nesting import Nest, digits_of
+from restride.notation.placement import DigitFormat, digits_from_blocks
 
-LETTERS = "abcdefghijklmnopqrstuvw"  # `x` stands for "the rest"
+LETTERS = "abcdefghijklmnopqrstuvw"  # They stop before `x`, which stands for the remaining dimensions.
 
-# The letters of each family in logical order, and those that a tag must use to belong to it.
+# Each family has its letters in logical order, and then the letters that a tag must use to belong to the family.
 _FAMILIES = (("ncdhw", "nc"), ("goidhw", "oi"), ("tnc", "tn"), ("ldnc", "ldnc"), ("ldigo", "ldo"))
 
-# Names in oneDNN's headers that do not mean what their letters say.
+# Names in oneDNN's headers that do not mean what their letters say, each with the tag that it stands for.
 _MISNAMED = {
     "OhwI24o": "Ohwi24o",
     "OhwI32o": "Ohwi32o",
@@ -36,15 +36,19 @@ _GRAMMAR = re.compile(r"([A-Za-z]*)((?:[0-9]{1,19}[a-z])*)")
 
 
 class Tag(NamedTuple):
-    outer: tuple[int, ...]  # dims, slowest first
-    inner: tuple[tuple[int, int], ...]  # (dim, size), slowest first
-    names: str = ""  # the letter that the text used for each dim
+    """A parsed tag, in which dimensions are positions in the shape."""
+
+    outer: tuple[int, ...]  # The dimensions, slowest first.
+    inner: tuple[tuple[int, int], ...]  # The inner blocks as (dim, size), slowest first.
+    names: str = ""  # The letter that the text used for each dimension.
 
     @property
-    def nest(self) -> Nest:
-        return Nest(digits_of([*[(dim, None) for dim in self.outer], *self.inner]), self.names)
+    def digit_format(self) -> DigitFormat:
+        outer_blocks = [(dim, None) for dim in self.outer]
+        return DigitFormat(digits_from_blocks([*outer_blocks, *self.inner]), self.names)
 
     def with_letters(self, letters: str) -> str:
+        """Write the tag, with `letters[dim]` as the name of each dimension."""
         blocked = {dim for dim, _ in self.inner}
         outer = "".join(letters[dim].upper() if dim in blocked else letters[dim] for dim in self.outer)
         return outer + "".join(f"{size}{letters[dim]}" for dim, size in self.inner)
@@ -55,10 +59,11 @@ class Tag(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse_tag(text: str, rank: int, axes: str | None = None) -> Tag:
-    """Read a tag for a tensor of `rank` dims, which `axes` may name."""
-    outer, inner = _split(_MISNAMED.get(text, text))
-    if "x" in outer and not (axes and "x" in axes):
-        outer, inner = _expand_meta(text, outer, inner, rank)
+    """Parse a tag for a tensor of `rank` dimensions, which `axes` may name."""
+    outer, inner = _split_tag(_MISNAMED.get(text, text))
+    is_meta_tag = "x" in outer and "x" not in (axes or "")
+    if is_meta_tag:
+        outer, inner = _expand_meta_tag(text, outer, inner, rank)
     letters = outer.lower()
     check_inner_blocks([size for size, _ in inner])
     _check_blocks(text, outer, inner)
@@ -72,11 +77,12 @@ def parse_tag(text: str, rank: int, axes: str | None = None) -> Tag:
     return Tag(tuple(map(names.index, letters)), blocks, names)
 
 
-def _split(text: str) -> tuple[str, list[tuple[int, str]]]:
+def _split_tag(text: str) -> tuple[str, list[tuple[int, str]]]:
+    """Split a tag into its outer letters and its inner blocks `(size, letter)`."""
     if text in ("any", "undef"):
         raise LayoutError(f"oneDNN's {text!r} names no layout. Give a definite tag, such as 'abx' for row-major.")
     match = _GRAMMAR.match(text)
-    assert match is not None  # the grammar takes the empty text
+    assert match is not None  # The grammar accepts the empty text.
     if match.end() < len(text):
         message = (
             f"The tag {text!r} is malformed at {text[match.end() :]!r}. A tag is one letter for each dim, then blocks "
@@ -86,8 +92,10 @@ def _split(text: str) -> tuple[str, list[tuple[int, str]]]:
     return match[1], [(int(size), letter) for size, letter in re.findall(r"(\d+)(\D)", match[2])]
 
 
-def _expand_meta(text: str, outer: str, inner: list[tuple[int, str]], rank: int) -> tuple[str, list[tuple[int, str]]]:
-    """`x` becomes the dims that the tag does not name, and letters beyond the rank go."""
+def _expand_meta_tag(
+    text: str, outer: str, inner: list[tuple[int, str]], rank: int
+) -> tuple[str, list[tuple[int, str]]]:
+    """Replace `x` by the dimensions that the tag does not name, and drop the letters beyond the rank."""
     if outer == "x" and rank == 1:
         return "a", inner
     if rank > len(LETTERS):
@@ -101,27 +109,33 @@ def _expand_meta(text: str, outer: str, inner: list[tuple[int, str]], rank: int)
 
 
 def _check_blocks(text: str, outer: str, inner: list[tuple[int, str]]) -> None:
+    """Check that each dimension is named once, and is a capital exactly if it has a block. No block may be empty."""
     blocked = {letter for _, letter in inner}
-    if zero := re.search(r"(?<![0-9])0+[a-z]", text):
+    zero = re.search(r"(?<![0-9])0+[a-z]", text)
+    if zero:
         raise TextError(
             f"The tag {text!r} has a block of size 0. A block holds at least 1 element.", text, zero.start()
         )
-    for letter in sorted(blocked - set(outer.lower())):
+    unknown = blocked - set(outer.lower())
+    if unknown:
+        letter = min(unknown)
         message = f"The tag {text!r} has a block of {letter!r}, which is none of its dims ({outer})."
         raise TextError(message, text, text.rindex(letter))
     for position, letter in enumerate(outer.lower()):
         if letter in outer.lower()[:position]:
             raise TextError(f"The tag {text!r} names dim {letter!r} twice. Name each dim once.", text, position)
-    mended = "".join(letter.upper() if letter in blocked else letter for letter in outer.lower())
-    if mended != outer:
-        position = next(k for k, letter in enumerate(mended) if letter != outer[k])
-        mended += "".join(f"{size}{letter}" for size, letter in inner)
-        message = f"In the tag {text!r}, a dim must be a capital exactly when it has a block. Did you mean {mended!r}?"
+    corrected = "".join(letter.upper() if letter in blocked else letter for letter in outer.lower())
+    if corrected != outer:
+        position = next(k for k, letter in enumerate(corrected) if letter != outer[k])
+        corrected += "".join(f"{size}{letter}" for size, letter in inner)
+        message = (
+            f"In the tag {text!r}, a dim must be a capital exactly when it has a block. Did you mean {corrected!r}?"
+        )
         raise TextError(message, text, position)
 
 
 def dim_names(text: str, letters: str, axes: str | None) -> str:
-    """The tag's letters in the order of the shape."""
+    """Return a tag's `letters` in the order of the shape. `text` is the whole tag, for error messages."""
     used = set(letters)
     if axes is not None:
         if used != set(axes):
@@ -142,5 +156,8 @@ def dim_names(text: str, letters: str, axes: str | None) -> str:
         Option("axes=", "'hwc'"),
         ".",
     ]
-    family = max([LETTERS[: len(used)], *dict(_FAMILIES)], key=lambda family: len(used & set(family)))
-    raise TextError(message, text, next((k for k, letter in enumerate(text.lower()) if letter not in family), 0))
+    # Point at the first letter that does not belong to the closest family.
+    families = [LETTERS[: len(used)], *(family for family, _ in _FAMILIES)]
+    closest = max(families, key=lambda family: len(used & set(family)))
+    position = next((k for k, letter in enumerate(text.lower()) if letter not in closest), 0)
+    raise TextError(message, text, position)

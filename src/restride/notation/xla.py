@@ -1,7 +1,7 @@
-"""XLA's layouts, such as `{1,0:T(8,128)(2,1)}`: the dims fastest first, and then tiles.
+"""XLA's layouts, such as `{1,0:T(8,128)(2,1)}`: the dimensions, fastest first, and then the tiles.
 
-A tile splits the last few axes of the memory's shape in two and moves the inner halves to the end. The next tile does
-the same to the result.
+A tile splits each of the last few axes of the physical shape in two, and moves the inner parts to the end. The next
+tile does the same to the result.
 """
 
 from __future__ import annotations
@@ -9,103 +9,123 @@ from __future__ import annotations
 import math
 import re
 
-from restride.blocks import ceil_div
 from restride.errors import LayoutError
 from restride.notation.diagnostics import TextError
 from restride.notation.limits import check_inner_blocks
-from restride.notation.log_lines import TYPES, LogLine, listed, sizes_of, type_named
-from restride.notation.nesting import Digit, Nest, Request
+from restride.notation.log_lines import TYPE_ALIASES, LogLine, parse_dtype, parse_sizes, split_commas
+from restride.notation.placement import Digit, DigitFormat, TensorSpec
 
 _NUMBERS = r"\s*[0-9]{1,19}\s*(?:,\s*[0-9]{1,19}\s*)*"
 _LABEL = r"(?:\bShape:|^xla:|^ROOT\b(?!\s*%?[\w.-]+\s*=)|(?:^|[\s:])%?[\w.-]+\s*=)\s*"
 _SHAPE = re.compile(rf"(?:^|({_LABEL}))(\()?[(\s]*(\w+)\s*\[([^\]]*)\]\s*?(\{{[^}}]*(?:\}}|$))?(?=$|[,)]|\s+[\w%])")
+_DIM_ORDER = re.compile(rf"\{{({_NUMBERS})?\s*(:?)")
+_ATTRIBUTE = re.compile(rf"\s*([A-Z]*)\(({_NUMBERS})\)")
 
 
-def stated(text: str) -> LogLine | None:
-    """A shape such as `f32[8,3]{0,1}`, alone or after a label. An instruction means its result."""
-    if not (match := _SHAPE.search(text)):
+def parse_line(text: str) -> LogLine | None:
+    """Parse a shape such as `f32[8,3]{0,1}`, alone or after a label. For an instruction, parse its result."""
+    match = _SHAPE.search(text)
+    if not match:
         return None
-    label, is_tuple, name, dims, layout = match.groups("")
+    label, is_tuple, type_name, dims, layout = match.groups("")
     if is_tuple:
         raise LayoutError("That is a tuple of XLA's, and so several tensors. Paste just the one that you mean.")
-    if not (label or layout or (match.end() == len(text) and ("<=" in dims or name.lower() in TYPES))):
+    has_bounded_dim = "<=" in dims
+    # A bare `f32[8,3]` is restride's own notation, unless it uses something that only XLA writes.
+    is_bare_xla_shape = match.end() == len(text) and (has_bounded_dim or type_name.lower() in TYPE_ALIASES)
+    if not (label or layout or is_bare_xla_shape):
         return None
-    dtype, remarks = type_named(name), []
-    if dtype == "bool" and (wider := re.search(r"E\((16|32|64)\)", layout)):
-        dtype = type_named(f"u{wider[1]}")
-        remarks.append(f"{wider[0]} gives each pred {dtype.itemsize} bytes, so it is read as {dtype}.")
+
+    dtype = parse_dtype(type_name)
+    remarks = []
+    element_size = re.search(r"E\((16|32|64)\)", layout)
+    if dtype == "bool" and element_size:
+        dtype = parse_dtype(f"u{element_size[1]}")
+        remarks.append(f"{element_size[0]} gives each pred {dtype.itemsize} bytes, so it is read as {dtype}.")
     if dtype.bits == 4 and "E(4)" not in layout:
         raise LayoutError(
             f"Without E(4), XLA may hold {dtype} a byte each. Add E(4) if it is packed; if not, use s8 or u8."
         )
-    caveat = "A dim with <= has only a bound, so its last steps may hold no data." if "<=" in dims else ""
-    sizes = sizes_of(listed(dims.replace("<=", "").replace("x", ",")), "shape")
-    row_major = Nest([Digit(dim) for dim in range(len(sizes))])
-    return LogLine(lambda request: parse(layout, request) if layout else row_major, [dtype], sizes, remarks, caveat)
+    caveat = "A dim with <= has only a bound, so its last steps may hold no data." if has_bounded_dim else ""
+    sizes = parse_sizes(split_commas(dims.replace("<=", "").replace("x", ",")), "shape")
+
+    def resolve(spec: TensorSpec) -> DigitFormat:
+        return parse(layout, spec) if layout else DigitFormat([Digit(dim) for dim in range(len(sizes))])
+
+    return LogLine(resolve, [dtype], sizes, remarks, caveat)
 
 
-def parse(text: str, request: Request) -> Nest:
+def parse(text: str, spec: TensorSpec) -> DigitFormat:
+    """Parse a layout in braces. A memory space `S(n)` is accepted and ignored."""
     if "*" in text:
         message = (
             "XLA's * tiles merge dims before they tile them, which blocks cannot express. Reshape the tensor first."
         )
         raise TextError(message, text, text.index("*"))
-    head = re.match(rf"\{{({_NUMBERS})?\s*(:?)", text)
+    head = _DIM_ORDER.match(text)
     if not head or not text.endswith("}"):
         raise TextError("An XLA layout stands in braces, as in {1,0:T(8,128)}.", text, len(text) if head else 0)
-    order = _numbers(head[1])
-    if sorted(order) != list(range(len(request.shape))):
-        raise TextError(f"An XLA layout lists each of the {len(request.shape)} dims once, fastest first.", text, 1)
-    digits, at, kind = [Digit(dim) for dim in reversed(order)], head.end(), ""
-    end, slots = len(text[:-1].rstrip()), math.prod(request.shape)
-    while at < end:
-        item = re.compile(rf"\s*([A-Z]*)\(({_NUMBERS})\)").match(text, at)
-        kind = item[1] or kind if item and head[2] else ""
-        if not item or kind not in ("T", "L", "E", "S"):
-            raise TextError(
-                "Expected tiles T(...), a tail L(n), an element size E(n) or a memory space S(n).", text, at
-            )
-        if kind == "T" and not order:
-            message = "XLA pads this scalar to a tile, but a scalar has no dim to pad. Give it one: s32[1]{0:T(128)}."
-            raise TextError(message, text, at)
-        if kind == "L":
-            multiple = _numbers(item[2])[0]
-            if not multiple or slots % multiple:
-                raise TextError(
-                    f"XLA's L({multiple}) adds a tail after the {slots} slots, which belongs to no dim. "
-                    "Leave it out, and allow for trailing bytes.",
-                    text,
-                    at,
+    minor_to_major = _parse_numbers(head[1])
+    has_colon = bool(head[2])
+    if sorted(minor_to_major) != list(range(len(spec.shape))):
+        raise TextError(f"An XLA layout lists each of the {len(spec.shape)} dims once, fastest first.", text, 1)
+
+    digits = [Digit(dim) for dim in reversed(minor_to_major)]
+    slot_count = math.prod(spec.shape)
+    letter = ""
+    position = head.end()
+    end = len(text[:-1].rstrip())
+    while position < end:
+        attribute = _ATTRIBUTE.match(text, position) if has_colon else None
+        if attribute and attribute[1]:  # Without a letter, as in `T(8,128)(2,1)`, the previous letter applies.
+            letter = attribute[1]
+        if not attribute or letter not in ("T", "L", "E", "S"):
+            message = "Expected tiles T(...), trailing padding L(n), an element size E(n) or a memory space S(n)."
+            raise TextError(message, text, position)
+        values = _parse_numbers(attribute[2])
+        if letter == "T":
+            if not minor_to_major:
+                message = (
+                    "XLA pads this scalar to a tile, but a scalar has no dim to pad. Give it one: s32[1]{0:T(128)}."
                 )
-        elif kind == "T":
-            tile = _numbers(item[2])
-            digits[-len(tile) :] = tiled = _tiled(digits[-len(tile) :], tile)
-            if tiled[0].size is None:  # only a tile over a dim's highest digit can pad
+                raise TextError(message, text, position)
+            tiled = _apply_tile(digits[-len(values) :], values)
+            digits[-len(values) :] = tiled
+            if tiled[0].size is None:  # Only a tile over a dimension's highest digit can add padding.
                 check_inner_blocks([digit.size for digit in digits if digit.size])
-                slots = math.prod([size or ceil_div(request.shape[dim], place) for dim, place, size, _ in digits])
-        elif kind == "E" and _numbers(item[2]) != [request.dtype.bits]:
-            mend = f" Give the tensor a type of {item[2].strip()} bits."
-            raise TextError(f"An element of {request.dtype} has {request.dtype.bits} bits.{mend}", text, at)
-        at = item.end()
-    return Nest(digits)
+                slot_count = math.prod([digit.extent(spec.shape) for digit in digits])
+        elif letter == "L":
+            multiple = values[0]
+            if not multiple or slot_count % multiple:
+                message = (
+                    f"XLA's L({multiple}) adds trailing padding after the {slot_count} slots, which belongs to no dim. "
+                    "Leave it out, and allow for trailing bytes."
+                )
+                raise TextError(message, text, position)
+        elif letter == "E" and values != [spec.dtype.bits]:
+            fix = f"Give the tensor a type of {attribute[2].strip()} bits."
+            raise TextError(f"An element of {spec.dtype} has {spec.dtype.bits} bits. {fix}", text, position)
+        position = attribute.end()
+    return DigitFormat(digits)
 
 
-def _numbers(text: str | None) -> list[int]:
+def _parse_numbers(text: str | None) -> list[int]:
     return [int(number.strip()) for number in text.split(",")] if text else []
 
 
-def _tiled(digits: list[Digit], tile: list[int]) -> list[Digit]:
-    """`digits` are those that the tile covers."""
+def _apply_tile(digits: list[Digit], tile: list[int]) -> list[Digit]:
+    """Split each of the digits that a tile covers, and return the outer parts followed by the inner parts."""
     if len(tile) > len(digits) or 0 in tile:
         raise LayoutError(
             f"The XLA tile {tuple(tile)} has a size of 0, or more dims than what it tiles. Reshape first."
         )
-    kept, inner = [], []
-    for (dim, place, size, _), side in zip(digits, tile, strict=True):
-        if size is not None and size % side:
+    outer = []
+    inner = []
+    for (dim, divisor, size, _), tile_size in zip(digits, tile, strict=True):
+        if size is not None and size % tile_size:
             raise LayoutError(
                 f"The XLA tile {tuple(tile)} does not divide the one before it, which blocks cannot express."
             )
-        kept.append(Digit(dim, place * side, size and size // side))
-        inner.append(Digit(dim, place, side))
-    return kept + inner
+        outer.append(Digit(dim, divisor * tile_size, None if size is None else size // tile_size))
+        inner.append(Digit(dim, divisor, tile_size))
+    return outer + inner
