@@ -1,6 +1,6 @@
 """Tensor memory layouts: describe any of them, and convert between them at the speed of a memory copy."""
 
-from restride import interop, moved, testing  # noqa: F401, since the first two act by being imported
+from restride import interop, moved, testing  # noqa: F401  The first two are imported for their side effects.
 from restride.checkpoints.operations import dequantize_model, quantize_model
 from restride.cpu.pool import get_threads, set_threads
 from restride.errors import DTypeError, Error, LayoutError

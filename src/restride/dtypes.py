@@ -28,11 +28,11 @@ class DType:
     name: str
     bits: int
     family: Family
-    long_name: str  # as NumPy, ml_dtypes and PyTorch spell it
+    long_name: str  # The name in NumPy, ml_dtypes and PyTorch.
 
     @lazy
     def itemsize(self) -> int:
-        """Bytes that one element takes on its own."""
+        """The bytes that a single element takes, rounded up."""
         return self.nbytes(1)
 
     @property
@@ -41,15 +41,16 @@ class DType:
 
     @lazy
     def stored_as_bytes(self) -> DType:
-        """For a 4-bit type, its twin that takes a byte for each element, as in ml_dtypes' arrays."""
+        """The variant of a 4-bit type that takes a byte for each element, as in ml_dtypes, or else this type."""
         return _BY_NAME[f"{self.name}_byte"] if self.bits < 8 else self
 
     @lazy
     def stored_as_bits(self) -> DType:
+        """The inverse of `stored_as_bytes`: the type that packs two 4-bit elements into a byte."""
         return DTYPES[self.name.removesuffix("_byte")]
 
     def nbytes(self, count: int) -> int:
-        """Bytes that `count` neighbouring elements take."""
+        """Return the bytes that `count` consecutive elements take."""
         return (count * self.bits + 7) // 8
 
     def __repr__(self) -> str:
@@ -87,11 +88,14 @@ DTYPES = {
     )
 }
 _BY_LONG_NAME = {dtype.long_name: dtype for dtype in DTYPES.values()}
+_BYTE_VARIANTS = [
+    DType(f"{dtype.name}_byte", 8, dtype.family, dtype.long_name) for dtype in DTYPES.values() if dtype.bits < 8
+]
 _BY_NAME = (
     _BY_LONG_NAME
     | {f"i{bits}": DTYPES[f"s{bits}"] for bits in (64, 32, 16)}
     | {f"fp{bits}": DTYPES[f"f{bits}"] for bits in (64, 32, 16)}
-    | {f"{t.name}_byte": DType(f"{t.name}_byte", 8, t.family, t.long_name) for t in DTYPES.values() if t.bits < 8}
+    | {dtype.name: dtype for dtype in _BYTE_VARIANTS}
     | DTYPES
 )
 _ABSTRACT: tuple[type, ...] = (
@@ -106,12 +110,12 @@ _ABSTRACT: tuple[type, ...] = (
     np.flexible,
     np.character,
 )
-_by_object: dict[object, DType] = {}  # NumPy takes microseconds to spell a type's name
+_by_object: dict[object, DType] = {}  # A cache, because NumPy takes microseconds to produce a type's name.
 
 
 @restores("dtype")
 def as_dtype(spec: object) -> DType:
-    """The type that a name, or a NumPy, ml_dtypes or PyTorch type object, stands for."""
+    """Return the type that a name, or a NumPy, ml_dtypes or PyTorch type object, stands for."""
     if isinstance(spec, DType):
         return spec
     if isinstance(spec, str):
@@ -124,7 +128,7 @@ def as_dtype(spec: object) -> DType:
 
 
 def check_same_in_numpy(spec: object) -> None:
-    """Refuse a name that means another type to NumPy. The functions that carry NumPy's or einops' names call this."""
+    """Refuse a name that means another type to NumPy. The functions named after NumPy's or einops' call this."""
     if not isinstance(spec, str):
         return
     name = spec.strip()
@@ -138,7 +142,7 @@ def check_same_in_numpy(spec: object) -> None:
 
 
 def is_abstract(spec: object) -> bool:
-    """Tell whether this is a family of NumPy's types, such as `np.floating`. Older releases of NumPy pick a member."""
+    """Return whether `spec` is an abstract NumPy type, such as `np.floating`, which older NumPy makes concrete."""
     return isinstance(spec, type) and spec in _ABSTRACT
 
 
@@ -152,6 +156,7 @@ def _bits_or_bytes_error(name: str) -> DTypeError:
 
 
 def _long_name(spec: object) -> str:
+    """Return the name of a NumPy, ml_dtypes or PyTorch type object."""
     if type(spec).__module__ == "torch" and type(spec).__name__ == "dtype":
         return str(spec).removeprefix("torch.")
     if not isinstance(spec, np.dtype | type):

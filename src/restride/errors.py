@@ -1,4 +1,4 @@
-"""The errors that restride raises, each before anything is written, and the warnings that it gives."""
+"""restride's exceptions and warnings. An error is raised before anything is written."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 Flags = Mapping[str, str | None]
-"""A command's flag for each option, or None for one that it does not offer."""
+"""The command-line flag for each option, or None for an option that the command does not offer."""
 
 
 class Option(NamedTuple):
-    """An option that a message names. It stays data, so that a command can show its own flag in that place.
+    """An option that a message names. It is kept as data, so that a command can show its own flag instead.
 
-    A list of words is a clause, which is left out where one of its options is not offered.
+    A list among the parts of a message is an optional clause. It is left out if any option in it is not offered.
 
     >>> error = LayoutError("Add ", Option("axes=", "'hwc'"), [" or ", Option("--shape")], " for the tensor 'axes='.")
     >>> print(error)
@@ -25,32 +25,35 @@ class Option(NamedTuple):
     Add --axes 'hwc' or --shape for the tensor 'axes='.
     """
 
-    name: str  # as Python spells it, or as a flag if Python does not offer it
+    name: str  # The Python spelling, or the flag if only the command line offers the option.
     value: str = ""
 
-    def spelt(self, flags: Flags) -> str | None:
+    def render(self, flags: Flags) -> str | None:
+        """Return the option as the user would write it, or None if the user cannot give it."""
         if self.name not in flags:
             return None if self.name.startswith("--") else self.name + self.value
-        return (flag := flags[self.name]) and f"{flag} {self.value}".rstrip()
+        flag = flags[self.name]
+        return None if flag is None else f"{flag} {self.value}".rstrip()
 
 
-def _spelt(word: object, flags: Flags) -> str | None:
-    if isinstance(word, list):
-        words = [_spelt(each, flags) for each in word]
-        return "" if None in words else "".join(filter(None, words))
-    return word.spelt(flags) if isinstance(word, Option) else str(word)
+def _render(part: object, flags: Flags) -> str | None:
+    if isinstance(part, list):
+        clause = [_render(item, flags) for item in part]
+        return "" if None in clause else "".join(filter(None, clause))
+    return part.render(flags) if isinstance(part, Option) else str(part)
 
 
 class _Worded(Exception):  # noqa: N818
-    """Its message is some words: texts, options, and lists of those."""
+    """An exception whose message is built from parts: strings, `Option`s, and lists of both."""
 
-    def __init__(self, *words: object) -> None:
-        self.words = words
+    def __init__(self, *parts: object) -> None:
+        self.words = parts  # Pickles of errors store this attribute under this name.
         self.flags: Flags = {}
-        super().__init__(*(words if len(words) < 2 else [str(self)]))
+        args = parts if len(parts) < 2 else (str(self),)
+        super().__init__(*args)
 
     def __str__(self) -> str:
-        return "".join(_spelt(word, self.flags) or "" for word in self.words)
+        return "".join(_render(part, self.flags) or "" for part in self.words)
 
 
 class Error(_Worded):
@@ -61,17 +64,22 @@ class Caution(_Worded, UserWarning):
     """Advice about a result that is correct. Anything that could make a result wrong is an error instead."""
 
 
-def warn(*words: object) -> None:
-    """Give advice. The warning points at the first line outside restride."""
-    frame, level = inspect.currentframe(), 1
+def warn(*parts: object) -> None:
+    """Issue a `Caution` that points at the nearest caller outside restride."""
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "restride":
-        frame, level = frame.f_back, level + 1
-    warnings.warn(Caution(*words), stacklevel=level)
+        frame = frame.f_back
+        level += 1
+    warnings.warn(Caution(*parts), stacklevel=level)
 
 
 @contextlib.contextmanager
 def using_flags(flags: Flags) -> Iterator[None]:
-    """Errors from within name their options by these flags, unless an inner use says otherwise. Also a decorator."""
+    """Make the errors raised in this block name their options by `flags`.
+
+    Where uses are nested, the innermost takes precedence. This also works as a decorator.
+    """
     try:
         yield
     except Error as error:
@@ -88,16 +96,16 @@ class DTypeError(Error, TypeError):
 
 
 class UnreadableError(DTypeError):
-    """An array cannot be worked on here and now, since it is lazy or its library is recording what is done to it."""
+    """An array's memory cannot be read now, because the array is lazy or its library is tracing operations on it."""
 
 
 class OutOfRangeError(LayoutError, IndexError):
-    """An index lies outside its dim. It is an `IndexError` too, as in NumPy."""
+    """An index lies outside its dimension. It is an `IndexError` too, as in NumPy."""
 
 
 class ExportError(LayoutError, BufferError):
-    """A tensor cannot be handed to another library as it lies. DLPack asks for a `BufferError`."""
+    """A tensor cannot be handed to another library without a copy. DLPack requires a `BufferError`."""
 
 
 class FileError(LayoutError):
-    """A file is damaged, or does not hold what it is said to."""
+    """A file is damaged, or does not match its description."""

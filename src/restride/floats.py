@@ -1,6 +1,7 @@
 """The binary floating-point formats, and exact encoding of one number in any type.
 
-Everything here is integer arithmetic. NumPy and `struct` would flush subnormals if the calling thread is in that mode.
+A code is the bit pattern of a value, as an unsigned integer. Everything here is exact arithmetic on integers and
+fractions, because NumPy and `struct` would lose subnormals if the calling thread is in flush-to-zero mode.
 """
 
 from __future__ import annotations
@@ -13,24 +14,28 @@ from restride.dtypes import DTYPES, DType
 
 
 class FloatFormat(NamedTuple):
+    """The fields and the special codes of a floating-point type."""
+
     exponent_bits: int
     mantissa_bits: int
-    largest: int  # the code of the largest finite value
-    infinity: int | None
-    nan: int | None
-    plain_power: bool = False  # no sign, no zero and no subnormals: the code is only an exponent
-    unsigned_zero: bool = False  # the code that would be -0 is the only NaN, and the bias is one more
+    largest: int  # The code of the largest finite value.
+    infinity: int | None  # The code of +inf, if the format has one.
+    nan: int | None  # The code of the canonical NaN, if the format has one.
+    plain_power: bool = False  # The code is only an exponent: there is no sign, no zero and no subnormal.
+    unsigned_zero: bool = False  # The code of -0 is the only NaN, and the bias is greater by one.
 
     @property
     def bias(self) -> int:
-        return (1 << self.exponent_bits - 1) - 1 + self.unsigned_zero
+        ieee_bias = (1 << (self.exponent_bits - 1)) - 1
+        return ieee_bias + 1 if self.unsigned_zero else ieee_bias
 
     @property
     def sign(self) -> int:
-        return 1 << self.exponent_bits + self.mantissa_bits
+        """The mask of the sign bit."""
+        return 1 << (self.exponent_bits + self.mantissa_bits)
 
     def value(self, code: int) -> Fraction:
-        """Of a finite code without a sign."""
+        """Return the exact value of a finite code whose sign bit is clear."""
         exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
         if exponent or self.plain_power:
             mantissa += 1 << self.mantissa_bits
@@ -39,19 +44,25 @@ class FloatFormat(NamedTuple):
         return mantissa * Fraction(2) ** (exponent - self.bias - self.mantissa_bits)
 
     def nearest(self, magnitude: Fraction) -> int:
-        """The code nearest to a positive number, ties to even. It is past `largest` if the number is too large."""
+        """Return the code nearest to a positive number, with ties to even. On overflow, it exceeds `largest`.
+
+        A `plain_power` format rounds down instead.
+        """
         exponent = magnitude.numerator.bit_length() - magnitude.denominator.bit_length()
-        exponent -= Fraction(2) ** exponent > magnitude
+        if Fraction(2) ** exponent > magnitude:
+            exponent -= 1
         if self.plain_power:
             return max(0, exponent + self.bias)
         exponent = max(exponent, 1 - self.bias)
-        steps = round(magnitude / Fraction(2) ** (exponent - self.mantissa_bits))
-        return (exponent + self.bias - 1 << self.mantissa_bits) + steps
+        significand = round(magnitude / Fraction(2) ** (exponent - self.mantissa_bits))
+        # The significand's leading 1 carries into the exponent field, so that field starts one lower.
+        return ((exponent + self.bias - 1) << self.mantissa_bits) + significand
 
 
 def _ieee(exponent_bits: int, mantissa_bits: int) -> FloatFormat:
-    infinity = (1 << exponent_bits) - 1 << mantissa_bits
-    return FloatFormat(exponent_bits, mantissa_bits, infinity - 1, infinity, infinity | 1 << mantissa_bits - 1)
+    infinity = ((1 << exponent_bits) - 1) << mantissa_bits
+    quiet_bit = 1 << (mantissa_bits - 1)
+    return FloatFormat(exponent_bits, mantissa_bits, largest=infinity - 1, infinity=infinity, nan=infinity | quiet_bit)
 
 
 FORMATS = {
@@ -60,21 +71,23 @@ FORMATS = {
     "f16": _ieee(5, 10),
     "bf16": _ieee(8, 7),
     "f8_e5m2": _ieee(5, 2),
-    "f8_e4m3": FloatFormat(4, 3, 0x7E, None, 0x7F),
-    "f8_e4m3fnuz": FloatFormat(4, 3, 0x7F, None, 0x80, unsigned_zero=True),
-    "f8_e5m2fnuz": FloatFormat(5, 2, 0x7F, None, 0x80, unsigned_zero=True),
-    "f4_e2m1": FloatFormat(2, 1, 0x7, None, None),
-    "e8m0": FloatFormat(8, 0, 0xFE, None, 0xFF, plain_power=True),
+    "f8_e4m3": FloatFormat(4, 3, largest=0x7E, infinity=None, nan=0x7F),
+    "f8_e4m3fnuz": FloatFormat(4, 3, largest=0x7F, infinity=None, nan=0x80, unsigned_zero=True),
+    "f8_e5m2fnuz": FloatFormat(5, 2, largest=0x7F, infinity=None, nan=0x80, unsigned_zero=True),
+    "f4_e2m1": FloatFormat(2, 1, largest=0x7, infinity=None, nan=None),
+    "e8m0": FloatFormat(8, 0, largest=0xFE, infinity=None, nan=0xFF, plain_power=True),
 }
-FORMATS |= {"c64": FORMATS["f32"], "c128": FORMATS["f64"]}  # of each part
+FORMATS |= {"c64": FORMATS["f32"], "c128": FORMATS["f64"]}  # The format of the real and of the imaginary part.
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
-    """The least and the greatest value of an integer or bool type."""
+    """Return the least and the greatest value of an integer or bool type."""
     bits = dtype.stored_as_bits.bits
     if dtype.family == "signed":
-        return -(1 << bits - 1), (1 << bits - 1) - 1
-    return 0, 1 if dtype.family == "bool" else (1 << bits) - 1
+        return -(1 << (bits - 1)), (1 << (bits - 1)) - 1
+    if dtype.family == "bool":
+        return 0, 1
+    return 0, (1 << bits) - 1
 
 
 def has_nan(dtype: DType) -> bool:
@@ -83,18 +96,22 @@ def has_nan(dtype: DType) -> bool:
 
 
 def largest(dtype: DType) -> float:
-    """The largest finite value of a float type."""
-    return float((format := FORMATS[dtype.name]).value(format.largest))
+    """Return the largest finite value of a float type."""
+    format = FORMATS[dtype.name]
+    return float(format.value(format.largest))
 
 
 def rounded(value: int, dtype: DType) -> Fraction:
-    """The value of a float type that is nearest to an integer."""
+    """Round an integer to the nearest value of a float type."""
+    if not value:
+        return Fraction(0)
     format = FORMATS[dtype.name]
-    return format.value(format.nearest(Fraction(abs(value)))) * (1 if value > 0 else -1) if value else Fraction(0)
+    magnitude = format.value(format.nearest(Fraction(abs(value))))
+    return magnitude if value > 0 else -magnitude
 
 
 def encode(value: complex, dtype: DType) -> int | None:
-    """The bits of a number, or None if the type cannot hold it.
+    """Return the bits of a number, or None if the type cannot hold it.
 
     Floats of 16 bits or more hold anything within their range, rounded. All other types hold only their exact values.
 
@@ -105,7 +122,7 @@ def encode(value: complex, dtype: DType) -> int | None:
     dtype = dtype.stored_as_bits
     if dtype.family == "complex":
         real, imag = (_encode_real(part, FORMATS[dtype.name], rounds=True) for part in (value.real, value.imag))
-        return None if real is None or imag is None else real | imag << dtype.bits // 2
+        return None if real is None or imag is None else real | (imag << (dtype.bits // 2))
     if value.imag:
         return None
     if dtype.family == "float":
@@ -116,9 +133,10 @@ def encode(value: complex, dtype: DType) -> int | None:
 
 
 def _encode_real(value: float, format: FloatFormat, *, rounds: bool) -> int | None:
-    if value != value:
+    """Return the code of a real number, or None. Even if it `rounds`, it refuses overflow and underflow to zero."""
+    if value != value:  # Unlike `math.isnan`, this accepts an integer of any size.
         return format.nan
-    negative = value < 0 or (value == 0 and math.copysign(1, value) < 0 and not format.unsigned_zero)
+    is_negative_zero = value == 0 and math.copysign(1, value) < 0 and not format.unsigned_zero
     if format.plain_power and value <= 0:
         return None
     if abs(value) == math.inf:
@@ -128,20 +146,29 @@ def _encode_real(value: float, format: FloatFormat, *, rounds: bool) -> int | No
     else:
         magnitude = abs(Fraction(value))
         code = format.nearest(magnitude)
-        if not (code <= format.largest and (code > 0 if rounds else format.value(code) == magnitude)):
+        if code > format.largest:
             return None
-    return None if code is None else code | format.sign * negative
+        is_representable = code > 0 if rounds else format.value(code) == magnitude
+        if not is_representable:
+            return None
+    if code is None:
+        return None
+    return code | format.sign if value < 0 or is_negative_zero else code
 
 
 def holds(wide: DType, narrow: DType) -> bool:
-    """Whether every number of one type is a number of the other. Floats of 8 bits or fewer hold only their own."""
+    """Return whether `wide` can represent every value of `narrow` exactly.
+
+    A float of 8 bits or fewer is taken to hold no other type, except bool.
+    """
     if wide is narrow or (narrow.family == "bool" and wide != "e8m0"):
         return True
     if wide.family == "complex":
         return (narrow.family == "complex" and narrow.bits < wide.bits) or holds(DTYPES[f"f{wide.bits // 2}"], narrow)
     if wide.is_integer and narrow.is_integer:
-        (least, greatest), (lowest, highest) = integer_range(wide), integer_range(narrow)
-        return least <= lowest and highest <= greatest
+        wide_min, wide_max = integer_range(wide)
+        narrow_min, narrow_max = integer_range(narrow)
+        return wide_min <= narrow_min and narrow_max <= wide_max
     if wide.family != "float" or wide.bits <= 8 or narrow.family == "complex":
         return False
     if narrow.is_integer:

@@ -27,11 +27,12 @@ def restores(tag: str) -> Callable[[Restorer], Restorer]:
 
 
 def reduced(tag: str, *fields: Any) -> tuple[Any, ...]:
-    """Build the result of a `__reduce__`."""
+    """Return the value that `__reduce__` must return for an object with this tag and these fields."""
     return restore, (tag, *fields)
 
 
 def restore(tag: str, *fields: Any) -> Any:
+    """Rebuild an object with the function that is registered for its tag."""
     if tag not in _restorers:
         raise FileError(f"The pickle holds a {tag!r}, which is from a later release. Upgrade restride.")
     return _restorers[tag](*fields)

@@ -169,7 +169,7 @@ def test_files_of_the_user_survive_eviction_sweeping_and_clearing(store, cli):
         (store / name).write_text("mine")
         os.utime(store / name, (0, 0))
     for section, suffix in (("tunings", ".json"), ("kernels", ".kernel")):
-        assert Folder(store, section, suffix, most_entries=1, most_bytes=100).write("b" * 32, b"ours")
+        assert Folder(store, section, suffix, max_entries=1, max_bytes=100).write("b" * 32, b"ours")
     assert json.loads(cli("cache", "info", "--json")[1])["tunings"]["count"] == 1
     assert cli("cache", "clear")[:2] == (0, "Removed 1 tunings and 1 kernels.\n")
     assert sorted(store.glob("*/*")) == sorted(store / name for name in names)

@@ -22,7 +22,7 @@ class UnboundedFolder(Folder):
     """A folder that evicts nothing. The fixed seeds of the tests bound its size."""
 
     def __init__(self, store):
-        super().__init__(store, "kernels", ".kernel", most_entries=math.inf, most_bytes=math.inf)
+        super().__init__(store, "kernels", ".kernel", max_entries=math.inf, max_bytes=math.inf)
 
     def _prune(self):
         """Skip the listing of the folder, which would take nearly as long as compiling."""

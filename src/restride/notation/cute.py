@@ -1,4 +1,4 @@
-"""CuTe's layouts, such as `((32,4),4):((16,4),1)`. Each mode is a dimension, and its first sub-mode is the lowest digit.
+"""CuTe's layouts, such as `((32,4),4):((16,4),1)`. A mode is a dimension, whose first sub-mode is its lowest digit.
 
 A tensor is printed with its pointer in front, which gives only the width of its elements:
 

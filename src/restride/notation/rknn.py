@@ -112,7 +112,7 @@ def _integer_field(fields: dict[str, str], key: str) -> int:
 
 
 def _parse_quantization(fields: dict[str, str]) -> Quantization | None:
-    """Return the line's quantisation, if any. RKNN prints a scale and a zero point for floats too, which are ignored."""
+    """Return the line's quantisation, if any. Ignore the scale and zero point that RKNN prints for floats."""
     default_method = "AFFINE" if fields.keys() & {"scale", "zp"} else "NONE"
     method = fields.get("qnt_type", default_method).upper()
     if method == "NONE" or "INT" not in fields.get("type", "INT").upper():

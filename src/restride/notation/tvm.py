@@ -1,4 +1,4 @@
-"""TVM's layouts, such as `NCHW16c`. A capital is a dimension, and a number with a lower-case letter is a block of it."""
+"""TVM's layouts, such as `NCHW16c`. A capital is a dimension, and a number with a small letter is a block of it."""
 
 from __future__ import annotations
 

@@ -12,32 +12,33 @@ from restride.layout import Layout
 
 
 def slot_type(dtype: DType) -> np.dtype[Any]:
+    """Return the NumPy type that holds one element's raw bits. A 4-bit element takes a byte."""
     return np.dtype(f"u{dtype.itemsize}" if dtype.itemsize <= 8 else "V16")
 
 
 def offsets(layout: Layout, *, padded: bool = False) -> Array:
-    """The offset of every index, as an array of the layout's shape or padded shape."""
+    """Return the offset of every index, as an array of the layout's shape or padded shape."""
     shape = layout.padded_shape if padded else layout.shape
-    total = np.full(shape, layout.offset, np.int64)
-    if total.size:
+    result = np.full(shape, layout.offset, np.int64)
+    if result.size:
         for axis, blocks in enumerate(layout.written_blocks):
             index = np.arange(shape[axis]).reshape([-1 if other == axis else 1 for other in range(len(shape))])
             for size, stride in blocks:
                 if size > 1:
-                    total += index % size * stride
+                    result += index % size * stride
                     index = index // size
-    return total
+    return result
 
 
 def slots(memory: Array, layout: Layout) -> Array:
-    """Every slot from 0 to the layout's highest, from the bytes of a buffer. Nibbles come as a copy, a byte each."""
+    """Return a view of a buffer's bytes as the layout's slots, from slot 0. For a 4-bit type, return a copy."""
     if layout.dtype.bits < 8:
         return np.stack([memory[: layout.nbytes] % 16, memory[: layout.nbytes] // 16], axis=1).reshape(-1)
     return memory[: layout.nbytes].view(slot_type(layout.dtype))
 
 
 def read(memory: Array, layout: Layout) -> Array:
-    """The elements, in logical order."""
+    """Return the raw bits of the elements, as an array of the layout's shape."""
     return np.asarray(slots(memory, layout)[offsets(layout)])
 
 

@@ -1,6 +1,6 @@
-"""Quantising as the manual states it, in NumPy. Every step is rounded to f32, and nothing is fused.
+"""Quantisation as the manual specifies it, in NumPy. Every step is rounded to f32, and nothing is fused.
 
-It reads a scheme's text for itself, so that a wrong row in the table of schemes cannot agree with it.
+This module parses a scheme's text itself, so that a mistake in restride's definition of a scheme shows as a mismatch.
 """
 
 from __future__ import annotations
@@ -20,108 +20,131 @@ F32 = np.float32
 _TYPES = {"mxfp8": "f8_e4m3", "mxfp8_e5m2": "f8_e5m2", "mxfp4": "f4_e2m1", "nvfp4": "f4_e2m1", "fp8": "f8_e4m3"}
 _TYPES |= {"int8": "s8", "int4": "s4", "gguf:Q8_0": "s8", "gguf:Q4_0": "u4"}
 _LARGEST = {"f8_e4m3": 448, "f8_e5m2": 57344, "f8_e4m3fnuz": 240, "f8_e5m2fnuz": 57344, "f4_e2m1": 6}
-_INSTEAD_OF_ZERO = {"f32": 2**-23, "bf16": 2**-7, "f16": 2**-10}
+_ZERO_SCALE_REPLACEMENT = {"f32": 2**-23, "bf16": 2**-7, "f16": 2**-10}
 
 
 def quantize(x: Array, scheme: str, groups: Shape, global_scale: float | None = None) -> dict[str, Array]:
-    """The raw bits of each part. `scheme` is in its usual spelling. A group with a NaN may have any values."""
+    """Return the raw bits of each part, by name. `scheme` must be in its canonical spelling.
+
+    The values of a group that holds a NaN are unspecified.
+    """
     name, *words = scheme.split(",")
     options = dict(word.split("=") for word in words)
     dtype = DTYPES[options.get("dtype", _TYPES[name])]
     with np.errstate(all="ignore"):
         x = x.astype(F32)
-        amax = _over_groups(np.maximum, np.abs(x), groups)
+        absmax = _reduce_groups(np.maximum, np.abs(x), groups)
         if name.startswith("mx"):
-            parts = _microscaled(x, amax, groups, dtype, options.get("rule", "floor"))
+            parts = _quantize_mx(x, absmax, groups, dtype, options.get("rule", "floor"))
         elif name == "nvfp4":
-            parts = _nvfp4(x, amax, groups, global_scale)
+            parts = _quantize_nvfp4(x, absmax, groups, global_scale)
         elif name.startswith("gguf"):
-            parts = _ggml(x, amax, groups, dtype)
+            parts = _quantize_ggml(x, absmax, groups, dtype)
         else:
-            parts = _affine(x, amax, groups, dtype, options.get("scale", "f32"), "zero_point" in options)
+            scale_type = DTYPES[options.get("scale", "f32")]
+            parts = _quantize_affine(x, absmax, groups, dtype, scale_type, has_zero_point="zero_point" in options)
     return {name: np.asarray(bits) for name, bits in parts.items()}
 
 
 def dequantize(parts: Mapping[str, Array], groups: Shape) -> Array:
-    """From the numbers that the parts hold, in f32."""
-    numbers = {name: np.asarray(part).astype(F32) for name, part in parts.items()}
+    """Return the dequantised values, in f32. `parts` holds decoded values, not raw bits."""
+    parts = {name: np.asarray(part).astype(F32) for name, part in parts.items()}
+    values = parts["values"]
     with np.errstate(all="ignore"):
-        scale = numbers.get("global_scale", F32(1)) * numbers["scale"]
-        scale, zero = (
-            expand_groups(each, numbers["values"].shape, groups) for each in (scale, numbers.get("zero_point", F32(0)))
-        )
-        return np.asarray((numbers["values"] - zero) * scale)
+        scale = expand_groups(parts.get("global_scale", F32(1)) * parts["scale"], values.shape, groups)
+        zero_point = expand_groups(parts.get("zero_point", F32(0)), values.shape, groups)
+        return np.asarray((values - zero_point) * scale)
 
 
 def compensation(weights: Array, shape: Shape, table: str) -> Array:
-    """Return a table of this shape for s8 weights. Its entries wrap."""
-    summed = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
-    sums = weights.astype(np.int64).sum(summed, keepdims=True)
+    """Return oneDNN's compensation table, of the given shape, for s8 weights. Its s32 entries wrap on overflow."""
+    summed_axes = tuple(axis for axis, extent in enumerate(shape) if extent == 1)
+    sums = weights.astype(np.int64).sum(summed_axes, keepdims=True)
     return np.asarray(sums * (-128 if table == "s8s8" else -1)).astype(np.int32)
 
 
-def _over_groups(combine: Any, x: Array, groups: Shape) -> Array:
+def _reduce_groups(ufunc: Any, x: Array, groups: Shape) -> Array:
+    """Reduce each group to one value. The last group along an axis may be partial."""
     if not x.size:
         return np.zeros([-(-size // group) for size, group in zip(x.shape, groups, strict=True)], F32)
     for axis, group in enumerate(groups):
-        x = combine.reduceat(x, np.arange(0, x.shape[axis], group), axis)
+        x = ufunc.reduceat(x, np.arange(0, x.shape[axis], group), axis)
     return np.asarray(x)
 
 
-def _microscaled(x: Array, amax: Array, groups: Shape, dtype: DType, rule: str) -> dict[str, Any]:
-    (significand, exponent), (top_significand, top) = np.frexp(amax.astype(np.float64)), np.frexp(_LARGEST[dtype.name])
+def _quantize_mx(x: Array, absmax: Array, groups: Shape, dtype: DType, rule: str) -> dict[str, Any]:
+    """Quantise to a microscaling format, whose scale is a power of two. `rule` says how absmax is rounded to it."""
+    significand, exponent = np.frexp(absmax.astype(np.float64))
+    max_significand, max_exponent = np.frexp(_LARGEST[dtype.name])
     mantissa_bits = int(dtype.name.partition("m")[2][0])
-    carries = {
+    rounds_up = {
         "floor": False,
         "ceil": significand > 0.5,
         "even": significand >= 1 - 2.0 ** -(mantissa_bits + 2),
-        "rceil": significand > top_significand,
+        "rceil": significand > max_significand,
     }[rule]
-    power = np.where(amax == 0, -127, exponent + carries - top)
-    power = np.clip(np.where(np.isinf(amax), 127 if rule == "rceil" else 129 - top, power), -127, 127)
+    power = np.where(absmax == 0, -127, exponent + rounds_up - max_exponent)
+    power_for_infinity = 127 if rule == "rceil" else 129 - max_exponent
+    power = np.clip(np.where(np.isinf(absmax), power_for_infinity, power), -127, 127)
     quotient = x / expand_groups(np.ldexp(1.0, power).astype(F32), x.shape, groups)
-    return {"values": encode(quotient, dtype), "scale": np.where(np.isnan(amax), 255, power + 127).astype(np.uint8)}
+    return {"values": encode(quotient, dtype), "scale": np.where(np.isnan(absmax), 255, power + 127).astype(np.uint8)}
 
 
-def _nvfp4(x: Array, amax: Array, groups: Shape, given: float | None) -> dict[str, Any]:
-    top = np.abs(x[np.isfinite(x)]).max(initial=0)
-    found = max(top / F32(2688), F32(2**-121)) if top else 1
-    overall = F32(found if given is None else given)
-    codes = encode(np.asarray(np.clip(amax / F32(6) / overall, F32(2**-6), F32(448))), DTYPES["f8_e4m3"])
-    factor = F32(1) / overall / decode(codes, DTYPES["f8_e4m3"])
-    codes = np.where(np.isfinite(amax) & np.isfinite(factor), codes, np.uint8(0x7F))
-    factor = expand_groups(np.asarray(factor), x.shape, groups)
-    bits = np.asarray(overall).view(np.uint32)
-    return {"values": encode(np.asarray(x * factor), DTYPES["f4_e2m1"]), "scale": codes, "global_scale": bits}
+def _quantize_nvfp4(x: Array, absmax: Array, groups: Shape, given_global_scale: float | None) -> dict[str, Any]:
+    """Quantise to f4_e2m1, with an f8_e4m3 scale for each group and an f32 scale for the whole tensor."""
+    if given_global_scale is None:
+        tensor_absmax = np.abs(x[np.isfinite(x)]).max(initial=0)
+        global_scale = F32(max(tensor_absmax / F32(6 * 448), F32(2**-121)) if tensor_absmax else 1)
+    else:
+        global_scale = F32(given_global_scale)
+    scale = np.clip(absmax / F32(6) / global_scale, F32(2**-6), F32(448))
+    scale_bits = encode(np.asarray(scale), DTYPES["f8_e4m3"])
+    reciprocal = F32(1) / global_scale / decode(scale_bits, DTYPES["f8_e4m3"])
+    scaled = x * expand_groups(np.asarray(reciprocal), x.shape, groups)
+    nan_bits = np.uint8(0x7F)
+    return {
+        "values": encode(np.asarray(scaled), DTYPES["f4_e2m1"]),
+        "scale": np.where(np.isfinite(absmax) & np.isfinite(reciprocal), scale_bits, nan_bits),
+        "global_scale": np.asarray(global_scale).view(np.uint32),
+    }
 
 
-def _affine(x: Array, amax: Array, groups: Shape, dtype: DType, stored: str, has_zero: bool) -> dict[str, Any]:
-    steps, parts, zero = F32(2**dtype.bits - 1), dict[str, Any](), np.zeros_like(amax)
-    scale = amax / (steps / F32(2) if dtype.is_integer else F32(_LARGEST[dtype.name]))
-    if dtype.family == "unsigned":
-        zero = zero + F32(2 ** (dtype.bits - 1))
-    if has_zero:
-        low = np.minimum(_over_groups(np.minimum, x, groups), F32(0))
-        scale = (np.maximum(_over_groups(np.maximum, x, groups), F32(0)) - low) / steps
-        least = F32(-(2 ** (dtype.bits - 1)) if dtype.family == "signed" else 0)
-        zero = np.nan_to_num(np.where(scale == 0, F32(0), np.rint(np.clip(least - low / scale, least, least + steps))))
-        parts["zero_point"] = encode(np.asarray(zero), dtype)
-    overflows = np.isinf(decode(encode(np.asarray(scale), DTYPES[stored]), DTYPES[stored]))
-    bits = encode(np.where(overflows, F32(np.nan), np.abs(scale)), DTYPES[stored])
-    bits = np.where(bits == 0, encode(np.asarray(F32(_INSTEAD_OF_ZERO[stored])), DTYPES[stored]), bits)
-    quotient = np.asarray(x / expand_groups(decode(bits, DTYPES[stored]), x.shape, groups))
-    return {"values": encode(quotient, dtype, zero_point=expand_groups(zero, x.shape, groups)), "scale": bits, **parts}
+def _quantize_affine(
+    x: Array, absmax: Array, groups: Shape, dtype: DType, scale_type: DType, *, has_zero_point: bool
+) -> dict[str, Any]:
+    """Quantise to integers or to FP8, with a scale for each group, and optionally a stored zero point."""
+    steps = F32(2**dtype.bits - 1)
+    parts: dict[str, Any] = {}
+    if has_zero_point:
+        low = np.minimum(_reduce_groups(np.minimum, x, groups), F32(0))
+        high = np.maximum(_reduce_groups(np.maximum, x, groups), F32(0))
+        scale = (high - low) / steps
+        least_code = F32(-(2 ** (dtype.bits - 1)) if dtype.family == "signed" else 0)
+        zero_point = np.rint(np.clip(least_code - low / scale, least_code, least_code + steps))
+        zero_point = np.nan_to_num(np.where(scale == 0, F32(0), zero_point))
+        parts["zero_point"] = encode(np.asarray(zero_point), dtype)
+    else:
+        scale = absmax / (steps / F32(2) if dtype.is_integer else F32(_LARGEST[dtype.name]))
+        zero_point = np.full_like(absmax, 2 ** (dtype.bits - 1) if dtype.family == "unsigned" else 0)
+
+    # A scale that overflows its type is stored as NaN. A scale that rounds to 0 is replaced, since it is a divisor.
+    overflows = np.isinf(decode(encode(np.asarray(scale), scale_type), scale_type))
+    scale_bits = encode(np.where(overflows, F32(np.nan), np.abs(scale)), scale_type)
+    replacement_bits = encode(np.asarray(F32(_ZERO_SCALE_REPLACEMENT[scale_type.name])), scale_type)
+    scale_bits = np.where(scale_bits == 0, replacement_bits, scale_bits)
+    quotient = np.asarray(x / expand_groups(decode(scale_bits, scale_type), x.shape, groups))
+    values = encode(quotient, dtype, zero_point=expand_groups(zero_point, x.shape, groups))
+    return {"values": values, "scale": scale_bits, **parts}
 
 
-def _ggml(x: Array, amax: Array, groups: Shape, dtype: DType) -> dict[str, Any]:
-    scale = amax / F32(127)
-    if dtype.bits == 4:
-        blocks = x.reshape(*amax.shape, 32)
+def _quantize_ggml(x: Array, absmax: Array, groups: Shape, dtype: DType) -> dict[str, Any]:
+    """Quantise to Q8_0 or Q4_0. Both multiply by the reciprocal of the scale before the scale is rounded to f16."""
+    is_q4 = dtype.bits == 4
+    if is_q4:  # The first element of the largest magnitude, with its sign, maps to -8.
+        blocks = x.reshape(*absmax.shape, 32)
         scale = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)[..., 0] / F32(-8)
+    else:
+        scale = absmax / F32(127)
     scaled = x * expand_groups(np.where(scale == 0, F32(0), F32(1) / scale), x.shape, groups)
-    codes = (
-        encode(scaled + F32(8.5), dtype, rounding="trunc")
-        if dtype.bits == 4
-        else encode(scaled, dtype, rounding="away")
-    )
-    return {"values": codes, "scale": encode(scale, DTYPES["f16"])}
+    values = encode(scaled + F32(8.5), dtype, rounding="trunc") if is_q4 else encode(scaled, dtype, rounding="away")
+    return {"values": values, "scale": encode(scale, DTYPES["f16"])}

@@ -1,1 +1,4 @@
-"""What outlives the process: compiled kernels and tunings, one checksummed file each. No trouble here fails a call."""
+"""The on-disk cache of compiled kernels and tuning records, with one checksummed file for each.
+
+A store that cannot be read or written never makes an operation fail.
+"""

@@ -1,7 +1,7 @@
 """A private folder of immutable files, which any number of processes share without locks.
 
-A file is written under a random name and renamed into place, so a reader sees all of it or none. Nothing waits for
-anything, so a process that is killed leaves at most a stray temporary file.
+A file is written under a random name and renamed into place, so a reader sees all of it or none of it. No process
+waits for another, and a process that is killed leaves at most a stray temporary file.
 """
 
 from __future__ import annotations
@@ -20,28 +20,30 @@ from typing import NamedTuple
 from restride.support.forks import unforked
 
 MAX_ENTRY_BYTES = 16 << 20
-_TEMPORARY = ".tmp"
-_OWN_NAME = re.compile("(restride_)?[0-9a-f]{32}")  # of an entry or a temporary file, without its suffix
-_ABANDONED_AFTER = 3600  # seconds
+_TEMPORARY_SUFFIX = ".tmp"
+_ENTRY_NAME = re.compile("(restride_)?[0-9a-f]{32}")  # The name of an entry or a temporary, without its suffix.
+_ABANDONED_AFTER_SECONDS = 3600  # An older temporary file is taken to be left by a killed process.
+_WRITES_PER_PRUNE = 16
 
-# Without O_NONBLOCK, opening a pipe that lies in an entry's place would wait for ever.
+# Without O_NONBLOCK, opening a named pipe that has an entry's name would block for ever.
 _READ_FLAGS = os.O_RDONLY | sum(getattr(os, flag, 0) for flag in ("O_NONBLOCK", "O_NOFOLLOW", "O_BINARY"))
 _WRITE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 
-_warned: set[Path] = set()
+_warned_stores: set[Path] = set()
 
 
 class StoreWarning(RuntimeWarning):
     """The store cannot be used, so restride works from memory."""
 
 
-class Entry(NamedTuple):
-    used: float  # when it was last read or written
+class FolderEntry(NamedTuple):
+    last_used: float  # The time of the last read or write.
     name: str
     nbytes: int
 
 
 def root() -> Path:
+    """Return the store's folder: `RESTRIDE_CACHE_DIR`, or by default a folder in the user's cache."""
     return _root(os.environ.get("RESTRIDE_CACHE_DIR", ""))
 
 
@@ -50,28 +52,36 @@ def _root(setting: str) -> Path:
     with unforked:
         import platformdirs
 
-    return Path(
-        os.path.abspath(os.path.expanduser(setting or platformdirs.user_cache_dir("restride", appauthor=False)))
-    )
+    path = setting or platformdirs.user_cache_dir("restride", appauthor=False)
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-def is_own_name(name: str) -> bool:
-    """Whether the store could have chosen this name. Any other file is the user's, and is never listed or removed."""
-    return _OWN_NAME.fullmatch(name) is not None
+def is_entry_name(name: str) -> bool:
+    """Return whether the store could have chosen this name. Other files are the user's, and are never touched."""
+    return _ENTRY_NAME.fullmatch(name) is not None
 
 
 def _is_private(status: os.stat_result) -> bool:
-    """Whether only this user or the administrator can have written it. Windows keeps that in access lists."""
+    """Return whether only this user or the administrator can have written a file or a folder.
+
+    This is always True on Windows, where access control lists, and not the mode bits, hold the permissions.
+    """
     return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and not status.st_mode & 0o022)
 
 
 class Folder:
-    def __init__(self, store: Path, name: str, suffix: str, most_entries: int, most_bytes: int) -> None:
-        self._store, self.path, self.suffix = store, store / name, suffix
-        self._most_entries, self._most_bytes, self._writes = most_entries, most_bytes, 0
+    """One subfolder of the store. Past its limits, it evicts the least recently used entries."""
+
+    def __init__(self, store: Path, name: str, suffix: str, max_entries: int, max_bytes: int) -> None:
+        self.path = store / name
+        self.suffix = suffix
+        self._store = store
+        self._max_entries = max_entries
+        self._max_bytes = max_bytes
+        self._write_count = 0
 
     def untrusted_reason(self) -> str | None:
-        """Why the folder must not be used, if it must not."""
+        """Return the reason why the folder must not be used, or None if it is safe."""
         for path in (self._store, self.path):
             with contextlib.suppress(OSError):
                 if not _is_private(path.stat()):
@@ -79,11 +89,13 @@ class Folder:
         return None
 
     def _is_trusted(self) -> bool:
-        if reason := self.untrusted_reason():
+        reason = self.untrusted_reason()
+        if reason:
             self._warn(reason)
         return reason is None
 
     def read(self, name: str, *, counts_as_use: bool = True) -> bytes | None:
+        """Return an entry's content, or None if it is missing or unsafe. A read that counts as use delays eviction."""
         path = self.path / (name + self.suffix)
         if not self._is_trusted():
             return None
@@ -105,9 +117,11 @@ class Folder:
             os.close(descriptor)
 
     def write(self, name: str, content: bytes) -> bool:
+        """Write an entry atomically. Return False, with a warning, if the store cannot be used."""
         if not self._is_trusted():
             return False
-        path, temporary = self.path / (name + self.suffix), self.path / (os.urandom(16).hex() + _TEMPORARY)
+        path = self.path / (name + self.suffix)
+        temporary = self.path / (os.urandom(16).hex() + _TEMPORARY_SUFFIX)
         try:
             self._store.mkdir(0o700, parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)
@@ -119,55 +133,58 @@ class Folder:
             return False
         finally:
             _remove(temporary)
-        if self._writes % 16 == 0:
+        if self._write_count % _WRITES_PER_PRUNE == 0:
             self._prune()
-        self._writes += 1
+        self._write_count += 1
         return True
 
     def remove(self, name: str) -> bool:
         return _remove(self.path / (name + self.suffix))
 
-    def entries(self, suffix: str | None = None) -> list[Entry]:
+    def entries(self, suffix: str | None = None) -> list[FolderEntry]:
         """List the store's own files, most recently used first."""
-        found, suffix = [], suffix or self.suffix
+        suffix = suffix or self.suffix
+        entries = []
         with contextlib.suppress(OSError), os.scandir(self.path) as listing:
-            for each in listing:
+            for file in listing:
                 with contextlib.suppress(OSError):
-                    name = each.name.removesuffix(suffix)
-                    if each.name.endswith(suffix) and is_own_name(name):
-                        status = each.stat(follow_symlinks=False)
-                        found.append(Entry(status.st_mtime, name, status.st_size))
-        return sorted(found, reverse=True)
+                    name = file.name.removesuffix(suffix)
+                    if file.name.endswith(suffix) and is_entry_name(name):
+                        status = file.stat(follow_symlinks=False)
+                        entries.append(FolderEntry(status.st_mtime, name, status.st_size))
+        return sorted(entries, reverse=True)
 
     def _prune(self) -> None:
+        """Evict the entries that exceed the limits, and remove abandoned temporary files."""
         total = 0
         for count, entry in enumerate(self.entries(), 1):
             total += entry.nbytes
-            if count > self._most_entries or total > self._most_bytes:
+            if count > self._max_entries or total > self._max_bytes:
                 self.remove(entry.name)
-        self._remove_temporaries(time.time() - _ABANDONED_AFTER)
+        self._remove_temporaries(time.time() - _ABANDONED_AFTER_SECONDS)
 
     def _remove_temporaries(self, before: float) -> None:
-        for entry in self.entries(_TEMPORARY):
-            if entry.used < before:
-                _remove(self.path / (entry.name + _TEMPORARY))
+        for entry in self.entries(_TEMPORARY_SUFFIX):
+            if entry.last_used < before:
+                _remove(self.path / (entry.name + _TEMPORARY_SUFFIX))
 
     def clear(self) -> int:
-        """Remove our own files, and nothing else that may lie here."""
+        """Remove the store's own files, and no others. Return the number of entries removed."""
         self._remove_temporaries(time.time())
         return sum(self.remove(entry.name) for entry in self.entries())
 
     def _warn(self, reason: str) -> None:
-        if self._store in _warned:
+        """Warn that the store cannot be used, once for each store."""
+        if self._store in _warned_stores:
             return
-        _warned.add(self._store)
+        _warned_stores.add(self._store)
         message = (
             f"restride is working from memory, because {reason}. Results are the same, but each process compiles its "
             "kernels again. Set RESTRIDE_CACHE_DIR to a folder that only you can write to."
         )
         try:
             warnings.warn(message, StoreWarning, stacklevel=1)
-        except StoreWarning:  # warnings are errors here, but the call must still succeed
+        except StoreWarning:  # The program turns warnings into errors, but the operation must still succeed.
             print(message, file=sys.stderr)
 
 

@@ -1,8 +1,10 @@
-"""Object code on disk. LLVM dies on a damaged object, so none reaches it without passing its checksum.
+"""Compiled kernels on disk. LLVM crashes on a damaged object file, so every entry has a checksum.
 
-restride-kernel 1 <SHA-256 of the entry's name and all that follows this line>
-<a description, for people>
-<the object>
+An entry has this form:
+
+    restride-kernel 1 <SHA-256 of the entry's name and all that follows this line>
+    <a description, for people>
+    <the object code>
 """
 
 from __future__ import annotations
@@ -14,7 +16,8 @@ from typing import NamedTuple
 
 from restride.store.folder import Folder, root
 
-MAX_KERNELS, MAX_BYTES = 4096, 64 << 20
+MAX_KERNELS = 4096
+MAX_BYTES = 64 << 20
 
 
 class Kernel(NamedTuple):
@@ -31,13 +34,14 @@ def _folder(store: Path) -> Folder:
     return Folder(store, "kernels", ".kernel", MAX_KERNELS, MAX_BYTES)
 
 
-def _head(name: str, body: bytes) -> bytes:
+def _header(name: str, body: bytes) -> bytes:
     return b"restride-kernel 1 " + hashlib.sha256(name.encode() + body).hexdigest().encode()
 
 
 def parse(name: str, content: bytes | None) -> Kernel | None:
-    head, _, body = (content or b"").partition(b"\n")
-    if head != _head(name, body):
+    """Return the kernel in an entry, or None if the entry is missing or damaged."""
+    header, _, body = (content or b"").partition(b"\n")
+    if header != _header(name, body):
         return None
     description, _, object_code = body.partition(b"\n")
     return Kernel(description.decode(errors="replace"), object_code)
@@ -49,4 +53,4 @@ def load(name: str) -> Kernel | None:
 
 def save(name: str, kernel: Kernel) -> bool:
     body = kernel.description.encode() + b"\n" + kernel.object_code
-    return folder().write(name, _head(name, body) + b"\n" + body)
+    return folder().write(name, _header(name, body) + b"\n" + body)

@@ -1,4 +1,4 @@
-"""Tuning records on disk: JSON, one for each problem and CPU, meant to be read by every later release."""
+"""Tuning records on disk: one JSON file for each problem and CPU, in a format that every later release must read."""
 
 from __future__ import annotations
 
@@ -10,22 +10,26 @@ from typing import Any, NamedTuple
 
 from restride.store.folder import Folder, root
 
-FORMAT, VERSION = "restride-tuning", 1
-MAX_TUNINGS, MAX_BYTES = 16384, 16 << 20
+FORMAT = "restride-tuning"
+VERSION = 1
+MAX_TUNINGS = 16384
+MAX_BYTES = 16 << 20
 
 
 class Record(NamedTuple):
+    """The fastest planner choices that were measured for one problem's key on one CPU."""
+
     key: str
     cpu: str
     choices: dict[str, Any]
-    speedup: float  # over the planner's own schedule, when it was measured
+    speedup: float  # The measured speedup over the planner's default schedule.
 
     @property
     def name(self) -> str:
-        return name_of(self.key, self.cpu)
+        return _entry_name(self.key, self.cpu)
 
 
-def name_of(key: str, cpu: str) -> str:
+def _entry_name(key: str, cpu: str) -> str:
     return hashlib.sha256(f"{cpu}\n{key}".encode(errors="replace")).hexdigest()[:32]
 
 
@@ -39,42 +43,48 @@ def serialize(record: Record) -> bytes:
 
 
 def parse(name: str, content: bytes | None) -> Record | None:
+    """Return the record in an entry, or None if the entry is missing, damaged or stored under the wrong name."""
     try:
         fields = json.loads(content or b"")
         record = Record(*[fields[field] for field in Record._fields])
-        whole = (fields["format"], fields["version"], fields["checksum"]) == (FORMAT, VERSION, _checksum(record))
+        is_intact = (fields["format"], fields["version"], fields["checksum"]) == (FORMAT, VERSION, _checksum(record))
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
-    typed = all(map(isinstance, record, (str, str, dict, int | float)))
-    return record if whole and typed and record.name == name else None
+    has_right_types = all(map(isinstance, record, (str, str, dict, int | float)))
+    return record if is_intact and has_right_types and record.name == name else None
 
 
 class Tunings:
-    """The folder is listed once, so that a problem with no record costs no trip to the disk."""
+    """The tuning records of one store. The folder is listed once, so a problem with no record costs no disk access."""
 
     def __init__(self, store: Path) -> None:
         self.folder = Folder(store, "tunings", ".json", MAX_TUNINGS, MAX_BYTES)
         self._names = {entry.name for entry in self.folder.entries()}
-        self._own: dict[str, Record] = {}  # made by this process, which uses them even if the disk refused them
+        # This process uses the records that it made, even if they could not be written to disk.
+        self._saved_here: dict[str, Record] = {}
 
     def __bool__(self) -> bool:
         return bool(self._names)
 
     def load(self, key: str, cpu: str) -> Record | None:
-        name = name_of(key, cpu)
-        return self._own.get(name) or (parse(name, self.folder.read(name)) if name in self._names else None)
+        name = _entry_name(key, cpu)
+        if name in self._saved_here:
+            return self._saved_here[name]
+        return parse(name, self.folder.read(name)) if name in self._names else None
 
     def save(self, record: Record) -> bool:
-        self._own[record.name] = record
+        self._saved_here[record.name] = record
         self._names.add(record.name)
         return self.folder.write(record.name, serialize(record))
 
     def remove(self, key: str, cpu: str) -> None:
-        self._own.pop(name_of(key, cpu), None)
-        self.folder.remove(name_of(key, cpu))
+        name = _entry_name(key, cpu)
+        self._saved_here.pop(name, None)
+        self.folder.remove(name)
 
 
 def tunings() -> Tunings:
+    """Return the tuning records of the current store."""
     return _tunings(root())
 
 

@@ -25,6 +25,7 @@ Companions = Mapping[Path, Callable[[IO[bytes]], bytes]]
 
 
 def check_free(path: Path, *, overwrite: bool) -> None:
+    """Check that a file can be written at `path`, and that an existing file may be replaced."""
     try:
         path.stat()
     except OSError as error:
@@ -46,42 +47,47 @@ def replacing(
 ) -> Iterator[IO[bytes]]:
     """Open a new file that replaces `path`, together with its companions, only if the block succeeds."""
     companions = companions or {}
-    for each in (path, *companions):
-        check_free(each, overwrite=overwrite)
-    targets = [each.resolve() for each in (path, *companions)]  # Write through a link, not over it.
-    first, *others = temporaries = [*map(_beside, targets)]
-    complete = False
+    paths = [path, *companions]
+    for output_path in paths:
+        check_free(output_path, overwrite=overwrite)
+    targets = [output_path.resolve() for output_path in paths]  # Write through a link, not over it.
+    temporaries = list(map(_temporary_beside, targets))
+    main_temporary, *companion_temporaries = temporaries
+    is_complete = False
     try:
         for temporary, target in zip(temporaries, targets, strict=True):
             limits = [*sources, path, target]
             temporary.touch(0o666 & _allowed_bits(limits), exist_ok=False)
             _set_permissions(temporary, like=target, limits=limits)
-        with open(first, "r+b") as output:
+        with open(main_temporary, "r+b") as output:
             yield output
-            for temporary, describe in zip(others, companions.values(), strict=True):
+            for temporary, describe in zip(companion_temporaries, companions.values(), strict=True):
                 temporary.write_bytes(describe(output))
-        complete = True
-        os.replace(first, targets[0])
+        is_complete = True
+        os.replace(main_temporary, targets[0])
     except OSError as error:
         if error.filename is None or str(error.filename) in map(str, temporaries):
             error.filename = str(path)  # The user knows nothing of the temporaries.
         raise
     finally:
-        if complete and not first.exists():
-            for temporary, target in zip(others, targets[1:], strict=True):
+        # Once the main file is in place its companions must follow, even if Ctrl-C came just after the rename.
+        if is_complete and not main_temporary.exists():
+            for temporary, target in zip(companion_temporaries, targets[1:], strict=True):
                 os.replace(temporary, target)
         for temporary in temporaries:
             _discard(temporary)
 
 
 def check_free_folder(path: Path, *, overwrite: bool) -> None:
+    """Check that a folder can be made at `path`, and that an existing folder may be replaced."""
     if not path.is_dir():
         if path.is_file():
             raise LayoutError(f"{path} is a file, and a model needs a folder. Write elsewhere, or remove it.")
         return check_free(path, overwrite=overwrite)
     if not overwrite:
         raise LayoutError(f"{path} already exists. Pass ", Option("overwrite=True"), " to replace it and all in it.")
-    if any(each.resolve().is_relative_to(path.resolve()) for each in (Path.cwd(), Path(os.path.expanduser("~")))):
+    protected = (Path.cwd(), Path(os.path.expanduser("~")))
+    if any(folder.resolve().is_relative_to(path.resolve()) for folder in protected):
         raise LayoutError(f"{path} holds your home or the current folder, and is not replaced. Name a new folder.")
     return _check_writable(path)
 
@@ -94,7 +100,8 @@ def replacing_folder(path: Path, *, overwrite: bool, sources: Sequence[Path] = (
     """
     check_free_folder(path, overwrite=overwrite)
     target = path.resolve()
-    new, old = _beside(target), _beside(target)
+    new = _temporary_beside(target)
+    old = _temporary_beside(target)
     try:
         new.mkdir()
         _set_permissions(new, like=target, limits=[*sources, target])
@@ -112,10 +119,10 @@ def replacing_folder(path: Path, *, overwrite: bool, sources: Sequence[Path] = (
             or new in Path(error.filename2 or error.filename).parents
             or error.filename == str(new)
         ):
-            error.filename = str(path)
+            error.filename = str(path)  # The user knows nothing of the temporary folder.
         raise
     finally:
-        if old.exists() and not target.exists():
+        if old.exists() and not target.exists():  # The failure came between the two renames.
             old.rename(target)
         _discard(new)
         _discard(old)
@@ -126,7 +133,7 @@ def copy_permissions(source: Path, copy: Path, *, replaced: Path) -> None:
     _set_permissions(copy, like=source, limits=[source, replaced])
 
 
-def _beside(path: Path) -> Path:
+def _temporary_beside(path: Path) -> Path:
     return path.with_name(f".{path.name[:50]}.{os.urandom(6).hex()}.tmp")
 
 
@@ -137,7 +144,7 @@ def _check_writable(path: Path) -> None:
 
 
 def _allowed_bits(limits: Sequence[Path], group: int | None = None) -> int:
-    """Return the mode bits that admit nobody who cannot read all of `limits`, for a file that belongs to `group`."""
+    """Return the mode bits that a file of `group` may have, if only those who can read all of `limits` get access."""
     allowed = stat.S_ISGID | 0o777
     for status in (path.stat() for path in limits if path.exists()):
         is_same_group = group in (None, status.st_gid)
@@ -149,7 +156,7 @@ def _allowed_bits(limits: Sequence[Path], group: int | None = None) -> int:
 
 
 def _set_permissions(path: Path, *, like: Path, limits: Sequence[Path]) -> None:
-    """Copy the group and mode of `like` if it exists, and then shut out whoever cannot read all of `limits`."""
+    """Copy the group and mode of `like` if it exists, and deny access to anyone who cannot read all of `limits`."""
     wanted = (like if like.exists() else path).stat()
     if wanted.st_gid != path.stat().st_gid:
         with contextlib.suppress(OSError):  # Only the members of a group can give a file to it.
@@ -184,8 +191,9 @@ def _discard(path: Path) -> None:
 def _remove(path: Path) -> None:
     if not path.is_dir():
         return path.unlink(missing_ok=True)
-    for inner in path.rglob("*"):
-        is_in_the_way = inner.is_dir() or os.name == "nt"  # Only Windows refuses to delete a read-only file.
-        if is_in_the_way and not inner.is_symlink():
-            _chmod(inner, stat.S_IRWXU)
+    for child in path.rglob("*"):
+        # Only Windows refuses to delete a read-only file.
+        needs_write_permission = child.is_dir() or os.name == "nt"
+        if needs_write_permission and not child.is_symlink():
+            _chmod(child, stat.S_IRWXU)
     return shutil.rmtree(path)

@@ -12,7 +12,9 @@ class lazy(Generic[Result]):  # noqa: N801
     """`functools.cached_property` without its lock, which in Python 3.11 a forked child can inherit held."""
 
     def __init__(self, compute: Callable[[Any], Result]) -> None:
-        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+        self._compute = compute
+        self._name = compute.__name__
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: object, owner: type | None = None) -> Result:
         if instance is None:

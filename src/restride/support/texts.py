@@ -1,6 +1,7 @@
-"""Reading text as any editor or shell saves it: UTF-8 or UTF-16, with or without a BOM, with any line ends.
+"""Reading text files, and displaying their contents safely.
 
-And showing text that came from a file, which must not be able to steer a terminal.
+A file may be UTF-8 or UTF-16, with or without a BOM, and with any line endings, as editors and shells save them. Text
+from a file is escaped before it is displayed, so that it cannot send control sequences to a terminal.
 """
 
 from __future__ import annotations
@@ -12,14 +13,17 @@ from pathlib import Path
 
 from restride.errors import FileError
 
-_LONGEST_LINE = 1 << 16
+_MAX_LINE_LENGTH = 1 << 16
 
 
-def text_of(path: Path, most: int, errors: str = "strict") -> str:
+def text_of(path: Path, max_bytes: int, errors: str = "strict") -> str:
+    """Read and decode a text file of at most `max_bytes`."""
     with open(path, "rb") as file:
-        data = file.read(most + 1)
-    if len(data) > most:
-        raise FileError(f"{path} has over {most} bytes, which is too long for what it should hold. Check the name.")
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise FileError(
+            f"{path} has over {max_bytes} bytes, which is too long for what it should hold. Check the name."
+        )
     try:
         return data.decode(json.detect_encoding(data), errors)
     except UnicodeDecodeError:
@@ -27,7 +31,7 @@ def text_of(path: Path, most: int, errors: str = "strict") -> str:
 
 
 def escaped(text: object, keep: str = "") -> str:
-    r"""With each character that does not print, but for those in `keep`, as Python would write it.
+    r"""Return the text with every unprintable character, except those in `keep`, escaped as Python would write it.
 
     >>> print(escaped("café\x1b[2J\n"))
     café\x1b[2J\n
@@ -36,15 +40,15 @@ def escaped(text: object, keep: str = "") -> str:
 
 
 def excerpt(text: object, keep: str = "") -> str:
-    """Escaped, and short enough for a message."""
-    whole = str(text)
-    return escaped(whole if len(whole) <= 400 else f"{whole[:200]} ... {whole[-200:]}", keep)
+    """Return the text escaped, and with its middle left out if it is too long for a message."""
+    string = str(text)
+    return escaped(string if len(string) <= 400 else f"{string[:200]} ... {string[-200:]}", keep)
 
 
 def lines_of(stream: io.BufferedReader) -> Generator[str, None, None]:
-    """In bounded memory: an endless line comes in parts. Bytes that are not text do no harm."""
+    """Yield a stream's lines in bounded memory. A very long line comes in parts, and invalid bytes are replaced."""
     text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
     try:
-        yield from iter(lambda: text.readline(_LONGEST_LINE), "")
+        yield from iter(lambda: text.readline(_MAX_LINE_LENGTH), "")
     finally:
         text.detach()
