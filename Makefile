@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MINUTES ?= 20
+# Some tests take a minute and most a millisecond, so an idle worker takes tests from a busy one.
+WORKERS ?= -n 2 --dist worksteal
 REORDERS := permute blocked convert vendors vendors-4-bit vendors-converting
 
 # What `make test-versions` runs the tests on: the two ends of what pyproject.toml allows.
@@ -9,31 +11,28 @@ PYTHON_newest ?= python3.13
 OLDEST_TRITON := 3.6.0
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
-.PHONY: demo test test-slow test-long test-gpu test-models architectures test-versions test-oldest-torch test-oldest-triton conformance fuzz fuzz-parsers bench lint docs format
+.PHONY: demo test test-slow test-gpu test-models architectures test-versions test-oldest-torch test-oldest-triton conformance fuzz fuzz-parsers bench lint docs format
 
 demo: .venv/installed
 	$(BIN)/restride bench
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q $(WORKERS)
 
 test-slow: .venv/installed-quantizers
-	$(BIN)/pytest -q -n 2 -m slow
-
-test-long: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 -m long
+	$(BIN)/pytest -q $(WORKERS) -m slow
 
 test-gpu: .venv/installed-dev .venv/installed-gpu
-	$(BIN)/pytest -q -n 2 tests/gpu
+	$(BIN)/pytest -q $(WORKERS) tests/gpu
 	$(BIN)/pytest -q tests/test_docs.py -k gpu
 
 test-oldest-triton: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/oldest-triton triton==$(OLDEST_TRITON)
-	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/pytest -q -n 2 tests/gpu
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/pytest -q $(WORKERS) tests/gpu
 
 test-models: .venv/installed-quantizers .venv-vllm/installed
-	$(BIN)/pytest -q -n 2 tests/checkpoints/loaders/test_architectures.py
-	RESTRIDE_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(BIN)/pytest -q -rs tests/checkpoints/loaders/test_vllm.py
+	$(BIN)/pytest -q $(WORKERS) tests/checkpoints/loaders/test_architectures.py
+	RESTRIDE_VLLM_PYTHON=$(CURDIR)/.venv-vllm/bin/python $(BIN)/pytest -q -rs tests/checkpoints/loaders/test_vllm*.py
 
 architectures: .venv/installed-quantizers .venv-vllm/installed
 	$(BIN)/python tools/generate_architectures.py .venv-vllm/lib/python3*/site-packages/vllm
@@ -44,20 +43,20 @@ test-versions: test-on-oldest test-on-newest test-oldest-torch test-oldest-trito
 test-oldest-torch:
 	micromamba create -q -y -p ./.venv-torch -c conda-forge python=3.11 pytorch-cpu=2.8 pip
 	.venv-torch/bin/pip install -q -e '.[test]'
-	.venv-torch/bin/pytest -q -n 2 tests/interop/test_torch.py tests/arrays/test_dlpack.py
+	.venv-torch/bin/pytest -q $(WORKERS) tests/interop/test_torch.py tests/arrays/test_dlpack.py
 
 test-on-%:
 	$(PYTHON_$*) -m venv .venv-$*
 	.venv-$*/bin/pip install -q --upgrade -e '.[test]' torch==2.13.0 $(PINS_$*)
-	.venv-$*/bin/pytest -q -n 2
+	.venv-$*/bin/pytest -q $(WORKERS)
 
 conformance: .venv/installed
 	$(BIN)/python tools/conformance.py
 
-fuzz: .venv/installed
+fuzz: .venv/installed-dev .venv/installed-gpu
 	$(BIN)/python tools/fuzz.py $(MINUTES)
 
-fuzz-parsers: .venv/installed
+fuzz-parsers: .venv/installed-dev
 	$(BIN)/python tools/fuzz.py $(MINUTES) --only parsers
 
 bench: .venv/installed

@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +7,11 @@ import hypothesis
 import pytest
 
 import restride as rs
-from restride.cpu.target import host
 from restride.runtime.cache import forget_plans
 
-from support import arm, avx512
-from support.targets import ARM, BASELINE
+from support import arm
+from support.emulation import can_run, emulating
+from support.targets import ARM
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
@@ -28,17 +27,14 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cpu(request, tmp_path, monkeypatch):
+def cpu(request, tmp_path):
     """The target that a test was parametrised with, made to run here. None is this CPU."""
-    if (target := request.param) is ARM:
-        if not (all(map(shutil.which, arm.TOOLS)) or os.environ.get("CI")):  # CI must not pass for want of them
-            pytest.skip(f"{arm.TOOLS} are not installed")
-        arm.Emulator(tmp_path, monkeypatch)
-    elif target not in (None, BASELINE):
-        if not host().has("avx2"):
-            pytest.skip("this CPU has no AVX2")
-        avx512.emulate(monkeypatch)
-    return target
+    target = request.param
+    is_required = target is ARM and os.environ.get("CI")  # CI installs the tools, and must not pass without them
+    if not (can_run(target) or is_required):
+        pytest.skip(f"{arm.TOOLS} are not installed" if target is ARM else "this CPU has no AVX2")
+    with emulating(target, tmp_path):
+        yield target
 
 
 @pytest.fixture

@@ -1,11 +1,12 @@
-"""Two fuzzers, which share the time.
+"""Run the property tests and the parsers' fuzzer on new seeds.
 
-    python tools/fuzz.py [MINUTES [FIRST_SEED]] [--only kernels|parsers]
+    python tools/fuzz.py [MINUTES [FIRST_SEED]] [--only cpu|gpu|parsers]
 
-kernels: random layouts, types, options and schedules against the reference, between guard pages.
+cpu: every property in tests/support/properties.py, on this CPU and on the emulated ones. It gets half of the time.
+gpu: the properties of kernels, on a GPU if there is one, or else in Triton's interpreter.
 parsers: damaged texts, each of which must give a result or an `rs.Error` within a second of CPU time and 512 MiB.
 
-Batches run in child processes, so that a crash names its seed too. Run that seed again to see the fault.
+Batches run in child processes, so that a crash names its seed too. To see a fault again, start from that seed.
 """
 
 import argparse
@@ -18,96 +19,122 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-KERNEL_BATCH, PARSER_BATCH = 500, 100_000
-PARSER_SECONDS, PARSER_BYTES = 1, 512 << 20
+import restride as rs
+
+from support import parsers, properties
+from support.targets import name_of
+
+PARSER_SECONDS = 1
+PARSER_BYTES = 512 << 20
 
 
-def kernels(first, deadline, current):
-    import restride as rs
-    from restride.cpu.plan.map.strategies import STRATEGIES
-    from restride.cpu.target import host
+class Fuzzer(NamedTuple):
+    check_seeds: Callable  # runs in a child process, and takes the seeds and a temporary folder
+    describe: Callable  # says what a seed stands for
+    batch_size: int  # the seeds for one child process, which never unloads a kernel
+    share: int  # its weight when the time is divided
 
-    from support import engine, groups, layouts, rows, slices, targets
 
-    def large(seed, target):
-        """With the planner's own choices, on several threads."""
-        rng = random.Random(seed)
-        shape, dtype = layouts.random_shape(rng, 1_000_000), rng.choice(layouts.WIDTHS)
-        src, dst = (layouts.random_layout(rng, shape, dtype, plain=True) for _ in range(2))
-        engine.check_reorder(src, dst, rng, target=target)
-
-    def typical(seed, target):
-        """A problem that some strategy is for, which random layouts seldom are."""
-        rng = random.Random(seed)
-        strategy, types = rng.choice(list(STRATEGIES)), engine.random_types(rng)
-        src, dst = layouts.strategy_example(strategy, rng, *(types if rng.random() < 0.6 else types[:1] * 2))
-        options, values = engine.random_options(rng, src.shape, src.dtype, dst.dtype) if seed % 2 else ({}, {})
-        engine.check_reorder(src, dst, rng, engine.random_choices(rng, strategy), target, None, options, values)
-
-    faulthandler.enable()
+def check_cpu_seeds(seeds, folder):
     rs.set_threads(3)
-    checks = engine.check_random_reorder, engine.check_random_conversion, rows.check_random_softmax, large, typical
-    checks += groups.check_random_quantize, groups.check_random_dequantize, groups.check_random_compensation
-    checks += groups.check_random_weights, slices.check_random_slices
-    cpus = [None, None, targets.BASELINE, *[targets.AVX2] * host().has("avx2")]
-    for current.value in range(first, first + KERNEL_BATCH):
-        if time.time() > deadline:
-            break
-        checks[current.value % len(checks)](current.value, random.Random(-current.value).choice(cpus))
+    for seed in seeds:
+        properties.check_on_cpu(seed, folder)
 
 
-def parsers(first, deadline, current):
-    from support.parsers import PARSERS, accepts, drawn
+def describe_cpu_seed(seed):
+    check, cpu = properties.cpu_case(seed)
+    return f"{check.__name__} on {name_of(cpu)}"
 
-    faulthandler.enable()
+
+def check_gpu_seeds(seeds, folder):
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+        warnings.filterwarnings("ignore", "All-NaN slice")  # Triton's interpreter reduces with np.nanmax
+    for seed in seeds:
+        properties.check_on_gpu(seed)
+
+
+def describe_gpu_seed(seed):
+    return properties.gpu_property(seed).__name__
+
+
+def check_parser_seeds(seeds, folder):
     faulthandler.register(signal.SIGPROF, chain=True)  # shows where the time ran out, and ends the process
-    folder = Path(os.environ["RESTRIDE_CACHE_DIR"])
-    for name, parser in PARSERS.items():  # so that imports count against neither limit
-        accepts(name, parser.samples[0], folder)
+    for name, parser in parsers.PARSERS.items():  # so that imports count against neither limit
+        parsers.accepts(name, parser.samples[0], folder)
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (mapped + PARSER_BYTES,) * 2)
-    for current.value in range(first, first + PARSER_BATCH):
-        if time.time() > deadline:
-            break
-        name, text = drawn(current.value)
+    for seed in seeds:
+        name, text = parsers.drawn(seed)
         signal.setitimer(signal.ITIMER_PROF, PARSER_SECONDS)
         try:
-            accepts(name, text, folder)
+            parsers.accepts(name, text, folder)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def fuzz(run, minutes, first):
-    deadline, current = time.time() + 60 * minutes, multiprocessing.Value("q", first - 1)
+FUZZERS = {
+    "parsers": Fuzzer(check_parser_seeds, parsers.described, batch_size=100_000, share=1),
+    "cpu": Fuzzer(check_cpu_seeds, describe_cpu_seed, batch_size=500, share=2),
+    "gpu": Fuzzer(check_gpu_seeds, describe_gpu_seed, batch_size=500, share=1),
+}
+
+
+def run_batch(fuzzer, last_seed, deadline, folder):
+    """Check the seeds after `last_seed`, a shared value from which the parent learns the seed that failed."""
+
+    def seeds():
+        for _ in range(fuzzer.batch_size):
+            if time.time() > deadline:
+                return
+            last_seed.value += 1
+            yield last_seed.value
+
+    faulthandler.enable()
+    fuzzer.check_seeds(seeds(), folder)
+
+
+def fuzz(name, minutes, first_seed, folder):
+    fuzzer = FUZZERS[name]
+    deadline = time.time() + 60 * minutes
+    last_seed = multiprocessing.Value("q", first_seed - 1)
     while time.time() < deadline:
-        child = multiprocessing.Process(target=run, args=(current.value + 1, deadline, current))
+        child = multiprocessing.Process(target=run_batch, args=(fuzzer, last_seed, deadline, folder))
         child.start()
         child.join()
         if child.exitcode:
-            if run is parsers:
-                from support.parsers import described
-
-                print(described(current.value), file=sys.stderr)
+            print(fuzzer.describe(last_seed.value), file=sys.stderr)
             how = "ran out of time" if child.exitcode == -signal.SIGPROF else f"failed, with status {child.exitcode}"
-            sys.exit(f"Seed {current.value} of the {run.__name__} {how}.")
-    print(f"No fault in the {run.__name__}: {current.value - first} seeds from {first}, in {minutes:g} minutes.")
+            sys.exit(f"Seed {last_seed.value} of the {name} fuzzer {how}.")
+    count = last_seed.value + 1 - first_seed
+    print(f"The {name} fuzzer found no fault in {count} seeds from {first_seed}, in {minutes:g} minutes.", flush=True)
 
 
 def main():
-    fuzzers = {"parsers": parsers, "kernels": kernels}
     command = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     command.add_argument("minutes", nargs="?", type=float, default=20)
     command.add_argument("first_seed", nargs="?", type=int, default=random.randrange(10**12))
-    command.add_argument("--only", choices=fuzzers)
-    given = command.parse_args()
-    chosen = [run for name, run in fuzzers.items() if given.only in (None, name)]
-    with tempfile.TemporaryDirectory() as os.environ["RESTRIDE_CACHE_DIR"]:
-        for run in chosen:
-            fuzz(run, given.minutes / len(chosen), given.first_seed)
+    command.add_argument("--only", choices=FUZZERS)
+    arguments = command.parse_args()
+    names = [arguments.only] if arguments.only else list(FUZZERS)
+    if "cpu" in names:
+        for cpu in properties.CPUS:
+            if not properties.can_run(cpu):
+                print(f"This machine cannot run kernels for {name_of(cpu)}, so they are not fuzzed.", flush=True)
+    total_share = sum(FUZZERS[name].share for name in names)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["RESTRIDE_CACHE_DIR"] = folder
+        for name in names:
+            fuzz(name, arguments.minutes * FUZZERS[name].share / total_share, arguments.first_seed, Path(folder))
 
 
 if __name__ == "__main__":

@@ -26,17 +26,10 @@ def strategies_of(schedule):
     return {step.strategy for step in schedule.steps}
 
 
-@pytest.mark.parametrize("batch", slow_but(range(4), 0))
+@pytest.mark.parametrize("batch", slow_but(range(2), 0))
 def test_random_layout_pairs(batch):
     used = set().union(*(strategies_of(check_random_reorder(seed)) for seed in range(batch * 150, batch * 150 + 150)))
     assert {"run copy", "transpose", "gather", "fill"} <= used
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("batch", range(8))
-def test_many_random_layout_pairs(batch):
-    used = set().union(*(strategies_of(check_random_reorder(1000 * (batch + 1) + seed)) for seed in range(1000)))
-    assert used >= set(STRATEGIES)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -34,7 +34,7 @@ def strategies_of(check, seeds):
 
 @pytest.mark.parametrize("check", [check_random_reorder, check_random_conversion])
 def test_random_layouts_types_and_scales(check):
-    assert strategies_of(check, range(250)) == {"runs", "transpose", "gather"}
+    assert strategies_of(check, range(100)) == {"runs", "transpose", "gather"}
 
 
 def test_random_takes_and_puts():
@@ -43,12 +43,12 @@ def test_random_takes_and_puts():
 
 
 def test_random_softmaxes():
-    assert strategies_of(check_random_softmax, range(250)) >= {"along rows", "across rows"}
+    assert strategies_of(check_random_softmax, range(100)) >= {"along rows", "across rows"}
 
 
 @pytest.mark.parametrize("check", [check_random_quantize, check_random_dequantize, check_random_compensation])
 def test_random_schemes_and_groups(check):
-    assert "fill" in strategies_of(check, range(200)) or check is check_random_dequantize
+    assert "fill" in strategies_of(check, range(100)) or check is check_random_dequantize
 
 
 @pytest.mark.parametrize("check", [check_random_softmax, check_random_quantize, check_random_compensation])

@@ -9,6 +9,9 @@ import torch
 import restride as rs
 from restride.inspect import diff
 
+from support.dumps import check_random_guess
+from support.marks import slow_but
+
 
 def test_diff_counts_as_isclose_does(monkeypatch):
     monkeypatch.setattr(diff, "_PIECE", 500)
@@ -45,56 +48,9 @@ def test_diff_refuses_to_broadcast():
         rs.diff(np.zeros((1, 3)), np.zeros(3))
 
 
-def generated(random, x):
-    """A dump of `x` made with NumPy alone: any order, up to two blocks, perhaps a pitch, and noise in every gap."""
-    stored, inner = np.arange(x.size).reshape(x.shape), []
-    for dim in random.integers(0, x.ndim, random.integers(0, 3)):
-        size = int(random.choice([2, 3, 4, 8, 16, 32] if dim not in inner else [2]))
-        widths = [(0, -n % size * (axis == dim)) for axis, n in enumerate(stored.shape)]
-        stored = np.pad(stored, widths, constant_values=-1)
-        stored = stored.reshape(*stored.shape[:dim], -1, size, *stored.shape[dim + 1 :])
-        stored = np.moveaxis(stored, dim + 1, x.ndim)
-        inner.append(dim)
-    stored = stored.transpose(*random.permutation(x.ndim), *range(x.ndim, stored.ndim))
-    gap = 0
-    if random.random() < 0.5:
-        stored = stored.reshape(np.prod(stored.shape[: random.integers(1, x.ndim)]), -1)
-        gap = int(random.integers(1, 40)) * (len(stored) > 1)
-        stored = np.pad(stored, [(0, 0), (0, gap)], constant_values=-1)
-    places = stored.reshape(-1)[: stored.size - gap * random.integers(0, 2)]
-    return np.where(places < 0, random.integers(0, 100, len(places)).astype(x.dtype), x.reshape(-1)[places]), places
-
-
-def check_recovery(seed):
-    random = np.random.default_rng(seed)
-    shape = random.choice([1, 2, 3, 5, 8, 12, 17], random.integers(2, 6))
-    x = (random.normal(size=shape) * 40).astype([np.float32, np.float16, np.int8][seed % 3])
-    dump, places = generated(random, x)
-    found = rs.guess(dump.tobytes(), x)
-    want = np.argsort(places)[np.sum(places < 0) :]
-    assert any(
-        np.array_equal(
-            rs.Tensor(np.arange(len(dump)), of_slots(group.matches[0].layout), exact=False).unpack().ravel(), want
-        )
-        for group in found.groups
-    ), (shape, found)
-    assert all(np.array_equal(rs.Tensor(dump, layout, exact=False).unpack(), x) for layout in found[:4])
-
-
-def of_slots(layout):
-    return rs.Layout(layout.shape, blocks=layout.written_blocks, dtype="s64")
-
-
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", slow_but(range(60), *range(30)))
 def test_guess_recovers_generated_layouts(seed):
-    check_recovery(seed)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("first", range(100, 400, 100))
-def test_guess_recovers_many_more(first):
-    for seed in range(first, first + 100):
-        check_recovery(seed)
+    check_random_guess(seed)
 
 
 @pytest.mark.parametrize(

@@ -36,12 +36,12 @@ def test_drawn_schedules_of_takes_and_puts():
         check_random_slices(seed)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "check", [moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put, check_random_slices]
 )
-def test_many_more(check):
-    for seed in range(1000, 1600):
+def test_more_seeds(check):
+    for seed in range(1000, 1050):
         check(seed)
 
 

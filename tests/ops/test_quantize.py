@@ -52,15 +52,8 @@ def group(*first, size=32):
 @on_every_cpu
 @pytest.mark.parametrize("check", [check_random_quantize, check_random_dequantize, check_random_compensation])
 def test_drawn_layouts_and_groups(check, cpu):
-    for seed in range(40):
+    for seed in range(40 if cpu is None else 20):
         check(seed, cpu)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("check", [check_random_quantize, check_random_dequantize, check_random_compensation])
-def test_many_more(check):
-    for seed in range(40, 500):
-        check(seed)
 
 
 @on_every_cpu

@@ -25,23 +25,16 @@ from support.objects import undefined_symbols
 from support.targets import BASELINE
 
 
-@pytest.mark.parametrize("batch", slow_but(range(4), 0))
+@pytest.mark.parametrize("batch", slow_but(range(2), 0))
 def test_random_types_options_and_layouts(batch):
     schedules = [check_random_conversion(seed) for seed in range(60 * batch, 60 * batch + 60)]
     assert {"run copy", "transpose", "gather"} <= {step.strategy for each in schedules for step in each.steps}
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("target", [None, BASELINE])
-@pytest.mark.parametrize("batch", range(3))
-def test_many_random_types_options_and_layouts(batch, target):
-    assert sum(len(check_random_conversion(1000 + 500 * batch + seed, target).steps) for seed in range(500)) > 500
-
-
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize(
     ("target", "count"),
-    [(None, 20), *[pytest.param(*each, marks=pytest.mark.slow) for each in [(BASELINE, 12), (None, 200)]]],
+    [(None, 20), pytest.param(BASELINE, 12, marks=pytest.mark.slow), pytest.param(None, 30, marks=pytest.mark.slow)],
 )
 def test_every_strategy_converts_alike(strategy, target, count):
     rng, taken = random.Random(f"{strategy}{count}"), 0

@@ -15,12 +15,11 @@ from restride.reference import softmax as reference
 from support.engine import run
 from support.marks import slow_but
 from support.rows import assert_close, check_random_softmax
-from support.targets import BASELINE
 
 INF, NAN = math.inf, math.nan
 
 
-@pytest.mark.parametrize("batch", slow_but(range(4), 0))
+@pytest.mark.parametrize("batch", slow_but(range(2), 0))
 def test_random_layouts_axes_types_and_forms(batch):
     schedules = [check_random_softmax(seed) for seed in range(120 * batch, 120 * batch + 120)]
     assert {step.strategy for each in schedules for step in each.steps} == {
@@ -30,12 +29,6 @@ def test_random_layouts_axes_types_and_forms(batch):
         "fill",
     }
     assert any(each.prelude for each in schedules)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("target", [None, BASELINE])
-def test_many_random_problems(target):
-    assert sum(len(check_random_softmax(seed, target).steps) for seed in range(1000, 4000)) > 3000
 
 
 @pytest.mark.parametrize("blocks", ["(40,128),(128,1)(4,0)", "(40,1),(128,40)(4,0)"])
