@@ -5,7 +5,7 @@ import operator
 from pathlib import Path
 
 import restride as rs
-from restride.cli.formats import listed
+from restride.cli.formats import format_json
 from restride.notation.catalogue import FORMATS, GRAMMARS, REFUSED
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -79,7 +79,7 @@ A word in braces is a parameter, and one in brackets has a default.
 
 def table(formats, columns):
     lines = []
-    for row in map(listed, formats):
+    for row in map(format_json, formats):
         row |= {name: f"`{row[name]}`" for name in ("name", "dims", "digits") if row[name]}
         row["parameters"] = "; ".join(row["parameters"]).replace("|", "\\|")
         if row["unconfirmed"]:

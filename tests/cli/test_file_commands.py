@@ -110,7 +110,7 @@ def test_scales_by_groups_follow_their_pieces(cli):
         ("x.npy --scale table.npy", "--scale has"),
         ("x.npy --to hwc", "--axes"),
         ("x.npy --to nChw8c --fill 0x100", "bits"),
-        ("x.npy --unpack", "No note"),
+        ("x.npy --unpack", "No layout metadata"),
         ("fortran.npy --from s8[4,4]:ba", "Fortran"),
         ("nibbles.npy --from s4[4,4] --allow-trailing", "a byte for each element"),
         ("stale.bin", "stale.bin.restride.json"),
@@ -196,7 +196,7 @@ def test_a_checkpoint_packs_and_unpacks_without_torch(cli, python, here, model):
         ("--pack oihw", "pattern and a format"),
         ("--unpack --to-dtype f16", "whole checkpoint"),
         ("--pack odd=f32[17,3,3]:abc", "whole layout"),
-        ("--unpack", "No note"),
+        ("--unpack", "No layout metadata"),
         ("", "--tensor"),
     ],
 )

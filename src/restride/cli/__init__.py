@@ -1,4 +1,4 @@
-"""The `restride` command: one file for each subcommand."""
+"""The `restride` command line. Each subcommand has a module, and this module registers them and handles errors."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ from restride.cli import (
     tune,
 )
 from restride.cli.inputs import FLAGS
-from restride.cli.output import Exit
+from restride.cli.output import ExitCode
 from restride.errors import Caution, using_flags
 from restride.files.truncation import surviving_truncation
 from restride.support.texts import escaped
 
-_ENDING = {"SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"}
+_TERMINATING_SIGNALS = {"SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK"}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -53,14 +53,14 @@ for command in (
     tune.tune,
 ):
     app.command()(command)
-for dialect in (benchdnn.benchdnn, miopen.miopen):  # these read other programs' flags themselves
-    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(dialect)
+for driver_command in (benchdnn.benchdnn, miopen.miopen):  # these commands parse another program's flags themselves
+    app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(driver_command)
 app.command()(replay.replay)
 app.add_typer(cache.app, name="cache")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"restride {restride.__version__}")
         raise typer.Exit
 
@@ -75,23 +75,24 @@ def _root(
     """
 
 
-def _complain(text: str) -> None:
+def _print_to_stderr(text: str) -> None:
     print(escaped(text, keep="\n"), file=sys.stderr)
 
 
 @contextlib.contextmanager
-def _cautions_as_lines() -> Iterator[None]:
-    """Each goes to standard error once, in the command's own words, and leaves the exit code as it is."""
-    shown, usual = set[str](), warnings.showwarning
+def _printing_cautions() -> Iterator[None]:
+    """Print each distinct `Caution` once to standard error, with options spelt as flags. The exit code is unchanged."""
+    shown: set[str] = set()
+    show_other_warning = warnings.showwarning
 
     def show(message: Any, *rest: Any) -> None:
         if not isinstance(message, Caution):
-            return usual(message, *rest)
+            show_other_warning(message, *rest)
+            return
         message.flags = FLAGS
         if str(message) not in shown:
             shown.add(str(message))
-            _complain(f"warning: {message}")
-        return None
+            _print_to_stderr(f"warning: {message}")
 
     with warnings.catch_warnings(action="always", category=Caution):
         warnings.filterwarnings("ignore", "Detected pickle protocol|'torch.load' received")  # Our errors cover these.
@@ -101,32 +102,38 @@ def _cautions_as_lines() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """As for Ctrl-C, so no half-written file stays. A signal that is ignored, as under nohup, stays ignored."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [each for each in signal.Signals if each.name in _ENDING and signal.getsignal(each) == signal.SIG_DFL]
-    unwinding = False
+    """Turn terminating signals into `SystemExit`, so that the stack unwinds as on Ctrl-C and no partial file remains.
+
+    A signal that is ignored, as under nohup, stays ignored.
+    """
+    is_unwinding = False
 
     def unwind(number: int, _: object) -> None:
-        nonlocal unwinding
-        if not unwinding:  # a terminal that closes sends two, and the second must not stop the clearing up
-            unwinding = True
+        nonlocal is_unwinding
+        if not is_unwinding:  # a closing terminal sends two signals, and the second must not interrupt the clean-up
+            is_unwinding = True
             sys.exit(128 + number)
 
     with contextlib.ExitStack() as stack:
-        for number in numbers if is_main else []:
-            stack.callback(signal.signal, number, signal.signal(number, unwind))
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.Signals:
+                if number.name in _TERMINATING_SIGNALS and signal.getsignal(number) == signal.SIG_DFL:
+                    previous_handler = signal.signal(number, unwind)
+                    stack.callback(signal.signal, number, previous_handler)
         yield
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not lose the answer
+    """Run the command line, and report an expected error as one message on standard error, with exit code 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot encode must not abort the output
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with using_flags(FLAGS), _cautions_as_lines(), _unwinding_on_signals(), surviving_truncation():
+        with using_flags(FLAGS), _printing_cautions(), _unwinding_on_signals(), surviving_truncation():
             app(prog_name="restride")
     except (restride.Error, MemoryError) as error:
-        _complain(f"error: {str(error) or 'Out of memory.'}")
-        sys.exit(Exit.BAD_INPUT)
+        _print_to_stderr(f"error: {str(error) or 'Out of memory.'}")
+        sys.exit(ExitCode.BAD_INPUT)
     except OSError as error:
-        _complain(f"error: {f'{escaped(error.filename)}: ' if error.filename else ''}{error.strerror or error}.")
-        sys.exit(Exit.BAD_INPUT)
+        location = f"{escaped(error.filename)}: " if error.filename else ""
+        _print_to_stderr(f"error: {location}{error.strerror or error}.")
+        sys.exit(ExitCode.BAD_INPUT)

@@ -1,11 +1,11 @@
-"""`restride benchdnn`."""
+"""The `restride benchdnn` command, which runs benchdnn's command lines."""
 
 from __future__ import annotations
 
 import typer
 
 from restride.cli.options import AsJson
-from restride.cli.output import Exit, print_json, progress_bar
+from restride.cli.output import ExitCode, print_json, progress_bar
 from restride.drivers.benchdnn import results
 from restride.drivers.benchdnn.batch import expand_batch_files
 from restride.drivers.benchdnn.cases import Script
@@ -21,13 +21,16 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
 
     Example: restride benchdnn --reorder --ddt=f32,s8 --stag=abx --dtag=aBx16b 2x17x5x5
     """
-    script, summary, rows = Script(expand_batch_files(context.args)), results.RunSummary(), []
+    script = Script(expand_batch_files(context.args))
+    summary = results.RunSummary()
+    rows = []
     with progress_bar("Running") as progress:
         for index, case in enumerate(script):
             progress(index, script.total)
             if case.options["verbose"] and not as_json:
                 print(f"run: {case.command}", flush=True)
-            summary.add(result := results.run(case, index))
+            result = results.run(case, index)
+            summary.add(result)
             if as_json:
                 rows.append(result.as_dict())
             else:
@@ -41,4 +44,4 @@ def benchdnn(context: typer.Context, as_json: AsJson = False) -> None:
     if summary.counts["skipped"] == summary.counts["tests"]:
         reasons = "; ".join(summary.skip_reasons)
         raise LayoutError(f"Nothing was checked, because every problem was skipped: {reasons}.")
-    raise typer.Exit(Exit.FAILED if summary.counts["failed"] else Exit.FINE)
+    raise typer.Exit(ExitCode.FAILED if summary.counts["failed"] else ExitCode.OK)

@@ -1,4 +1,4 @@
-"""`restride cache`."""
+"""The `restride cache` command, which manages the stored kernels and tunings."""
 
 from __future__ import annotations
 
@@ -20,24 +20,26 @@ from restride.support.texts import escaped
 app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Look at, empty or carry the stored kernels and tunings.\n\nExample: restride cache export tuned.zip",
+    help="Inspect, clear, export or import the stored kernels and tunings.\n\nExample: restride cache export tuned.zip",
 )
 
 
 @app.command()
 def info(as_json: AsJson = False) -> None:
-    """Say where the store is and how full.
+    """Show the store's location and size.
 
     Example: restride cache info
     """
     report: dict[str, Any] = {"path": str(root()), "cpu": host().name, "problem": None}
     lines = [f"path     {root()}", f"cpu      {host().name}"]
-    for folder, most in ((kernels.folder(), kernels.MAX_BYTES), (tunings.tunings().folder, tunings.MAX_BYTES)):
+    for folder, max_bytes in ((kernels.folder(), kernels.MAX_BYTES), (tunings.tunings().folder, tunings.MAX_BYTES)):
         entries = folder.entries()
         nbytes = sum(entry.nbytes for entry in entries)
-        report[folder.path.name] = {"count": len(entries), "bytes": nbytes, "most_bytes": most}
+        report[folder.path.name] = {"count": len(entries), "bytes": nbytes, "most_bytes": max_bytes}
         report["problem"] = report["problem"] or folder.untrusted_reason()
-        lines.append(f"{folder.path.name}  {len(entries)}, taking {nbytes / 2**20:.2f} of at most {most >> 20} MiB")
+        lines.append(
+            f"{folder.path.name}  {len(entries)}, taking {nbytes / 2**20:.2f} of at most {max_bytes >> 20} MiB"
+        )
     if report["problem"]:
         lines.append(f"It is not used, because {report['problem']}.")
     if as_json:
@@ -52,22 +54,14 @@ def list_entries(as_json: AsJson = False) -> None:
 
     Example: restride cache list --json
     """
-    tuned, compiled = tunings.tunings().folder, kernels.folder()
-    records = [tunings.parse(e.name, tuned.read(e.name, counts_as_use=False)) for e in tuned.entries()]
-    objects = [(e.name, kernels.parse(e.name, compiled.read(e.name, counts_as_use=False))) for e in compiled.entries()]
-    listing = {
-        "tunings": [record._asdict() for record in records if record],
-        "kernels": [
-            {"name": name, "description": k.description, "bytes": len(k.object_code)} for name, k in objects if k
-        ],
-    }
+    listing = {"tunings": _list_tunings(), "kernels": _list_kernels()}
     if as_json:
         print_json(listing)
         return
     for record in listing["tunings"]:
-        print("tuning  {key}\n        on {cpu}: {speedup}x with {choices}".format_map(_shown(record)))
+        print("tuning  {key}\n        on {cpu}: {speedup}x with {choices}".format_map(_escaped_fields(record)))
     for kernel in listing["kernels"]:
-        print("kernel  {description} ({bytes} bytes)".format_map(_shown(kernel)))
+        print("kernel  {description} ({bytes} bytes)".format_map(_escaped_fields(kernel)))
     if not any(listing.values()):
         print(f"Nothing is stored in {root()}.")
 
@@ -81,12 +75,14 @@ def clear(
 
     Example: restride cache clear --keep-tunings
     """
-    folders = [kernels.folder(), *[tunings.tunings().folder] * (not keep_tunings)]
+    folders = [kernels.folder()]
+    if not keep_tunings:
+        folders.append(tunings.tunings().folder)
     counts = {folder.path.name: folder.clear() for folder in folders}
     for folder in folders:
-        if left := folder.entries():
-            raise LayoutError(f"{len(left)} entries in {folder.path} could not be removed. Check its permissions.")
-    _report("Removed", counts, as_json)
+        if remaining := folder.entries():
+            raise LayoutError(f"{len(remaining)} entries in {folder.path} could not be removed. Check its permissions.")
+    _print_counts("Removed", counts, as_json=as_json)
 
 
 @app.command()
@@ -102,7 +98,7 @@ def export(
     """
     with replacing(file, overwrite=force) as stream:
         counts = archive.export_to(stream, with_kernels=not tunings_only)
-    _report("Exported", counts, as_json)
+    _print_counts("Exported", counts, as_json=as_json)
 
 
 @app.command("import")
@@ -121,16 +117,32 @@ def import_entries(
     """
     with file.open("rb") as stream:
         counts = archive.import_from(stream, with_kernels=with_kernels)
-    _report("Imported", counts, as_json)
+    _print_counts("Imported", counts, as_json=as_json)
     if counts["skipped"] and not (with_kernels or as_json):
         print("Kernels are imported only with --with-kernels.")
 
 
-def _shown(fields: Mapping[str, object]) -> dict[str, str]:
+def _list_tunings() -> list[dict[str, Any]]:
+    folder = tunings.tunings().folder
+    records = (tunings.parse(entry.name, folder.read(entry.name, counts_as_use=False)) for entry in folder.entries())
+    return [record._asdict() for record in records if record]
+
+
+def _list_kernels() -> list[dict[str, Any]]:
+    folder = kernels.folder()
+    rows = []
+    for entry in folder.entries():
+        kernel = kernels.parse(entry.name, folder.read(entry.name, counts_as_use=False))
+        if kernel:
+            rows.append({"name": entry.name, "description": kernel.description, "bytes": len(kernel.object_code)})
+    return rows
+
+
+def _escaped_fields(fields: Mapping[str, object]) -> dict[str, str]:
     return {name: escaped(value) for name, value in fields.items()}
 
 
-def _report(verb: str, counts: Mapping[str, int], as_json: bool) -> None:
+def _print_counts(verb: str, counts: Mapping[str, int], *, as_json: bool) -> None:
     counts = {"tunings": 0, "kernels": 0, **counts}
     if as_json:
         print_json(counts)

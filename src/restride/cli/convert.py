@@ -1,4 +1,4 @@
-"""`restride convert`."""
+"""The `restride convert` command, which converts one tensor or packs the tensors of a checkpoint."""
 
 from __future__ import annotations
 
@@ -16,9 +16,7 @@ from restride.cli.inputs import (
     AllowTrailing,
     AsBytes,
     Fill,
-    From,
     GroupShape,
-    Name,
     Pitch,
     Scale,
     ScaleAxis,
@@ -26,7 +24,9 @@ from restride.cli.inputs import (
     ScaleType,
     Shape,
     SkipBytes,
+    SourceLayout,
     StoredType,
+    TensorName,
     ZeroPoint,
 )
 from restride.cli.options import AsJson, Axes, Force, TargetFormat, TargetType
@@ -45,7 +45,7 @@ from restride.files.writing import Job, write
 from restride.support.atomic import check_free
 from restride.support.texts import escaped
 
-Rules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
+PackRules = Annotated[list[str] | None, typer.Option(metavar="GLOB=FORMAT", help="Pack these tensors of a checkpoint.")]
 ToPitch = Annotated[list[str] | None, inputs.pitch_option("output")]
 
 
@@ -55,7 +55,7 @@ def convert(
         Path,
         typer.Option("-o", "--output", help="A .npy, a .safetensors, any other name for raw, or for a model a folder."),
     ],
-    source: From = None,
+    source: SourceLayout = None,
     shape: Shape = None,
     dtype: StoredType = None,
     axes: Axes = None,
@@ -63,7 +63,7 @@ def convert(
     skip_bytes: SkipBytes = 0,
     allow_trailing: AllowTrailing = False,
     as_bytes: AsBytes = False,
-    tensor: Name = None,
+    tensor: TensorName = None,
     scale: Scale = None,
     scale_tensor: ScaleTensor = None,
     scale_dtype: ScaleType = None,
@@ -76,7 +76,7 @@ def convert(
     scale_axis: ScaleAxis = None,
     group_shape: GroupShape = None,
     fill: Fill = None,
-    pack: Rules = None,
+    pack: PackRules = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Leave these tensors as they are.")] = None,
     unpack: Annotated[bool, typer.Option("--unpack", help="Make a checkpoint's packed tensors row-major.")] = False,
     force: Force = False,
@@ -93,53 +93,73 @@ def convert(
       restride convert m.safetensors -o p.safetensors --pack '*.conv*.weight=OIhw16i16o'
       restride convert packed-model/ -o model/ --unpack
     """
-    said = inputs.description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
-    contents = contents_of(file, said)
-    is_whole = bool(pack or skip or (unpack and not contents.is_single_tensor))
-    if not (is_whole and contents.shards):
+    description = inputs.parse_description(source, shape, dtype, axes, pitch, skip_bytes, allow_trailing, as_bytes)
+    contents = contents_of(file, description)
+    is_whole_checkpoint = bool(pack or skip or (unpack and not contents.is_single_tensor))
+    if not (is_whole_checkpoint and contents.shards):
         check_free(output, overwrite=force)
     terms = {"src_scale": scale, "src_zero_point": zero_point, "dst_scale": to_scale, "dst_zero_point": to_zero_point}
-    numbers, metadata = inputs.Numbers(terms, scale_axis, group_shape, scale_tensor, scale_dtype), contents.metadata
+    scale_flags = inputs.ScaleFlags(terms, scale_axis, group_shape, scale_tensor, scale_dtype)
+    metadata = contents.metadata
     jobs: Job | dict[str, Job | TensorEntry]
 
-    if is_whole:
-        for_one = [source, shape, dtype, pitch, skip_bytes, allow_trailing, tensor, target, to_dtype, to_pitch]
-        if any([*for_one, as_bytes, numbers.are_given]):
+    if is_whole_checkpoint:
+        single_tensor_flags = [
+            source,
+            shape,
+            dtype,
+            pitch,
+            skip_bytes,
+            allow_trailing,
+            tensor,
+            target,
+            to_dtype,
+            to_pitch,
+        ]
+        if any([*single_tensor_flags, as_bytes, scale_flags.any_given]):
             raise LayoutError(
                 "--pack, --skip and --unpack take a whole checkpoint. Leave out the flags for one tensor."
             )
-        _check_checkpoints(file, contents, output, bool(pack or unpack))
+        _check_checkpoint_paths(file, contents, output)
+        if not (pack or unpack):
+            raise LayoutError("--skip makes an exception to --pack or --unpack. Add one of them.")
         if not pack and (fill or axes):
             raise LayoutError("--fill and --axes describe what --pack writes, and --unpack drops both. Leave them out.")
-        jobs = plan_packing(contents, list(map(_rule, pack or [])), skip or [], unpack=unpack, axes=axes, fill=fill)
+        jobs = plan_packing(
+            contents, list(map(_parse_pack_rule, pack or [])), skip or [], unpack=unpack, axes=axes, fill=fill
+        )
         if not (pack or any(isinstance(job, Job) for job in jobs.values())):
-            raise _nothing_to_unpack(file)
+            raise _nothing_to_unpack_error(file)
         if contents.shards and output.suffix.lower() != ".safetensors":
-            return _rewrite(file, output, jobs, force, as_json)
+            model = _write_model_folder(file, output, jobs, overwrite=force)
+            _print_report(output, jobs, model.contents, as_json=as_json)
+            return
     else:
         if unpack and target:
             raise LayoutError("--unpack means row-major, which contradicts --to. Give one of them.")
         entry = select_entry(contents, tensor, file)
-        if len(contents.entries) > 1 and output.exists() and any(map(output.samefile, [file, *contents.shards])):
+        has_other_tensors = len(contents.entries) > 1
+        if has_other_tensors and output.exists() and any(map(output.samefile, [file, *contents.shards])):
             raise LayoutError(
                 f"Writing {entry.name!r} over {file} would delete its other tensors. Write elsewhere, or use --pack."
             )
         if unpack and entry.layout_metadata is None and source is None:
-            raise _nothing_to_unpack(file)
-        job = _job(file, entry, said, numbers, _Target(target, to_dtype, to_pitch, fill))
+            raise _nothing_to_unpack_error(file)
+        job = _plan_tensor(file, entry, description, scale_flags, _OutputFlags(target, to_dtype, to_pitch, fill))
         jobs = replace(job, axes=None) if unpack else job
-        metadata = metadata and ({key: text for key, text in metadata.items() if key != QUANTIZED_KEY} or None)
-        warn_of_dirty_padding(entry, said, [job.options["fill"], job.options.get("src_zero_point")])
+        if metadata:  # the output is a plain tensor, so the record of quantised tensors no longer applies
+            metadata = {key: text for key, text in metadata.items() if key != QUANTIZED_KEY} or None
+        warn_of_dirty_padding(entry, description, [job.options["fill"], job.options.get("src_zero_point")])
 
     keeps_name = not contents.is_single_tensor and output.suffix.lower() == ".safetensors"
-    named = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
+    outputs = {entry.name: jobs} if isinstance(jobs, Job) and keeps_name else jobs
     with progress_bar("Converting") as progress:
         sources = [file, *contents.shards, *(Path(text) for text in terms.values() if text)]
-        write(output, named, overwrite=force, sources=sources, metadata=metadata, progress=progress)
-    return _report(output, jobs, contents, as_json)
+        write(output, outputs, overwrite=force, sources=sources, metadata=metadata, progress=progress)
+    _print_report(output, jobs, contents, as_json=as_json)
 
 
-class _Target(NamedTuple):
+class _OutputFlags(NamedTuple):
     """The flags that describe the output, as they were typed."""
 
     format: str | None
@@ -148,65 +168,73 @@ class _Target(NamedTuple):
     fill: str | None
 
 
-def _job(file: Path, entry: TensorEntry, said: Description, numbers: inputs.Numbers, target: _Target) -> Job:
+def _plan_tensor(
+    file: Path, entry: TensorEntry, description: Description, scale_flags: inputs.ScaleFlags, target: _OutputFlags
+) -> Job:
     """Plan the conversion of one tensor."""
-    src = layout_of(entry, said)
-    axes = axes_of(entry, said)
-    if numbers.quantises and not target.dtype:
+    src = layout_of(entry, description)
+    axes = axes_of(entry, description)
+    if scale_flags.quantises and not target.dtype:
         raise LayoutError("--to-scale and --to-zero-point need the type to quantise to. Add --to-dtype, such as s8.")
-    implied = "f32" if numbers.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
+    implied_dtype = "f32" if scale_flags.dequantises and src.dtype not in ("f64", "c64", "c128") else src.dtype
     with using_flags({"pitch=": "--to-pitch"}):
         dst = layout_from_format(
-            target.format, src.shape, target.dtype or implied, axes, inputs.parse_pitch(target.pitch)
+            target.format, src.shape, target.dtype or implied_dtype, axes, inputs.parse_pitch(target.pitch)
         )
     if target.dtype and as_dtype(target.dtype) is not dst.dtype:
         raise LayoutError(f"--to-dtype {target.dtype} contradicts --to {dst}. Give one of them.")
-    if not target.dtype and dst.dtype != implied:
-        raise LayoutError(f"--to {dst} changes the type from {implied}. If that is meant, add --to-dtype {dst.dtype}.")
+    if not target.dtype and dst.dtype != implied_dtype:
+        raise LayoutError(
+            f"--to {dst} changes the type from {implied_dtype}. If that is meant, add --to-dtype {dst.dtype}."
+        )
 
-    src_stated = quantization_of(said.format, src)
-    dst_stated = quantization_of(target.format, dst)
-    requantises = bool(src_stated and dst_stated and src_stated != dst_stated)
-    reads_values = dst.dtype is not src.dtype or numbers.dequantises or numbers.quantises or requantises
+    src_logged = quantization_of(description.format, src)
+    dst_logged = quantization_of(target.format, dst)
+    requantises = bool(src_logged and dst_logged and src_logged != dst_logged)
+    reads_values = dst.dtype is not src.dtype or scale_flags.dequantises or scale_flags.quantises or requantises
     if reads_values:
-        check_type_is_known(entry, said, src)
+        check_type_is_known(entry, description, src)
         is_between_integers = src.dtype.is_integer and dst.dtype.is_integer
-        has_flags = numbers.dequantises or numbers.quantises
-        if is_between_integers and bool(src_stated) != bool(dst_stated) and not has_flags:
+        has_flags = scale_flags.dequantises or scale_flags.quantises
+        if is_between_integers and bool(src_logged) != bool(dst_logged) and not has_flags:
             raise LayoutError(
                 f"Only one of {src.dtype} and {dst.dtype} has a scale in its line, so either codes or real values may "
                 "be meant. To convert the codes, delete qnt_type, zp and scale from the line. To convert the values, "
-                f"give the other scale with {'--to-scale' if src_stated else '--scale'}, which may be 1."
+                f"give the other scale with {'--to-scale' if src_logged else '--scale'}, which may be 1."
             )
-        numbers = numbers.with_stated("src", src_stated).with_stated("dst", dst_stated)
+        scale_flags = scale_flags.with_logged("src", src_logged).with_logged("dst", dst_logged)
 
-    options = numbers.options(file, entry, src, dst.dtype)
+    options = scale_flags.reorder_options(file, entry, src, dst.dtype)
     options["fill"] = parse_fill(target.fill, dst.dtype)
     if options["fill"]:
         check_fill_is_not_for_gaps(dst)
-    if target.fill is not None and not (target.format or target.pitch or said.format or src.is_padded):
+    may_involve_padding = target.format or target.pitch or description.format or src.is_padded
+    if target.fill is not None and not may_involve_padding:
         raise LayoutError("--fill is for padding, and a row-major output has none. Add --to, or leave --fill out.")
-    return Job(functools.partial(map_tensor, entry, said), dst, options, axes=axes).check(src)
+    return Job(functools.partial(map_tensor, entry, description), dst, options, axes=axes).check(src)
 
 
-def _rewrite(model: Path, output: Path, jobs: dict[str, Job | TensorEntry], force: bool, as_json: bool) -> None:
-    plan = RewritePlan(Model.open(model))
+def _write_model_folder(path: Path, output: Path, jobs: dict[str, Job | TensorEntry], *, overwrite: bool) -> Model:
+    """Write a converted copy of a model's folder, and return the source model."""
+    model = Model.open(path)
+    plan = RewritePlan(model)
     for name, job in jobs.items():
-        plan.add(plan.model.contents.entries[name], name, job)
-    plan.check(output, overwrite=force)
+        plan.add(model.contents.entries[name], name, job)
+    plan.check(output, overwrite=overwrite)
     with progress_bar("Converting") as progress:
-        plan.write(output, overwrite=force, progress=progress)
-    _report(output, jobs, plan.model.contents, as_json)
+        plan.write(output, overwrite=overwrite, progress=progress)
+    return model
 
 
-def _nothing_to_unpack(file: Path) -> LayoutError:
+def _nothing_to_unpack_error(file: Path) -> LayoutError:
     return LayoutError(
-        f"No note in {file} names a tensor for --unpack. If another program packed it, or dropped the note, "
-        "give a tensor's layout with --from."
+        f"No layout metadata in {file} names a tensor for --unpack. If another program packed it, or dropped the "
+        "metadata, give a tensor's layout with --from."
     )
 
 
-def _check_checkpoints(file: Path, contents: Contents, output: Path, has_work: bool) -> None:
+def _check_checkpoint_paths(file: Path, contents: Contents, output: Path) -> None:
+    """Check that the input and the output are safetensors checkpoints with compatible sharding."""
     if len(contents.shards) > 1 and output.suffix.lower() == ".safetensors":
         raise LayoutError(
             f"{file} has {len(contents.shards)} shards, and so will the output. Give the name of a folder."
@@ -214,27 +242,26 @@ def _check_checkpoints(file: Path, contents: Contents, output: Path, has_work: b
     for path in contents.shards or (file, output):
         if path.suffix.lower() != ".safetensors":
             raise LayoutError(f"--pack and --unpack are for .safetensors files, not {path}. For one tensor, use --to.")
-    if not has_work:
-        raise LayoutError("--skip makes an exception to --pack or --unpack. Add one of them.")
 
 
-def _rule(text: str) -> tuple[str, str]:
+def _parse_pack_rule(text: str) -> tuple[str, str]:
     pattern, _, format = text.strip("'\" ").partition("=")
     if not (pattern.strip() and format.strip()):
         raise LayoutError(f"--pack {text!r} is not a pattern and a format, as in '*.conv*.weight=OIhw16i16o'.")
     return pattern.strip(), format
 
 
-def _report(output: Path, jobs: Job | dict[str, Job | TensorEntry], contents: Contents, as_json: bool) -> None:
+def _print_report(output: Path, jobs: Job | dict[str, Job | TensorEntry], contents: Contents, *, as_json: bool) -> None:
     files = output.glob("*.safetensors") if output.is_dir() else [output]
-    facts: dict[str, Any] = {"output": str(output), "bytes": sum(each.stat().st_size for each in files)}
+    report: dict[str, Any] = {"output": str(output), "bytes": sum(file.stat().st_size for file in files)}
     if isinstance(jobs, Job):
-        facts["layout"] = summary = str(jobs.layout)
+        summary = str(jobs.layout)
+        report["layout"] = summary
     else:
-        facts["layouts"] = {name: str(job.layout) for name, job in jobs.items() if isinstance(job, Job)}
-        facts["unchanged"] = len(contents.entries) - len(facts["layouts"])
-        summary = f"{len(facts['layouts'])} tensors converted, {facts['unchanged']} unchanged"
+        report["layouts"] = {name: str(job.layout) for name, job in jobs.items() if isinstance(job, Job)}
+        report["unchanged"] = len(contents.entries) - len(report["layouts"])
+        summary = f"{len(report['layouts'])} tensors converted, {report['unchanged']} unchanged"
     if as_json:
-        print_json(facts)
+        print_json(report)
     else:
-        print(f"{escaped(output)}: {summary}, {facts['bytes']} bytes")
+        print(f"{escaped(output)}: {summary}, {report['bytes']} bytes")

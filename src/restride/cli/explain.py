@@ -1,4 +1,4 @@
-"""`restride explain`."""
+"""The `restride explain` command, which describes a layout or lists the tensors of a file."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 
 import restride as rs
-from restride.cli.inputs import Name
+from restride.cli.inputs import TensorName
 from restride.cli.options import AsJson, Axes, Force
-from restride.cli.output import print_json, print_table, wants_colour
+from restride.cli.output import print_json, print_table, use_colour
 from restride.errors import LayoutError
 from restride.files.describing import Description, axes_of, check_self_describing, layout_of
 from restride.files.entry import TensorEntry
@@ -25,12 +25,12 @@ def explain(
     layout: Annotated[
         str, typer.Argument(help="A layout such as 'f16[1,3,2,2]:tensorrt:CHW16', a line from a log, or a file.")
     ],
-    index: Annotated[str | None, typer.Option(help="Say where this index lies, such as 0,2,1,1.")] = None,
-    offset: Annotated[int | None, typer.Option(help="Say what lies in this slot.")] = None,
+    index: Annotated[str | None, typer.Option(help="Show the offset of this index, such as 0,2,1,1.")] = None,
+    offset: Annotated[int | None, typer.Option(help="Show what is stored at this offset.")] = None,
     emit: Annotated[str | None, typer.Option(metavar="c|numpy|cute", help="Print only code for the offsets.")] = None,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the picture as SVG.")] = None,
     axes: Axes = None,
-    tensor: Name = None,
+    tensor: TensorName = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -38,38 +38,35 @@ def explain(
 
     Example: restride explain 'f32[2,17,5,5]:nChw16c' --index 1,16,0,1
     """
-    at = None if index is None else parse_shape(index.strip("()[] "))
+    parsed_index = None if index is None else parse_shape(index.strip("()[] "))
     if force and svg is None:
         raise LayoutError("--force replaces the file of --svg. Add --svg, or leave --force out.")
     if emit is not None and (index is not None or offset is not None) and not (as_json or svg):
         raise LayoutError("--emit prints only code, so --index and --offset would not be answered. Give one of them.")
-    asks_of_one_layout = any(each is not None for each in (index, offset, emit, svg, axes))
+    needs_one_layout = any(flag is not None for flag in (index, offset, emit, svg, axes))
     subject: str | rs.Layout = layout
-    if os.path.exists(layout) or (
-        Path(layout).suffix and "=" not in layout and not (is_full_layout(layout) or parse_log_line(layout))
-    ):
+    if _is_file_name(layout):
         contents = contents_of(Path(layout))
-        if len(contents.members) != 1 and tensor is None and not asks_of_one_layout:
-            _list(contents.members, as_json)
+        if len(contents.members) != 1 and tensor is None and not needs_one_layout:
+            _print_entries(contents.members, as_json=as_json)
             return
-        entry, said = select_entry(contents, tensor, Path(layout)), Description(axes=axes)
-        if entry.parts and asks_of_one_layout:
+        entry = select_entry(contents, tensor, Path(layout))
+        if entry.parts and needs_one_layout:
             raise LayoutError(
                 f"{entry} is {entry.type_name}, which has no single layout. Leave out --index, --offset, --emit, --svg "
                 "and --axes to list its parts, and name one with --tensor."
             )
         if entry.parts:
-            _list(
-                {entry.name: entry}
-                | {part.name: part for part in entry.parts.stored.values() if part.name != entry.name},
-                as_json,
-            )
+            parts = {part.name: part for part in entry.parts.stored.values() if part.name != entry.name}
+            _print_entries({entry.name: entry} | parts, as_json=as_json)
             return
         check_self_describing(entry, "Give its layout in place of the file, as in 's8[1,85,20,20]:nchw'.")
-        subject, axes = layout_of(entry, said), axes_of(entry, said)
+        description = Description(axes=axes)
+        subject = layout_of(entry, description)
+        axes = axes_of(entry, description)
     elif tensor is not None:
         raise LayoutError("--tensor names a member of a file, and a layout was given in its place. Leave --tensor out.")
-    explanation = rs.explain(subject, index=at, offset=offset, axes=axes)
+    explanation = rs.explain(subject, index=parsed_index, offset=offset, axes=axes)
     code = None if emit is None else explanation.code(emit.lower())
     if svg is not None:
         with replacing(svg, overwrite=force) as file:
@@ -77,11 +74,20 @@ def explain(
     if as_json:
         print_json(explanation.as_dict() | ({} if code is None else {"code": code}))
     else:
-        print(explanation.text(colour=wants_colour()) if code is None else code)
+        print(explanation.text(colour=use_colour()) if code is None else code)
 
 
-def _list(entries: dict[str, TensorEntry], as_json: bool) -> None:
-    layouts = {name: _layout(entry) for name, entry in entries.items()}
+def _is_file_name(argument: str) -> bool:
+    """Return whether the argument names a file. A missing file counts too, so that its error is about the file."""
+    if os.path.exists(argument):
+        return True
+    if not Path(argument).suffix or "=" in argument:
+        return False
+    return not (is_full_layout(argument) or parse_log_line(argument))
+
+
+def _print_entries(entries: dict[str, TensorEntry], *, as_json: bool) -> None:
+    layouts = {name: _layout_text(entry) for name, entry in entries.items()}
     if as_json:
         print_json({"layouts": layouts})
     else:
@@ -89,7 +95,7 @@ def _list(entries: dict[str, TensorEntry], as_json: bool) -> None:
         print_table(("tensor", "layout", "bytes"), rows, text_columns=2)
 
 
-def _layout(entry: TensorEntry) -> str:
+def _layout_text(entry: TensorEntry) -> str:
     if entry.dtype and not entry.parts:
         return str(layout_of(entry, Description()))
     return f"{entry.type_name}{list(entry.shape or ())}"

@@ -1,4 +1,4 @@
-"""`restride formats`."""
+"""The `restride formats` command, which lists the vendors' formats."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from restride.cli.options import AsJson
-from restride.cli.output import Exit, print_json
+from restride.cli.output import ExitCode, print_json
 from restride.errors import LayoutError
 from restride.inspect.vendor_names import other_names
 from restride.layout import Layout
@@ -17,8 +17,11 @@ from restride.notation.catalogue import FORMATS, GRAMMARS, Format
 from restride.notation.diagnostics import suggestion
 from restride.notation.vendors import NAMES, VENDORS, describe_parameter
 
+_PRIME_SIZES = (131, 137, 139, 149, 151, 157)  # no block size divides these, so formats do not coincide by accident
 
-def listed(format: Format) -> dict[str, Any]:
+
+def format_json(format: Format) -> dict[str, Any]:
+    """Return the fields that the command and the generated documentation show for a format."""
     return {
         "name": format.name,
         "meaning": format.meaning,
@@ -34,16 +37,29 @@ def listed(format: Format) -> dict[str, Any]:
     }
 
 
-def _same_as(format: str) -> list[Format]:
-    """The rows that can say what a format says, tried on sizes that no block divides."""
-    sizes, names = (131, 137, 139, 149, 151, 157), list[str]()
-    for rank in range(1, len(sizes) + 1):
+def _equivalent_formats(text: str) -> list[Format]:
+    """Return the catalogue's formats that can express the same layout as the format `text`."""
+    names: list[str] = []
+    for rank in range(1, len(_PRIME_SIZES) + 1):
         for dtype in ("f16", "s8", "u4"):
             with contextlib.suppress(LayoutError):
-                names += other_names(Layout(sizes[:rank], format, dtype=dtype))
-    fixed, vendors = {name.partition(",")[0] for name in names}, {name.partition(":")[0] for name in names}
-    grammars = [each for each in GRAMMARS if each.name.partition(":")[0] in vendors - VENDORS]
-    return [*grammars, *[each for each in FORMATS if each.name in fixed]]
+                names += other_names(Layout(_PRIME_SIZES[:rank], text, dtype=dtype))
+    without_parameters = {name.partition(",")[0] for name in names}
+    grammar_prefixes = {name.partition(":")[0] for name in names} - VENDORS
+    grammars = [grammar for grammar in GRAMMARS if grammar.name.partition(":")[0] in grammar_prefixes]
+    return [*grammars, *[format for format in FORMATS if format.name in without_parameters]]
+
+
+def _print_format(row: dict[str, Any]) -> None:
+    print(f"{row['name']:28} {row['meaning']}")
+    details = []
+    if row["dims"]:
+        details.append(("same as", f"'{row['notation']}', of the dims {row['dims']}"))
+    details += [("parameter", parameter) for parameter in row["parameters"]]
+    details += [("fill", row["fill"]), ("unconfirmed", row["unconfirmed"])]
+    for label, value in details:
+        if value:
+            print(f"{label:>27}: {value}")
 
 
 def formats(
@@ -55,17 +71,17 @@ def formats(
     Example: restride formats tensorrt
     """
     words = query.lower().split()
-    rows = [listed(f) for f in (*GRAMMARS, *FORMATS) if all(word in f"{f.name} {f.meaning}".lower() for word in words)]
-    rows = rows or list(map(listed, _same_as(query)))
+    matches = [
+        format
+        for format in (*GRAMMARS, *FORMATS)
+        if all(word in f"{format.name} {format.meaning}".lower() for word in words)
+    ]
+    rows = [format_json(format) for format in matches or _equivalent_formats(query)]
     if as_json:
         print_json(rows)
-    for row in [] if as_json else rows:
-        print(f"{row['name']:28} {row['meaning']}")
-        details = [("same as", f"'{row['notation']}', of the dims {row['dims']}")] * bool(row["dims"])
-        details += [("parameter", each) for each in row["parameters"]]
-        for name, value in [*details, ("fill", row["fill"]), ("unconfirmed", row["unconfirmed"])]:
-            if value:
-                print(f"{name:>27}: {value}")
+    else:
+        for row in rows:
+            _print_format(row)
     if not rows:
         print(f"No format matches {query!r}.{suggestion(query, NAMES)}", file=sys.stderr)
-        raise typer.Exit(Exit.FAILED)
+        raise typer.Exit(ExitCode.FAILED)

@@ -1,4 +1,4 @@
-"""`restride guess`."""
+"""The `restride guess` command, which finds the layout of a dump from a reference."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import typer
 
 import restride as rs
 from restride.cli import inputs
-from restride.cli.inputs import Atol, Name, SkipBytes, StoredType
+from restride.cli.inputs import Atol, SkipBytes, StoredType, TensorName
 from restride.cli.options import AsJson
-from restride.cli.output import Exit, print_json
+from restride.cli.output import ExitCode, print_json
 from restride.errors import FileError, LayoutError
 from restride.files.describing import Description, layout_of
 from restride.files.entry import TensorEntry
@@ -33,10 +33,10 @@ def guess(
     atol: Atol = 0,
     skip_bytes: SkipBytes = 0,
     as_bytes: Annotated[
-        bool, typer.Option("--as-bytes", help="Take it for raw bytes, even if it looks like text.")
+        bool, typer.Option("--as-bytes", help="Read the dump as raw bytes, even if it looks like text.")
     ] = False,
     ref_from: Annotated[str | None, typer.Option(metavar="LAYOUT", help="The reference's whole layout.")] = None,
-    tensor: Name = None,
+    tensor: TensorName = None,
     as_json: AsJson = False,
 ) -> None:
     """Find a dump's layout from a reference. Exit 1 if none matches, and 3 if the values fit several.
@@ -47,43 +47,57 @@ def guess(
     Example: restride guess out.bin --ref onnx.npy --scale 0.02 --zero-point -128 --atol 0.05
     """
     contents = contents_of(dump, Description(dtype=dtype, as_bytes=as_bytes, skip_bytes=skip_bytes))
-    want, _ = inputs.reference(ref, tensor, ref_from, None, judged=contents)
-    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else inputs.real_values(want, ref_from)
+    want, _ = inputs.open_reference(ref, tensor, ref_from, None, compared_with=contents)
+    want = rs.dequantize(want) if isinstance(want, rs.Quantized) else inputs.dequantize_reference(want, ref_from)
     entry = select_entry(contents, None if contents.is_single_tensor else tensor, dump)
-    if entry.type_name == "text" and not dtype:  # whole numbers may be codes
-        for integers in ("s8", "u8", "s16", "s32"):
+    if entry.type_name == "text" and not dtype:  # whole numbers may be quantised codes, so try the integer types
+        for integer_type in ("s8", "u8", "s16", "s32"):
             with contextlib.suppress(FileError):
-                entry, dtype = select_entry(contents_of(dump, Description(dtype=integers)), None, dump), integers
+                entry = select_entry(contents_of(dump, Description(dtype=integer_type)), None, dump)
+                dtype = integer_type
                 break
-    terms = {"scale": scale, "zero_point": zero_point}
-    numbers = {
-        k: read_scalar_parameter(text, "--" + k.replace("_", "-"), want.shape) for k, text in terms.items() if text
-    }
-    stored = None if entry.dtype == "u8" else entry.dtype
+    quantization = {}
+    if scale:
+        quantization["scale"] = read_scalar_parameter(scale, "--scale", want.shape)
+    if zero_point:
+        quantization["zero_point"] = read_scalar_parameter(zero_point, "--zero-point", want.shape)
+    stored_dtype = None if entry.dtype == "u8" else entry.dtype  # bytes may stand for any type
     if not 0 <= skip_bytes <= entry.nbytes:
         raise LayoutError(f"--skip-bytes {skip_bytes} does not fit {entry}, which has {entry.nbytes} bytes.")
-    found = rs.guess(row_major_bytes_of(entry)[skip_bytes:], want, dtype=dtype or stored, atol=atol, **numbers)
+    result = rs.guess(
+        row_major_bytes_of(entry)[skip_bytes:], want, dtype=dtype or stored_dtype, atol=atol, **quantization
+    )
     check_intact()
-    found = found.with_matches(lambda match: _for_file(match.after(skip_bytes)._replace(as_bytes=as_bytes), entry))
+    result = result.with_matches(
+        lambda match: _with_needed_flags(match.after(skip_bytes)._replace(as_bytes=as_bytes), entry)
+    )
     command = None
-    if found.scale and found.best:
-        member = [] if contents.is_single_tensor else ["--tensor", entry.name]
-        command = f"{shlex.join(['restride', 'convert', str(dump), *member])} {found.best.flags} -o decoded.npy"
+    if result.scale and result.best:
+        tensor_flags = [] if contents.is_single_tensor else ["--tensor", entry.name]
+        command = f"{shlex.join(['restride', 'convert', str(dump), *tensor_flags])} {result.best.flags} -o decoded.npy"
     if as_json:
-        groups, nearest = list(map(_facts, found.groups)), found.nearest and _facts(found.nearest)
-        facts = {"ok": bool(found), "ambiguous": found.ambiguous, "groups": groups, "nearest": nearest}
-        facts["inexact"] = list(map(_facts, found.inexact))
-        print_json(
-            facts | ({"scale": found.scale, "zero_point": found.zero_point or 0, "command": command} if command else {})
-        )
+        report = {
+            "ok": bool(result),
+            "ambiguous": result.ambiguous,
+            "groups": list(map(_group_json, result.groups)),
+            "nearest": _group_json(result.nearest) if result.nearest else None,
+            "inexact": list(map(_group_json, result.inexact)),
+        }
+        if command:
+            report |= {"scale": result.scale, "zero_point": result.zero_point or 0, "command": command}
+        print_json(report)
     else:
-        purpose = "To decode it" if found else "To decode it by the nearest layout, which is inexact"
-        print(found, *[f"{purpose}:\n  {escaped(command)}"] * bool(command), sep="\n")
-    raise typer.Exit(Exit.AMBIGUOUS if found.ambiguous else Exit.FINE if found else Exit.FAILED)
+        print(result)
+        if command:
+            purpose = "To decode it" if result else "To decode it by the nearest layout, which is inexact"
+            print(f"{purpose}:\n  {escaped(command)}")
+    if result.ambiguous:
+        raise typer.Exit(ExitCode.AMBIGUOUS)
+    raise typer.Exit(ExitCode.OK if result else ExitCode.FAILED)
 
 
-def _for_file(match: Match, entry: TensorEntry) -> Match:
-    """With --as-bytes, if the other commands would not take it without."""
+def _with_needed_flags(match: Match, entry: TensorEntry) -> Match:
+    """Add --as-bytes to a match's flags if the other commands would otherwise refuse its layout for this file."""
     try:
         layout_of(entry, Description(match.layout, skip_bytes=match.skip_bytes, allow_trailing=match.allow_trailing))
     except LayoutError:
@@ -91,6 +105,6 @@ def _for_file(match: Match, entry: TensorEntry) -> Match:
     return match
 
 
-def _facts(group: Group) -> dict[str, Any]:
+def _group_json(group: Group) -> dict[str, Any]:
     matches = [match._asdict() | {"layout": str(match.layout), "flags": match.flags} for match in group.matches]
     return group._asdict() | {"matches": matches}

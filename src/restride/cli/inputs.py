@@ -1,4 +1,4 @@
-"""The flags that say what a file holds, which several commands take alike."""
+"""The flags that describe what an input file holds, which several commands share."""
 
 from __future__ import annotations
 
@@ -40,33 +40,33 @@ FLAGS: Flags = {
     "dst_scale": "--to-scale",
     "dst_zero_point": "--to-zero-point",
 }
-"""For the options that errors name."""
+"""The command-line flag for each Python option that an error message may name."""
 
-_OF_REFERENCE: Flags = {
+_REFERENCE_FLAGS: Flags = {
     "layout=": "--ref-from",
     **dict.fromkeys(["--shape", "--dtype", "allow_trailing=True", "as_bytes=True"]),
 }
 
 
-def pitch_option(whose: str) -> Any:
+def pitch_option(subject: str) -> Any:
     return typer.Option(
         metavar="[DIM=]BYTES",
-        help=f"Bytes from the start of one step along DIM to the start of the next, in the {whose}. With h=1536, rows "
-        "start 1536 bytes apart. DIM is a letter or a number; by default h, or a matrix's slower dim.",
+        help=f"Bytes from the start of one step along DIM to the start of the next, in the {subject}. With h=1536, "
+        "rows start 1536 bytes apart. DIM is a letter or a number; by default h, or a matrix's slower dim.",
     )
 
 
-From = Annotated[
+SourceLayout = Annotated[
     str | None,
     typer.Option("--from", metavar="LAYOUT", help="The file's whole layout, or its format with --shape and --dtype."),
 ]
 Shape = Annotated[str | None, typer.Option(metavar="N,C,H,W", help="The logical shape.")]
 StoredType = Annotated[str | None, typer.Option("--dtype", metavar="TYPE", help="The type that the file holds.")]
 Pitch = Annotated[list[str] | None, pitch_option("file")]
-SkipBytes = Annotated[int, typer.Option(metavar="N", help="Pass over a raw dump's header.")]
+SkipBytes = Annotated[int, typer.Option(metavar="N", help="Skip this many bytes of a raw dump's header.")]
 AllowTrailing = Annotated[bool, typer.Option("--allow-trailing", help="Ignore bytes after the tensor.")]
-AsBytes = Annotated[bool, typer.Option("--as-bytes", help="Believe --from over the file's header and note.")]
-Name = Annotated[str | None, typer.Option("--tensor", metavar="NAME", help="Which tensor of a checkpoint.")]
+AsBytes = Annotated[bool, typer.Option("--as-bytes", help="Let --from override the file's header and layout metadata.")]
+TensorName = Annotated[str | None, typer.Option("--tensor", metavar="NAME", help="Which tensor of a checkpoint.")]
 Scale = Annotated[str | None, typer.Option(metavar="N|FILE", help="Dequantise: multiply by this.")]
 ScaleTensor = Annotated[
     str | None, typer.Option(metavar="NAME", help="Take the scales from this tensor of the checkpoint.")
@@ -84,7 +84,7 @@ Fill = Annotated[
 Atol = Annotated[float, typer.Option(help="The absolute tolerance.")]
 
 
-def description(
+def parse_description(
     source: str | None,
     shape: str | None,
     dtype: str | None,
@@ -98,55 +98,64 @@ def description(
     return Description(source, sizes, dtype, axes, parse_pitch(pitch), skip_bytes, allow_trailing, as_bytes)
 
 
-@using_flags(_OF_REFERENCE)
-def reference(
+@using_flags(_REFERENCE_FLAGS)
+def open_reference(
     path: Path,
     name: str | None,
     layout: str | None,
     axes: str | None,
     *,
-    judged: Contents,
+    compared_with: Contents,
     contents: Contents | None = None,
 ) -> tuple[Tensor | Quantized, str | None]:
-    """Open the reference, and return it with the letters of its dims: those in its note, or else `axes`.
+    """Open the reference, and return it with its axis letters, which come from its layout metadata or else `axes`.
 
     `name` selects a tensor in whichever of the two files is a checkpoint, so at least one of them must be.
     """
     contents = contents or contents_of(path, Description(layout, axes=axes))
-    entry = select_entry(contents, None if contents.is_single_tensor and not judged.is_single_tensor else name, path)
+    entry = select_entry(
+        contents, None if contents.is_single_tensor and not compared_with.is_single_tensor else name, path
+    )
     axes = axes_of(entry, Description()) or axes
-    said = Description(layout, axes=axes if layout else None)
-    tensor = map_tensor_or_quantized(entry, said)
+    description = Description(layout, axes=axes if layout else None)
+    tensor = map_tensor_or_quantized(entry, description)
     if isinstance(tensor, Tensor):
-        check_type_is_known(entry, said, tensor.layout)
+        check_type_is_known(entry, description, tensor.layout)
     return tensor, axes
 
 
-def real_values(reference: Tensor | Quantized, layout: str | None) -> Tensor | Quantized:
-    """Dequantise a reference if `layout`, its --ref-from, is a line that states a scale."""
-    if isinstance(reference, Quantized) or not (stated := quantization_of(layout, reference.layout)):
+def dequantize_reference(reference: Tensor | Quantized, layout: str | None) -> Tensor | Quantized:
+    """Dequantise a reference if `layout`, its --ref-from, is a log line that gives a scale."""
+    if isinstance(reference, Quantized):
         return reference
-    if stated.scale is None:
+    logged = quantization_of(layout, reference.layout)
+    if not logged:
+        return reference
+    if logged.scale is None:
         raise LayoutError("The line of --ref-from is quantised, but lacks its numbers. Add scale= and zp= to it.")
-    values: Tensor = reorder(reference, dtype="f32", src_scale=stated.scale, src_zero_point=stated.zero_point)
+    values: Tensor = reorder(reference, dtype="f32", src_scale=logged.scale, src_zero_point=logged.zero_point)
     return values
 
 
 def parse_pitch(texts: list[str] | None) -> Any:
+    """Parse the values of a pitch flag. Return None, a single number of bytes, or the bytes for each dimension."""
     pitch: dict[str | int, int] = {}
     for text in texts or []:
         for item in text.split(","):
             dim, _, nbytes = (word.strip() for word in item.rpartition("="))
-            if not isinstance(step := parse_number(nbytes), int):
+            step = parse_number(nbytes)
+            if not isinstance(step, int):
                 raise LayoutError(f"A pitch is a number of bytes, with its dim as in h=1536 or 2=1536, not {text!r}.")
             pitch[int(dim) if dim.isdecimal() else dim] = step
-    return pitch[""] if list(pitch) == [""] else pitch or None
+    if list(pitch) == [""]:  # no dimension was named
+        return pitch[""]
+    return pitch or None
 
 
-class Numbers(NamedTuple):
+class ScaleFlags(NamedTuple):
     """The flags for scales and zero points, as they were typed."""
 
-    texts: Mapping[str, str | None]  # under the names that `reorder` has for them
+    texts: Mapping[str, str | None]  # a number or a file name, keyed by `reorder`'s name for the parameter
     axis: int | None
     group_shape: str | None
     scale_tensor: str | None
@@ -157,21 +166,24 @@ class Numbers(NamedTuple):
         return bool(self.texts["src_scale"] or self.texts["src_zero_point"] or self.scale_tensor)
 
     @property
-    def are_given(self) -> bool:
-        return any(each is not None for each in (*self.texts.values(), *self[1:]))
+    def any_given(self) -> bool:
+        values = (*self.texts.values(), self.axis, self.group_shape, self.scale_tensor, self.scale_dtype)
+        return any(value is not None for value in values)
 
     @property
     def quantises(self) -> bool:
         return bool(self.texts.get("dst_scale") or self.texts.get("dst_zero_point"))
 
-    def with_stated(self, side: Literal["src", "dst"], stated: Quantization | None) -> Numbers:
-        """Add the scale and the zero point of a pasted line. A flag overrides the line, which rounds its scale."""
-        if stated is None:
+    def with_logged(self, side: Literal["src", "dst"], logged: Quantization | None) -> ScaleFlags:
+        """Add the scale and the zero point of a pasted log line. A flag overrides the line, which rounds its scale."""
+        if logged is None:
             return self
-        scale, zero_point = f"{side}_scale", f"{side}_zero_point"
+        scale = f"{side}_scale"
+        zero_point = f"{side}_zero_point"
         texts = dict(self.texts)
-        if not (texts.get(scale) or (side == "src" and self.scale_tensor)):
-            if stated.scale is None:
+        has_scale_flag = texts.get(scale) or (side == "src" and self.scale_tensor)
+        if not has_scale_flag:
+            if logged.scale is None:
                 raise LayoutError(
                     "The line says that the tensor is quantised, but does not give its numbers. Add ",
                     Option(scale),
@@ -179,18 +191,21 @@ class Numbers(NamedTuple):
                     Option(zero_point),
                     ".",
                 )
-            texts[scale] = repr(stated.scale)
-        if stated.zero_point and not texts.get(zero_point):
-            texts[zero_point] = repr(stated.zero_point)
+            texts[scale] = repr(logged.scale)
+        if logged.zero_point and not texts.get(zero_point):
+            texts[zero_point] = repr(logged.zero_point)
         return self._replace(texts=texts)
 
-    def options(self, file: Path, entry: TensorEntry, src: Layout, dst: DType | None = None) -> dict[str, Any]:
-        """Those of `reorder`, for a member of `file`."""
+    def reorder_options(self, file: Path, entry: TensorEntry, src: Layout, dst: DType | None = None) -> dict[str, Any]:
+        """Read the scales and zero points for `entry`, a tensor of `file`, and return them as options of `reorder`."""
         texts = {name: text for name, text in self.texts.items() if text is not None}
         if entry.parts and self.dequantises:
             raise LayoutError(f"{entry} is {entry.type_name}, which brings its own scales. Leave yours out.")
-        if self.scale_tensor and parse_number(texts.setdefault("src_scale", os.path.join(".", file))) is not None:
-            raise LayoutError("--scale-tensor contradicts a number for --scale. Give one of them.")
+        if self.scale_tensor:
+            # The scales are in this file unless --scale names another. "./" keeps a name from parsing as a number.
+            scale_file = texts.setdefault("src_scale", os.path.join(".", file))
+            if parse_number(scale_file) is not None:
+                raise LayoutError("--scale-tensor contradicts a number for --scale. Give one of them.")
         if self.scale_dtype and not texts.keys() & {"src_scale", "dst_scale"}:
             raise LayoutError("--scale-dtype says what the scales are. Give them with --scale or --scale-tensor.")
         has_array = any(parse_number(text) is None for text in texts.values())
@@ -200,12 +215,13 @@ class Numbers(NamedTuple):
                     f"{flag} describes an array of scales or zero points, and none was given. Give a file of them, "
                     f"as in --scale scales.npy, or leave {flag} out."
                 )
-        scalings = {
+        scale_options = {
             "src_scale": ScaleOptions(src.dtype, self.scale_tensor, self.scale_dtype),
             "dst_scale": ScaleOptions(dst, None, None if "src_scale" in texts else self.scale_dtype),
         }
         options = {
-            n: read_parameter(text, str(FLAGS[n]), src.shape, self.axis, scalings.get(n)) for n, text in texts.items()
+            name: read_parameter(text, str(FLAGS[name]), src.shape, self.axis, scale_options.get(name))
+            for name, text in texts.items()
         }
         if self.group_shape is not None:
             options["group_shape"] = checked_groups(parse_shape(self.group_shape, allows_whole_dim=True), src.shape)

@@ -1,11 +1,11 @@
-"""`restride miopen`."""
+"""The `restride miopen` command, which runs MIOpenDriver's softmax command lines."""
 
 from __future__ import annotations
 
 import typer
 
 from restride.cli.options import AsJson
-from restride.cli.output import Exit, print_json, with_progress
+from restride.cli.output import ExitCode, print_json, with_progress
 from restride.cpu.target import host
 from restride.drivers import miopen as driver
 
@@ -23,20 +23,23 @@ def miopen(context: typer.Context, as_json: AsJson = False) -> None:
 
     Example: restride miopen softmaxfp16 -n 8 -c 21 -H 64 -W 64 -F 1 -t 1
     """
-    words = context.args[1:] if context.args and "MIOpenDriver" in context.args[0] else context.args
+    has_program_name = context.args and "MIOpenDriver" in context.args[0]
+    words = context.args[1:] if has_program_name else context.args
     command = driver.parse(words)
     results = [driver.run(command, direction) for direction in with_progress(command.directions, "Running")]
     if as_json:
-        print_json(
-            {
-                result.direction.lower(): {"ms": result.mean_seconds * 1e3}
-                | ({"ok": result.verdict.ok, "err": result.verdict.rms} if result.verdict else {})
-                for result in results
-            }
-        )
+        print_json({result.direction.lower(): _result_json(result) for result in results})
     else:
         print(f"MIOpenDriver {' '.join(words)}\nPRNG seed: 0\nrestride runs this on the CPU, {host().cpu}.")
         for result in results:
             for line in result.lines(command.flags):
                 print(line)
-    raise typer.Exit(Exit.FAILED if any(each.verdict and not each.verdict.ok for each in results) else Exit.FINE)
+    has_failure = any(result.verdict and not result.verdict.ok for result in results)
+    raise typer.Exit(ExitCode.FAILED if has_failure else ExitCode.OK)
+
+
+def _result_json(result: driver.MIOpenResult) -> dict[str, float]:
+    report = {"ms": result.mean_seconds * 1e3}
+    if result.verdict:
+        report |= {"ok": result.verdict.ok, "err": result.verdict.rms}
+    return report

@@ -1,4 +1,4 @@
-"""`restride quantize` and `restride dequantize`, which differ only in what they plan."""
+"""The `restride quantize` and `restride dequantize` commands, and the summary that they share with `repack`."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json, progress_bar
 from restride.support.texts import escaped
 
-_MOST_SHOWN = 5
-_LISTS = {
+_MAX_NAMES_SHOWN = 5
+_LIST_TITLES = {
     "converted": "Not quantised, but converted to that type",
     "dropped": "Dropped, as scales of activations",
     "copied": "Files copied",
@@ -66,9 +66,12 @@ def quantize(
       restride quantize Llama-3.2-1B -o Llama-W4 --scheme W4A16 --scheme '*.down_proj=W8A16' --group-size 64
     """
     recipe = QuantRecipe.parse(scheme, group_size, ignore or (), targets or (), loader)
-    plan, found = prepare_quantization(model, output, recipe)
-    facts = execute_with_progress(plan, output, force=force, dry_run=dry_run) | found
-    return print_json(facts) if as_json else summarise(facts, f"quantised to {escaped(str(recipe))}")
+    plan, details = prepare_quantization(model, output, recipe)
+    summary = execute_with_progress(plan, output, force=force, dry_run=dry_run) | details
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary, f"quantised to {escaped(str(recipe))}")
 
 
 def dequantize(
@@ -92,9 +95,12 @@ def dequantize(
 
     Example: restride dequantize gpt-oss-20b -o gpt-oss-bf16
     """
-    plan, found = prepare_dequantization(model, dtype)
-    facts = execute_with_progress(plan, output, force=force, dry_run=dry_run) | found
-    return print_json(facts) if as_json else summarise(facts, "dequantised from {method} to {dtype}".format_map(found))
+    plan, details = prepare_dequantization(model, dtype)
+    summary = execute_with_progress(plan, output, force=force, dry_run=dry_run) | details
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary, f"dequantised from {details['method']} to {details['dtype']}")
 
 
 def execute_with_progress(plan: RewritePlan, out: Path, *, force: bool, dry_run: bool) -> dict[str, Any]:
@@ -102,22 +108,29 @@ def execute_with_progress(plan: RewritePlan, out: Path, *, force: bool, dry_run:
         return execute(plan, out, overwrite=force, dry_run=dry_run, progress=progress)
 
 
-def summarise(facts: dict[str, Any], deed: str) -> None:
-    count, change = len(facts["changed"]), f"{decimal(facts['bytes_before'])} to {decimal(facts['bytes_after'])}"
-    tense = "would be " if facts["dry_run"] else ""
-    print(f"{escaped(facts['output'])}: {count} weight{'s' * (count != 1)} {tense}{deed}, {change}")
-    lines = collections.defaultdict[str, list[str]](list)
-    for name, reason in facts["left_alone"].items():
-        lines[f"Left alone, as {reason}"].append(name)
-    for title, names in (lines | {title: facts[field] for field, title in _LISTS.items()}).items():
+def print_summary(summary: dict[str, Any], action: str) -> None:
+    """Print the summary of an operation on a model. `action` says what happened to the weights."""
+    count = len(summary["changed"])
+    noun = "weight" if count == 1 else "weights"
+    tense = "would be " if summary["dry_run"] else ""
+    sizes = f"{decimal(summary['bytes_before'])} to {decimal(summary['bytes_after'])}"
+    print(f"{escaped(summary['output'])}: {count} {noun} {tense}{action}, {sizes}")
+    names_by_title = collections.defaultdict[str, list[str]](list)
+    for name, reason in summary["left_alone"].items():
+        names_by_title[f"Left alone, as {reason}"].append(name)
+    for field, title in _LIST_TITLES.items():
+        names_by_title[title] = summary[field]
+    for title, names in names_by_title.items():
         if names:
-            print(f"{title}: {_some(names)}")
-    if facts["snr"]:
+            print(f"{title}: {_abbreviate(names)}")
+    if summary["snr"]:
         print("The worst signal-to-noise ratios:")
-        for name, decibels in list(facts["snr"].items())[:_MOST_SHOWN]:
+        for name, decibels in list(summary["snr"].items())[:_MAX_NAMES_SHOWN]:
             print(f"  {decibels:5.1f} dB  {escaped(name)}")
 
 
-def _some(names: Sequence[str]) -> str:
-    shown = names if len(names) <= _MOST_SHOWN else names[:2]
-    return escaped(", ".join(shown)) + f" and {len(names) - len(shown)} more" * (len(shown) < len(names))
+def _abbreviate(names: Sequence[str]) -> str:
+    """Join a short list of names. For a long list, give the first two names and the number of others."""
+    if len(names) <= _MAX_NAMES_SHOWN:
+        return escaped(", ".join(names))
+    return f"{escaped(', '.join(names[:2]))} and {len(names) - 2} more"

@@ -1,4 +1,4 @@
-"""Arguments that several commands take alike."""
+"""Options that several commands share."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What all commands print alike."""
+"""Output that all commands share: exit codes, tables, JSON and progress bars."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ from restride.support.texts import escaped
 Item = TypeVar("Item")
 
 
-class Exit(IntEnum):
-    FINE = 0
+class ExitCode(IntEnum):
+    OK = 0
     FAILED = 1
     BAD_INPUT = 2
     AMBIGUOUS = 3
 
 
 def console() -> Console:
-    """Text is never taken for markup, and in a pipe never wrapped."""
+    """Return a console that never interprets markup, and that does not wrap lines when its output is piped."""
     return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 100_000)
 
 
-def wants_colour() -> bool:
+def use_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int) -> None:
-    """The columns after the first `text_columns` hold numbers."""
+    """Print a table. The first `text_columns` columns are text, and the others are right-aligned numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for position, header in enumerate(headers):
         is_text = position < text_columns
@@ -50,53 +50,64 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(_strict(value), indent=2))
+    print(json.dumps(_json_compatible(value), indent=2))
 
 
-def _strict(value: object) -> object:
-    """JSON has no NaN, no infinity and no complex numbers, so those become text."""
+def _json_compatible(value: object) -> object:
+    """Replace every NaN, infinity and complex number by a string, because JSON cannot represent them."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _json_compatible(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
-    return (
-        str(value) if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)) else value
-    )
+        return list(map(_json_compatible, value))
+    if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+        return str(value)
+    return value
 
 
 @contextlib.contextmanager
 def progress_bar(description: str) -> Iterator[Callable[[int, int | None], None]]:
-    """A bar on standard error, if that is a terminal. It is drawn only when told, so it never disturbs a timing."""
-    errors, drawn = Console(stderr=True), 0.0
+    """Show a progress bar on standard error, if that is a terminal, and yield a function `update(done, total)`.
+
+    The bar is redrawn only by that function, and never by a background thread, so it cannot disturb a timing.
+    """
+    stderr = Console(stderr=True)
+    last_drawn = 0.0
     with Progress(
-        console=errors,
+        console=stderr,
         auto_refresh=False,
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
-        disable=not errors.is_terminal,
+        disable=not stderr.is_terminal,
     ) as bar:
         task = bar.add_task(description, total=None)
 
-        def tell(done: int, total: int | None) -> None:
-            nonlocal drawn
-            if time.monotonic() > drawn + 0.1:
+        def update(done: int, total: int | None) -> None:
+            nonlocal last_drawn
+            if time.monotonic() > last_drawn + 0.1:
                 bar.update(task, completed=done, total=total, refresh=True)
-                drawn = time.monotonic()
+                last_drawn = time.monotonic()
 
-        yield tell
+        yield update
 
 
 def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
-    with progress_bar(description) as tell:
+    """Yield the items while showing a progress bar."""
+    with progress_bar(description) as update:
         for done, item in enumerate(items):
-            tell(done, len(items))
+            update(done, len(items))
             yield item
 
 
-def duration(seconds: float) -> str:
-    """
-    >>> duration(0.0000123), duration(0.0456), duration(7.89)
+def format_duration(seconds: float) -> str:
+    """Format a time with three significant digits, in the most suitable unit.
+
+    >>> format_duration(0.0000123), format_duration(0.0456), format_duration(7.89)
     ('12.3 us', '45.6 ms', '7.89 s')
     """
-    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "us")
-    return f"{seconds * scale:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} s"
+    if seconds >= 999:
+        return f"{seconds:.0f} s"
+    if seconds >= 0.9995:  # anything from here on would round to 1000 ms
+        return f"{seconds:.3g} s"
+    if seconds >= 0.9995e-3:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.3g} us"

@@ -1,4 +1,4 @@
-"""`restride repack`."""
+"""The `restride repack` command, which rewrites a GPTQ or AWQ model as compressed-tensors."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from restride.checkpoints.model import Model
 from restride.checkpoints.operations import check_is_folder_name
 from restride.checkpoints.repacking import plan_repacking
 from restride.checkpoints.selection import parse_loader
-from restride.cli.models import DryRun, LoaderName, execute_with_progress, summarise
+from restride.cli.models import DryRun, LoaderName, execute_with_progress, print_summary
 from restride.cli.options import AsJson, Force
 from restride.cli.output import print_json
 
@@ -29,8 +29,11 @@ def repack(
 
     Example: restride repack Qwen2.5-7B-Instruct-AWQ -o Qwen2.5-W4A16
     """
-    chosen = parse_loader(loader)
+    parsed_loader = parse_loader(loader)
     check_is_folder_name(output)
-    method, plan = plan_repacking(Model.open(resolve_model_path(model)), chosen)
-    facts = execute_with_progress(plan, output, force=force, dry_run=dry_run) | {"method": method}
-    return print_json(facts) if as_json else summarise(facts, f"repacked from {method} to compressed-tensors")
+    method, plan = plan_repacking(Model.open(resolve_model_path(model)), parsed_loader)
+    summary = execute_with_progress(plan, output, force=force, dry_run=dry_run) | {"method": method}
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary, f"repacked from {method} to compressed-tensors")

@@ -1,4 +1,4 @@
-"""`restride replay`."""
+"""The `restride replay` command, which runs the problems in a oneDNN or MIOpen log."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Annotated, Any, cast
 import typer
 
 from restride.cli.options import AsJson, Threads
-from restride.cli.output import Exit, duration, print_json, print_table, progress_bar, with_progress
+from restride.cli.output import ExitCode, format_duration, print_json, print_table, progress_bar, with_progress
 from restride.cpu.pool import get_threads, set_threads
 from restride.cpu.target import host
 from restride.drivers.replay import CallTotal, LoggedCall, LogSummary, ReplayResult, replay_call
@@ -55,7 +55,7 @@ def replay(
     if top != 0 and all(status == "SKIPPED" for status in statuses):
         cause = "every problem was skipped" if rows else f"{log} has no reorder and no softmax"
         raise FileError(f"Nothing was checked, because {cause}. For the totals alone, pass --top 0.")
-    raise typer.Exit(Exit.FAILED if "FAILED" in statuses else Exit.FINE)
+    raise typer.Exit(ExitCode.FAILED if "FAILED" in statuses else ExitCode.OK)
 
 
 def _read_lines(name: str) -> Iterator[str]:
@@ -95,9 +95,9 @@ def _table_row(call: LoggedCall, total: CallTotal, result: ReplayResult) -> tupl
         f"{call.kind} {call}",
         f"{result.status} ({result.reason})" if result.reason else result.status,
         str(total.calls),
-        duration(logged_seconds) if logged_seconds else "-",
-        duration(logged_seconds / total.calls) if logged_seconds else "-",
-        "-" if result.seconds is None else duration(result.seconds),
+        format_duration(logged_seconds) if logged_seconds else "-",
+        format_duration(logged_seconds / total.calls) if logged_seconds else "-",
+        "-" if result.seconds is None else format_duration(result.seconds),
     )
 
 
@@ -108,7 +108,9 @@ def _print_report(summary: LogSummary, rows: list[tuple[LoggedCall, CallTotal, R
     for kind, title in (("reorder", "Reorders"), ("softmax", "Softmaxes"), ("other", "Others")):
         total = summary.by_kind[kind]
         share = summary.share(kind)
-        timing = "" if share is None else f", {duration(total.milliseconds / 1e3)}, {share:.1%} of the logged time"
+        timing = (
+            "" if share is None else f", {format_duration(total.milliseconds / 1e3)}, {share:.1%} of the logged time"
+        )
         print(f"{title}: {total.calls} calls{timing}.")
     has_times = summary.share("other") is not None
     print(_CAVEAT if has_times else "This log has no times, so problems are ranked by their calls.")

@@ -1,4 +1,4 @@
-"""`restride tune`."""
+"""The `restride tune` command, which searches for a faster schedule for one problem."""
 
 from __future__ import annotations
 
@@ -31,17 +31,19 @@ def tune(
     """
     if threads is not None:
         rs.set_threads(threads)
-    chosen: Problem
-    if "=" not in problem:
-        shape, dtype = parse_shape(problem), dtype or "f32"
+    parsed_problem: Problem
+    is_key = "=" in problem
+    if not is_key:
+        shape = parse_shape(problem)
+        dtype = dtype or "f32"
         src = rs.Layout(shape, source, dtype=dtype, axes=axes)
-        chosen = rs.ReorderProblem(src, rs.Layout(shape, target, dtype=to_dtype or dtype, axes=axes))
+        parsed_problem = rs.ReorderProblem(src, rs.Layout(shape, target, dtype=to_dtype or dtype, axes=axes))
     elif source or target or dtype or to_dtype or axes:
         raise rs.LayoutError("A key is a whole problem. Leave out --from, --to, --dtype, --to-dtype and --axes.")
     else:
-        chosen = parse_key(cleaned(problem))
-    found = rs.tune(chosen, seconds)
+        parsed_problem = parse_key(cleaned(problem))
+    tuning = rs.tune(parsed_problem, seconds)
     if as_json:
-        print_json(dataclasses.asdict(found) | {"kept": found.kept})
+        print_json(dataclasses.asdict(tuning) | {"kept": tuning.kept})
     else:
-        print(found)
+        print(tuning)
