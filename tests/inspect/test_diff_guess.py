@@ -14,7 +14,7 @@ from support.marks import slow_but
 
 
 def test_diff_counts_as_isclose_does(monkeypatch):
-    monkeypatch.setattr(diff, "_PIECE", 500)
+    monkeypatch.setattr(diff, "_PIECE_ELEMENTS", 500)
     random = np.random.default_rng(0)
     want = random.normal(size=(3, 21, 40)).astype(np.float32)
     got = want + random.normal(0, 0.01, want.shape).astype(np.float32)

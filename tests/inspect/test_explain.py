@@ -77,11 +77,11 @@ def test_each_cell_of_the_picture_shows_what_lies_there():
             for slot, cell in enumerate(row.cells, row.start):
                 found = np.argwhere(slots == slot)
                 assert cell.kind == (
-                    "hole" if not len(found) else "element" if (found < layout.shape).all() else "padding"
+                    "gap" if not len(found) else "element" if (found < layout.shape).all() else "padding"
                 )
                 if cell.kind == "element" and layout.span > 1:
                     shown = dict(zip(picture.heading.split()[-1].split(","), cell.text.split(","), strict=True))
-                    shown |= dict(pair.split("=") for pair in row.fixed.split())
+                    shown |= dict(pair.split("=") for pair in row.fixed_indices.split())
                     assert [int(shown.get(name, 0)) for name in "abcde"[: layout.ndim]] == found[0].tolist()
 
 

@@ -1,1 +1,1 @@
-"""Looking at layouts and data: explain, diff and guess."""
+"""Inspecting layouts and data: `explain`, `diff` and `guess`."""

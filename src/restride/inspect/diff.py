@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,39 +24,43 @@ from restride.runtime.operands import check_on_host, operand
 from restride.runtime.scalars import as_parameter, number
 from restride.tensor import Tensor
 
-MOST_SHOWN = 8
-_PIECE = 1 << 18
+MAX_MISMATCHES_SHOWN = 8
+_PIECE_ELEMENTS = 1 << 18
 
 
 class Mismatch(NamedTuple):
+    """One element whose two values differ."""
+
     at: tuple[int, ...]
     got: Any
     want: Any
-    error: float  # infinite where only one is NaN
+    error: float  # The absolute difference. It is infinite if only one value is NaN.
 
     def __str__(self) -> str:
-        got, want = map(_spelt, (self.got, self.want))
-        return f"{self.at}: got {got}, want {want}, off by {self.error:.3g}"
+        return f"{self.at}: got {_format_value(self.got)}, want {_format_value(self.want)}, off by {self.error:.3g}"
 
 
-def _spelt(value: Any) -> str:
-    """With digits enough to tell it from its neighbours: nine do that for an f32."""
+def _format_value(value: Any) -> str:
+    """Format a number with enough digits to tell it from its neighbours. Nine are enough for an f32."""
     with np.errstate(all="ignore"):
-        is_short = not isinstance(value, int) and complex(np.complex64(value)) == value
-    return format(value, ".9g" if is_short else "")
+        is_single_precision = not isinstance(value, int) and complex(np.complex64(value)) == value
+    return format(value, ".9g" if is_single_precision else "")
 
 
 @dataclass(frozen=True)
 class Difference:
-    """True when no element differs by more than the tolerance. Padding is reported apart, and never counts."""
+    """The result of `diff`. It is true if no element differs by more than the tolerance.
+
+    Padding is reported separately, and never counts as a difference.
+    """
 
     size: int
-    count: int  # elements that differ
-    first: tuple[Mismatch, ...]  # the first few of them, in logical order
-    worst: Mismatch | None  # among all elements, those within the tolerance too. None if all are equal.
-    padding: Mapping[str, PaddingReport]  # of "got" and "want", if they have any, against zero bits
-    cosine: float = math.nan  # of the angle between the two, as vectors. It is 0 if just one is all zeros.
-    snr: float = math.nan  # the energy of `want` over that of the error, in decibels
+    count: int  # The number of elements that differ by more than the tolerance.
+    first: tuple[Mismatch, ...]  # The first few such elements, in logical order.
+    worst: Mismatch | None  # The largest error, even if it is within the tolerance. None if all elements are equal.
+    padding: Mapping[str, PaddingReport]  # The padding of "got" and "want", if any, checked against zero bits.
+    cosine: float = math.nan  # The cosine similarity. It is 0 if exactly one tensor is all zeros.
+    snr: float = math.nan  # The energy of `want` over the energy of the error, in decibels.
 
     @property
     def ok(self) -> bool:
@@ -72,13 +76,16 @@ class Difference:
     def __str__(self) -> str:
         if self.count:
             lines = [f"{self.count} of {self.size} elements differ ({100 * self.count / self.size:.3g}%)."]
+        elif self.worst:
+            lines = [f"All {self.size} elements agree within the tolerance."]
         else:
-            lines = [f"All {self.size} elements {'agree within the tolerance' if self.worst else 'are equal'}."]
-        lines += [f"  worst {self.worst}"] if self.worst else []
-        lines += [f"  {'' if k else 'first':5} {mismatch}" for k, mismatch in enumerate(self.first)]
-        lines += (
-            [f"The cosine is {self.cosine:.6f}, and the signal-to-noise ratio {self.snr:.1f} dB."] if self.worst else []
-        )
+            lines = [f"All {self.size} elements are equal."]
+        if self.worst:
+            lines.append(f"  worst {self.worst}")
+            for position, mismatch in enumerate(self.first):
+                label = "first" if position == 0 else ""
+                lines.append(f"  {label:5} {mismatch}")
+            lines.append(f"The cosine is {self.cosine:.6f}, and the signal-to-noise ratio {self.snr:.1f} dB.")
         for side, report in self.padding.items():
             state = f"{report.count or 'none'} of its {report.layout.padding_size} slots are not zero"
             lines.append(f"The padding of {side} was not compared: {state}.")
@@ -91,7 +98,7 @@ def diff(
     """Compare the values of two arrays or tensors of one logical shape. `scale` and `zero_point` dequantise `got`.
 
     An element differs if `abs(got - want) > atol + rtol * abs(want)`. NaN equals NaN, and -0.0 equals 0.0.
-    Either may be a `Quantized`, which is judged by the report's `cosine` and `snr`, the signal-to-noise ratio in dB.
+    Either side may be a `Quantized`. Judge that by the report's `cosine` and `snr`, the signal-to-noise ratio in dB.
 
     >>> print(diff(np.float32([[1, 2], [3, 4]]).T, np.int8([[1, 3], [2, 5]])))
     1 of 4 elements differ (25%).
@@ -99,13 +106,13 @@ def diff(
       first (1, 1): got 4, want 5, off by 1
     The cosine is 0.993999, and the signal-to-noise ratio 15.9 dB.
     """
-    check_on_host(*map(_values, (got, want)))
-    return compare(got, want, atol, rtol, dequantising(scale, zero_point))
-
-
-def dequantising(scale: Any, zero_point: Any) -> dict[str, Any]:
-    given = {"src_scale": scale, "src_zero_point": zero_point}
-    return {name: as_parameter(value, name[4:]) for name, value in given.items() if value is not None}
+    check_on_host(_stored_values(got), _stored_values(want))
+    options = {}
+    if scale is not None:
+        options["src_scale"] = as_parameter(scale, "scale")
+    if zero_point is not None:
+        options["src_zero_point"] = as_parameter(zero_point, "zero_point")
+    return compare(got, want, atol, rtol, options)
 
 
 def check_tolerances(**tolerances: float) -> None:
@@ -122,116 +129,179 @@ def compare(
     options: Mapping[str, Any],
     progress: Callable[[int, int], None] | None = None,
 ) -> Difference:
-    """`options` are those with which `reorder` reads `got`."""
+    """Compare two tensors a piece at a time, so that neither is ever converted whole.
+
+    `options` are the keyword arguments with which `reorder` dequantises `got`. `progress` is called with the number of
+    pieces done, and the total.
+    """
     check_tolerances(atol=atol, rtol=rtol)
     if options and isinstance(got, Quantized):
         raise LayoutError("A Quantized brings its own scales. Leave the scale and the zero point out.")
-    layouts = [operand(_values(each)).layout for each in (got, want)]
-    shape = layouts[1].shape
-    types = [DTYPES["f32"] if isinstance(x, Quantized) else o.dtype for x, o in zip((got, want), layouts, strict=True)]
-    if layouts[0].shape != shape:
-        hint = " If they are one tensor in two orders, transpose one." * (sorted(layouts[0].shape) == sorted(shape))
-        raise LayoutError(f"The logical shapes differ: got {layouts[0].shape}, want {shape}.{hint}")
-    wide = _common_types(types, bool(options))
-    check_options(layouts[0], Layout(shape, dtype=wide[0]), options)
+    got_layout = operand(_stored_values(got)).layout
+    want_layout = operand(_stored_values(want)).layout
+    shape = want_layout.shape
+    _check_same_shape(got_layout.shape, shape)
+    got_dtype = DTYPES["f32"] if isinstance(got, Quantized) else got_layout.dtype
+    want_dtype = DTYPES["f32"] if isinstance(want, Quantized) else want_layout.dtype
+    got_wide_type, want_wide_type = _comparison_types([got_dtype, want_dtype], is_scaled=bool(options))
+    check_options(got_layout, Layout(shape, dtype=got_wide_type), options)
+    # Dequantise in f32, as `reorder` would by default, unless one side needs more precision.
+    dequantized_type = "f64" if want_dtype == "f64" or got_dtype.bits > 32 else "f32"
 
-    count, first, worst, energies = 0, list[Mismatch](), None, np.zeros(4)
-    groups = [
-        options.get("group_shape") or (1,) * len(shape),
-        *[x._grains for x in (got, want) if isinstance(x, Quantized)],
-    ]
-    cuts = pieces([*layouts, Layout(shape)], _PIECE, [math.lcm(*each) for each in zip(*groups, strict=True)])
-    for done, piece in enumerate(cuts, 1):
-        part = [_numbers(each, piece if len(cuts) > 1 else None) for each in (got, want)]
-        if options:  # in f32, as `reorder` would give it
-            real = "f64" if "f64" in types or types[0].bits > 32 else "f32"
-            part[0] = reorder(part[0], dtype=real, **options_for_piece(options, piece, shape))
-        a, b = (np.asarray(ascontiguous(each, dtype)).reshape(-1) for each, dtype in zip(part, wide, strict=True))
-        at, errors = unequal(a, b)
-        with np.errstate(all="ignore"):
-            energies += _energies(a, b, errors)
-        beyond = np.flatnonzero(exceeds(errors, b[at], atol, rtol))
-        count += len(beyond)
-        if len(at):
-            top, *shown = (
-                Mismatch(_index(at[k], piece), a[at[k]].item(), b[at[k]].item(), float(errors[k]))
-                for k in (errors.argmax(), *beyond[:MOST_SHOWN])
-            )
-            worst = top if worst is None or top.error > worst.error else worst
-            first = sorted(first + shown, key=lambda mismatch: mismatch.at)[:MOST_SHOWN]
+    group_shape = _common_group_shape(got, want, options.get("group_shape") or (1,) * len(shape))
+    all_pieces = pieces([got_layout, want_layout, Layout(shape)], _PIECE_ELEMENTS, group_shape)
+    statistics = _ErrorStatistics(atol, rtol)
+    for pieces_done, piece in enumerate(all_pieces, 1):
+        selection = piece if len(all_pieces) > 1 else None
+        got_piece = _read_piece(got, selection)
+        want_piece = _read_piece(want, selection)
+        if options:
+            got_piece = reorder(got_piece, dtype=dequantized_type, **options_for_piece(options, piece, shape))
+        statistics.add(_flatten(got_piece, got_wide_type), _flatten(want_piece, want_wide_type), piece)
         if progress:
-            progress(done, len(cuts))
-    padded = {"got": _values(got), "want": _values(want)}.items()
-    padding = {side: check_padding(each) for side, each in padded if isinstance(each, Tensor) and each.layout.is_padded}
+            progress(pieces_done, len(all_pieces))
+
+    sides = {"got": _stored_values(got), "want": _stored_values(want)}
+    padding = {side: check_padding(x) for side, x in sides.items() if isinstance(x, Tensor) and x.layout.is_padded}
+    cosine, snr = statistics.cosine_and_snr()
     return Difference(
-        math.prod(shape), count, tuple(first), worst, padding, *(_likeness(*energies) if worst else (1.0, math.inf))
+        math.prod(shape), statistics.count, tuple(statistics.first), statistics.worst, padding, cosine, snr
     )
 
 
-def _values(x: Any) -> Any:
+class _ErrorStatistics:
+    """The statistics of a comparison, accumulated one piece at a time."""
+
+    def __init__(self, atol: float, rtol: float) -> None:
+        self.atol = atol
+        self.rtol = rtol
+        self.count = 0
+        self.first: list[Mismatch] = []
+        self.worst: Mismatch | None = None
+        self.inner_products = np.zeros(4)  # In the order of `_inner_products`.
+
+    def add(self, got: Array, want: Array, piece: Piece) -> None:
+        """Compare the flattened values of one piece."""
+        positions, errors = find_unequal(got, want)
+        with np.errstate(all="ignore"):
+            self.inner_products += _inner_products(got, want, errors)
+        if not len(positions):
+            return
+
+        def mismatch(which: np.intp) -> Mismatch:
+            position = positions[which]
+            index = _logical_index(position, piece)
+            return Mismatch(index, got[position].item(), want[position].item(), float(errors[which]))
+
+        worst = mismatch(errors.argmax())
+        if self.worst is None or worst.error > self.worst.error:
+            self.worst = worst
+        failures = np.flatnonzero(exceeds_tolerance(errors, want[positions], self.atol, self.rtol))
+        self.count += len(failures)
+        self.first += map(mismatch, failures[:MAX_MISMATCHES_SHOWN])
+        self.first = sorted(self.first, key=lambda mismatch: mismatch.at)[:MAX_MISMATCHES_SHOWN]
+
+    def cosine_and_snr(self) -> tuple[float, float]:
+        """Return the cosine similarity and the signal-to-noise ratio. Squares outside the range of f64 give NaN."""
+        if self.worst is None:
+            return 1.0, math.inf
+        dot_product, got_energy, want_energy, error_energy = self.inner_products
+        if not error_energy:  # Some element differs, so its square has underflowed.
+            return math.nan, math.nan
+        with np.errstate(all="ignore"):
+            snr = float(10 * np.log10(want_energy / error_energy))
+            if not math.isfinite(error_energy):
+                return math.nan, snr
+            if not (got_energy and want_energy):
+                return 0.0, snr
+            return float(np.clip(dot_product / (np.sqrt(got_energy) * np.sqrt(want_energy)), -1, 1)), snr
+
+
+def _inner_products(got: Array, want: Array, errors: Array) -> list[float]:
+    """Return `got . want`, `got . got`, `want . want` and `errors . errors`. NaN and infinity count only as errors."""
+    is_finite = np.isfinite(got) & np.isfinite(want)
+    if not is_finite.all():
+        got = got[is_finite]
+        want = want[is_finite]
+    got = got.astype(np.result_type(got, 1.0), copy=False)  # Integers become floats, and complex numbers stay complex.
+    want = want.astype(np.result_type(want, 1.0), copy=False)
+    return [float(np.vdot(a, b).real) for a, b in ((got, want), (got, got), (want, want), (errors, errors))]
+
+
+def find_unequal(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return the positions at which two flat arrays differ, and the absolute differences there. NaN equals NaN."""
+    a_is_float = a.dtype.kind == "f"
+    b_is_float = b.dtype.kind == "f"
+    if a_is_float != b_is_float:
+        return _find_unequal_mixed(integers=b, floats=a) if a_is_float else _find_unequal_mixed(integers=a, floats=b)
+    positions = np.flatnonzero(a != b)
+    are_both_nan = np.isnan(a[positions]) & np.isnan(b[positions])
+    positions = positions[~are_both_nan]
+    if a.dtype.kind in "iu":  # Subtract as Python integers, since f64 cannot tell neighbouring 64-bit integers apart.
+        return positions, np.abs(a[positions].astype(object) - b[positions].astype(object)).astype(np.float64)
+    with np.errstate(all="ignore"):
+        return positions, np.nan_to_num(np.abs(a[positions] - b[positions]), nan=math.inf, posinf=math.inf)
+
+
+def _find_unequal_mixed(integers: Array, floats: Array) -> tuple[Array, Array]:
+    """Compare integers with floats. From 2**53 on, f64 would round the integers, so Python integers are used there."""
+    errors = np.nan_to_num(np.abs(integers - floats), nan=math.inf, posinf=math.inf)
+    large = np.flatnonzero((np.abs(floats) >= 2**53) & np.isfinite(floats))
+    large_pairs = zip(integers[large].tolist(), floats[large].tolist(), strict=True)
+    errors[large] = [float(abs(integer - int(real))) for integer, real in large_pairs]
+    positions = np.flatnonzero(errors)
+    return positions, errors[positions]
+
+
+def exceeds_tolerance(errors: Array, want: Array, atol: float, rtol: float) -> Array:
+    """Return a mask of the errors that are too large. An infinite error always is, even if `want` is infinite."""
+    with np.errstate(all="ignore"):
+        tolerance = atol + rtol * np.abs(want + 0.0)  # Adding 0.0 converts integers, whose `abs` could overflow.
+        return np.asarray(~(errors <= tolerance) | (errors == math.inf))
+
+
+def _check_same_shape(got: tuple[int, ...], want: tuple[int, ...]) -> None:
+    if got != want:
+        hint = " If they are one tensor in two orders, transpose one." if sorted(got) == sorted(want) else ""
+        raise LayoutError(f"The logical shapes differ: got {got}, want {want}.{hint}")
+
+
+def _comparison_types(dtypes: list[DType], *, is_scaled: bool) -> list[str]:
+    """Return, for each side, a wide type that holds its values exactly."""
+    if any(dtype.family == "complex" for dtype in dtypes):
+        return ["c128", "c128"]
+    if is_scaled:
+        return ["f64", "f64"]
+    if all(dtype.is_integer for dtype in dtypes) and any(dtype.bits == 64 for dtype in dtypes):
+        return ["u64" if dtype == "u64" else "s64" for dtype in dtypes]
+    return [dtype.name if dtype in ("s64", "u64") else "f64" for dtype in dtypes]
+
+
+def _common_group_shape(got: Any, want: Any, scale_group_shape: Sequence[int]) -> list[int]:
+    """Return the shape that a piece must be a multiple of, so that it splits no quantisation group of either side."""
+    group_shapes = [scale_group_shape, *[x._grains for x in (got, want) if isinstance(x, Quantized)]]
+    return [math.lcm(*sizes) for sizes in zip(*group_shapes, strict=True)]
+
+
+def _stored_values(x: Any) -> Any:
+    """Return the codes of a `Quantized`, or else `x` itself."""
     return x.values if isinstance(x, Quantized) else x
 
 
-def _numbers(x: Any, piece: Piece | None) -> Any:
+def _read_piece(x: Any, piece: Piece | None) -> Any:
+    """Return one piece of `x`, or all of `x` if `piece` is None. A `Quantized` is dequantised."""
     if isinstance(x, Quantized):
         return dequantize(x if piece is None else x._piece(piece))
     return x if piece is None else x[piece]
 
 
-def _energies(got: Array, want: Array, errors: Array) -> list[float]:
-    """The product of the two, and the squares of each and of the errors. NaN and infinity count only as errors."""
-    finite = np.isfinite(got) & np.isfinite(want)
-    a, b = (
-        (each if finite.all() else each[finite]).astype(np.result_type(each, 1.0), copy=False) for each in (got, want)
-    )
-    return [np.vdot(x, y).real for x, y in ((a, b), (a, a), (b, b), (errors, errors))]
+def _flatten(x: Any, dtype: str) -> Array:
+    return np.asarray(ascontiguous(x, dtype)).reshape(-1)
 
 
-def _likeness(product: Any, got: Any, want: Any, error: Any) -> tuple[float, float]:
-    """The cosine and the signal-to-noise ratio, of two that differ. Squares that leave the range of f64 give NaN."""
-    if not error:
-        return math.nan, math.nan
-    with np.errstate(all="ignore"):
-        cosine = np.clip(product / (np.sqrt(got) * np.sqrt(want)), -1, 1) if got and want else 0
-        return float(cosine) if error < math.inf else math.nan, float(10 * np.log10(want / error))
-
-
-def unequal(a: Array, b: Array) -> tuple[Array, Array]:
-    """Where two flat arrays differ, and by how much."""
-    if (a.dtype.kind == "f") != (b.dtype.kind == "f"):
-        return _unequal_mixed(*((b, a) if a.dtype.kind == "f" else (a, b)))
-    at = np.flatnonzero(a != b)
-    at = at[(a[at] == a[at]) | (b[at] == b[at])]
-    x, y = a[at], b[at]
-    if x.dtype.kind in "iu":  # f64 cannot tell neighbouring 64-bit integers apart
-        return at, np.abs(x.astype(object) - y.astype(object)).astype(np.float64)
-    with np.errstate(all="ignore"):
-        return at, np.nan_to_num(np.abs(x - y), nan=math.inf, posinf=math.inf)
-
-
-def _unequal_mixed(whole: Array, real: Array) -> tuple[Array, Array]:
-    """Past 2**53, f64 would round the integers."""
-    errors = np.nan_to_num(np.abs(whole - real), nan=math.inf, posinf=math.inf)
-    large = np.flatnonzero((np.abs(real) >= 2**53) & np.isfinite(real))
-    errors[large] = [float(abs(i - int(x))) for i, x in zip(whole[large].tolist(), real[large].tolist(), strict=True)]
-    at = np.flatnonzero(errors)
-    return at, errors[at]
-
-
-def exceeds(errors: Array, want: Array, atol: float, rtol: float) -> Array:
-    with np.errstate(all="ignore"):
-        return np.asarray(~(errors <= atol + rtol * np.abs(want + 0.0)) | (errors == math.inf))
-
-
-def _common_types(types: list[DType], scaled: bool) -> list[str]:
-    """Types that hold both sides' values exactly."""
-    if any(dtype.family == "complex" for dtype in types):
-        return ["c128"] * 2
-    if all(dtype.is_integer for dtype in types) and any(dtype.bits == 64 for dtype in types) and not scaled:
-        return ["u64" if dtype == "u64" else "s64" for dtype in types]
-    return [dtype.name if dtype in ("s64", "u64") and not scaled else "f64" for dtype in types]
-
-
-def _index(flat: int, piece: tuple[slice, ...]) -> tuple[int, ...]:
-    within = np.unravel_index(flat, [cut.stop - cut.start for cut in piece]) if piece else ()
-    return tuple(cut.start + int(i) for cut, i in zip(piece, within, strict=True))
+def _logical_index(position: int, piece: Piece) -> tuple[int, ...]:
+    """Convert a flat position within `piece` to an index of the whole tensor."""
+    if not piece:
+        return ()
+    local_index = np.unravel_index(position, [bounds.stop - bounds.start for bounds in piece])
+    return tuple(bounds.start + int(i) for bounds, i in zip(piece, local_index, strict=True))

@@ -1,6 +1,6 @@
-"""A map of a layout's memory: rows of neighbouring slots, each an element, padding or a hole.
+"""Drawing a layout's memory as rows of consecutive slots, each of which is an element, padding or a gap.
 
-Of a large layout it shows the first tile, and then the rows where padding and holes begin, and the last.
+For a large layout, the picture shows the first tile, the rows where padding and gaps begin, and the last row.
 """
 
 from __future__ import annotations
@@ -12,111 +12,158 @@ from typing import Literal, NamedTuple
 from restride.blocks import ceil_div
 from restride.layout import Layout
 
-_MOST_COLUMNS, _LEAST_ROWS, _MOST_ROWS = 16, 6, 32
+_MAX_COLUMNS = 16
+_MAX_LINE_LENGTH = 110
+_MIN_LEADING_ROWS = 6
+_MAX_LEADING_ROWS = 32
 PALETTE = ((166, 206, 227), (178, 223, 138), (253, 191, 111), (202, 178, 214), (251, 180, 174), (255, 237, 160))
 PADDING_COLOUR = (200, 200, 200)
 
+_SlotIndex = tuple[int, ...] | None  # The index that reaches a slot, or None for a gap.
+
 
 class Cell(NamedTuple):
-    kind: Literal["element", "padding", "hole"]
+    """One slot of the picture."""
+
+    kind: Literal["element", "padding", "gap"]
     text: str
     colour: tuple[int, int, int]
-    marked: bool
+    is_marked: bool = False
 
 
-class Row(NamedTuple):
-    start: int
-    fixed: str  # the indices that are the same all along it
+class PictureRow(NamedTuple):
+    start: int  # The offset of the row's first slot.
+    fixed_indices: str  # The indices that are constant along the row, as in "h=0 w=1".
     cells: list[Cell]
 
 
 class Picture(NamedTuple):
-    heading: str  # which indices the cells show
-    rows: list[Row | None]  # None stands for rows that are left out
+    heading: str  # Says which indices the cells show.
+    rows: list[PictureRow | None]  # None stands for a run of rows that is left out.
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """In characters, of a row's first slot, of its fixed indices, and of a cell."""
+        """The widths in characters of the column of offsets, of the column of fixed indices, and of a cell."""
         rows = [row for row in self.rows if row]
-        cell = max(len(cell.text) + 2 * cell.marked for row in rows for cell in row.cells)
-        return max(4, *[len(str(row.start)) for row in rows]), max(len(row.fixed) for row in rows), cell
+        start_width = max(len("slot"), *[len(str(row.start)) for row in rows])
+        fixed_width = max(len(row.fixed_indices) for row in rows)
+        cell_width = max(len(_cell_label(cell)) for row in rows for cell in row.cells)
+        return start_width, fixed_width, cell_width
 
     def text(self, *, colour: bool = False) -> str:
-        start, fixed, width = self.widths
-        lines = [f"{'slot':>{start}}  {'':{fixed}}  {self.heading}"]
+        """Render the picture as text, with ANSI colours if `colour` is set."""
+        start_width, fixed_width, cell_width = self.widths
+        lines = [f"{'slot':>{start_width}}  {'':{fixed_width}}  {self.heading}"]
         for row in self.rows:
-            cells = "".join(_cell_text(cell, width, colour) for cell in row.cells) if row else ""
-            lines.append(f"{row.start:>{start}}  {row.fixed:{fixed}} {cells}".rstrip() if row else f"{':':>{start}}")
-        return "\n".join([*lines, f"{'':{start}}  . is padding, - is a hole"])
+            if row is None:
+                lines.append(":".rjust(start_width))
+            else:
+                cells = "".join(_cell_text(cell, cell_width, colour=colour) for cell in row.cells)
+                lines.append(f"{row.start:>{start_width}}  {row.fixed_indices:{fixed_width}} {cells}".rstrip())
+        lines.append(f"{'':{start_width}}  . is padding, - is a gap")
+        return "\n".join(lines)
 
 
-def _cell_text(cell: Cell, width: int, colour: bool) -> str:
-    text = f" {f'[{cell.text}]' if cell.marked else cell.text:>{width}}"
-    if not colour or cell.kind == "hole":
+def _cell_label(cell: Cell) -> str:
+    return f"[{cell.text}]" if cell.is_marked else cell.text
+
+
+def _cell_text(cell: Cell, width: int, *, colour: bool) -> str:
+    text = " " + _cell_label(cell).rjust(width)
+    if not colour or cell.kind == "gap":
         return text
-    return "\x1b[30;48;2;{};{};{}m{}\x1b[0m".format(*cell.colour, text)
+    red, green, blue = cell.colour
+    return f"\x1b[30;48;2;{red};{green};{blue}m{text}\x1b[0m"  # Black text on a 24-bit background.
 
 
 def draw(layout: Layout, names: Sequence[str], marked: Sequence[int] = ()) -> Picture:
-    """The layout has at least one slot. `marked` are slots to show and to point out."""
-    for most in (_MOST_COLUMNS, _MOST_COLUMNS // 2):
-        picture = _draw(layout, names, marked, _columns(layout, most))
-        if max(map(len, picture.text().splitlines())) <= 110:
-            break
+    """Draw a layout that has at least one slot. The slots at the offsets in `marked` are shown and highlighted."""
+    picture = _draw(layout, names, marked, _choose_columns(layout, _MAX_COLUMNS))
+    if max(map(len, picture.text().splitlines())) > _MAX_LINE_LENGTH:
+        picture = _draw(layout, names, marked, _choose_columns(layout, _MAX_COLUMNS // 2))
     return picture
 
 
-def _columns(layout: Layout, most: int) -> int:
-    """Rows line up with some digit, if they can."""
+def _choose_columns(layout: Layout, max_columns: int) -> int:
+    """Choose the number of slots in a row. If possible it is a stride, or else it divides the next larger stride."""
     strides = [abs(stride) for _, _, stride in layout.blocks] + [layout.span]
-    smallest = min([stride for stride in strides if stride > most], default=0)
-    fitting = [n for n in range(1, most + 1) if n in strides or (smallest and smallest % n == 0)]
-    best = max(fitting, key=lambda n: (n in strides and n > 2, n), default=1)
-    return best if best > 2 else most
+    widths = range(max_columns, 2, -1)  # A row of one or two slots would be too narrow.
+    for width in widths:
+        if width in strides:
+            return width
+    if larger_strides := [stride for stride in strides if stride > max_columns]:
+        for width in widths:
+            if min(larger_strides) % width == 0:
+                return width
+    return max_columns
 
 
 def _draw(layout: Layout, names: Sequence[str], marked: Sequence[int], columns: int) -> Picture:
-    end, total = layout.lowest + layout.span, ceil_div(layout.span, columns)
-    tile = min(_MOST_ROWS, max(_LEAST_ROWS, ceil_div(math.prod(layout.block_shape), columns)))
-    shown = set(range(total if total <= tile + _LEAST_ROWS else tile))
-    shown |= {
-        (slot - layout.lowest) // columns for slot in (*_landmarks(layout), *marked) if layout.lowest <= slot < end
-    }
-    starts = [layout.lowest + row * columns for row in sorted(shown)]
-    indices = [[layout.index_at(slot) for slot in range(start, min(start + columns, end))] for start in starts]
-    # A cell shows the dims that change along some row. The others are written once, at its left.
-    moving = [d for d in range(layout.ndim) if any(len({at[d] for at in row if at}) > 1 for row in indices)]
-    moving = moving or [dim for dim, _, _ in layout.blocks[:1]]
-    fastest = next((dim for dim, _, _ in layout.blocks), None)
+    end = layout.lowest + layout.span
+    starts = _starts_of_shown_rows(layout, marked, columns)
+    row_indices = [[layout.index_at(slot) for slot in range(start, min(start + columns, end))] for start in starts]
 
-    def cell(slot: int, at: tuple[int, ...] | None) -> Cell:
-        if at is None:
-            return Cell("hole", "-", PADDING_COLOUR, slot in marked)
-        if any(i >= size for i, size in zip(at, layout.shape, strict=True)):
-            return Cell("padding", ".", PADDING_COLOUR, slot in marked)
-        shade = sum(i + i // len(PALETTE) // 2 for dim, i in enumerate(at) if dim != fastest) % len(PALETTE)
-        return Cell("element", ",".join(str(at[dim]) for dim in moving) or "x", PALETTE[shade], slot in marked)
+    # A cell shows the dimensions that vary along some row. The others are written once, at the left of each row.
+    cell_dims = [dim for dim in range(layout.ndim) if any(_varies(dim, indices) for indices in row_indices)]
+    if not cell_dims:
+        cell_dims = [dim for dim, _, _ in layout.blocks[:1]]
+    fixed_dims = [dim for dim in range(layout.ndim) if dim not in cell_dims and layout.padded_shape[dim] > 1]
 
-    rows: list[Row | None] = []
-    for position, (start, row) in enumerate(zip(starts, indices, strict=True)):
-        rows += [None] * (position > 0 and start > starts[position - 1] + columns)
-        first = next((at for at in row if at), ())
-        fixed = " ".join(
-            f"{names[d]}={i}" for d, i in enumerate(first) if d not in moving and layout.padded_shape[d] > 1
-        )
-        rows.append(Row(start, fixed, [cell(start + k, at) for k, at in enumerate(row)]))
-    return Picture(f"cells show {','.join(names[dim] for dim in moving) or 'the one element'}", rows)
+    rows: list[PictureRow | None] = []
+    next_start = starts[0]
+    for start, indices in zip(starts, row_indices, strict=True):
+        if start != next_start:
+            rows.append(None)
+        next_start = start + columns
+        first_index = next((index for index in indices if index), None)
+        fixed_indices = " ".join(f"{names[dim]}={first_index[dim]}" for dim in fixed_dims) if first_index else ""
+        cells = [
+            _make_cell(layout, index, cell_dims, is_marked=slot in marked) for slot, index in enumerate(indices, start)
+        ]
+        rows.append(PictureRow(start, fixed_indices, cells))
+    shown = ",".join(names[dim] for dim in cell_dims) if cell_dims else "the one element"
+    return Picture(f"cells show {shown}", rows)
+
+
+def _varies(dim: int, indices: list[_SlotIndex]) -> bool:
+    return len({index[dim] for index in indices if index}) > 1
+
+
+def _make_cell(layout: Layout, index: _SlotIndex, cell_dims: list[int], *, is_marked: bool) -> Cell:
+    """Return the cell for one slot. Elements that differ only in the fastest dimension get the same colour."""
+    if index is None:
+        return Cell("gap", "-", PADDING_COLOUR, is_marked)
+    if any(i >= size for i, size in zip(index, layout.shape, strict=True)):
+        return Cell("padding", ".", PADDING_COLOUR, is_marked)
+    fastest_dim = next((dim for dim, _, _ in layout.blocks), None)
+    shade = sum(i + i // (2 * len(PALETTE)) for dim, i in enumerate(index) if dim != fastest_dim)
+    text = ",".join(str(index[dim]) for dim in cell_dims) if cell_dims else "x"
+    return Cell("element", text, PALETTE[shade % len(PALETTE)], is_marked)
+
+
+def _starts_of_shown_rows(layout: Layout, marked: Sequence[int], columns: int) -> list[int]:
+    """Return the first offset of each row to show: the first tile's rows, and rows with a landmark or a marked slot."""
+    total_rows = ceil_div(layout.span, columns)
+    tile_rows = ceil_div(math.prod(layout.block_shape), columns)
+    leading_rows = min(_MAX_LEADING_ROWS, max(_MIN_LEADING_ROWS, tile_rows))
+    if total_rows <= leading_rows + _MIN_LEADING_ROWS:  # Too few rows remain to be worth leaving out.
+        leading_rows = total_rows
+    rows = set(range(leading_rows))
+    for slot in (*_landmarks(layout), *marked):
+        if 0 <= slot - layout.lowest < layout.span:
+            rows.add((slot - layout.lowest) // columns)
+    return [layout.lowest + row * columns for row in sorted(rows)]
 
 
 def _landmarks(layout: Layout) -> Iterator[int]:
-    """Where each dim's padding starts, the first hole, the first step of each slow digit, and the end."""
-    for dim, (size, padded) in enumerate(zip(layout.shape, layout.padded_shape, strict=True)):
-        if size < padded:
-            yield layout.offset_of([size * (axis == dim) for axis in range(layout.ndim)])
-    covered = 1
+    """Yield the offsets at which each dimension's padding starts, gaps start and digits first step, and the last."""
+    for dim, (size, padded_size) in enumerate(zip(layout.shape, layout.padded_shape, strict=True)):
+        if size < padded_size:
+            yield layout.offset_of([size if axis == dim else 0 for axis in range(layout.ndim)])
+    faster_span = 1  # The slots that the faster digits cover.
     for _, size, stride in layout.blocks[:8]:
-        if abs(stride) > covered:
-            yield layout.lowest + covered
+        if abs(stride) > faster_span:
+            yield layout.lowest + faster_span
         yield layout.lowest + abs(stride)
-        covered += (size - 1) * abs(stride)
+        faster_span += (size - 1) * abs(stride)
     yield layout.lowest + layout.span - 1
