@@ -17,7 +17,7 @@ def reopened(tensor):
     return pickle.loads(pickle.dumps(tensor))
 
 
-@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+@pytest.mark.parametrize("as_array", [np.array, torch.tensor])
 @pytest.mark.parametrize(
     "view",
     [
@@ -31,10 +31,10 @@ def reopened(tensor):
         lambda x: rs.Tensor(x)[:0],
     ],
 )
-def test_neighbours_are_left_out(kind, view):
+def test_neighbours_are_left_out(as_array, view):
     table = np.full((8, 64), SECRET, np.uint8)
     table[:, 0] = np.arange(1, 9)
-    tensor = view(kind(table))
+    tensor = view(as_array(table))
     assert bytes([SECRET] * 4) not in pickle.dumps(tensor)
     copy = reopened(tensor)
     assert (type(copy.data), copy.unpack().tolist()) == (type(tensor.data), tensor.unpack().tolist())

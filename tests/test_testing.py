@@ -1,4 +1,4 @@
-"""`restride.testing`, and the public verbs as it sees them."""
+"""`restride.testing`, and the public operations as it sees them."""
 
 import numpy as np
 import pytest
@@ -39,11 +39,11 @@ def test_scalars_and_empty_arrays_have_variants(x):
     assert {tuple(variant.array.shape) for variant in variants(x) if not variant.stray_writes()} == {tuple(x.shape)}
 
 
-@pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_reorder_and_softmax_between_all_variants(kind):
-    for source in variants(kind(X)):
+@pytest.mark.parametrize("as_array", [np.array, torch.tensor])
+def test_reorder_and_softmax_between_all_variants(as_array):
+    for source in variants(as_array(X)):
         assert np.array_equal(rs.ascontiguous(source.array), X), source
-        for out in variants(kind(0 * X)):
+        for out in variants(as_array(0 * X)):
             assert np.array_equal(rs.reorder(source.array, out=out.array), X), (source, out)
             got = rs.softmax(source.array, 2, out=out.array)
             np.testing.assert_allclose(np.asarray(got), softmax.forward(X.astype(float), 2, log=False), 1e-5)

@@ -75,7 +75,7 @@ def test_a_command_refuses_i8(cli, tmp_path):
     assert (code, "'int64'" in errors, (tmp_path / "narrow.npy").exists()) == (2, True, False)
 
 
-KINDS = [
+ARRAY_CONSTRUCTORS = [
     lambda x: x,
     lambda x: np.repeat(x, 2)[::-2],
     lambda x: np.append(np.zeros(70_000, x.dtype), x),
@@ -83,7 +83,7 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("as_array", ARRAY_CONSTRUCTORS)
 @pytest.mark.parametrize(
     ("value", "src", "dst"),
     [
@@ -93,10 +93,10 @@ KINDS = [
         (1.5, ml_dtypes.float4_e2m1fn, np.int8),
     ],
 )  # fmt: skip
-def test_ascontiguous_makes_only_exact_integers(kind, value, src, dst):
+def test_ascontiguous_makes_only_exact_integers(as_array, value, src, dst):
     with pytest.raises(rs.LayoutError, match=r"restride\.reorder"):
-        rs.ascontiguous(kind(np.array([1, value, 2], src)), dst)
-    assert rs.ascontiguous(kind(np.array([3, 0, 3], src)), dst)[-3:].tolist() == [3, 0, 3]
+        rs.ascontiguous(as_array(np.array([1, value, 2], src)), dst)
+    assert rs.ascontiguous(as_array(np.array([3, 0, 3], src)), dst)[-3:].tolist() == [3, 0, 3]
 
 
 def test_exactness_is_checked_for_every_array_library():

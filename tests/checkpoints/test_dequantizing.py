@@ -279,9 +279,9 @@ def nf4(rng, is_nested=False):
 
 
 def llm_int8(rng):
-    values, peaks = rng.integers(-127, 128, (3, 8), np.int8), rng.random(3, np.float32)
-    tensors = {"a.weight": values, "a.SCB": peaks, "a.weight_format": torch.tensor(0, dtype=torch.uint8)}
-    return tensors, {"load_in_8bit": True, "llm_int8_threshold": 6.0}, {"a.weight": values * (peaks / 127)[:, None]}
+    values, absmax = rng.integers(-127, 128, (3, 8), np.int8), rng.random(3, np.float32)
+    tensors = {"a.weight": values, "a.SCB": absmax, "a.weight_format": torch.tensor(0, dtype=torch.uint8)}
+    return tensors, {"load_in_8bit": True, "llm_int8_threshold": 6.0}, {"a.weight": values * (absmax / 127)[:, None]}
 
 
 def mlx(rng):

@@ -80,8 +80,8 @@ def test_each_preset_stores_what_quantize_gives_and_comes_back(cli, preset):
     back, config = models.load("back")
     assert (back.keys(), config) == (source.keys(), CONFIG | {"torch_dtype": "float32"})
 
-    peak = max(source[name].abs().max().float() for name in report["changed"])
-    overall = {"global_scale": (peak / 2688).item()} if "NVFP4" in preset else {}
+    absmax = max(source[name].abs().max().float() for name in report["changed"])
+    overall = {"global_scale": (absmax / 2688).item()} if "NVFP4" in preset else {}
     assert len(report["changed"]) == 3
     for name in report["changed"]:
         q = rs.quantize(source[name], row.scheme.format(T="bf16"), group_shape=row.group_shape, **overall)

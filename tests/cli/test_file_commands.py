@@ -268,7 +268,7 @@ def test_an_offset_is_stored_flat(cli, name):
 
 
 @pytest.mark.parametrize("name", ["p.npy", "p.safetensors", "p.bin"])
-def test_the_note_remembers_axes_and_fill(cli, here, name):
+def test_the_metadata_remembers_axes_and_fill(cli, here, name):
     np.save("in.npy", X.transpose(0, 2, 3, 1))
     assert cli("convert", "in.npy", "--axes", "nhwc", "--to", "nChw16c", "--fill", "0x80", "-o", name)[0] == 0
     assert rs.check_padding(rs.load(name), -128)
@@ -294,9 +294,9 @@ def test_one_tensor_keeps_its_name_and_never_replaces_its_checkpoint(cli, model)
         assert (file.keys(), file.metadata()) == (["a.conv1.weight"], {"format": "pt", "é": "ü"})
 
 
-def test_a_note_of_a_renamed_tensor_is_an_error(cli):
-    note = json.dumps({"restride": 1, "layouts": {"old": WHOLE}})
-    safetensors.numpy.save_file({"new": CHW32.copy()}, "p.safetensors", {"restride": note})
+def test_metadata_of_a_renamed_tensor_is_an_error(cli):
+    metadata = json.dumps({"restride": 1, "layouts": {"old": WHOLE}})
+    safetensors.numpy.save_file({"new": CHW32.copy()}, "p.safetensors", {"restride": metadata})
     assert "names 'old'" in cli("convert", "p.safetensors", "--unpack", "-o", "u.safetensors")[2]
 
 

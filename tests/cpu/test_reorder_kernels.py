@@ -63,7 +63,7 @@ def test_swizzles_both_ways_with_ragged_edges(format, dtype):
         (2, "abC4c", "baC4c"),
     ],
 )
-def test_images_are_turned_a_pixel_at_a_time(channels, source, target, dtype):
+def test_images_are_transposed_a_pixel_at_a_time(channels, source, target, dtype):
     src, dst = (Layout((35, 37, channels), each, dtype=dtype) for each in (source, target))
     (step,) = check_reorder(src, dst, random.Random(0), Choices(generic=False)).steps
     assert step.kernel.tile.permutes
@@ -99,7 +99,7 @@ def test_an_odd_number_of_channels_stays_packed_only_from_the_start_of_a_byte(of
     assert kernel.tile.packed == (not offset)
 
 
-def test_a_streamed_store_claims_no_more_alignment_than_it_has():
+def test_a_non_temporal_store_claims_no_more_alignment_than_it_has():
     problem = rs.ReorderProblem(Layout(1 << 16, dtype="u8"), Layout(1 << 16, dtype="u4"))
     text = compiler.ir(schedule(problem, machine_for(VBMI), Choices(streams=True)).kernels[0], VBMI)
     assert set(re.findall(r"store <(\d+) x i8>.*align (\d+), !nontemporal", text)) == {("32", "32")}
@@ -124,7 +124,7 @@ def test_long_runs_are_copied_in_bulk(dtype, streams):
 
 
 @pytest.mark.parametrize("cpu", [None, PERMUTING], indirect=True, ids=name_of)
-def test_misaligned_rows_are_realigned_and_streamed(cpu):
+def test_misaligned_rows_are_realigned_for_non_temporal_stores(cpu):
     rng, realigned = random.Random(0), set()
     for strategy, dtype in itertools.product(["run copy", "transpose", "interleave", "deinterleave"], 3 * WIDTHS[1:4]):
         src, dst = strategy_example(strategy, rng, dtype, rng.choice([dtype, "f32"]))
@@ -146,7 +146,7 @@ def test_a_filter_window_is_taken_in_one_tile(dtype, tag, cpu):
 
 @pytest.mark.parametrize("placement", ["start", "misaligned"])
 @pytest.mark.parametrize(("shape", "tag"), [((64, 128), "ba"), ((64, 128), "ab"), ((2, 32, 64), "aBc16b")])
-def test_streaming_needs_alignment_and_falls_back_without_it(shape, tag, placement):
+def test_non_temporal_stores_need_alignment_and_fall_back_without_it(shape, tag, placement):
     src, dst = Layout(shape), Layout(shape, tag)
     choices = Choices(streams=True, generic=False, bulk=False)
     assert check_reorder(src, dst, random.Random(0), choices, placement=placement).needs_alignment

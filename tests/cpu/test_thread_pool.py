@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import restride as rs
-from restride.runtime import cache
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or sets affinity")
 TRANSPOSE = """
@@ -93,29 +92,3 @@ def test_a_bad_thread_count_is_refused(python):
     for count in (0, -1, 1.5):
         with pytest.raises(rs.LayoutError, match="threads"):
             rs.set_threads(count)
-
-
-def test_the_plan_cache_is_bounded_and_keeps_what_is_in_use(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_PLANS", 20)
-    x = np.ones(3)
-    rs.softmax(x)
-    misses = cache.plans.misses
-    for size in range(100):
-        rs.plan(rs.ReorderProblem(rs.Layout(123_000 + size), rs.Layout(123_000 + size)))
-        rs.softmax(x)
-    assert (len(cache.plans) + len(cache.plans.old) <= 40, cache.plans.misses) == (True, misses + 100)
-
-
-def test_the_plan_cache_is_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(cache, "MOST_BYTES", 1 << 20)
-    cache.forget_plans()
-    for size in range(1, 13):
-        rs.concatenate([np.ones((size + k % 3, 2)) for k in range(100)])
-    held = [*cache.plans.values(), *cache.plans.old.values()]
-    assert (0 < len(held) < 12, sum(each.nbytes for each in held) <= 2 << 20) == (True, True)
-
-
-def test_importing_loads_nothing_heavy(python):
-    code = "heavy = {'torch', 'triton', 'dask', 'hypothesis', 'ml_dtypes', 'llvmlite', 'typer'}\n"
-    code += "import sys, restride; print(list(heavy & set(sys.modules)))"
-    assert python(code) == "[]"

@@ -32,13 +32,13 @@ def run(cli, tmp_path):
 @pytest.mark.slow
 def test_every_line_of_a_real_log_replays_or_is_skipped_with_a_reason(run):
     text = REAL.read_text()
-    code, facts = run(text)
-    assert (code, facts["not_understood"]["count"]) == (0, 0)
+    code, report = run(text)
+    assert (code, report["not_understood"]["count"]) == (0, 0)
     for kind in ("reorder", "softmax"):
-        assert sum(each["calls"] for each in facts["problems"] if each["kind"] == kind) == text.count(
+        assert sum(each["calls"] for each in report["problems"] if each["kind"] == kind) == text.count(
             f"exec,cpu,{kind},"
         )
-    outcomes = {(each["status"], each["reason"]) for each in facts["problems"]}
+    outcomes = {(each["status"], each["reason"]) for each in report["problems"]}
     assert outcomes == {("PASSED", "")}
 
 
@@ -84,20 +84,20 @@ def test_ranking_shares_and_faults_in_a_messy_log(run, encoding):
         reorder_line("4x6", 2),
         reorder_line("4x6", 2)[:70],
     ]
-    code, facts = run("\r\n".join(lines), encoding=encoding)
-    assert [(each["problem"], each["calls"], each["milliseconds"], each["status"]) for each in facts["problems"]] == [
+    code, report = run("\r\n".join(lines), encoding=encoding)
+    assert [(each["problem"], each["calls"], each["milliseconds"], each["status"]) for each in report["problems"]] == [
         ("4x6 f32:ab > f32:ba", 2, 4, "PASSED"),
         ("8x9 f32:ab > f32:ba", 1, 3, "PASSED"),
     ]
-    assert (code, facts["totals"]["reorder"]["share"]) == (0, 0.35)
-    assert facts["not_understood"] == {"count": 1, "first": [{"line": 7, "text": lines[-1]}]}
+    assert (code, report["totals"]["reorder"]["share"]) == (0, 0.35)
+    assert report["not_understood"] == {"count": 1, "first": [{"line": 7, "text": lines[-1]}]}
 
 
 def test_miopens_log_is_ranked_by_calls(run):
     backward = MIOPEN.replace("-F 1", "-F 2")
-    _, facts = run("\n".join([MIOPEN, f"41873 {backward}", backward, MIOPEN[:-15]]))
-    assert [(each["calls"], each["status"]) for each in facts["problems"]] == [(2, "PASSED"), (1, "PASSED")]
-    assert facts["not_understood"]["count"] == 1
+    _, report = run("\n".join([MIOPEN, f"41873 {backward}", backward, MIOPEN[:-15]]))
+    assert [(each["calls"], each["status"]) for each in report["problems"]] == [(2, "PASSED"), (1, "PASSED")]
+    assert report["not_understood"]["count"] == 1
 
 
 def test_standard_input_and_the_caveat():
@@ -111,8 +111,8 @@ def test_standard_input_and_the_caveat():
 @pytest.mark.parametrize("line", [reorder_line("4x6", 2), MIOPEN])
 def test_a_spoilt_output_fails(run, spoil, line):
     spoil(2)
-    code, facts = run(line)
-    assert (code, facts["problems"][0]["status"]) == (1, "FAILED")
+    code, report = run(line)
+    assert (code, report["problems"][0]["status"]) == (1, "FAILED")
 
 
 def test_a_file_that_is_no_log_is_an_error(cli):
@@ -124,19 +124,19 @@ def test_a_file_that_is_no_log_is_an_error(cli):
     "long", ["." * 200_000, "." * 65_536 + reorder_line("3x3", 1), reorder_line("1" * 5000, 1)], ids=len
 )
 def test_a_line_that_is_too_long_is_reported_once_and_skipped(run, long):
-    _, facts = run("\n".join([long, reorder_line("4x6", 2), MIOPEN[:-15]]))
-    assert [each["line"] for each in facts["not_understood"]["first"]] == [1, 3]
-    assert [each["problem"] for each in facts["problems"]] == ["4x6 f32:ab > f32:ba"]
+    _, report = run("\n".join([long, reorder_line("4x6", 2), MIOPEN[:-15]]))
+    assert [each["line"] for each in report["not_understood"]["first"]] == [1, 3]
+    assert [each["problem"] for each in report["problems"]] == ["4x6 f32:ab > f32:ba"]
 
 
 def test_a_line_of_the_greatest_length_is_read(run):
-    _, facts = run(reorder_line("4x6", 2).rjust(replay.MAX_LINE_LENGTH, ".") + "\n" + reorder_line("4x6", 2))
-    assert (facts["not_understood"]["count"], facts["totals"]["reorder"]["calls"]) == (0, 2)
+    _, report = run(reorder_line("4x6", 2).rjust(replay.MAX_LINE_LENGTH, ".") + "\n" + reorder_line("4x6", 2))
+    assert (report["not_understood"]["count"], report["totals"]["reorder"]["calls"]) == (0, 2)
 
 
 def test_groups_of_no_size_are_skipped(run):
-    _, facts = run(reorder_line("4x6", 2).replace(",,,", ",attr-scales:src:3:f32:0x0,,"))
-    assert [(each["status"], "size of 0" in each["reason"]) for each in facts["problems"]] == [("SKIPPED", True)]
+    _, report = run(reorder_line("4x6", 2).replace(",,,", ",attr-scales:src:3:f32:0x0,,"))
+    assert [(each["status"], "size of 0" in each["reason"]) for each in report["problems"]] == [("SKIPPED", True)]
 
 
 def test_control_characters_are_shown_escaped(cli, tmp_path):

@@ -577,7 +577,7 @@ def test_a_callers_own_metadata():
         assert not Path(path).exists()
 
 
-def test_load_gives_the_callers_kind():
+def test_load_returns_arrays_of_the_callers_library():
     rs.save("m.safetensors", {"w": rs.reorder(W, "aB2b", dtype="bf16"), "q": rs.quantize(W, "int8")})
     loaded = rs.load("m.safetensors", like=torch.empty(0))
     assert torch.equal(loaded["w"].unpack(), torch.from_numpy(W).bfloat16())

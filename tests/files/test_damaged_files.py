@@ -103,7 +103,7 @@ def test_stored_scales_are_finite(cli, flag, value):
         ("convert loop.bin -o y.npy", "loop.bin"),
     ],
 )
-def test_a_message_names_a_mend_that_the_command_has(cli, arguments, cause):
+def test_a_message_names_a_fix_that_the_command_has(cli, arguments, cause):
     Path("s.csv").write_text("1,2,3,4")
     rs.save("two.safetensors", {"a": np.ones(3), "b": np.ones(3)})
     np.save("void.npy", np.ones(3, ml_dtypes.float8_e4m3fn))
@@ -194,14 +194,14 @@ def test_any_bytes_are_numbers_or_an_error(tmp_path_factory, content):
 
 FORMATS = words(*"aAbB012(),:{}[]@=T-", "xla:", "cute:", "mlir:", "tvm:", "strides(", "blocks(", "9" * 30, "\x1b")
 VALUES = st.recursive(st.none() | st.integers() | st.text(max_size=4), lambda inner: st.lists(inner, max_size=2))
-NOTES = st.fixed_dictionaries(
+SIDECARS = st.fixed_dictionaries(
     {"restride": st.just(1), "layout": FORMATS.map("u8[2,3]:".__add__) | VALUES},
     optional={"axes": VALUES, "fill": VALUES},
 )
 
 
-@given(encoded(NOTES.map(json.dumps)))
-def test_any_bytes_are_a_note_or_an_error(tmp_path_factory, content):
+@given(encoded(SIDECARS.map(json.dumps)))
+def test_any_bytes_are_a_sidecar_or_an_error(tmp_path_factory, content):
     (path := tmp_path_factory.getbasetemp() / "any.bin").write_bytes(bytes(6))
     raw.sidecar_path(path).write_bytes(content)
     try:
@@ -219,7 +219,7 @@ def test_torch_opens_a_checkpoint_with_f4(shape):
     np.testing.assert_array_equal(rs.load("m.safetensors")["w"].unpack(), w, strict=True)
 
 
-def test_f4_with_an_odd_last_dim_and_no_note_still_opens():
+def test_f4_with_an_odd_last_dim_and_no_metadata_still_opens():
     header = json.dumps({"w": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]}}).encode()
     Path("m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\x21\x43\x65")
     assert rs.load("m.safetensors")["w"].unpack().tolist() == [[0.5, 1, 1.5], [2, 3, 4]]
@@ -236,7 +236,7 @@ def test_dirty_padding_warns(cli, last, flags, warns):
 
 
 @pytest.mark.parametrize("text", ["u4[5,7]:aB3b", "f16[5,7]:BA2a4b", "u8[5,3]:blocks((5,-4),(4,1))"])
-def test_dirt_is_found_in_any_piece(cli, monkeypatch, text):
+def test_dirty_padding_is_found_in_any_piece(cli, monkeypatch, text):
     monkeypatch.setattr(dirty_padding, "PIECE_BYTES", 8)
     layout = rs.Layout.parse(text)
     for at in range(layout.nbytes):

@@ -45,7 +45,7 @@ LAYOUTS = [
 
 
 def noisy(layout):
-    """Padding and holes are as random as the elements."""
+    """Padding and gaps are as random as the elements."""
     buffer = np.random.default_rng(1).integers(0, 2 if layout.dtype == "bool" else 256, layout.nbytes, np.uint8)
     return buffer, rs.Tensor(buffer, layout)
 
@@ -130,15 +130,15 @@ def test_pickles_are_never_loaded(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_note_may_have_been_through_an_editor(encoding, tmp_path):
+def test_a_sidecar_may_have_been_through_an_editor(encoding, tmp_path):
     (tmp_path / "t.bin").write_bytes(bytes(range(6)))
-    note = json.dumps({"layout": "u8[2,3]:ba", "restride": 1, "mine": 2}, indent=2).replace("\n", "\r\n")
-    (tmp_path / "t.bin.restride.json").write_bytes(note.encode(encoding))
+    sidecar = json.dumps({"layout": "u8[2,3]:ba", "restride": 1, "mine": 2}, indent=2).replace("\n", "\r\n")
+    (tmp_path / "t.bin.restride.json").write_bytes(sidecar.encode(encoding))
     assert rs.load(tmp_path / "t.bin").unpack().tolist() == [[0, 2, 4], [1, 3, 5]]
 
 
 @pytest.mark.parametrize(
-    ("note", "cause"),
+    ("sidecar", "cause"),
     [
         ('{"restride": 2, "layout": "u8[6]"}', "later release"),
         ('{"layout": "u8[6]"}', "lacks"),
@@ -148,9 +148,9 @@ def test_a_note_may_have_been_through_an_editor(encoding, tmp_path):
     ],
     ids=lambda text: text[:20],
 )
-def test_a_bad_note_is_never_passed_over(note, cause, tmp_path):
+def test_a_bad_sidecar_is_never_ignored(sidecar, cause, tmp_path):
     (tmp_path / "t.bin").write_bytes(bytes(6))
-    (tmp_path / "t.bin.restride.json").write_text(note)
+    (tmp_path / "t.bin.restride.json").write_text(sidecar)
     with pytest.raises(rs.LayoutError, match=cause):
         rs.load(tmp_path / "t.bin")
 
@@ -176,7 +176,7 @@ def test_the_sidecars_checksum_is_the_documented_one(tmp_path, size):
     assert json.loads((tmp_path / "t.bin.restride.json").read_text())["sample_crc32"] == f"{zlib.crc32(sample):08x}"
 
 
-def test_a_note_that_outlived_its_array_is_refused(tmp_path):
+def test_metadata_that_outlived_its_array_is_refused(tmp_path):
     path, x = tmp_path / "m.safetensors", np.zeros((32, 4), np.float32)
     rs.save(path, {"w": rs.reorder(x, "Ab16a")})
     with safetensors.safe_open(path, "numpy") as file:
@@ -221,7 +221,7 @@ def test_a_failure_loses_nothing(suffix, failure, tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_raw_file_and_its_note_change_together(tmp_path, monkeypatch):
+def test_a_raw_file_and_its_sidecar_change_together(tmp_path, monkeypatch):
     rs.save(tmp_path / "t.bin", np.zeros((2, 3), np.uint8))
     replace = os.replace
 

@@ -107,7 +107,7 @@ def test_a_file_is_loaded_onto_the_device(request, tmp_path):
 
 
 @pytest.mark.parametrize("check", [moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put])
-def test_the_moves_between_reorders(on_gpu, check):
+def test_rearrange_concatenate_take_and_put(on_gpu, check):
     for seed in range(12):
         check(seed, on_gpu)
 

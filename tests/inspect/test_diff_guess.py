@@ -199,8 +199,8 @@ def test_a_script_can_tell_an_inexact_guess_from_a_match(cli, tmp_path, monkeypa
     np.save("ref.npy", SMALL)
     noisy(SMALL, 0.993, np.random.default_rng(1)).transpose(2, 0, 1).tofile("dump.bin")
     code, out, _ = cli("guess", "dump.bin", "--ref", "ref.npy", "--json")
-    facts = json.loads(out)
-    assert (code, facts["ok"], facts["groups"]) == (1, False, [])
-    assert facts["inexact"][0]["matches"][0]["layout"] == "f32[3,4,5]:cab"
-    assert facts["inexact"][0]["correlation"] == pytest.approx(0.993, abs=0.005)
+    report = json.loads(out)
+    assert (code, report["ok"], report["groups"]) == (1, False, [])
+    assert report["inexact"][0]["matches"][0]["layout"] == "f32[3,4,5]:cab"
+    assert report["inexact"][0]["correlation"] == pytest.approx(0.993, abs=0.005)
     assert "Inexact, ranked by correlation" in cli("guess", "dump.bin", "--ref", "ref.npy")[1]

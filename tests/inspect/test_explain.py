@@ -44,14 +44,14 @@ def test_colour_only_in_a_terminal(cli, monkeypatch):
 
 def test_the_bytes_add_up_and_every_other_name_is_the_same_layout():
     for layout in LAYOUTS:
-        facts = rs.explain(layout).as_dict()
-        assert sum(each["bytes"] for each in facts["padding"]) == facts["padding_bytes"]
+        report = rs.explain(layout).as_dict()
+        assert sum(each["bytes"] for each in report["padding"]) == report["padding_bytes"]
         if not layout.is_overlapping:
             assert (
-                8 * (facts["data_bytes"] + facts["padding_bytes"] + facts["hole_bytes"])
+                8 * (report["data_bytes"] + report["padding_bytes"] + report["hole_bytes"])
                 == layout.span * layout.dtype.bits
             )
-        for name in facts["names"]:
+        for name in report["names"]:
             assert np.array_equal(
                 offsets(Layout(layout.shape, name, dtype=layout.dtype)), offsets(layout) - layout.lowest
             )
@@ -70,7 +70,7 @@ def test_other_vendors_names(text, names):
     assert set(names) <= set(rs.explain(text).as_dict()["names"])
 
 
-def test_each_cell_of_the_picture_shows_what_lies_there():
+def test_each_cell_of_the_picture_shows_what_is_stored_there():
     for layout in (layout for layout in LAYOUTS if layout.ndim and not layout.is_overlapping):
         picture, slots = draw(layout, "abcde"), offsets(layout, padded=True)
         for row in filter(None, picture.rows):

@@ -55,7 +55,7 @@ def test_storage_that_is_a_dask_array_is_decoded_lazily():
     assert np.array_equal(rs.ascontiguous(tensor, "f16").compute(), X.astype(np.float16))
 
 
-def test_eager_operands_of_other_kinds_and_an_empty_result():
+def test_eager_operands_of_other_libraries_and_an_empty_result():
     assert np.array_equal(rs.reorder(lazy(), src_scale=torch.full((5, 1, 1, 1), 2).bfloat16()).data.compute(), 2 * X)
     assert np.allclose(rs.softmax_backward(lazy(), rs.reorder(X, "nChw8c")).compute(), rs.softmax_backward(X, X))
     assert rs.reorder(da.zeros((8, 0), chunks=((5, 3), (0,))), "BA4b4a", dtype="s4").data.compute().shape == (0,)

@@ -53,7 +53,7 @@ def test_a_size_too_long_to_print(size):
         Layout((size,), "a")
 
 
-def test_a_tail_cannot_reach_past_what_can_be_addressed():
+def test_trailing_padding_cannot_reach_past_what_can_be_addressed():
     with pytest.raises(rs.LayoutError, match=r"2\*\*63"):
         Layout.parse(f"u8[1]:strides(1)+{2**63}")
 

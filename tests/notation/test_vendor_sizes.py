@@ -64,13 +64,13 @@ def test_new_tensors_have_the_vendors_size(case):
     assert rs.ReorderProblem(Layout.of(x), layout).key == rs.ReorderProblem(Layout.of(x), bare).key
 
 
-def test_the_cache_tells_apart_layouts_that_differ_only_in_their_tails():
+def test_the_cache_tells_apart_layouts_that_differ_only_in_trailing_padding():
     x = np.ones((2, 3), np.uint8)
-    sizes = [rs.reorder(x, Layout.parse(f"u8[2,3]:strides(8,1){tail}")).data.size for tail in ("", "+5", "+1", "")]
+    sizes = [rs.reorder(x, Layout.parse(f"u8[2,3]:strides(8,1){suffix}")).data.size for suffix in ("", "+5", "+1", "")]
     assert sizes == [11, 16, 12, 11]
 
 
-def test_a_buffer_needs_the_tail_and_nothing_past_the_last_slot_is_written(case):
+def test_a_buffer_needs_the_trailing_padding_and_nothing_past_the_last_slot_is_written(case):
     x, format, layout, want, short = case
     assert np.array_equal(rs.Tensor(want, layout).unpack(), x)
     memory = np.frombuffer(bytearray(short) + b"\xff" * 99, np.uint8)
@@ -82,7 +82,7 @@ def test_a_buffer_needs_the_tail_and_nothing_past_the_last_slot_is_written(case)
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".npy", ".safetensors"])
-def test_files_get_the_tail_and_open_without_it(case, suffix, tmp_path, cli):
+def test_files_get_the_trailing_padding_and_open_without_it(case, suffix, tmp_path, cli):
     x, format, layout, want, short = case
     source, new, again, old = (tmp_path / name for name in ("x.npy", f"new{suffix}", f"again{suffix}", f"old{suffix}"))
     np.save(source, x)
@@ -96,7 +96,7 @@ def test_files_get_the_tail_and_open_without_it(case, suffix, tmp_path, cli):
     assert np.array_equal(rs.load(new, layout).unpack(), x)
 
 
-def test_a_dump_with_no_note_needs_the_vendors_size(case, tmp_path):
+def test_a_dump_with_no_sidecar_needs_the_vendors_size(case, tmp_path):
     _, _, layout, want, _ = case
     (path := tmp_path / "x.bin").write_bytes(want)
     assert rs.load(path, layout).data.tobytes() == want
@@ -110,7 +110,7 @@ def test_guess_finds_a_dump_after_a_header(case):
     assert layout in list(rs.guess(b"\x7f" * 16 + want, x))
 
 
-def test_strides_that_the_user_gives_leave_no_tail():
+def test_strides_that_the_user_gives_leave_no_trailing_padding():
     assert Layout((2, 3), strides=(8, 1), dtype="u8").nbytes == 11
     assert Layout((2, 3), "ab", pitch={0: 8}, dtype="u8").nbytes == 11
     assert Layout((2, 3), "cublaslt:ROW,ld=8", dtype="u8").nbytes == 11
@@ -128,12 +128,12 @@ def test_one_plane_is_still_an_array_and_a_surplus_is_still_refused():
         rs.Tensor(bytes(60), layout)
 
 
-def test_a_dask_array_cannot_hold_the_tail():
+def test_a_dask_array_cannot_hold_trailing_padding():
     with pytest.raises(rs.LayoutError, match="trailing padding"):
         rs.reorder(dask.array.ones((1, 3, 3), dtype="f4"), "ncnn:mat,elempack=1")
 
 
-def test_a_file_with_a_tail_opens_under_an_equal_layout_with_none(tmp_path):
+def test_a_file_with_trailing_padding_opens_under_an_equal_layout_with_none(tmp_path):
     x = np.arange(9, dtype=np.float32).reshape(3, 3)
     rs.save(tmp_path / "x.bin", rs.reorder(x, "ncnn:mat2d,elempack=1,align=16"))
     assert rs.load(tmp_path / "x.bin", rs.Layout((3, 3))).unpack().tolist() == x.tolist()

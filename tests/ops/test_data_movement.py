@@ -92,7 +92,7 @@ def test_which_dim_a_view_grows():
 
 
 @pytest.mark.parametrize(
-    ("view", "mend"),
+    ("view", "fix"),
     [
         (lambda t: t.transpose().reshape(4, 6), r"restride.reorder\(t\).reshape\(\(4, 6\)\)"),
         (lambda t: t[:, :4:2].view("u16"), r"restride.reorder\(t\).view\('u16'\)"),
@@ -101,8 +101,8 @@ def test_which_dim_a_view_grows():
         (lambda t: t[0, 0].view("u4"), r"Reshape it to \(1,\)"),
     ],
 )
-def test_a_view_that_would_move_data_gives_the_reorder(view, mend):
-    with pytest.raises(rs.LayoutError, match=mend):
+def test_a_view_that_would_move_data_gives_the_reorder(view, fix):
+    with pytest.raises(rs.LayoutError, match=fix):
         view(rs.Tensor(np.zeros((4, 6), np.uint8)))
 
 
@@ -185,8 +185,8 @@ def test_the_gradients_of_rearrange():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_rearrange_under_torch_compile():
-    def heads(verb, x):
-        return verb(x * 2, "b s (h d) -> (b h) s d", h=x.shape[1]).sin()
+    def heads(operation, x):
+        return operation(x * 2, "b s (h d) -> (b h) s d", h=x.shape[1]).sin()
 
     compiled = torch.compile(lambda x: heads(rs.rearrange, x), backend="aot_eager", fullgraph=True, dynamic=True)
     for shape in [(5, 3, 12), (4, 2, 14)]:

@@ -11,7 +11,7 @@ X = np.float32([[0.1, 0.2, 0.3, 0.4]])
 IMAGE = np.arange(72, dtype=np.float32).reshape(4, 6, 3)
 
 
-@pytest.mark.parametrize("kind", [np.array, da.from_array])
+@pytest.mark.parametrize("as_array", [np.array, da.from_array])
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -24,9 +24,9 @@ IMAGE = np.arange(72, dtype=np.float32).reshape(4, 6, 3)
         ({"dtype": "e8m0", "saturate": True}, "overflows to NaN"),
     ],
 )
-def test_an_option_with_no_effect(kind, options, words):
+def test_an_option_with_no_effect(as_array, options, words):
     with pytest.raises(rs.LayoutError, match=words):
-        rs.reorder(kind(X), **options)
+        rs.reorder(as_array(X), **options)
 
 
 def test_a_plan_of_an_option_with_no_effect():
@@ -34,10 +34,10 @@ def test_a_plan_of_an_option_with_no_effect():
         rs.plan(rs.ReorderProblem(Layout((1, 4)), Layout((1, 4)), rounding="away"))
 
 
-@pytest.mark.parametrize("kind", [np.array, lambda x: da.from_array(x, (1, 2))])
-def test_options_that_have_an_effect(kind):
+@pytest.mark.parametrize("as_array", [np.array, lambda x: da.from_array(x, (1, 2))])
+def test_options_that_have_an_effect(as_array):
     def result(x, **options):
-        return np.asarray(rs.reorder(kind(x), **options).data).tolist()
+        return np.asarray(rs.reorder(as_array(x), **options).data).tolist()
 
     scales = np.float32([[0.1, 0.05]])
     assert result(X, dtype="s8", dst_scale=scales, group_shape=(1, 2), rounding="away") == [[1, 2, 6, 8]]

@@ -66,7 +66,7 @@ def test_drawn_weights(cpu):
 @pytest.mark.parametrize(
     ("scheme", "groups"), [("nvfp4", None), ("fp8", (128, 128)), ("int4,zero_point=1", (1, -1)), ("fp8", None)]
 )
-def test_many_windows_on_several_threads(scheme, groups, tag, set_threads):
+def test_many_cache_blocks_on_several_threads(scheme, groups, tag, set_threads):
     set_threads(3)
     problem = rs.QuantizeProblem(Layout((520, 1030), tag, dtype="bf16"), scheme, group_shape=groups)
     assert check_quantize(problem, random.Random(1), Choices(streams=True)).threads > 1
@@ -81,7 +81,7 @@ def test_each_group_of_4_bit_values_is_looked_up_in_its_own_table(values, dtype,
     assert ran.steps[0].calls[-1].step.kernel.looks_up == bool((cpu or host()).table_entries)
 
 
-def test_blocks_of_a_matrix_are_reduced_where_they_lie():
+def test_blocks_of_a_matrix_are_reduced_without_a_copy():
     problem = rs.QuantizeProblem(Layout((256, 1024), dtype="bf16"), "fp8", group_shape=(128, 128))
     first, *_ = calls_of(check_quantize(problem, random.Random(0)))
     assert (first.band.rows, first.band.length) == (128, 128)
@@ -93,7 +93,7 @@ def test_4_bit_zero_points_of_a_transposed_weight_are_written_in_whole_bytes():
     assert not any(move.kernel.staged for move in moves)
 
 
-def test_the_first_extreme_is_found_however_small_the_windows():
+def test_the_first_extreme_is_found_however_small_the_cache_blocks():
     problem = rs.QuantizeProblem(Layout((32, 64), "ba"), "gguf:Q4_0")
     assert check_quantize(problem, random.Random(0), Choices(block=256, longest_row=64)).prelude
 
@@ -255,7 +255,7 @@ def test_the_padding_of_scales_gets_their_vendors_fill():
         check(rs.plan(same)(W, plain))
 
 
-def test_results_are_of_the_callers_kind():
+def test_results_are_arrays_of_the_callers_library():
     q = rs.quantize(torch.from_numpy(W).bfloat16(), "nvfp4")
     assert (q.scale.data.dtype, rs.dequantize(q, torch.bfloat16).dtype) == (torch.float8_e4m3fn, torch.bfloat16)
     out = np.zeros(W.shape[::-1], np.float16).T
@@ -271,7 +271,7 @@ def test_a_given_global_scale_is_kept_and_plans_nothing_new():
         assert stored(plan(W, rs.quantize(W, "nvfp4"), global_scale=overall)) == stored(q)
 
 
-def test_the_source_may_lie_where_the_values_go():
+def test_the_source_may_overlap_the_values():
     memory = W.copy()
     values = memory.view(np.int8).reshape(4, -1)[1].reshape(W.shape)
     q = rs.quantize(
@@ -353,7 +353,7 @@ def test_repr():
         ("mxfp8", {"scale_to": Layout(W.shape, dtype="e8m0")}, r"must have the shape \(130, 3\)"),
     ],
 )
-def test_what_does_not_suit_a_scheme_is_refused_with_the_mend(scheme, options, words):
+def test_what_does_not_suit_a_scheme_is_refused_with_the_fix(scheme, options, words):
     with pytest.raises(rs.Error, match=words):
         rs.quantize(W, scheme, **options)
 

@@ -61,7 +61,7 @@ def test_one_value_gets_a_whole_block():
     assert (t.shape, t.data.ravel().tolist()) == ((1, 1, 1, 1), [5, 0, 0, 0, 0, 0, 0, 0])
 
 
-def test_a_window_into_a_swizzle_takes_nothing_of_its_surroundings():
+def test_a_slice_of_a_swizzle_takes_nothing_of_its_surroundings():
     window = np.full((128, 4), 0xFF, np.uint8).view(ml_dtypes.float8_e8m0fnu)[:3, :2]
     t = rs.reorder(window, Layout((3, 2), blocks=[[(32, 16), (4, 4)], [(4, 1)]], dtype="e8m0"))
     assert np.bincount(t.data.view(np.uint8).ravel())[[0, 0xFF]].tolist() == [506, 6]
@@ -83,7 +83,7 @@ def test_a_contiguous_array_is_returned_as_it_is():
     assert rs.ascontiguous(tensor) is tensor
 
 
-def test_holes_are_left_alone_in_out_and_are_zero_in_new_buffers():
+def test_gaps_are_left_alone_in_out_and_are_zero_in_new_buffers():
     buffer = np.full(12, 9, np.float32)
     view = buffer[::2].reshape(2, 3)
     assert rs.reorder(counting(2, 3), out=view) is view
@@ -168,7 +168,7 @@ def test_a_plan_repeats_a_problem_at_any_offset_and_prints():
             plan(*operands)
 
 
-def test_views_that_lie_in_each_others_holes_need_no_copy():
+def test_views_in_each_others_gaps_need_no_copy():
     x, want = counting(500, 600), counting(500, 600)
     want[:, 300:] = want[:, :300]
     rs.reorder(x[:, :300], out=x[:, 300:])

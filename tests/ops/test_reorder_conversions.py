@@ -113,7 +113,7 @@ def test_nibbles_are_packed_low_first_and_a_spare_one_is_zero():
     assert rs.plan(rs.ReorderProblem(Layout.of(x), Layout(5)))(x, np.empty(5, np.float32)).tolist() == x.tolist()
 
 
-def test_torch_and_ml_dtypes_agree_and_results_keep_their_kind():
+def test_torch_and_ml_dtypes_agree_and_results_keep_their_array_library():
     x = torch.linspace(-500, 500, 77).reshape(7, 11)
     for theirs, ours in ((torch.bfloat16, ml_dtypes.bfloat16), (torch.float8_e5m2, ml_dtypes.float8_e5m2)):
         a, b = rs.ascontiguous(x.T, theirs), rs.ascontiguous(x.numpy().T, ours)
@@ -143,7 +143,7 @@ def test_out_converts_by_itself_and_beta_0_does_not_read_it():
     assert rs.reorder(x, "ab", dtype="s8", out=bytearray(2)) == bytes([2, 127])
 
 
-def test_converting_in_place_with_a_scale_that_lies_in_the_destination():
+def test_converting_in_place_with_a_scale_that_overlaps_the_destination():
     x = np.arange(1, 601, dtype=np.float32).reshape(20, 30)
     want = x * x[:1]
     assert np.array_equal(rs.reorder(x, out=x, src_scale=x[:1]), want)

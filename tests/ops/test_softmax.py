@@ -170,7 +170,7 @@ def test_a_bf16_sum_does_not_stick_and_empty_rows_are_fine():
     assert rs.softmax(np.zeros((10, 0), np.float32), 1).shape == (10, 0)
 
 
-def test_the_result_is_packed_in_the_order_and_of_the_kind_of_the_input():
+def test_the_result_is_packed_and_has_the_order_and_array_library_of_the_input():
     x = torch.randn(2, 6, 4, 5).to(memory_format=torch.channels_last)[:, ::2]
     y = rs.softmax(x, (1, 2, 3), dtype=torch.bfloat16)
     assert (y.dtype, y.stride()) == (torch.bfloat16, (60, 1, 15, 3))

@@ -244,7 +244,7 @@ def test_dask_cuts_a_mask_to_fit_and_keeps_causal_matrices_whole(case):
         ({"scale": np.ones(4)}, "scale must be one number"),
     ],
 )
-def test_bad_options_name_their_mend_and_write_nothing(options, cause):
+def test_bad_options_name_their_fix_and_write_nothing(options, cause):
     x, y = np.ones((2, 3, 4), np.float32), np.full((2, 3, 4), 9, np.float32)
     for call in (
         lambda: rs.softmax(x, out=y, **options),

@@ -34,7 +34,7 @@ def test_version_1_keys_keep_their_meaning():
     assert [type(problem).from_key(key) for problem, key in zip(problems, FROZEN, strict=True)] == problems
 
 
-def random_problem(kind, rng, shape):
+def random_problem(problem_class, rng, shape):
     def layout(*dtypes):
         return random_layout(rng, shape, rng.choice(dtypes))
 
@@ -43,14 +43,14 @@ def random_problem(kind, rng, shape):
     flags["mask"] = rng.choice([None, random_layout(rng, shape[-1:], "bool"), layout("f16")])
     if len(shape) > 1 and rng.random() < 0.5:
         axis, flags["causal"] = -1, rng.choice([shape[-1] == shape[-2], "top_left", "bottom_right"])
-    if kind is rs.PaddingProblem:
-        return kind(layout("f32", "u4"))
-    if kind is rs.SoftmaxProblem:
+    if problem_class is rs.PaddingProblem:
+        return problem_class(layout("f32", "u4"))
+    if problem_class is rs.SoftmaxProblem:
         scale, masked = rng.choice([None, ()]), rng.choice(["nan", "zero"])
-        return kind(layout("f32", "s8"), layout("f32", "f16"), axis, dst_scale=scale, masked=masked, **flags)
-    if kind is rs.SoftmaxBackwardProblem:
-        return kind(*(layout("f32", "bf16") for _ in range(3)), axis, **flags)
-    if kind is rs.QuantizeProblem:
+        return problem_class(layout("f32", "s8"), layout("f32", "f16"), axis, dst_scale=scale, masked=masked, **flags)
+    if problem_class is rs.SoftmaxBackwardProblem:
+        return problem_class(*(layout("f32", "bf16") for _ in range(3)), axis, **flags)
+    if problem_class is rs.QuantizeProblem:
         scheme, tags = (
             rng.choice(["nvfp4", "int4,zero_point=1", "int4,zero_point=1,dtype=s4", "mxfp4", "mxfp4,rule=even"]),
             [None, "Abx4a"],
@@ -63,27 +63,28 @@ def random_problem(kind, rng, shape):
         }
         options |= {"global_scale": rng.choice([None, ()])} if scheme == "nvfp4" else {}
         options |= {"zero_point_to": rng.choice(tags)} if "int4" in scheme else {}
-        return kind(layout("f32", "bf16"), scheme, **options)
+        return problem_class(layout("f32", "bf16"), scheme, **options)
     if rng.random() < 0.2:
         tables = {name: rng.choice([None, layout("s32")]) for name in ("s8s8", "zero_point")}
-        return kind(layout("f32"), layout("s8"), **tables)
+        return problem_class(layout("f32"), layout("s8"), **tables)
     src, dst = random_types(rng)
     options, values = random_options(rng, shape, src, dst)
     shapes = {name: getattr(value, "shape", ()) for name, value in values.items() if name != "beta"}
-    return kind(layout(src), layout(dst), accumulate="beta" in values, **shapes, **options)
+    return problem_class(layout(src), layout(dst), accumulate="beta" in values, **shapes, **options)
 
 
 @pytest.mark.parametrize(
-    "kind", [rs.ReorderProblem, rs.PaddingProblem, rs.SoftmaxProblem, rs.SoftmaxBackwardProblem, rs.QuantizeProblem]
+    "problem_class",
+    [rs.ReorderProblem, rs.PaddingProblem, rs.SoftmaxProblem, rs.SoftmaxBackwardProblem, rs.QuantizeProblem],
 )
-def test_changing_any_one_field_changes_the_key_and_keys_parse_back(kind):
+def test_changing_any_one_field_changes_the_key_and_keys_parse_back(problem_class):
     changed = set()
     for seed in range(300):
         rng = random.Random(seed)
         shape = random_shape(rng, 2000) or (3,)
-        problem, other = random_problem(kind, rng, shape), random_problem(kind, rng, shape)
+        problem, other = random_problem(problem_class, rng, shape), random_problem(problem_class, rng, shape)
         assert (parse_key(problem.key), hash(parse_key(problem.key))) == (problem, hash(problem))
-        for field in dataclasses.fields(kind):
+        for field in dataclasses.fields(problem_class):
             try:
                 varied = dataclasses.replace(problem, **{field.name: getattr(other, field.name)})
             except rs.Error:
@@ -91,7 +92,7 @@ def test_changing_any_one_field_changes_the_key_and_keys_parse_back(kind):
             same = getattr(varied, field.name) == getattr(problem, field.name)
             assert (varied.key == problem.key) == (varied == problem) == same
             changed |= set() if same else {field.name}
-    assert changed == {field.name for field in dataclasses.fields(kind)}
+    assert changed == {field.name for field in dataclasses.fields(problem_class)}
 
 
 def test_equal_layouts_written_differently_share_a_key():

@@ -1,4 +1,7 @@
-"""The verbs between two reorders, on drawn layouts, beside NumPy and einops. `home` makes memory of a device's."""
+"""`rearrange`, `concatenate`, `take` and `put` on random layouts, compared with NumPy and einops.
+
+`home` moves an array to the device under test.
+"""
 
 import math
 import random
@@ -17,7 +20,7 @@ _SIZES = (0, 1, 1, 2, 3, 3, 4, 5, 8, 8, 16, 17, 24, 33)
 
 
 def drawn(rng, shape, dtype, *, source=False, home=np.asarray):
-    """A tensor with noise in its padding and its holes, and its values, which every type can hold."""
+    """A tensor with noise in its padding and its gaps, and its values, which every type can hold."""
     layout = random_layout(rng, tuple(shape), dtype, source=source)
     storage = np.frombuffer(bytearray(rng.randbytes(layout.nbytes + 1)), np.uint8)
     slots = np.random.default_rng(rng.getrandbits(32)).integers(0, 16, layout.shape)
@@ -36,14 +39,14 @@ def _bytes(tensor):
     return np.array(tensor._memory if isinstance(tensor._memory, np.ndarray) else tensor._memory.cpu().numpy())
 
 
-def _check(verb, want, rng, home, context):
+def _check(operation, want, rng, home, context):
     """Into a drawn layout, of which every byte is compared, and into a new result."""
     out, _ = drawn(rng, want.shape, rng.choice(_TYPES), home=home)
     expected, stored = _bytes(out), out.dtype.long_name if out.dtype.bits > 4 else np.uint8
     memory.write(expected, out.layout, want.astype(stored).view(memory.slot_type(out.dtype)))
-    assert verb(out=out) is out
+    assert operation(out=out) is out
     assert np.array_equal(_bytes(out), expected), (context, out)
-    fresh = verb(dtype="f32")
+    fresh = operation(dtype="f32")
     assert (fresh.unpack() if isinstance(fresh, rs.Tensor) else fresh).tolist() == want.tolist(), context
 
 

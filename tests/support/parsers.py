@@ -78,12 +78,12 @@ def _format(text, folder):
         str(rs.Layout(last, text, dtype="f16"))
 
 
-def _raw_note(text, folder):
+def _sidecar(text, folder):
     _saved(folder / "dump.bin.restride.json", text)
     rs.load(_saved(folder / "dump.bin", "x" * 24))
 
 
-def _checkpoint_note(text, folder):
+def _checkpoint_metadata(text, folder):
     header = {"__metadata__": {"restride": text}, "w": {"dtype": "U8", "shape": [2, 3, 4], "data_offsets": [0, 24]}}
     encoded = json.dumps(header).encode()
     (folder / "m.safetensors").write_bytes(struct.pack("<Q", len(encoded)) + encoded + bytes(24))
@@ -159,12 +159,12 @@ _LINES = [
 _DIGITS = ["digits:r/128 c/4 r%32 r/32%4 c%4", "digits:~16 ... c/4 h~64 w c%4", "digits:a, b // 16, c, d, b % 16"]
 _INDEXES = ['{"metadata": {"total_size": 24}, "weight_map": {"w": "m.safetensors"}}']
 _TEXTS = ["0 1 2\n3 4 5\n", "# x\n1.5e+00,-inf,nan\r\n1,2,3\r\n", "1;2;3;4\n5;6", "[[1, 2, 3], [4, 5, 6]]"]
-_RAW_NOTES = [
+_SIDECARS = [
     '{"restride": 1, "layout": "u8[2,3,4]:abc"}',
     '{"restride": 1, "layout": "s8[2,3,3]:abC4c", "axes": "hwc", "fill": "0x80"}',
     '{"restride": 1, "layout": "f32[2,2]:strides(4,1)"}',
 ]
-_CHECKPOINT_NOTES = [
+_CHECKPOINT_METADATA = [
     '{"restride": 1, "layouts": {"w": "u8[4,2,3]:bca"}, "axes": {"w": "chw"}}',
     '{"restride": 1, "layouts": {"w": "u8[2,4,3]:acb"}, "fills": {"w": "0x80"}}',
 ]
@@ -216,8 +216,8 @@ PARSERS = {
     "format": Parser(_format, _FORMATS),
     "vendor's name": Parser(_format, [*_NAMES, *_FORMATS[-5:]]),
     "key": Parser(lambda text, _: parse_key(text).key, (DATA / "v1/keys.txt").read_text().splitlines()),
-    "raw file's note": Parser(_raw_note, _RAW_NOTES),
-    "checkpoint's note": Parser(_checkpoint_note, _CHECKPOINT_NOTES),
+    "sidecar": Parser(_sidecar, _SIDECARS),
+    "checkpoint's metadata": Parser(_checkpoint_metadata, _CHECKPOINT_METADATA),
     "log": Parser(_log, _LOGS),
     "MIOpen command": Parser(_miopen, _MIOPEN),
     "benchdnn command": Parser(lambda text, _: _benchdnn(text.split(" ")), _BENCHDNN),
