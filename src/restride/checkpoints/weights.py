@@ -11,12 +11,13 @@ from restride.blocks import ceil_div
 from restride.errors import LayoutError
 from restride.layout.pieces import pieces
 from restride.ops.contiguous import ascontiguous
+from restride.ops.quantize import dequantize_parts
 from restride.ops.reorder import reorder
 from restride.ops.slices import take
 from restride.problem.quantizing import scale_shape
 from restride.tensor import Tensor
 
-# The number of elements that are decoded at once, which bounds the memory for their f32 scales.
+# The number of elements that one reorder decodes, which bounds the memory for their f32 scales.
 _CHUNK_ELEMENTS = 1 << 24
 _SHUFFLED_CHUNK_ELEMENTS = 1 << 19  # with shuffled groups, every element needs a scale of its own
 
@@ -37,17 +38,22 @@ class Decodable(Protocol):
 
 
 class Weight(NamedTuple):
-    """A weight that equals `(values - zero_point) * (scale * scale_multiplier / scale_divisor) / column_divisor`."""
+    """A weight that equals `(values - zero_point) * (global_scale * scale)`, which is what `dequantize` computes.
+
+    The last four fields describe conventions that depart from this formula. A weight that sets any of them has no
+    `global_scale`, and is decoded by reorders with scales.
+    """
 
     values: Tensor
     scale: Tensor
     group_shape: tuple[int, ...]  # -1 stands for a whole dimension
     zero_point: Array | int = 0
-    scale_multiplier: float | None = None
-    scale_divisor: float | None = None
+    global_scale: float | None = None
+
+    scale_divisor: float | None = None  # divides the scales; a reciprocal in `global_scale` would round differently
+    scale_divides: bool = False  # whether the values are divided by the scale instead of multiplied
+    column_divisor: Tensor | None = None  # divides the result; never set together with `scale_divides` or `group_index`
     group_index: Array | None = None  # each column's group (g_idx), if the groups are shuffled
-    scale_divides: bool = False  # whether the values are divided by the scale instead
-    column_divisor: Tensor | None = None  # never set together with `group_index` or `scale_divides`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,7 +95,19 @@ class Weight(NamedTuple):
     def decode(self, out: Tensor) -> None:
         if self.group_index is not None:
             self._decode_shuffled(out, self.group_index)
-            return
+        elif self.scale_divisor or self.scale_divides or self.column_divisor is not None:
+            self._decode_with_division(out)
+        else:
+            zero_point = self._zero_point_tensor()
+            dequantize_parts(self.values, self.scale, zero_point, self.global_scale, self.group_shape, out=out)
+
+    def _zero_point_tensor(self) -> Tensor | None:
+        """Return a zero point for each group, or None if the zero point is the constant 0."""
+        if isinstance(self.zero_point, np.ndarray):
+            return Tensor(self.zero_point)
+        return Tensor(np.broadcast_to(np.int16(self.zero_point), self.scale.shape)) if self.zero_point else None
+
+    def _decode_with_division(self, out: Tensor) -> None:
         for chunk in pieces([out.layout, self.values.layout], _CHUNK_ELEMENTS, self.group_shape):
             groups = tuple(
                 slice(span.start // size, ceil_div(span.stop, size))
@@ -117,8 +135,8 @@ class Weight(NamedTuple):
             reorder(self.values[rows].transpose(), out=out[rows].transpose(), **terms)
 
     def _in_f32(self, scale: Tensor) -> Any:
-        """Return a slice of the scales in f32, with the multiplier and the divisor applied."""
-        return reorder(scale, dtype="f32", src_scale=self.scale_multiplier, dst_scale=self.scale_divisor)
+        """Return a slice of the scales in f32, divided by any `scale_divisor`."""
+        return reorder(scale, dtype="f32", dst_scale=self.scale_divisor)
 
 
 def _check_shape(name: str, actual: tuple[int, ...], expected: tuple[int, ...], description: str) -> None:

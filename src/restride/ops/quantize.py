@@ -19,6 +19,7 @@ from restride.runtime.calls import call
 from restride.runtime.operands import Given
 from restride.runtime.prepared import Buffers, Prepared
 from restride.runtime.values import Values
+from restride.tensor import Tensor
 
 
 @untraced
@@ -76,9 +77,23 @@ def dequantize(q: Quantized, dtype: object = None, out: Any = None) -> Any:
         raise DTypeError(
             f"dequantize takes a Quantized, not a {type(q).__name__}. Make one with Quantized(values, scale, scheme)."
         )
-    inputs = (q.values, q.scale) if (zero_point := q.zero_point) is None else (q.values, q.scale, zero_point)
-    values = None if q.global_scale is None else {"src_scale": q.global_scale}
-    return call(prepare_dequantize, (q.group_shape, dtype, type(dtype)), inputs, () if out is None else (out,), values)
+    return dequantize_parts(q.values, q.scale, q.zero_point, q.global_scale, q.group_shape, dtype=dtype, out=out)
+
+
+def dequantize_parts(
+    values: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    global_scale: Tensor | float | None,
+    group_shape: tuple[int, ...],
+    *,
+    dtype: object = None,
+    out: Any = None,
+) -> Any:
+    """Do the work of `dequantize` on parts that need not fit a named scheme, such as a checkpoint's."""
+    inputs = (values, scale) if zero_point is None else (values, scale, zero_point)
+    terms = None if global_scale is None else {"src_scale": global_scale}
+    return call(prepare_dequantize, (group_shape, dtype, type(dtype)), inputs, () if out is None else (out,), terms)
 
 
 def prepare_quantize(given: Given, scheme: Any, groups: Any, to: object, scale_to: object, _: object) -> Prepared:

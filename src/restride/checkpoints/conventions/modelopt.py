@@ -79,14 +79,12 @@ def _nvfp4(tensors: WeightTensors, config: QuantConfig) -> Weight:
     size = config.choice("group_size", (16, 32), default=16)
     if tensors.is_module_weight:
         values = tensors.tensor("", "u8", rank=2).view("f4_e2m1")
-        return Weight(
-            values, tensors.tensor("_scale", "f8_e4m3"), (1, size), scale_multiplier=tensors.scalar("_scale_2")
-        )
+        return Weight(values, tensors.tensor("_scale", "f8_e4m3"), (1, size), global_scale=tensors.scalar("_scale_2"))
     stack = tensors.tensor("", "u8", rank=3)
     experts, pairs, outputs = stack.shape
     values = view_packed_rows(stack.reshape(experts * pairs, outputs), 4).reshape(experts, 2 * pairs, outputs)
     scale = tensors.tensor("_weight_scale", "f8_e4m3", rank=3)
-    return Weight(values.view("f4_e2m1"), scale, (1, size, 1), scale_multiplier=tensors.scalar("_weight_scale_2"))
+    return Weight(values.view("f4_e2m1"), scale, (1, size, 1), global_scale=tensors.scalar("_weight_scale_2"))
 
 
 _ALGORITHMS: dict[str, Callable[[WeightTensors, QuantConfig], Weight]] = {

@@ -59,7 +59,7 @@ def convention(config: QuantConfig) -> Convention:
                 return _describe_weight(tensors, only, is_interleaved=is_interleaved)
             case [first, second] if second.get("is_scale_quant") and second.get("qscheme") == "per_tensor":
                 weight = _describe_weight(tensors, first, is_interleaved=is_interleaved)
-                return weight._replace(scale_multiplier=tensors.scalar("_scale_2"))
+                return weight._replace(global_scale=tensors.scalar("_scale_2"))
         raise unsupported_setting("weight", layer.get("weight"))
 
     layers = [default, *configs_by_name.all_sections(), *kv_cache_configs.all_sections()]
