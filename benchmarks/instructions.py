@@ -14,8 +14,8 @@ import sys
 from pathlib import Path
 
 import restride as rs
+from restride.ir.passes import group_counts
 from restride.problem import DequantizeProblem
-from restride.problem.quantizing import scale_shape
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests"))
@@ -38,7 +38,7 @@ def problem_of(group, shape, source, target, groups="-", scale_to=None):
         options = {"group_shape": problem.group_shape, "src_scale": () if problem.row.has_global_scale else None}
         return problem if group == "quantize" else DequantizeProblem(src, *parts, **options)
     dst = rs.Layout(shape, target.partition(":")[2], dtype=target.partition(":")[0])
-    scale = {"dst_scale" if dst.dtype.bits == 8 else "src_scale": scale_shape(shape, groups)} if groups else {}
+    scale = {"dst_scale" if dst.dtype.bits == 8 else "src_scale": group_counts(shape, groups)} if groups else {}
     return rs.ReorderProblem(src, dst, group_shape=groups, **scale)
 
 

@@ -172,3 +172,14 @@ def _solve(terms: Sequence[tuple[int, int, int]], total: int) -> Iterator[list[i
             yield from search(level - 1, remainder - digit * stride)
 
     return search(len(by_stride), total)
+
+
+def fastest_dims(dims: Sequence[Dim]) -> list[int]:
+    """Order the dimensions by their smallest stride. Dimensions along which the offset never changes come last."""
+    steps = [min([abs(stride) for size, stride in dim if stride and size > 1], default=math.inf) for dim in dims]
+    return sorted(range(len(dims)), key=steps.__getitem__)
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Return the strides of a dense array whose dimensions are in this order, fastest first."""
+    return [math.prod(shape[inner] for inner in order[: order.index(dim)]) for dim in range(len(shape))]

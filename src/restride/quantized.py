@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from restride.arrays import NUMPY, READERS, ArrayLibrary
+from restride.arrays.buffer import Allocator, Fields
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 from restride.floats import encode
+from restride.ir.passes import Shape, group_counts
 from restride.layout import Layout
 from restride.layout.checks import checked_shape
 from restride.layout.pieces import split_granularity
 from restride.pickling import reduced, restores
-from restride.problem.parameters import Shape
 from restride.problem.quantizing import (
     PARTS,
     check_covers,
     check_takes_global_scale,
-    checked_groups,
     inline_layouts,
-    scale_shape,
+    scheme_group_shape,
 )
 from restride.problem.schemes import Scheme, parse_scheme
 from restride.runtime.scalars import checked_scalar
@@ -64,8 +64,8 @@ class Quantized:
         row, parts = parse_scheme(scheme), {"values": values if isinstance(values, Tensor) else Tensor(values)}
         shape = parts["values"].shape
         _check_type("values", parts["values"], row)
-        groups = checked_groups(group_shape, shape, row)
-        parts["scale"] = _part("scale", scale, scale_shape(shape, groups), row.scale)
+        groups = scheme_group_shape(group_shape, shape, row)
+        parts["scale"] = _part("scale", scale, group_counts(shape, groups), row.scale)
         check_covers("scale", parts["scale"].shape, shape, groups)
         _check_type("scale", parts["scale"], row)
         if zero_point is not None:
@@ -100,7 +100,7 @@ class Quantized:
         """
         row, sizes = parse_scheme(scheme), checked_shape(shape)
         _check_inline(row, "Give Quantized(values, scale, scheme) the two apart")
-        groups = checked_groups(None, sizes, row)
+        groups = scheme_group_shape(None, sizes, row)
         layout = _bytes_layout(sizes, row)
         if (held := Tensor(buffer).layout.nbytes) != layout.nbytes:
             raise LayoutError(
@@ -112,15 +112,21 @@ class Quantized:
         return Quantized._over(data, row, groups, inline_layouts(sizes, row))
 
     @staticmethod
-    def _allocator(
-        scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], library: ArrayLibrary
-    ) -> Callable[[], Quantized]:
+    def _allocator(scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], library: ArrayLibrary) -> Allocator:
         shape = layouts["values"].shape
-        if scheme.inline and layouts == inline_layouts(shape, scheme):
-            new = Tensor._allocator(_bytes_layout(shape, scheme), library).new
-            return lambda: Quantized._over(new(), scheme, groups, layouts)
-        each = {name: Tensor._allocator(layout, library).new for name, layout in layouts.items()}
-        return lambda: object.__new__(Quantized)._set(scheme, groups, {name: new() for name, new in each.items()})
+        is_inline = bool(scheme.inline) and layouts == inline_layouts(shape, scheme)
+        stored = {"data": _bytes_layout(shape, scheme)} if is_inline else layouts
+        allocators = {name: Tensor._allocator(layout, library) for name, layout in stored.items()}
+
+        def allocate() -> tuple[Quantized, tuple[Fields, ...]]:
+            tensors = {name: allocator()[0] for name, allocator in allocators.items()}
+            if is_inline:
+                result = Quantized._over(tensors["data"], scheme, groups, layouts)
+            else:
+                result = object.__new__(Quantized)._set(scheme, groups, tensors)
+            return result, tuple([part._buffer for part in result._parts.values()])
+
+        return allocate
 
     @staticmethod
     def _over(data: Tensor, scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout]) -> Quantized:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import NUMPY, READERS, Array, ArrayLibrary, Buffer, dlpack, read
-from restride.arrays.buffer import ADDRESS, OWNER, Allocator, Fields, on_device_error
+from restride.arrays.buffer import OWNER, Allocator, Fields, on_device_error
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, ExportError, LayoutError
@@ -18,7 +18,7 @@ from restride.layout.slots import owned_slots
 from restride.pickling import reduced, restores
 from restride.problem import ReorderProblem
 from restride.runtime.calls import call
-from restride.runtime.operands import Given, described
+from restride.runtime.operands import Arguments, described
 from restride.runtime.prepared import Prepared, row_major
 
 OTHER_TENSORS: dict[type[Tensor], Callable[[Any], bool]] = {}
@@ -86,18 +86,19 @@ class Tensor:
 
     @staticmethod
     def _allocator(layout: Layout, library: ArrayLibrary) -> Allocator:
-        """For tensors in which everything but the elements and the padding is zero."""
+        """Return an allocator of tensors in which everything but the elements and the padding is zero."""
         nbytes = layout.nbytes
         zeroed = not (layout.is_packed and layout.span * layout.dtype.bits == 8 * nbytes)
 
-        def new() -> Tensor:
-            return object.__new__(Tensor)._set(layout, library, *library.new_bytes(nbytes, zeroed=zeroed))
+        def allocate() -> tuple[Tensor, tuple[Fields]]:
+            tensor = object.__new__(Tensor)._set(layout, library, *library.new_bytes(nbytes, zeroed=zeroed))
+            return tensor, (tensor._buffer,)
 
-        return Allocator(new, lambda tensor: tensor._buffer[ADDRESS])
+        return allocate
 
     @staticmethod
     def _allocate(layout: Layout, library: ArrayLibrary) -> Tensor:
-        tensor: Tensor = Tensor._allocator(layout, library).new()
+        tensor: Tensor = Tensor._allocator(layout, library)()[0]
         return tensor
 
     @property
@@ -269,7 +270,7 @@ class Tensor:
 READERS[Tensor] = Tensor._read
 
 
-def _prepare_copy(given: Given) -> Prepared:
+def _prepare_copy(given: Arguments) -> Prepared:
     return Prepared(ReorderProblem(given.inputs[0].layout, given.outputs[0].layout), given)
 
 

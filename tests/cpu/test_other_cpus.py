@@ -14,6 +14,7 @@ from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Pipeline
 from restride.cpu.target import host, machine_for
+from restride.lowering import lower
 
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, random_choices, random_types
 from support.layouts import strategy_example
@@ -80,7 +81,9 @@ def kernels_for(target):
     problems += [rs.SoftmaxProblem(short, short, 1, mask=keys, causal="top_left")]
     schemes = "mxfp4,rule=rceil", "nvfp4", "fp8,scale=f16", "int4,zero_point=1", "gguf:Q8_0", "gguf:Q4_0"
     problems += [rs.QuantizeProblem(rs.Layout((300, 64), "ba", dtype="bf16"), scheme) for scheme in schemes]
-    steps = [step for each in problems for step in schedule(each, machine_for(target), random_choices(rng)).all_steps]
+    steps = [
+        step for each in problems for step in schedule(lower(each), machine_for(target), random_choices(rng)).all_steps
+    ]
     steps += [call.step for step in steps if isinstance(step, Pipeline) for call in step.calls]
     return [Builtins(), *dict.fromkeys(step.kernel for step in steps)]
 

@@ -6,13 +6,15 @@ import pytest
 
 import restride as rs
 from restride import Layout
-from restride.cpu.pipelines import scratch_bytes
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map import tiles
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
+from restride.cpu.plan.schedule import Step
+from restride.cpu.program import scratch_bytes
+from restride.lowering import lower
 from restride.nests.loops import DST, SRC, flattened
 
 from support.layouts import WIDTHS, random_layout, strategy_example
@@ -29,11 +31,15 @@ on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 byte
 
 def planned(machine, shape, source, target, dtype="f32", **options):
     problem = rs.ReorderProblem(Layout(shape, source, dtype=dtype), Layout(shape, target, dtype=dtype))
-    return schedule(problem, machine, Choices(), **options)
+    return schedule(lower(problem), machine, Choices(), **options)
+
+
+def stages(scheduled):
+    return any(isinstance(step, Step) and step.strategy != "fill" for step in scheduled.all_steps)
 
 
 def softmax(machine, shape, axis):
-    return schedule(rs.SoftmaxProblem(Layout(shape), Layout(shape), axis), machine, Choices())
+    return schedule(lower(rs.SoftmaxProblem(Layout(shape), Layout(shape), axis)), machine, Choices())
 
 
 @on_each
@@ -87,7 +93,7 @@ def test_streaming_takes_a_machine_that_can_and_an_aligned_or_staged_destination
 )
 def test_a_softmax_streams_only_where_it_leaves_no_line_half_written(length, dtype, machines):
     problem = rs.SoftmaxProblem(rows := Layout((1 << 20, length), dtype=dtype), rows, 1)
-    assert [each for each in (AVX2, AVX512) if schedule(problem, each, Choices()).needs_alignment] == machines
+    assert [each for each in (AVX2, AVX512) if schedule(lower(problem), each, Choices()).needs_alignment] == machines
 
 
 def test_misaligned_rows_are_realigned_where_one_instruction_does_that():
@@ -119,7 +125,7 @@ def test_rows_that_evict_each_other_are_read_whole_or_staged():
 )
 def test_a_table_is_used_where_it_fits_and_beats_the_arithmetic(source, target, machines):
     problem = rs.ReorderProblem(Layout(100_000, dtype=source), Layout(100_000, dtype=target))
-    assert [each for each in MACHINES if schedule(problem, each, Choices()).kernels[0].looks_up] == machines
+    assert [each for each in MACHINES if schedule(lower(problem), each, Choices()).kernels[0].looks_up] == machines
 
 
 @pytest.mark.parametrize(("machine", "most"), [(NEON, 36), (AVX2, 36), (AVX512, 16), (VBMI, 16)])
@@ -133,7 +139,7 @@ def test_threads_come_with_work(machine, most):
 def test_the_tuner_has_many_schedules_for_a_large_transpose(machine):
     problem = rs.ReorderProblem(Layout((4096, 4096)), Layout((4096, 4096), "ba"))
     varied = [Choices(**{name: value}) for name, values in OPTIONS.items() for value in values]
-    assert len({schedule(problem, machine, each) for each in varied}) >= 8
+    assert len({schedule(lower(problem), machine, each) for each in varied}) >= 8
 
 
 @on_each
@@ -142,14 +148,14 @@ def test_the_forms_of_softmax(machine):
         softmax(machine, shape, axis).strategies for shape, axis in [((99, 500), 1), ((500, 99), 0), ((999, 2), 1)]
     ]
     assert forms == [["along rows"], ["across rows"], ["several rows"]]
-    assert [bool(softmax(machine, (2, length), 1).prelude) for length in (200_000, 300_000)] == [False, True]
+    assert [len(softmax(machine, (2, length), 1).phases) for length in (200_000, 300_000)] == [1, 3]
 
 
 @on_each
 @pytest.mark.parametrize("axis", [(0, 1, 2, 3), (0,), (3,), (1, 2)])
 def test_blocks_that_do_not_nest_make_few_steps_of_softmax(machine, axis):
     src, dst = (Layout((47,) * 4, tag) for tag in ("ABCD3a3b3c3d", "ABCD2a2b2c2d"))
-    assert len(schedule(rs.SoftmaxProblem(src, dst, axis), machine, Choices()).steps) < 150
+    assert len(schedule(lower(rs.SoftmaxProblem(src, dst, axis)), machine, Choices()).steps) < 150
 
 
 @on_each
@@ -171,8 +177,7 @@ def test_usual_layouts_are_not_staged(machine, dtype, tag):
     for channels in (2, 7, 21, 32, 150):
         layout = Layout((3, channels, 33, 33), tag, dtype=dtype)
         for problem in (rs.SoftmaxProblem(layout, layout, 1), rs.SoftmaxBackwardProblem(*[layout] * 3, 1)):
-            steps = schedule(problem, machine, Choices()).steps
-            assert [len(step.calls) for step in steps if step.strategy != "fill"] == [1]
+            assert not stages(schedule(lower(problem), machine, Choices()))
 
 
 @on_each
@@ -182,16 +187,16 @@ def test_usual_layouts_are_not_staged(machine, dtype, tag):
 def test_attention_is_not_staged(machine, mask):
     scores = Layout((2, 12, 197, 197), dtype="bf16")
     problem = rs.SoftmaxProblem(scores, scores, -1, mask=Layout.parse(mask), causal=True)
-    assert [len(step.calls) for step in schedule(problem, machine, Choices()).steps] == [1]
+    assert not stages(schedule(lower(problem), machine, Choices()))
 
 
 @on_each
 @pytest.mark.parametrize("shape", [(4096, 1024), (29_000, 9), (150, 9000)])
 def test_across_rows_scratch_is_bounded_and_a_mask_of_classes_is_not_staged(machine, shape):
     problem = rs.SoftmaxProblem(Layout(shape), Layout(shape), 0, mask=Layout((shape[0], 1), dtype="bool"))
-    steps = schedule(problem, machine, Choices()).all_steps
-    assert {len(step.calls) for step in steps} == {1}
-    assert max(map(scratch_bytes, steps)) < 2.2e6
+    scheduled = schedule(lower(problem), machine, Choices())
+    assert not stages(scheduled)
+    assert max(map(scratch_bytes, scheduled.steps)) < 2.2e6
 
 
 @on_each
@@ -221,7 +226,7 @@ def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine
     rng, checked = random.Random(machine.vector_bytes), 0
     for src, dst in [pair for _ in range(6) for pair in drawn_pairs(rng)]:
         choices = Choices(strategy=rng.choice([None, *STRATEGIES]), generic=rng.random() < 0.1)
-        for step in schedule(rs.ReorderProblem(src, dst), machine, choices).steps:
+        for step in schedule(lower(rs.ReorderProblem(src, dst)), machine, choices).steps:
             if any(step.kernel.padding) or step.flush:
                 continue
             for operand, access in zip((DST, SRC), step.kernel.accesses, strict=False):
@@ -243,5 +248,5 @@ def test_a_schedule_does_not_depend_on_what_was_planned_before(machine):
     orders = []
     for way in (1, -1):
         tiles.schedule_of_class.cache_clear()
-        orders.append([schedule(problem, machine, Choices()) for problem in problems[::way]][::way])
+        orders.append([schedule(lower(problem), machine, Choices()) for problem in problems[::way]][::way])
     assert orders[0] == orders[1]

@@ -15,6 +15,7 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
+from restride.lowering import lower
 
 from support.engine import check_random_reorder, check_reorder, random_choices
 from support.layouts import SWIZZLES, WIDTHS, strategy_example
@@ -101,7 +102,7 @@ def test_an_odd_number_of_channels_stays_packed_only_from_the_start_of_a_byte(of
 
 def test_a_non_temporal_store_claims_no_more_alignment_than_it_has():
     problem = rs.ReorderProblem(Layout(1 << 16, dtype="u8"), Layout(1 << 16, dtype="u4"))
-    text = compiler.ir(schedule(problem, machine_for(VBMI), Choices(streams=True)).kernels[0], VBMI)
+    text = compiler.ir(schedule(lower(problem), machine_for(VBMI), Choices(streams=True)).kernels[0], VBMI)
     assert set(re.findall(r"store <(\d+) x i8>.*align (\d+), !nontemporal", text)) == {("32", "32")}
 
 

@@ -14,7 +14,7 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.schedule import Step
+from restride.cpu.plan.schedule import Pipeline, Step
 from restride.cpu.target import host
 from restride.problem import parse_key
 from restride.problem.quantizing import PARTS
@@ -42,7 +42,7 @@ def stored(q):
 
 
 def calls_of(schedule):
-    return [call.step for pipeline in schedule.all_steps for call in pipeline.calls]
+    return [step for step in schedule.all_steps if not isinstance(step, Pipeline)]
 
 
 def group(*first, size=32):
@@ -95,7 +95,7 @@ def test_4_bit_zero_points_of_a_transposed_weight_are_written_in_whole_bytes():
 
 def test_the_first_extreme_is_found_however_small_the_cache_blocks():
     problem = rs.QuantizeProblem(Layout((32, 64), "ba"), "gguf:Q4_0")
-    assert check_quantize(problem, random.Random(0), Choices(block=256, longest_row=64)).prelude
+    assert len(check_quantize(problem, random.Random(0), Choices(block=256, longest_row=64)).phases) == 2
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
 from restride.dtypes import DTYPES
+from restride.lowering import lower
 
 from support.engine import check_random_conversion, check_reorder, random_choices, random_options, random_types
 from support.layouts import strategy_example
@@ -65,7 +66,7 @@ def test_no_kernel_needs_a_symbol_outside_the_allow_list(target):
         if src.family != "complex" or dst.family == "complex":
             for options in ({}, {"dst_scale": (), "accumulate": True, "rounding": "away"}):
                 problem = rs.ReorderProblem(Layout(256, dtype=src), Layout(256, dtype=dst), **options)
-                (step,) = schedule(problem, machine_for(target), Choices()).steps
+                (step,) = schedule(lower(problem), machine_for(target), Choices()).steps
                 assert undefined_symbols(compiler.compile_object(step.kernel, target)) <= {"memmove"}
 
 
@@ -81,7 +82,7 @@ src, dst, options = rs.Layout((130, 576)), rs.Layout((130, 576), "AB4b4a", dtype
 values = {"dst_scale": np.linspace(1, 9, 130 * 9).reshape(130, 9), "beta": 0.5}
 check_reorder(src, dst, random.Random(0), options=options, values=values)
 problem = rs.ReorderProblem(src, dst, dst_scale=(130, 9), accumulate=True, **options)
-kernels = planner.schedule(problem, target.machine_for(AVX512), choices.Choices()).kernels
+kernels = planner.schedule(lower(problem), target.machine_for(AVX512), choices.Choices()).kernels
 print(all(compiler.compile_object(kernel, AVX512) for kernel in kernels))
 """
     assert python(code) == "True"

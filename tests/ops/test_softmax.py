@@ -9,7 +9,8 @@ import restride as rs
 from restride import Layout
 from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.map.caches import CachePlanner
-from restride.cpu.plan.reduce import steps
+from restride.cpu.plan.reduce import calls
+from restride.lowering import lower
 from restride.reference import softmax as reference
 
 from support.engine import run
@@ -28,7 +29,7 @@ def test_random_layouts_axes_types_and_forms(batch):
         "across rows",
         "fill",
     }
-    assert any(each.prelude for each in schedules)
+    assert any(len(each.phases) > 1 for each in schedules)
 
 
 @pytest.mark.parametrize("blocks", ["(40,128),(128,1)(4,0)", "(40,1),(128,40)(4,0)"])
@@ -48,9 +49,12 @@ def test_rows_whose_blocks_repeat(blocks):
 def test_past_the_cache_in_place_and_at_any_alignment(shape, tag, dtype, monkeypatch):
     """These are prefetched, and where they can be, streamed."""
     monkeypatch.setattr(CachePlanner, "spills", True)
-    monkeypatch.setattr(steps, "_PREFETCHED", 0)
+    monkeypatch.setattr(calls, "_PREFETCHED", 0)
     x = rs.reorder(np.random.default_rng(0).normal(0, 5, shape), tag, dtype=dtype)
-    want, plan = reference.forward(x.unpack(), (1,), log=False), CpuExecutable(rs.SoftmaxProblem(x.layout, x.layout, 1))
+    want, plan = (
+        reference.forward(x.unpack(), (1,), log=False),
+        CpuExecutable(lower(rs.SoftmaxProblem(x.layout, x.layout, 1))),
+    )
     for shift in (0, 4):
         y = rs.reorder(
             x, out=rs.Tensor(rs.empty(Layout(x.layout.nbytes + 4, dtype="u8")).data[shift:], x.layout, exact=False)

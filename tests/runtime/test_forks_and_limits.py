@@ -22,7 +22,7 @@ def test_a_fork_waits_for_every_import_that_was_put_off(python, store, tmp_path)
     watch = """
 class Watch:
     def find_spec(name, *_):
-        seen[name] = rs.forks.unforked._is_owned()
+        seen[name] = rs.support.forks.unforked._is_owned()
 seen = {}
 sys.meta_path.insert(0, Watch)
 work()

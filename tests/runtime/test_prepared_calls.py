@@ -13,8 +13,8 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.tables import records
+from restride.ir.signature import Signature
 from restride.nests.loops import Loop
-from restride.problem.signature import Signature
 from restride.runtime.cache import forget_plans, plans
 from restride.runtime.calls import call
 from restride.runtime.prepared import Prepared
@@ -134,15 +134,16 @@ def test_a_signature_may_have_several_outputs():
     """With a back end that only notes what it is given."""
     layout, runs = Layout.of(X), []
     signature = Signature({"a": layout, "b": layout}, {"x": layout}, {})
-    problem = types.SimpleNamespace(signature=signature, working=layout.dtype, works_in_place=True)
-    back_end = types.SimpleNamespace(nbytes=0, attempt=lambda *_: 1, run=lambda _, buffers: runs.append(buffers))
+    problem = types.SimpleNamespace(signature=signature, working=layout.dtype)
+    passes = [types.SimpleNamespace(may_alias=True)]
+    back_end = types.SimpleNamespace(nbytes=0, passes=passes, run=lambda _, buffers: runs.append(buffers))
 
     def prepare(given):
         return Prepared(problem, given, planned=back_end)
 
     a, b = torch.tensor(X), torch.tensor(X)
     call(prepare, (), (a,), (a, b))
-    assert ([each.address for each in runs[0]], a._version, b._version) == ([t.data_ptr() for t in (a, b, a)], 1, 1)
+    assert ([each[0] for each in runs[0]], a._version, b._version) == ([t.data_ptr() for t in (a, b, a)], 1, 1)
     with pytest.raises(rs.LayoutError, match="outputs a and b share memory"):
         call(prepare, (), (b,), (a, a))
 

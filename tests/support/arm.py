@@ -1,4 +1,4 @@
-"""Running programs for AArch64 under qemu-user, launcher and threads included. Only the loader is left out."""
+"""Running programs for AArch64 under qemu-user, with the runner and its threads. Only the loader is left out."""
 
 import ctypes
 import struct
@@ -7,67 +7,60 @@ from pathlib import Path
 
 import numpy as np
 
-from restride.arrays import Buffer
-from restride.cpu import compiler, executable, program
-from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Builtins
-from restride.cpu.builtins import builtin
+from restride.cpu import compiler
+from restride.cpu.abi import DONE, Runner
+from restride.cpu.plan.planner import schedule
+from restride.cpu.program import assemble
+from restride.cpu.target import machine_for
 
 from support.targets import ARM
 
-KERNEL_TAG = 0x7E57 << 48
 TOOLS = ("aarch64-linux-gnu-gcc", "qemu-aarch64")
 
+folder = None  # where objects are kept; the fixture `cpu` sets it
 
-class Emulator:
-    def __init__(self, folder, monkeypatch):
-        self._folder, self._assemble, self._numbers = folder, program.assemble, {}
-        self._programs = {}  # by id: the program, the kernels that it calls, and its operands' extents
-        subprocess.run([TOOLS[0], "-c", Path(__file__).with_suffix(".c"), "-o", folder / "main.o"], check=True)
-        builtin("records")  # tables are the same on any CPU, so the host's code fills them
-        monkeypatch.setattr(compiler, "address_of", self._number)
-        monkeypatch.setattr(program, "assemble", self._remember)
-        monkeypatch.setattr(executable, "builtin", lambda name: self._launch)
 
-    def _number(self, code, target):
-        return KERNEL_TAG + self._numbers.setdefault(code, len(self._numbers))
+class ArmExecutable:
+    def __init__(self, passes, choices, signature):
+        self.schedule = schedule(passes, machine_for(ARM), choices)
+        self._program = assemble(self.schedule)
+        self._extents = [layout._extent for layout in signature.arrays.values()]
 
-    def _remember(self, problem, schedule, target):
-        self._numbers = {Builtins(): 0}
-        words = self._assemble(problem, schedule, target)
-        self._programs[id(words)] = words, list(self._numbers), [o._extent for o in problem.signature.arrays.values()]
-        return words
+    def describe(self):
+        return [str(step) for step in self.schedule.steps]
 
-    def _linked(self, codes):
-        symbols = [compiler.symbol_for(code, ARM) for code in codes]
+    def _linked(self):
+        if not (folder / "main.o").exists():
+            subprocess.run([TOOLS[0], "-c", Path(__file__).with_suffix(".c"), "-o", folder / "main.o"], check=True)
+        codes = [Runner(), *self._program.kernels]
+        runner, *kernels = symbols = [compiler.symbol_for(code, ARM) for code in codes]
         for code, symbol in zip(codes, symbols, strict=True):
-            if not (self._folder / f"{symbol}.o").exists():
-                (self._folder / f"{symbol}.o").write_bytes(compiler.compile_object(code, ARM))
-        (self._folder / "table.s").write_text(
-            f".data\n.globl kernels\nkernels: .quad {symbols[0]}_launch, {', '.join([*symbols[1:], '0'])}\n"
-        )
+            if not (folder / f"{symbol}.o").exists():
+                (folder / f"{symbol}.o").write_bytes(compiler.compile_object(code, ARM))
+        words = {
+            "run": f"{runner}_run",
+            "parallel_for": f"{runner}_parallel_for",
+            "kernel_count": len(kernels),
+            "kernels": ", ".join([*kernels, "0"]),
+        }
+        table = "".join(f".globl {name}\n{name}: .quad {value}\n" for name, value in words.items())
+        (folder / "table.s").write_text(f".data\n.balign 8\n{table}")
         objects = [f"{symbol}.o" for symbol in symbols]
-        subprocess.run([TOOLS[0], "-static", "main.o", "table.s", *objects, "-o", "run"], cwd=self._folder, check=True)
-        return self._folder / "run"
+        subprocess.run([TOOLS[0], "-static", "main.o", "table.s", *objects, "-o", "run"], cwd=folder, check=True)
+        return folder / "run"
 
-    def _launch(self, words, constants, buffers):
-        """Each operand is copied, and the bytes that changed are copied back. So operands may lie among each other."""
-        buffers = [*map(Buffer._make, buffers)]
-        _, codes, extents = self._programs[id(words)]
-        threads = np.zeros(MAX_THREADS * WORDS_PER_LINE, np.int64)
-        threads[0] = 3
-        reaches = [*extents, (0, buffers[-1].owner.nbytes)]  # the last is that of any statistics
-        spans = [ctypes.create_string_buffer(each, len(each)) for each in (threads.tobytes(), words, constants)]
-        spans += [
-            (ctypes.c_char * (end - low)).from_address(each.address + low)
-            for each, (low, end) in zip(buffers, reaches, strict=False)
-        ]
-        lows = [0, 0, 0, *[low for low, _ in reaches]]
-        sent = [struct.pack("<qq", len(span), -low) + span.raw for span, low in zip(spans, lows, strict=False)]
+    def run(self, constants, buffers):
+        """Each array is copied, and the bytes that changed are copied back. So arrays may lie among each other."""
+        program = self._program.words + bytes(8 * len(self._program.kernels))
+        spans = [(ctypes.create_string_buffer(each, len(each)), 0) for each in (program, constants)]
+        for buffer, (low, end) in zip(buffers, self._extents, strict=True):
+            spans.append(((ctypes.c_char * (end - low)).from_address(buffer[0] + low), low))
+        sent = [struct.pack("<qq", len(span), -low) + span.raw for span, low in spans]
         given = struct.pack("<q", len(spans)) + b"".join(sent)
-        out = subprocess.run([TOOLS[1], self._linked(codes)], input=given, stdout=subprocess.PIPE, check=True).stdout
-        ends = np.cumsum([len(span) for span in spans])
-        befores = [np.frombuffer(span.raw, np.uint8) for span in spans]
-        for span, before, end in list(zip(spans, befores, ends, strict=True))[3:]:
+        out = subprocess.run([TOOLS[1], self._linked()], input=given, stdout=subprocess.PIPE, check=True).stdout
+        assert struct.unpack_from("<q", out) == (DONE,)
+        ends = 8 + np.cumsum([len(span) for span, _ in spans])
+        befores = [np.frombuffer(span.raw, np.uint8) for span, _ in spans]
+        for (span, _), before, end in list(zip(spans, befores, ends, strict=True))[2:]:
             after = np.frombuffer(out[end - len(span) : end], np.uint8)
             np.frombuffer(span, np.uint8)[after != before] = after[after != before]
-        return 0

@@ -22,7 +22,7 @@ def emulating(cpu, folder):
     """Make the kernels for `cpu` run on this machine. `folder` holds the emulator's files."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         if cpu is ARM:
-            arm.Emulator(folder, monkeypatch)
+            monkeypatch.setattr(arm, "folder", folder)
         elif cpu not in (None, BASELINE):
             avx512.emulate(monkeypatch)
         yield

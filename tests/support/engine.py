@@ -6,19 +6,20 @@ import numpy as np
 
 import restride as rs
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, SCALARS
-from restride.arithmetic.transfer import transfer_of
 from restride.arrays import read
 from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.dtypes import DTYPES
+from restride.lowering import lower
 from restride.problem.parameters import PARAMETERS
 from restride.reference import conversion, memory
 from restride.runtime.backends import executable_on
 
+from support.arm import ArmExecutable
 from support.buffers import guarded
 from support.layouts import WIDTHS, random_layout, random_shape
-from support.targets import GPU
+from support.targets import ARM, GPU
 
 
 def random_choices(rng, strategy=None):
@@ -44,11 +45,13 @@ def random_choices(rng, strategy=None):
 
 def prepared(problem, choices, target):
     """The target is a CPU, None for this one, or `GPU`."""
+    if target is ARM:
+        return ArmExecutable(lower(problem), choices or Choices(), problem.signature)
     if target != GPU:
-        return CpuExecutable(problem, choices or Choices(), target)
+        return CpuExecutable(lower(problem), choices or Choices(), target)
     from support.gpu import Mirrored
 
-    return Mirrored(executable_on(problem, GPU))
+    return Mirrored(executable_on(problem, GPU), problem.signature)
 
 
 def schedule_of(executable):
@@ -96,7 +99,7 @@ def check_reorder(src, dst, rng, choices=None, target=None, placement=None, opti
 
     context = "\n".join(map(str, [problem.key, choices, *executable.describe()]))
     got, after = memory.read(y, dst), around.copy()
-    right = conversion.same_values(got, want, dst.dtype) if transfer_of(problem).conversion else got == want
+    right = conversion.same_values(got, want, dst.dtype) if problem.converts else got == want
     assert np.all(right), f"{np.argwhere(~right)[0]}: {got[~right][0]}, not {want[~right][0]}\n{context}"
     around[:] = before
     memory.write(y, dst, got, fill)

@@ -15,9 +15,9 @@ DEVICE = "cpu:0" if is_interpreted() else "cuda:0"
 class Mirrored:
     """The interpreter works on the very buffers, between their guard pages. A GPU gets copies of them."""
 
-    def __init__(self, executable):
+    def __init__(self, executable, signature):
         self._executable, self.steps, self.describe = executable, executable.launches, executable.describe
-        self.problem = executable.problem
+        self._signature = signature
 
     def run(self, constants, buffers):
         if is_interpreted():
@@ -27,13 +27,13 @@ class Mirrored:
 
     def run_on_copies(self, constants, buffers):
         mirrors = {}
-        for layout, buffer in zip(self._executable.problem.signature.arrays.values(), buffers, strict=True):
+        for layout, buffer in zip(self._signature.arrays.values(), buffers, strict=True):
             low, end = layout._extent
             host = np.frombuffer((ctypes.c_char * (end - low)).from_address(buffer.address + low), np.uint8)
             memory, mirror = torch_library(DEVICE).new_bytes(len(host), zeroed=False)
             memory.copy_(torch.from_numpy(host))
             mirrors.setdefault(buffer.address, (host, memory, Buffer(*mirror).moved(-low)))
         self._executable.run(constants, tuple(mirrors[buffer.address][2] for buffer in buffers))
-        for buffer in buffers[: len(self.problem.signature.outputs)]:
+        for buffer in buffers[: len(self._signature.outputs)]:
             host, memory, _ = mirrors[buffer.address]
             host[:] = memory.cpu().numpy()

@@ -7,8 +7,9 @@ import numpy as np
 import restride as rs
 from restride.arrays import numpy_type
 from restride.cpu.plan.choices import Choices
+from restride.ir.passes import group_counts
 from restride.problem.compensation import TABLES
-from restride.problem.quantizing import DequantizeProblem, checked_groups, layouts_of, scale_shape
+from restride.problem.quantizing import DequantizeProblem, layouts_of, scheme_group_shape
 from restride.problem.schemes import FAMILIES, parse_scheme
 from restride.reference import conversion, memory, quantizing
 
@@ -31,12 +32,12 @@ def random_groups(rng, scheme, most=20_000):
     if scheme.inline:
         shape = (*shape[:-1], 32 * rng.choice([1, 2, 3, 8]))
     given = [rng.choice([1, 1, 1, -1, -1, 2, 3, 16, 32, 128]) for _ in shape]
-    return shape, checked_groups(None if scheme.inline or rng.random() < 0.4 else given, shape, scheme)
+    return shape, scheme_group_shape(None if scheme.inline or rng.random() < 0.4 else given, shape, scheme)
 
 
 def weights(rng, shape, groups, dtype):
     """Raw bits. Groups differ in size by many powers of two. Some are zero, some have ties, and a few hold anything."""
-    draw, extents = np.random.default_rng(rng.getrandbits(32)), scale_shape(shape, groups)
+    draw, extents = np.random.default_rng(rng.getrandbits(32)), group_counts(shape, groups)
 
     def each_group(values):
         return conversion.expand_groups(values, shape, groups)
@@ -80,8 +81,8 @@ def _layout(rng, shape, dtype, **options):
     return rs.Layout(shape, rng.choice([None, None, "abcde"[: len(shape)][::-1]]), dtype=dtype)
 
 
-def _context(executable, choices):
-    return "\n".join(map(str, [executable.problem.key, choices, *executable.describe()]))
+def _context(problem, executable, choices):
+    return "\n".join(map(str, [problem.key, choices, *executable.describe()]))
 
 
 def check_quantize(problem, rng, choices=None, target=None):
@@ -97,7 +98,7 @@ def check_quantize(problem, rng, choices=None, target=None):
         excused = {"values": conversion.expand_groups(is_lost, src.shape, groups), "zero_point": is_lost}.get(
             name, False
         )
-        part.check(want[name], f"{name}\n{_context(executable, choices)}", excused)
+        part.check(want[name], f"{name}\n{_context(problem, executable, choices)}", excused)
     return schedule_of(executable)
 
 
@@ -121,7 +122,7 @@ def check_random_weights(seed, target=None):
     scheme = random_scheme(rng)
     shape = rng.choice([5, 32, 70, 130]), 32 * rng.choice([4, 8, 9, 20]) + (not scheme.inline) * rng.choice([0, 0, 6])
     given = rng.choice([None, (1, 16), (1, 32), (1, 64), (1, 128), (32, 1), (32, 32), (8, 64), (128, 128), (1, -1)])
-    groups = checked_groups(None if scheme.inline else given, shape, scheme)
+    groups = scheme_group_shape(None if scheme.inline else given, shape, scheme)
 
     def matrix(dtype):
         tags = ["ab", "ab", "ba", f"strides({shape[1] + rng.choice([2, 7, 128])},1)", f"strides(-{shape[1]},1)"]
@@ -159,7 +160,8 @@ def check_dequantize(dst, layouts, groups, rng, choices, target=None, values=Non
         held = [conversion.decode(memory.read(part.bytes, part.layout), part.layout.dtype) for part in parts]
         given = dict(zip(layouts, held, strict=True)) | {"global_scale": values.get("src_scale", 1)}
         dst.check(
-            conversion.encode(quantizing.dequantize(given, groups), dst.layout.dtype), _context(executable, choices)
+            conversion.encode(quantizing.dequantize(given, groups), dst.layout.dtype),
+            _context(problem, executable, choices),
         )
     return schedule_of(executable)
 
@@ -171,10 +173,11 @@ def check_random_compensation(seed, target=None):
     tables = {name: Placed(_layout(rng, rng.choice(extents), "s32"), rng, target) for name in names}
     x, w = Placed(_layout(rng, shape, "s8", source=True), rng, target), Placed(_layout(rng, shape, "s8"), rng, target)
     layouts = {name: table.layout for name, table in tables.items()}
-    executable = prepared(rs.ReorderProblem(x.layout, w.layout, src_scale=(), **layouts), choices, target)
+    problem = rs.ReorderProblem(x.layout, w.layout, src_scale=(), **layouts)
+    executable = prepared(problem, choices, target)
     run(executable, w.origin, *[table.origin for table in tables.values()], x.origin, values={"src_scale": 0.5})
     bits = conversion.convert(memory.read(x.bytes, x.layout), x.layout.dtype, w.layout.dtype, src_scale=0.5)
-    w.check(bits, context := _context(executable, choices))
+    w.check(bits, context := _context(problem, executable, choices))
     for name, table in tables.items():
         sums = quantizing.compensation(bits.view(numpy_type(w.layout.dtype)), table.layout.shape, name)
         table.check(sums.view(np.uint32), f"{name}\n{context}")

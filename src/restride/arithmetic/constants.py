@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import struct
 
-from restride.problem.parameters import PARAMETERS
-
-SCALARS = (*PARAMETERS, "beta", "alpha", "scale", "global_scale")
+SCALARS = ("src_scale", "src_zero_point", "dst_scale", "dst_zero_point", "beta", "alpha", "scale", "global_scale")
 FILL_BYTES = 16
 CONSTANTS = struct.Struct(f"={FILL_BYTES}s{len(SCALARS)}d")
 DEFAULTS = (b"", *[float(name in ("alpha", "scale", "global_scale")) for name in SCALARS])

@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Generic
 
 from restride.arithmetic import floats
 from restride.arithmetic.floats import V
-from restride.arithmetic.transfer import Conversion
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat, integer_range
-from restride.problem.parameters import Rounding, working_type
+from restride.ir.expr import CastMode, Rounding
 
 
 def float_bits(dtype: DType) -> int:
@@ -26,38 +24,11 @@ def float_bits(dtype: DType) -> int:
 class Arithmetic(ABC, Generic[V]):
     """A back end's subclass says how it holds complex numbers. It may swap any step for one with the same bits."""
 
-    def converted(self, fetch: Callable[[str], V], raw: V, src: DType, dst: DType, conversion: Conversion) -> V:
-        """`fetch` gives the raw bits of each term, and as "old" those that the destination holds."""
-        terms, working = conversion.terms, working_type(src, dst).bits
-        if not terms:
-            return self.cast(raw, src, dst, conversion)
-
-        def term(name: str, like: V) -> V:
-            return self.for_each_part(fetch(name).as_float(), like)
-
-        value = self.decoded(raw, src, working)
-        if "src_zero_point" in terms:
-            value -= term("src_zero_point", value)
-        if "src_scale" in terms:
-            value *= term("src_scale", value)
-        value = self._with_parts(value, src, dst)
-        if "beta" in terms:
-            old = self.decoded(fetch("old"), dst, working)
-            weight = term("beta", old) * term("dst_scale", old) if "dst_scale" in terms else term("beta", old)
-            value += weight * (old - term("dst_zero_point", old) if "dst_zero_point" in terms else old)
-        if "dst_scale" in terms:
-            value = self.divided(value, term("dst_scale", value), dst)
-        if conversion.addend:
-            value += conversion.addend
-        fixed_zero_point = value.like(conversion.zero_point) if conversion.zero_point else None
-        zero_point = term("dst_zero_point", value) if "dst_zero_point" in terms else fixed_zero_point
-        return self.encoded(value, dst, conversion.saturate, conversion.rounding, zero_point)
-
-    def cast(self, raw: V, src: DType, dst: DType, conversion: Conversion) -> V:
-        """With no arithmetic between them, a value is rounded once at most."""
-        if src.family in ("float", "complex"):
+    def cast(self, raw: V, src: DType, dst: DType, mode: CastMode) -> V:
+        """Convert the bits of one real type to those of another, rounding at most once."""
+        if src.family == "float":
             value = self.decoded(raw, src, float_bits(src))
-        elif dst.family not in ("float", "complex"):
+        elif dst.family != "float":
             return _clamped(_integers(raw, src), src, dst)
         elif src.bits <= 16 or dst.bits >= 32:
             value = self.decoded(raw, src, float_bits(dst))
@@ -65,7 +36,7 @@ class Arithmetic(ABC, Generic[V]):
             value = self.decoded(raw, src, 64)
         else:
             value = floats.f64_to_odd(raw, signed=src.family == "signed")
-        return self.encoded(self._with_parts(value, src, dst), dst, conversion.saturate, conversion.rounding)
+        return self.encoded(value, dst, mode)
 
     def decoded(self, raw: V, dtype: DType, bits: int) -> V:
         """As floats of so many bits."""
@@ -76,17 +47,16 @@ class Arithmetic(ABC, Generic[V]):
         value = raw.as_float() if dtype.bits >= 32 else self.widened(raw, FORMATS[dtype.stored_as_bits.name])
         return value.to_float(bits)
 
-    def encoded(
-        self, value: V, dtype: DType, saturate: bool = True, rounding: Rounding = "even", zero_point: V | None = None
-    ) -> V:
+    def encoded(self, value: V, dtype: DType, mode: CastMode, zero_point: V | None = None) -> V:
+        """Round floats to the bits of a type."""
         if dtype.family == "bool":
             return (~value.equals(0)).resized(8)
         if dtype.is_integer:
-            return self.integers(value, dtype, rounding, zero_point)
+            return self.integers(value, dtype, mode.rounding, zero_point)
         if dtype.bits >= 32:
             return value.to_float(float_bits(dtype)).as_bits()
         value = floats.f32_to_odd(value) if value.bits == 64 else value
-        return self.narrowed(value, FORMATS[dtype.stored_as_bits.name], saturate=saturate)
+        return self.narrowed(value, FORMATS[dtype.stored_as_bits.name], saturate=mode.saturate)
 
     def integers(self, value: V, dtype: DType, rounding: Rounding, zero_point: V | None) -> V:
         """What is out of range clamps, and NaN is 0."""
@@ -120,13 +90,13 @@ class Arithmetic(ABC, Generic[V]):
         return value.is_nan().select(0, value)
 
     def divided(self, value: V, scale: V, dst: DType) -> V:
-        """On the way to that type."""
+        """Divide by the scale. A back end may use a cheaper method that is exact for the destination type."""
         return value / scale
 
     def finite_or_zero(self, magnitude: V) -> V:
         return (magnitude < math.inf).select(magnitude, 0)
 
-    def roughly_divided(self, value: V, divisor: V) -> V:
+    def approximately_divided(self, value: V, divisor: V) -> V:
         return value / divisor
 
     def widened(self, raw: V, format: FloatFormat) -> V:
@@ -149,9 +119,6 @@ class Arithmetic(ABC, Generic[V]):
 
     @abstractmethod
     def log(self, positive: V) -> V: ...
-
-    def _with_parts(self, value: V, src: DType, dst: DType) -> V:
-        return self.as_complex(value) if dst.family == "complex" and src.family != "complex" else value
 
 
 def in_lanes(value: V, dtype: DType) -> V:

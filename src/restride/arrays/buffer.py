@@ -42,11 +42,8 @@ OWNER: Final = 5
 METADATA: Final = 6
 
 
-class Allocator(NamedTuple):
-    """For a call's results. Memory that was just made needs no checks, so its address is all that is read of it."""
-
-    new: Callable[[], Any]
-    address: Callable[[Any], int]
+Allocator = Callable[[], tuple[Any, tuple[Fields, ...]]]
+"""Makes a call's result, and returns it with the buffer of each output that it holds."""
 
 
 class ArrayLibrary(Protocol):

@@ -93,7 +93,12 @@ class NumPyLibrary:
             new = functools.partial(np.empty, shape, carrier)
         else:
             new = functools.partial(np.ndarray, shape, carrier, None, 0, steps)
-        return Allocator(new, lambda array: _ADDRESSES[id(array) >> 3])
+
+        def allocate() -> tuple[Array, tuple[Fields]]:
+            array = new()
+            return array, ((_ADDRESSES[id(array) >> 3], 1, _ANYWHERE, True, NUMPY, array, ()),)
+
+        return allocate
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Array, Fields]:
         memory = aligned((count,), zeroed=zeroed)

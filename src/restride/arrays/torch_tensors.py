@@ -136,8 +136,15 @@ class TorchLibrary:
         torch, nbytes = _torch(), math.prod(shape) * dtype.itemsize
         make = tracing.empty_strided(torch, self.device)
         new = functools.partial(make, shape, strides, torch_type(dtype))
-        is_large = nbytes >= _LARGE and self.device == "cpu"
-        return Allocator(functools.partial(_large, new, nbytes) if is_large else new, torch.Tensor.data_ptr)
+        if nbytes >= _LARGE and self.device == "cpu":
+            new = functools.partial(_large, new, nbytes)
+
+        def allocate() -> tuple[Any, tuple[Fields]]:
+            tensor = new()
+            address = tensor.data_ptr()
+            return tensor, ((address, address, nbytes, True, self, tensor, ()),)
+
+        return allocate
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
         if self.device == "cpu":

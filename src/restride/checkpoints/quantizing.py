@@ -37,13 +37,14 @@ from restride.files.describing import Description, layout_of
 from restride.files.reading import MappedTensor
 from restride.files.writing import Batch, Job
 from restride.floats import largest
+from restride.ir.passes import group_counts
 from restride.layout import Layout
 from restride.ops.contiguous import ascontiguous
 from restride.ops.padding import empty
 from restride.ops.quantize import dequantize, quantize
 from restride.ops.reorder import reorder
 from restride.ops.slices import take
-from restride.problem.quantizing import checked_groups, scale_shape
+from restride.problem.quantizing import scheme_group_shape
 from restride.problem.schemes import LEAST_GLOBAL_SCALE, Scheme, parse_scheme
 from restride.quantized import Quantized
 from restride.support.texts import excerpt
@@ -197,8 +198,8 @@ def _storage(
 ) -> tuple[Scheme, tuple[int, ...], Mapping[str, Layout]]:
     """Return a weight's scheme, its group shape, and the layouts of its stored tensors by the suffix of their names."""
     scheme = parse_scheme(preset.scheme.format(T=dtype))
-    groups = checked_groups(preset.group_shape, shape, scheme)
-    scales_shape = scale_shape(shape, groups)
+    groups = scheme_group_shape(preset.group_shape, shape, scheme)
+    scales_shape = group_counts(shape, groups)
     values = Layout(shape, dtype=scheme.values)
     layouts = {"_packed": values._reinterpreted(as_dtype(preset.packed_dtype))} if preset.packed_dtype else {"": values}
     layouts["_scale"] = Layout(scales_shape, dtype="u8" if scheme.scale == "e8m0" else scheme.scale)
@@ -220,7 +221,7 @@ def _quantize_into(
     zero_point = empty(Layout(scale.shape, dtype=scheme.values)) if scheme.finds_zero_point else None
     global_scale = None
     if scheme.has_global_scale:
-        global_scale = float(np.float32(shared_absmax) / np.float32(scheme.reach * largest(scheme.scale)))
+        global_scale = float(np.float32(shared_absmax) / np.float32(scheme.steps * largest(scheme.scale)))
         global_scale = max(global_scale, LEAST_GLOBAL_SCALE) if shared_absmax else 1
     out = Quantized(values, scale, scheme.text, group_shape=groups, zero_point=zero_point, global_scale=global_scale)
     return quantize(weight, scheme.text, global_scale=global_scale, out=out)
@@ -230,7 +231,7 @@ def _is_finite(quantized: Quantized) -> bool:
     """Return whether the source was finite. A group with NaN or infinity gets a scale that is NaN or too large."""
     largest_scale = float(ascontiguous(quantized.scale, "f32").max())
     scheme = parse_scheme(quantized.scheme)
-    return largest_scale * scheme.reach <= largest(DTYPES["f32"])
+    return largest_scale * scheme.steps <= largest(DTYPES["f32"])
 
 
 def _finish_storage(quantized: Quantized, stored: Mapping[str, Tensor], preset: Preset) -> None:

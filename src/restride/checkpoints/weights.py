@@ -9,12 +9,12 @@ import numpy as np
 from restride.arrays import Array
 from restride.blocks import ceil_div
 from restride.errors import LayoutError
+from restride.ir.passes import group_counts
 from restride.layout.pieces import pieces
 from restride.ops.contiguous import ascontiguous
 from restride.ops.quantize import dequantize_parts
 from restride.ops.reorder import reorder
 from restride.ops.slices import take
-from restride.problem.quantizing import scale_shape
 from restride.tensor import Tensor
 
 # The number of elements that one reorder decodes, which bounds the memory for their f32 scales.
@@ -67,14 +67,14 @@ class Weight(NamedTuple):
         group_shape = tuple(
             max(1, size if group < 0 else min(group, size)) for group, size in zip(self.group_shape, shape, strict=True)
         )
-        group_counts = scale_shape(shape, group_shape)
+        counts = group_counts(shape, group_shape)
         description = f"{shape} in groups of {group_shape}"
 
-        _check_shape("scales", self.scale.shape, group_counts, description)
+        _check_shape("scales", self.scale.shape, counts, description)
         zero_point = self.zero_point
         if isinstance(zero_point, np.ndarray):
-            _check_shape("zero points", zero_point.shape, group_counts, description)
-            zero_point = zero_point.reshape(group_counts)
+            _check_shape("zero points", zero_point.shape, counts, description)
+            zero_point = zero_point.reshape(counts)
         if self.scale.dtype.family != "float":
             raise LayoutError(f"Its scales hold {self.scale.dtype}, and must be floats.")
         if self.column_divisor is not None:
@@ -82,14 +82,14 @@ class Weight(NamedTuple):
 
         group_index = self.group_index
         if group_index is not None:
-            is_in_range = ((group_index >= 0) & (group_index < group_counts[-1])).all()
+            is_in_range = ((group_index >= 0) & (group_index < counts[-1])).all()
             if group_index.shape != shape[-1:] or not is_in_range:
                 raise LayoutError(
-                    f"Its g_idx does not give one of its {group_counts[-1]} groups to each of {shape[-1]} columns."
+                    f"Its g_idx does not give one of its {counts[-1]} groups to each of {shape[-1]} columns."
                 )
             if np.array_equal(group_index, np.arange(shape[-1]) // group_shape[-1]):
                 group_index = None
-        scale = self.scale.reshape(group_counts)
+        scale = self.scale.reshape(counts)
         return self._replace(scale=scale, group_shape=group_shape, zero_point=zero_point, group_index=group_index)
 
     def decode(self, out: Tensor) -> None:

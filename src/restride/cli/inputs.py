@@ -21,7 +21,7 @@ from restride.layout import Layout
 from restride.notation.log_lines import Quantization
 from restride.notation.text import parse_shape
 from restride.ops.reorder import reorder
-from restride.problem.parameters import checked_groups
+from restride.problem.parameters import checked_group_shape
 from restride.quantized import Quantized
 from restride.tensor import Tensor
 
@@ -224,5 +224,7 @@ class ScaleFlags(NamedTuple):
             for name, text in texts.items()
         }
         if self.group_shape is not None:
-            options["group_shape"] = checked_groups(parse_shape(self.group_shape, allows_whole_dim=True), src.shape)
+            options["group_shape"] = checked_group_shape(
+                parse_shape(self.group_shape, allows_whole_dim=True), src.shape
+            )
         return options

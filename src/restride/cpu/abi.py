@@ -1,11 +1,15 @@
-"""The records that Python writes and emitted code reads. Every field is 64 bits.
+"""The records that Python writes and emitted code reads. Every field is a word of 64 bits.
 
-A kernel is `void kernel(i64 *arguments, i64 first, i64 stop, void **operands, void *constants, void *scratch)`. It does
-the items from `first` to `stop` of one step, in any order relative to all other items of the program, and so on any
-thread. The operands are the addresses of the signature's arrays.
+A kernel is
 
-A program is a `Header`, a `Guard` for each of those arrays, a `Stage` for each step, and then each step's arguments.
-That of a take or a put ends with a `Lookup` and its blocks.
+    void kernel(i64 *arguments, i64 first, i64 stop, void **operands, void *constants, void *scratch, void **kernels)
+
+It does the items from `first` to `stop` of one step, in any order relative to the other items of its phase, and so on
+any thread.
+
+A program is a `Header`, a `Phase` for each phase, each phase's calls, the `Lookup` of any indirect dimension, and last
+the table of its kernels' addresses. That table holds the only absolute addresses, so a program is relocated by filling
+it in. A list of calls is a `CallRecord` for each call, and then each call's slots and arguments.
 """
 
 from __future__ import annotations
@@ -19,8 +23,9 @@ from restride.cpu.plan.kernels import Lanes
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.places import Word
 
+SMALL_COST = 64 << 10  # Less work than this takes a microsecond or two, which no other thread could use.
 MAX_THREADS = 256
-MAX_OPERANDS = 12
+MAX_SLOTS = 16  # of one call
 WORD_BYTES = 8
 WORDS_PER_LINE = LINE // WORD_BYTES
 
@@ -31,34 +36,61 @@ def packed(words: Iterable[int]) -> bytes:
 
 @dataclass(frozen=True)
 class Builtins:
-    """Describes the emitted functions that Python calls: the launcher, the fillers of tables, and the screen."""
+    """Describes the emitted functions that Python calls, with the runner and the thread pool."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Describes the runner and the thread pool alone, which use no Python object."""
+
+
+# What running a program answers. A negative answer is `-1 - position`, for an index that is not allowed.
+DONE, MISALIGNED, OUT_OF_MEMORY = range(3)
+
+
+class Context(NamedTuple, Generic[Word]):
+    """The threads and the memory that a program runs with."""
+
+    threads: Word  # the most that may be used, in the low 32 bits
+    parallel_for: Word  # void (*)(void *pool, int count, void (*task)(void *argument, int index), void *argument)
+    pool: Word
+    scratch: Word  # or 0 to use `malloc`
 
 
 class Header(NamedTuple, Generic[Word]):
-    pool: Word  # its address
-    outputs: Word
-    arrays: Word
-    stages: Word
-    tasks: Word
-    long_tasks: Word  # where kernels take a while to get going, the most tasks that are long enough; otherwise 0
-    threads: Word  # the most that would pay
+    """Positions count words from the header."""
+
+    phases: Word
+    cost: Word  # of the whole program; see `Work`
     scratch_bytes: Word  # for each thread
-    releases_gil: Word
+    temporary_bytes: Word
     misalignment: Word  # the bits of the first output's address that must be 0
-    lookup: Word  # where the `Lookup` of a take or a put lies, in words from the header; otherwise 0
-    table_bytes: Word  # of the offsets that the launcher then makes from the indices
+    lookup: Word  # the position of the `Lookup`, or 0 if there is none
+    table_bytes: Word  # of the offsets that are then made from the indices
+    kernels: Word  # the position of the table of kernels
+
+
+class Phase(NamedTuple, Generic[Word]):
+    calls: Word  # the position of its first `CallRecord`
+    call_count: Word
+    items: Word
+    cost: Word
+    starts_slowly: Word  # whether its kernels take some items to reach full speed, and so want long tasks
+
+
+class CallRecord(NamedTuple, Generic[Word]):
+    kernel: Word  # its index in the table of kernels
+    slots: Word  # the words from this record to its slots, each a base and an offset. The arguments follow those.
+    slot_count: Word
+    items: Word
 
 
 class Guard(NamedTuple, Generic[Word]):
-    low: Word  # the bytes that an array reaches from its address
+    """What one array needs of its buffer. A list of guards starts with the numbers of outputs and of arrays."""
+
+    low: Word  # the bytes that the array reaches from its address
     end: Word
     in_place: Word  # a bit for each output that it may be, slot for slot
-
-
-class Stage(NamedTuple, Generic[Word]):
-    kernel: Word
-    arguments: Word  # in words from the header
-    items: Word
 
 
 class Screen(NamedTuple, Generic[Word]):
@@ -76,6 +108,7 @@ class Lookup(NamedTuple, Generic[Word]):
     """Which indices are allowed. The blocks of the axis follow, as sizes and strides: the destination's, then the
     source's."""
 
+    array: Word  # that holds the indices
     length: Word
     stride: Word  # in bytes
     bits: Word
@@ -88,8 +121,7 @@ class Lookup(NamedTuple, Generic[Word]):
     src_words: Word
 
 
-INDICES, OFFSETS = 2, 3  # among the operands of an indexed kernel, after the destination and the source
-SKIPPED = -(1 << 63)  # stands for the source's offset of a skipped slice, in the table at `OFFSETS`
+SKIPPED = -(1 << 63)  # stands for the source's offset of a skipped slice, in the table of offsets
 
 
 # The tile kernel
@@ -128,18 +160,10 @@ def record_widths(lanes: Sequence[Lanes], side: int) -> tuple[int, ...]:
 
 
 class PipelineArguments(NamedTuple, Generic[Word]):
-    outer: Word  # these two as in `TileArguments`, but with offsets in bytes
-    origins: Word
-    arrays: Word  # each operand's `Moving.array`
-    calls: Word
-    end: Word
-    shares: Word  # items that each patch counts as
-    buffer_bytes: Word  # the scratch memory after this is that of the kernels that are called
+    """The loops follow, each a size and a stride in bytes for every operand, and then the list of calls."""
 
-
-class CallRecord(NamedTuple, Generic[Word]):
-    kernel: Word
-    arguments: Word
-    items: Word
-    slots: Word  # where its `Slot`s lie
-    slot_count: Word
+    operands: Word
+    loops: Word
+    call_count: Word
+    shares: Word  # the items that each step of the loops counts as
+    buffer_bytes: Word  # The scratch memory after this is that of the kernels that are called.

@@ -39,7 +39,7 @@ _PYTHON_IMPORTS = (
     "PyTuple_GetItem",
     "PyTuple_Size",
 )
-IMPORTS = (*_PYTHON_IMPORTS, "memmove", "restride_yield")
+IMPORTS = (*_PYTHON_IMPORTS, "free", "malloc", "memmove", "restride_yield")
 
 # The packages and modules of restride that the emitters never import, even indirectly. An edit to them leaves stored
 # kernels valid. The list names what is left out of the digest, so that a new package is covered by default.
@@ -51,8 +51,10 @@ _OUTSIDE_GENERATOR = (
     "gpu",
     "inspect",
     "interop",
+    "lowering",
     "moved",
     "ops",
+    "problem",
     "quantized",
     "reference",
     "runtime",
@@ -191,18 +193,16 @@ _target_machine = functools.cache(_new_target_machine)
 def _engine() -> Any:
     llvm = _llvm()
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_IMPORTS}
-    functions |= {"memmove": ctypes.memmove, "restride_yield": _system_yield()}
+    libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    functions |= {"free": libc.free, "malloc": libc.malloc, "memmove": ctypes.memmove}
     if sys.platform == "win32":  # LLVM has a frame of over a page probe the stack
         functions["__chkstk"] = ctypes.windll.ntdll["__chkstk"]
+        functions["restride_yield"] = ctypes.windll.kernel32.SwitchToThread
+    else:
+        functions["restride_yield"] = libc.sched_yield
     for name, function in functions.items():
         llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
     # An engine owns its target machine, so it gets one of its own.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target_machine(host()))
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # workers may be inside its code while Python shuts down
     return engine
-
-
-def _system_yield() -> Any:
-    if sys.platform == "win32":
-        return ctypes.windll.kernel32.SwitchToThread
-    return ctypes.CDLL(None).sched_yield

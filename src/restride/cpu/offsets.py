@@ -14,48 +14,73 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Sequence
 
 from restride.cpu.abi import WORD_BYTES, Lookup, packed
 from restride.errors import Error, LayoutError, OutOfRangeError
-from restride.problem import IndexedProblem
+from restride.ir.passes import Index, Operand, Pass
 
 
-def rule_of(problem: IndexedProblem) -> bytes:
-    """What the launcher needs to fill the table: a `Lookup`, and the blocks that follow it."""
-    indices, size, puts = problem.indices, problem.size, problem.indexed == "dst"
+def _indirection(indirect: Pass) -> tuple[Index, int, bool]:
+    """Return a pass's index, the extent that it points into, and whether that is the destination's."""
+    assert indirect.indirect is not None
+    operand = indirect.operands[indirect.indirect]
+    assert operand.indirect is not None
+    return operand.indirect, operand.layout.shape[operand.indirect.axis], indirect.indirect in indirect.stores
+
+
+def rule_of(indirect: Pass) -> bytes:
+    """Return what the runner needs to fill the table: a `Lookup`, and the blocks that follow it."""
+    index, size, puts = _indirection(indirect)
+    indices = index.indices.layout
     signed = indices.dtype.family == "signed"
-    dims = [
-        [word for steps, stride in dim for word in (steps, stride * getattr(problem, name).dtype.bits // 4)] or [1, 0]
-        for name, dim in problem.along.items()
-    ]
-    wrap = size if signed and problem.negative == "wrap" else 0
-    least = -(1 << 63) if problem.skips else -wrap
-    allowed = least, size, wrap, puts
-    rule = Lookup(problem.count, _stride(problem), indices.dtype.bits, signed, *allowed, *map(len, dims))
-    return packed([*rule, *dims[0], *dims[1]])
+    dst, src = (_axis_words(indirect.operands[name], index.axis) for name in indirect.body.scopes)
+    wrap = size if signed and index.negative == "wrap" else 0
+    rule = Lookup(
+        array=index.indices.array,
+        length=indices.size,
+        stride=_stride(index),
+        bits=indices.dtype.bits,
+        signed=signed,
+        least=-(1 << 63) if index.can_skip else -wrap,
+        size=size,
+        wrap=wrap,
+        puts=puts,
+        dst_words=len(dst),
+        src_words=len(src),
+    )
+    return packed([*rule, *dst, *src])
 
 
-def table_bytes(problem: IndexedProblem) -> int:
-    """A put also has a bit for each slice, to find one that is named twice."""
-    return WORD_BYTES * (2 * problem.count + problem.size * (problem.indexed == "dst") // 64 + 1)
+def _axis_words(operand: Operand, axis: int) -> list[int]:
+    nibbles = operand.layout.dtype.bits // 4
+    return [word for size, stride in operand.layout.dim_blocks[axis] for word in (size, stride * nibbles)] or [1, 0]
 
 
-def refusal(problem: IndexedProblem, indices: int, at: int) -> Error:
-    """For the index that the launcher would not take, given the address of the first and its position."""
-    dtype, size, (axis,) = problem.indices.dtype, problem.size, problem.axis
-    raw = ctypes.string_at(indices + at * _stride(problem), dtype.itemsize)
+def table_bytes(indirect: Pass) -> int:
+    """Return the size of the table. That of a put also has a bit for each slice, to find one that is named twice."""
+    index, size, puts = _indirection(indirect)
+    return WORD_BYTES * (2 * index.indices.layout.size + size * puts // 64 + 1)
+
+
+def refusal(indirect: Pass, addresses: Sequence[int], at: int) -> Error:
+    """Return the error for the index at this position, which the runner would not take."""
+    rule, size, puts = _indirection(indirect)
+    dtype = rule.indices.layout.dtype
+    raw = ctypes.string_at(addresses[rule.indices.array] + at * _stride(rule), dtype.itemsize)
     index = int.from_bytes(raw, sys.byteorder, signed=dtype.family == "signed")
-    if index < 0 and problem.negative == "refuse":
+    if index < 0 and rule.negative == "refuse":
         return OutOfRangeError(
             f"indices[{at}] is {index}, and a negative index is ambiguous. Give negative='skip' if it marks padding, "
             "or negative='wrap' if it counts from the end."
         )
-    if problem.indexed == "src" or not -size <= index < size:
-        return OutOfRangeError(f"indices[{at}] is {index}, outside dim {axis}, whose size is {size}.")
+    if not puts or not -size <= index < size:
+        return OutOfRangeError(f"indices[{at}] is {index}, outside dim {rule.axis}, whose size is {size}.")
     return LayoutError(
         f"indices[{at}] names slice {index % size} a second time, so it would get two values. Keep one of them."
     )
 
 
-def _stride(problem: IndexedProblem) -> int:
-    return (problem.indices.strides or (0,))[0] * problem.indices.dtype.itemsize
+def _stride(index: Index) -> int:
+    indices = index.indices.layout
+    return (indices.strides or (0,))[0] * indices.dtype.itemsize

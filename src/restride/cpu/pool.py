@@ -9,8 +9,10 @@ import os
 import numpy as np
 
 from restride.arrays import aligned
-from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE
+from restride.cpu import compiler
+from restride.cpu.abi import MAX_THREADS, WORDS_PER_LINE, Builtins, Context
 from restride.cpu.quota import usable_cpus
+from restride.cpu.target import host
 from restride.errors import LayoutError
 from restride.layout.checks import integer
 
@@ -44,8 +46,10 @@ def _default_threads() -> int:
 
 @functools.cache
 def address() -> int:
-    """Of the pool, whose first word says how many threads may be used."""
+    """Return the address of the pool, which starts with the `Context` that programs run with."""
     get_threads()
+    _pool[Context._fields.index("parallel_for")] = compiler.address_of(Builtins(), host(), "_parallel_for")
+    _pool[Context._fields.index("pool")] = _pool.ctypes.data
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers may look at it while Python shuts down
     return int(_pool.ctypes.data)
 

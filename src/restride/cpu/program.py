@@ -1,51 +1,86 @@
-"""A schedule in the form that the launcher runs: compiled kernels, and one string of their arguments."""
+"""Programs: a schedule as the words that the runner reads. `cpu.abi` has the format."""
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu import compiler, offsets, pipelines, pool, tables
-from restride.cpu.abi import WORD_BYTES, Guard, Header, Stage, packed
+from restride.cpu import compiler, offsets, tables
+from restride.cpu.abi import MAX_SLOTS, WORD_BYTES, CallRecord, Header, Phase, PipelineArguments, packed
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.schedule import Pipeline, Schedule, threads_for
+from restride.cpu.plan.reduce.scratch import scratch_of
+from restride.cpu.plan.schedule import Call, Pipeline, RowStep, Schedule, Step
 from restride.cpu.target import Target
-from restride.problem import IndexedProblem, Problem
-
-_TASK_COST = 64 << 10  # enough to hide the cost of taking a task, and little enough to wait for
-_STAGE_COST = 4 << 10  # that a task needs for each stage, to hide the cost of finding its share
-_LONG_TASK = 16  # bands. In a task's first two turns and its last two, the stages of a row kernel do not overlap.
-_COST_UNDER_GIL = 64 << 10  # less work than this takes a microsecond or two, which no other thread could use
 
 
-def assemble(problem: Problem, schedule: Schedule, target: Target) -> bytes:
-    steps, works, signature = schedule.steps, [step.work for step in schedule.steps], problem.signature
-    threads = threads_for(works)
-    outputs, arrays, words = signature.outputs.values(), signature.arrays, list[int]()
-    for layout in arrays.values():
-        may_be = [1 << k for k, each in enumerate(outputs) if layout._coincides(each)] if problem.works_in_place else ()
-        words += (*layout._extent, sum(may_be))
-    at = len(Header._fields) + len(arrays) * len(Guard._fields) + len(steps) * len(Stage._fields)
-    bodies, scratch, cost = list[bytes](), 0, sum(map(math.prod, works))
-    tasks = min(max(threads, cost // (_TASK_COST + _STAGE_COST * len(steps))), sum(work.patches for work in works))
-    for step, (patches, _) in zip(steps, works, strict=True):
-        words += Stage(compiler.address_of(step.kernel, target), at, patches)
-        if isinstance(step, Pipeline):
-            bodies.append(pipelines.arguments_of(step, functools.partial(compiler.address_of, target=target)))
-            scratch = max(scratch, pipelines.scratch_bytes(step))
-        else:
-            bodies.append(tables.arguments_of(step))
-            scratch = max(scratch, tables.scratch_bytes(step))
-        at += len(bodies[-1]) // WORD_BYTES
-    releases_gil = threads > 1 or cost > _COST_UNDER_GIL
-    scratch, misalignment = ceil_div(scratch, LINE) * LINE, (LINE - 1) * schedule.needs_alignment
-    is_pipelined = all(isinstance(step, Pipeline) for step in steps)
-    long_tasks = ceil_div(sum(work.patches for work in works), _LONG_TASK) * is_pipelined
-    counts = len(outputs), len(arrays), len(steps), tasks, long_tasks, threads
-    lookup = 0, 0
-    if isinstance(problem, IndexedProblem):
-        bodies.append(offsets.rule_of(problem))
-        lookup = at, offsets.table_bytes(problem)
-    header = Header(pool.address(), *counts, scratch, releases_gil, misalignment, *lookup)
-    return b"".join([packed([*header, *words]), *bodies])
+class Program(NamedTuple):
+    """Self-contained data, with no address in it. Its words end where the table of its kernels' addresses starts."""
+
+    words: bytes
+    kernels: list[Hashable]
+
+    def linked(self, target: Target) -> bytes:
+        """Return the program as this process runs it, compiling any kernel that is new."""
+        return self.words + packed([compiler.address_of(kernel, target) for kernel in self.kernels])
+
+
+def assemble(schedule: Schedule) -> Program:
+    assembler = _Assembler()
+    position = len(Header._fields) + len(schedule.phases) * len(Phase._fields)
+    phases, bodies = [], []
+    for calls in schedule.phases:
+        works = [step.work for step, _ in calls]
+        items = sum(work.patches for work in works)
+        starts_slowly = not any(isinstance(step, Step) for step, _ in calls)
+        phases.append(Phase(position, len(calls), items, sum(map(math.prod, works)), starts_slowly))
+        bodies.append(assembler.calls(calls, shares=1))
+        position += len(bodies[-1]) // WORD_BYTES
+    lookup = offsets.rule_of(schedule.indirect) if schedule.indirect else b""
+    header = Header(
+        phases=len(phases),
+        cost=sum(phase.cost for phase in phases),
+        scratch_bytes=ceil_div(max(map(scratch_bytes, schedule.steps), default=0), LINE) * LINE,
+        temporary_bytes=schedule.temporary_bytes,
+        misalignment=LINE - 1 if schedule.needs_alignment else 0,
+        lookup=position if lookup else 0,
+        table_bytes=offsets.table_bytes(schedule.indirect) if schedule.indirect else 0,
+        kernels=position + len(lookup) // WORD_BYTES,
+    )
+    head = packed([*header, *[word for phase in phases for word in phase]])
+    return Program(b"".join([head, *bodies, lookup]), list(assembler.kernels))
+
+
+class _Assembler:
+    def __init__(self) -> None:
+        self.kernels: dict[Hashable, int] = {}
+
+    def calls(self, calls: Sequence[Call], shares: int) -> bytes:
+        """Return a list of calls, each of whose items is divided into so many shares by the caller."""
+        records: list[int] = []
+        bodies = []
+        position = len(calls) * len(CallRecord._fields)
+        for step, slots in calls:
+            if len(slots) > MAX_SLOTS:
+                raise ValueError(f"A pass has at most {MAX_SLOTS} operands on the CPU, and this has {len(slots)}.")
+            kernel = self.kernels.setdefault(step.kernel, len(self.kernels))
+            records += CallRecord(kernel, position - len(records), len(slots), step.work.patches // shares)
+            bodies.append(packed([word for slot in slots for word in slot]) + self._arguments(step, len(slots)))
+            position += len(bodies[-1]) // WORD_BYTES
+        return b"".join([packed(records), *bodies])
+
+    def _arguments(self, step: Step | RowStep | Pipeline, operands: int) -> bytes:
+        if isinstance(step, Step):
+            return tables.arguments_of(step)
+        if isinstance(step, RowStep):
+            return packed([*step.band, *[word for place in step.places for word in place]])
+        head = PipelineArguments(operands, len(step.outer), len(step.calls), step.shares, step.buffer_bytes)
+        loops = [word for loop in step.outer for word in (loop.size, *loop.strides)]
+        return packed([*head, *loops]) + self.calls(step.calls, step.shares)
+
+
+def scratch_bytes(step: Step | RowStep | Pipeline) -> int:
+    if isinstance(step, Pipeline):
+        return step.buffer_bytes + max(scratch_bytes(call.step) for call in step.calls)
+    return scratch_of(step) if isinstance(step, RowStep) else tables.scratch_bytes(step)

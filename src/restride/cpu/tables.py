@@ -36,7 +36,7 @@ def records(along: tuple[Loop, ...], repeats: tuple[Loop, ...], side: int, width
 def scratch_bytes(step: Step) -> int:
     if step.flush is None or step.kernel.bulk:
         return 0
-    itemsize = step.kernel.transfer.dst.itemsize
+    itemsize = step.kernel.map.dst.itemsize
     return ceil_div(staging_pitch(step.flush.length, itemsize) * volume(step.flush.starts) * itemsize, LINE) * LINE
 
 
@@ -59,7 +59,7 @@ def arguments_of(step: Step) -> bytes:
         lines = packed(_lines(step)) if kernel.prefetches else b""
     if step.flush:
         segments = records(step.flush.starts, (), 1, (1, 1) if kernel.bulk else (1,))
-        length, pitch = step.flush.length, staging_pitch(step.flush.length, kernel.transfer.dst.itemsize)
+        length, pitch = step.flush.length, staging_pitch(step.flush.length, kernel.map.dst.itemsize)
 
     bounds = [at := len(TileArguments._fields), at := at + len(outer), at := at + len(origins)]
     for table in (rows, cols, lines, segments):
@@ -88,7 +88,7 @@ def _lines(step: Step) -> list[int]:
     kernel, columns = step.kernel, list[list[int]]()
     onwards = step.onward or [0] * len(step.prefetch)
     for operand, segments, onward in zip(kernel.prefetches, step.prefetch, onwards, strict=True):
-        bits, share = kernel.transfer.type_of(kernel.transfer.operands[operand]).bits, kernel.lines_per_tile(operand)
+        bits, share = kernel.map.type_of(kernel.map.operands[operand]).bits, kernel.lines_per_tile(operand)
         lines = spread([onward + at for at in lines_of(segments, operand, bits)], step.tiles_per_patch * share)
         columns += [lines[k::share] for k in range(share)]
     return interleaved(columns)

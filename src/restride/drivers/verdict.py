@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from restride.arithmetic.transfer import transfer_of
 from restride.arrays import Array
 from restride.floats import FORMATS, integer_range
 from restride.layout import Layout
@@ -93,7 +92,7 @@ def _expected_reorder(
     }
     options: dict[str, Any] = {"old": old_bits, "saturate": problem.saturate, "rounding": problem.rounding}
     bits = conversion.convert(src_bits, problem.src.dtype, dst.dtype, **options, **parameters)
-    if transfer_of(problem).conversion:
+    if problem.converts:
         bits = np.where(conversion.same_values(actual_bits, bits, dst.dtype), actual_bits, bits)
     tables = [quantizing.compensation(bits.view(np.int8), table.shape, name) for name, table in problem.tables.items()]
     return [bits, *[table.view(np.uint32) for table in tables]]

@@ -6,6 +6,7 @@ only on its least and greatest values, so those are found first, and each chunk 
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,12 +19,13 @@ from restride.dtypes import DTYPES
 from restride.errors import LayoutError
 from restride.interop.chunked import Storage, is_lazy
 from restride.interop.dask_ops import at_multiples, cut_like, lazy_inputs
+from restride.ir.passes import group_counts
 from restride.layout import Layout
 from restride.ops import quantize as eager
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
 from restride.problem import QuantizeProblem
-from restride.problem.quantizing import layouts_of, scale_shape
+from restride.problem.quantizing import layouts_of
 from restride.problem.schemes import Scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
@@ -37,7 +39,7 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
         return NotImplemented
     import dask.array
 
-    (x,), (scheme, groups, to, scale_to, _) = inputs, options
+    (x,), (scheme, groups, to, scale_to) = inputs, options
     terms: dict[str, Any] = {name: shape_of(value) for name, value in (values or {}).items()}
     problem = QuantizeProblem(x.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
     row, groups, logical = problem.row, problem.group_shape, ascontiguous(x.unpack(), "f32")
@@ -53,14 +55,14 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
         chunks=logical.chunks, meta=logical._meta, token="restride-quantize",
     )  # fmt: skip
 
-    of_groups = [scale_shape(cuts, (group,) * len(cuts)) for cuts, group in zip(logical.chunks, groups, strict=True)]
+    of_groups = [group_counts(cuts, (group,) * len(cuts)) for cuts, group in zip(logical.chunks, groups, strict=True)]
 
     def part(name: str, layout: Layout) -> Tensor:
         cuts, asked = (logical.chunks, to) if name == "values" else (of_groups, scale_to)
         found = chunks.map_blocks(_part, name, chunks=cuts, meta=np.empty((0,) * layout.ndim, numpy_type(layout.dtype)))
         return _laid_out(found[tuple(map(slice, layout.shape))], layout, is_asked=asked is not None)
 
-    layouts = layouts_of(x.shape, row._replace(inline=()), groups, to, scale_to)
+    layouts = layouts_of(x.shape, dataclasses.replace(row, inline=()), groups, to, scale_to)
     parts = {name: part(name, layout) for name, layout in layouts.items() if name != "global_scale"}
     if row.inline and to is scale_to is None:
         cuts = (*of_groups[:-1], tuple([count * row.block_bytes for count in of_groups[-1]]))
@@ -87,7 +89,7 @@ def dequantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
         return NotImplemented
     import dask.array
 
-    (groups, dtype, _), (logical, *others) = options, [each.unpack() for each in inputs]
+    (groups, dtype), (logical, *others) = options, [each.unpack() for each in inputs]
     overall = others.pop() if values else None
     logical = _between_groups(logical, groups, [dim for dim, extent in enumerate(others[0].shape) if extent == 1])
     each = functools.partial(_dequantized, groups, dtype)
@@ -136,4 +138,4 @@ def _part(parts: dict[str, Array], name: str) -> Array:
 
 def _dequantized(groups: tuple[int, ...], dtype: object, overall: Any, *parts: Array) -> Any:
     values = None if overall is None else {"src_scale": overall}
-    return call(eager.prepare_dequantize, (groups, dtype, type(dtype)), parts, (), values)
+    return call(eager.prepare_dequantize, (groups, dtype), parts, (), values)

@@ -24,6 +24,7 @@ from restride.layout.checks import integers
 from restride.ops import contiguous
 from restride.ops import reorder as eager
 from restride.ops.pieces import check_options
+from restride.ops.results import destination
 from restride.ops.softmax import prepare as prepare_softmax
 from restride.problem.masks import broadcast, check_matrices
 from restride.problem.parameters import PARAMETERS
@@ -64,8 +65,8 @@ def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     import dask.array
 
     (x,) = inputs
-    to, _, axes, dtype, groups, saturate, rounding = options
-    layout = eager.destination(x.layout, to, None, axes, dtype)
+    to, axes, dtype, groups, saturate, rounding, _ = options
+    layout = destination(x.layout, to, None, axes, dtype)
     given = values | {"rounding": rounding}
     given |= {name: value for name, value in (("saturate", saturate), ("group_shape", groups)) if value is not None}
     given |= {name: _parameter(given[name], name) for name in PARAMETERS if name in given}

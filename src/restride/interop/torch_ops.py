@@ -17,7 +17,7 @@ from restride.arrays import read
 from restride.dtypes import as_dtype
 from restride.layout import Layout
 from restride.ops import softmax as rows
-from restride.ops.exactness import check_exact, may_be_inexact
+from restride.ops.exactness import checked_exact, may_be_inexact
 from restride.ops.rearrange import Recipe, rearranging
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
@@ -78,7 +78,7 @@ def _backward_shape(y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype
 def ascontiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
     x = x.detach()
     if may_be_inexact(source := operand(x), wanted := as_dtype(dtype)):
-        check_exact(read(x), source, wanted)
+        checked_exact(source, wanted, read(x))
     return reorder(x, out=x.new_empty(x.shape, dtype=dtype))
 
 

@@ -13,8 +13,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from restride.blocks import Dim, capacity, ceil_div, offset_in
 from restride.layout import Layout
@@ -52,18 +51,6 @@ def boxes_of(operands: Sequence[Layout], *, pads: bool = True) -> Iterator[Box]:
         yield from padding_boxes(dst, covered)
 
 
-def from_whole_bytes(boxes: Iterable[Box], operands: Sequence[Layout]) -> Iterable[Box]:
-    """An address is a whole byte's, so an operand of 4 bits may start one element after it."""
-    halves = [operand.offset % 2 if operand.dtype.bits < 8 else 0 for operand in operands]
-    return (Box(tuple(map(operator.add, origin, halves)), loops) for origin, loops in boxes) if any(halves) else boxes
-
-
-def element_boxes(operands: Sequence[Layout]) -> Iterator[Box]:
-    """Boxes that cover every element exactly once, with neither padding nor tables."""
-    dims = zip(*[operand.dim_blocks for operand in operands], strict=True)
-    return _product([_parts(dim, 0, size) for dim, size in zip(dims, operands[DST].shape, strict=True)], len(operands))
-
-
 def boxes_within(shape: Sequence[int], operands: Sequence[Sequence[tuple[Dim, int]]]) -> Iterator[Box]:
     """Boxes that cover a part of a tensor exactly once. Each operand has, for each dim, its blocks and a first index.
 
@@ -94,19 +81,6 @@ def disjoint_padding_boxes(layout: Layout) -> Iterator[Box]:
         size = layout.shape[axis]
         yield from _product([*done, _parts([dim], size, capacity(dim)), *map(_whole, layout.dim_blocks[axis + 1 :])], 1)
         done.append(_parts([dim], 0, size))
-
-
-def restricted(layout: Layout, dims: Sequence[int]) -> Layout:
-    """Some of a layout's dims, with the others held at 0."""
-    return Layout._assemble(
-        [layout.shape[k] for k in dims], layout.dtype, [layout.written_blocks[k] for k in dims], None
-    )
-
-
-def joined(first: Layout, second: Layout) -> Layout:
-    """The dims of one layout, and then those of another."""
-    dims = first.written_blocks + second.written_blocks
-    return Layout._assemble(first.shape + second.shape, first.dtype, dims, None) if second.ndim else first
 
 
 def _whole(dim: Dim) -> list[Box]:

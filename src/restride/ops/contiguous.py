@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import re
 import sys
@@ -14,14 +15,13 @@ import numpy as np
 from restride.arrays import Array, is_dask, numpy_type
 from restride.arrays.torch_tensors import is_tensor
 from restride.arrays.tracing import untraced
-from restride.dtypes import DType, as_dtype, check_same_in_numpy, is_abstract
+from restride.dtypes import as_dtype, check_same_in_numpy, is_abstract
 from restride.errors import DTypeError, LayoutError
-from restride.ops.exactness import check_exact, may_be_inexact
+from restride.ops.exactness import checked_exact, may_be_inexact
 from restride.quantized import Quantized
 from restride.runtime.calls import call
-from restride.runtime.operands import Given
-from restride.runtime.prepared import Buffers, Prepared, row_major, row_major_copy
-from restride.runtime.values import Values
+from restride.runtime.operands import Arguments
+from restride.runtime.prepared import Prepared, row_major, row_major_copy
 from restride.tensor import Tensor
 
 _NUMPYS_OWN = re.compile(r"[<>|=MmSUV]|datetime|timedelta|str|bytes")  # names that are no slip for ours, as "f4" may be
@@ -42,7 +42,7 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
     [['a', 'c'], ['bb', 'd']]
     """
     try:
-        return call(prepare, (dtype, type(dtype)), (x,))
+        return call(prepare, (dtype,), (x,))
     except (DTypeError, LayoutError):
         masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
         if isinstance(x, (Tensor, Quantized, masked)) or is_tensor(x) or is_dask(x):
@@ -52,26 +52,14 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
     return _of_any_array(x, dtype)
 
 
-def prepare(given: Given, dtype: object, _: type) -> Prepared | None:
-    """The last option lets the cache tell a type from its name, to which it is equal."""
+def prepare(given: Arguments, dtype: object) -> Prepared | None:
+    """Where an integer type might not hold the values, each run inspects them first."""
     check_same_in_numpy(dtype)
-    if dtype is None or not may_be_inexact(given.inputs[0], as_dtype(dtype)):
+    (source,) = given.inputs
+    if dtype is None or not may_be_inexact(source, as_dtype(dtype)):
         return row_major(given, dtype)
-    return _Checking(given, as_dtype(dtype))
-
-
-class _Checking(Prepared):
-    """A conversion to an integer type that might not hold the values, so each run inspects them first."""
-
-    def __init__(self, given: Given, dtype: DType) -> None:
-        self._source = given.inputs[0]
-        self._dtype = dtype
-        problem, allocator = row_major_copy(self._source, dtype)
-        super().__init__(problem, given, allocator)
-
-    def run(self, buffers: Buffers, values: Values | None) -> Any:
-        check_exact(buffers[0], self._source, self._dtype)
-        return super().run(buffers, values)
+    problem, allocator = row_major_copy(source, as_dtype(dtype))
+    return Prepared(problem, given, allocator, preprocess=functools.partial(checked_exact, source, as_dtype(dtype)))
 
 
 @untraced
@@ -93,7 +81,7 @@ def _of_any_array(x: Any, dtype: Any) -> Any:
             return moved.astype(wanted)
     native = moved if moved.dtype.isnative else moved.astype(moved.dtype.newbyteorder("="))
     ours = dtype if wanted.isnative and not (isinstance(dtype, str) and dtype[0] in "<|=") else wanted.newbyteorder("=")
-    return call(prepare, (ours, type(ours)), (native,)).astype(wanted, copy=False)
+    return call(prepare, (ours,), (native,)).astype(wanted, copy=False)
 
 
 @contextlib.contextmanager

@@ -12,13 +12,13 @@ from restride.floats import holds, integer_range
 from restride.layout import Layout
 from restride.problem.base import check_convertible
 from restride.runtime.cache import cached
-from restride.runtime.operands import Operand
+from restride.runtime.operands import Argument
 from restride.runtime.prepared import Converter
 
 _CHUNK = 1 << 15  # elements, so that the second and third scans of a chunk read the cache
 
 
-def may_be_inexact(source: Operand, dtype: DType) -> bool:
+def may_be_inexact(source: Argument, dtype: DType) -> bool:
     """Tell whether the values need checking. A GPU's values cannot be read without waiting, so there it refuses."""
     src = source.layout.dtype.stored_as_bits
     check_convertible(src, dtype)
@@ -32,7 +32,8 @@ def may_be_inexact(source: Operand, dtype: DType) -> bool:
     return True
 
 
-def check_exact(buffer: Fields, source: Operand, dtype: DType) -> None:
+def checked_exact(source: Argument, dtype: DType, buffer: Fields) -> Fields:
+    """Return the buffer, after checking that the type holds each of its values."""
     values = _values(buffer, source)
     least, greatest = integer_range(dtype)
     has_fractions = source.layout.dtype.family == "float"
@@ -51,9 +52,10 @@ def check_exact(buffer: Fields, source: Operand, dtype: DType) -> None:
                 f"The array holds {wrong[0]}, which {dtype.long_name} cannot represent. To round to nearest and clamp, "
                 f"use restride.reorder(x, dtype='{dtype}').unpack(). To truncate, add rounding='trunc' there."
             )
+    return buffer
 
 
-def _values(buffer: Fields, source: Operand) -> Array:
+def _values(buffer: Fields, source: Argument) -> Array:
     """View the elements as a NumPy array. They are copied first if strides cannot describe them."""
     layout = source.layout
     if layout.strides is None or layout.dtype.bits < 8:

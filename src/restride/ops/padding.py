@@ -16,7 +16,7 @@ from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
 from restride.problem import PaddingProblem
 from restride.runtime.calls import call, writable
-from restride.runtime.operands import Given, operand
+from restride.runtime.operands import Arguments, operand
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import padding_bits, value_of_bits
 from restride.tensor import Tensor
@@ -57,7 +57,7 @@ def fill_padding(tensor: Tensor, value: Any) -> Tensor:
     return tensor
 
 
-def _prepare(given: Given) -> Prepared:
+def _prepare(given: Arguments) -> Prepared:
     layout = given.outputs[0].layout
     return Prepared(PaddingProblem(layout), given, fill=layout._fill)
 

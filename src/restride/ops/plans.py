@@ -9,6 +9,7 @@ from typing import Any
 from restride.arrays.torch_tensors import TORCH
 from restride.arrays.tracing import untraced
 from restride.errors import DTypeError, LayoutError
+from restride.ir.printer import format_pass
 from restride.layout import Layout
 from restride.pickling import reduced, restores
 from restride.problem import Problem, QuantizeProblem, ReorderProblem
@@ -16,12 +17,22 @@ from restride.problem.compensation import check_no_fill
 from restride.problem.masks import broadcast
 from restride.problem.options import check_options_apply
 from restride.quantized import Quantized
-from restride.runtime.backends import Executable, checked_device, executable_on, serves
+from restride.runtime.backends import checked_device, executable_on, serves
 from restride.runtime.cache import cached
 from restride.runtime.calls import call
-from restride.runtime.operands import Given
+from restride.runtime.operands import Arguments
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import number
+
+
+class _PlannedProblem:
+    """What all plans of one problem share. It stands for them in the keys of prepared calls."""
+
+    def __init__(self, problem: Problem, device: str) -> None:
+        self.problem = problem
+        self.device = device
+        self.executable = executable_on(problem, device)
+        self.nbytes = self.executable.nbytes
 
 
 @restores("plan")
@@ -29,8 +40,12 @@ class Plan:
     """A problem, planned and compiled. Any number of threads may call it at once."""
 
     def __init__(self, problem: Problem, device: str = "cpu") -> None:
-        self.problem, self.device, self._executable = problem, device, cached(executable_on, problem, device)
-        self._names, self._inputs = list(problem.operands), len(problem.signature.inputs)
+        self.problem = problem
+        self.device = device
+        self._planned = cached(_PlannedProblem, problem, device)
+        self._executable = self._planned.executable
+        self._names = list(problem.operands)
+        self._inputs = len(problem.signature.inputs)
 
     @untraced
     def __call__(self, *operands: Any, fill: Any = None, **values: Any) -> Any:
@@ -61,7 +76,7 @@ class Plan:
             raise DTypeError(f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given.")
         if fill is not None:
             values["fill"] = fill
-        options = self._executable, self.device, "beta" in values and not number(values["beta"], "beta")
+        options = self._planned, "beta" in values and not number(values["beta"], "beta")
         call(_prepare, options, operands[: self._inputs], operands[self._inputs :], values)
         return operands[self._inputs]
 
@@ -70,11 +85,17 @@ class Plan:
             raise DTypeError("This plan takes (x, q), where q is a Quantized that fits, such as one from quantize().")
         outputs = q._written(problem.scheme, problem.group_shape)
         values = {name: value for name, value in values.items() if value is not None}
-        call(_prepare, (self._executable, self.device, False), operands[:1], outputs, values)
+        call(_prepare, (self._planned, False), operands[:1], outputs, values)
         return q
 
     def source(self, stage: str) -> list[str]:
-        """The code that the plan runs, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn"."""
+        """Return the plan's code at one stage of compilation.
+
+        "passes" gives the lowered IR, with a text for each pass. The other stages give a text for each kernel: "ir" or
+        "asm" on the CPU, and "triton", "ptx" or "amdgcn" on a GPU.
+        """
+        if stage == "passes":
+            return [format_pass(each, list(self.problem.signature.arrays)) for each in self._executable.passes]
         return list(self._executable.source(stage))
 
     def __str__(self) -> str:
@@ -92,7 +113,7 @@ class Plan:
 def plan(problem: Problem, device: str = "cpu") -> Plan:
     """Plan and compile a problem, for "cpu" or "cuda". Printing the plan shows its strategies, loops and tiles.
 
-    `plan.source(stage)` gives its code, a text for each kernel: "ir" or "asm"; on a GPU "triton", "ptx" or "amdgcn".
+    `plan.source(stage)` gives its code: "passes", "ir" or "asm"; on a GPU "passes", "triton", "ptx" or "amdgcn".
     A plan for "sm_90" or "gfx942" is compiled with no GPU, to be read and not run.
 
     >>> import numpy as np
@@ -109,8 +130,9 @@ def plan(problem: Problem, device: str = "cpu") -> Plan:
     return Plan(problem, checked_device(device))
 
 
-def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -> Prepared:
-    problem, operands = planned.problem, given.inputs + given.outputs
+def _prepare(given: Arguments, plan: _PlannedProblem, overwrites: bool) -> Prepared:
+    problem, device = plan.problem, plan.device
+    operands = given.inputs + given.outputs
     for (name, wanted), operand in zip(problem.operands.items(), operands, strict=True):
         layout = broadcast(operand.layout, wanted.shape) if name == "mask" else operand.layout
         _check_fits(name, layout, wanted, operand.is_tensor)
@@ -133,7 +155,7 @@ def _prepare(given: Given, planned: Executable, device: str, overwrites: bool) -
             return Prepared(dataclasses.replace(problem, scale_fill=scale_fill), given)
     if overwrites:  # the destination may hold NaN, which a beta of 0 would keep
         return Prepared(dataclasses.replace(problem, accumulate=False), given, fill=fill)  # type: ignore[arg-type]
-    return Prepared(problem, given, planned=planned, fill=fill)
+    return Prepared(problem, given, planned=plan.executable, fill=fill)
 
 
 def _check_fits(name: str, layout: Layout, wanted: Layout, is_tensor: bool) -> None:

@@ -10,15 +10,13 @@ from restride.dtypes import DTYPES, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
-from restride.ops.reorder import how_written
 from restride.problem import DequantizeProblem, QuantizeProblem
-from restride.problem.quantizing import PARTS, checked_groups, layouts_of
+from restride.problem.quantizing import PARTS, layouts_of, scheme_group_shape
 from restride.problem.schemes import parse_scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
-from restride.runtime.operands import Given
-from restride.runtime.prepared import Buffers, Prepared
-from restride.runtime.values import Values
+from restride.runtime.operands import Arguments
+from restride.runtime.prepared import Prepared
 from restride.tensor import Tensor
 
 
@@ -50,15 +48,14 @@ def quantize(
     """
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     values = None if global_scale is None else {"global_scale": global_scale}
-    written = how_written(to), how_written(scale_to)
     if out is None:
-        result: Quantized = call(prepare_quantize, (scheme, groups, to, scale_to, written), (x,), (), values)
+        result: Quantized = call(prepare_quantize, (scheme, groups, to, scale_to), (x,), (), values)
         return result
     if not isinstance(out, Quantized):
         raise DTypeError(f"out= is a {type(out).__name__}, and must be a Quantized, such as an earlier result.")
     row = parse_scheme(scheme)
-    groups = out.group_shape if groups is None else checked_groups(groups, out.shape, row)
-    call(prepare_quantize, (scheme, groups, to, scale_to, written), (x,), out._written(row.text, groups), values)
+    groups = out.group_shape if groups is None else scheme_group_shape(groups, out.shape, row)
+    call(prepare_quantize, (scheme, groups, to, scale_to), (x,), out._written(row.text, groups), values)
     return out
 
 
@@ -93,15 +90,15 @@ def dequantize_parts(
     """Do the work of `dequantize` on parts that need not fit a named scheme, such as a checkpoint's."""
     inputs = (values, scale) if zero_point is None else (values, scale, zero_point)
     terms = None if global_scale is None else {"src_scale": global_scale}
-    return call(prepare_dequantize, (group_shape, dtype, type(dtype)), inputs, () if out is None else (out,), terms)
+    return call(prepare_dequantize, (group_shape, dtype), inputs, () if out is None else (out,), terms)
 
 
-def prepare_quantize(given: Given, scheme: Any, groups: Any, to: object, scale_to: object, _: object) -> Prepared:
-    """The option with no name is for the cache: how the layouts were written, which equality leaves out."""
+def prepare_quantize(given: Arguments, scheme: Any, groups: Any, to: object, scale_to: object) -> Prepared:
     (src,), terms = given.inputs, dict[str, Any](given.shapes)
     if not given.outputs:
         problem = QuantizeProblem(src.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
-        return _Allocating(problem, given, layouts_of(src.layout.shape, problem.row, problem.group_shape, to, scale_to))
+        parts = layouts_of(src.layout.shape, problem.row, problem.group_shape, to, scale_to)
+        return Prepared(problem, given, Quantized._allocator(problem.row, problem.group_shape, parts, src.library))
     own = dict(zip(PARTS[:2], [each.layout for each in given.outputs], strict=False))
     if own["values"].shape != src.layout.shape:
         raise LayoutError(f"out= has the shape {own['values'].shape}, but the source has {src.layout.shape}.")
@@ -114,20 +111,7 @@ def prepare_quantize(given: Given, scheme: Any, groups: Any, to: object, scale_t
     return Prepared(QuantizeProblem(src.layout, scheme, group_shape=groups, **layouts, **terms), given)
 
 
-class _Allocating(Prepared):
-    """It makes all of its outputs, as one `Quantized`."""
-
-    def __init__(self, problem: QuantizeProblem, given: Given, layouts: dict[str, Layout]) -> None:
-        super().__init__(problem, given)
-        self._new = Quantized._allocator(problem.row, problem.group_shape, layouts, given.inputs[0].library)
-
-    def run(self, buffers: Buffers, values: Values | None) -> Quantized:
-        result = self._new()
-        super().run((*[part._buffer for part in result._parts.values()], *buffers), values)
-        return result
-
-
-def prepare_dequantize(given: Given, groups: tuple[int, ...], dtype: object, _: type) -> Prepared:
+def prepare_dequantize(given: Arguments, groups: tuple[int, ...], dtype: object) -> Prepared:
     values, wanted = given.inputs[0], DTYPES["f32"] if dtype is None else as_dtype(dtype)
     dst = given.outputs[0].layout if given.outputs else Layout._strided(values.layout.shape, wanted)
     if dtype is not None and dst.dtype is not wanted:

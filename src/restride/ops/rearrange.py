@@ -15,12 +15,11 @@ from restride.dtypes import check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK, checked_shape, integer
-from restride.ops.reorder import Result
+from restride.ops.results import Result
 from restride.problem import ReorderProblem
 from restride.runtime.calls import call
-from restride.runtime.operands import Given
-from restride.runtime.prepared import Buffers, Converter, Prepared
-from restride.runtime.values import Values
+from restride.runtime.operands import Arguments
+from restride.runtime.prepared import Converter, Prepared
 from restride.support.forks import unforked
 from restride.support.texts import excerpt
 
@@ -46,7 +45,7 @@ def rearrange(x: Any, pattern: str, /, *, dtype: object = None, out: Any = None,
 
 
 def rearranging(x: Any, pattern: str, sizes: Mapping[str, int], dtype: object, out: Any) -> Any:
-    options = pattern, tuple(sizes.items()), dtype, (type(dtype), *map(type, sizes.values()))
+    options = pattern, tuple(sizes.items()), dtype
     return call(prepare, options, (x,), () if out is None else (out,))
 
 
@@ -111,15 +110,17 @@ class Recipe(NamedTuple):
         return dst.reshape([self.parts[k] for k in order]).transpose(sorted(range(len(order)), key=order.__getitem__))
 
 
-def prepare(given: Given, pattern: object, sizes: Any, dtype: object, _: object) -> Prepared:
-    """The option with no name is for the cache, which takes 2.0 for 2."""
+def prepare(given: Arguments, pattern: object, sizes: Any, dtype: object) -> Prepared:
     check_same_in_numpy(dtype)
     (x,) = given.inputs
     recipe = Recipe.of(pattern, x.layout.shape, sizes)
     result = Result.of(given, Layout._strided(recipe.shape, x.layout.dtype), None, dtype, is_array=True)
     if problem := _as_one_reorder(recipe, x.layout, result.layout):
-        return Prepared(problem, given, result.allocator, fill=result.layout._fill)
-    return _FromCopy(given, recipe, result)
+        return result.prepared(problem, given)
+    # The pattern cuts across the blocks of both sides, so the source is first made row-major.
+    copy = Layout._strided(x.layout.shape, x.layout.dtype.stored_as_bytes)
+    problem = ReorderProblem(recipe.applied(copy).reshape(recipe.shape), result.layout)
+    return result.prepared(problem, given, preprocess=Converter(x, x.layout.dtype, given.device))
 
 
 def _as_one_reorder(recipe: Recipe, src: Layout, dst: Layout) -> ReorderProblem | None:
@@ -137,18 +138,3 @@ def _as_one_reorder(recipe: Recipe, src: Layout, dst: Layout) -> ReorderProblem 
         if target.padding_size == dst.padding_size:
             return ReorderProblem(source, target)
     return None
-
-
-class _FromCopy(Prepared):
-    """Where the pattern cuts across the blocks of both sides, the source is first made row-major."""
-
-    def __init__(self, given: Given, recipe: Recipe, result: Result) -> None:
-        (x,), (_,) = given.inputs, given.outputs  # a new result has no blocks
-        self._copy = Converter(x, x.layout.dtype, given.device)
-        copy = Layout._strided(x.layout.shape, x.layout.dtype.stored_as_bytes)
-        super().__init__(
-            ReorderProblem(recipe.applied(copy).reshape(recipe.shape), result.layout), given, fill=result.layout._fill
-        )
-
-    def run(self, buffers: Buffers, values: Values | None) -> Any:
-        return super().run((buffers[0], self._copy(buffers[1])), values)

@@ -9,13 +9,14 @@ import numpy as np
 from restride.arrays.tracing import untraced
 from restride.dtypes import check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
+from restride.ir.passes import Negative
 from restride.layout import Layout
 from restride.layout.checks import checked_axis
-from restride.ops.reorder import Result, how_written
+from restride.ops.results import Result
 from restride.problem import PutProblem, TakeProblem
-from restride.problem.indexing import Negative, check_indices, with_size
+from restride.problem.indexing import check_indices, with_size
 from restride.runtime.calls import call
-from restride.runtime.operands import Given
+from restride.runtime.operands import Arguments
 from restride.runtime.prepared import Prepared
 
 
@@ -44,7 +45,7 @@ def take(
     >>> take(np.int8([[1, 2], [3, 4], [5, 6]]), [1, -1], negative="skip").tolist()
     [[3, 4], [0, 0]]
     """
-    options = _checked_negative(negative), axis, type(axis), to, how_written(to), dtype, type(dtype)
+    options = _checked_negative(negative), axis, to, dtype
     return call(_prepare_take, options, (x, _as_array(indices)), () if out is None else (out,))
 
 
@@ -61,7 +62,7 @@ def put(dst: Any, indices: Any, src: Any, axis: int = 0, *, negative: Literal["w
     >>> put(np.zeros((3, 2), np.int8), [2, 0], np.float32([[1, 2], [3, 4]])).tolist()
     [[3, 4], [0, 0], [1, 2]]
     """
-    return call(_prepare_put, (_checked_negative(negative), axis, type(axis)), (src, _as_array(indices)), (dst,))
+    return call(_prepare_put, (_checked_negative(negative), axis), (src, _as_array(indices)), (dst,))
 
 
 def _checked_negative(negative: object) -> str:
@@ -81,20 +82,16 @@ def _as_array(indices: Any) -> Any:
         raise DTypeError("The indices are a list of lists. Give one flat list of integers.") from None
 
 
-def _prepare_take(
-    given: Given, negative: Negative, axis: object, _: type, to: object, __: object, dtype: object, ___: type
-) -> Prepared:
+def _prepare_take(given: Arguments, negative: Negative, axis: object, to: object, dtype: object) -> Prepared:
     check_same_in_numpy(dtype)
     x, indices = given.inputs
     check_indices(indices.layout)
     shape = with_size(x.layout.shape, dim := checked_axis(axis, x.layout.shape), indices.layout.size)
     result = Result.of(given, Layout._strided(shape, x.layout.dtype), to, dtype, is_array=not x.is_tensor)
-    problem = TakeProblem(x.layout, indices.layout, result.layout, (dim,), negative)
-    shifts = (result.shift, 0, 0) if result.shift else ()
-    return Prepared(problem, given, result.allocator, shifts=shifts, fill=result.layout._fill)
+    return result.prepared(TakeProblem(x.layout, indices.layout, result.layout, (dim,), negative), given)
 
 
-def _prepare_put(given: Given, negative: Negative, axis: object, _: type) -> Prepared:
+def _prepare_put(given: Arguments, negative: Negative, axis: object) -> Prepared:
     (dst,), (src, indices) = given.outputs, given.inputs
     dim = checked_axis(axis, dst.layout.shape)
     return Prepared(PutProblem(src.layout, indices.layout, dst.layout, (dim,), negative), given)

@@ -12,7 +12,7 @@ from restride.layout.checks import integers
 from restride.problem import Masked, RowProblem, SoftmaxBackwardProblem, SoftmaxProblem
 from restride.problem.masks import Causal, checked_causal
 from restride.runtime.calls import call
-from restride.runtime.operands import Given
+from restride.runtime.operands import Arguments
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import number
 from restride.runtime.values import PLAIN
@@ -139,7 +139,7 @@ def _scale(value: Any) -> complex:
 
 
 def prepare(
-    given: Given, log: bool, axis: Any, dtype: object, masked: object, causal: Causal, is_backward: bool
+    given: Arguments, log: bool, axis: Any, dtype: object, masked: object, causal: Causal, is_backward: bool
 ) -> Prepared:
     first, layouts = given.inputs[0], [each.layout for each in given.inputs]
     dst = given.outputs[0].layout if given.outputs else first.layout.packed(dtype)

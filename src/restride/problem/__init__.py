@@ -14,17 +14,20 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, cast, get_args
 
 from restride.errors import DTypeError, LayoutError
+from restride.ir.expr import Rounding
+from restride.ir.passes import Shape
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.pickling import restores
 from restride.problem import keys, masks, parameters
 from restride.problem.base import BaseProblem, check_convertible, check_destination
 from restride.problem.compensation import TABLES, check_table
+from restride.problem.concatenation import ConcatenateProblem as ConcatenateProblem
 from restride.problem.indexing import IndexedProblem as IndexedProblem
 from restride.problem.indexing import PutProblem as PutProblem
 from restride.problem.indexing import TakeProblem as TakeProblem
 from restride.problem.masks import Causal
-from restride.problem.parameters import FLOATS, PARAMETERS, Rounding, Shape, checked_parameter
+from restride.problem.parameters import FLOATS, PARAMETERS, checked_parameter
 from restride.problem.quantizing import DequantizeProblem as DequantizeProblem
 from restride.problem.quantizing import QuantizeProblem as QuantizeProblem
 
@@ -75,10 +78,15 @@ class ReorderProblem(BaseProblem):
             check_table(name, table, dst)
         vars(self).update(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
         if self.group_shape is not None:
-            vars(self)["group_shape"] = parameters.checked_groups(self.group_shape, dst.shape)
+            vars(self)["group_shape"] = parameters.checked_group_shape(self.group_shape, dst.shape)
         for name in PARAMETERS:
             if (shape := getattr(self, name)) is not None:
                 vars(self)[name] = checked_parameter(name, shape, (src if "src" in name else dst), self.group_shape)
+
+    @property
+    def converts(self) -> bool:
+        """Whether values are computed, where a plain copy would keep every bit."""
+        return bool(self.terms) or self.src.dtype.stored_as_bits is not self.dst.dtype.stored_as_bits
 
     @property
     def tables(self) -> dict[str, Layout]:
@@ -102,7 +110,6 @@ class PaddingProblem(BaseProblem):
 
 @dataclass(frozen=True, repr=False)
 class _RowProblem(BaseProblem):
-    works_in_place: ClassVar[bool] = True
     _optional = ("alpha", "scale")
 
     def _check(self, axis: object, allowed: tuple[str, ...], causal: object) -> None:
@@ -192,7 +199,16 @@ class SoftmaxBackwardProblem(_RowProblem):
 
 
 RowProblem = SoftmaxProblem | SoftmaxBackwardProblem
-Problem = ReorderProblem | PaddingProblem | RowProblem | QuantizeProblem | DequantizeProblem | TakeProblem | PutProblem
+Problem = (
+    ReorderProblem
+    | PaddingProblem
+    | RowProblem
+    | QuantizeProblem
+    | DequantizeProblem
+    | TakeProblem
+    | PutProblem
+    | ConcatenateProblem
+)
 
 
 _BY_OPERATION = {kind.operation: kind for kind in get_args(Problem)}

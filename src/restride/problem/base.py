@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, cast
 
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError
+from restride.ir.passes import Shape
+from restride.ir.signature import Signature
 from restride.layout import Layout
 from restride.pickling import reduced
 from restride.problem import keys, parameters
-from restride.problem.parameters import PARAMETERS, Shape, working_type
-from restride.problem.signature import Signature
+from restride.problem.parameters import PARAMETERS, working_type
 from restride.support.lazy import lazy
 
 
 @dataclass(frozen=True, repr=False)
 class BaseProblem:
     operation: ClassVar[str]
-    works_in_place: ClassVar[bool] = False  # whether an input may be an output itself, slot for slot
     _outputs: ClassVar[tuple[str, ...]]  # these two name attributes, of which one that is None is absent
     _inputs: ClassVar[tuple[str, ...]] = ()
     _optional: ClassVar[tuple[str, ...]]  # the numbers that a run may be given without the problem saying so
@@ -37,6 +38,10 @@ class BaseProblem:
     def operands(self) -> dict[str, Layout]:
         """The tensors, in the order in which a `Plan` takes them: the inputs, and then the outputs."""
         return self.signature.inputs | self.signature.outputs
+
+    def with_inputs(self, layouts: Mapping[str, Layout]) -> Self:
+        """Return the same problem with other layouts for some of its inputs."""
+        return dataclasses.replace(self, **layouts)
 
     def _present(self, names: tuple[str, ...]) -> dict[str, Layout]:
         return {name: layout for name in names if (layout := getattr(self, name)) is not None}

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, get_args
 
-from restride.blocks import Block, Dim
 from restride.errors import DTypeError, LayoutError
+from restride.ir.passes import Negative, Shape
 from restride.layout import Layout
 from restride.layout.checks import checked_axis
 from restride.problem.base import BaseProblem, check_convertible, check_destination
-from restride.problem.parameters import Shape
-
-Negative = Literal["wrap", "skip", "refuse"]  # a negative index counts from the end, marks padding, or is an error
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,31 +40,6 @@ class IndexedProblem(BaseProblem):
             )
         check_convertible(self.src.dtype, self.dst.dtype)
         check_destination(self.dst)
-
-    @property
-    def count(self) -> int:
-        return self.indices.size
-
-    @property
-    def size(self) -> int:
-        """Of the dim that the indices point into."""
-        return self.signature.arrays[self.indexed].shape[self.axis[0]]
-
-    @property
-    def skips(self) -> bool:
-        """Whether an index can mark padding. An unsigned index is never negative."""
-        return self.negative == "skip" and self.indices.dtype.family == "signed"
-
-    @property
-    def along(self) -> dict[str, Dim]:
-        """The blocks of the axis, in the destination and in the source."""
-        return {name: getattr(self, name).dim_blocks[self.axis[0]] for name in ("dst", "src")}
-
-    def held_still(self, name: str, count: int) -> Layout:
-        """The first slice of one side, repeated so many times along the axis."""
-        layout, (axis,) = getattr(self, name), self.axis
-        dims = [*layout.written_blocks[:axis], (Block(count, 0),), *layout.written_blocks[axis + 1 :]]
-        return Layout._assemble(with_size(layout.shape, axis, count), layout.dtype, dims, layout.offset)
 
 
 @dataclass(frozen=True, repr=False)

@@ -51,10 +51,14 @@ def _spelt(value: object) -> str:
     if isinstance(value, Layout):  # never as a tag, which would tie stored keys to the rules for finding one
         format = spell_out(value.shape, value.written_blocks)
         return str(LayoutText(value.dtype.name, value.shape, format, value.offset if value.lowest else None))
+    if isinstance(value, tuple) and value and isinstance(value[0], Layout):
+        return "|".join(map(_spelt, value))
     return f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else str(value).lower()
 
 
 def _read(text: str) -> object:
+    if "|" in text:
+        return tuple(map(Layout.parse, text.split("|")))
     if text.startswith("[") and text.endswith("]"):
         return parse_shape(text[1:-1])
     return Layout.parse(text) if "[" in text else {"true": True, "false": False}.get(text, text)

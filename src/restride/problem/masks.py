@@ -1,36 +1,17 @@
-"""What a softmax hides: a mask, and all that lies above a diagonal.
-
-The diagonal is a layout with no memory behind it. An element's offset in it is how far that element lies to the right
-of the main diagonal, so it goes through a planner as any operand does. For 2 queries and 3 keys:
-
-     0  1  2        "top_left" shows the offsets up to 0, and "bottom_right" those up to 1
-    -1  0  1
-"""
+"""Checking what a softmax masks: the elements that a mask names, and those above a diagonal."""
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
 import numpy as np
 
 from restride.blocks import Block
-from restride.dtypes import DTYPES
 from restride.errors import DTypeError, LayoutError
+from restride.ir.passes import Shape
 from restride.layout import Layout
-from restride.problem.parameters import Shape
 
 Causal = bool | Literal["top_left", "bottom_right"]
-
-
-class Diagonal(NamedTuple):
-    layout: Layout
-    last_shown: int  # the greatest offset that is not hidden
-
-
-def diagonal_of(shape: Shape, causal: Causal) -> Diagonal:
-    *others, queries, keys = shape
-    layout = Layout._strided(shape, DTYPES["bool"], [*[0] * len(others), -1, 1])
-    return Diagonal(layout, keys - queries if causal == "bottom_right" else 0)
 
 
 def checked_causal(causal: object) -> Causal:

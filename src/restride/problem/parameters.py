@@ -12,16 +12,13 @@ f32[4,80]:blocks((4,3),(32,0)(3,1))
 from __future__ import annotations
 
 import math
-from typing import Literal
 
 from restride.blocks import ceil_div
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError, Option
+from restride.ir.passes import Shape
 from restride.layout import Layout
 from restride.layout.checks import integers
-
-Shape = tuple[int, ...]
-Rounding = Literal["even", "away", "trunc"]
 
 # The numbers of   dst = round((src_scale * (src - src_zero_point) + beta * ...) / dst_scale) + dst_zero_point
 # that may differ from element to element.
@@ -36,12 +33,14 @@ def working_type(*dtypes: DType) -> DType:
     return DTYPES["f64" if wide else "f32"]
 
 
-def checked_groups(given: object, shape: Shape) -> Shape:
+def checked_group_shape(given: object, shape: Shape) -> Shape:
+    """Return a group size for each dimension with its extent in place of -1."""
     groups = integers(given, "group_shape")
     if len(groups) != len(shape) or any(group < 1 and group != -1 for group in groups):
         raise LayoutError(
             Option("group_shape=", str(groups)),
-            f" must give each of the {len(shape)} dims a group size of 1 or more, or -1 for the whole dim.",
+            f" must give each of the {len(shape)} dims of {shape} a group size of 1 or more, or -1 for the whole dim. "
+            "For a matrix, (1, -1) is a scale for each row.",
         )
     return tuple([max(size, 1) if group == -1 else group for group, size in zip(groups, shape, strict=True)])
 

@@ -7,15 +7,16 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from restride.blocks import Block, ceil_div
+from restride.blocks import Block
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
+from restride.ir.passes import Shape, group_counts, one_group
+from restride.ir.signature import Signature
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem.base import BaseProblem, check_destination
-from restride.problem.parameters import FLOATS, Shape
+from restride.problem.parameters import FLOATS, checked_group_shape
 from restride.problem.schemes import Scheme, parse_scheme
-from restride.problem.signature import Signature
 from restride.support.lazy import lazy
 
 PARTS = ("values", "scale", "zero_point", "global_scale")  # of a quantised tensor
@@ -53,7 +54,7 @@ class QuantizeProblem(BaseProblem):
             if not isinstance(self.global_scale, tuple) or math.prod(self.global_scale) != 1:
                 raise LayoutError(f"global_scale is one number, whose shape is (), and not {self.global_scale!r}.")
             vars(self)["global_scale"] = ()
-        groups = checked_groups(self.group_shape, src.shape, scheme)
+        groups = scheme_group_shape(self.group_shape, src.shape, scheme)
         layouts = layouts_of(src.shape, scheme, groups, self.to, self.scale_to, self.zero_point_to)
         for part, name in zip(PARTS, ("to", "scale_to", "zero_point_to"), strict=False):
             if part in layouts:
@@ -135,17 +136,12 @@ def check_takes_global_scale(scheme: Scheme) -> None:
         raise LayoutError(f"{scheme.text} has no global scale. Leave global_scale= out.")
 
 
-def checked_groups(given: object, shape: Shape, scheme: Scheme) -> Shape:
-    """A size for each dim, which is at least 1 and at most the dim's."""
+def scheme_group_shape(given: object, shape: Shape, scheme: Scheme) -> Shape:
+    """Return the given group shape, or else the scheme's own, with no group larger than its dimension."""
     if given is None and scheme.group and not shape:
         raise LayoutError(f"{scheme.text} has groups along the last dim, and a tensor of rank 0 has none. Reshape it.")
     usual = (*[1] * (len(shape) - 1), scheme.group) if scheme.group else (-1,) * len(shape)
     groups = usual if given is None else integers(given, "group_shape")
-    if len(groups) != len(shape) or any(group < 1 and group != -1 for group in groups):
-        raise LayoutError(
-            f"group_shape={groups} must give each of the {len(shape)} dims of {shape} a group size of 1 or more, or -1 "
-            "for the whole dim. For a matrix, (1, -1) is a scale for each row."
-        )
     fitted = _fitted(groups, shape)
     if scheme.inline and (not shape or fitted != _fitted(usual, shape) or shape[-1] % scheme.group):
         raise LayoutError(
@@ -157,17 +153,13 @@ def checked_groups(given: object, shape: Shape, scheme: Scheme) -> Shape:
 
 
 def _fitted(groups: Shape, shape: Shape) -> Shape:
-    return tuple([max(1, size if group == -1 else min(group, size)) for group, size in zip(groups, shape, strict=True)])
-
-
-def scale_shape(shape: Shape, groups: Shape) -> Shape:
-    return tuple(map(ceil_div, shape, groups))
+    return tuple(map(min, checked_group_shape(groups, shape), one_group(shape)))
 
 
 def check_covers(name: str, found: Shape, shape: Shape, groups: Shape) -> None:
     """That there is a scale or a zero point for each group."""
-    if len(groups) != len(shape) or min(groups, default=1) < 1 or found != scale_shape(shape, groups):
-        wanted = scale_shape(shape, groups) if min(groups, default=1) > 0 else "no shape"
+    if len(groups) != len(shape) or min(groups, default=1) < 1 or found != group_counts(shape, groups):
+        wanted = group_counts(shape, groups) if min(groups, default=1) > 0 else "no shape"
         raise LayoutError(
             f"{name} has the shape {found}, but values of {shape} in groups of {groups} need {wanted}. Give the "
             "group_shape= that it was made with, or reshape it. Swizzled storage goes in Tensor(array, layout)."
@@ -180,7 +172,7 @@ def layouts_of(
     """Of the parts that quantising writes, by their names in `PARTS`."""
     if scheme.inline and to is None and scale_to is None:
         return inline_layouts(shape, scheme)
-    extents = scale_shape(shape, groups)
+    extents = group_counts(shape, groups)
     layouts = {
         "values": _layout("to", to, shape, scheme.values, scheme),
         "scale": _layout("scale_to", scale_to, extents, scheme.scale, scheme),

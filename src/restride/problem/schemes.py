@@ -1,20 +1,20 @@
-"""Quantisation schemes, as rows of data. Nothing past this parser knows one by its name.
+"""The text of quantisation schemes, and what each one stores. `lowering.schemes` has their arithmetic.
 
 >>> scheme = parse_scheme("INT4, zero_point=1, scale=f32")
->>> scheme.text, scheme.values, scheme.measure, scheme.reach
-('int4,zero_point=1', s4, 'range', 15.0)
+>>> scheme.text, scheme.values, scheme.finds_zero_point
+('int4,zero_point=1', s4, True)
 """
 
 from __future__ import annotations
 
 import functools
-import math
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, LayoutError
-from restride.floats import FORMATS, largest
-from restride.problem.parameters import Rounding
+from restride.floats import largest
 
 _LONGEST = 200  # characters
 
@@ -22,44 +22,39 @@ _LONGEST = 200  # characters
 LEAST_GLOBAL_SCALE = 2.0**-121
 
 
-class Scheme(NamedTuple):
-    """A group's scale is its `measure` over `reach`, held within any `limits` and rounded to the type `scale`.
-
-    The measure is the group's largest magnitude; or the range of it and 0, which also gives a zero point; or its first
-    element of that magnitude, sign included. An element is then divided by the stored scale, or multiplied by the
-    reciprocal of the stored or the unrounded one. Those differ in the last place, which decides ties.
-    """
-
-    text: str  # in its usual spelling
+@dataclass(frozen=True)
+class Scheme:
+    family: str
     values: DType
     scale: DType
-    group: int  # elements along the last dim, or 0 for the whole tensor
-    reach: float
-    measure: Literal["magnitude", "range", "extreme"] = "magnitude"
-    rule: str | None = None  # by which the scale is made a power of two, in place of that division
-    has_global_scale: bool = False  # one for the whole tensor, which brings the groups' scales within their limits
-    limits: tuple[float, float] | None = None
-    instead_of_zero: float = 0  # as a stored scale
-    applies: Literal["stored", "stored reciprocal", "reciprocal"] = "stored"
-    addend: float = 0  # before an element is rounded
-    rounding: Rounding = "even"
+    group: int  # elements along the last dimension, or 0 for the whole tensor
+    text: str = ""  # in its usual spelling
+    options: Mapping[str, str] = field(default_factory=dict, compare=False)  # all that its family takes
+    has_global_scale: bool = False  # whether the whole tensor has one more scale, which multiplies the groups'
     zero_point: int = 0  # that all groups have
-    inline: tuple[tuple[int, int], ...] = ()  # where a group's values follow its scale in memory: their blocks
+    inline: tuple[tuple[int, int], ...] = ()  # the blocks of a group's values, if those follow its scale in memory
 
     @property
     def finds_zero_point(self) -> bool:
-        return self.measure == "range"
+        return self.options.get("zero_point") == "1"
+
+    @property
+    def steps(self) -> float:
+        """The number of scales in a group's absmax, or in its whole range if the scheme finds zero points."""
+        if not self.values.is_integer:
+            return largest(self.values)
+        return (2.0**self.values.bits - 1) / (1 if self.finds_zero_point else 2)
 
     @property
     def block_bytes(self) -> int:
-        """Of a scale and its group, where those lie `inline`."""
+        """The bytes of a scale and its group, where those are `inline`."""
         return self.scale.itemsize + self.values.nbytes(self.group)
 
 
 class _Family(NamedTuple):
     """Schemes that share a name. The first value of each option is its default."""
 
-    row: Scheme
+    default: Scheme
     options: dict[str, tuple[str, ...]]
 
 
@@ -68,37 +63,28 @@ _RULES = ("floor", "ceil", "rceil", "even")
 _SCALES = ("f32", "bf16", "f16")
 
 
-def _row(values: str, scale: str, group: int, reach: float = 0) -> Scheme:
-    """With no `reach`, that follows from the type of the values."""
-    return Scheme("", DTYPES[values], DTYPES[scale], group, reach)
+def _microscaled(name: str, *types: str) -> _Family:
+    return _Family(Scheme(name, DTYPES[types[0]], DTYPES["e8m0"], 32), {"dtype": types, "rule": _RULES})
 
 
-def _microscaled(*types: str) -> _Family:
-    return _Family(_row(types[0], "e8m0", 32)._replace(applies="stored reciprocal"), {"dtype": types, "rule": _RULES})
-
-
-def _affine(*types: str) -> _Family:
+def _affine(name: str, *types: str) -> _Family:
     zero_point = {"zero_point": ("0", "1")} if DTYPES[types[0]].is_integer else {}
-    return _Family(_row(types[0], "f32", 0), {"dtype": types, **zero_point, "scale": _SCALES})
+    return _Family(Scheme(name, DTYPES[types[0]], DTYPES["f32"], 0), {"dtype": types, **zero_point, "scale": _SCALES})
 
 
-_NVFP4 = _row("f4_e2m1", "f8_e4m3", 16)._replace(
-    has_global_scale=True, limits=(2**-6, 448), applies="stored reciprocal"
-)
-_Q8_0 = _row("s8", "f16", 32, 127)._replace(applies="reciprocal", rounding="away", inline=((32, 1),))
-_Q4_0 = _row("u4", "f16", 32, -8)._replace(
-    measure="extreme", applies="reciprocal", addend=8.5, rounding="trunc", zero_point=8, inline=((16, 2), (2, 1))
-)
 FAMILIES = {
-    "mxfp8": _microscaled(*_F8),
-    "mxfp8_e5m2": _microscaled("f8_e5m2", "f8_e5m2fnuz"),
-    "mxfp4": _microscaled("f4_e2m1"),
-    "nvfp4": _Family(_NVFP4, {}),
-    "fp8": _affine(*_F8),
-    "int8": _affine("s8", "u8"),
-    "int4": _affine("s4", "u4"),
-    "gguf:Q8_0": _Family(_Q8_0, {}),
-    "gguf:Q4_0": _Family(_Q4_0, {}),
+    family.default.family: family
+    for family in (
+        _microscaled("mxfp8", *_F8),
+        _microscaled("mxfp8_e5m2", "f8_e5m2", "f8_e5m2fnuz"),
+        _microscaled("mxfp4", "f4_e2m1"),
+        _Family(Scheme("nvfp4", DTYPES["f4_e2m1"], DTYPES["f8_e4m3"], 16, has_global_scale=True), {}),
+        _affine("fp8", *_F8),
+        _affine("int8", "s8", "u8"),
+        _affine("int4", "s4", "u4"),
+        _Family(Scheme("gguf:Q8_0", DTYPES["s8"], DTYPES["f16"], 32, inline=((32, 1),)), {}),
+        _Family(Scheme("gguf:Q4_0", DTYPES["u4"], DTYPES["f16"], 32, inline=((16, 2), (2, 1))), {}),
+    )
 }
 _TWINS = {("mxfp8", dtype): "mxfp8_e5m2" for dtype in FAMILIES["mxfp8_e5m2"].options["dtype"]}  # a second spelling
 
@@ -118,22 +104,20 @@ def _parsed(text: str) -> Scheme:
     name = next((name for name in FAMILIES if name.lower() == written), None)
     if name is None:
         raise LayoutError(f"There is no scheme {written!r}. Use one of: {', '.join(FAMILIES)}.")
-    row, options = FAMILIES[name]
+    default, options = FAMILIES[name]
     chosen = {option: values[0] for option, values in options.items()} | _chosen(name, words, options)
     if twin := _TWINS.get((name, chosen.get("dtype", ""))):
         return _parsed(",".join([twin, *map("=".join, chosen.items())]))
     changed = [f"{option}={value}" for option, value in chosen.items() if value != options[option][0]]
-    values = DTYPES[chosen.get("dtype", row.values.name)]
-    row = row._replace(text=",".join([name, *changed]), values=values, rule=chosen.get("rule"))
-    if "scale" in chosen:
-        scale = DTYPES[chosen["scale"]]
-        epsilon = math.ldexp(1, -FORMATS[scale.name].mantissa_bits)
-        row = row._replace(scale=scale, instead_of_zero=epsilon)
-    if chosen.get("zero_point") == "1":
-        return row._replace(measure="range", reach=2.0**values.bits - 1)
-    if values.family == "unsigned" and not row.zero_point:
-        row = row._replace(zero_point=1 << values.bits - 1)
-    return row._replace(reach=row.reach or ((2**values.bits - 1) / 2 if values.is_integer else largest(values)))
+    scheme = replace(
+        default,
+        text=",".join([name, *changed]),
+        values=DTYPES[chosen.get("dtype", default.values.name)],
+        scale=DTYPES[chosen.get("scale", default.scale.name)],
+        options=chosen,
+    )
+    is_centred = scheme.values.family == "unsigned" and not scheme.finds_zero_point
+    return replace(scheme, zero_point=1 << scheme.values.bits - 1) if is_centred else scheme
 
 
 def _chosen(name: str, words: list[str], options: dict[str, tuple[str, ...]]) -> dict[str, str]:

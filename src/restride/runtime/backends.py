@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Protocol
 
-from restride.arrays import Buffer
 from restride.arrays.buffer import Fields
-from restride.cpu.executable import tuned
+from restride.cpu.executable import CpuExecutable
+from restride.cpu.plan.choices import NO_CHOICES
+from restride.cpu.plan.options import choices_of
+from restride.cpu.plan.planner import schedule
+from restride.cpu.target import host, machine_for
 from restride.errors import LayoutError
+from restride.ir.passes import Pass
+from restride.lowering import lower
 from restride.problem import Problem
+from restride.store.tunings import tunings
 from restride.support.forks import unforked
 
 
 class Executable(Protocol):
-    """A problem, planned and compiled. A run takes its constants, and a buffer for each of the signature's arrays."""
+    """Passes, planned and compiled."""
 
-    problem: Problem
+    passes: Sequence[Pass]
 
     @property
     def nbytes(self) -> int:
         """An estimate of the memory that it holds, apart from compiled code, which executables share."""
 
-    @property
-    def attempt(self) -> Callable[[bytes, tuple[Fields, ...], int], int]:
-        """Like `run`, but on buffers that nobody has checked. It answers 0, or else writes nothing.
-
-        If the first output was just allocated, its buffer is left out, and its address is the last argument.
-        It must decline if a buffer is too short or an output overlaps another buffer, and it may decline anything.
-        """
-
-    def run(self, constants: bytes, buffers: tuple[Buffer, ...]) -> None: ...
+    def run(self, constants: bytes, buffers: Sequence[Fields]) -> None:
+        """Run on a buffer for each of the signature's arrays. The caller has checked their bounds and overlap."""
 
     def describe(self) -> list[str]:
         """The lines that `print(plan)` shows."""
@@ -42,17 +41,26 @@ class Executable(Protocol):
         """What `RESTRIDE_VERBOSE` says of a run, given where its plan came from and how long it took."""
 
 
-def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = (), sharers: int = 1) -> Executable:
-    """`resident` names single numbers that only the device knows. Their buffers follow those of the signature.
-
-    `sharers` is how many problems of this size make up the whole call, and so share the caches.
-    """
+def executable_on(problem: Problem, device: str, resident: tuple[str, ...] = ()) -> Executable:
+    """Lower and plan a problem. `resident` names scalars that only the device knows, whose buffers come last."""
     if device == "cpu":
-        return tuned(problem, sharers)
+        return tuned(problem)
     with unforked:
         from restride.gpu.executable import GpuExecutable
 
-    return GpuExecutable(problem, device, resident)
+    arrays = {name: k for k, name in enumerate(resident, len(problem.signature.arrays))}
+    return GpuExecutable(lower(problem), device, arrays)
+
+
+def tuned(problem: Problem) -> CpuExecutable:
+    """Plan for this CPU, with the tuned choices if a record has ones that this release knows and that still apply."""
+    passes = lower(problem)
+    records = tunings()
+    record = records.load(problem.key, host().name) if records else None
+    choices = (choices_of(record.choices) if record else None) or NO_CHOICES
+    if choices.strategy and choices.strategy not in schedule(passes, machine_for(host()), choices).strategies:
+        choices = NO_CHOICES
+    return CpuExecutable(passes, choices)
 
 
 def serves(planned: str, device: str, *, is_torch: bool) -> bool:

@@ -26,21 +26,19 @@ Key = tuple[Any, ...]
 
 
 class PlanCache(dict[Key, Any]):
-    """A key is a function followed by its arguments, and the value is what the function returns.
-
-    No lock is taken. Two threads that miss together both make the value, and either result will do.
-    """
+    """No lock is taken. Two threads that miss together both make the value, and either result will do."""
 
     def __init__(self) -> None:
         self.old: dict[Key, Any] = {}
         self.nbytes = 0  # of the young generation
         self.misses = 0
 
-    def __missing__(self, key: Key) -> Any:
-        value = self.old.pop(key, None)
+    def add(self, key: Key, make: Callable[[], Value]) -> Value:
+        """Return the value of a key that the young generation lacks, making it unless the old generation has it."""
+        value: Value | None = self.old.pop(key, None)
         if value is None:
             self.misses += 1
-            value = key[0](*key[1:])
+            value = make()
         if len(self) >= MOST_PLANS or self.nbytes + value.nbytes > MOST_BYTES:
             self._start_generation(old=self.copy())
         self.nbytes += value.nbytes
@@ -61,5 +59,7 @@ forget_plans = plans.forget
 
 
 def cached(make: Callable[..., Value], *arguments: Any) -> Value:
-    value: Value = plans[make, *arguments]
+    """Return `make(*arguments)`, which is made once for equal arguments."""
+    key = make, *arguments
+    value: Value = plans.get(key) or plans.add(key, lambda: make(*arguments))
     return value

@@ -1,6 +1,6 @@
 """The way of every call: read the operands, look up the prepared call, and run it.
 
-Take `softmax(x)` on a 4 x 9 array. Its key is the verb's `prepare`, the options, and the array's raw metadata:
+Take `softmax(x)` on a 4 x 9 array. Its key is the operation's `prepare`, the options, and the array's raw metadata:
 
     softmax.prepare    (False, -1, None, "nan")    (NUMPY, float32, (4, 9), (36, 4))
 
@@ -24,14 +24,15 @@ from restride.arrays import READERS, read_other
 from restride.arrays.buffer import LIBRARY, METADATA, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
 from restride.cpu.compiler import counts
-from restride.errors import Error, LayoutError, UnreadableError
+from restride.errors import LayoutError, UnreadableError
+from restride.layout import Layout
 from restride.runtime.cache import ENTRY_BYTES, plans
-from restride.runtime.operands import given_by
+from restride.runtime.operands import arguments_of
 from restride.runtime.prepared import Buffers, Prepared
 from restride.runtime.values import Values, read_values
 
 Prepare = Callable[..., Prepared | None]
-"""Takes a `Given`, and then the options. None means that the input will do as it is."""
+"""Takes the `Arguments`, and then the options. None means that the input will do as it is."""
 
 FORMS: dict[Prepare, list[Callable[..., Any]]] = {}
 """Other forms of a verb, which `interop` adds. They are asked only under `torch.compile`, or if an operand cannot be
@@ -41,54 +42,52 @@ read here and now. Each takes the last four arguments of `call`, and may answer 
 def call(
     prepare: Prepare, options: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] = (), values: Values | None = None
 ) -> Any:
-    """Run a verb, and give the result that was allocated, or else the last output.
+    """Run an operation, and return the result that was allocated, or else the last output.
 
-    `options` are a hashable tuple, and mean the same whenever they are equal. `values` are the numbers, by name.
+    `options` are a tuple of hashable values. `values` are the numbers, by name.
     """
     if "torch._dynamo" in sys.modules and is_compiling():
         result = _in_another_form(prepare, options, inputs, outputs, values)
         return eagerly(call, prepare, options, inputs, outputs, values) if result is NotImplemented else result
     try:
-        if outputs or values or len(inputs) > 1:
-            buffers, key, numbers = _read_all(prepare, options, inputs, outputs, values)
-        else:  # the same with no loops, which would take a tenth of the commonest call's time
-            x = inputs[0]
-            buffer = READERS.get(type(x), read_other)(x, False)
-            buffers, key, numbers = (buffer,), (_prepared, prepare, options, 0, (), buffer[METADATA]), None
+        buffers, numbers, metadata = _read_all(inputs, outputs, values)
     except UnreadableError:
         buffers = ()
-    if not buffers:  # not in the handler, where a form's own errors would seem to come from this one
+    if not buffers:  # This is not in the handler, where a form's own errors would seem to come from that error.
         if (result := _in_another_form(prepare, options, inputs, outputs, values)) is not NotImplemented:
             return result
-        buffers, key, numbers = _read_all(prepare, options, inputs, outputs, values)  # which refuses them again
+        buffers, numbers, metadata = _read_all(inputs, outputs, values)  # It refuses them again.
+    key = prepare, _exactly(options), metadata
     try:
-        prepared = plans[key]
-    except TypeError as error:
-        if isinstance(error, Error):
-            raise
-        prepared = _prepared(*key[1:])  # which refuses by name an option that cannot be hashed
-    if not outputs:
-        return prepared.run(buffers, numbers)
+        prepared = plans.get(key)
+    except TypeError:  # An option cannot be hashed, and `prepare` refuses it by name.
+        prepared = _prepared(prepare, options, metadata)
+    prepared = prepared or plans.add(key, lambda: _prepared(prepare, options, metadata))
     result = prepared.run(buffers, numbers)
     for buffer in buffers[: len(outputs)]:
         buffer[LIBRARY].written(buffer[OWNER])
     return outputs[-1] if result is None else result
 
 
-def _read_all(
-    prepare: Prepare, options: Any, inputs: Any, outputs: Any, values: Values | None
-) -> tuple[Buffers, tuple[Any, ...], Values | None]:
-    """The buffers, the key, and the values with buffers in place of arrays."""
+def _read_all(inputs: Any, outputs: Any, values: Values | None) -> tuple[Buffers, Values | None, tuple[Any, ...]]:
+    """Return the buffers, the values with buffers in place of arrays, and the metadata of both for `arguments_of`."""
     named, numbers = read_values(values) if values else ((), None)
-    buffers: Buffers = ()
-    key: tuple[Any, ...] = (_prepared, prepare, options, len(outputs), named)
-    for x in outputs:
-        buffers += (buffer := writable(x),)
-        key += (buffer[METADATA],)
-    for x in inputs:
-        buffers += (buffer := READERS.get(type(x), read_other)(x, False),)
-        key += (buffer[METADATA],)
-    return buffers, key, numbers
+    buffers = (*map(writable, outputs), *[READERS.get(type(x), read_other)(x, False) for x in inputs])
+    return buffers, numbers, (len(outputs), named, *[buffer[METADATA] for buffer in buffers])
+
+
+def _exactly(option: Any) -> object:
+    """Return a key that tells apart options which are equal but act differently.
+
+    2 equals 2.0, a type equals its name, and equal layouts may differ in their padding's fill and in their spelling.
+    """
+    kind = type(option)
+    if kind is tuple:
+        return tuple([each if type(each) in _ONLY_EQUAL_TO_ITSELF else _exactly(each) for each in option])
+    return kind, option, option._spelling if kind is Layout else None
+
+
+_ONLY_EQUAL_TO_ITSELF = (type(None), str, int)  # once every other type is wrapped
 
 
 def writable(x: Any) -> Fields:
@@ -108,10 +107,10 @@ def _in_another_form(prepare: Prepare, *arguments: Any) -> Any:
     return NotImplemented
 
 
-def _prepared(prepare: Prepare, options: Any, *metadata: Any) -> Prepared | _Unchanged | _Reporting:
+def _prepared(prepare: Prepare, options: Any, metadata: tuple[Any, ...]) -> Prepared | _Unchanged | _Reporting:
     is_verbose = os.environ.get("RESTRIDE_VERBOSE", "").strip() not in ("", "0")
     before = is_verbose and (time.perf_counter(), counts.copy())
-    if (prepared := prepare(given_by(*metadata), *options)) is None:
+    if (prepared := prepare(arguments_of(*metadata), *options)) is None:
         return _Unchanged()
     return _Reporting(prepared, *before) if before else prepared
 

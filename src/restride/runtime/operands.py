@@ -13,18 +13,18 @@ from restride.errors import LayoutError
 from restride.layout import Layout
 
 
-class Operand(NamedTuple):
+class Argument(NamedTuple):
     layout: Layout
     library: ArrayLibrary
     is_tensor: bool  # rather than an array
 
 
-class Given(NamedTuple):
+class Arguments(NamedTuple):
     """All that a verb knows of a call's arguments while it prepares it."""
 
-    outputs: list[Operand]  # none if the result is to be allocated
-    inputs: list[Operand]
-    values: dict[str, Operand | None]  # None for a plain number
+    outputs: list[Argument]  # none if the result is to be allocated
+    inputs: list[Argument]
+    values: dict[str, Argument | None]  # None for a plain number
     device: str  # that they are all on
 
     @property
@@ -38,28 +38,28 @@ class Given(NamedTuple):
         return "beta" in self.values
 
 
-def described(metadata: Metadata) -> Operand:
+def described(metadata: Metadata) -> Argument:
     """A Tensor's metadata have its layout where an array's have its type."""
     library, held, shape, strides = metadata
     if isinstance(held, Layout):
-        return Operand(held, library, True)
+        return Argument(held, library, True)
     if holds_pairs(held):
-        return Operand(Layout._of_pairs(shape, strides), library, False)
+        return Argument(Layout._of_pairs(shape, strides), library, False)
     dtype = as_dtype(held).stored_as_bytes
-    return Operand(Layout._strided(shape, dtype, library.element_strides(shape, strides, dtype)), library, False)
+    return Argument(Layout._strided(shape, dtype, library.element_strides(shape, strides, dtype)), library, False)
 
 
-def given_by(outputs: int, values: Iterable[tuple[str, Metadata]], *metadata: Metadata) -> Given:
+def arguments_of(outputs: int, values: Iterable[tuple[str, Metadata]], *metadata: Metadata) -> Arguments:
     """`metadata` are those of so many outputs, and then of the inputs."""
     operands = [*map(described, metadata)]
     device, *others = {each.library.device: None for each in operands}
     if others:
         raise mixed_devices_error(device, *others)
     numbers = {name: described(each) if each else None for name, each in values}
-    return Given(operands[:outputs], operands[outputs:], numbers, device)
+    return Arguments(operands[:outputs], operands[outputs:], numbers, device)
 
 
-def operand(x: Any) -> Operand:
+def operand(x: Any) -> Argument:
     return described(read(x).metadata)
 
 

@@ -27,7 +27,7 @@ from restride.errors import DTypeError, Option
 from restride.floats import has_nan, integer_range
 from restride.layout import Layout
 from restride.problem import Problem
-from restride.runtime.operands import Given, Operand, mixed_devices_error
+from restride.runtime.operands import Argument, Arguments, mixed_devices_error
 from restride.runtime.scalars import ANY_ORDINARY, HUGE, TINY, as_parameter, checked_scalar, fill_bits, number
 
 Values = dict[str, Any]
@@ -56,7 +56,7 @@ class Binder:
     """Turns one call's values into the constants and the further buffers that its executable takes."""
 
     def __init__(
-        self, problem: Problem, given: Given, converter: Callable[[Operand, DType, str], Pass], fill: int
+        self, problem: Problem, given: Arguments, converter: Callable[[Argument, DType, str], Pass], fill: int
     ) -> None:
         self._defaults = with_fill(fill)
         self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working
@@ -86,7 +86,7 @@ class Binder:
             buffers += (values[name],)
         return CONSTANTS.pack(*fields), buffers
 
-    def _of(self, name: str, value: Operand, converter: Callable[[Operand, DType, str], Pass]) -> Iterator[Pass]:
+    def _of(self, name: str, value: Argument, converter: Callable[[Argument, DType, str], Pass]) -> Iterator[Pass]:
         """An array's passes. It is converted by our own kernels, which keep subnormals whatever the thread's mode.
 
         What lies on a GPU goes unchecked, since looking at it would mean waiting for it.
@@ -99,7 +99,7 @@ class Binder:
         must_be_finite = name != "src_scale" or not has_nan(self._dst)
         for dtype in dict.fromkeys([checked, self._working]):
             if not (layout.dtype is dtype and layout.is_contiguous):
-                yield converter(Operand(layout, library, True), dtype, library.device)
+                yield converter(Argument(layout, library, True), dtype, library.device)
                 layout = Layout._strided(layout.shape, dtype)
             if dtype is checked and library.device == "cpu" and must_be_finite:
                 yield self._checker(name, layout)

@@ -9,12 +9,14 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from restride.cpu.executable import CpuExecutable, tuned
+from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
 from restride.cpu.target import host, machine_for
 from restride.errors import DTypeError, Error, LayoutError
+from restride.lowering import lower
 from restride.problem import IndexedProblem, Problem
+from restride.runtime.backends import tuned
 from restride.runtime.cache import forget_plans
 from restride.runtime.scalars import number
 from restride.store.tunings import Record, tunings
@@ -56,7 +58,8 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
         raise DTypeError(f"tune() takes a problem, such as ReorderProblem(src, dst), not {problem!r}.")
     if not 0 < number(seconds, "seconds").real < math.inf:
         raise LayoutError(f"seconds is the time to search for, and must be above 0, not {seconds}.")
-    workload, default = Workload(problem), CpuExecutable(problem)
+    passes = lower(problem)
+    workload, default = Workload(problem), CpuExecutable(passes)
     deadline, slice_ = time.perf_counter() + seconds * _SEARCH_SHARE, seconds / 100
     want = workload.result_of(default)
 
@@ -87,9 +90,9 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
     tried = {default.schedule}
     for name in 2 * list(OPTIONS):
         for choices in [best.choices._replace(**{name: value}) for value in OPTIONS[name]]:
-            if time.perf_counter() > deadline or schedule(problem, machine_for(host()), choices) in tried:
+            if time.perf_counter() > deadline or schedule(passes, machine_for(host()), choices) in tried:
                 continue
-            candidate = CpuExecutable(problem, choices)
+            candidate = CpuExecutable(passes, choices)
             tried.add(candidate.schedule)
             check(candidate)
             if measure(candidate) * 1.02 < times[best]:

@@ -11,6 +11,7 @@ from restride.arithmetic.constants import CONSTANTS, DEFAULTS, NO_CONSTANTS, SCA
 from restride.arrays import Array, aligned, read
 from restride.cpu.executable import CpuExecutable
 from restride.layout import Layout
+from restride.lowering import lower
 from restride.problem import Problem, ReorderProblem, RowProblem
 from restride.runtime.calls import call
 from restride.runtime.prepared import row_major
@@ -67,7 +68,7 @@ def _filled(layout: Layout, random: np.random.Generator, problem: Problem) -> Ar
         numbers = random.uniform(0.01 if dtype.family == "unsigned" or dtype == "e8m0" else -1, 1, count)
         numbers *= 6 if dtype.stored_as_bits.bits == 4 else 120
     pattern, flat = np.empty(dtype.nbytes(count), np.uint8), Layout(count, dtype=dtype)
-    CpuExecutable(ReorderProblem(Layout.of(numbers), flat)).run(NO_CONSTANTS, (read(pattern), read(numbers)))
+    CpuExecutable(lower(ReorderProblem(Layout.of(numbers), flat))).run(NO_CONSTANTS, (read(pattern), read(numbers)))
     for start in range(0, len(buffer), max(1, len(pattern))):
         buffer[start : start + len(pattern)] = pattern[: len(buffer) - start]
     return buffer

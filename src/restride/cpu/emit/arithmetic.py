@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from restride.arithmetic import floats
 from restride.arithmetic.conversions import Arithmetic, in_lanes
-from restride.arithmetic.transfer import Conversion
 from restride.cpu.emit import elementary
-from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.narrowing import to_byte
 from restride.cpu.emit.packs import Packs
 from restride.cpu.emit.shuffles import halves, joined, sliced, truncated
-from restride.cpu.emit.values import F16, I32, Value, call
+from restride.cpu.emit.values import BF16, F16, F32, I16, I32, Value, call, vector
 from restride.cpu.emit.widening import WIDENINGS, from_byte
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat, integer_range
-from restride.problem.parameters import Rounding
+from restride.ir.expr import CastMode, Rounding
 
 _F16, _BF16 = FORMATS["f16"], FORMATS["bf16"]
 
@@ -43,11 +39,12 @@ class CpuArithmetic(Arithmetic[Value]):
     def decoded(self, raw: Value, dtype: DType, bits: int) -> Value:
         return super().decoded(raw.viewed(I32) if dtype == "c64" else raw, dtype, bits)
 
-    def converted(
-        self, fetch: Callable[[str], Value], raw: Value, src: DType, dst: DType, conversion: Conversion
-    ) -> Value:
-        """A c64 is moved as one lane."""
-        return super().converted(fetch, raw, src, dst, conversion).viewed(lane_type(dst))
+    def encoded(self, value: Value, dtype: DType, mode: CastMode, zero_point: Value | None = None) -> Value:
+        """Use the CPU's own rounding to bf16 where the mode allows, since that instruction flushes subnormals."""
+        if mode.may_flush and value.type == vector(F32, 16) and self._target.has("avx512bf16"):
+            rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
+            return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)  # or LLVM drops a non-temporal hint
+        return super().encoded(value, dtype, mode, zero_point)
 
     def exp(self, power: Value, *, may_be_positive: bool) -> Value:
         return elementary.exp(self._f, power, may_be_positive=may_be_positive)
@@ -55,17 +52,17 @@ class CpuArithmetic(Arithmetic[Value]):
     def log(self, positive: Value) -> Value:
         return elementary.log(positive)
 
-    def cast(self, raw: Value, src: DType, dst: DType, conversion: Conversion) -> Value:
+    def cast(self, raw: Value, src: DType, dst: DType, mode: CastMode) -> Value:
         format = FORMATS.get(dst.stored_as_bits.name)
         is_small = format and dst.bits <= 8 and not format.plain_power
         if format and is_small and src in ("f16", "bf16") and format.bias <= FORMATS[src.name].bias:
-            return to_byte(self._target, raw, FORMATS[src.name], format, saturate=conversion.saturate)
+            return to_byte(self._target, raw, FORMATS[src.name], format, saturate=mode.saturate)
         if (src.name, dst.name) in WIDENINGS and self._target.table_entries:
             return from_byte(self._target, raw, FORMATS[src.name], FORMATS[dst.name])
         if dst == "bf16" and src.family != "float" and src.bits <= 8:  # so there is nothing to round
             value = self.decoded(raw, src, 32)
             return Packs(self._target, value, 16).upper_halves(value.as_bits())
-        return super().cast(raw, src, dst, conversion)
+        return super().cast(raw, src, dst, mode)
 
     def widened(self, raw: Value, format: FloatFormat) -> Value:
         if not self._target.converts_f16 or format.bias > _F16.bias:

@@ -235,17 +235,19 @@ class Function:
         """Call a function of this module, an intrinsic, or one of `compiler.IMPORTS`."""
         return call(self.builder, name, returns, *self._arguments(arguments))
 
-    def call_at(self, where: Pointer, *arguments: Value | Pointer | int) -> None:
+    def call_at(self, where: Pointer, *arguments: Value | Pointer | int, returns: Type = VOID) -> Value:
         """Call the function whose address is stored at `where`."""
         values = self._arguments(arguments)
-        signature = ir.FunctionType(VOID, [value.type for value in values])
-        self.builder.call(where.to(signature.as_pointer())[0].ir, [value.ir for value in values])
+        signature = ir.FunctionType(returns, [value.type for value in values])
+        callee = where.to(signature.as_pointer())[0]
+        return Value(self.builder, self.builder.call(callee.ir, [value.ir for value in values]))
 
     def _arguments(self, arguments: Sequence[Value | Pointer | int]) -> list[Value]:
         return [each.address if isinstance(each, Pointer) else self._value(each) for each in arguments]
 
-    def address_of(self, other: Function) -> Value:
-        return Value(self.builder, other.ir)
+    def address_of(self, name: str) -> Value:
+        """Return the address of a function that this module already has."""
+        return Value(self.builder, self.ir.module.globals[name]).cast("ptrtoint", I64).cast("inttoptr", PTR)
 
     def copy_bytes(self, dst: Pointer, src: Pointer, count: Value) -> None:
         self.call("memmove", PTR, dst.to(I8), src.to(I8), count)

@@ -1,4 +1,4 @@
-"""The launcher's first step for a take or a put: it fills the table that `cpu.offsets` explains."""
+"""The runner's first step for a take or a put: it fills the table that `cpu.offsets` explains."""
 
 from __future__ import annotations
 

@@ -26,10 +26,10 @@ class Object:
     def integer(self) -> Value:
         return self._f.call("PyLong_AsLongLong", I64, self._reference)
 
-    def lacks(self, low: Value, end: Value) -> Value:
-        """Of a `Buffer`: whether any address from `low` to `end` is out of its bounds."""
+    def bounds(self) -> tuple[Value, Value]:
+        """Return the first address of a `Buffer`'s memory, and the address after its last."""
         start = self[1].integer()
-        return (low < end) & (start.equals(0) | (low < start) | (end > start + self[2].integer()))
+        return start, start + self[2].integer()
 
     def words(self) -> Pointer:
         """Of bytes."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from restride.cpu.abi import Screen
 from restride.cpu.emit.function import Pointer
-from restride.cpu.emit.launcher import standard_arithmetic
+from restride.cpu.emit.guards import is_out_of_bounds
 from restride.cpu.emit.python import Builtin
+from restride.cpu.emit.runner import standard_arithmetic
 from restride.cpu.emit.values import F32, F64, PTR, Value, bits_of, integer
 
 _LANES = 16
@@ -15,7 +16,7 @@ _ALL_WHOLE = 2.0**52  # from here on every f64 is whole, so adding this to a sma
 def emit_screen(f: Builtin) -> None:
     rule, at = f.argument(0).words().record(Screen), f.variable(0)
     address = f.argument(1)[0].integer()
-    with f.when(f.argument(1).lacks(address, address + rule.size * (rule.bits >> 3))):
+    with f.when(is_out_of_bounds(address, address + rule.size * (rule.bits >> 3), *f.argument(1).bounds())):
         f.give(rule.size - 1)
     start = Pointer(address.cast("inttoptr", PTR))
     with standard_arithmetic(f):

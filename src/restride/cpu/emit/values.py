@@ -144,6 +144,8 @@ class Value:
     __add__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
     __mul__ = _operator("mul", "fmul")
+    __radd__ = __add__
+    __rmul__ = __mul__
     __truediv__ = _operator("", "fdiv")
     __floordiv__ = _operator("udiv")
     __mod__ = _operator("urem")
@@ -228,6 +230,9 @@ class Value:
 
     def with_sign_of(self, other: Value) -> Value:
         return self.intrinsic("copysign", other)
+
+    def sqrt(self) -> Value:
+        return self.intrinsic("sqrt")
 
     def unsigned_min(self, other: int) -> Value:
         return self.intrinsic("umin", other)

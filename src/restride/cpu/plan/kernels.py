@@ -20,11 +20,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from restride.arithmetic.reductions import Formula, Stage, stages_of
-from restride.arithmetic.transfer import Transfer
 from restride.blocks import ceil_div
 from restride.cpu.plan.machine import LINE
 from restride.dtypes import DType
+from restride.ir.bodies import Body
+from restride.ir.maps import Map
+from restride.ir.stages import Stage, stages_of
 
 # The offsets of an operand along one side of a tile, or None if each is looked up in a table at run time.
 Lanes = tuple[int, ...] | None
@@ -76,7 +77,7 @@ Slices = Literal["all", "moved", "skipped"]
 
 
 class TileKernel(NamedTuple):
-    transfer: Transfer
+    map: Map
     tile: Tile
     accesses: tuple[Access, ...]  # one for each of the transfer's operands
     padding: Padding
@@ -104,11 +105,7 @@ class TileKernel(NamedTuple):
             "indexed": self.indexed,
             f"for {self.slices} slices": self.slices != "all",
         }
-        types = (
-            f"{self.transfer.src} to {self.transfer.dst}"
-            if self.transfer.conversion
-            else f"{self.transfer.dst.bits}-bit"
-        )
+        types = f"{self.map.src} to {self.map.dst}" if self.map.converts else f"{self.map.dst.bits}-bit"
         return ", ".join(
             [
                 "in bulk" if self.bulk else f"tile {self.tile}",
@@ -122,7 +119,7 @@ class TileKernel(NamedTuple):
         lanes, (rows, cols, depth, *_) = self.accesses[operand].rows, self.tile
         if lanes is None and cols == depth == 1 and not self.tile.permutes:
             return rows
-        dtype = self.transfer.type_of(self.transfer.operands[operand])
+        dtype = self.map.type_of(self.map.operands[operand])
         lines = ceil_div(dtype.nbytes(max(rows * cols * depth, max(map(abs, lanes or [0])))), LINE)
         return lines + (lines + 2) // 4
 
@@ -133,26 +130,29 @@ Direction = Literal["along rows", "several rows", "across rows"]
 
 @dataclass(frozen=True)
 class RowKernel:
-    formula: Formula
+    body: Body
     direction: Direction
     row_by_row: bool  # whether the inner loop is over a row's positions, and not over a band's columns
-    working: DType
     lanes: int
-    dtypes: tuple[DType, ...]  # of the formula's arrays, as the kernel finds them
     broadcasts: tuple[str, ...]  # the inputs of which one element serves every lane of a vector
     prefetches: bool
-    rereads: bool  # see `stages_of`
-    streams: bool  # whether the output is written past the cache
+    reloads: bool  # See `stages_of`.
     has_blocks: bool  # whether any array's positions lie in blocks, which it takes a division to find
-    compares: DType | None = None  # a narrower float, if the inputs' peaks are found in it
+    compares: DType | None = None  # a 16-bit float, if the input's maxima are found on its own bits
+    streams: bool = False  # whether the output gets non-temporal stores
+
+    @property
+    def working(self) -> DType:
+        return self.body.working_type
 
     @property
     def stages(self) -> list[Stage]:
-        return stages_of(self.formula, self.rereads)
+        return stages_of(self.body, self.reloads)
 
     def __str__(self) -> str:
+        reductions = " and ".join(node.op for node in self.body.reductions) or "no reduction"
         flags = {"row by row": self.row_by_row, "prefetched": self.prefetches, "streamed": self.streams}
-        return ", ".join([self.formula.name, f"in {self.compares or self.working}", *filter(flags.get, flags)])
+        return ", ".join([f"{reductions} in {self.compares or self.working}", *filter(flags.get, flags)])
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,61 @@
-"""From a problem to a schedule."""
+"""From passes to a schedule."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from restride.arithmetic.transfer import transfer_of
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map.caches import CachePlanner
-from restride.cpu.plan.map.slices import indexed_steps
-from restride.cpu.plan.map.tiles import GENERIC_BELOW, TilePlanner
-from restride.cpu.plan.reduce.groups import GroupPlanner
-from restride.cpu.plan.reduce.rows import schedule_rows
-from restride.cpu.plan.schedule import Schedule, Step
-from restride.nests.boxes import boxes_of, from_whole_bytes, padding_boxes
-from restride.nests.loops import DST, SRC
-from restride.problem import (
-    DequantizeProblem,
-    IndexedProblem,
-    PaddingProblem,
-    Problem,
-    QuantizeProblem,
-    ReorderProblem,
-    RowProblem,
-)
-from restride.problem.compensation import TABLES
+from restride.cpu.plan.map.indirect import plan_indirect
+from restride.cpu.plan.map.planner import plan_map
+from restride.cpu.plan.reduce.planner import Planned, plan_groups
+from restride.cpu.plan.schedule import Schedule
+from restride.ir.passes import NO_MEMORY, Pass, Temporaries
 
 
-def schedule(problem: Problem, machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
-    """`aligned` says whether the destination's element at index 0 starts a cache line."""
-    if isinstance(problem, RowProblem):
-        return schedule_rows(problem, machine, choices, aligned=aligned)
-    if isinstance(problem, QuantizeProblem):
-        return GroupPlanner(problem, machine, choices, aligned).quantizing(problem)
-    if isinstance(problem, DequantizeProblem):
-        return GroupPlanner(problem, machine, choices, aligned).dequantizing(problem)
-    if isinstance(problem, IndexedProblem):
-        return Schedule(tuple(indexed_steps(problem, machine, choices, aligned)))
-    moves = _moves(problem, machine, choices, aligned)
-    if isinstance(problem, ReorderProblem) and problem.tables:
-        return GroupPlanner(problem, machine, choices, aligned).compensating(problem, moves)
-    return Schedule(tuple(moves))
+def schedule(passes: Sequence[Pass], machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
+    """`aligned` says whether the address of the first output starts a cache line."""
+    temporaries = Temporaries(passes)
+    planned: list[Planned] = []
+    for together in _independent_runs(passes):
+        caches = CachePlanner(machine, choices, sum(_traffic(passes[k]) for k in together), aligned)
+        for each in (passes[k] for k in together):
+            if each.indirect:
+                planned.append((each, plan_indirect(each, machine, choices, aligned=aligned)))
+            elif each.group_shape is None:
+                planned.append((each, plan_map(each, caches)))
+            else:
+                planned += plan_groups(each, caches, temporaries)
+    runs = _independent_runs([each for each, _ in planned])
+    phases = [tuple([call for k in together for call in planned[k][1]]) for together in runs]
+    indirect = [each for each in passes if each.indirect]
+    assert len(indirect) <= 1, "A program has one table of offsets."
+    return Schedule(tuple(filter(None, phases)), temporaries.nbytes, indirect[0] if indirect else None)
 
 
-def _moves(problem: ReorderProblem | PaddingProblem, machine: Machine, choices: Choices, aligned: bool) -> list[Step]:
-    layouts = [layout for name, layout in problem.signature.arrays.items() if name not in TABLES]
-    transfer = transfer_of(problem)
-    dst = layouts[DST]
-    layouts += [dst] * transfer.accumulates  # as the operand "old"
-    if isinstance(problem, PaddingProblem):
-        slots, boxes = dst.padding_size, padding_boxes(dst, dst.shape)
-        traffic = dst.dtype.nbytes(slots)
-    else:
-        slots, boxes, src = math.prod(dst.padded_shape), boxes_of(layouts), layouts[SRC]
-        traffic = dst.dtype.nbytes(slots) + src.dtype.nbytes(min(math.prod(src.padded_shape), src.span))
-    generic = slots < GENERIC_BELOW if choices.generic is None else choices.generic
-    caches = CachePlanner(machine, choices, traffic, aligned)
-    return TilePlanner(transfer, machine, choices, caches, generic).steps(from_whole_bytes(boxes, layouts))
+def _independent_runs(passes: Sequence[Pass]) -> list[list[int]]:
+    """Group neighbouring passes of which none reads an array that another writes."""
+    runs: list[list[int]] = []
+    reads: set[int] = set()
+    writes: set[int] = set()
+    for k, each in enumerate(passes):
+        if not runs or each.reads & writes or each.writes & reads:
+            runs.append([])
+            reads, writes = set(), set()
+        runs[-1].append(k)
+        reads |= each.reads
+        writes |= each.writes
+    return runs
+
+
+def _traffic(planned: Pass) -> int:
+    """Return the bytes that a pass reads and writes."""
+    nbytes = 0
+    for operand in {id(operand): operand for operand in planned.operands.values()}.values():
+        layout = operand.layout
+        if operand.array != NO_MEMORY:
+            slots = min(math.prod(layout.padded_shape), layout.span) if planned.stores else layout.padding_size
+            nbytes += layout.dtype.nbytes(slots)
+    return nbytes

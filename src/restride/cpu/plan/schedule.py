@@ -21,9 +21,10 @@ from typing import NamedTuple
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
 from restride.cpu.plan.places import Band, Place
+from restride.ir.passes import Pass
 from restride.nests.loops import Loop, volume
 
-_COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
+COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
 _COST_PER_LANE = 16  # of a row kernel's vector
 
 
@@ -82,7 +83,7 @@ class Step(NamedTuple):
 
     @property
     def work(self) -> Work:
-        (src, dst, *_), (rows, cols, depth, *_), tiles = self.kernel.transfer, self.kernel.tile, self.tiles_per_patch
+        (src, dst, *_), (rows, cols, depth, *_), tiles = self.kernel.map, self.kernel.tile, self.tiles_per_patch
         nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
         return Work(math.prod(map(Outer.patches, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32))
 
@@ -100,7 +101,7 @@ class Step(NamedTuple):
 class RowStep(NamedTuple):
     kernel: RowKernel
     band: Band[int]
-    places: tuple[Place[int], ...]  # one for each of the formula's arrays
+    places: tuple[Place[int], ...]  # one for each of the body's operands
     band_rows: int
 
     @property
@@ -125,34 +126,31 @@ class RowStep(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An address that a pipeline passes on: one of its own operands at the current patch, or some other memory."""
+    """An address that is passed to a kernel: so many bytes after one of the caller's own addresses."""
 
     base: int
-    offset: int = 0  # in bytes
+    offset: int = 0
+
+    def moved(self, nbytes: int) -> Slot:
+        return Slot(self.base, self.offset + nbytes)
 
 
-SCRATCH, CONSTANTS = 8, 9  # as bases. Those below them are a pipeline's operands.
-
-
-class Moving(NamedTuple):
-    """An operand of a pipeline."""
-
-    array: int  # which of the launch's it is; or -1 for one with no memory, whose address is just its offset
-    bits: int  # of an element. From one patch to the next it moves by whole bytes.
+# In a program, a slot's base is one of the signature's arrays, `NO_MEMORY`, `TEMPORARY` or this table of offsets.
+OFFSETS = -3
+# In a pipeline, it is one of the pipeline's own operands at the current step of its loops, or this scratch memory.
+SCRATCH = -1
 
 
 class Call(NamedTuple):
-    step: Step | RowStep
+    step: Step | RowStep | Pipeline
     slots: tuple[Slot, ...]
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Several steps that are run in order on each patch, passing it on through buffers."""
+    """Calls that are made in order at each step of some loops. They may pass data on through scratch memory."""
 
-    origin: tuple[int, ...]
-    outer: tuple[Loop, ...]
-    operands: tuple[Moving, ...]
+    outer: tuple[Loop, ...]  # with strides in bytes
     calls: tuple[Call, ...]
     buffer_bytes: int
 
@@ -165,13 +163,13 @@ class Pipeline:
 
     @property
     def shares(self) -> int:
-        """Into which threads may divide a patch. Those of a lone call are its own patches, or bands."""
+        """The number of items into which threads may divide one step of the loops: those of a lone call, or else 1."""
         (first, _), *others = self.calls
         return 1 if others else first.work.patches
 
     @property
     def strategy(self) -> str:
-        over_rows = [step for step, _ in self.calls if isinstance(step, RowStep)]
+        over_rows = [step for step, _ in self.calls if not isinstance(step, Step)]
         return (over_rows or self.calls[-1])[0].strategy
 
     @property
@@ -179,48 +177,61 @@ class Pipeline:
         return any(step.needs_alignment for step, _ in self.calls)
 
     def __str__(self) -> str:
-        steps = "\n".join(str(step) for step in dict.fromkeys(step for step, _ in self.calls))
+        steps = "\n".join(dict.fromkeys(str(step) for step, _ in self.calls))
         return f"for each of {_listed(self.outer)}\n{textwrap.indent(steps, '  ')}"
 
 
+def repeated(calls: Sequence[Call], outer: Sequence[Loop], slots: Sequence[Slot], buffer_bytes: int = 0) -> list[Call]:
+    """Return the calls that make some calls at each step of the loops, on operands that start at `slots`."""
+    if outer or buffer_bytes:
+        return [Call(Pipeline(tuple(outer), tuple(calls), buffer_bytes), tuple(slots))]
+    return [Call(step, tuple([slots[base].moved(offset) for base, offset in own])) for step, own in calls]
+
+
 class Schedule(NamedTuple):
-    steps: tuple[Step | Pipeline, ...]  # in any order: two that write the same slot write the same value
-    prelude: Schedule | None = None  # is finished first
-    shared_bytes: int = 0  # of one more array, through which a prelude hands on what it found
+    """Each phase is finished before the next begins.
+
+    The calls of one phase may be made in any order: two that write the same slot write the same value.
+    """
+
+    phases: tuple[tuple[Call, ...], ...]
+    temporary_bytes: int = 0
+    indirect: Pass | None = None  # the pass whose indices are checked, and turned into offsets, before the first phase
+
+    @property
+    def steps(self) -> list[Step | RowStep | Pipeline]:
+        return [step for phase in self.phases for step, _ in phase]
 
     @property
     def strategies(self) -> list[str]:
         return list(dict.fromkeys(step.strategy for step in self.steps))
 
     @property
-    def all_steps(self) -> tuple[Step | Pipeline, ...]:
-        return (self.prelude.all_steps if self.prelude else ()) + self.steps
+    def all_steps(self) -> list[Step | RowStep | Pipeline]:
+        """The steps in order, with the steps that a pipeline calls following it."""
+        steps = []
+        stack = self.steps[::-1]
+        while stack:
+            steps.append(stack.pop())
+            if isinstance(steps[-1], Pipeline):
+                stack += [call.step for call in reversed(steps[-1].calls)]
+        return steps
 
     @property
     def kernels(self) -> list[Hashable]:
-        """Each once, and then those that the pipelines call."""
-        called = [call.step for step in self.all_steps if isinstance(step, Pipeline) for call in step.calls]
-        return list(dict.fromkeys([step.kernel for step in self.all_steps] + [step.kernel for step in called]))
+        return list(dict.fromkeys([step.kernel for step in self.all_steps]))
 
     @property
     def threads(self) -> int:
-        return threads_for([step.work for step in self.steps])
+        """The most threads that would pay in any phase."""
+        works = [[step.work for step, _ in phase] for phase in self.phases]
+        counts = [min(sum(map(math.prod, own)) // COST_PER_THREAD, sum(work.patches for work in own)) for own in works]
+        return max([1, *counts])
 
     @property
     def needs_alignment(self) -> bool:
         """Whether the first output must start on a cache line."""
         return any(step.needs_alignment for step in self.steps)
-
-
-def in_turn(passes: Sequence[Sequence[Step | Pipeline]], shared_bytes: int) -> Schedule:
-    """Each pass is finished before the next begins."""
-    *earlier, last = passes
-    return Schedule(tuple(last), in_turn(earlier, 0) if earlier else None, shared_bytes)
-
-
-def threads_for(works: Sequence[Work]) -> int:
-    """The most that would pay."""
-    return max(1, min(sum(map(math.prod, works)) // _COST_PER_THREAD, sum([work.patches for work in works])))
 
 
 def _listed(loops: Sequence[object]) -> str:

@@ -34,7 +34,7 @@ class GpuArithmetic(Arithmetic[Value]):
     def log(self, positive: Value) -> Value:
         return positive.computed(f"tl.log({positive})")
 
-    def roughly_divided(self, value: Value, divisor: Value) -> Value:
+    def approximately_divided(self, value: Value, divisor: Value) -> Value:
         return value.computed(f"{value} / {divisor}", divisor)
 
     def widened(self, raw: Value, format: FloatFormat) -> Value:

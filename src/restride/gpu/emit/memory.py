@@ -6,7 +6,7 @@ of its byte, or put in by two atomic operations, since the other half may be ano
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from restride.blocks import Block
@@ -27,9 +27,9 @@ class Index(NamedTuple):
 
 
 class Memory:
-    """`alignments` has, for each of the launch's arrays, a power of two that divides its address."""
+    """`alignments` has a power of two that divides each array's address. An array that it lacks is fully aligned."""
 
-    def __init__(self, program: Program, alignments: Sequence[int]) -> None:
+    def __init__(self, program: Program, alignments: Mapping[int, int]) -> None:
         self._program, self._grid, self._source, self._alignments = program, program.grid, program.source, alignments
 
     def offsets(self, access: Access, view: View) -> Value:
@@ -130,7 +130,9 @@ class Memory:
             self._source.lines.append(f'tl.atomic_{operation}({word}, {operand}, {mask}, sem="relaxed")')
 
     def _pointer(self, access: Access) -> str:
-        return self._program.pointer(access.array, 8 * access.dtype.itemsize, self._alignments[access.array])
+        return self._program.pointer(
+            access.array, 8 * access.dtype.itemsize, self._alignments.get(access.array, WIDEST)
+        )
 
     def _pairs(self, access: Access, own: View) -> View | None:
         """For a 4-bit operand, the view of its bytes, if no edge or limit ever parts the two halves of one."""

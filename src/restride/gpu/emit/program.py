@@ -86,7 +86,9 @@ class Program:
         """To integers of so many bits. The address is known to be a multiple of `alignment`."""
         if array not in self.parameters.addresses:
             self.parameters.addresses.append(array)
-        pointer = f"tl.cast(address{array}, tl.int64).to(tl.pointer_type(tl.int{bits}))"
+        pointer = (
+            f"tl.cast(address{self.parameters.addresses.index(array)}, tl.int64).to(tl.pointer_type(tl.int{bits}))"
+        )
         return self.source.named(f"tl.multiple_of({pointer}, {alignment})", "a")
 
     def start(self, track: int, unit: int = 1, most: int = WIDEST) -> Value:

@@ -125,6 +125,10 @@ class Value:
     def magnitude(self) -> Value:
         return self.computed(f"tl.abs({self})")
 
+    def sqrt(self) -> Value:
+        """Return the correctly rounded root. Triton's own root of an f32 is approximate."""
+        return self.computed(f"tl.sqrt_rn({self})" if self.bits == 32 else f"tl.sqrt({self})")
+
     def with_sign_of(self, other: Value) -> Value:
         sign = 1 << self.bits - 1
         return (self.as_bits() & sign - 1 | other.as_bits() & sign).as_float()

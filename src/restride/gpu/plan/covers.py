@@ -20,12 +20,9 @@ from typing import NamedTuple
 
 from restride.blocks import Block, Dim, capacity, ceil_div, offset_in
 from restride.dtypes import DTYPES, DType
+from restride.ir.passes import NO_MEMORY, Negative, Operand
 from restride.nests.boxes import places_of
 from restride.nests.loops import Box, Loop, merged
-from restride.nests.operands import Operand
-from restride.problem.indexing import Negative
-
-NOWHERE = -1  # as the array of an operand with no memory, whose value is just its offset
 
 
 class Limit(NamedTuple):
@@ -72,6 +69,11 @@ class Cover(NamedTuple):
     def with_accesses(self, accesses: Mapping[str, Access]) -> Cover:
         return self._replace(accesses={**self.accesses, **accesses})
 
+    def within_elements(self, output: str) -> Cover:
+        """Return the cover with an output kept out of its padding."""
+        access = self.accesses[output]
+        return self.with_accesses({output: access._replace(limits=(*access.limits, *self.real))})
+
 
 def cover_of(
     operands: Mapping[str, Operand], shape: Sequence[int], extents: Sequence[int], groups: Sequence[int] = ()
@@ -101,7 +103,7 @@ def cover_of(
                 each |= {access.track: offset_in(dim, cut)} if cut < follows else {tracks: cut}
             if others:
                 access, tracks = access._replace(rest=(*access.rest, (tracks, dim))), tracks + 1
-            if (bound := capacity(dim) if operand.groups[axis] == 1 else size) < reach:
+            if (bound := capacity(dim) if operand.group_shape[axis] == 1 else size) < reach:
                 access = access._replace(limits=(*access.limits, Limit(index, bound)))
             accesses[name] = access
         loops += zip([cut < group for cut in cuts], counts, strides, strict=True)
@@ -144,4 +146,4 @@ def in_parts(cover: Cover) -> Cover:
     box = Box(scaled(origin), (parts, *[Loop(loop.size, scaled(loop.strides)) for loop in loops]))
     cover, track = cover._replace(box=box).with_track([1] + [0] * len(loops))
     accesses = {name: of_parts(each) for name, each in cover.accesses.items() if each.track in doubled}
-    return cover.with_accesses(accesses | {"part": Access(NOWHERE, DTYPES["s32"], track)})
+    return cover.with_accesses(accesses | {"part": Access(NO_MEMORY, DTYPES["s32"], track)})

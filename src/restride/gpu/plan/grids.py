@@ -16,7 +16,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.gpu.plan.covers import NOWHERE, Access, Cover, Limit
+from restride.gpu.plan.covers import Access, Cover, Limit
+from restride.ir.passes import NO_MEMORY
 from restride.nests.loops import Loop, run_of, volume
 
 WIDEST = 16  # bytes that a thread moves at once
@@ -36,7 +37,6 @@ class Grid(NamedTuple):
     real: tuple[Limit, ...]
     edges: tuple[Limit, ...]  # of the loops that tiles overshoot
     in_row: int  # how many of the first inner loops run within a row
-    chunks: tuple[Loop, ...]  # the outer loops that do
 
     @property
     def programs(self) -> int:
@@ -54,15 +54,11 @@ class Grid(NamedTuple):
         return math.gcd(8 * WIDEST, access.dtype.bits * math.gcd(volume(run), self.origin[access.track], *steps))
 
 
-def grid_of(cover: Cover, extents: Sequence[int], leader: Access, steps: Mapping[int, Sequence[int]] = {}) -> Grid:
-    """Programs follow one another as `leader` lies. A track in `steps` moves so much further from tile to tile.
+def grid_of(cover: Cover, extents: Sequence[int], leader: Access) -> Grid:
+    """Return the grid of tiles with these extents. Programs follow one another in the leader's memory order.
 
     The slowest loop keeps its edge even where tiles divide it, so that a new batch size needs no new kernel.
     """
-
-    def further(track: int, loop: int) -> int:
-        return steps[track][loop] if track in steps else 0
-
     edges, order = list[Limit](), fastest_first(cover.box.loops, leader.track)
     for k, (loop, extent) in enumerate(zip(cover.box.loops, extents, strict=True)):
         if loop.size % extent or (k == order[-1] and 1 < extent < loop.size):
@@ -70,17 +66,13 @@ def grid_of(cover: Cover, extents: Sequence[int], leader: Access, steps: Mapping
             edges.append(Limit(track, loop.size))
     origin, loops = cover.box
     inner = [Loop(extent, loop.strides) for loop, extent in zip(loops, extents, strict=True) if extent > 1]
-    outer = {
-        k: Loop(
-            ceil_div(size, extents[k]), tuple([s * extents[k] + further(track, k) for track, s in enumerate(strides)])
-        )
+    outer = [
+        Loop(ceil_div(loops[k].size, extents[k]), tuple([stride * extents[k] for stride in loops[k].strides]))
         for k in order
-        for size, strides, _, _ in [loops[k]]
-        if extents[k] < size
-    }
-    chunks = tuple([loop for k, loop in outer.items() if k < cover.in_row])
+        if extents[k] < loops[k].size
+    ]
     in_row = sum(extent > 1 for extent in extents[: cover.in_row])
-    return Grid(origin, tuple(inner), tuple(outer.values()), cover.accesses, cover.real, tuple(edges), in_row, chunks)
+    return Grid(origin, tuple(inner), tuple(outer), cover.accesses, cover.real, tuple(edges), in_row)
 
 
 def for_moving(cover: Cover, sides: Sequence[Access]) -> Grid:
@@ -112,7 +104,7 @@ def for_rows(cover: Cover, sides: Sequence[Access], bits: int, *, may_cut: bool)
     for each in cover.accesses.values():
         moving = [loop for loop in cover.box.loops if each.moves_along(loop)]
         is_alike = fastest_first(moving, each.track) == fastest_first(moving, sides[0].track)
-        if each.array != NOWHERE and not is_alike and any(map(each.moves_along, cover.box.loops[: cover.in_row])):
+        if each.array != NO_MEMORY and not is_alike and any(map(each.moves_along, cover.box.loops[: cover.in_row])):
             held = min(held, 8 * _EXCHANGED // max(8, each.dtype.bits))
     chunk, growth = min(chunk, held), _Growth(cover, sides)
     growth.extents[: cover.in_row] = [ceil_pow2(loop.size) for loop in cover.box.loops[: cover.in_row]]

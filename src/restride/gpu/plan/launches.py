@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from restride.arithmetic.reductions import Formula
-from restride.arithmetic.transfer import Conversion, Transfer
-from restride.dtypes import DType
 from restride.gpu.plan.grids import Grid, ceil_pow2, listed
+from restride.ir.bodies import Body
+from restride.ir.maps import Map
 from restride.nests.loops import volume
 
 _EACH = 32  # elements for a thread: half as many of 64 bits, and twice as many of bytes that are gathered
@@ -16,18 +14,17 @@ _MOST_THREADS = 512
 
 
 class Computation(NamedTuple):
-    """The outputs of the formula that the grid has an access for are stored."""
+    """The work of a pass with groups."""
 
-    formula: Formula
-    working: DType
-    conversion: Conversion | None = None  # by which an output for each element is made
-    given: Mapping[str, str] = {}  # those of its terms that are outputs of the formula
+    body: Body
+    fill: int | None  # for the padding of its first element output; see `Pass.fills`
+    may_alias: bool
 
 
 class Launch(NamedTuple):
     strategy: str
     grid: Grid
-    work: Transfer | Computation
+    work: Map | Computation
     backward: bool = False  # whether programs start from the end, where the cache still has what the last launch read
 
     @property
@@ -37,6 +34,7 @@ class Launch(NamedTuple):
         return max(32, min(_MOST_THREADS, ceil_pow2(volume(self.grid.inner)) // each))
 
     def __str__(self) -> str:
-        what = f", {self.work.formula.name}" if isinstance(self.work, Computation) else ""
+        reductions = self.work.body.reductions if isinstance(self.work, Computation) else []
+        what = f", {' and '.join(node.op for node in reductions)}" if reductions else ""
         head = f"{self.strategy}: {self.grid.programs} programs of {self.threads} threads{what}"
         return f"{head}\n  loops  {listed(self.grid.outer)}\n  tile   {listed(self.grid.inner)}"

@@ -1,100 +1,81 @@
-"""The launches of a formula. There is one if a tile can hold whole rows.
-
-Longer rows are split between programs, and done by the formulas of `Formula.in_chunks`. The first leaves each chunk's
-reductions in a table of rows x chunks. The second takes that for a tensor of its own, and so may be split in turn.
-"""
+"""The launches of a pass with groups. There is one if a tile can hold whole groups, and otherwise the pass is split."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
 
-from restride.arithmetic.terms import Scope
-from restride.blocks import Block, ceil_div
-from restride.dtypes import DType
-from restride.gpu.plan.covers import NOWHERE, Access, Cover, cover_of
-from restride.gpu.plan.grids import WIDEST, fastest_first, for_rows, grid_of
+from restride.blocks import Block, ceil_div, dense_strides
+from restride.errors import LayoutError
+from restride.gpu.plan.covers import cover_of
+from restride.gpu.plan.grids import fastest_first, for_rows, grid_of
 from restride.gpu.plan.launches import Computation, Launch
+from restride.ir import splitting
+from restride.ir.expr import Scope
+from restride.ir.passes import NO_MEMORY, Operand, Pass, Shape, Temporaries
 from restride.layout import Layout
-from restride.nests.loops import Box, Loop, volume
-from restride.nests.operands import Operand
+from restride.nests.subtensors import chunk_of
 
-PLACE = "place"  # an operand with no memory: each element's number within its row
+POSITION = "position"  # an operand with no memory: each element's index within its group
+_LARGEST_GROUP = 1 << 17  # elements that one tile is made to hold, if their group cannot be split
 
 
-class RowPlanner:
-    """For a tensor of this shape. Its tables lie in the array `scratch`."""
+def plan_groups(planned: Pass, temporaries: Temporaries, *, backward: bool, may_split: bool = True) -> list[Launch]:
+    """Plan a pass that has elements. The launch also fills the padding of its first element output, if it is to.
 
-    def __init__(self, shape: Sequence[int], scratch: int) -> None:
-        self._shape, self._scratch, self.scratch_bytes = shape, scratch, 0
-
-    def launches(
-        self, work: Computation, operands: Mapping[str, Operand], groups: Sequence[int], *, backward: bool = False
-    ) -> list[Launch]:
-        """The first operand is the one that is read. Each of the `groups` is a row."""
-        if not math.prod(self._shape):
-            return []
-        formula = work.formula
-        if not formula.may_be_cut:
-            operands = {**operands, PLACE: _places(self._shape, groups)}
-        written = [name for name, term in formula.outputs.items() if term.scope is Scope.ELEMENT]
-        extents = operands[written[0]].layout.padded_shape if written else self._shape
-        cover = cover_of(operands, self._shape, extents, groups)
-        return self._over(work, cover, list(dict.fromkeys([next(iter(operands)), *written])), backward)
-
-    def _over(self, work: Computation, cover: Cover, names: Sequence[str], backward: bool = False) -> list[Launch]:
-        """`names` are those of the input and any output that the tile is made for."""
-        sides, loops = [cover.accesses[name] for name in names], cover.box.loops
-        extents = for_rows(cover, sides, work.working.bits, may_cut=work.formula.may_be_cut)
-        fastest = next(iter(fastest_first(loops, sides[0].track)), 0)
-        strategy = "along rows" if fastest < cover.in_row else "across rows" if work.formula.reductions else "elements"
-        within, rows = loops[: cover.in_row], loops[cover.in_row :]
-        counts = [ceil_div(loop.size, extent) for loop, extent in zip(within, extents, strict=False)]
-        if (chunks := math.prod(counts)) == 1:
-            return [Launch(strategy, grid_of(cover, extents, sides[0]), work, backward)]
-
-        (reducing, merging, mapping), working = work.formula.in_chunks, work.working
-        still, numbers = [0] * len(within), _numbering([loop.size for loop in rows])
-        partial, pitches = self._tables(reducing.outputs, volume(rows) * chunks, working), [n * chunks for n in numbers]
-        first = self._with(cover, partial, still + pitches, working)
-        steps = {first.accesses[name].track: _numbering(counts) + [0] * len(rows) for name in partial}
-        launches = [
-            Launch(f"chunks {strategy}", grid_of(first, extents, sides[0], steps), Computation(reducing, working))
-        ]
-
-        origin, read = cover.box.origin, {f"{name} of chunks": start for name, start in partial.items()}
-        merge = cover._replace(box=Box(origin, (Loop(chunks, (0,) * len(origin)), *rows)), in_row=1)
-        merge = self._with(merge, read, [1, *pitches], working)
-        if not work.formula.maps:
-            return launches + self._over(Computation(merging, working), merge, [*read][:1])
-        whole = self._tables(merging.outputs, volume(rows), working)
-        launches += self._over(
-            Computation(merging, working), self._with(merge, whole, [0, *numbers], working), [*read][:1]
+    With `backward`, programs start from the end, where the cache still has what an earlier launch read.
+    """
+    body = planned.body
+    assert planned.group_shape is not None
+    groups = planned.group_shape if body.reductions or body.group_stores else ()
+    written = [name for name, _ in body.element_stores]
+    leading = list(dict.fromkeys([body.leader, *written]))
+    operands = {name: planned.operands[name] for name in [*leading, *body.scopes]}
+    if body.uses_position:
+        operands[POSITION] = _positions(planned.shape, planned.group_shape)
+    padded = [name for name in written[:1] if name in planned.fills]
+    cover = cover_of(
+        operands, planned.shape, operands[padded[0]].layout.padded_shape if padded else planned.shape, groups
+    )
+    for name in written:
+        cover = cover if name in padded else cover.within_elements(name)
+    sides = [cover.accesses[name] for name in leading]
+    may_split = may_split and splitting.can_split(body) and bool(body.reductions)
+    extents = for_rows(cover, sides, body.working_type.bits, may_cut=may_split)
+    in_group = list(zip(cover.box.loops[: cover.in_row], extents, strict=False))
+    if any(extent < loop.size for loop, extent in in_group):
+        return _split(planned, temporaries, math.prod(extent for _, extent in in_group), backward=backward)
+    if math.prod(groups) > _LARGEST_GROUP:
+        raise LayoutError(
+            f"On a GPU, groups of {planned.group_shape} are too large for one tile, and have no small factor to be "
+            "split by. Use a group size with small factors, or whole dimensions."
         )
-        last = grid_of(self._with(cover, whole, still + numbers, working), extents, sides[0])
-        return [*launches, Launch(f"chunks {strategy}", last, work._replace(formula=mapping), backward=True)]
-
-    def _tables(self, names: Iterable[str], size: int, dtype: DType) -> dict[str, int]:
-        """The element of the scratch memory at which each starts."""
-        starts = {}
-        for name in names:
-            starts[name] = self.scratch_bytes // dtype.itemsize
-            self.scratch_bytes += ceil_div(dtype.nbytes(size), WIDEST) * WIDEST
-        return starts
-
-    def _with(self, cover: Cover, tables: Mapping[str, int], strides: Sequence[int], dtype: DType) -> Cover:
-        for name, start in tables.items():
-            cover, track = cover.with_track(strides, start)
-            cover = cover.with_accesses({name: Access(self._scratch, dtype, track)})
-        return cover
+    fastest = next(iter(fastest_first(cover.box.loops, sides[0].track)), 0)
+    strategy = "along rows" if fastest < cover.in_row else "across rows" if body.reductions else "elements"
+    work = Computation(body, planned.fills[padded[0]] if padded else 0, planned.may_alias)
+    return [Launch(strategy, grid_of(cover, extents, sides[0]), work, backward)]
 
 
-def _numbering(sizes: Sequence[int]) -> list[int]:
-    """The strides that number the steps of a nest."""
-    return [math.prod(sizes[:k]) for k in range(len(sizes))]
+def _split(planned: Pass, temporaries: Temporaries, max_elements: int, *, backward: bool) -> list[Launch]:
+    if planned.body.element_stores:
+        reducing, mapping = splitting.fission(planned, temporaries)
+        launches = _split(reducing, temporaries, max_elements, backward=backward)
+        return launches + plan_groups(mapping, temporaries, backward=True)
+    planned = splitting.coalesced(planned)
+    assert planned.group_shape is not None
+    leader = planned.operands[planned.body.leader]
+    layout = leader.layout if leader.scope is Scope.ELEMENT else Layout._strided(planned.shape, leader.layout.dtype)
+    chunk_shape = chunk_of(layout, planned.group_shape, min(max_elements, math.prod(planned.group_shape) - 1))
+    if chunk_shape == planned.group_shape:
+        return plan_groups(planned, temporaries, backward=backward, may_split=False)
+    passes = splitting.split(planned, chunk_shape, temporaries)
+    launches = []
+    for partial, merge in zip(passes[::2], passes[1::2], strict=True):
+        launches += plan_groups(partial, temporaries, backward=backward)
+        launches += plan_groups(merge, temporaries, backward=False)
+    return launches
 
 
-def _places(shape: Sequence[int], groups: Sequence[int]) -> Operand:
-    each = zip(shape, groups, _numbering(groups[::-1])[::-1], strict=True)
+def _positions(shape: Shape, groups: Shape) -> Operand:
+    each = zip(shape, groups, dense_strides(groups, range(len(groups))[::-1]), strict=True)
     blocks = [[Block(group, stride), Block(ceil_div(size, group), 0)] for size, group, stride in each]
-    return Operand.of(NOWHERE, Layout(shape, blocks=blocks))
+    return Operand.of(NO_MEMORY, Layout(shape, blocks=blocks))

@@ -1,57 +1,62 @@
-"""What takes a tile's elements from the source's type to the destination's."""
+"""Evaluating a map's expression on the elements of a tile."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from restride.arithmetic.constants import scalar_offset
+from restride.arithmetic.evaluation import Evaluator
 from restride.cpu.emit.arithmetic import CpuArithmetic
-from restride.cpu.emit.cursors import Cursor
+from restride.cpu.emit.cursors import Cursor, lane_type
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.lookups import Table
 from restride.cpu.emit.map.operands import Element, Elements, Side
-from restride.cpu.emit.values import F64, I8, Value
+from restride.cpu.emit.uniforms import uniform_leaves
+from restride.cpu.emit.values import I8, Value
 from restride.cpu.plan.kernels import TileKernel
+from restride.ir.expr import Expr, walk
 
 
-class Converter:
-    """It is made before the kernel's loops, where it reads the call's single numbers and fills its table, if any."""
+class TileEvaluator:
+    """It is made before the kernel's loops, where it reads the call's scalars and fills its look-up table, if any."""
 
     def __init__(self, f: Function, kernel: TileKernel, constants: Pointer) -> None:
-        self._f, self._kernel, self._numbers = f, kernel, CpuArithmetic(f)
-        self._transfer = transfer = kernel.transfer
+        self._f = f
+        self._kernel = kernel
+        self._map = kernel.map
         self._table: Table | None = None
-        self.fill = Cursor(constants, transfer.dst.stored_as_bytes).load(1)
-        if transfer.fill is not None:
-            self.fill = self.fill.like(transfer.fill)
-        self._scalars = {}
-        for name in transfer.conversion.terms if transfer.conversion else ():
-            scalar = (constants.to(I8) + scalar_offset(name)).to(F64).load(1)
-            self._scalars[name] = scalar.to_float(transfer.type_of(name).bits).as_bits()
-        if kernel.looks_up and not transfer.varying:
+        self._uniforms = uniform_leaves(f, [] if self._map.value is None else walk([self._map.value]), constants)
+        self.fill = Cursor(constants, self._map.dst.stored_as_bytes).load(1)
+        if self._map.fill is not None:
+            self.fill = self.fill.like(self._map.fill)
+        if self._map.src is None and self._map.value is not None:
+            self.fill = self._evaluated(self.fill, [None], ())
+        if kernel.looks_up and not self._map.has_arguments:
             self._tabulate(())
 
     def begin_tile(self, operands: Sequence[Side]) -> None:
-        """A table that depends on arrays of scales serves one tile, all of which has the same ones."""
-        if self._kernel.looks_up and self._transfer.varying:
+        """Fill a table that depends on other arrays. It serves one tile, all of which has the same values of those."""
+        if self._kernel.looks_up and self._map.has_arguments:
             self._tabulate(operands)
 
     def _tabulate(self, operands: Sequence[Side]) -> None:
-        codes = self._f.constants(range(1 << self._transfer.type_of("src").bits), I8)
-        self._table = Table(self._f.target, self._computed(codes, [Element(0, 0, 0)] * codes.lanes, operands))
+        codes = self._f.constants(range(1 << self._map.type_of("src").bits), I8)
+        self._table = Table(self._f.target, self._evaluated(codes, [Element(0, 0, 0)] * codes.lanes, operands))
 
     def __call__(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
-        """`raw` holds these elements of the source. Each is converted with its own scales."""
-        return self._table[raw] if self._table else self._computed(raw, elements, operands)
+        """Return the destination's bits for these elements, given the source's."""
+        return self._table[raw] if self._table else self._evaluated(raw, elements, operands)
 
-    def _computed(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
-        src, dst, conversion, _ = self._transfer
-
-        def fetch(name: str) -> Value:
-            if name in self._transfer.operands:
-                return operands[self._transfer.operands.index(name)].fetch(elements)
-            return self._scalars[name].shuffled([0] * len(elements))
-
-        if conversion is None or src is None:
+    def _evaluated(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
+        if self._map.value is None:
             return raw
-        return self._numbers.converted(fetch, raw, src, dst, conversion)
+
+        def fetch(node: Expr) -> Value | None:
+            if node in self._uniforms:
+                return self._uniforms[node](len(elements))
+            if node.op != "load":
+                return None
+            role = node.attribute
+            return raw if role == "src" else operands[self._map.operands.index(role)].fetch(elements)
+
+        bits = Evaluator(CpuArithmetic(self._f), {}, fetch).bits(self._map.value)
+        return bits.viewed(lane_type(self._map.dst))  # A c64 is moved as one lane.

@@ -25,7 +25,7 @@ def as_bytes(kernel: TileKernel, operands: Sequence[Operand]) -> tuple[TileKerne
     dst = kernel.accesses[DST]._replace(rows=tuple(range(tile.rows)), paired=False)
     padding = Padding(tuple(row // 2 for row in kernel.padding.rows[::2]), 0)
     columns = sorted(range(tile.cols), key=lambda col: 0 if tile.permutes else col % 2)
-    of_bytes = kernel._replace(transfer=BYTES, tile=tile, accesses=(dst,), padding=padding)
+    of_bytes = kernel._replace(map=BYTES, tile=tile, accesses=(dst,), padding=padding)
     return of_bytes, [_Packed(operand, columns) for operand in operands]
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 
-from restride.cpu.abi import OFFSETS, SKIPPED, OuterLoop, TileArguments, record_widths
+from restride.cpu.abi import SKIPPED, OuterLoop, TileArguments, record_widths
 from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer, Variable
-from restride.cpu.emit.map.converter import Converter
+from restride.cpu.emit.map.converter import TileEvaluator
 from restride.cpu.emit.map.flush import emit_flush, prefetch_ends
 from restride.cpu.emit.map.operands import Operand, Write
 from restride.cpu.emit.map.stores import Stores
@@ -21,18 +21,17 @@ from restride.nests.loops import DST, SRC
 
 
 def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
-    words, first, stop, slots, numbers, scratch = f.arguments
-    tables, transfer = Pointer(words), kernel.transfer
+    words, first, stop, slots, numbers, scratch, _ = f.arguments
+    tables, mapping = Pointer(words), kernel.map
     arguments = tables.record(TileArguments)
 
-    # The operand "old" is the destination again.
-    addresses = [Pointer(slots, PTR)[DST if name == "old" else k] for k, name in enumerate(transfer.operands)]
+    addresses = [Pointer(slots, PTR)[k] for k in range(len(mapping.operands))]
     arrays = [
-        cursor_at(Pointer(at), transfer.type_of(name)) for at, name in zip(addresses, transfer.operands, strict=True)
+        cursor_at(Pointer(at), mapping.type_of(name)) for at, name in zip(addresses, mapping.operands, strict=True)
     ]
     is_packed = kernel.staged and kernel.accesses[DST].paired
-    stage = cursor_at(Pointer(scratch), transfer.dst if is_packed else transfer.dst.stored_as_bytes)
-    convert, stores = Converter(f, kernel, Pointer(numbers)), Stores(f, kernel)
+    stage = cursor_at(Pointer(scratch), mapping.dst if is_packed else mapping.dst.stored_as_bytes)
+    convert, stores = TileEvaluator(f, kernel, Pointer(numbers)), Stores(f, kernel)
 
     located = functools.partial(_located, f, kernel, tables, Pointer(slots, PTR))
     following = [f.variable(offset) for offset in located(first)]
@@ -59,10 +58,10 @@ def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
 
 
 def _located(f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, patch: Value) -> list[Value]:
-    """As `locate`, with what an indexed kernel looks up."""
-    arguments, types = tables.record(TileArguments), [*map(kernel.transfer.type_of, kernel.transfer.operands)]
+    """As `_locate`, with what an indexed kernel looks up."""
+    arguments, types = tables.record(TileArguments), [*map(kernel.map.type_of, kernel.map.operands)]
     if not kernel.indexed:
-        return locate(f, tables, arguments.outer, arguments.origins, patch, len(types))
+        return _locate(f, tables, arguments.outer, arguments.origins, patch, len(types))
     offsets, nibbles = _within_slice(f, kernel, tables, slots, patch)
     return [offsets[k] + nibbles[k].signed_shift(dtype.bits.bit_length() - 3) for k, dtype in enumerate(types)]
 
@@ -72,13 +71,13 @@ def _within_slice(
 ) -> tuple[list[Value], Pointer]:
     """Return each operand's offset within the patch's slice, and that slice's entry in the launcher's table."""
     arguments = tables.record(TileArguments)
-    operands = len(kernel.transfer.operands)
+    operands = len(kernel.map.operands)
     step = f.variable(patch)
     if kernel.one_patch:
         offsets = [tables[arguments.origins + k] for k in range(operands)]
     else:
-        offsets = locate(f, tables, arguments.outer, arguments.origins, patch, operands, (arguments.indexed, step))
-    return offsets, Pointer(slots[OFFSETS]) + step.value * 2
+        offsets = _locate(f, tables, arguments.outer, arguments.origins, patch, operands, (arguments.indexed, step))
+    return offsets, Pointer(slots[operands]) + step.value * 2
 
 
 def _unless_passed_over(
@@ -92,7 +91,7 @@ def _unless_passed_over(
     return f.when(is_skipped if kernel.slices == "skipped" else ~is_skipped)
 
 
-def locate(
+def _locate(
     f: Function,
     tables: Pointer,
     outer: Value,
@@ -155,7 +154,7 @@ def _emit_patch(
     arguments: TileArguments[Value],
     bases: Sequence[Cursor],
     nexts: Sequence[Pointer],
-    convert: Converter,
+    convert: TileEvaluator,
     write: Write,
 ) -> None:
     tile, accesses = kernel.tile, kernel.accesses

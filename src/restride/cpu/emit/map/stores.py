@@ -31,7 +31,7 @@ class Stores:
         self.ahead = f.constant(0)  # the bytes from this patch of the destination to the next
         if kernel.streams and not (kernel.staged or kernel.bulk):
             access = kernel.accesses[DST]
-            piece = kernel.transfer.dst.nbytes(access.run_length(kernel.tile))
+            piece = kernel.map.dst.nbytes(access.run_length(kernel.tile))
             self._alignment = math.gcd(piece, f.target.vector_bytes)
             if kernel.realigns:
                 self._realigners = [_Realigner(f, piece) for _ in range(1 if access.cols else kernel.tile.cols)]

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.map.converter import Converter
+from restride.cpu.emit.map.converter import TileEvaluator
 from restride.cpu.emit.map.operands import Element, Elements, Operand, Side
 from restride.cpu.emit.map.packed import as_bytes
 from restride.cpu.emit.shuffles import Source, padded, permuted, picked, transposed
@@ -34,30 +34,30 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
     return element.row not in kernel.padding.rows and element.depth < kernel.tile.depth - kernel.padding.depth
 
 
-def emit_tile(f: Function, kernel: TileKernel, given: Sequence[Operand], convert: Converter) -> None:
+def emit_tile(f: Function, kernel: TileKernel, given: Sequence[Operand], convert: TileEvaluator) -> None:
     operands: Sequence[Side] = given
     fill = convert.fill
     convert.begin_tile(operands)
     if kernel.tile.packed:
         kernel, operands, fill = *as_bytes(kernel, given), fill & 15 | fill << 4
-    transfer = kernel.transfer
+    mapping = kernel.map
 
     def read(elements: Elements) -> Value:
         raw = operands[SRC].fetch(elements)
-        return convert(raw, elements, operands) if transfer.converts_first else raw
+        return convert(raw, elements, operands) if mapping.converts_first else raw
 
     fetch = _through_registers(f, kernel, operands, read) if kernel.tile.panel or kernel.tile.permutes else read
     for elements in _stored_together(f, kernel):
-        real = [element if transfer.src and is_real(element, kernel) else None for element in elements]
+        real = [element if mapping.src and is_real(element, kernel) else None for element in elements]
         values = None
         if any(real):
-            values = fetch(real) if transfer.converts_first else convert(fetch(real), real, operands)
+            values = fetch(real) if mapping.converts_first else convert(fetch(real), real, operands)
         operands[DST].store(elements, _filled(values, real, fill))
 
 
 def _per_vector(f: Function, kernel: TileKernel) -> int:
     """Elements in a register. Those of a permuted tile are a power of two of whole places."""
-    lanes, depth = max(1, f.target.vector_bytes // kernel.transfer.moving.itemsize), kernel.tile.depth
+    lanes, depth = max(1, f.target.vector_bytes // kernel.map.transposed_type.itemsize), kernel.tile.depth
     return floor_pow2(lanes // depth) * depth if kernel.tile.permutes else lanes
 
 
@@ -67,7 +67,7 @@ def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]
         return [elements_of(kernel.tile)]
     access, per_vector = kernel.accesses[DST], _per_vector(f, kernel)
     run = access.run_length(kernel.tile)
-    together = max(run, per_vector // run * run) if kernel.transfer.conversion or access.paired else run
+    together = max(run, per_vector // run * run) if kernel.map.converts or access.paired else run
     return [piece for whole in _chunks(elements_of(kernel.tile), together) for piece in _chunks(whole, per_vector)]
 
 
@@ -75,7 +75,7 @@ def _through_registers(
     f: Function, kernel: TileKernel, operands: Sequence[Side], read: Callable[[Elements], Value]
 ) -> Callable[[Elements], Value]:
     """What gives any elements of the tile, once it has been read in the source's order and rearranged."""
-    tile, parts = kernel.tile, lanes_per_element(kernel.transfer.moving)
+    tile, parts = kernel.tile, lanes_per_element(kernel.map.transposed_type)
     registers, held = _transposed_registers(f, kernel, read), dict[Element | None, tuple[Value, int]]()
     if tile.permutes:
         read_in_one = _per_vector(f, kernel) // tile.depth * (tile.depth - kernel.padding.depth)
@@ -116,7 +116,7 @@ def _transposed_registers(
     tile = kernel.tile
     assert tile.panel is not None
     height, width = tile.panel
-    place_bytes = tile.depth * kernel.transfer.moving.itemsize
+    place_bytes = tile.depth * kernel.map.transposed_type.itemsize
     corners = [(row, col) for col in range(0, tile.cols, width) for row in range(0, tile.rows, height)]
 
     def dealt(panels: Sequence[tuple[int, int]], order: Sequence[tuple[int, int]]) -> list[Elements]:

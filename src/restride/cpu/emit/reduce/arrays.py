@@ -13,7 +13,7 @@ from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reduce.lanes import Lanes
-from restride.cpu.emit.values import BF16, F32, I16, Value, call, vector
+from restride.cpu.emit.values import Value
 from restride.cpu.plan.places import Place
 from restride.dtypes import DType
 
@@ -67,8 +67,11 @@ class Array:
         place, block = self._place, position // self._place.block
         return block * place.block_stride + (position - block * place.block) * place.position
 
-    def load(self, spot: Spot, *, prefetches: bool) -> Value:
-        """As floats, or from bools as conditions. A kernel that only compares them gets their bits."""
+    def load(self, spot: Spot, *, decodes: bool, prefetches: bool) -> Value:
+        """Return a vector's bits, or if it `decodes`, floats of the working type.
+
+        A kernel that only compares floats of 16 bits gets their bits in any case.
+        """
         f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
         if prefetches:
             (self._ahead + self._offset(spot)).prefetch(level=1)
@@ -78,19 +81,28 @@ class Array:
             raw = self._moved(
                 spot, lanes.tail, lambda: at.load(lanes.count), lambda count: _load_part(f, lanes, at, count)
             )
-        is_bool = self._dtype.family == "bool"
-        value = raw if is_bool or lanes.compares else CpuArithmetic(f).decoded(raw, self._dtype, lanes.indices.bits)
-        if lanes.direction == "several rows":
-            value = (value.resized(lanes.indices.bits) if is_bool else value).permuted(self._apart)
-        return value.differs(0) if is_bool else value
+        if decodes and not lanes.compares:
+            raw = CpuArithmetic(f).decoded(raw, self._dtype, lanes.indices.bits)
+        return self._permuted(raw, self._apart) if lanes.direction == "several rows" else raw
 
-    def store(self, spot: Spot, value: Value, *, streams: bool, prefetches: bool) -> None:
+    def in_memory_order(self, spot: Spot, value: Value) -> Value:
+        """Return a vector with its lanes as `store` wants them, and with zeros past the end of each row."""
+        lanes = self._lanes
+        if spot.is_tail and lanes.in_tail is not None:
+            value = lanes.in_tail.select(value, 0)
+        return self._permuted(value, self._together) if lanes.direction == "several rows" else value
+
+    def _permuted(self, value: Value, indices: Value) -> Value:
+        """Permute in lanes of the working width, which takes one instruction."""
+        if value.bits >= indices.bits:
+            return value.permuted(indices)
+        return value.as_bits().resized(indices.bits).permuted(indices).resized(value.bits).viewed(value.element)
+
+    def store(self, spot: Spot, raw: Value, *, streams: bool, prefetches: bool) -> None:
         f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
         if prefetches and not streams:
             (self._ahead + self._offset(spot)).prefetch(level=1)
-        value = lanes.in_tail.select(value, 0) if spot.is_tail and lanes.in_tail is not None else value
-        value = value.permuted(self._together) if lanes.direction == "several rows" else value
-        raw, alignment = _encoded(f, value, self._dtype), streams * lanes.count * self._dtype.itemsize
+        alignment = streams * lanes.count * self._dtype.itemsize
         self._moved(
             spot,
             lanes.stored_tail,
@@ -109,18 +121,38 @@ class Array:
 
         return self._f.either(spot.column < self.roomy, whole, carefully)
 
-    def load_rows(self, row: Value, count: Value) -> Value:
-        """Of an array with one value for each row, a vector of up to so many from this row on."""
-        return _load_part(self._f, self._lanes, self._start + row, count.min(self._lanes.count)).viewed(
-            self._lanes.working
-        )
+    def load_rows(self, row: Value, count: Value, lanes: int) -> Value:
+        """From an array with one value for each row, load the bits of up to `count` rows, starting at `row`."""
+        f, pitch = self._f, self._place.row
 
-    def store_rows(self, row: Value, count: Value, value: Value) -> None:
-        f, at, raw = self._f, self._start + row, value.as_bits()
-        f.either(count >= raw.lanes, lambda: at.store(raw), lambda: _store_part(f, self._lanes, at, count, raw))
+        def one_by_one() -> Value:
+            copy = f.local(self._start.element, lanes)
+            with f.loop(0, count.min(lanes)) as lane:
+                copy[lane] = self._start[(row + lane) * pitch]
+            return copy.load(lanes)
+
+        bits: Value = f.either(pitch.equals(1) & (count >= lanes), lambda: (self._start + row).load(lanes), one_by_one)
+        return bits
+
+    def store_rows(self, row: Value, count: Value, raw: Value) -> None:
+        f, pitch, at = self._f, self._place.row, self._start + row
+
+        def one_by_one() -> None:
+            copy = f.local(at.element, raw.lanes)
+            copy.store(raw)
+            with f.loop(0, count.min(raw.lanes)) as lane:
+                self._start[(row + lane) * pitch] = copy[lane]
+
+        def in_part() -> None:
+            if f.target.masks_stores:
+                f.either(pitch.equals(1), lambda: _store_part(f, self._lanes, at, count, raw), one_by_one)
+            else:
+                one_by_one()
+
+        f.either(pitch.equals(1) & (count >= raw.lanes), lambda: at.store(raw), in_part)
 
     def load_single(self) -> Value:
-        return self._start[0].viewed(self._lanes.working).splat(self._lanes.count)
+        return self._start[0].splat(self._lanes.count)
 
 
 class Diagonal:
@@ -143,19 +175,11 @@ class Diagonal:
         start = self._band - position * self._place.position
         self._below = lambda spot: start - spot.column * self._column
 
-    def load(self, spot: Spot, *, prefetches: bool) -> Value:
+    def load(self, spot: Spot, *, decodes: bool, prefetches: bool) -> Value:
         return self._offsets <= self._below(spot)
 
     def shows_any(self, spot: Spot) -> Value:
         return self._lowest <= self._below(spot)
-
-
-def _encoded(f: Function, value: Value, dtype: DType) -> Value:
-    """The CPU's own rounding to bf16 takes subnormals for 0, which a reorder may not do, and a softmax may."""
-    if dtype == "bf16" and value.type == vector(F32, 16) and f.target.has("avx512bf16"):
-        rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
-        return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)  # or LLVM would not stream it
-    return CpuArithmetic(f).encoded(value, dtype)
 
 
 def _load_part(f: Function, lanes: Lanes, at: Pointer, count: Value) -> Value:

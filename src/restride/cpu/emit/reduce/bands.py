@@ -1,6 +1,6 @@
-"""The row kernel, which runs any formula over one patch of rows.
+"""The row kernel, which runs any body over a line of rows.
 
-It takes the rows a band at a time, and each stage of the formula is a band behind the one before. All stages share one
+It takes the rows a band at a time, and each stage of the body is a band behind the one before. All stages share one
 loop, so memory is read and written all the while that the arithmetic runs. With the three stages of a softmax:
 
     turn                        0    1    2    3    4
@@ -19,7 +19,7 @@ from collections.abc import Iterator
 
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.reduce.arrays import Array, Spot
-from restride.cpu.emit.reduce.stages import Patch, Worker
+from restride.cpu.emit.reduce.stages import RowContext, StageEmitter
 from restride.cpu.emit.values import F64, Value
 from restride.cpu.plan.kernels import RowKernel
 
@@ -27,23 +27,24 @@ _SUMMED_AT_ONCE = 24  # vectors, in the working type. Their total joins one in f
 
 
 def emit_row_kernel(f: Function, kernel: RowKernel) -> None:
-    patch, workers = Patch(f, kernel), list[Worker]()
+    context, workers = RowContext(f, kernel), list[StageEmitter]()
     for stage in kernel.stages:
-        workers.insert(0, Worker(patch, stage, workers[0] if workers else None))
-    band = patch.size.columns * patch.lanes.rows_per_vector
-    start, stop = f.arguments[1] * band, (f.arguments[2] * band).min(patch.size.rows)
+        workers.insert(0, StageEmitter(context, stage, workers[0] if workers else None))
+    band = context.size.columns * context.lanes.rows_per_vector
+    start, stop = f.arguments[1] * band, (f.arguments[2] * band).min(context.size.rows)
     with f.loop(start - band * (len(workers) - 1), stop, band) as last:
         for ahead, each in enumerate(workers):
             first = last + band * ahead
             each.begin_band(first, (first < start).select(0, (stop - first).min(band).max(0)))
         busy = [each for each in workers if each.has_elements]
-        (_row_by_row if kernel.row_by_row else _position_by_position)(f, patch, busy)
+        if busy:
+            (_row_by_row if kernel.row_by_row else _position_by_position)(f, context, busy)
     f.finish()
 
 
 def _columns(
-    f: Function, workers: list[Worker], roomy: list[Value], unrolling: int = 1
-) -> Iterator[tuple[Value, list[Worker]]]:
+    f: Function, workers: list[StageEmitter], roomy: list[Value], unrolling: int = 1
+) -> Iterator[tuple[Value, list[StageEmitter]]]:
     """Loops over a band's columns, each with the stages that share it.
 
     The first has all of them, and goes as far as each has a column and each array has room. Then each finishes alone.
@@ -56,20 +57,20 @@ def _columns(
             yield column, [each]
 
 
-def _unrolling(patch: Patch) -> int:
+def _unrolling(context: RowContext) -> int:
     """A peak takes so few instructions that a loop's own would be half of them. More than 4 gains nothing."""
-    return 4 if patch.kernel.formula.only_compares else 1
+    return 4 if context.kernel.body.only_compares else 1
 
 
-def _row_by_row(f: Function, patch: Patch, workers: list[Worker]) -> None:
+def _row_by_row(f: Function, context: RowContext, workers: list[StageEmitter]) -> None:
     """For long rows. What is known of a row, and what is being found, stay in registers."""
     for column, sharing in _columns(f, workers, []):
-        _one_row(f, patch, sharing, column)
+        _one_row(f, context, sharing, column)
 
 
-def _one_row(f: Function, patch: Patch, workers: list[Worker], column: Value) -> None:
-    folds, last = [fold for each in workers for fold in each.folds.values()], patch.lanes.last
-    kept = patch.kept + column * (last + 1) * patch.kept_pitch
+def _one_row(f: Function, context: RowContext, workers: list[StageEmitter], column: Value) -> None:
+    folds, last = [fold for each in workers for fold in each.folds.values()], context.lanes.last
+    kept = context.kept + column * (last + 1) * context.kept_pitch
     for each in workers:
         each.recall(column)
         for array in each.aimed:
@@ -80,7 +81,7 @@ def _one_row(f: Function, patch: Patch, workers: list[Worker], column: Value) ->
 
     def visit(position: Value, *, is_tail: bool) -> None:
         for each in workers:
-            each.work(Spot(column, position, is_tail, not is_tail), kept + position * patch.kept_pitch)
+            each.work(Spot(column, position, is_tail, not is_tail), kept + position * context.kept_pitch)
 
     at_once = _SUMMED_AT_ONCE if sums else last
     with f.loop(0, last, at_once) as start:
@@ -88,45 +89,49 @@ def _one_row(f: Function, patch: Patch, workers: list[Worker], column: Value) ->
             for fold, total in sums.items():
                 total.value += fold.partial.value.cast("fpext", F64)
                 fold.clear()
-        for position in f.unrolled(start, (start + at_once).min(last), _unrolling(patch)):
+        for position in f.unrolled(start, (start + at_once).min(last), _unrolling(context)):
             visit(position, is_tail=False)
     visit(last, is_tail=True)
     with f.when(last > _SUMMED_AT_ONCE):
         for fold, total in sums.items():
             total.value += fold.partial.value.cast("fpext", F64)
-            fold.partial.value = total.value.cast("fptrunc", patch.lanes.working)
+            fold.partial.value = total.value.cast("fptrunc", context.lanes.working)
     for fold in folds:
         fold.put_down(column)
 
 
-def _position_by_position(f: Function, patch: Patch, workers: list[Worker]) -> None:
+def _position_by_position(f: Function, context: RowContext, workers: list[StageEmitter]) -> None:
     """For all others. Tails go first, so that what one spills into the next row is then overwritten."""
-    last = patch.lanes.last
-    _one_position(f, patch, workers, last, is_tail=True)
+    last = context.lanes.last
+    _one_position(f, context, workers, last, is_tail=True)
     with f.loop(0, last, _SUMMED_AT_ONCE) as start:
         stop = (start + _SUMMED_AT_ONCE).min(last)
         with f.loop(start, stop) as position:
-            _one_position(f, patch, workers, position, is_tail=False)
+            _one_position(f, context, workers, position, is_tail=False)
         with f.when(last > _SUMMED_AT_ONCE):
             for each in workers:
                 for fold in (fold for fold in each.folds.values() if fold.adds):
                     fold.bank(each.columns, start.equals(0), stop.equals(last))
 
 
-def _one_position(f: Function, patch: Patch, workers: list[Worker], position: Value, *, is_tail: bool) -> None:
+def _one_position(
+    f: Function, context: RowContext, workers: list[StageEmitter], position: Value, *, is_tail: bool
+) -> None:
     kept, arrays = (
-        patch.kept + position * patch.size.columns * patch.kept_pitch,
+        context.kept + position * context.size.columns * context.kept_pitch,
         [a for each in workers for a in each.aimed],
     )
     for array in arrays:
         array.aim_at_position(position)
-    is_whole = patch.lanes.direction == "along rows" and not is_tail
+    is_whole = context.lanes.direction == "along rows" and not is_tail
     roomy = [] if is_whole else [array.roomy for array in arrays if isinstance(array, Array)]
-    for column, sharing in _columns(f, workers, roomy, _unrolling(patch)):
+    for column, sharing in _columns(f, workers, roomy, _unrolling(context)):
         for each in sharing:
             each.recall(column)
             for fold in each.folds.values():
                 fold.clear() if is_tail else fold.pick_up(column)
-            each.work(Spot(column, position, is_tail, is_whole or sharing is workers), kept + column * patch.kept_pitch)
+            each.work(
+                Spot(column, position, is_tail, is_whole or sharing is workers), kept + column * context.kept_pitch
+            )
             for fold in each.folds.values():
                 fold.put_down(column)

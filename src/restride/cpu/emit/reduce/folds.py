@@ -13,7 +13,6 @@ import operator
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from restride.arithmetic.terms import Term
 from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reduce.lanes import Lanes
@@ -22,19 +21,20 @@ from restride.cpu.emit.values import F32, F64, Value, bits_of, integer
 from restride.cpu.plan.machine import GROUP
 from restride.cpu.plan.reduce.scratch import LISTS_PER_REDUCTION
 from restride.floats import FORMATS
+from restride.ir.expr import Expr
 
 
 class Fold:
     """`partial` is the result so far of the column in hand. `lists` gives room for a vector for each column."""
 
-    def __init__(self, f: Function, lanes: Lanes, term: Term, lists: Iterator[Pointer]) -> None:
-        self._f, self._lanes, self.adds = f, lanes, term.operation == "total"
+    def __init__(self, f: Function, lanes: Lanes, reduction: Expr, lists: Iterator[Pointer]) -> None:
+        self._f, self._lanes, self.adds = f, lanes, reduction.op == "sum"
         partials, self._sums, _ = islice(lists, LISTS_PER_REDUCTION)  # the sums take two
         self._combine: Callable[[Value, Value], Value] = operator.add if self.adds else Value.max
         format, element = FORMATS["f32" if lanes.working == F32 else "f64"], lanes.working
-        if term.operation == "peak":
+        if reduction.op == "max_bits":
             element = integer(lanes.compares.bits if lanes.compares else bits_of(element))
-        least = -float(format.value(format.largest)) if term.operation == "greatest" else 0
+        least = -float(format.value(format.largest)) if reduction.op == "max" else 0
         self._partials, self._nothing = partials.to(element), f.constants([least] * lanes.count, element)
         self.partial = f.variable(self._nothing)
 

@@ -1,40 +1,37 @@
-"""The kernel that runs other kernels, one after another, on each patch."""
+"""The kernel that calls other kernels, one after another, at each step of some loops."""
 
 from __future__ import annotations
 
-from restride.cpu.abi import MAX_OPERANDS, CallRecord, PipelineArguments
+from restride.cpu.abi import MAX_SLOTS, CallRecord, PipelineArguments
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.map.patches import locate
+from restride.cpu.emit.runner import emit_call
 from restride.cpu.emit.values import I8, PTR
 from restride.cpu.plan.kernels import PipelineKernel
-from restride.cpu.plan.schedule import CONSTANTS, SCRATCH
+from restride.cpu.plan.schedule import SCRATCH
 
 
 def emit_pipeline(f: Function, kernel: PipelineKernel) -> None:
-    words, first, stop, slots, constants, scratch = f.arguments
-    tables = Pointer(words)
-    arguments = tables.record(PipelineArguments)
-    bases, passed = f.local(PTR, CONSTANTS + 1), f.local(PTR, MAX_OPERANDS)
-    bases[SCRATCH], bases[CONSTANTS] = scratch, constants
-    with f.loop(first // arguments.shares, (stop - 1) // arguments.shares + 1) as patch:
-        begin, end = ((each - patch * arguments.shares).max(0).min(arguments.shares) for each in (first, stop))
-        for slot, offset in enumerate(locate(f, tables, arguments.outer, arguments.origins, patch, SCRATCH)):
-            array = tables[arguments.arrays + slot]
-            start = (array < 0).select(0, Pointer(slots)[array.max(0)])
-            bases[slot] = (start + offset).cast("inttoptr", PTR)
-        with f.loop(arguments.calls, arguments.end, len(CallRecord._fields)) as at:
-            call = (tables + at).record(CallRecord)
-            with f.loop(0, call.slot_count) as k:
-                pair = tables + call.slots + k * 2
-                passed[k] = (Pointer(bases[pair[0]], I8) + pair[1]).address
-            own_scratch = Pointer(scratch, I8) + arguments.buffer_bytes
-            f.call_at(
-                tables + at + CallRecord._fields.index("kernel"),
-                tables + call.arguments,
-                begin * call.items,
-                end * call.items,
-                passed,
-                constants,
-                own_scratch,
-            )
+    words, first, stop, operands, constants, scratch, kernels = f.arguments
+    arguments = Pointer(words).record(PipelineArguments)
+    loops = Pointer(words) + len(PipelineArguments._fields)
+    loop_words = arguments.operands + 1
+    calls = loops + arguments.loops * loop_words
+    bases, specials = f.local(PTR, MAX_SLOTS), f.local(PTR, 1 - SCRATCH)
+    specials[-SCRATCH] = scratch
+    callees_scratch = Pointer(scratch, I8) + arguments.buffer_bytes
+    with f.loop(first // arguments.shares, (stop - 1) // arguments.shares + 1) as step:
+        begin, end = ((bound - step * arguments.shares).max(0).min(arguments.shares) for bound in (first, stop))
+        with f.loop(0, arguments.operands) as k:
+            bases[k] = Pointer(operands, PTR)[k]
+        rest = f.variable(step)
+        with f.loop(0, arguments.loops) as level:
+            loop = loops + level * loop_words
+            index = rest.value % loop[0]
+            rest.value //= loop[0]
+            with f.loop(0, arguments.operands) as k:
+                bases[k] = (Pointer(bases[k], I8) + index * loop[k + 1]).address
+        with f.loop(0, arguments.call_count) as number:
+            record = calls + number * len(CallRecord._fields)
+            items = record.record(CallRecord).items
+            emit_call(f, record, (begin * items, end * items), bases, specials, constants, callees_scratch, kernels)
     f.finish()

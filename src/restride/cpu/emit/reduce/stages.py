@@ -1,153 +1,198 @@
-"""One stage of a formula, as it works on its own band of a patch."""
+"""One stage of a body, as it works on its own band of rows."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 from itertools import count
-from typing import Any
 
-from restride.arithmetic.constants import scalar_offset
-from restride.arithmetic.evaluation import Terms
-from restride.arithmetic.reductions import DIAGONAL, Stage
-from restride.arithmetic.terms import Scope, Term
+from restride.arithmetic.evaluation import Evaluator
 from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.reduce.arrays import Array, Diagonal, Spot
 from restride.cpu.emit.reduce.folds import Fold
 from restride.cpu.emit.reduce.lanes import Lanes
 from restride.cpu.emit.shuffles import sliced
-from restride.cpu.emit.values import F64, I1, I8, PTR, Value
+from restride.cpu.emit.uniforms import uniform_leaves
+from restride.cpu.emit.values import I8, PTR, Value
 from restride.cpu.plan.kernels import RowKernel
 from restride.cpu.plan.places import Band, Place
 from restride.cpu.plan.reduce.scratch import LIST_BYTES, kept_by, lists_of
+from restride.ir.expr import BOOL, F32, F64, Expr, Scope
+from restride.ir.stages import Stage
 
-_ABREAST = 4  # registers of rows at once, for a stage with no elements to work on while its own steps wait
+_ABREAST = 4  # registers of rows at once, for a stage that has no elements to work on while its own steps wait
 
 
-class Patch:
-    """What all stages share: the kernel's arguments, and its scratch memory, from which each takes its part."""
+class RowContext:
+    """What all stages share: the kernel's arguments, and its scratch memory, from which each stage takes its part."""
 
     def __init__(self, f: Function, kernel: RowKernel) -> None:
-        words, _, _, slots, constants, scratch = f.arguments
-        self.f, self.kernel, formula = f, kernel, kernel.formula
+        words, _, _, slots, constants, scratch, _ = f.arguments
+        body = kernel.body
+        self.f = f
+        self.kernel = kernel
         self.size = Pointer(words).record(Band)
         self.lanes = lanes = Lanes(f, kernel, self.size)
-        self.dtypes = dict(zip(formula.arrays, kernel.dtypes, strict=True))
-        self.arrays, self.diagonal = dict[str, Array](), None
-        for k, (name, dtype) in enumerate(self.dtypes.items()):
+        self.arrays: dict[str, Array | Diagonal] = {}
+        for k, name in enumerate(body.scopes):
             start = Pointer(Pointer(slots, PTR)[k])
             place = (Pointer(words) + (len(Band._fields) + k * len(Place._fields))).record(Place)
-            if name == DIAGONAL:
-                self.diagonal = Diagonal(lanes, start, place)
+            node = body.stores[name] if name in body.stores else body.inputs[name]
+            if node.op == "diagonal" and name in body.inputs:
+                self.arrays[name] = Diagonal(lanes, start, place)
             else:
-                self.arrays[name] = Array(f, lanes, start, dtype, place, name in kernel.broadcasts)
+                self.arrays[name] = Array(f, lanes, start, node.dtype, place, name in kernel.broadcasts)
 
         memory = Pointer(scratch, I8)
         self.lists = ((memory + k * LIST_BYTES).to(lanes.working) for k in count())
         self.kept = (memory + lists_of(kernel) * LIST_BYTES).to(lanes.working)
-        self.kept_pitch, self.kept_places = kept_by(kernel) * lanes.count, count(0, lanes.count)
+        self.kept_pitch = kept_by(kernel) * lanes.count
+        self.kept_offsets = count(0, lanes.count)
 
-        def fetch(term: Term) -> Value:
-            if term.operation == "constant":
-                return f.constants([term.value] * lanes.count, lanes.working)
-            if term.operation == "single":
-                return self.arrays[term.name].load_single()
-            number = (Pointer(constants, I8) + scalar_offset(term.name)).to(F64)[0]
-            return number.cast("fptrunc", lanes.working).splat(lanes.count)
+        leaves = uniform_leaves(f, body.nodes, Pointer(constants))
 
-        uniform = Terms(CpuArithmetic(f), {}, fetch)
-        self.uniform = {term: uniform[term] for term in formula.terms if term.scope is Scope.CALL}
+        def fetch(node: Expr) -> Value | None:
+            if node.op == "load":
+                return self.array(node.attribute).load_single()
+            return leaves[node](lanes.count) if node in leaves else None
 
-    def is_condition(self, term: Term) -> bool:
-        return term.operation in ("and", "greater", "equal") or self.dtypes.get(term.name) == "bool"
+        values = Evaluator(CpuArithmetic(f), {}, fetch)
+        self.uniforms = {node: values[node] for node in body.nodes if node.scope is Scope.CALL}
+
+    def array(self, name: str) -> Array:
+        array = self.arrays[name]
+        assert isinstance(array, Array)
+        return array
+
+    def spilled(self, value: Value) -> Value:
+        """Return a value of any type in lanes of the working type, for scratch memory. A true bool is all ones."""
+        bits = self.lanes.indices.bits
+        return (value if value.bits == 1 else value.as_bits()).resized(bits, signed=True).viewed(self.lanes.working)
+
+    def reloaded(self, lanes: Value, node: Expr) -> Value:
+        """Undo `spilled`."""
+        if node.dtype is BOOL:
+            return lanes.as_bits() < 0
+        bits = lanes.as_bits().resized(8 * node.dtype.itemsize)
+        return bits.as_float() if node.dtype in (F32, F64) else bits
 
 
-class Worker:
-    """`before` is that of the stage in front, from which it takes over each band."""
+class StageEmitter:
+    """`before` is the emitter of the stage in front, from which this one takes over each band."""
 
-    def __init__(self, patch: Patch, stage: Stage, before: Worker | None) -> None:
-        self._patch, self._f, self._stage, self._before = patch, patch.f, stage, before
-        self.held = {term: next(patch.lists) for term in stage.held}
-        self.kept = {term: next(patch.kept_places) for term in stage.kept}
-        self.folds = {term: Fold(patch.f, patch.lanes, term, patch.lists) for term in stage.reductions}
-        self._written = {name: term for name, term in stage.outputs.items() if term.scope is Scope.ELEMENT}
-        self.has_elements = bool(self._written or self.folds)
-        self._diagonal = copy.copy(patch.diagonal)  # each stage aims its own
-        self._arrays = {
-            name: copy.copy(patch.arrays[name]) for name in (*self._written, *stage.inputs) if name != DIAGONAL
-        }
-        self.aimed: list[Array | Diagonal] = [*self._arrays.values(), *filter(None, [self._diagonal])]
+    def __init__(self, context: RowContext, stage: Stage, before: StageEmitter | None) -> None:
+        self._context = context
+        self._f = context.f
+        self._stage = stage
+        self._before = before
+        self.held = {node: next(context.lists) for node in stage.held}
+        self.kept = {node: next(context.kept_offsets) for node in stage.kept}
+        self.folds = {node: Fold(context.f, context.lanes, node, context.lists) for node in stage.reductions}
+        self.has_elements = bool(stage.element_stores or self.folds or self.kept)
+        diagonals = [name for name, array in context.arrays.items() if isinstance(array, Diagonal)]
+        names = dict.fromkeys([*stage.element_stores, *stage.inputs, *diagonals])
+        self._arrays = {name: copy.copy(context.arrays[name]) for name in names}  # Each stage aims its own.
+        self.aimed = list(self._arrays.values())
 
     def begin_band(self, first: Value, rows: Value) -> None:
-        """Settle what the stage in front has found for the band's rows, and compute all that follows for each row."""
-        patch, before, lanes = self._patch, self._before, self._patch.lanes
+        """Finish the reductions of the stage in front, and compute the group values that follow from them."""
+        context, before, lanes = self._context, self._before, self._context.lanes
         self.columns = lanes.columns_of(rows)
         for array in self.aimed:
             array.aim_at_band(first, rows)
         for fold in before.folds.values() if before else ():
             fold.settle(self.columns)
-        outputs = {name: term for name, term in self._stage.outputs.items() if name not in self._written}
-        if not (self.held or outputs):
+        if not (self.held or self._stage.group_stores):
             return
         count = lanes.count if self.has_elements else _ABREAST * self._f.target.vector_bytes * 8 // lanes.indices.bits
-        uniform = {
-            term: value.shuffled([k % lanes.count for k in range(count)]) for term, value in patch.uniform.items()
-        }
+        repeated = [k % lanes.count for k in range(count)]
+        known = {node: value.shuffled(repeated) for node, value in context.uniforms.items()}
         with self._f.loop(0, rows, count) as row:
-            earlier = {term: (at + row).load(count) for term, at in before.held.items()} if before else {}
+            for node, at in before.held.items() if before else ():
+                known[node] = context.reloaded((at + row).load(count), node)
 
-            def fetch(term: Term) -> Value:
-                if before:
-                    return before.folds[term].results(row, count)
-                return patch.arrays[term.name].load_rows(first + row, rows - row)
+            def fetch(node: Expr) -> Value | None:
+                if before and node.is_reduction:
+                    return before.folds[node].results(row, count)
+                if node.op == "load":
+                    return context.array(node.attribute).load_rows(first + row, rows - row, count)
+                return None
 
-            terms = Terms(CpuArithmetic(self._f), uniform | earlier, fetch)
-            for term, at in self.held.items():
-                (at + row).store(terms[term])
-            for name, term in outputs.items():
-                for k, part in enumerate(sliced(terms[term], lanes.count)):
+            values = Evaluator(CpuArithmetic(self._f), known, fetch)
+            for node, at in self.held.items():
+                (at + row).store(context.spilled(values[node]))
+            for name, node in self._stage.group_stores.items():
+                for k, part in enumerate(sliced(values.bits(node), lanes.count)):
                     done = row + k * lanes.count
-                    patch.arrays[name].store_rows(first + done, rows - done, part)
+                    context.array(name).store_rows(first + done, rows - done, part)
 
     def recall(self, column: Value) -> None:
-        """What is known of a column's rows."""
-        patch = self._patch
-        self._known = patch.uniform | {term: patch.lanes.spread(at, column) for term, at in self.held.items()}
+        """Load the group values of a column's rows."""
+        context = self._context
+        held = {node: context.reloaded(context.lanes.spread(at, column), node) for node, at in self.held.items()}
+        self._known = context.uniforms | held
 
     def work(self, spot: Spot, kept: Pointer) -> None:
-        hidden = self._patch.kernel.formula.hidden
-        if self._diagonal and hidden:
-            self._f.either(
-                self._diagonal.shows_any(spot),
-                lambda: self._compute(spot, kept),
-                lambda: self._write(spot, lambda _: self._known[hidden]),
-            )
+        diagonals = [array for array in self.aimed if isinstance(array, Diagonal)]
+        if diagonals and self._context.kernel.body.masked_value is not None:
+            shows_any = diagonals[0].shows_any(spot)
+            self._f.either(shows_any, lambda: self._compute(spot, kept), lambda: self._store_masked(spot))
         else:
             self._compute(spot, kept)
 
     def _compute(self, spot: Spot, kept: Pointer) -> None:
-        patch, lanes, known = self._patch, self._patch.lanes, dict(self._known)
-        for term, at in self._before.kept.items() if self._before else ():
-            value = (kept + at).load(lanes.count)
-            known[term] = value.as_bits() < 0 if patch.is_condition(term) else value
-        readers: dict[str, Any] = {**self._arrays, DIAGONAL: self._diagonal}
+        context, lanes = self._context, self._context.lanes
+        known = dict(self._known)
+        for node, at in self._before.kept.items() if self._before else ():
+            known[node] = context.reloaded((kept + at).load(lanes.count), node)
+        prefetches = context.kernel.prefetches and not self._before
 
-        def fetch(term: Term) -> Any:
-            if term.operation == "place":
-                return (lanes.places + lanes.each(spot.position * lanes.run)).cast("sitofp", lanes.working)
-            return readers[term.name].load(spot, prefetches=patch.kernel.prefetches and not self._before)
+        def fetch(node: Expr) -> Value | None:
+            if node.op == "position":
+                return (lanes.places + lanes.each(spot.position * lanes.run)).to_float(node.dtype.bits)
+            is_decoding = node.op == "cast" and node.dtype is context.kernel.working and node.operands[0] not in known
+            leaf = node.operands[0] if is_decoding else node
+            if leaf.op not in ("load", "diagonal") or (is_decoding and leaf.dtype is BOOL):
+                return None
+            return self._arrays[leaf.attribute].load(spot, decodes=is_decoding, prefetches=prefetches)
 
-        terms = Terms(CpuArithmetic(self._f, lanes.compares), known, fetch)
-        for term, fold in self.folds.items():
-            fold.take(terms[term.operands[0]], lanes.in_tail if spot.is_tail else None)
-        for term, at in self.kept.items():
-            value = terms[term]
-            (kept + at).store(value.resized(lanes.indices.bits, signed=True) if value.element == I1 else value)
-        self._write(spot, terms.__getitem__)
+        values = Evaluator(CpuArithmetic(self._f, lanes.compares), known, fetch)
+        for node, fold in self.folds.items():
+            fold.take(values[node.operands[0]], lanes.in_tail if spot.is_tail else None)
+        for node, at in self.kept.items():
+            (kept + at).store(context.spilled(values[node]))
+        for name, node in self._stage.element_stores.items():
+            if self._is_encoded(node):
+                self._store_encoded(spot, name, node, [values[operand] for operand in node.operands])
+            else:
+                self._store(spot, name, self._arranged(spot, name, values.bits(node)))
 
-    def _write(self, spot: Spot, value_of: Callable[[Term], Value]) -> None:
-        for name, term in self._written.items():
-            self._arrays[name].store(
-                spot, value_of(term), streams=self._patch.kernel.streams, prefetches=self._patch.kernel.prefetches
-            )
+    def _store_masked(self, spot: Spot) -> None:
+        masked_value = self._context.kernel.body.masked_value
+        assert masked_value is not None
+        for name, node in self._stage.element_stores.items():
+            value = self._known[masked_value]
+            if node.dtype is masked_value.dtype:
+                self._store(spot, name, self._arranged(spot, name, value).as_bits())
+            else:
+                self._store_encoded(spot, name, node, [value, *[self._known[x] for x in node.operands[1:]]])
+
+    def _is_encoded(self, node: Expr) -> bool:
+        """Return whether a store is a cast from the working type, in whose lanes its value is cheapest to arrange."""
+        is_kept = self._before is not None and node in self._before.kept
+        is_cast = node.op == "cast" and node.operands[0].dtype is self._context.kernel.working
+        return is_cast and not is_kept and node.scope is Scope.ELEMENT
+
+    def _store_encoded(self, spot: Spot, name: str, cast: Expr, operands: list[Value]) -> None:
+        value, *zero_point = [self._arranged(spot, name, operand) for operand in operands]
+        self._store(spot, name, CpuArithmetic(self._f).encoded(value, cast.dtype, cast.attribute, *zero_point))
+
+    def _arranged(self, spot: Spot, name: str, value: Value) -> Value:
+        array = self._arrays[name]
+        assert isinstance(array, Array)
+        return array.in_memory_order(spot, value)
+
+    def _store(self, spot: Spot, name: str, bits: Value) -> None:
+        array, kernel = self._arrays[name], self._context.kernel
+        assert isinstance(array, Array)
+        array.store(spot, bits, streams=kernel.streams, prefetches=kernel.prefetches)

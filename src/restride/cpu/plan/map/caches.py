@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Tile
 from restride.cpu.plan.machine import LINE, WAYS, Machine
 from restride.cpu.plan.map import stores
 from restride.cpu.plan.map.patches import Goals
+from restride.ir.maps import Map
 from restride.nests.loops import DST, SRC, Loop
 
 # The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it
@@ -34,20 +34,20 @@ class CachePlanner(NamedTuple):
     def spills(self) -> bool:
         return self.traffic > self.machine.last_cache_bytes * _SPILLS
 
-    def lingers(self, tile: Tile, transfer: Transfer) -> bool:
+    def lingers(self, tile: Tile, mapping: Map) -> bool:
         """Whether a transpose is worth prefetching though it fits the last cache, which others keep taking back."""
-        is_slow = tile.depth * transfer.moving.itemsize == 1 and self.machine.vector_bytes < LINE
+        is_slow = tile.depth * mapping.transposed_type.itemsize == 1 and self.machine.vector_bytes < LINE
         return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * (_CRAWLS if is_slow else _LINGERS)
 
-    def is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int, transfer: Transfer, ways: int = WAYS) -> bool:
+    def is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int, mapping: Map, ways: int = WAYS) -> bool:
         """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
         if tile.cols == 1 or self.traffic <= self.machine.l2_bytes // 4:
             return False
         if operand == DST:
-            return stores.crowding(side, DST, transfer.dst.bits, 4 * WAYS) > ways
+            return stores.crowding(side, DST, mapping.dst.bits, 4 * WAYS) > ways
         # Streamed tiles go down many rows before they come back. That counts where a tile can take whole lines instead.
-        tiles = 8 if self.spills and tile.depth * transfer.moving.itemsize >= 4 else 1
-        return stores.crowding(side, SRC, transfer.type_of("src").bits, tiles * tile.rows) > WAYS
+        tiles = 8 if self.spills and tile.depth * mapping.transposed_type.itemsize >= 4 else 1
+        return stores.crowding(side, SRC, mapping.type_of("src").bits, tiles * tile.rows) > WAYS
 
     def goals(self, src_lines: int = 8, dst_lines: int = 32, budget: int = 0) -> Goals:
         """A patch, the next one and a staging buffer fit in the second-level cache, and threads have many to share."""

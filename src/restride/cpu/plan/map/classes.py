@@ -17,10 +17,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.kernels import TileKernel
 from restride.cpu.plan.map.patches import Growth
 from restride.cpu.plan.map.tilings import floor_pow2, near_of
+from restride.ir.maps import Map
 from restride.nests.loops import Box, Loop
 
 _LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops apart
@@ -28,12 +28,12 @@ _LONG = 4  # times `near`: no tile is longer, so no strategy tells longer loops 
 Model = tuple[tuple[int, ...], ...]  # the loops' sizes, and then each operand's strides
 
 
-def model_of(box: Box, transfer: Transfer) -> Model | None:
+def model_of(box: Box, mapping: Map) -> Model | None:
     """Numbers up to `near` stay as they are. None for a box with padding or tables, or whose loops interlock."""
     real, strides, pads, tables = zip(*box.loops, strict=True) if box.loops else ((),) * 4
     if not real or any(pads) or any(tables):
         return None
-    near = near_of(transfer.type_of("src").itemsize, transfer.dst.itemsize)
+    near = near_of(mapping.type_of("src").itemsize, mapping.dst.itemsize)
     model = [sizes := tuple([n if n <= near else max(near + 1, floor_pow2(min(n, _LONG * near))) for n in real])]
     for column in zip(*strides, strict=True):
         modelled, end, model_end = list(column), 0, 0

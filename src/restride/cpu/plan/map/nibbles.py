@@ -7,14 +7,14 @@ layouts are. So is a staging buffer whose pieces all start a byte.
 
 from __future__ import annotations
 
-from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.kernels import Access, TileKernel
 from restride.cpu.plan.map.patches import Patch
 from restride.cpu.plan.map.tilings import Tiling
 from restride.dtypes import DTYPES
+from restride.ir.maps import Map
 from restride.nests.loops import DST, Box, Loop, flattened, simplified, split
 
-BYTES = Transfer.copy(DTYPES["u8"], DTYPES["u8"])
+BYTES = Map.copy(DTYPES["u8"], DTYPES["u8"])
 _LONG = 128  # elements
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.machine import LINE, WAYS
 from restride.cpu.plan.map import stores
@@ -16,6 +15,7 @@ from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.nibbles import is_paired
 from restride.cpu.plan.map.patches import Growth, Patch
 from restride.cpu.plan.map.tilings import Tiling, Widths
+from restride.ir.maps import Map
 from restride.nests.loops import DST, volume
 
 SHORTEST_STREAM = 8 * LINE  # of a run whose first and last lines are not streamed
@@ -38,7 +38,7 @@ class Storing(NamedTuple):
 
 class StorePlanner(NamedTuple):
     caches: CachePlanner
-    transfer: Transfer
+    map: Map
     tiling: Tiling
     widths: Widths
     src_crowded: bool
@@ -57,7 +57,7 @@ class StorePlanner(NamedTuple):
         if not self.caches.aligned:
             return None
         tiling, patch = self.tiling, self._patch(src_lines=8, dst_lines=4)
-        if not stores.writes_whole_lines(tiling, patch, self.transfer.dst.bits) or self._needs_staging(patch):
+        if not stores.writes_whole_lines(tiling, patch, self.map.dst.bits) or self._needs_staging(patch):
             return None
         # Memory takes neighbouring lines best, so tiles go down the rows, unless the source's will not keep.
         return Storing(patch, self._is_dense or not stores.keeps_source(tiling, patch, self.widths), streams=True)
@@ -66,7 +66,7 @@ class StorePlanner(NamedTuple):
         machine, choices, *_ = self.caches
         if not machine.permutes_bytes or choices.staged:
             return None
-        strip = stores.strip_bytes(self.tiling, patch := self._patch(src_lines=4, dst_lines=16), self.transfer.dst.bits)
+        strip = stores.strip_bytes(self.tiling, patch := self._patch(src_lines=4, dst_lines=16), self.map.dst.bits)
         pays = strip >= SHORTEST_STREAM and not self._is_tall
         if not (strip and chosen(choices.realigns, pays)) or self._needs_staging(patch):
             return None
@@ -76,7 +76,7 @@ class StorePlanner(NamedTuple):
         """For speed. A transfer that must be staged is left to `_ordinary`."""
         machine, choices, traffic, _ = self.caches
         streams = may_stream and chosen(choices.streams, wanted or traffic > machine.last_cache_bytes * _STAGES)
-        if not (wanted or streams) or self.transfer.needs_staging:
+        if not (wanted or streams) or self.map.needs_staging:
             return None
         if streams and not self._is_tall:
             run, is_alone = self._written(patch := self._patch(src_lines=4, dst_lines=8, budget=_STRIP))
@@ -87,13 +87,13 @@ class StorePlanner(NamedTuple):
         return Storing(patch, True, staged=True, streams=streams) if pays else None
 
     def _ordinary(self) -> Storing:
-        caches, transfer, tiling, widths, _ = self
-        if caches.lingers(tile := tiling.tile, transfer):
+        caches, mapping, tiling, widths, _ = self
+        if caches.lingers(tile := tiling.tile, mapping):
             patch = self._patch(src_lines=8, dst_lines=4, budget=2 * _STRIP)
         else:
             patch = self._patch(src_lines=8, dst_lines=8) if caches.spills else self._patch()
         if self._needs_staging(patch):  # a buffer for nibbles may be twice the size of its patch
-            return Storing(self._small_patch() if transfer.dst.bits < 8 else patch, True, staged=True)
+            return Storing(self._small_patch() if mapping.dst.bits < 8 else patch, True, staged=True)
         # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
         down = self._dst_crowded() or tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not self._is_dense)
         return Storing(patch, not (down or (volume(tiling.cols) == tile.cols and not widths.generic)))
@@ -107,7 +107,7 @@ class StorePlanner(NamedTuple):
         return comes_back and self._dst_crowded(WAYS // 2 if self.src_crowded else WAYS)
 
     def _dst_crowded(self, ways: int = WAYS) -> bool:
-        return self.caches.is_crowded(self.tiling.tile, self.tiling.cols, DST, self.transfer, ways)
+        return self.caches.is_crowded(self.tiling.tile, self.tiling.cols, DST, self.map, ways)
 
     @property
     def _is_dense(self) -> bool:
@@ -132,5 +132,5 @@ class StorePlanner(NamedTuple):
         return length * self.widths.dst, not starts
 
     def _needs_staging(self, patch: Patch) -> bool:
-        may_pair = not (self.transfer.accumulates or self.caches.choices.staged or self.widths.generic)
-        return self.transfer.needs_staging and not (may_pair and is_paired(DST, self.tiling.dst, self.tiling, patch))
+        may_pair = not (self.map.accumulates or self.caches.choices.staged or self.widths.generic)
+        return self.map.needs_staging and not (may_pair and is_paired(DST, self.tiling.dst, self.tiling, patch))

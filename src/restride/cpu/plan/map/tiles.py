@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from restride.arithmetic.transfer import Transfer
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.kernels import TileKernel
 from restride.cpu.plan.machine import GROUP, LINE, WAYS, Machine
@@ -20,6 +19,7 @@ from restride.cpu.plan.map.storing import StorePlanner
 from restride.cpu.plan.map.strategies import first_tiling
 from restride.cpu.plan.map.tilings import Tiling, Widths
 from restride.cpu.plan.schedule import Step
+from restride.ir.maps import Map
 from restride.nests.loops import DST, SRC, Box, reversed_along, simplified, split
 
 MOST_CLASSES = 1024
@@ -29,7 +29,7 @@ _BATCH = 16  # registers of the working type. Even where that is all there are, 
 
 
 class TilePlanner(NamedTuple):
-    transfer: Transfer
+    map: Map
     machine: Machine
     choices: Choices
     caches: CachePlanner
@@ -40,38 +40,38 @@ class TilePlanner(NamedTuple):
         steps = []
         for box in map(simplified, boxes):
             planner = self
-            if self.transfer.src and len(box.origin) <= SRC:
-                planner = self._replace(transfer=Transfer.copy(None, self.transfer.dst))
-            elif self.transfer.copies_nibbles and self.keeps_halves and (whole := nibbles.byte_copy(box)):
-                planner, box = self._replace(transfer=nibbles.BYTES), whole
+            if self.map.src and len(box.origin) <= SRC:
+                planner = self._replace(map=Map.filling(self.map.dst, self.map.fill))
+            elif self.map.copies_nibbles and self.keeps_halves and (whole := nibbles.byte_copy(box)):
+                planner, box = self._replace(map=nibbles.BYTES), whole
             steps += planner._steps(box)
         return steps
 
     def _steps(self, box: Box) -> list[Step]:
-        bulk = [] if self.generic else in_bulk(box, self.transfer, self.caches)
+        bulk = [] if self.generic else in_bulk(box, self.map, self.caches)
         return bulk or self._by_class(box) or self._planned(box)
 
     def _by_class(self, box: Box) -> list[Step]:
         """No step, if the box's exact numbers matter: where it is prefetched or streamed, or its rows are crowded."""
-        transfer, machine, choices, caches, generic, _ = self
-        model = None if caches.spills else model_of(box, transfer)
-        known = model and schedule_of_class(transfer, machine, choices, generic, model)
-        if not known or caches.lingers(known.kernel.tile, transfer):
+        mapping, machine, choices, caches, generic, _ = self
+        model = None if caches.spills else model_of(box, mapping)
+        known = model and schedule_of_class(mapping, machine, choices, generic, model)
+        if not known or caches.lingers(known.kernel.tile, mapping):
             return []
         strategy, kernel, growth, flipped = known
         for k in flipped:
             box = reversed_along(box, box.loops[k])
         down, across = map(box.loops.__getitem__, growth.down), map(box.loops.__getitem__, growth.across)
-        if caches.is_crowded(kernel.tile, down, SRC, transfer) or caches.is_crowded(kernel.tile, across, DST, transfer):
+        if caches.is_crowded(kernel.tile, down, SRC, mapping) or caches.is_crowded(kernel.tile, across, DST, mapping):
             return []
         return [Step(strategy, kernel, box.origin, *growth.patch(box.loops, caches.goals()), None, ())]
 
     def _planned(self, box: Box, *, may_pack: bool = True) -> list[Step]:
-        if self.transfer.dst.bits < 8 and not self.generic and (parts := nibbles.evened(box)):
+        if self.map.dst.bits < 8 and not self.generic and (parts := nibbles.evened(box)):
             return self.steps(parts)
-        packs = may_pack and self.transfer.copies_nibbles and not self.generic and nibbles.may_stay_packed(box)
+        packs = may_pack and self.map.copies_nibbles and not self.generic and nibbles.may_stay_packed(box)
         name, tiling = first_tiling(box, widths := self._widths()._replace(packs=packs), self.choices.strategy)
-        if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.transfer):
+        if crowded := self.caches.is_crowded(tiling.tile, tiling.rows, SRC, self.map):
             widths = self._crowded_widths(tiling.tile.depth * widths.moving)._replace(packs=packs)
             name, tiling = first_tiling(box, widths, self.choices.strategy)
         if parts := edges.recut(tiling, fuses=not self.generic):
@@ -79,7 +79,7 @@ class TilePlanner(NamedTuple):
         step = self._step(name, tiling, widths, crowded)
         if tiling.tile.packed and not nibbles.stays_packed(step.kernel):
             return self._planned(box, may_pack=False)
-        for loop, chunk in step.outer if self.transfer.accumulates else ():
+        for loop, chunk in step.outer if self.map.accumulates else ():
             if loop.size % chunk:  # a last patch that moved back would add twice
                 return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
@@ -92,22 +92,22 @@ class TilePlanner(NamedTuple):
 
     def _widths(self, dst_piece: int = 0, src_piece: int = 2 * GROUP) -> Widths:
         """By default a tile writes whole lines. Of bytes that takes 64 rows, so in the cache a vector will do."""
-        transfer, machine, choices, caches, generic, _ = self
-        by_vector = transfer.moving.itemsize == transfer.dst.itemsize == 1 and not caches.spills
-        if caches.spills and not dst_piece and transfer.dst.itemsize > transfer.moving.itemsize:
+        mapping, machine, choices, caches, generic, _ = self
+        by_vector = mapping.transposed_type.itemsize == mapping.dst.itemsize == 1 and not caches.spills
+        if caches.spills and not dst_piece and mapping.dst.itemsize > mapping.transposed_type.itemsize:
             dst_piece, src_piece = 2 * LINE, GROUP  # widened, a longer piece would be too many runs to write at once
         dst_piece = dst_piece or (max(machine.vector_bytes, 2 * GROUP) if by_vector else LINE)
         return Widths(
-            src=transfer.type_of("src").itemsize,
-            dst=transfer.dst.itemsize,
-            moving=transfer.moving.itemsize,
-            bits=(transfer.dst.bits, transfer.type_of("src").bits),
+            src=mapping.type_of("src").itemsize,
+            dst=mapping.dst.itemsize,
+            moving=mapping.transposed_type.itemsize,
+            bits=(mapping.dst.bits, mapping.type_of("src").bits),
             vector=machine.vector_bytes,
             dst_piece=choices.dst_piece or dst_piece,
             src_piece=choices.src_piece or src_piece,
             generic=generic,
             permutes=chosen(choices.permutes, machine.permutes_bytes or min(machine.vector_bytes, src_piece) >= LINE),
-            staged=transfer.needs_staging or bool(choices.staged),
+            staged=mapping.needs_staging or bool(choices.staged),
             permutes_bytes=machine.permutes_bytes,
             batch=self._batch,
         )
@@ -119,34 +119,34 @@ class TilePlanner(NamedTuple):
         Several chains side by side keep the CPU busy. That pays where scales are arrays, but for a 4-bit source,
         which does better with a table for each scale.
         """
-        src, dst = self.transfer.type_of("src"), self.transfer.dst
-        pays = self.transfer.varying and src.bits >= 8 and not self.generic
+        src, dst = self.map.type_of("src"), self.map.dst
+        pays = self.map.has_arguments and src.bits >= 8 and not self.generic
         return _BATCH * self.machine.vector_bytes // max(4, src.itemsize, dst.itemsize) if pays else 0
 
     def _step(self, name: str, tiling: Tiling, widths: Widths, src_crowded: bool) -> Step:
-        transfer, choices, origin = self.transfer, self.choices, tiling.box.origin
-        name = name if transfer.src else "fill"
-        storing = StorePlanner(self.caches, transfer, tiling, widths, src_crowded).storing()
+        mapping, choices, origin = self.map, self.choices, tiling.box.origin
+        name = name if mapping.src else "fill"
+        storing = StorePlanner(self.caches, mapping, tiling, widths, src_crowded).storing()
         patch, cols_inner, staged, streams, realigns = storing
-        ahead = self.caches.spills or self.caches.lingers(tiling.tile, transfer)
+        ahead = self.caches.spills or self.caches.lingers(tiling.tile, mapping)
         inside = stores.loops_in(patch, tiling.depth)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
-        if transfer.src and transfer.src.bits < 8 and not self.generic:
+        if mapping.src and mapping.src.bits < 8 and not self.generic:
             known["src"] = tiling.src._replace(paired=nibbles.is_paired(SRC, tiling.src, tiling, patch))
         flush = stores.written_by(inside) if staged else None
         if flush:
             patch = stores.staged(patch, flush, widths.dst)
-        if transfer.dst.bits < 8 and not (transfer.accumulates or self.generic):
+        if mapping.dst.bits < 8 and not (mapping.accumulates or self.generic):
             paired = not staged or nibbles.is_paired(DST, tiling.dst, tiling, patch, staged=True)
             known["dst"] = tiling.dst._replace(paired=paired)
         wanted = {
-            SRC: transfer.src is not None and chosen(choices.prefetch, ahead),
+            SRC: mapping.src is not None and chosen(choices.prefetch, ahead),
             DST: not streams and chosen(choices.dst_prefetch, ahead),
         }
         prefetches = tuple(operand for operand, is_wanted in wanted.items() if is_wanted)
-        accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(transfer.operands))
+        accesses = tuple(known.get(name) or access_of(k, tiling, patch) for k, name in enumerate(mapping.operands))
         kernel = TileKernel(
-            transfer, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, streams, prefetches,
+            mapping, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, streams, prefetches,
             realigns=realigns,
         )  # fmt: skip
         kernel = kernel._replace(looks_up=self._looks_up(kernel))
@@ -155,10 +155,10 @@ class TilePlanner(NamedTuple):
 
     def _looks_up(self, kernel: TileKernel) -> bool:
         """A table costs a few instructions for each byte of the result, which beats all but the simplest arithmetic."""
-        src, dst, conversion, _ = self.transfer
-        if not (src and conversion) or self.transfer.accumulates or dst.itemsize > 4:
+        src, dst = self.map.type_of("src"), self.map.dst
+        if not self.map.converts or self.map.accumulates or dst.itemsize > 4:
             return False
-        if conversion.varying:
+        if self.map.has_arguments:
             # Each tile then fills its own table, which has to serve at least twice as many elements as it has entries.
             rows, cols, depth, *_ = kernel.tile
             is_even = all(access.is_uniform(kernel.tile) for access in kernel.accesses[SRC + 1 :])
@@ -167,20 +167,20 @@ class TilePlanner(NamedTuple):
             # That takes 16 look-ups for each byte, which only small floats are worth.
             pays = dst.family == "float" and dst.bits <= 8
         else:
-            is_cast = not conversion.terms and src.family != "float" and (dst.family != "float" or dst.bits == 32)
+            is_cast = self.map.is_plain_cast and src.family != "float" and (dst.family != "float" or dst.bits == 32)
             pays = not is_cast and (dst.itemsize <= 2 or src.bits < 8)
         return pays and not self.generic and 1 << src.bits <= self.machine.table_entries
 
 
 @functools.lru_cache(maxsize=MOST_CLASSES)
 def schedule_of_class(
-    transfer: Transfer, machine: Machine, choices: Choices, generic: bool, model: Model
+    mapping: Map, machine: Machine, choices: Choices, generic: bool, model: Model
 ) -> ClassSchedule | None:
     """None if the kernel depends on the patch, as with staging, 4-bit types, scale arrays or chosen stores."""
     moves = choices.streams or choices.staged or choices.prefetch or choices.dst_prefetch
-    if moves or transfer.needs_staging or transfer.varying or transfer.type_of("src").bits < 8:
+    if moves or mapping.needs_staging or mapping.has_arguments or mapping.type_of("src").bits < 8:
         return None
-    planner, box = TilePlanner(transfer, machine, choices, CachePlanner(machine, choices), generic), box_of(model)
+    planner, box = TilePlanner(mapping, machine, choices, CachePlanner(machine, choices), generic), box_of(model)
     name, tiling = first_tiling(box, widths := planner._widths(), choices.strategy)
     step = planner._step(name, tiling, widths, False)
     flipped = [k for k, loop in enumerate(box.loops) if loop != tiling.box.loops[k]]

@@ -1,1 +1,1 @@
-"""Planning work that first reduces over rows and then maps each element: softmax and its kin."""
+"""Planning passes that have groups: softmax, quantising, dequantising and anything else that reduces."""

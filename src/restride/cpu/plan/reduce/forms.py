@@ -12,16 +12,12 @@ the kernel takes together.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.cpu.plan.kernels import Direction
 from restride.cpu.plan.places import Place, unblocked
 from restride.cpu.plan.reduce.scratch import MOST_COLUMNS
-from restride.layout import Layout
-from restride.nests.boxes import boxes_of
-from restride.nests.loops import SRC, simplified
 
 _BAND = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
 # Across rows, each position is a run of memory of its own, which must be long enough to be worth fetching.
@@ -49,10 +45,6 @@ class Form(NamedTuple):
             return max(1, min(MOST_COLUMNS, _BAND // positions))
         least = max(LEAST_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _LARGEST_BAND // positions))
         return max(least, min(MOST_COLUMNS, (_FAR_BAND if is_far else _BAND) // positions))
-
-    def stored(self, row: Layout) -> int:
-        """How many slots of an output's row are written: its elements, and any padding up to the end of their run."""
-        return min(row.padded_shape[0], ceil_div(row.size, self.run) * self.run) if row.ndim == 1 else row.size
 
     def place(self, digits: Dim | None, pitch: int) -> Place[int] | None:
         """Of an array whose rows lie `pitch` apart, each as `digits` say. None if vectors cannot be read from it."""
@@ -82,25 +74,3 @@ def _between_runs(digits: Dim, run: int) -> Dim | None:
         return digits
     (size, stride), *others = digits
     return None if stride != 1 or (others and size % run) else normalized([Block(ceil_div(size, run), run), *others])
-
-
-def in_order(source: Layout) -> Layout:
-    """A row with no padding or holes, which numbers the elements. Any order will do, so it is the source's."""
-    if source.ndim == 1:
-        return Layout._strided(source.shape, source.dtype)
-    if source.is_padded:
-        order = list(dict.fromkeys([*[dim for dim, _, _ in source.blocks], *range(source.ndim)]))
-        strides = [math.prod(source.shape[inner] for inner in order[: order.index(dim)]) for dim in range(source.ndim)]
-        source = Layout(source.shape, strides=strides)
-    return source.packed()
-
-
-def digits_of(row: Layout, order: Layout) -> Dim | None:
-    """The blocks that give an element's offset in a row from its number in `order`, if any do."""
-    if row.ndim == 1:
-        return row.dim_blocks[0]
-    box, *others = boxes_of([order, row])
-    loops = simplified(box).loops
-    if others or row.is_padded or len(loops) > 1 or any(loop.table for loop in loops):
-        return None
-    return tuple(Block(loop.size, loop.strides[SRC]) for loop in loops)

@@ -2,90 +2,93 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import NamedTuple
-
-from restride.arithmetic.reductions import Formula
-from restride.arithmetic.terms import Scope
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import RowKernel
-from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.places import Band, Place, is_blocked
+from restride.cpu.plan.reduce.arrangement import Arrangement, Line
 from restride.cpu.plan.reduce.forms import Form
-from restride.cpu.plan.schedule import RowStep, Slot
-from restride.dtypes import DType
+from restride.cpu.plan.schedule import RowStep
+from restride.ir.bodies import Body
+from restride.ir.expr import Scope
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
-# The columns of a band whose peaks are all that is wanted, so that nothing is kept of it however long its rows are.
-# They are the most that fit `scratch.MOST_COLUMNS` and fill whole vectors of results.
-_COMPARED_COLUMNS = 64
-_KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first cache.
-# The share of the last cache from which to prefetch. That costs a tenth while the cache is ours, and halves the time
-# when other programs have taken it.
-_PREFETCHED = 0.25
+_KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first-level cache.
 _LEAD = 96  # vectors: their arithmetic takes longer than a trip to memory
 
-
-class Found(NamedTuple):
-    """Where the row kernel finds an array."""
-
-    slot: Slot
-    dtype: DType
-    place: Place[int]
-    is_broadcast: bool = False  # across the lanes of each vector
+# A body that only compares keeps nothing, so its bands may be as wide as `scratch.MOST_COLUMNS` allows with whole
+# vectors of results. Very long rows get fewer columns, since bands are what threads share.
+_COMPARED_COLUMNS = 64
+_COMPARED_VECTORS = 4096
 
 
-def row_step(
-    caches: CachePlanner, formula: Formula, working: DType, form: Form, rows: int, length: int, stored: int,
-    found: Mapping[str, Found], compares: DType | None = None,
-) -> RowStep:  # fmt: skip
-    """For so many rows of this length. `found` has the formula's arrays, in their order. It does not stream."""
+def row_step(body: Body, arrangement: Arrangement, line: Line, *, prefetches: bool) -> RowStep:
+    """Plan the call for one line of rows. It makes no non-temporal stores."""
+    form, length = arrangement.form, arrangement.length
     positions = ceil_div(length, form.run)
-    prefetches = caches.traffic > caches.machine.last_cache_bytes * _PREFETCHED
-    is_compared = formula.only_compares and form.run > 1
-    columns = _COMPARED_COLUMNS if is_compared else form.columns(length, is_far=prefetches)
-    columns = min(columns, ceil_div(rows, form.rows_per_vector))
-    broadcasts = tuple([name for name, each in found.items() if each.is_broadcast])
-    walked = [
-        found[name].place for name, scope in formula.arrays.items() if scope is Scope.ELEMENT and name not in broadcasts
-    ]
+    only_compares = body.only_compares and form.run > 1
+    if only_compares:
+        columns = max(1, min(_COMPARED_COLUMNS, _COMPARED_VECTORS // positions))
+    else:
+        columns = form.columns(length, is_far=prefetches)
+    columns = min(columns, ceil_div(line.rows, form.rows_per_vector))
+
+    per_element = [name for name, scope in body.scopes.items() if scope is Scope.ELEMENT]
+    walked = [line.places[name] for name in per_element if name not in line.broadcasts]
     is_contiguous = all(place.position == form.run and not is_blocked(place) for place in walked)
-    long_row = _LONG_ROW * (2 if is_compared else 1)  # since its unrolled loop takes longer to start
+    long_row = 2 * _LONG_ROW if only_compares else _LONG_ROW  # Its unrolled loop takes longer to start.
     row_by_row = form.direction == "along rows" and is_contiguous and positions >= long_row
     lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
-    if is_contiguous and (lead > positions or not row_by_row):  # the same place in later rows
+    if is_contiguous and (not row_by_row or lead > positions):  # Prefetch the same position of later rows.
         lead = ceil_div(lead, positions) * positions
-    band = Band(rows, length, stored, form.run, columns, lead)
+    band = Band(line.rows, length, arrangement.stored, form.run, columns, lead)
 
-    # What leaves the first cache costs as much to keep as to read again, and a store besides. But to decode it
-    # twice pays only where there is little other arithmetic.
-    is_working = all(found[name].dtype is working for name in formula.inputs)
-    is_long, is_light = row_by_row and positions > _KEPT_ROW, len(formula.reductions) == 1
-    rereads = (is_long or form.direction == "across rows") if is_light else is_long and is_working
-    # Short rows that are only reduced would spend their time on those stores. But a result that is written early may
-    # take the place of an element, as where chunks are merged, and that could not be read again.
-    writes_early = len({term.stage for term in formula.outputs.values()}) > 1
-    rereads |= not (formula.maps or is_long or writes_early)
-    reads_first = bool(formula.reductions) and not rereads
-    places = [
-        each.place._replace(margin=_margin(form, each, band, name in formula.outputs, reads_first))
-        for name, each in found.items()
-    ]
-    dtypes, has_blocks = tuple([each.dtype for each in found.values()]), any(map(is_blocked, places))
-    flags = prefetches, rereads, False, has_blocks
-    kernel = RowKernel(formula, form.direction, row_by_row, working, form.lanes, dtypes, broadcasts, *flags, compares)
-    return RowStep(kernel, band, tuple(places), columns * form.rows_per_vector)
+    reloads = _reloads(body, form, is_long=row_by_row and positions > _KEPT_ROW)
+    reads_first = not reloads and all(value.stage > 0 for _, value in body.element_stores)
+    places = dict(line.places)
+    for name in per_element:
+        if name not in line.broadcasts:
+            margin = _margin(form, places[name], band, is_output=name in body.stores, reads_first=reads_first)
+            places[name] = places[name]._replace(margin=margin)
+    kernel = RowKernel(
+        body,
+        form.direction,
+        row_by_row=row_by_row,
+        lanes=form.lanes,
+        broadcasts=line.broadcasts,
+        prefetches=prefetches,
+        reloads=reloads,
+        has_blocks=any(map(is_blocked, places.values())),
+        compares=arrangement.compares,
+    )
+    return RowStep(kernel, band, tuple(places.values()), columns * form.rows_per_vector)
 
 
-def _margin(form: Form, array: Found, band: Band[int], is_output: bool, reads_first: bool) -> int:
-    """A load may take in whatever lies before the end of its band's last row.
+def _reloads(body: Body, form: Form, *, is_long: bool) -> bool:
+    """Decide whether later stages load the inputs again, where they would otherwise keep values in scratch memory.
 
-    A store may spill into the next row of its band if that follows at once, since it will be written later. In place
-    that takes `reads_first`: that a band is read for the last time before any of it is written.
+    What leaves the first-level cache costs as much to keep as to load again, and a store besides.
     """
-    pitch, length = array.place.row, band.stored if is_output else band.length
+    last_stage = max(node.stage for node in body.nodes)
+    if any(value.stage < last_stage for _, value in body.element_stores):
+        return False  # In place, such a store would overwrite an input before its last load.
+    if not body.element_stores and not is_long:
+        return True  # Short rows that are only reduced would spend their time on storing what is kept.
+    if len(body.reductions) == 1:
+        return is_long or form.direction == "across rows"
+    loaded = [leaf.dtype for leaf in body.inputs.values() if leaf.scope is Scope.ELEMENT]
+    return is_long and all(dtype is body.working_type for dtype in loaded)  # Decoding twice would not pay.
+
+
+def _margin(form: Form, place: Place[int], band: Band[int], *, is_output: bool, reads_first: bool) -> int:
+    """Return the number of last rows of a band in which a partial vector must be moved with a mask.
+
+    A load may take in whatever lies before the end of its band's last row. A store may run over into the next row of
+    its band if that follows at once, since that row is written later. In place, that needs `reads_first`: that a band
+    is read for the last time before any of it is written.
+    """
+    length = band.stored if is_output else band.length
     tail = (length - 1) % form.run + 1
-    if tail == form.lanes or array.is_broadcast:
+    if tail == form.lanes:
         return 0
-    may_spill = not is_output or tail == form.run or (pitch == length and reads_first)
-    return ceil_div(form.lanes - tail, pitch) if may_spill and pitch > 0 else band.rows
+    may_run_over = not is_output or tail == form.run or (place.row == length and reads_first)
+    return ceil_div(form.lanes - tail, place.row) if may_run_over and place.row > 0 else band.rows

@@ -1,9 +1,10 @@
-"""A problem's arguments, each listed once under its role. Whatever passes operands around takes its order from here."""
+"""The arguments of a list of passes, each under its role. All code that passes arrays around takes this order."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from restride.ir.passes import Operand, Shape
 from restride.layout import Layout
 
 
@@ -24,5 +25,10 @@ class Signature(NamedTuple):
 
     @property
     def arrays(self) -> dict[str, Layout]:
-        """Everything that lies in memory: the order of a run's buffers, a kernel's addresses and a loop's strides."""
+        """Every argument that is in memory, in the order of a run's buffers."""
         return self.outputs | self.inputs | {name: layout for name, layout in self.numbers.items() if layout}
+
+    def operand(self, name: str, group_shape: Shape | None = None) -> Operand:
+        """Return an array as an operand that has a value for each element, or for each group of this shape."""
+        arrays = self.arrays
+        return Operand.of(list(arrays).index(name), arrays[name], group_shape)

@@ -1,0 +1,96 @@
+"""A pass with an indirect dimension: the map of one slice, inside one more loop whose offsets are looked up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from restride.blocks import Block
+from restride.cpu.plan.choices import Choices, chosen
+from restride.cpu.plan.kernels import Slices
+from restride.cpu.plan.machine import LINE, Machine
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.planner import from_starts
+from restride.cpu.plan.map.tiles import GENERIC_BELOW, TilePlanner
+from restride.cpu.plan.schedule import OFFSETS, Call, Outer, Slot, Step
+from restride.ir.maps import Map, map_of
+from restride.ir.passes import Index, Pass
+from restride.layout import Layout
+from restride.nests.boxes import boxes_of, padding_boxes
+from restride.nests.loops import DST, SRC, Box, Loop
+
+_CLOSE_PATCH = 1 << 10  # bytes, where slices share lines: the patch's lines must last until the next slice is done
+
+# No CPU can guess where a slice lies, so it is asked for as long before its turn as memory takes to answer.
+_LEAD_COST = 8 << 10  # the work that is done in that time; see `Work`
+_MOST_LEAD = 32  # slices
+
+
+def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned: bool) -> list[Call]:
+    (output,) = planned.stores
+    mapping, operands = map_of(planned, output)
+    dst = operands[DST].layout
+    index = operands[DST].indirect or operands[SRC].indirect
+    assert isinstance(index, Index)
+    axis = index.axis
+    count = planned.shape[axis]
+    if not (count and dst.size):
+        return []
+    sides = [_first_slice(operand.layout, axis) for operand in operands]
+    steps_in_bits = [
+        [abs(stride) * operand.layout.dtype.bits for _, stride in operand.layout.dim_blocks[axis]]
+        for operand in operands
+    ]
+    shares_lines = any(0 < step < 8 * LINE for side in steps_in_bits for step in side)
+    keeps_halves = not any(step % 8 for side in steps_in_bits for step in side)
+    keeps_alignment = not any(step % (8 * LINE) for step in steps_in_bits[DST])
+    slots = count * math.prod(sides[DST].padded_shape)
+    if shares_lines:
+        choices = choices._replace(
+            block=choices.block or _CLOSE_PATCH,
+            streams=chosen(choices.streams, False),
+            prefetch=False,
+            dst_prefetch=False,
+        )
+    traffic = sum(side.dtype.nbytes(slots) for side in sides)
+    caches = CachePlanner(machine, choices, traffic, aligned and keeps_alignment)
+    if caches.spills:  # Prefetch however long a slice is, since the next one starts anywhere.
+        caches = caches._replace(choices=choices._replace(prefetch=chosen(choices.prefetch, True)))
+    generic = not keeps_halves or chosen(choices.generic, slots < GENERIC_BELOW)
+    planner = TilePlanner(mapping, machine, choices, caches, generic, keeps_halves)
+
+    def for_slices(slices: Slices, planner: TilePlanner, boxes: Iterable[Box]) -> list[Step]:
+        return [_indexed(step, count, shares_lines, slices) for step in planner.steps(from_starts(boxes, operands))]
+
+    pads = output in planned.fills
+    steps = []
+    if operands[SRC].layout.size:
+        steps += for_slices("moved" if index.can_skip else "all", planner, boxes_of(sides, pads=pads))
+    if operands[SRC].indirect and index.can_skip:
+        one = sides[DST]
+        zeroing = planner._replace(map=Map.filling(dst.dtype, 0))
+        steps += for_slices("skipped", zeroing, boxes_of([one], pads=False))
+        steps += for_slices("skipped", planner, padding_boxes(one, one.shape) if pads else [])
+    if pads:
+        starts = [*dst.padded_shape[:axis], count, *dst.padded_shape[axis + 1 :]]
+        steps += planner.steps(from_starts(padding_boxes(dst, starts), operands))
+    arrays = [Slot(operand.array) for operand in operands]
+    return [Call(step, (*arrays[: len(step.kernel.map.operands)], Slot(OFFSETS))) for step in steps]
+
+
+def _first_slice(layout: Layout, axis: int) -> Layout:
+    dims = [*layout.written_blocks[:axis], (Block(1, 0),), *layout.written_blocks[axis + 1 :]]
+    shape = (*layout.shape[:axis], 1, *layout.shape[axis + 1 :])
+    return Layout._assemble(shape, layout.dtype, dims, None)
+
+
+def _indexed(step: Step, count: int, shares_lines: bool, slices: Slices) -> Step:
+    """Add the loop over slices: innermost if they share cache lines, and otherwise outermost."""
+    loop = Outer(Loop(count, (0,) * len(step.origin)), 1)
+    untabled = [outer for outer in step.outer if not outer.loop.table]
+    return step._replace(
+        kernel=step.kernel._replace(indexed=True, one_patch=not step.outer, slices=slices),
+        outer=(loop, *step.outer) if shares_lines else (*step.outer, loop),
+        indexed=0 if shares_lines else len(untabled),
+        lead=max(1, min(_MOST_LEAD, _LEAD_COST // step.work.cost)),
+    )

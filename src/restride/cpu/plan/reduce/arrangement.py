@@ -1,0 +1,268 @@
+"""How the row kernel reaches the operands of a subtensor: which it takes in their own layouts, and which are staged.
+
+The leading operand picks the form (`forms`). The rows then fall into **lines**, along which every operand moves by one
+pitch, and the kernel is called on one line at a time. An operand that does not fit the form, or that would make the
+lines too short, is staged: a map copies it into a buffer that does fit, or out of one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from restride.blocks import Block, Dim, ceil_div, dense_strides, fastest_dims, normalized
+from restride.cpu.plan.choices import Choices, chosen
+from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.map.stores import staging_pitch
+from restride.cpu.plan.places import Place, is_blocked, unblocked
+from restride.cpu.plan.reduce.forms import Form, form_for
+from restride.cpu.plan.reduce.rows import Rows, digits_of, numbering_of, rows_of
+from restride.cpu.plan.reduce.views import View
+from restride.dtypes import DType
+from restride.ir.bodies import Body
+from restride.ir.expr import Scope
+from restride.ir.passes import Shape, group_counts
+from restride.nests.boxes import boxes_within
+from restride.nests.loops import Box, Loop, merged, volume
+
+_FEW_LINES = 32  # Up to this many, even short lines cost less than staging.
+_SHORT_CALL = 256  # elements: fewer are not worth a call of the kernel
+_BAND_ELEMENTS = 2048  # A shorter line gives way to a longer one, though its rows are neighbours in memory.
+_FEW_COMPARED_ROWS = 4  # the fewest that are worth a vector across them, for a body that only compares
+_FEW_COLUMNS = 16  # the fewest that repay finding the block of each position, for such a body
+
+
+class Line(NamedTuple):
+    """Equal lines of rows. Offsets and strides are in the order of the body's operands."""
+
+    rows: int
+    places: dict[str, Place[int]]
+    broadcasts: tuple[str, ...]  # the inputs of which one element serves a whole vector
+    repeats: Box  # where the first line starts, and the loops that lead to the others
+
+
+class StagingBuffer(NamedTuple):
+    dims: Sequence[Dim]  # by the indices of the operand's view
+    slots: int
+
+
+class Arrangement(NamedTuple):
+    form: Form
+    length: int  # of a row
+    stored: int  # the slots that are written in each row of the output: its elements, and perhaps some padding
+    compares: DType | None  # See `RowKernel`.
+    buffers: dict[str, StagingBuffer]  # for the operands that are staged
+    lines: list[Line]
+
+
+class Arranger:
+    """`padded_length` is that of the output's rows, if the kernel may write zeros to their padding."""
+
+    def __init__(
+        self,
+        body: Body,
+        views: Mapping[str, View],
+        shape: Shape,
+        groups: Shape,
+        machine: Machine,
+        choices: Choices,
+        padded_length: int = 0,
+    ) -> None:
+        self._body = body
+        self._views = views
+        self._groups = groups
+        self._machine = machine
+        self._counts = group_counts(shape, groups)
+        self._length = math.prod(groups)
+        self._padded_length = padded_length or self._length
+        self._rows = {name: self._rows_of(name) for name in body.scopes}
+
+        leader, leading_rows = views[body.leader], self._rows[body.leader]
+        self._order = fastest_dims([dim for dim, _ in leading_rows.between]) if leading_rows else leader.order
+        if body.uses_position:
+            self._numbering = numbering_of(groups, range(len(groups))[::-1], None)
+        else:
+            self._numbering = numbering_of(groups, leader.order, leading_rows.within if leading_rows else None)
+        self._digits = {
+            name: digits_of(rows.within, self._numbering, groups)
+            for name, rows in self._rows.items()
+            if rows and body.scopes[name] is Scope.ELEMENT
+        }
+        lanes = machine.vector_bytes // body.working_type.itemsize
+        fewest_across = _FEW_COMPARED_ROWS if body.only_compares else lanes // 2 + 1
+        is_across = not runs_along_groups(leader.order, shape, groups) and math.prod(self._counts) >= fewest_across
+        self._across = chosen(choices.across, is_across)
+
+    def in_place(self) -> Arrangement | None:
+        """Return the arrangement that stages nothing, if there is one."""
+        arrangement = None if self._unreachable() else self._arranged(set())
+        return arrangement if isinstance(arrangement, Arrangement) else None
+
+    def with_staging(self) -> Arrangement:
+        """Return an arrangement that stages as little as it can. Outputs of group scope are always staged."""
+        staged = self._unreachable() | {name for name, _ in self._body.group_stores}
+        while not isinstance(result := self._arranged(staged), Arrangement):
+            assert not result <= staged
+            staged |= result
+        return result
+
+    def _rows_of(self, name: str) -> Rows | None:
+        view = self._views[name]
+        if self._body.scopes[name] is Scope.ELEMENT:
+            return rows_of(view, self._groups)
+        return Rows([()] * len(self._groups), view.dims)
+
+    def _unreachable(self) -> set[str]:
+        """Return the operands that no form can take in their own layouts."""
+        is_element = {name: scope is Scope.ELEMENT for name, scope in self._body.scopes.items()}
+        return {
+            name
+            for name in self._body.scopes
+            if self._views[name].dtype.bits < 8 or (is_element[name] and self._digits.get(name) is None)
+        }
+
+    def _arranged(self, staged: set[str]) -> Arrangement | set[str]:
+        """Try staging these operands. If that is not enough, return more operands to stage."""
+        form, compares = self._form(is_staged=self._body.leader in staged)
+        stored = min(self._padded_length, ceil_div(self._length, form.run) * form.run)
+        between = {name: rows.between for name, rows in self._rows.items() if rows}
+        digits = dict(self._digits)
+        buffers = {}
+        for name in self._body.scopes:
+            if name in staged:
+                buffers[name], digits[name], between[name] = self._buffer(name, form)
+        lines = []
+        for box in boxes_within(self._counts, [between[name] for name in self._body.scopes]):
+            line, repeats = self._line_of(box, form)
+            is_irregular = any(loop.table for loop in box.loops)
+            if (is_irregular or self._is_too_short(line, repeats, form)) and self._culprits(staged):
+                return self._culprits(staged)
+            places, broadcasts, misfits = self._places(line, digits, form, stored)
+            if misfits:
+                return misfits - staged or self._culprits(staged)
+            lines.append(Line(line.size, places, broadcasts, Box(box.origin, repeats)))
+        return Arrangement(form, self._length, stored, compares, buffers, lines)
+
+    def _culprits(self, staged: set[str]) -> set[str]:
+        """Return the operands to stage when the lines are at fault: first all others, and then the leading one."""
+        inputs = self._body.inputs
+        diagonals = {name for name, leaf in inputs.items() if leaf.op == "diagonal"}
+        stageable = {name for name, scope in self._body.scopes.items() if scope is not Scope.CALL} - diagonals - staged
+        return stageable - {self._body.leader} or stageable
+
+    def _form(self, *, is_staged: bool) -> tuple[Form, DType | None]:
+        """Return the form for the leading operand, and its type if its bits are compared with no decoding.
+
+        Such 16-bit floats fill a whole register, or half of one if a group is no longer.
+        """
+        body, length, vector_bytes = self._body, self._length, self._machine.vector_bytes
+        digits = self._digits.get(body.leader)
+        rows = self._rows[body.leader]
+        if is_staged or digits is None or rows is None:
+            digits, pitch = normalized([Block(length, 1)]), 1 if self._across else length
+        else:
+            first_box = next(boxes_within(self._counts, [rows.between]))
+            pitch = min([loop.strides[0] for loop in first_box.loops if loop.strides[0]], key=abs, default=0)
+        dtype = self._views[body.leader].dtype
+        is_only_input = [name for name, scope in body.scopes.items() if scope is Scope.ELEMENT] == [body.leader]
+        if body.only_compares and is_only_input and dtype in ("f16", "bf16"):
+            for lanes in (vector_bytes // 2, vector_bytes // 4):
+                form = form_for(lanes, length, digits, pitch, across=self._across)
+                if form.direction != "several rows" and form.place(digits, pitch):
+                    return form, dtype
+        return form_for(vector_bytes // body.working_type.itemsize, length, digits, pitch, across=self._across), None
+
+    def _buffer(self, name: str, form: Form) -> tuple[StagingBuffer, Dim, list[tuple[Dim, int]]]:
+        """Lay out a buffer for the form. Return it, with its blocks within a row and between rows."""
+        rows, length = math.prod(self._counts), self._length
+        digits: Dim
+        if self._body.scopes[name] is not Scope.ELEMENT:
+            digits, pitch, slots = (), 1, rows
+        elif form.direction == "across rows":
+            stride = staging_pitch(ceil_div(rows, form.lanes) * form.lanes, self._views[name].dtype.itemsize)
+            digits, pitch, slots = (Block(length, stride),), 1, length * stride
+        elif form.direction == "several rows" and length > form.run:
+            runs = Block(ceil_div(length, form.run), rows * form.run)
+            digits, pitch, slots = (Block(form.run, 1), runs), form.run, runs.size * runs.stride
+        else:
+            digits, pitch, slots = (Block(length, 1),), length, length * rows
+        strides = dense_strides(self._counts, self._order)
+        between = [normalized([Block(n, stride * pitch)]) for n, stride in zip(self._counts, strides, strict=True)]
+        within = [_composed(dim, digits) if digits else () for dim in self._numbering]
+        dims = [normalized([*inner, *outer]) for inner, outer in zip(within, between, strict=True)]
+        return StagingBuffer(dims, slots), normalized(digits), [(dim, 0) for dim in between]
+
+    def _line_of(self, box: Box, form: Form) -> tuple[Loop, tuple[Loop, ...]]:
+        """Return the loop that follows the leading operand's memory, and the others."""
+        leader = list(self._body.scopes).index(self._body.leader)
+        loops = merged(sorted(box.loops, key=lambda loop: abs(loop.strides[leader]) or math.inf))
+        if not loops:
+            return Loop(1, ()), ()
+        line = loops[0]
+        fills_no_band = line.size * self._length < _BAND_ELEMENTS and volume(loops[1:]) > _FEW_LINES
+        if form.direction == "along rows" and fills_no_band:  # Any pitch will do.
+            line = max(loops, key=lambda loop: loop.size)
+        return line, tuple([loop for loop in loops if loop is not line])
+
+    def _is_too_short(self, line: Loop, repeats: Sequence[Loop], form: Form) -> bool:
+        if not repeats or volume(repeats) <= _FEW_LINES:
+            return False
+        if form.direction == "across rows":
+            return line.size < form.lanes * 3 // 4
+        return line.size * self._length < _SHORT_CALL
+
+    def _places(
+        self, line: Loop, digits: Mapping[str, Dim | None], form: Form, stored: int
+    ) -> tuple[dict[str, Place[int]], tuple[str, ...], set[str]]:
+        """Return each operand's place along a line, the operands that are broadcast, and those that do not fit."""
+        body = self._body
+        places, broadcasts, misfits = {}, [], set()
+        for k, (name, scope) in enumerate(body.scopes.items()):
+            if scope is not Scope.ELEMENT:
+                places[name] = unblocked(line.strides[k] if line.strides else 1)
+                continue
+            own_digits = digits[name] or ()
+            is_output = name in body.stores
+            slots = stored if is_output else self._length
+            pitch = line.strides[k] if line.strides else min(form.run, slots)
+            place = form.place(own_digits, pitch)
+            if not is_output and body.inputs[name].op == "diagonal":
+                assert len(own_digits) <= 1, "A diagonal must run along one dimension of each group."
+                place = unblocked(pitch, (own_digits[0].stride if own_digits else 1) * form.run)
+            elif is_output and form.direction == "several rows":  # One store would write any gaps between its rows.
+                place = None if pitch != min(form.run, slots) or slots % pitch else place
+            elif form.direction == "along rows" and own_digits and not any(stride for _, stride in own_digits):
+                place = unblocked(pitch)
+                broadcasts.append(name)
+            elif form.direction == "across rows" and not pitch and (across := form.place(own_digits, 1)):
+                place = across._replace(row=0)
+                broadcasts.append(name)
+            elif place and body.only_compares and form.run > 1 and is_blocked(place):
+                place = place if line.size >= _FEW_COLUMNS * form.rows_per_vector else None
+            if place is None:
+                misfits.add(name)
+            else:
+                places[name] = place
+        return places, tuple(broadcasts), misfits
+
+
+def runs_along_groups(order: Sequence[int], shape: Shape, groups: Shape) -> bool:
+    """Return whether neighbours in memory belong to one group, given the dimensions in order, fastest first."""
+    return next((groups[dim] > 1 for dim in order if shape[dim] > 1), True)
+
+
+def _composed(numbering: Dim, digits: Dim) -> Dim:
+    """Return the blocks that give an offset from an index, given those from the index to a number and on from there."""
+    if len(digits) == 1:
+        return tuple([Block(size, number * digits[0].stride) for size, number in numbering])
+    (run, _), (_, stride) = digits
+    blocks = []
+    for size, number in numbering:
+        if size * number <= run:
+            blocks.append(Block(size, number))
+        elif number >= run:
+            blocks.append(Block(size, number // run * stride))
+        else:
+            blocks += [Block(run // number, number), Block(ceil_div(size, run // number), stride)]
+    return tuple(blocks)

@@ -1,0 +1,205 @@
+"""The kernel calls that run a body on one subtensor.
+
+A softmax is one call of the row kernel, with a map before or after it for each operand that is staged. Quantising
+leaves its elements to the map kernels, which narrow and transpose better than the row kernel can:
+
+    source --- row kernel ---> buffers of scales and factors --- map ---> the scales' layout
+       `------------------------ map, by those factors -----------------> the values' layout
+
+The last map finds the source in the cache, and prefetches the next subtensor as it works. Dequantising is the same with
+no reduction. Values that have to be transposed go through one more buffer, so that they are transposed while narrow.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from restride.blocks import Block, Dim, ceil_div, dense_strides
+from restride.cpu.plan.choices import Choices, chosen
+from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.tiles import TilePlanner
+from restride.cpu.plan.reduce.arrangement import Arrangement, Arranger, Line
+from restride.cpu.plan.reduce.steps import row_step
+from restride.cpu.plan.reduce.views import View
+from restride.cpu.plan.schedule import SCRATCH, Call, RowStep, Slot, repeated
+from restride.dtypes import DType
+from restride.ir.bodies import Body
+from restride.ir.expr import Expr, Scope, cast, load
+from restride.ir.maps import Map
+from restride.ir.passes import Shape, group_counts
+from restride.ir.splitting import can_split, hoist, rounds_of
+from restride.nests.boxes import boxes_within
+from restride.nests.loops import Box, Loop
+
+_LONG_RUN = 32  # elements: the fewest that are worth reducing by themselves
+_MOST_TRANSPOSED = 256 << 10  # bytes of a subtensor's source, past which the cache has no room for a second copy
+# The share of the last-level cache from which the row kernel prefetches. That costs a tenth while the cache is ours,
+# and halves the time when other programs have taken it.
+_PREFETCHED = 0.25
+
+
+class CallPlanner:
+    """It collects the calls for one subtensor, and shares out their scratch memory. `generic` is `TilePlanner`'s."""
+
+    def __init__(self, caches: CachePlanner, *, generic: bool) -> None:
+        self.calls: list[Call] = []
+        self.buffer_bytes = 0
+        self._caches = caches
+        self._generic = generic
+
+    def arranger(
+        self, body: Body, views: Mapping[str, View], shape: Shape, groups: Shape, padded_length: int = 0
+    ) -> Arranger:
+        return Arranger(body, views, shape, groups, self._caches.machine, self._caches.choices, padded_length)
+
+    def fused(self, body: Body, views: Mapping[str, View], shape: Shape, groups: Shape) -> None:
+        """Run the whole body in the row kernel."""
+        self.rows(body, views, self.arranger(body, views, shape, groups).with_staging())
+
+    def separately(self, body: Body, views: Mapping[str, View], shape: Shape, groups: Shape) -> None:
+        """Compute the group values into buffers, and then map the elements."""
+        for_groups, for_elements = hoist(body)
+        source = views[for_elements.leader]
+        target = views[body.element_stores[0][0]]
+        order = (target if target.dtype.bits > source.dtype.bits else source).order
+        counts = group_counts(shape, groups)
+        views = dict(views)
+        for name, value in for_groups.group_stores:
+            if name not in views:
+                views[name] = self._buffer(counts, value.dtype, order)
+        if for_groups.reductions:
+            is_mapped_later = for_groups.leader in for_elements.inputs
+            self._reduce(for_groups, views, shape, groups, is_mapped_later=is_mapped_later)
+        else:
+            for name, value in for_groups.group_stores:
+                self._map(views[name], value, views)
+        spread = {
+            name: views[name] if scope is Scope.ELEMENT else views[name].spread(groups)._replace(shape=shape)
+            for name, scope in for_elements.scopes.items()
+        }
+        for name, value in for_elements.element_stores:
+            self._map_elements(views[name], value, spread)
+
+    def _reduce(
+        self, body: Body, views: Mapping[str, View], shape: Shape, groups: Shape, *, is_mapped_later: bool
+    ) -> None:
+        """Run a body that has only group stores. A group of several runs, such as a block of a matrix, may be split.
+
+        A later map prefetches the next subtensor. That is enough for 16-bit elements, but wider ones are reduced faster
+        than they arrive.
+        """
+        source = views[body.leader]
+        prefetches = not is_mapped_later or source.dtype.bits > 16
+        views = {**views, body.leader: source._replace(onward=0)} if is_mapped_later else dict(views)
+        arrangement = self.arranger(body, views, shape, groups).with_staging()
+        run = tuple([size if dim == source.order[0] else 1 for dim, size in enumerate(groups)])
+        may_split = can_split(body) and body.leader in arrangement.buffers and math.prod(run) >= _LONG_RUN
+        has_group_inputs = Scope.GROUP in [leaf.scope for leaf in body.inputs.values()]
+        if may_split and run != groups and not has_group_inputs and len(rounds := rounds_of(body)) == 1:
+            ((partial, merge),) = rounds
+            runs = group_counts(shape, run)
+            start = self.buffer_bytes
+            views |= {name: self._buffer(runs, value.dtype, source.order) for name, value in partial.group_stores}
+            by_runs = self.arranger(partial, views, shape, run).with_staging()
+            if body.leader not in by_runs.buffers:
+                self.rows(partial, views, by_runs, may_prefetch=prefetches)
+                merging = self.arranger(merge, views, runs, group_counts(groups, run)).with_staging()
+                self.rows(merge, views, merging, may_prefetch=False)
+                return
+            self.buffer_bytes = start
+        self.rows(body, views, arrangement, may_prefetch=prefetches)
+
+    def rows(
+        self, body: Body, views: Mapping[str, View], arrangement: Arrangement, *, may_prefetch: bool = True
+    ) -> None:
+        """Stage the inputs that need it, call the row kernel on every line, and copy out what was staged."""
+        used = {name: views[name] for name in body.scopes}
+        for name, buffer in arrangement.buffers.items():
+            if views[name].slot.base == SCRATCH and [dim for dim, _ in views[name].dims] == list(buffer.dims):
+                continue  # It is such a buffer already.
+            used[name] = self._allocated(views[name].shape, views[name].dtype.stored_as_bytes, *buffer)
+            if name in body.inputs:
+                self._copy(used[name], views[name])
+        is_far = self._caches.traffic > self._caches.machine.last_cache_bytes * _PREFETCHED
+        prefetches = may_prefetch and is_far and used[body.leader].slot.base != SCRATCH
+        for line in arrangement.lines:
+            step = row_step(body, arrangement, line, prefetches=prefetches)
+            if self._bypasses_cache(step, arrangement, line, next(iter(used.values()))):
+                step = step._replace(kernel=dataclasses.replace(step.kernel, streams=True))
+            sizes = [view.dtype.itemsize for view in used.values()]
+            origin, loops = line.repeats
+            slots = [view.slot.moved(at * size) for view, at, size in zip(used.values(), origin, sizes, strict=True)]
+            outer = [Loop(loop.size, tuple(map(math.prod, zip(loop.strides, sizes, strict=True)))) for loop in loops]
+            self.calls += repeated([Call(step, tuple(map(Slot, range(len(slots)))))], outer, slots)
+        for name in body.stores:
+            if used[name] is not views[name]:
+                self._copy(views[name], used[name])
+
+    def _bypasses_cache(self, step: RowStep, arrangement: Arrangement, line: Line, output: View) -> bool:
+        """Decide on non-temporal stores. They need whole, aligned vectors, and pay only if they fill whole lines."""
+        caches, form, band, place = self._caches, arrangement.form, step.band, step.places[0]
+        is_possible = caches.machine.streams and caches.aligned and output.is_aligned
+        if not is_possible or len(step.kernel.body.element_stores) != 1:
+            return False
+        if not chosen(caches.choices.streams, caches.spills):
+            return False
+        column = place.row * form.rows_per_vector
+        steps = [line.repeats.origin[0], *[loop.strides[0] for loop in line.repeats.loops], column]
+        steps += [place.position, place.block_stride] if band.length > form.run else []
+        if band.stored % form.run or any(distance % form.lanes for distance in steps):
+            return False
+        fills_lines = step.kernel.row_by_row or column == form.lanes or output.dtype.nbytes(form.lanes) % LINE == 0
+        return chosen(caches.choices.streams, fills_lines)
+
+    def _map_elements(self, target: View, value: Expr, views: Mapping[str, View]) -> None:
+        """Map a whole subtensor. If that transposes, convert in long runs, and transpose the narrower side."""
+        _, names = Map.of(value)
+        source = views[names[0]] if names else target
+        transposes = source.order[:1] != target.order[:1]
+        if transposes and target.dtype.bits > source.dtype.bits:
+            buffer = self._buffer(source.shape, source.dtype, target.order)
+            self._copy(buffer, source)
+            views = {**views, names[0]: buffer}
+        elif transposes and source.dtype.nbytes(math.prod(source.shape)) <= _MOST_TRANSPOSED:
+            buffer = self._buffer(source.shape, target.dtype, source.order)
+            self._map(buffer, value, views)
+            value, views = load("converted", target.dtype), {"converted": buffer}
+        self._map(target, value, views, may_bypass_cache=True)
+
+    def _copy(self, target: View, source: View) -> None:
+        self._map(target, cast(load("source", source.dtype), target.dtype), {"source": source})
+
+    def _map(self, target: View, value: Expr, views: Mapping[str, View], *, may_bypass_cache: bool = False) -> None:
+        """Store an expression of some views, and meanwhile prefetch the next subtensor of either side."""
+        mapping, names = Map.of(value)
+        operands = [target, *[views[name] for name in names]]
+        machine, choices, traffic, aligned = self._caches
+        is_far = traffic > machine.l2_bytes
+        choices = (choices if may_bypass_cache else Choices(streams=False))._replace(
+            bulk=False,  # A subtensor is too small to gain from this or from staging.
+            staged=may_bypass_cache and bool(choices.staged),
+            prefetch=is_far and any(view.onward for view in operands[1:2]),
+            dst_prefetch=is_far and bool(target.onward),
+        )
+        caches = CachePlanner(machine, choices, traffic if may_bypass_cache else 0, aligned and target.is_aligned)
+        boxes = [
+            Box(tuple([at + view.half for at, view in zip(box.origin, operands, strict=True)]), box.loops)
+            for box in boxes_within(target.shape, [view.dims for view in operands])
+        ]
+        for step in TilePlanner(mapping, machine, choices, caches, self._generic).steps(boxes):
+            onward = tuple([operands[k].onward for k in step.kernel.prefetches])
+            self.calls.append(Call(step._replace(onward=onward), tuple([view.slot for view in operands])))
+
+    def _buffer(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
+        """Allocate a dense buffer whose dimensions are in this order, fastest first."""
+        each = zip(shape, dense_strides(shape, order), strict=True)
+        dims = [(Block(size, stride),) if size > 1 else () for size, stride in each]
+        return self._allocated(shape, dtype, dims, math.prod(shape))
+
+    def _allocated(self, shape: Shape, dtype: DType, dims: Sequence[Dim], slots: int) -> View:
+        slot = Slot(SCRATCH, self.buffer_bytes)
+        self.buffer_bytes += ceil_div(dtype.nbytes(slots), LINE) * LINE
+        return View(slot, dtype, shape, [(dim, 0) for dim in dims])

@@ -1,0 +1,280 @@
+"""From a pass with groups to kernel calls. The first of these ways that applies is taken.
+
+1. Groups that are too long for the cache are split (`ir.splitting`), and each of the resulting passes is planned.
+   The chunks depend on the pass alone, never on the number of threads, and so does the result.
+2. If the row kernel can take every operand in its own layout, it is called on the whole tensor.
+3. Otherwise the tensor is cut into subtensors that fit the cache, and a pipeline of calls runs on each (`calls`).
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from restride.blocks import Block, capacity, ceil_div, fastest_dims, normalized
+from restride.cpu.plan.choices import chosen
+from restride.cpu.plan.machine import LINE, WAY
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.planner import padding_calls
+from restride.cpu.plan.map.tiles import GENERIC_BELOW
+from restride.cpu.plan.reduce.arrangement import runs_along_groups
+from restride.cpu.plan.reduce.calls import CallPlanner
+from restride.cpu.plan.reduce.forms import LEAST_ROWS_ACROSS
+from restride.cpu.plan.reduce.views import View
+from restride.cpu.plan.schedule import Call, Slot, repeated
+from restride.ir import splitting
+from restride.ir.expr import Scope
+from restride.ir.passes import TEMPORARY, Operand, Pass, Shape, Temporaries, group_counts
+from restride.layout import Layout
+from restride.nests.loops import Box, Loop
+from restride.nests.subtensors import Subtensor, by_whole_bytes, chunk_of, grown, run_within, subtensors_of
+
+_SUBTENSOR_BYTES = 64 << 10  # of the wider side
+_STAGED_BYTES = 32 << 10  # of a subtensor in the working type, where the row kernel maps it through buffers
+_CHUNK_BYTES = 64 << 10  # of the chunks that one vector's rows, or a single row, are cut into
+_CACHED_BYTES = 1 << 20  # the most that is kept in the cache between a reduction and the map that follows it
+_SHARED_BYTES = 256 << 10  # A longer group that is only reduced is split, so that threads can share it.
+_SHORT_RUN = 4 * LINE  # the least that is worth fetching. Across groups, it says how many a subtensor must hold.
+_WIDE_RUN = 16 * LINE  # the run that a subtensor wants on the side of the wider type
+_NARROW_RUN = 3 * LINE  # and on the other side
+
+Planned = tuple[Pass, list[Call]]
+
+
+def plan_groups(planned: Pass, caches: CachePlanner, temporaries: Temporaries) -> list[Planned]:
+    """Return the passes that a pass is split into, each with its calls."""
+    planner = _GroupPlanner(planned, caches)
+    body = planned.body
+    if not planned.size or not planned.stores:
+        return [(planned, planner.padding())]
+    if body.reductions and body.element_stores and not planner.holds_groups():
+        passes = splitting.fission(planned, temporaries)
+        return [each for part in passes for each in plan_groups(part, caches, temporaries)]
+    if not planner.maps_separately and planner.is_too_long():
+        if not body.reductions and not body.group_stores and not body.uses_position:
+            in_chunks = dataclasses.replace(planned, group_shape=planner.chunk_shape())
+            return [(in_chunks, _GroupPlanner(in_chunks, caches).calls())]
+        if body.reductions and not body.element_stores and splitting.can_split(body):
+            return _in_chunks(splitting.coalesced(planned), caches, temporaries)
+    return [(planned, planner.calls())]
+
+
+def _in_chunks(planned: Pass, caches: CachePlanner, temporaries: Temporaries) -> list[Planned]:
+    planner = _GroupPlanner(planned, caches)
+    chunk_shape = planner.chunk_shape()
+    if chunk_shape == planned.group_shape:
+        return [(planned, planner.calls())]
+    passes = splitting.split(planned, chunk_shape, temporaries)
+    result: list[Planned] = []
+    for partial, merge in zip(passes[::2], passes[1::2], strict=True):
+        result.append((partial, _GroupPlanner(partial, caches).calls()))
+        result += plan_groups(merge, caches._replace(traffic=0), temporaries)
+    return result
+
+
+class _GroupPlanner:
+    def __init__(self, planned: Pass, caches: CachePlanner) -> None:
+        assert planned.group_shape is not None
+        self._pass = planned
+        self._body = body = planned.body
+        self._groups = planned.group_shape
+        self._caches = caches
+        self._operands = {name: planned.operands[name] for name in body.scopes}
+        # Tiles overlap, so the map kernels cannot work in place, or on an output that is loaded.
+        works_in_place = planned.may_alias or bool(planned.reads & planned.writes - {TEMPORARY})
+        narrows = all(value.dtype.bits <= 8 for _, value in body.element_stores)
+        can_map = bool(body.element_stores) and not works_in_place and not splitting.hoist(body)[1].uses_indices
+        self.maps_separately = can_map and (narrows or not body.reductions)
+
+    @property
+    def _leading_layout(self) -> Layout:
+        leader = self._operands[self._body.leader]
+        return (
+            leader.layout if leader.scope is Scope.ELEMENT else Layout._strided(self._pass.shape, leader.layout.dtype)
+        )
+
+    @property
+    def _rows_together(self) -> int:
+        """The number of rows that must be taken together to read whole cache lines."""
+        shape = self._pass.shape
+        along = runs_along_groups(fastest_dims(self._leading_layout.dim_blocks), shape, self._groups)
+        if along and not self._caches.choices.across:
+            return 1
+        rows = min(math.prod(group_counts(shape, self._groups)), LEAST_ROWS_ACROSS)
+        lanes = self._caches.machine.vector_bytes // self._body.working_type.itemsize
+        return ceil_div(rows, lanes) * lanes if 2 * rows > lanes else rows  # A vector across them is kept whole.
+
+    @property
+    def _longest_bytes(self) -> int:
+        return self._caches.choices.longest_row or (_CACHED_BYTES if self._body.element_stores else _SHARED_BYTES)
+
+    def is_too_long(self) -> bool:
+        nbytes = self._rows_together * math.prod(self._groups) * self._body.working_type.itemsize
+        return nbytes > self._longest_bytes
+
+    def holds_groups(self) -> bool:
+        """Return whether whole groups stay in the cache between their reductions and their map."""
+        if self.maps_separately:
+            return self._whole_group_extents() is not None
+        return not self.is_too_long() or not splitting.can_split(self._body)
+
+    def chunk_shape(self) -> Shape:
+        nbytes = min(self._caches.choices.block or _CHUNK_BYTES, self._longest_bytes)
+        if self._body.only_compares and self._rows_together > 1:  # Few positions allow a band of long runs.
+            nbytes //= 4
+        elements = nbytes // (self._rows_together * self._body.working_type.itemsize)
+        return chunk_of(self._leading_layout, self._groups, max(2, elements))
+
+    def calls(self) -> list[Call]:
+        if not self.maps_separately and (in_place := self._in_place()) is not None:
+            return in_place
+        if self._body.reductions or not self.maps_separately:
+            extents = self._whole_group_extents() or self._extents(self._subtensor_bytes, least=self._groups)
+        else:
+            extents = self._extents(self._subtensor_bytes, least=(1,) * len(self._groups))
+        calls = []
+        for subtensor in self._subtensors(extents):
+            planner = self._call_planner()
+            run = planner.separately if self.maps_separately else planner.fused
+            run(self._body, self._views(subtensor), subtensor.shape, self._groups_in(subtensor))
+            calls += self._repeated(planner, subtensor)
+        return calls + self.padding()
+
+    def padding(self, written: Shape | None = None) -> list[Call]:
+        """Return the calls that fill the outputs' padding. The element output has been `written` up to some shape."""
+        calls = []
+        for name, bits in self._pass.fills.items():
+            operand = self._pass.operands[name]
+            starts = written if written and operand.scope is Scope.ELEMENT else operand.layout.shape
+            calls += padding_calls(operand, starts, bits, self._caches.machine)
+        return calls
+
+    def _in_place(self) -> list[Call] | None:
+        """Return the calls of the row kernel on the whole tensor, or None if an operand would have to be staged."""
+        padded_dim = self._padded_dim()
+        padded_length = 0
+        if padded_dim is not None:
+            padded_length = capacity(self._operands[self._body.element_stores[0][0]].layout.dim_blocks[padded_dim])
+        calls = []
+        written = list(self._pass.shape)
+        for subtensor in self._subtensors(self._pass.shape):
+            planner = self._call_planner()
+            views = self._views(subtensor)
+            arranger = planner.arranger(self._body, views, subtensor.shape, self._groups_in(subtensor), padded_length)
+            if (arrangement := arranger.in_place()) is None:
+                return None
+            planner.rows(self._body, views, arrangement)
+            calls += self._repeated(planner, subtensor)
+            if padded_dim is not None:
+                written[padded_dim] = arrangement.stored
+        return calls + self.padding(tuple(written))
+
+    def _padded_dim(self) -> int | None:
+        """Return the dimension along which the row kernel may write the output's padding along with its elements."""
+        spanned = [dim for dim, group in enumerate(self._groups) if group > 1]
+        if len(self._body.element_stores) != 1 or len(spanned) != 1:
+            return None
+        ((name, value),) = self._body.element_stores
+        is_zero = self._pass.fills.get(name) == 0 and value.dtype != "e8m0"  # That type has no zero.
+        is_whole = self._groups[spanned[0]] == self._pass.shape[spanned[0]]
+        return spanned[0] if is_zero and is_whole and self._operands[name].layout.is_padded else None
+
+    def _call_planner(self) -> CallPlanner:
+        return CallPlanner(self._caches, generic=chosen(self._caches.choices.generic, self._pass.size < GENERIC_BELOW))
+
+    def _groups_in(self, subtensor: Subtensor) -> Shape:
+        return tuple(map(min, self._groups, subtensor.shape))
+
+    def _subtensors(self, extents: Shape) -> Iterator[Subtensor]:
+        """Cover the tensor. Subtensors follow one another as the leading operand lies, and by whole bytes."""
+        operands = list(self._operands.values())
+        leader = list(self._operands).index(self._body.leader)
+        for subtensor in subtensors_of(self._pass.shape, extents, self._groups, [each.dims for each in operands]):
+            origin = tuple([at + operand.start for at, operand in zip(subtensor.box.origin, operands, strict=True)])
+            boxes = [Box(origin, subtensor.box.loops)]
+            for k, operand in enumerate(operands):
+                if operand.layout.dtype.bits < 8:
+                    boxes = [part for box in boxes for part in by_whole_bytes(box, k)]
+            for origin, loops in boxes:
+                moving = [loop for loop in loops if loop.size > 1]
+                moving.sort(key=lambda loop: abs(loop.strides[leader]) or math.inf)
+                yield subtensor._replace(box=Box(origin, tuple(moving)))
+
+    def _views(self, subtensor: Subtensor) -> dict[str, View]:
+        return {name: self._view(k, operand, subtensor) for k, (name, operand) in enumerate(self._operands.items())}
+
+    def _view(self, k: int, operand: Operand, subtensor: Subtensor) -> View:
+        origin, outer = subtensor.box
+        layout = operand.layout
+        shape, starts, dims = subtensor.shape, subtensor.starts, list(layout.dim_blocks)
+        if operand.scope is not Scope.ELEMENT:  # Its own groups may each take in several of the pass's.
+            shape = group_counts(shape, self._groups)
+            starts = tuple([start // group for start, group in zip(starts, self._groups, strict=True)])
+            shared = map(ceil_div, operand.group_shape, self._groups)
+            dims = [normalized([Block(count, 0), *dim]) for count, dim in zip(shared, dims, strict=True)]
+        bits = [offset * layout.dtype.bits for offset in (origin[k], *[loop.strides[k] for loop in outer])]
+        return View(
+            Slot(k),
+            layout.dtype,
+            shape,
+            list(zip(dims, starts, strict=True)),
+            half=bits[0] % 8 // 4,
+            onward=bits[1] // 8 if outer else 0,
+            is_aligned=operand.array == 0 and not any(distance % (8 * LINE) for distance in bits),
+        )
+
+    def _repeated(self, planner: CallPlanner, subtensor: Subtensor) -> list[Call]:
+        """Return the calls that make a planner's calls on every subtensor like this one."""
+        operands = self._operands.values()
+
+        def in_bytes(offsets: Shape) -> Shape:
+            return tuple([at * operand.layout.dtype.bits // 8 for at, operand in zip(offsets, operands, strict=True)])
+
+        origin, loops = subtensor.box
+        slots = [Slot(operand.array, at) for operand, at in zip(operands, in_bytes(origin), strict=True)]
+        outer = [Loop(loop.size, in_bytes(loop.strides)) for loop in loops]
+        return repeated(planner.calls, outer, slots, planner.buffer_bytes)
+
+    @property
+    def _subtensor_bytes(self) -> int:
+        return self._caches.choices.block or (_SUBTENSOR_BYTES if self.maps_separately else _STAGED_BYTES)
+
+    def _whole_group_extents(self) -> Shape | None:
+        """Return the extents of subtensors that hold whole groups, if any fit the cache."""
+        layout = self._leading_layout
+        max_bytes = self._caches.choices.longest_row or _CACHED_BYTES
+        nbytes = min(self._subtensor_bytes, _CACHED_BYTES)
+        while layout.dtype.nbytes(math.prod(self._groups)) <= max_bytes and nbytes <= max_bytes:
+            extents = self._extents(nbytes, least=self._groups)
+            if run_within(layout, extents).nbytes >= _SHORT_RUN:
+                return extents if _footprint(layout, extents) <= 2 * max_bytes else None
+            nbytes *= 2
+        return None
+
+    def _extents(self, nbytes: int, least: Shape) -> Shape:
+        """Grow a subtensor to about so many bytes of its widest type."""
+        choices = self._caches.choices
+        source = self._leading_layout
+        sides = [source, *[self._operands[name].layout for name, _ in self._body.element_stores[:1]]]
+        widest = max(layout.dtype.itemsize for layout in sides)
+        if not self.maps_separately:
+            widest = max(widest, self._body.working_type.itemsize)
+        widens = sides[-1].dtype.bits > source.dtype.bits
+        src_run = choices.src_run or (_NARROW_RUN if widens else _WIDE_RUN)
+        dst_run = choices.dst_run or (_WIDE_RUN if widens else _NARROW_RUN)
+        tables = [operand for operand in self._operands.values() if operand.scope is Scope.GROUP]
+        for table in tables:
+            if table.layout.dtype.bits < 8 and table.layout.ndim:  # Two groups fill a byte, with no atomic update.
+                dim = fastest_dims(table.layout.dim_blocks)[0]
+                pair = (*least[:dim], min(2 * self._groups[dim], self._pass.shape[dim]), *least[dim + 1 :])
+                least = pair if math.prod(pair) * widest <= nbytes else least
+        runs = list(zip(sides, (src_run, dst_run), strict=False))
+        others = [operand.dims for operand in self._operands.values()]
+        return grown(least, self._groups, runs, nbytes // widest, others)
+
+
+def _footprint(layout: Layout, extents: Shape) -> float:
+    """Return the bytes of a cache that a subtensor uses up. Runs whose pitch is a large power of 2 share a few sets."""
+    run = run_within(layout, extents)
+    return layout.dtype.nbytes(math.prod(extents)) * max(1, math.gcd(run.pitch, WAY) / run.nbytes)

@@ -1,0 +1,34 @@
+"""An operand or a buffer as it is seen from one subtensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from restride.blocks import Block, Dim, fastest_dims, normalized
+from restride.cpu.plan.schedule import Slot
+from restride.dtypes import DType
+from restride.ir.passes import Shape
+
+
+class View(NamedTuple):
+    """The view of an operand of group scope is indexed by groups, and any other by elements."""
+
+    slot: Slot  # of the byte that holds the view's first element
+    dtype: DType
+    shape: Shape
+    dims: Sequence[tuple[Dim, int]]  # for each dimension its blocks, and the index at which the view starts
+    half: int = 0  # 1 if the first element is the upper nibble of its byte
+    onward: int = 0  # the bytes from this subtensor to the next
+    is_aligned: bool = False  # whether every subtensor starts on a cache line
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions, fastest first."""
+        return fastest_dims([blocks for blocks, _ in self.dims])
+
+    def spread(self, groups: Shape) -> View:
+        """Return a view of group scope as if it had a value for each element."""
+        each = zip(groups, self.dims, strict=True)
+        dims = [(normalized([Block(group, 0), *blocks]), start * group) for group, (blocks, start) in each]
+        return self._replace(dims=dims)

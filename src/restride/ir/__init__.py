@@ -1,0 +1,1 @@
+"""The intermediate representation: passes of loops over arrays, and the expressions that they store."""

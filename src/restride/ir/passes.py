@@ -1,0 +1,184 @@
+"""Passes: loops over a shape that load operands and store expressions. A back end is given nothing else.
+
+A pass that divides each row of a 4 x 9 matrix by its sum has groups of 1 x 9:
+
+>>> from restride.ir.expr import sum_of
+>>> src, dst = Operand.of(1, Layout((4, 9), "ba")), Operand.of(0, Layout((4, 9)))
+>>> x = src.load("src")
+>>> normalise = Pass((4, 9), {"dst": dst, "src": src}, {"dst": x / sum_of(x)}, group_shape=(1, 9))
+>>> len(normalise.body.reductions)
+1
+
+Passes take effect in order. A back end may run neighbouring passes together unless one reads what another writes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from restride.blocks import Block, Dim, ceil_div, normalized
+from restride.dtypes import DType
+from restride.ir.bodies import Body
+from restride.ir.expr import Expr, Scope, load
+from restride.layout import Layout
+from restride.support.lazy import lazy
+
+Shape = tuple[int, ...]
+Negative = Literal["wrap", "skip", "refuse"]  # A negative index counts from the end, marks padding, or is an error.
+
+# An operand's array is its position in the signature, or one of these.
+NO_MEMORY = -1  # The operand's value is just its offset.
+TEMPORARY = -2  # The memory that the passes of one run share.
+
+CALL_FILL = None  # In `Pass.fills`, this stands for the bits of the call's own fill.
+
+_TEMPORARY_ALIGNMENT = 64  # bytes
+
+
+class Index(NamedTuple):
+    """An indirect dimension: step k of the pass along `axis` goes to index `indices[k]` of the operand.
+
+    A skipped index loads zero bits, and stores nothing.
+    """
+
+    indices: Operand  # a vector of integers
+    axis: int
+    negative: Negative
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether an index can mark padding. An unsigned index is never negative."""
+        return self.negative == "skip" and self.indices.layout.dtype.family == "signed"
+
+
+class Operand(NamedTuple):
+    """An array as one pass sees it. Its layout has one element for each box of `group_shape` in the pass's shape."""
+
+    array: int
+    layout: Layout
+    scope: Scope
+    group_shape: Shape
+    start: int = 0  # the offset of the element at index 0 from the array's address, in elements
+    indirect: Index | None = None
+
+    @staticmethod
+    def of(array: int, layout: Layout, group_shape: Shape | None = None) -> Operand:
+        """Describe a whole array, which has a value for each element, or for each group of this shape."""
+        start = layout.offset % 2 if layout.dtype.bits < 8 else 0  # An address is that of a whole byte.
+        if group_shape is None:
+            return Operand(array, layout, Scope.ELEMENT, (1,) * layout.ndim, start)
+        return Operand(array, layout, Scope.GROUP, group_shape, start)
+
+    @staticmethod
+    def single(array: int, dtype: DType, shape: Shape) -> Operand:
+        """Describe an array that has one value for the whole of a pass of this shape."""
+        return Operand(array, Layout._strided((1,) * len(shape), dtype), Scope.CALL, one_group(shape))
+
+    def load(self, name: str) -> Expr:
+        return load(name, self.layout.dtype, self.scope)
+
+    @property
+    def dims(self) -> list[Dim]:
+        """The blocks that map the pass's indices to offsets. The elements of a group share one offset."""
+        if self.scope is Scope.ELEMENT:
+            return list(self.layout.dim_blocks)
+        each = zip(self.group_shape, self.layout.dim_blocks, strict=True)
+        return [normalized([Block(group, 0), *dim]) for group, dim in each]
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """For every index of `shape`, evaluate `stores` and write each value to the operand of that name.
+
+    `group_shape` is the box over which reductions run. The last group along a dimension may be short. An operand of
+    group scope has that group shape, or, if it is an input, a multiple of it.
+
+    `fills` names the outputs whose padding is written too, with the bits that it gets. An output that is loaded as
+    well is one object under two names. `may_alias` says that the caller may pass an input as an output, slot for slot.
+
+    `masked_value` lets a back end skip the elements above a diagonal. It is the value, before the final cast, of the
+    pass's one element store at such an element, and is given only if those elements affect no reduction.
+    """
+
+    shape: Shape
+    operands: Mapping[str, Operand]
+    stores: Mapping[str, Expr]
+    group_shape: Shape | None = None
+    fills: Mapping[str, int | None] = field(default_factory=dict)
+    may_alias: bool = False
+    masked_value: Expr | None = None
+
+    def __post_init__(self) -> None:
+        body = self.body
+        for name, value in self.stores.items():
+            if value.dtype is not self.operands[name].layout.dtype:
+                raise TypeError(f"{name} holds {self.operands[name].layout.dtype}, not {value.dtype}. Add a cast.")
+            if value.scope is Scope.ELEMENT and self.operands[name].scope is not Scope.ELEMENT:
+                raise TypeError(f"{name} has one value for each group, but its value varies within a group.")
+        for name, leaf in body.inputs.items():
+            if name in self.stores or (leaf.op == "load" and leaf is not self.operands[name].load(name)):
+                raise TypeError(f"The load of {name} must have its operand's type and scope, and a name of its own.")
+        if self.group_shape is None and (body.reductions or body.group_stores or body.uses_indices or self.may_alias):
+            raise TypeError("A pass that reduces, uses indices or may work in place needs a group_shape.")
+        if any(node.dtype is not body.working_type for node in body.reductions):
+            raise TypeError(f"A pass that computes in {body.working_type} must reduce in that type.")
+        if self.group_shape is not None and any(node.dtype.family == "complex" for node in body.nodes):
+            raise TypeError("A pass with groups takes no complex numbers.")
+
+    @lazy
+    def body(self) -> Body:
+        stores = self.stores.items()
+        for_elements = [(name, value) for name, value in stores if self.operands[name].scope is Scope.ELEMENT]
+        for_groups = [(name, value) for name, value in stores if self.operands[name].scope is not Scope.ELEMENT]
+        return Body.of(tuple(for_elements), tuple(for_groups), self.masked_value)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def reads(self) -> set[int]:
+        """The arrays that the pass loads from."""
+        return {self.operands[name].array for name in self.body.inputs} - {NO_MEMORY}
+
+    @property
+    def writes(self) -> set[int]:
+        return {self.operands[name].array for name in (*self.stores, *self.fills)}
+
+    @property
+    def indirect(self) -> str | None:
+        """The name of the operand that has an indirect dimension. A pass has at most one, and then only copies."""
+        return next((name for name, operand in self.operands.items() if operand.indirect), None)
+
+
+class Temporaries:
+    """An allocator for the arrays in which one pass leaves values for a later one."""
+
+    def __init__(self, passes: Sequence[Pass] = ()) -> None:
+        """Start after the temporaries that these passes already use."""
+        self.nbytes = 0
+        for operand in (operand for each in passes for operand in each.operands.values()):
+            if operand.array == TEMPORARY:
+                self._reserve_up_to(operand.start * operand.layout.dtype.itemsize + operand.layout.nbytes)
+
+    def allocate(self, layout: Layout, group_shape: Shape | None = None) -> Operand:
+        """Return an operand in new memory. Its elements must take whole bytes."""
+        operand = Operand.of(TEMPORARY, layout, group_shape)._replace(start=self.nbytes // layout.dtype.itemsize)
+        self._reserve_up_to(self.nbytes + layout.nbytes)
+        return operand
+
+    def _reserve_up_to(self, end: int) -> None:
+        self.nbytes = max(self.nbytes, ceil_div(end, _TEMPORARY_ALIGNMENT) * _TEMPORARY_ALIGNMENT)
+
+
+def one_group(shape: Shape) -> Shape:
+    """Return the group shape that makes the whole of a tensor one group."""
+    return tuple([max(1, size) for size in shape])
+
+
+def group_counts(shape: Shape, group_shape: Shape) -> Shape:
+    """Return the number of groups along each dimension."""
+    return tuple(map(ceil_div, shape, group_shape))

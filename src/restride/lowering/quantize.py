@@ -1,0 +1,51 @@
+"""Lowering quantisation and dequantisation. `schemes` has the arithmetic of each scheme."""
+
+from __future__ import annotations
+
+from restride.ir.expr import F32, cast, constant, scalar
+from restride.ir.passes import Operand, Pass, one_group
+from restride.lowering import schemes
+from restride.problem import DequantizeProblem, QuantizeProblem
+
+
+def lower_quantize(problem: QuantizeProblem) -> list[Pass]:
+    signature = problem.signature
+    shape = problem.src.shape
+    operands = {name: signature.operand(name) for name in ("src", "values")}
+    for name in ("scale", "zero_point"):
+        if name in signature.outputs:
+            operands[name] = signature.operand(name, problem.group_shape)
+    passes = []
+    if problem.row.has_global_scale:
+        array = signature.operand("global_scale").array
+        operands["global_scale"] = Operand.single(array, F32, shape)
+        passes.append(_global_scale(problem, array))
+    stores = schemes.quantized(problem.row, cast(operands["src"].load("src"), F32))
+    fills = {name: problem.fill_of(name) for name in stores}
+    return [*passes, Pass(shape, operands, stores, problem.group_shape, fills)]
+
+
+def _global_scale(problem: QuantizeProblem, array: int) -> Pass:
+    """Return the pass that stores the given global scale, or finds one from the whole tensor."""
+    shape = problem.src.shape
+    if problem.global_scale is not None or not problem.src.size:
+        value = constant(1, F32) if problem.global_scale is None else scalar("global_scale", F32)
+        return Pass((), {"global_scale": problem.signature.operand("global_scale")}, {"global_scale": value})
+    operands = {"global_scale": Operand.single(array, F32, shape), "src": problem.signature.operand("src")}
+    value = schemes.global_scale(problem.row, cast(operands["src"].load("src"), F32))
+    return Pass(shape, operands, {"global_scale": value}, one_group(shape))
+
+
+def lower_dequantize(problem: DequantizeProblem) -> list[Pass]:
+    signature = problem.signature
+    operands = {name: signature.operand(name) for name in ("values", "dst")}
+    operands["scale"] = signature.operand("scale", problem.group_shape)
+    value = cast(operands["values"].load("values"), F32)
+    if problem.zero_point is not None:
+        operands["zero_point"] = signature.operand("zero_point", problem.group_shape)
+        value -= cast(operands["zero_point"].load("zero_point"), F32)
+    scale = cast(operands["scale"].load("scale"), F32)
+    if problem.src_scale is not None:
+        scale *= scalar("src_scale", F32)
+    stores = {"dst": cast(value * scale, problem.dst.dtype)}
+    return [Pass(problem.dst.shape, operands, stores, problem.group_shape, fills={"dst": 0})]

@@ -1,0 +1,60 @@
+"""The problem of joining tensors along one dimension."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from restride.errors import DTypeError, LayoutError
+from restride.ir.passes import Shape
+from restride.ir.signature import Signature
+from restride.layout import Layout
+from restride.layout.checks import checked_axis
+from restride.problem.base import BaseProblem, check_convertible, check_destination
+from restride.problem.indexing import with_size
+from restride.support.lazy import lazy
+
+
+@dataclass(frozen=True, repr=False)
+class ConcatenateProblem(BaseProblem):
+    """Write the sources one after another along `axis`, converting them, and fill the destination's padding."""
+
+    operation: ClassVar[str] = "concatenate"
+    _outputs, _optional = ("dst",), ()
+
+    srcs: tuple[Layout, ...]
+    dst: Layout
+    axis: Shape
+
+    def __post_init__(self) -> None:
+        self._rebase()
+        srcs = tuple(self.srcs) if isinstance(self.srcs, tuple | list) else (self.srcs,)
+        if not srcs or not all(isinstance(src, Layout) for src in srcs):
+            raise DTypeError(f"srcs must be one or more Layouts, not {self.srcs!r}.")
+        axis = checked_axis(self.axis, srcs[0].shape)
+        if self.dst.shape != (shape := joined_shape(srcs, axis)):
+            raise LayoutError(f"The sources join to the shape {shape}, but the destination has {self.dst.shape}.")
+        for src in srcs:
+            check_convertible(src.dtype, self.dst.dtype)
+        check_destination(self.dst)
+        vars(self).update(srcs=tuple([src.rebased() for src in srcs]), axis=(axis,))
+
+    @lazy
+    def signature(self) -> Signature:
+        return Signature({"dst": self.dst}, {f"src{k}": src for k, src in enumerate(self.srcs)}, {})
+
+    def with_inputs(self, layouts: Mapping[str, Layout]) -> Self:
+        return dataclasses.replace(self, srcs=tuple({**self.signature.inputs, **layouts}.values()))
+
+
+def joined_shape(layouts: Sequence[Layout], axis: int) -> Shape:
+    """Return the shape of the concatenation, after checking that the layouts differ only along the axis."""
+    first = layouts[0].shape
+    for k, layout in enumerate(layouts):
+        if len(layout.shape) != len(first) or with_size(layout.shape, axis, 0) != with_size(first, axis, 0):
+            raise LayoutError(
+                f"Tensor {k} has the shape {layout.shape}, and the first {first}. They may differ only in dim {axis}."
+            )
+    return with_size(first, axis, sum(layout.shape[axis] for layout in layouts))
