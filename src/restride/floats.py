@@ -21,7 +21,7 @@ class FloatFormat(NamedTuple):
     largest: int  # The code of the largest finite value.
     infinity: int | None  # The code of +inf, if the format has one.
     nan: int | None  # The code of the canonical NaN, if the format has one.
-    plain_power: bool = False  # The code is only an exponent: there is no sign, no zero and no subnormal.
+    exponent_only: bool = False  # The code is only an exponent: there is no sign, no zero and no subnormal.
     unsigned_zero: bool = False  # The code of -0 is the only NaN, and the bias is greater by one.
 
     @property
@@ -30,14 +30,14 @@ class FloatFormat(NamedTuple):
         return ieee_bias + 1 if self.unsigned_zero else ieee_bias
 
     @property
-    def sign(self) -> int:
+    def sign_bit(self) -> int:
         """The mask of the sign bit."""
         return 1 << (self.exponent_bits + self.mantissa_bits)
 
     def value(self, code: int) -> Fraction:
         """Return the exact value of a finite code whose sign bit is clear."""
         exponent, mantissa = divmod(code, 1 << self.mantissa_bits)
-        if exponent or self.plain_power:
+        if exponent or self.exponent_only:
             mantissa += 1 << self.mantissa_bits
         else:
             exponent = 1
@@ -46,12 +46,12 @@ class FloatFormat(NamedTuple):
     def nearest(self, magnitude: Fraction) -> int:
         """Return the code nearest to a positive number, with ties to even. On overflow, it exceeds `largest`.
 
-        A `plain_power` format rounds down instead.
+        A `exponent_only` format rounds down instead.
         """
         exponent = magnitude.numerator.bit_length() - magnitude.denominator.bit_length()
         if Fraction(2) ** exponent > magnitude:
             exponent -= 1
-        if self.plain_power:
+        if self.exponent_only:
             return max(0, exponent + self.bias)
         exponent = max(exponent, 1 - self.bias)
         significand = round(magnitude / Fraction(2) ** (exponent - self.mantissa_bits))
@@ -75,7 +75,7 @@ FORMATS = {
     "f8_e4m3fnuz": FloatFormat(4, 3, largest=0x7F, infinity=None, nan=0x80, unsigned_zero=True),
     "f8_e5m2fnuz": FloatFormat(5, 2, largest=0x7F, infinity=None, nan=0x80, unsigned_zero=True),
     "f4_e2m1": FloatFormat(2, 1, largest=0x7, infinity=None, nan=None),
-    "e8m0": FloatFormat(8, 0, largest=0xFE, infinity=None, nan=0xFF, plain_power=True),
+    "e8m0": FloatFormat(8, 0, largest=0xFE, infinity=None, nan=0xFF, exponent_only=True),
 }
 FORMATS |= {"c64": FORMATS["f32"], "c128": FORMATS["f64"]}  # The format of the real and of the imaginary part.
 
@@ -137,7 +137,7 @@ def _encode_real(value: float, format: FloatFormat, *, rounds: bool) -> int | No
     if value != value:  # Unlike `math.isnan`, this accepts an integer of any size.
         return format.nan
     is_negative_zero = value == 0 and math.copysign(1, value) < 0 and not format.unsigned_zero
-    if format.plain_power and value <= 0:
+    if format.exponent_only and value <= 0:
         return None
     if abs(value) == math.inf:
         code = format.infinity
@@ -153,10 +153,10 @@ def _encode_real(value: float, format: FloatFormat, *, rounds: bool) -> int | No
             return None
     if code is None:
         return None
-    return code | format.sign if value < 0 or is_negative_zero else code
+    return code | format.sign_bit if value < 0 or is_negative_zero else code
 
 
-def holds(wide: DType, narrow: DType) -> bool:
+def can_represent(wide: DType, narrow: DType) -> bool:
     """Return whether `wide` can represent every value of `narrow` exactly.
 
     A float of 8 bits or fewer is taken to hold no other type, except bool.
@@ -164,7 +164,9 @@ def holds(wide: DType, narrow: DType) -> bool:
     if wide is narrow or (narrow.family == "bool" and wide != "e8m0"):
         return True
     if wide.family == "complex":
-        return (narrow.family == "complex" and narrow.bits < wide.bits) or holds(DTYPES[f"f{wide.bits // 2}"], narrow)
+        return (narrow.family == "complex" and narrow.bits < wide.bits) or can_represent(
+            DTYPES[f"f{wide.bits // 2}"], narrow
+        )
     if wide.is_integer and narrow.is_integer:
         wide_min, wide_max = integer_range(wide)
         narrow_min, narrow_max = integer_range(narrow)

@@ -59,9 +59,9 @@ class Tensor:
             raise DTypeError(
                 f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...)."
             )
-        layout = layout or array._in_nibbles()
+        layout = layout or array._as_packed_4bit()
         check_storage(array, layout, exact)
-        low, end = array._extent
+        low, end = array._byte_range
         self._set(layout, library, library.bytes_of(found, low, end), found.moved(low))
         self._place = library.place(found.owner)
 
@@ -69,7 +69,7 @@ class Tensor:
         self._layout, self._library, self._memory, self._place = layout, library, memory, None
         address, start, nbytes, writable, home, owner, _ = at_slot_0
         metadata = library, layout, layout._spelling, None
-        self._buffer = address + layout._origin, start, nbytes, writable, home, owner, metadata
+        self._buffer = address + layout._origin_byte, start, nbytes, writable, home, owner, metadata
         return self
 
     def _read(self, aliased: bool) -> Fields:
@@ -195,13 +195,13 @@ class Tensor:
 
     def _span(self) -> Any:
         """The bytes from the lowest slot to the highest."""
-        low, end = self._layout._extent
-        return self._memory[self._layout._origin + low : self._layout._origin + end]
+        low, end = self._layout._byte_range
+        return self._memory[self._layout._origin_byte + low : self._layout._origin_byte + end]
 
     def _seen_as(self, layout: Layout) -> Tensor:
         """The same memory through a layout that stays within it."""
         self._check_unmoved()
-        at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin)
+        at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin_byte)
         view = object.__new__(Tensor)._set(layout, self._library, self._memory, at_slot_0)
         view._place = self._place
         return view
@@ -279,7 +279,7 @@ def check_storage(array: Layout, layout: Layout, exact: bool | None) -> None:
     dtype = array.dtype.stored_as_bits
     is_spread = dtype is not array.dtype  # a byte for each 4-bit element
     if is_spread or not array.is_contiguous:
-        own = array._in_nibbles()
+        own = array._as_packed_4bit()
         if layout != own and is_spread:
             raise DTypeError(
                 f"An array of {dtype.long_name} takes a byte for each element, so it cannot be the storage of "

@@ -12,19 +12,19 @@ from restride.cpu.plan.map import tiles
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
-from restride.cpu.plan.schedule import Step
+from restride.cpu.plan.schedule import TileStep
 from restride.cpu.program import scratch_bytes
 from restride.lowering import lower
-from restride.nests.loops import DST, SRC, flattened
+from restride.nests.loops import DST, SRC, nest_offsets
 
 from support.layouts import WIDTHS, random_layout, strategy_example
 
 MIB = 1 << 20
 NEON, AVX2, AVX512, VBMI = MACHINES = [
-    Machine(16, MIB // 2, 8 * MIB, streams=False, table_entries=16),
-    Machine(32, MIB // 2, 16 * MIB, streams=True, table_entries=256),
-    Machine(64, MIB, 32 * MIB, streams=True, table_entries=256),
-    Machine(64, MIB, 32 * MIB, streams=True, permutes_bytes=True, table_entries=256),
+    Machine(16, MIB // 2, 8 * MIB, has_non_temporal=False, table_entries=16),
+    Machine(32, MIB // 2, 16 * MIB, has_non_temporal=True, table_entries=256),
+    Machine(64, MIB, 32 * MIB, has_non_temporal=True, table_entries=256),
+    Machine(64, MIB, 32 * MIB, has_non_temporal=True, permutes_bytes=True, table_entries=256),
 ]
 on_each = pytest.mark.parametrize("machine", MACHINES, ids=["16 bytes", "32 bytes", "64 bytes", "VBMI"])
 
@@ -35,7 +35,7 @@ def planned(machine, shape, source, target, dtype="f32", **options):
 
 
 def stages(scheduled):
-    return any(isinstance(step, Step) and step.strategy != "fill" for step in scheduled.all_steps)
+    return any(isinstance(step, TileStep) and step.strategy != "fill" for step in scheduled.all_steps)
 
 
 def softmax(machine, shape, axis):
@@ -61,7 +61,7 @@ def test_each_kind_of_move_gets_its_strategy(machine, shape, source, target, str
 
 def flags(schedule):
     ((_, kernel, *_),) = schedule.steps
-    return {name for name in ("prefetches", "streams", "staged", "bulk", "realigns") if getattr(kernel, name)}
+    return {name for name in ("prefetches", "non_temporal", "staged", "bulk", "realigns") if getattr(kernel, name)}
 
 
 @pytest.mark.parametrize("machine", [AVX2, AVX512])
@@ -70,9 +70,9 @@ def flags(schedule):
     [
         (0.25, 1008, set()),
         (0.45, 1008, {"prefetches"}),
-        (0.6, 1008, {"prefetches", "streams"}),  # its rows are whole lines
+        (0.6, 1008, {"prefetches", "non_temporal"}),  # its rows are whole lines
         (0.6, 1001, {"prefetches"}),
-        (1.2, 1001, {"prefetches", "streams", "staged"}),
+        (1.2, 1001, {"prefetches", "non_temporal", "staged"}),
     ],
 )
 def test_stores_follow_the_share_of_the_last_cache(machine, share, rows, stores):
@@ -83,7 +83,7 @@ def test_stores_follow_the_share_of_the_last_cache(machine, share, rows, stores)
 def test_streaming_takes_a_machine_that_can_and_an_aligned_or_staged_destination():
     assert flags(planned(NEON, (4000, 4001), "ab", "ba")) == {"prefetches"}
     assert planned(AVX512, (4000, 4001), "ab", "ba").needs_alignment
-    assert flags(planned(AVX512, (4000, 4001), "ab", "ba", aligned=False)) == {"prefetches", "streams", "staged"}
+    assert flags(planned(AVX512, (4000, 4001), "ab", "ba", aligned=False)) == {"prefetches", "non_temporal", "staged"}
     assert "bulk" in flags(planned(AVX512, (60, 70, 2001), "abc", "bac"))
 
 
@@ -97,7 +97,7 @@ def test_a_softmax_streams_only_where_it_leaves_no_line_half_written(length, dty
 
 
 def test_misaligned_rows_are_realigned_where_one_instruction_does_that():
-    assert flags(planned(VBMI, (4001, 4001), "ab", "ba")) == {"prefetches", "streams", "realigns"}
+    assert flags(planned(VBMI, (4001, 4001), "ab", "ba")) == {"prefetches", "non_temporal", "realigns"}
     assert not planned(VBMI, (4000, 4001), "ab", "ba", aligned=False).needs_alignment
 
 
@@ -130,7 +130,7 @@ def test_a_table_is_used_where_it_fits_and_beats_the_arithmetic(source, target, 
 
 @pytest.mark.parametrize(("machine", "most"), [(NEON, 36), (AVX2, 36), (AVX512, 16), (VBMI, 16)])
 def test_threads_come_with_work(machine, most):
-    """Threads share out patches. At 300 the planner takes one patch rather than several that overlap."""
+    """Threads share out cache blocks. At 300 the planner takes one cache block rather than several that overlap."""
     sides = (10, 200, 300, 320, 1000)
     assert [planned(machine, (side, side), "ab", "ba").threads for side in sides] == [1, 1, 1, 3, most]
 
@@ -230,12 +230,12 @@ def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine
             if any(step.kernel.padding) or step.flush:
                 continue
             for operand, access in zip((DST, SRC), step.kernel.accesses, strict=False):
-                down, rows = list(flattened(step.rows.along, operand)), len(access.kin)
+                down, rows = list(nest_offsets(step.rows.along, operand)), len(access.shared_entries)
                 for start in [*range(0, len(down) - rows, rows), len(down) - rows] if rows else ():
-                    by_kin = [down[start + row] + far for row, far in access.kin]
-                    assert by_kin == down[start : start + rows], (src, dst)
+                    by_shared_entries = [down[start + row] + far for row, far in access.shared_entries]
+                    assert by_shared_entries == down[start : start + rows], (src, dst)
                 for axis, lanes in ((step.rows, access.rows), (step.cols, access.cols)):
-                    offsets, side = list(flattened(axis.along, operand)), len(lanes or ())
+                    offsets, side = list(nest_offsets(axis.along, operand)), len(lanes or ())
                     for start in [*range(0, len(offsets) - side, side), len(offsets) - side] if lanes else ():
                         assert tuple(at - offsets[start] for at in offsets[start : start + side]) == lanes, (src, dst)
                         checked += 1

@@ -14,7 +14,7 @@ import torch
 import restride as rs
 from restride.arrays import numpy_type
 from restride.dtypes import DTYPES
-from restride.floats import holds
+from restride.floats import can_represent
 from restride.problem import parse_key
 from restride.reference import conversion, memory
 from restride.runtime.cache import plans
@@ -212,7 +212,7 @@ def test_the_type_of_a_concatenation_holds_every_value():
     for narrow in (each for each in DTYPES.values() if each.bits <= 16):
         every = np.arange(2 if narrow == "bool" else 1 << narrow.bits).astype(memory.slot_type(narrow))
         values = every.view(numpy_type(narrow)).astype(np.float32)
-        for wide in (each for each in DTYPES.values() if holds(each, narrow)):
+        for wide in (each for each in DTYPES.values() if can_represent(each, narrow)):
             kept = conversion.convert(every, narrow, wide).view(numpy_type(wide)).astype(complex)
             assert np.array_equal(kept, values, equal_nan=True), (narrow, wide)
     for types, want in [

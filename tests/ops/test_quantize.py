@@ -14,7 +14,7 @@ import torch
 import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
-from restride.cpu.plan.schedule import Pipeline, Step
+from restride.cpu.plan.schedule import Pipeline, TileStep
 from restride.cpu.target import host
 from restride.problem import parse_key
 from restride.problem.quantizing import PARTS
@@ -59,7 +59,7 @@ def test_drawn_layouts_and_groups(check, cpu):
 @on_every_cpu
 def test_drawn_weights(cpu):
     calls = [call for seed in range(14) for call in calls_of(check_random_weights(seed, cpu))]
-    assert any(call.kernel.tile.batched for call in calls if isinstance(call, Step))
+    assert any(call.kernel.tile.batched for call in calls if isinstance(call, TileStep))
 
 
 @pytest.mark.parametrize("tag", ["ab", "ba"])
@@ -84,12 +84,12 @@ def test_each_group_of_4_bit_values_is_looked_up_in_its_own_table(values, dtype,
 def test_blocks_of_a_matrix_are_reduced_without_a_copy():
     problem = rs.QuantizeProblem(Layout((256, 1024), dtype="bf16"), "fp8", group_shape=(128, 128))
     first, *_ = calls_of(check_quantize(problem, random.Random(0)))
-    assert (first.band.rows, first.band.length) == (128, 128)
+    assert (first.sizes.rows, first.sizes.length) == (128, 128)
 
 
 def test_4_bit_zero_points_of_a_transposed_weight_are_written_in_whole_bytes():
     problem = rs.QuantizeProblem(Layout((512, 512), "ba", dtype="bf16"), "int4,zero_point=1", group_shape=(1, 128))
-    moves = [call for call in calls_of(check_quantize(problem, random.Random(0))) if isinstance(call, Step)]
+    moves = [call for call in calls_of(check_quantize(problem, random.Random(0))) if isinstance(call, TileStep)]
     assert not any(move.kernel.staged for move in moves)
 
 

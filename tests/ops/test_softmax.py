@@ -48,7 +48,7 @@ def test_rows_whose_blocks_repeat(blocks):
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_past_the_cache_in_place_and_at_any_alignment(shape, tag, dtype, monkeypatch):
     """These are prefetched, and where they can be, streamed."""
-    monkeypatch.setattr(CachePlanner, "spills", True)
+    monkeypatch.setattr(CachePlanner, "exceeds_cache", True)
     monkeypatch.setattr(calls, "_PREFETCHED", 0)
     x = rs.reorder(np.random.default_rng(0).normal(0, 5, shape), tag, dtype=dtype)
     want, plan = (

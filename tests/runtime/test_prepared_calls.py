@@ -12,7 +12,7 @@ import torch
 
 import restride as rs
 from restride import Layout
-from restride.cpu.tables import records
+from restride.cpu.tables import offset_table
 from restride.ir.signature import Signature
 from restride.nests.loops import Loop
 from restride.runtime.cache import forget_plans, plans
@@ -174,7 +174,7 @@ def test_emitted_tables_are_those_that_plain_loops_give(seed):
         for k, width in enumerate(widths)
         for offset in offsets(along, k)[start : start + width]
     ]
-    assert np.frombuffer(records(along, repeats, side, widths), np.int64).tolist() == want
+    assert np.frombuffer(offset_table(along, repeats, side, widths), np.int64).tolist() == want
 
 
 @pytest.mark.parametrize("dtype", WIDTHS[1:])

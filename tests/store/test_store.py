@@ -30,7 +30,7 @@ assert np.array_equal(rs.ascontiguous(x.T), x.T) and np.array_equal(rs.ascontigu
 assert np.allclose(rs.softmax(x).sum(1), 1)
 print(counts["compiled"], counts["store"], "llvmlite.ir" in sys.modules and "restride.cpu.emit" in sys.modules)
 """
-KERNEL = kernels.Kernel("a kernel", b"object code")
+KERNEL = kernels.StoredKernel("a kernel", b"object code")
 
 
 def files(store):
@@ -178,7 +178,7 @@ def test_files_of_the_user_survive_eviction_sweeping_and_clearing(store, cli):
 @pytest.mark.parametrize(("flags", "installed"), [([], 0), (["--tunings-only"], 0), (["--with-kernels"], 1)])
 def test_an_import_installs_kernels_only_on_request(store, cli, tmp_path, flags, installed):
     kernels.save("a" * 32, KERNEL)
-    tunings.tunings().save(tunings.Record("key", "cpu", {}, 2))
+    tunings.tunings().save(tunings.TuningRecord("key", "cpu", {}, 2))
     cli("cache", "export", tmp_path / "seed.zip")
     cli("cache", "clear")
     code, out, _ = cli("cache", "import", tmp_path / "seed.zip", *flags)

@@ -24,7 +24,7 @@ class ArmExecutable:
     def __init__(self, passes, choices, signature):
         self.schedule = schedule(passes, machine_for(ARM), choices)
         self._program = assemble(self.schedule)
-        self._extents = [layout._extent for layout in signature.arrays.values()]
+        self._extents = [layout._byte_range for layout in signature.arrays.values()]
 
     def describe(self):
         return [str(step) for step in self.schedule.steps]

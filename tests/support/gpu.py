@@ -28,7 +28,7 @@ class Mirrored:
     def run_on_copies(self, constants, buffers):
         mirrors = {}
         for layout, buffer in zip(self._signature.arrays.values(), buffers, strict=True):
-            low, end = layout._extent
+            low, end = layout._byte_range
             host = np.frombuffer((ctypes.c_char * (end - low)).from_address(buffer.address + low), np.uint8)
             memory, mirror = torch_library(DEVICE).new_bytes(len(host), zeroed=False)
             memory.copy_(torch.from_numpy(host))

@@ -69,7 +69,7 @@ def test_a_narrow_winner_is_not_stored(store, staging_takes):
 
 @pytest.mark.parametrize(("seconds", "stays"), [(0.5, True), (0.96, True), (1.04, True), (2, False)])
 def test_a_record_is_removed_only_if_it_loses_a_race(store, staging_takes, seconds, stays):
-    record = tunings.Record(PROBLEM.key, host().name, {"staged": True}, 2)
+    record = tunings.TuningRecord(PROBLEM.key, host().name, {"staged": True}, 2)
     tunings.tunings().save(record)
     staging_takes(seconds)
     found = rs.tune(PROBLEM, 1e-6)
@@ -87,13 +87,13 @@ def test_a_record_is_replaced_only_by_a_faster_schedule(store, monkeypatch, stag
 
     monkeypatch.setattr(tuner, "samples", lambda run, *_: [time_of(run)])
     monkeypatch.setattr(tuner, "race", lambda runs, *_: {name: time_of(run) for name, run in runs.items()})
-    tunings.tunings().save(tunings.Record(PROBLEM.key, host().name, stored, 2))
+    tunings.tunings().save(tunings.TuningRecord(PROBLEM.key, host().name, stored, 2))
     want = {"staged": True} if staged else stored
     assert rs.tune(PROBLEM, 100).choices == tunings.tunings().load(PROBLEM.key, host().name).choices == want
 
 
 def test_a_record_that_this_release_cannot_run_is_not_removed(store):
-    record = tunings.Record(PROBLEM.key, host().name, {"unroll": 4}, 2)
+    record = tunings.TuningRecord(PROBLEM.key, host().name, {"unroll": 4}, 2)
     tunings.tunings().save(record)
     assert not rs.tune(PROBLEM, 1e-6).kept
     assert (store / f"tunings/{record.name}.json").read_bytes() == tunings.serialize(record)
@@ -155,5 +155,5 @@ def test_a_version_1_record_is_read(store):
      (None, {"block": 2**40}), (None, {"prefetch": 1}), (None, {"block": [4096]})],
 )  # fmt: skip
 def test_a_record_for_another_cpu_or_an_unknown_or_unfit_schedule_is_ignored(store, cpu, choices):
-    tunings.tunings().save(tunings.Record(PROBLEM.key, cpu or host().name, {"staged": True, **choices}, 2))
+    tunings.tunings().save(tunings.TuningRecord(PROBLEM.key, cpu or host().name, {"staged": True, **choices}, 2))
     assert "staged" not in str(rs.plan(PROBLEM))

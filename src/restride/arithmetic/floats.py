@@ -21,31 +21,31 @@ _MANTISSA, _MAGNITUDE, _EXPONENT, QUIET = 23, 0x7FFF_FFFF, 0x7F80_0000, 0x0040_0
 def widened(raw: V, format: FloatFormat) -> V:
     """The f32 that each code of a float of up to 16 bits stands for."""
     code, shift = raw.resized(32), _MANTISSA - format.mantissa_bits
-    if format.plain_power:  # the lowest code is subnormal in f32, and the highest is NaN
+    if format.exponent_only:  # the lowest code is subnormal in f32, and the highest is NaN
         return (code << shift | ((code + 1) & 0xFE).equals(0).select(code.like(QUIET), 0)).as_float()
     if format.exponent_bits == _F32.exponent_bits:
         return (code << shift).as_float()
-    magnitude = code & format.sign - 1
+    magnitude = code & format.sign_bit - 1
     normal = (magnitude << shift) + (_F32.bias - format.bias << _MANTISSA)
     subnormal = (magnitude.to_float(32) * float(format.value(1))).as_bits()
     bits = (magnitude < 1 << format.mantissa_bits).select(subnormal, normal)
     if format.nan is not None and not format.unsigned_zero:
         bits |= (magnitude > format.largest).select(bits.like(_EXPONENT), 0)
-    return with_lone_nan(raw, (bits | (code & format.sign) << 32 - format.sign.bit_length()).as_float(), format)
+    return with_lone_nan(raw, (bits | (code & format.sign_bit) << 32 - format.sign_bit.bit_length()).as_float(), format)
 
 
 def with_lone_nan(raw: V, value: V, format: FloatFormat) -> V:
     """In a format with no -0, that code is NaN."""
-    return raw.equals(format.sign).select(math.nan, value) if format.unsigned_zero else value
+    return raw.equals(format.sign_bit).select(math.nan, value) if format.unsigned_zero else value
 
 
 def narrowed(value: V, format: FloatFormat, *, saturate: bool) -> V:
     """The nearest code to each f32, ties to even, in a lane of 8 or 16 bits."""
-    if format.plain_power:
+    if format.exponent_only:
         return _nearest_power(value.as_bits()).resized(8)
     if format.exponent_bits == _F32.exponent_bits:
         return (rounded_to_upper_half(value) >> 16).resized(16)
-    is_half = format.sign.bit_length() == 16
+    is_half = format.sign_bit.bit_length() == 16
     return _nearest(value, format, saturate=saturate and not is_half).resized(16 if is_half else 8)
 
 
@@ -73,7 +73,7 @@ def _nearest(value: V, format: FloatFormat, *, saturate: bool) -> V:
     exponent = (limited & _EXPONENT).max(least)
     large = exponent + (shift << _MANTISSA)
     code = (limited.as_float() + large.as_float()).as_bits() - large + (exponent - least >> shift)
-    sign = bits >> 32 - format.sign.bit_length() & format.sign
+    sign = bits >> 32 - format.sign_bit.bit_length() & format.sign_bit
     signed = code | (code.equals(0).select(0, sign) if format.unsigned_zero else sign)
     return value.is_nan().select(sign | format.nan if format.nan else 0, signed)
 

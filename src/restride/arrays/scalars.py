@@ -36,5 +36,5 @@ def element(buffer: Fields, dtype: DType, at: int) -> float:
     check_within(buffer, 0, (at + 1) * dtype.itemsize)
     raw = ctypes.string_at(buffer[ADDRESS] + at * dtype.itemsize, dtype.itemsize)
     value: float = struct.unpack("d" if dtype.bits == 64 else "f", raw.rjust(4, b"\0"))[0]
-    sign, magnitude = divmod(int.from_bytes(raw, "little"), FORMATS[dtype.name].sign)
+    sign, magnitude = divmod(int.from_bytes(raw, "little"), FORMATS[dtype.name].sign_bit)
     return value or math.copysign(magnitude and FORMATS[dtype.name].value(magnitude), -sign)

@@ -7,9 +7,9 @@ A kernel is
 It does the items from `first` to `stop` of one step, in any order relative to the other items of its phase, and so on
 any thread.
 
-A program is a `Header`, a `Phase` for each phase, each phase's calls, the `Lookup` of any indirect dimension, and last
-the table of its kernels' addresses. That table holds the only absolute addresses, so a program is relocated by filling
-it in. A list of calls is a `CallRecord` for each call, and then each call's slots and arguments.
+A program is a `Header`, a `Phase` for each phase, each phase's calls, the `IndexRule` of any indirect dimension, and
+last the table of its kernels' addresses. That table holds the only absolute addresses, so a program is relocated by
+filling it in. A list of calls is a `CallRecord` for each call, and then each call's slots and arguments.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from restride.cpu.plan.kernels import Lanes
+from restride.cpu.plan.kernels import LaneOffsets
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.places import Word
+from restride.cpu.plan.row_arguments import Word
 
 SMALL_COST = 64 << 10  # Less work than this takes a microsecond or two, which no other thread could use.
 MAX_THREADS = 256
@@ -65,7 +65,7 @@ class Header(NamedTuple, Generic[Word]):
     scratch_bytes: Word  # for each thread
     temporary_bytes: Word
     misalignment: Word  # the bits of the first output's address that must be 0
-    lookup: Word  # the position of the `Lookup`, or 0 if there is none
+    index_rule: Word  # the position of the `IndexRule`, or 0 if there is none
     table_bytes: Word  # of the offsets that are then made from the indices
     kernels: Word  # the position of the table of kernels
 
@@ -93,7 +93,7 @@ class Guard(NamedTuple, Generic[Word]):
     in_place: Word  # a bit for each output that it may be, slot for slot
 
 
-class Screen(NamedTuple, Generic[Word]):
+class ValueRange(NamedTuple, Generic[Word]):
     """Which values a dense array of floats may hold."""
 
     size: Word
@@ -104,7 +104,7 @@ class Screen(NamedTuple, Generic[Word]):
     nonzero: Word
 
 
-class Lookup(NamedTuple, Generic[Word]):
+class IndexRule(NamedTuple, Generic[Word]):
     """Which indices are allowed. The blocks of the axis follow, as sizes and strides: the destination's, then the
     source's."""
 
@@ -132,26 +132,26 @@ class TileArguments(NamedTuple, Generic[Word]):
 
     outer: Word  # for each outer loop an `OuterLoop`, then each operand's stride
     origins: Word  # each operand's offset, for every step of those outer loops that have tables
-    rows: Word  # a record for each row of tiles; see `record_widths`
+    rows: Word  # a record for each row of tiles; see `entry_widths`
     cols: Word
-    lines: Word  # the lines to prefetch, in bytes from a patch's start
+    lines: Word  # the lines to prefetch, in bytes from a cache block's start
     segments: Word  # the destination's offset of each staged segment; in bulk, the source's too
     end: Word
-    patches: Word
+    cache_blocks: Word
     segment_length: Word
     segment_pitch: Word
-    stays: Word  # whether the lines count from this patch's start, and not from the next one's
+    stays: Word  # whether the lines count from this cache block's start, and not from the next one's
     indexed: Word  # where the `OuterLoop` lies whose offsets are looked up, if the kernel is indexed
-    lead: Word  # see `Step`
+    prefetch_distance: Word  # see `TileStep`
 
 
 class OuterLoop(NamedTuple, Generic[Word]):
-    patches: Word
+    cache_blocks: Word
     chunk: Word
-    last: Word  # the step at which the last patch starts
+    last: Word  # the step at which the last cache block starts
 
 
-def record_widths(lanes: Sequence[Lanes], side: int) -> tuple[int, ...]:
+def entry_widths(lanes: Sequence[LaneOffsets], side: int) -> tuple[int, ...]:
     """How many offsets each operand has in the record of one tile's side: only the first, if its lanes are constant."""
     return tuple([1 if each else side for each in lanes])
 

@@ -25,7 +25,7 @@ class _MethodDef(ctypes.Structure):
 
 @functools.cache
 def builtin(name: str) -> Callable[..., Any]:
-    """Return "launch", "check", "records" or "screen". The emitter of each says what it takes."""
+    """Return "launch", "check", "offset_table" or "range_check". The emitter of each says what it takes."""
     definition = _MethodDef(name.encode(), compiler.address_of(Builtins(), host(), f"_{name}"), _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # it is needed until exit
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)

@@ -83,7 +83,7 @@ def address_of(code: Hashable, target: Target, entry: str = "") -> int:
             kernel = kernels.load(symbol)
             counts["store" if kernel else "compiled"] += 1
             if kernel is None:
-                kernel = kernels.Kernel(f"{code} for {target.name}", compile_object(code, target))
+                kernel = kernels.StoredKernel(f"{code} for {target.name}", compile_object(code, target))
                 kernels.save(symbol, kernel)
             _engine().add_object_file(_llvm().ObjectFileRef.from_data(kernel.object_code))
             _engine().finalize_object()

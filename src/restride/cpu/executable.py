@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from restride.arrays.buffer import ADDRESS, Fields
-from restride.cpu import compiler, offsets, pool
+from restride.cpu import compiler, index_rules, pool
 from restride.cpu.abi import MISALIGNED, OUT_OF_MEMORY
 from restride.cpu.builtins import builtin
 from restride.cpu.plan.choices import NO_CHOICES, Choices
@@ -17,7 +17,7 @@ from restride.errors import LayoutError
 from restride.ir.passes import Pass
 from restride.support.lazy import lazy
 
-_MOST_STEPS_SHOWN = 12
+_MAX_STEPS_SHOWN = 12
 _PASS_BYTES = 3 << 10  # the Python objects of one pass and its layouts, as tracemalloc counts them
 
 
@@ -58,7 +58,7 @@ class CpuExecutable:
             raise MemoryError("There is no room for the call's scratch memory.")
         elif status < 0:
             (indirect,) = [each for each in self.passes if each.indirect]
-            raise offsets.refusal(indirect, [buffer[ADDRESS] for buffer in buffers], -1 - status)
+            raise index_rules.refusal(indirect, [buffer[ADDRESS] for buffer in buffers], -1 - status)
 
     @lazy
     def _unaligned(self) -> CpuExecutable:
@@ -69,9 +69,9 @@ class CpuExecutable:
         lines = [f"threads: {min(self.schedule.threads, pool.get_threads())}"]
         if self.choices.made:
             lines.append(f"tuned: {self.choices.made}")
-        lines += [str(step) for step in steps[:_MOST_STEPS_SHOWN]] or ["nothing to do"]
-        if len(steps) > _MOST_STEPS_SHOWN:
-            lines.append(f"and {len(steps) - _MOST_STEPS_SHOWN} more steps")
+        lines += [str(step) for step in steps[:_MAX_STEPS_SHOWN]] or ["nothing to do"]
+        if len(steps) > _MAX_STEPS_SHOWN:
+            lines.append(f"and {len(steps) - _MAX_STEPS_SHOWN} more steps")
         return lines
 
     def source(self, stage: str) -> list[str]:

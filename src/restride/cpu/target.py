@@ -14,7 +14,7 @@ from restride.support.forks import unforked
 _KIB, _MIB = 1 << 10, 1 << 20
 
 # Server chips report a last cache that is split into slices or shared with other tenants. One program gets far less.
-_MOST_LAST_CACHE = 32 * _MIB
+_MAX_LAST_CACHE = 32 * _MIB
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def machine_for(target: Target) -> Machine:
     l2 = min(sizes.get(2, 512 * _KIB), 2 * _MIB)
     last = sizes[max(sizes)] if sizes else 16 * _MIB
     abilities = target.is_x86, target.permutes_bytes, target.table_entries
-    return Machine(target.vector_bytes, l2, min(last, _MOST_LAST_CACHE), *abilities)
+    return Machine(target.vector_bytes, l2, min(last, _MAX_LAST_CACHE), *abilities)
 
 
 def _linux_caches() -> dict[int, int]:

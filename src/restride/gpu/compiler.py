@@ -54,7 +54,7 @@ def _function(text: str) -> Any:
     """Triton reads a function's source, so it is given its lines. The store's copy is for people to read."""
     name, names = hashlib.sha256(text.encode()).hexdigest()[:32], {"tl": language, "__name__": __name__}
     if kernels.load(name) is None:
-        kernels.save(name, kernels.Kernel(f"Triton source: {text.partition('(')[0]}", text.encode()))
+        kernels.save(name, kernels.StoredKernel(f"Triton source: {text.partition('(')[0]}", text.encode()))
     path = f"restride-{name}.py"
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
     exec(compile(text, path, "exec"), names)

@@ -25,7 +25,7 @@ from restride.dtypes import DType, as_dtype
 from restride.errors import LayoutError, Option, OutOfRangeError
 from restride.layout import checks, reshaping, slicing, storage
 from restride.notation.placement import Placement
-from restride.notation.text import LayoutText, spell_out, strided
+from restride.notation.text import LayoutText, explicit_format, strided
 from restride.pickling import reduced, restores
 from restride.support.lazy import lazy
 
@@ -248,12 +248,12 @@ class Layout:
         return self.offset + high + 1 + self._trailing_padding if high >= low else 0
 
     @lazy
-    def _origin(self) -> int:
+    def _origin_byte(self) -> int:
         """The byte offset, from slot 0, of the element at index 0. A buffer's address points at that element."""
         return self.offset * self.dtype.bits // 8
 
     @lazy
-    def _extent(self) -> tuple[int, int]:
+    def _byte_range(self) -> tuple[int, int]:
         """The byte range `(start, end)` that the layout reaches, relative to the byte of the element at index 0."""
         low, high = self._offset_range
         if high < low:
@@ -461,7 +461,7 @@ class Layout:
         fill = self._fill if element_type is self.dtype else 0
         return self._assemble(self.shape, element_type, [tuple(dim) for dim in dims], 0, self._order, fill=fill)
 
-    def _in_nibbles(self) -> Layout:
+    def _as_packed_4bit(self) -> Layout:
         """Describe an array that stores one 4-bit element in each byte as a 4-bit layout with doubled strides.
 
         A layout of any other type is returned unchanged.
@@ -485,7 +485,7 @@ class Layout:
     def __str__(self) -> str:
         format = None if self._trailing_padding or self._fill else self.tag
         if format is None:
-            format = spell_out(self.shape, self.written_blocks, self._trailing_padding, self._fill)
+            format = explicit_format(self.shape, self.written_blocks, self._trailing_padding, self._fill)
         offset = self.offset if self.lowest else None  # The least offset is the default, and is not printed.
         return str(LayoutText(self.dtype.name, self.shape, format, offset))
 

@@ -15,8 +15,8 @@ def share_memory(a: Layout, b: Layout, distance: int) -> bool:
     >>> share_memory(evens, evens, 1), share_memory(evens, evens, 2)
     (False, True)
     """
-    a_start, a_end = a._extent
-    b_start, b_end = b._extent
+    a_start, a_end = a._byte_range
+    b_start, b_end = b._byte_range
     if max(a_start, distance + b_start) >= min(a_end, distance + b_end):
         return False
     nibble_distance = 2 * distance + _first_nibble(b) - _first_nibble(a)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from restride.blocks import Block, Dim, offset_in
 from restride.layout import Layout
-from restride.nests.boxes import Piece, cut_at, places_of
+from restride.nests.boxes import Piece, cut_at, periods_of
 
 
 def placed(src: Layout, dst: Layout, axis: int, start: int) -> Iterator[tuple[Layout, Layout]]:
@@ -27,12 +27,12 @@ def placed(src: Layout, dst: Layout, axis: int, start: int) -> Iterator[tuple[La
 
 def _pieces(src: Dim, dst: Dim, size: int, start: int) -> Iterator[Piece]:
     """By the source's indices."""
-    places = places_of([src, dst])
-    if not any(start % place for place in places_of([src])):
+    places = periods_of([src, dst])
+    if not any(start % place for place in periods_of([src])):
         yield from ((index - start, digits) for index, digits in cut_at(start, start + size, places))
         return
-    shifted = [place for place in places_of([dst]) if start % place]
-    own = sorted({*places_of([src]), *set(places) - set(shifted)}, reverse=True)
+    shifted = [place for place in periods_of([dst]) if start % place]
+    own = sorted({*periods_of([src]), *set(places) - set(shifted)}, reverse=True)
     if not shifted:
         yield from cut_at(0, size, own)
         return

@@ -59,7 +59,9 @@ def boxes_within(shape: Sequence[int], operands: Sequence[Sequence[tuple[Dim, in
     choices = []
     for size, each in zip(shape, zip(*operands, strict=True), strict=True):
         dims, starts = zip(*each, strict=True)
-        is_even = all(not at % place or at % place + size <= place for dim, at in each for place in places_of([dim]))
+        is_even = all(
+            not at % period or at % period + size <= period for dim, at in each for period in periods_of([dim])
+        )
         parts = _parts(dims, 0, size) if is_even else []
         choices.append(parts if 0 < len(parts) <= _FEW_PARTS else [_tabulated(dims, size, starts)])
     return _product(choices, len(operands))
@@ -93,36 +95,36 @@ def _parts(dims: Sequence[Dim], start: int, stop: int) -> list[Box]:
 
 def pieces(dims: Sequence[Dim], start: int, stop: int) -> list[Piece]:
     """Cut a range of one dim's indices, given that dim's blocks in each operand."""
-    return list(cut_at(start, stop, places_of(dims)))
+    return list(cut_at(start, stop, periods_of(dims)))
 
 
-def places_of(dims: Sequence[Dim]) -> list[int]:
+def periods_of(dims: Sequence[Dim]) -> list[int]:
     """The periods, longest first, at whose multiples some operand's stride changes."""
     return sorted({capacity(dim[:level]) for dim in dims for level in range(1, len(dim))}, reverse=True)
 
 
-def cut_at(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
-    """Pieces within each of which no stride changes but from one digit to the next. See `places_of`."""
+def cut_at(start: int, stop: int, periods: Sequence[int]) -> Iterator[Piece]:
+    """Pieces within each of which no stride changes but from one digit to the next. See `periods_of`."""
     if start >= stop:
         return
-    if not places:
+    if not periods:
         yield start, [(stop - start, 1)]
         return
-    period = math.lcm(*places)
-    first, last = ceil_div(start, period) * period, stop // period * period
+    common_period = math.lcm(*periods)
+    first, last = ceil_div(start, common_period) * common_period, stop // common_period * common_period
     if first >= last:
-        yield from _cut_at_each(start, stop, places)
+        yield from _cut_at_each(start, stop, periods)
         return
-    yield from _cut_at_each(start, first, places)
-    for index, digits in _cut_at_each(first, first + period, places):
-        yield index, [*digits, ((last - first) // period, period)]
-    yield from _cut_at_each(last, stop, places)
+    yield from _cut_at_each(start, first, periods)
+    for index, digits in _cut_at_each(first, first + common_period, periods):
+        yield index, [*digits, ((last - first) // common_period, common_period)]
+    yield from _cut_at_each(last, stop, periods)
 
 
-def _cut_at_each(start: int, stop: int, places: Sequence[int]) -> Iterator[Piece]:
-    place = places[0]
-    for low in range(start - start % place, stop, place):
-        yield from cut_at(max(low, start), min(low + place, stop), places[1:])
+def _cut_at_each(start: int, stop: int, periods: Sequence[int]) -> Iterator[Piece]:
+    period = periods[0]
+    for low in range(start - start % period, stop, period):
+        yield from cut_at(max(low, start), min(low + period, stop), periods[1:])
 
 
 def box_of(dims: Sequence[Dim], piece: Piece) -> Box:

@@ -59,7 +59,7 @@ def volume(loops: Iterable[Loop]) -> int:
     return steps
 
 
-def flattened(loops: Iterable[Loop], operand: int) -> Sequence[int]:
+def nest_offsets(loops: Iterable[Loop], operand: int) -> Sequence[int]:
     """An operand's offset at every step of a nest, whose first loop is the fastest."""
     offsets: Sequence[int] = (0,)
     for loop in loops:

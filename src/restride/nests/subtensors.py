@@ -19,7 +19,7 @@ from typing import NamedTuple
 from restride.blocks import Dim, capacity, ceil_div
 from restride.ir.passes import Shape
 from restride.layout import Layout
-from restride.nests.boxes import Piece, box_of, cut_at, places_of
+from restride.nests.boxes import Piece, box_of, cut_at, periods_of
 from restride.nests.loops import Box, Loop
 
 _LARGEST_FACTOR = 1 << 10  # The search for a factor stops here.
@@ -50,7 +50,7 @@ def _strips(size: int, extent: int, group: int, dims: Sequence[Dim]) -> list[tup
         bounds = (0, in_whole_groups, size)
         return [(stop - start, (start, [])) for start, stop in itertools.pairwise(bounds) if start < stop]
     count = in_whole_groups // extent
-    periods = [period for period in places_of(dims) if extent % period]
+    periods = [period for period in periods_of(dims) if extent % period]
     if any(period % extent for period in periods):  # Each subtensor meets the blocks differently until both repeat.
         cycle = math.lcm(extent, *periods) // extent
         pieces = [(first, [(ceil_div(count - first, cycle), cycle)]) for first in range(min(cycle, count))]
@@ -71,7 +71,7 @@ def by_whole_bytes(box: Box, operand: int) -> list[Box]:
     return [part for half in halves for part in by_whole_bytes(half, operand)]
 
 
-def grown(
+def grow_extents(
     extents: Shape,
     groups: Shape,
     layouts: Sequence[tuple[Layout, int]],
@@ -89,7 +89,7 @@ def grown(
         dim = min(runs, key=lambda run: run[0].nbytes / run[1])[0].dim
         if dim is None:
             dim = next(dim for dim, size in enumerate(shape) if extents[dim] < size)
-        larger = _next_extent(extents[dim], groups[dim], shape[dim], places_of([each[dim] for each in operands]))
+        larger = _next_extent(extents[dim], groups[dim], shape[dim], periods_of([each[dim] for each in operands]))
         elements = math.prod(extents)
         if elements // extents[dim] * larger > 1.5 * max_elements and 16 * elements > max_elements:
             break
@@ -121,7 +121,7 @@ def _largest_divisor(number: int, limit: int) -> int:
     return next(divisor for divisor in range(limit, 0, -1) if number % divisor == 0)
 
 
-class Run(NamedTuple):
+class ContiguousRun(NamedTuple):
     """The bytes of a subtensor that are neighbours in memory, apart from gaps."""
 
     nbytes: float  # infinite if the subtensor is the whole tensor
@@ -129,15 +129,15 @@ class Run(NamedTuple):
     pitch: int  # the bytes from its start to where the next run may start
 
 
-def run_within(layout: Layout, extents: Shape) -> Run:
+def run_within(layout: Layout, extents: Shape) -> ContiguousRun:
     steps = 1
     bits = layout.dtype.bits
     for dim, level, size, stride in reversed(layout._storage_order):
         below = capacity(layout.written_blocks[dim][:level])
         if stride and extents[dim] < min(layout.shape[dim], below * size):
-            return Run(steps * ceil_div(extents[dim], below) * bits / 8, dim, size * abs(stride) * bits // 8)
+            return ContiguousRun(steps * ceil_div(extents[dim], below) * bits / 8, dim, size * abs(stride) * bits // 8)
         steps *= size if stride else 1
-    return Run(math.inf, None, 0)
+    return ContiguousRun(math.inf, None, 0)
 
 
 def _next_extent(extent: int, group: int, size: int, periods: Sequence[int]) -> int:

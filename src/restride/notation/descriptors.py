@@ -14,7 +14,7 @@ from restride.dtypes import DTYPES
 from restride.errors import LayoutError
 from restride.notation.placement import place_digits
 from restride.notation.tags import parse_tag
-from restride.notation.text import spell_out
+from restride.notation.text import explicit_format
 
 _TYPES = "|".join(sorted([*DTYPES, "undef"], key=len, reverse=True))
 _CURRENT = re.compile(rf"(?:(\w+?)[:_])?({_TYPES}):(\w*):(\w*):([\w*]*):(?:([-0-9x*]*):)?(?:f([0-9a-f]+))?(:\S*)?")
@@ -56,7 +56,7 @@ class Descriptor(NamedTuple):
         strided_dims = [
             (*dim[:-1], Block(dim[-1].size, stride)) for dim, stride in zip(dims, outer_strides, strict=False)
         ]
-        return spell_out(shape, strided_dims)
+        return explicit_format(shape, strided_dims)
 
 
 def parse_onednn(text: str) -> Descriptor | None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from restride.errors import LayoutError
 from restride.notation.log_lines import LogLine, parse_dtype, parse_sizes, split_commas
 from restride.notation.placement import Placement, TensorSpec
-from restride.notation.text import LayoutText, spell_out, strided
+from restride.notation.text import LayoutText, explicit_format, strided
 
 _ANNOTATION = re.compile(r"\b(\w+)\[([^][]*)\]\[([^][]*)\]")
 _STRIDELESS = re.compile(r'(?::|Tensor)\s*"\w+\[[^][]*\]|^\w+\[[^][]*\](?:cpu|cuda|xpu|mps|meta)')
@@ -62,7 +62,7 @@ def parse_line(text: str) -> LogLine | None:
     def resolve(spec: TensorSpec) -> Placement:
         dims = strided(spec.shape, strides)
         if offset:
-            view = LayoutText(spec.dtype.name, tuple(spec.shape), spell_out(spec.shape, dims), None)
+            view = LayoutText(spec.dtype.name, tuple(spec.shape), explicit_format(spec.shape, dims), None)
             raise LayoutError(
                 f"The line is a view that starts {offset} elements into its buffer. For the whole buffer, write "
                 f"'{view}@{offset}'. For memory that starts at the view, write '{view}'."

@@ -92,7 +92,7 @@ def parse_explicit_format(text: str, shape: Sequence[int]) -> Placement | None:
     return Placement(dims, trailing_padding=trailing_padding, fill=int(match[3] or "0", 16))
 
 
-def spell_out(shape: Sequence[int], dims: Sequence[Dim], trailing_padding: int = 0, fill: int = 0) -> str:
+def explicit_format(shape: Sequence[int], dims: Sequence[Dim], trailing_padding: int = 0, fill: int = 0) -> str:
     """Write blocks as `strides(...)` if each dimension is one unpadded block, and otherwise as `blocks(...)`."""
     if all(len(dim) == 1 and dim[0].size == size for size, dim in zip(shape, dims, strict=True)):
         text = f"strides({','.join(str(dim[0].stride) for dim in dims)})"

@@ -8,7 +8,7 @@ from typing import Any
 from restride.arrays.tracing import untraced
 from restride.dtypes import DType, check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
-from restride.floats import holds
+from restride.floats import can_represent
 from restride.layout import Layout
 from restride.layout.checks import checked_axis
 from restride.ops.results import Result
@@ -55,6 +55,6 @@ def _prepare(given: Arguments, axis: object, to: object, dtype: object) -> Prepa
 
 def _widest(types: Sequence[DType]) -> DType:
     for wide in types:
-        if all(holds(wide, each) for each in types):
+        if all(can_represent(wide, each) for each in types):
             return wide
     raise DTypeError(f"The tensors hold {' and '.join(map(str, types))}, of which none holds the others. Give dtype=.")

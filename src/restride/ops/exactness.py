@@ -8,7 +8,7 @@ from restride.arrays import NUMPY, Array, numpy_type
 from restride.arrays.buffer import Buffer, Fields, check_within
 from restride.dtypes import DType
 from restride.errors import DTypeError, LayoutError
-from restride.floats import holds, integer_range
+from restride.floats import can_represent, integer_range
 from restride.layout import Layout
 from restride.problem.base import check_convertible
 from restride.runtime.cache import cached
@@ -22,7 +22,7 @@ def may_be_inexact(source: Argument, dtype: DType) -> bool:
     """Tell whether the values need checking. A GPU's values cannot be read without waiting, so there it refuses."""
     src = source.layout.dtype.stored_as_bits
     check_convertible(src, dtype)
-    if not dtype.is_integer or holds(dtype.stored_as_bits, src) or not source.layout.size:
+    if not dtype.is_integer or can_represent(dtype.stored_as_bits, src) or not source.layout.size:
         return False
     if source.library.device != "cpu":
         raise DTypeError(
@@ -61,7 +61,7 @@ def _values(buffer: Fields, source: Argument) -> Array:
     if layout.strides is None or layout.dtype.bits < 8:
         buffer = cached(Converter, source, layout.dtype, "cpu")(buffer)
         layout = Layout._strided(layout.shape, layout.dtype.stored_as_bytes)
-    low, end = layout._extent
+    low, end = layout._byte_range
     check_within(buffer, low, end)
     memory = NUMPY.bytes_of(Buffer._make(buffer), low, end)
     strides = [stride * layout.dtype.itemsize for stride in layout.strides or ()]

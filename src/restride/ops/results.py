@@ -41,7 +41,7 @@ class Result(NamedTuple):
         if out:
             if to is not None and not out.is_tensor:
                 _check_shaped_as_storage(out.layout, layout)
-            return Result(layout, None, layout._origin - out.layout._origin)
+            return Result(layout, None, layout._origin_byte - out.layout._origin_byte)
         if not is_array or to is not None:
             return Result(layout, Tensor._allocator(layout, src.library))
         plain = Layout._strided(like.shape, layout.dtype.stored_as_bytes)

@@ -14,7 +14,7 @@ from typing import Any
 
 from restride.errors import Error, LayoutError
 from restride.layout import Layout
-from restride.notation.text import LayoutText, parse_shape, spell_out
+from restride.notation.text import LayoutText, explicit_format, parse_shape
 
 VERSION = "v1"
 MOST_CHARACTERS = 32_768  # room for three layouts of the longest text, and the rest
@@ -49,7 +49,7 @@ def problem_from(key: str, classes: Mapping[str, type]) -> Any:
 
 def _spelt(value: object) -> str:
     if isinstance(value, Layout):  # never as a tag, which would tie stored keys to the rules for finding one
-        format = spell_out(value.shape, value.written_blocks)
+        format = explicit_format(value.shape, value.written_blocks)
         return str(LayoutText(value.dtype.name, value.shape, format, value.offset if value.lowest else None))
     if isinstance(value, tuple) and value and isinstance(value[0], Layout):
         return "|".join(map(_spelt, value))

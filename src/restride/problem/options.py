@@ -38,9 +38,9 @@ def check_options_apply(problem: ReorderProblem) -> None:
 def check_can_saturate(dst: DType) -> None:
     """Refuse an explicit `saturate=True` for a type that always overflows to infinity or NaN."""
     format = FORMATS.get(dst.stored_as_bits.name)
-    if format and (dst.bits > 8 or format.plain_power):
+    if format and (dst.bits > 8 or format.exponent_only):
         raise LayoutError(
             Option("saturate=True"),
-            f" is for the f8 types, and {dst} always overflows to {'NaN' if format.plain_power else 'infinity'}. "
+            f" is for the f8 types, and {dst} always overflows to {'NaN' if format.exponent_only else 'infinity'}. "
             "Leave it out, and clamp the values first if that is needed.",
         )

@@ -32,7 +32,7 @@ class Guards:
         words = [outputs, len(layouts)]
         for name in layouts:
             in_place = [1 << k for k, output in enumerate(self._outputs) if self._is_alias(name, output)]
-            words += Guard(*layouts[name]._extent, sum(in_place))
+            words += Guard(*layouts[name]._byte_range, sum(in_place))
         self.words = packed(words)
 
     def _is_alias(self, name: str, output: str) -> bool:
@@ -51,7 +51,7 @@ class Guards:
         addresses = {name: buffer[ADDRESS] for name, buffer in zip(self._layouts, buffers, strict=True)}
         given = list(self._layouts.items())[fresh:]
         for (_, layout), buffer in zip(given, buffers[fresh:], strict=True):
-            check_within(buffer, *layout._extent)
+            check_within(buffer, *layout._byte_range)
         overlapped = {}
         for k, output in enumerate(self._outputs[fresh:], 1):
             for name, layout in given[k:]:

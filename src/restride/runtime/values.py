@@ -21,7 +21,7 @@ from restride.arithmetic.constants import CONSTANTS, FILL_BYTES, SCALARS, with_f
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import METADATA, Fields
 from restride.arrays.scalars import element
-from restride.cpu.screens import screen
+from restride.cpu.range_check import range_checker
 from restride.dtypes import DType
 from restride.errors import DTypeError, Option
 from restride.floats import has_nan, integer_range
@@ -107,7 +107,9 @@ class Binder:
     def _checker(self, name: str, layout: Layout) -> Pass:
         is_whole, largest = name == "dst_zero_point", sys.float_info.max
         least, greatest = integer_range(self._dst) if is_whole else (-largest, largest)
-        first_wrong = screen(layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale")
+        first_wrong = range_checker(
+            layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale"
+        )
 
         def check(buffer: Fields) -> Fields:
             if (at := first_wrong(buffer)) >= 0:

@@ -20,7 +20,7 @@ MAX_KERNELS = 4096
 MAX_BYTES = 64 << 20
 
 
-class Kernel(NamedTuple):
+class StoredKernel(NamedTuple):
     description: str
     object_code: bytes
 
@@ -38,19 +38,19 @@ def _header(name: str, body: bytes) -> bytes:
     return b"restride-kernel 1 " + hashlib.sha256(name.encode() + body).hexdigest().encode()
 
 
-def parse(name: str, content: bytes | None) -> Kernel | None:
+def parse(name: str, content: bytes | None) -> StoredKernel | None:
     """Return the kernel in an entry, or None if the entry is missing or damaged."""
     header, _, body = (content or b"").partition(b"\n")
     if header != _header(name, body):
         return None
     description, _, object_code = body.partition(b"\n")
-    return Kernel(description.decode(errors="replace"), object_code)
+    return StoredKernel(description.decode(errors="replace"), object_code)
 
 
-def load(name: str) -> Kernel | None:
+def load(name: str) -> StoredKernel | None:
     return parse(name, folder().read(name))
 
 
-def save(name: str, kernel: Kernel) -> bool:
+def save(name: str, kernel: StoredKernel) -> bool:
     body = kernel.description.encode() + b"\n" + kernel.object_code
     return folder().write(name, _header(name, body) + b"\n" + body)

@@ -16,7 +16,7 @@ MAX_TUNINGS = 16384
 MAX_BYTES = 16 << 20
 
 
-class Record(NamedTuple):
+class TuningRecord(NamedTuple):
     """The fastest planner choices that were measured for one problem's key on one CPU."""
 
     key: str
@@ -33,20 +33,20 @@ def _entry_name(key: str, cpu: str) -> str:
     return hashlib.sha256(f"{cpu}\n{key}".encode(errors="replace")).hexdigest()[:32]
 
 
-def _checksum(record: Record) -> str:
+def _checksum(record: TuningRecord) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def serialize(record: Record) -> bytes:
+def serialize(record: TuningRecord) -> bytes:
     fields = {"format": FORMAT, "version": VERSION, **record._asdict(), "checksum": _checksum(record)}
     return (json.dumps(fields, indent=2) + "\n").encode()
 
 
-def parse(name: str, content: bytes | None) -> Record | None:
+def parse(name: str, content: bytes | None) -> TuningRecord | None:
     """Return the record in an entry, or None if the entry is missing, damaged or stored under the wrong name."""
     try:
         fields = json.loads(content or b"")
-        record = Record(*[fields[field] for field in Record._fields])
+        record = TuningRecord(*[fields[field] for field in TuningRecord._fields])
         is_intact = (fields["format"], fields["version"], fields["checksum"]) == (FORMAT, VERSION, _checksum(record))
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
@@ -61,18 +61,18 @@ class Tunings:
         self.folder = Folder(store, "tunings", ".json", MAX_TUNINGS, MAX_BYTES)
         self._names = {entry.name for entry in self.folder.entries()}
         # This process uses the records that it made, even if they could not be written to disk.
-        self._saved_here: dict[str, Record] = {}
+        self._saved_here: dict[str, TuningRecord] = {}
 
     def __bool__(self) -> bool:
         return bool(self._names)
 
-    def load(self, key: str, cpu: str) -> Record | None:
+    def load(self, key: str, cpu: str) -> TuningRecord | None:
         name = _entry_name(key, cpu)
         if name in self._saved_here:
             return self._saved_here[name]
         return parse(name, self.folder.read(name)) if name in self._names else None
 
-    def save(self, record: Record) -> bool:
+    def save(self, record: TuningRecord) -> bool:
         self._saved_here[record.name] = record
         self._names.add(record.name)
         return self.folder.write(record.name, serialize(record))

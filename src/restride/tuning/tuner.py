@@ -19,7 +19,7 @@ from restride.problem import IndexedProblem, Problem
 from restride.runtime.backends import tuned
 from restride.runtime.cache import forget_plans
 from restride.runtime.scalars import number
-from restride.store.tunings import Record, tunings
+from restride.store.tunings import TuningRecord, tunings
 from restride.tuning.timing import race, samples
 from restride.tuning.workload import Workload
 
@@ -109,6 +109,8 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
     is_new = best.schedule not in (default.schedule, winner.schedule)
     if is_new and beats(best, winner):
         winner = best
-        tunings().save(Record(problem.key, host().name, best.choices.made, round(times[default] / times[best], 2)))
+        tunings().save(
+            TuningRecord(problem.key, host().name, best.choices.made, round(times[default] / times[best], 2))
+        )
     forget_plans()
     return Tuning(problem.key, len(tried), times[default], times[winner], winner.choices.made)

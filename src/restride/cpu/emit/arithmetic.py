@@ -54,7 +54,7 @@ class CpuArithmetic(Arithmetic[Value]):
 
     def cast(self, raw: Value, src: DType, dst: DType, mode: CastMode) -> Value:
         format = FORMATS.get(dst.stored_as_bits.name)
-        is_small = format and dst.bits <= 8 and not format.plain_power
+        is_small = format and dst.bits <= 8 and not format.exponent_only
         if format and is_small and src in ("f16", "bf16") and format.bias <= FORMATS[src.name].bias:
             return to_byte(self._target, raw, FORMATS[src.name], format, saturate=mode.saturate)
         if (src.name, dst.name) in WIDENINGS and self._target.table_entries:
@@ -75,10 +75,10 @@ class CpuArithmetic(Arithmetic[Value]):
         target, bits = self._target, value.as_bits()
         if format is _F16 and target.converts_f16:
             return value.cast("fptrunc", F16).as_bits()
-        if format is _F16 or format.plain_power:
+        if format is _F16 or format.exponent_only:
             return super().narrowed(value, format, saturate=saturate)
         packs, is_one_register = Packs(target, bits, 16), 4 * bits.lanes <= target.vector_bytes
-        if format is _BF16 and (packs.by_groups or is_one_register):  # `halves` would cost more than it saves
+        if format is _BF16 and (packs.by_subvectors or is_one_register):  # `halves` would cost more than it saves
             return packs.upper_halves(floats.rounded_to_upper_half(value))
         low, high = halves(bits)
         odd = high | low.unsigned_min(1)  # a bf16 that is rounded to odd, as in `f32_to_odd`
@@ -105,7 +105,7 @@ class CpuArithmetic(Arithmetic[Value]):
             value = value if zero_point is None else value + zero_point
         least, greatest = integer_range(dtype)
         inside, packs = self.nan_bound_for_zero(value, least), Packs(self._target, value, 8 * dtype.itemsize)
-        if packs.by_groups and value.bits == 32:
+        if packs.by_subvectors and value.bits == 32:
             # x86 makes the least integer of a NaN, and of what is out of range.
             parts = sliced(value.like(greatest).min(inside), 8)
             whole = joined([call(o.builder, "llvm.x86.avx.cvt.ps2dq.256", o.shaped(I32), o) for o in parts])
@@ -117,10 +117,10 @@ class CpuArithmetic(Arithmetic[Value]):
 
 def _as_f16(raw: Value, format: FloatFormat) -> Value:
     """The f16 with the same fields. Its value differs only by the two biases, for subnormals too."""
-    spare, at_top = _F16.exponent_bits - format.exponent_bits, raw.resized(16) << 16 - format.sign.bit_length()
+    spare, at_top = _F16.exponent_bits - format.exponent_bits, raw.resized(16) << 16 - format.sign_bit.bit_length()
     if not spare:
         return at_top
-    code = at_top.signed_shift(spare) & (_F16.sign | _F16.sign - 1 >> spare)
+    code = at_top.signed_shift(spare) & (_F16.sign_bit | _F16.sign_bit - 1 >> spare)
     if format.nan is None:
         return code
-    return ((code & _F16.sign - 1) > format.largest << 10 - format.mantissa_bits).select(code | 0x7C00, code)
+    return ((code & _F16.sign_bit - 1) > format.largest << 10 - format.mantissa_bits).select(code | 0x7C00, code)

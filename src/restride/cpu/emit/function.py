@@ -58,10 +58,10 @@ class Pointer:
         """A vector, from any alignment."""
         return self.to(vector(self.element, lanes))[0]
 
-    def store(self, value: Value, *, stream_alignment: int = 0) -> None:
+    def store(self, value: Value, *, non_temporal_alignment: int = 0) -> None:
         """Store at any alignment; or, given the alignment, past the cache."""
-        store = self._builder.store(value.ir, self.address.ir, align=stream_alignment or 1)
-        if stream_alignment:
+        store = self._builder.store(value.ir, self.address.ir, align=non_temporal_alignment or 1)
+        if non_temporal_alignment:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
     def load_first(self, count: int, lanes: int) -> Value:

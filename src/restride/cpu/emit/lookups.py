@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from restride.cpu.emit.shuffles import joined, sliced
 from restride.cpu.emit.values import I8, Value, call, integer
-from restride.cpu.plan.machine import GROUP
+from restride.cpu.plan.machine import SUBVECTOR
 from restride.cpu.target import Target
 
 
-class Table:
+class LookupTable:
     """`results` has a lane for each code: 16, 64, 128 or 256 of them, and no more than `target.table_entries`.
 
     One of 64 or 128 is for a target that `permutes_bytes`, and ignores the higher bits of a code.
@@ -33,15 +33,15 @@ class Table:
         return joined(found).viewed(self._element)
 
     def _bytes(self, plane: Value, codes: Value) -> Value:
-        if plane.lanes > GROUP and not self._target.permutes_bytes:
+        if plane.lanes > SUBVECTOR and not self._target.permutes_bytes:
             return self._by_rows(plane, codes)
-        if plane.lanes > GROUP:
+        if plane.lanes > SUBVECTOR:
             first, *others = sliced(plane, codes.lanes)
             if not others:
                 return call(codes.builder, "llvm.x86.avx512.permvar.qi.512", codes.type, first, codes)
             low = bytes_at(codes, first, others[0])
             return (codes < 0).select(bytes_at(codes, *others[1:]), low) if others[1:] else low
-        in_each_group = plane.shuffled([lane % GROUP for lane in range(codes.lanes)])
+        in_each_group = plane.shuffled([lane % SUBVECTOR for lane in range(codes.lanes)])
         x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[codes.lanes]
         name = f"llvm.x86.{x86}" if self._target.is_x86 else "llvm.aarch64.neon.tbl1.v16i8"
         return call(codes.builder, name, codes.type, in_each_group, codes)
@@ -54,9 +54,9 @@ class Table:
         """
         found = codes.like(0)
         for half, indices in zip(sliced(plane, 128), (codes, codes ^ 0x80), strict=True):
-            for row in sliced(half - half.like(0).shuffled(range(128 - GROUP, 256 - GROUP), half), GROUP):
+            for row in sliced(half - half.like(0).shuffled(range(128 - SUBVECTOR, 256 - SUBVECTOR), half), SUBVECTOR):
                 found += self._bytes(row, indices)
-                indices = indices.intrinsic("ssub.sat", GROUP)
+                indices = indices.intrinsic("ssub.sat", SUBVECTOR)
         return found
 
 

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from restride.cpu.emit.lookups import Table
+from restride.cpu.emit.lookups import LookupTable
 from restride.cpu.emit.packs import Packs
 from restride.cpu.emit.shuffles import halves
 from restride.cpu.emit.values import I8, Value, constants
@@ -26,8 +26,8 @@ def to_byte(target: Target, raw: Value, source: FloatFormat, format: FloatFormat
     if format.unsigned_zero and format.nan:  # as a format with no NaN, whose -0 is then put to that use
         code = to_byte(target, raw, source, format._replace(nan=None), saturate=True)
         overflow = source.nearest((format.value(format.largest) + format.value(format.largest + 1)) / 2)
-        is_nan = raw & source.sign - 1 > (source.largest + 1 if saturate else overflow - 1)
-        return is_nan.select(format.nan, code.equals(format.sign).select(0, code))
+        is_nan = raw & source.sign_bit - 1 > (source.largest + 1 if saturate else overflow - 1)
+        return is_nan.select(format.nan, code.equals(format.sign_bit).select(0, code))
     largest = format.largest + (not saturate and format.nan is not None)
     limit = source.nearest(format.value(largest))
     if source is _BF16 and target.permutes_bytes and raw.lanes >= target.vector_bytes:
@@ -48,7 +48,7 @@ def _by_doubling(target: Target, raw: Value, source: FloatFormat, format: FloatF
                        0.5    1     1.5    2     3     4      and past 2
     """
     assert source.infinity is not None
-    size = raw & source.sign - 1
+    size = raw & source.sign_bit - 1
     digits = size.min(limit)
     if rebias := source.bias - format.bias:
         if lost := source.mantissa_bits - _BF16.mantissa_bits:  # rounded to odd, which never makes a tie
@@ -59,7 +59,7 @@ def _by_doubling(target: Target, raw: Value, source: FloatFormat, format: FloatF
     packs = Packs(target, raw, 8)
     code = packs.saturated(digits + 0x7F + (digits >> 8 & 1) >> 8)
     is_nan = packs.saturated((size > source.infinity).resized(16, signed=True))
-    sign = packs.saturated(raw) >> 8 - format.sign.bit_length() & format.sign
+    sign = packs.saturated(raw) >> 8 - format.sign_bit.bit_length() & format.sign_bit
     if format.nan is None:
         return packs.in_order((code | sign) & ~is_nan)
     return packs.in_order(code.max(is_nan & format.nan) | sign)
@@ -107,8 +107,8 @@ def _by_tables(target: Target, raw: Value, format: FloatFormat, limit: int) -> V
     mantissa, exponent = (low.viewed(raw.element) >> 1).viewed(I8), exponent.intrinsic("umax", factors.least)
 
     def at(entries: Sequence[int], indices: Value) -> Value:
-        return Table(target, constants(raw.builder, entries, I8))[indices]
+        return LookupTable(target, constants(raw.builder, entries, I8))[indices]
 
     code = at(factors.bases, exponent) + at(factors.steps, at(factors.rows, exponent) + at(factors.columns, mantissa))
-    signed = halves(raw >> 8 - format.sign.bit_length())[1]
-    return code | (signed if format.nan else exponent.equals(factors.nan).select(0, signed)) & format.sign
+    signed = halves(raw >> 8 - format.sign_bit.bit_length())[1]
+    return code | (signed if format.nan else exponent.equals(factors.nan).select(0, signed)) & format.sign_bit

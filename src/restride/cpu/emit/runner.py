@@ -26,21 +26,21 @@ from restride.cpu.abi import (
     CallRecord,
     Context,
     Header,
-    Lookup,
+    IndexRule,
     Phase,
 )
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.offsets import emit_look_up
+from restride.cpu.emit.index_offsets import emit_index_offsets
 from restride.cpu.emit.values import I8, I32, I64, PTR, VOID, Value
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.places import Word
+from restride.cpu.plan.row_arguments import Word
 from restride.cpu.plan.schedule import COST_PER_THREAD, OFFSETS
 from restride.cpu.target import Target
 from restride.ir.passes import NO_MEMORY, TEMPORARY
 
 _TASK_COST = 64 << 10  # enough to hide the cost of taking a task, and little enough to wait for
 _CALL_COST = 4 << 10  # what a task needs for each call, to hide the cost of finding its share
-_LONG_TASK = 16  # items. In a task's first two bands and its last two, the stages of a row kernel do not overlap.
+_LONG_TASK = 16  # items. In a task's first two batches and its last two, the stages of a row kernel do not overlap.
 _LONG_TASKS_EACH = 16  # for a thread: enough that others can help one that falls behind
 _STACK_BYTES = 2048  # Up to this much working memory is taken from the stack.
 
@@ -63,7 +63,7 @@ class _Job(NamedTuple, Generic[Word]):
 
 def emit_runner(module: Any, target: Target, name: str) -> str:
     """Emit `run` and the functions that it calls, and return its name."""
-    emit_look_up(Function(module, target, f"{name}_look_up", I64, [PTR, PTR, PTR]))
+    emit_index_offsets(Function(module, target, f"{name}_index_offsets", I64, [PTR, PTR, PTR]))
     _emit_task(Function(module, target, f"{name}_task", VOID, [PTR, I64, PTR]))
     _emit_work(Function(module, target, f"{name}_work", VOID, [PTR, I32]), name)
     _emit_run(Function(module, target, f"{name}_run", I64, [PTR, PTR, PTR, PTR]), name)
@@ -156,9 +156,9 @@ def _emit_run(f: Function, name: str) -> None:
     specials[-NO_MEMORY] = 0
     specials[-TEMPORARY] = counters + own_bytes
     specials[-OFFSETS] = offsets = counters + own_bytes + header.temporary_bytes
-    with f.when(header.lookup.differs(0)):
-        rule = program + header.lookup
-        refused = f.call(f"{name}_look_up", I64, rule, arrays.to(PTR)[rule.record(Lookup).array], _at(offsets))
+    with f.when(header.index_rule.differs(0)):
+        rule = program + header.index_rule
+        refused = f.call(f"{name}_index_offsets", I64, rule, arrays.to(PTR)[rule.record(IndexRule).array], _at(offsets))
         with f.when(refused >= 0):
             finish(-1 - refused)
 

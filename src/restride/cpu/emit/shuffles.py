@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from restride.cpu.emit.values import Value, integer
-from restride.cpu.plan.machine import GROUP
+from restride.cpu.plan.machine import SUBVECTOR
 
 Label = TypeVar("Label")
 Source = tuple[Value, int] | None  # a lane of a vector, or a lane that nobody reads
@@ -74,7 +74,7 @@ def picked(sources: Sequence[Source]) -> Value:
 
 def zips(first: Value, second: Value) -> list[Value]:
     """Within each group, the lower halves of two vectors with their lanes taking turns, and then the upper halves."""
-    group, lanes = min(first.lanes, 8 * GROUP // first.bits), range(first.lanes)
+    group, lanes = min(first.lanes, 8 * SUBVECTOR // first.bits), range(first.lanes)
     lower = [lane - lane % group + lane % group // 2 + lane % 2 * first.lanes for lane in lanes]
     return [first.shuffled([index + half for index in lower], second) for half in (0, group // 2)]
 

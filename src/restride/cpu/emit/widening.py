@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from restride.cpu.emit.lookups import Table, zipped
+from restride.cpu.emit.lookups import LookupTable, zipped
 from restride.cpu.emit.values import I8, Value, constants
 from restride.cpu.target import Target
 from restride.floats import FloatFormat
@@ -34,14 +34,14 @@ def from_byte(target: Target, raw: Value, source: FloatFormat, format: FloatForm
     planes = []
     for plane in _planes(source, format):
         tables = [(constants(raw.builder, each, I8), at) for each, at in zip(plane, indices, strict=True) if any(each)]
-        planes.append(sum([Table(target, entries)[at] for entries, at in tables], raw.like(0)))
+        planes.append(sum([LookupTable(target, entries)[at] for entries, at in tables], raw.like(0)))
     return zipped(planes, raw.lanes)
 
 
 @functools.cache
 def _planes(source: FloatFormat, format: FloatFormat) -> list[_Plane]:
     codes = [_widened(code, source, format) for code in range(0x80)]
-    codes += [code | format.sign for code in codes]
+    codes += [code | format.sign_bit for code in codes]
     planes = []
     for plane in ([code & 0xFF for code in codes], [code >> 8 for code in codes]):
         lows = [(byte - plane[0x30]) % 256 for byte in plane[0x30:0x40]]  # any row of normal numbers would do

@@ -28,20 +28,22 @@ from restride.ir.maps import Map
 from restride.ir.stages import Stage, stages_of
 
 # The offsets of an operand along one side of a tile, or None if each is looked up in a table at run time.
-Lanes = tuple[int, ...] | None
+LaneOffsets = tuple[int, ...] | None
 
 
 class Access(NamedTuple):
     """Where one operand's elements lie in a tile.
 
-    `kin` is for rows in a table that lie in small groups. If they come in pairs 2 apart, it is
+    `shared_entries` is for rows in a table that lie in small groups. If they come in pairs 2 apart, it is
     `((0, 0), (0, 2), (2, 0), (2, 2))`: rows 1 and 3 use their neighbours' entries, so that one load serves each pair.
     """
 
-    rows: Lanes
-    cols: Lanes = (0,)
+    rows: LaneOffsets
+    cols: LaneOffsets = (0,)
     depth: int = 1  # the stride between the elements of one place
-    kin: tuple[tuple[int, int], ...] = ()  # of rows in a table: whose entry each one uses, and its distance from that
+    shared_entries: tuple[
+        tuple[int, int], ...
+    ] = ()  # of rows in a table: whose entry each one uses, and its distance from that
     paired: bool = False  # of a 4-bit operand: whether every piece starts a byte, and so its tables count bytes
 
     def is_uniform(self, tile: Tile) -> bool:
@@ -60,13 +62,13 @@ class Tile(NamedTuple):
     panel: tuple[int, int] | None = None  # the matrix that is transposed within one group of some registers
     permutes: bool = False  # whether it is instead loaded in the source's order, and permuted across whole registers
     packed: bool = False  # whether its 4-bit elements are transposed as bytes, which `panel` then counts
-    batched: bool = False  # whether all of it is converted at once, rather than a register at a time
+    unrolled: bool = False  # whether all of it is converted at once, rather than a register at a time
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.cols}" + (f"x{self.depth}" if self.depth > 1 else "")
 
 
-class Padding(NamedTuple):
+class TilePadding(NamedTuple):
     """What of a tile gets the fill, and reads nothing."""
 
     rows: tuple[int, ...]
@@ -80,16 +82,16 @@ class TileKernel(NamedTuple):
     map: Map
     tile: Tile
     accesses: tuple[Access, ...]  # one for each of the transfer's operands
-    padding: Padding
+    padding: TilePadding
     cols_inner: bool  # whether successive tiles move along the columns, rather than the rows
-    staged: bool  # whether tiles go to a small buffer, which is written out when the patch is done
-    streams: bool  # whether the destination is written past the cache
-    prefetches: tuple[int, ...]  # the operands whose next patch is fetched while this one is moved
+    staged: bool  # whether tiles go to a small buffer, which is written out when the cache block is done
+    non_temporal: bool  # whether the destination is written past the cache
+    prefetches: tuple[int, ...]  # the operands whose next cache block is fetched while this one is moved
     bulk: bool = False  # whether long runs are copied whole, so that no tile is needed
     realigns: bool = False  # whether streamed vectors are shifted to fit the lines, wherever they start
     looks_up: bool = False  # whether the conversion is a table of every value of the source
-    indexed: bool = False  # whether the offsets along one outer loop come with each run; see `cpu.offsets`
-    one_patch: bool = False  # whether that is its only outer loop, so that a patch's number is its step
+    indexed: bool = False  # whether the offsets along one outer loop come with each run; see `cpu.index_rules`
+    one_cache_block: bool = False  # whether that is its only outer loop, so that a cache block's number is its step
     slices: Slices = "all"  # the slices that an indexed kernel writes
 
     def __str__(self) -> str:
@@ -101,7 +103,7 @@ class TileKernel(NamedTuple):
             "prefetched": self.prefetches,
             "staged": self.staged,
             "realigned": self.realigns,
-            "streamed": self.streams,
+            "non-temporal": self.non_temporal,
             "indexed": self.indexed,
             f"for {self.slices} slices": self.slices != "all",
         }
@@ -132,14 +134,14 @@ Direction = Literal["along rows", "several rows", "across rows"]
 class RowKernel:
     body: Body
     direction: Direction
-    row_by_row: bool  # whether the inner loop is over a row's positions, and not over a band's columns
+    row_by_row: bool  # whether the inner loop is over a row's positions, and not over a batch's columns
     lanes: int
     broadcasts: tuple[str, ...]  # the inputs of which one element serves every lane of a vector
     prefetches: bool
     reloads: bool  # See `stages_of`.
     has_blocks: bool  # whether any array's positions lie in blocks, which it takes a division to find
     compares: DType | None = None  # a 16-bit float, if the input's maxima are found on its own bits
-    streams: bool = False  # whether the output gets non-temporal stores
+    non_temporal: bool = False  # whether the output gets non-temporal stores
 
     @property
     def working(self) -> DType:
@@ -151,7 +153,7 @@ class RowKernel:
 
     def __str__(self) -> str:
         reductions = " and ".join(node.op for node in self.body.reductions) or "no reduction"
-        flags = {"row by row": self.row_by_row, "prefetched": self.prefetches, "streamed": self.streams}
+        flags = {"row by row": self.row_by_row, "prefetched": self.prefetches, "non-temporal": self.non_temporal}
         return ", ".join([f"{reductions} in {self.compares or self.working}", *filter(flags.get, flags)])
 
 

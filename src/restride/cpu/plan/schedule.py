@@ -2,12 +2,12 @@
 
 A step runs one kernel over one box, in three levels:
 
-    outer loops    choose a patch. Patches are the items that threads share out.
-    a patch        a few kilobytes, walked through two tables of offsets: one for its rows, one for its columns
+    outer loops    choose a cache block. Cache blocks are the items that threads share out.
+    a cache block        a few kilobytes, walked through two tables of offsets: one for its rows, one for its columns
     a tile         what the kernel moves through registers at once
 
-Every patch of a step is the same, and so is every tile. Where they do not divide a loop, the last one moves back to
-overlap its neighbour, and some elements are written twice with the same value. So a kernel has no tails.
+Every cache block of a step is the same, and so is every tile. Where they do not divide a loop, the last one moves back
+to overlap its neighbour, and some elements are written twice with the same value. So a kernel has no tails.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
-from restride.cpu.plan.places import Band, Place
+from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.passes import Pass
 from restride.nests.loops import Loop, volume
 
@@ -29,7 +29,7 @@ _COST_PER_LANE = 16  # of a row kernel's vector
 
 
 class Axis(NamedTuple):
-    """One side of a patch."""
+    """One side of a cache block."""
 
     along: tuple[Loop, ...]  # fastest first; a tile takes consecutive steps of this nest
     repeats: tuple[Loop, ...]  # further loops, each step of which takes its own tiles
@@ -43,9 +43,9 @@ class Axis(NamedTuple):
 
 class Outer(NamedTuple):
     loop: Loop
-    chunk: int  # steps of the loop that lie within one patch
+    chunk: int  # steps of the loop that lie within one cache block
 
-    def patches(self) -> int:
+    def cache_blocks(self) -> int:
         return ceil_div(self.loop.size, self.chunk)
 
     def __str__(self) -> str:
@@ -53,43 +53,49 @@ class Outer(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """The memory of one operand that a patch touches: equal runs, at the offsets of a nest."""
+    """The memory of one operand that a cache block touches: equal runs, at the offsets of a nest."""
 
     length: int
     starts: tuple[Loop, ...]
 
 
 class Work(NamedTuple):
-    patches: int
+    items: int
     cost: int  # of each: roughly, in bytes that a plain copy would read and write in that time
 
 
-class Step(NamedTuple):
+class TileStep(NamedTuple):
     strategy: str
     kernel: TileKernel
     origin: tuple[int, ...]
     outer: tuple[Outer, ...]  # fastest first
     rows: Axis
     cols: Axis
-    flush: Segments | None  # where a patch goes in bulk, or once staged. Rows and columns then address the buffer.
-    prefetch: tuple[Segments, ...]  # what a patch touches of each operand that the kernel prefetches
-    onward: tuple[int, ...] = ()  # within a pipeline: the bytes from each of those to what is prefetched instead
+    flush: (
+        Segments | None
+    )  # where a cache block goes in bulk, or once staged. Rows and columns then address the buffer.
+    prefetch: tuple[Segments, ...]  # what a cache block touches of each operand that the kernel prefetches
+    prefetch_offsets: tuple[
+        int, ...
+    ] = ()  # within a pipeline: the bytes from each of those to what is prefetched instead
     indexed: int = 0  # for a kernel that is: which of the outer loops without a table
-    lead: int = 1  # for a kernel whose patches are whole slices: how many of them ahead it prefetches
+    prefetch_distance: int = 1  # for a kernel whose cache blocks are whole slices: how many of them ahead it prefetches
 
     @property
-    def tiles_per_patch(self) -> int:
+    def tiles_per_cache_block(self) -> int:
         return self.rows.tiles(self.kernel.tile.rows) * self.cols.tiles(self.kernel.tile.cols)
 
     @property
     def work(self) -> Work:
-        (src, dst, *_), (rows, cols, depth, *_), tiles = self.kernel.map, self.kernel.tile, self.tiles_per_patch
+        (src, dst, *_), (rows, cols, depth, *_), tiles = self.kernel.map, self.kernel.tile, self.tiles_per_cache_block
         nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
-        return Work(math.prod(map(Outer.patches, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32))
+        return Work(
+            math.prod(map(Outer.cache_blocks, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32)
+        )
 
     @property
     def needs_alignment(self) -> bool:
-        return self.kernel.streams and not (self.flush or self.kernel.realigns)
+        return self.kernel.non_temporal and not (self.flush or self.kernel.realigns)
 
     def __str__(self) -> str:
         lines = [f"{self.strategy}: {self.kernel}", f"  loops  {_listed(self.outer)}", f"  rows   {self.rows}"]
@@ -100,13 +106,13 @@ class Step(NamedTuple):
 
 class RowStep(NamedTuple):
     kernel: RowKernel
-    band: Band[int]
-    places: tuple[Place[int], ...]  # one for each of the body's operands
-    band_rows: int
+    sizes: RowSizes[int]
+    addressings: tuple[Addressing[int], ...]  # one for each of the body's operands
+    batch_rows: int
 
     @property
     def positions(self) -> int:
-        return ceil_div(self.band.length, self.band.run)
+        return ceil_div(self.sizes.length, self.sizes.run)
 
     @property
     def strategy(self) -> str:
@@ -114,15 +120,15 @@ class RowStep(NamedTuple):
 
     @property
     def needs_alignment(self) -> bool:
-        return self.kernel.streams
+        return self.kernel.non_temporal
 
     @property
     def work(self) -> Work:
-        bands = ceil_div(self.band.rows, self.band_rows)
-        return Work(bands, ceil_div(self.band.rows * self.positions * self.band.run * _COST_PER_LANE, bands))
+        batches = ceil_div(self.sizes.rows, self.batch_rows)
+        return Work(batches, ceil_div(self.sizes.rows * self.positions * self.sizes.run * _COST_PER_LANE, batches))
 
     def __str__(self) -> str:
-        return f"{self.strategy}: {self.band.rows} of {self.band.length}, {self.kernel}"
+        return f"{self.strategy}: {self.sizes.rows} of {self.sizes.length}, {self.kernel}"
 
 
 class Slot(NamedTuple):
@@ -142,7 +148,7 @@ SCRATCH = -1
 
 
 class Call(NamedTuple):
-    step: Step | RowStep | Pipeline
+    step: TileStep | RowStep | Pipeline
     slots: tuple[Slot, ...]
 
 
@@ -165,11 +171,11 @@ class Pipeline:
     def shares(self) -> int:
         """The number of items into which threads may divide one step of the loops: those of a lone call, or else 1."""
         (first, _), *others = self.calls
-        return 1 if others else first.work.patches
+        return 1 if others else first.work.items
 
     @property
     def strategy(self) -> str:
-        over_rows = [step for step, _ in self.calls if not isinstance(step, Step)]
+        over_rows = [step for step, _ in self.calls if not isinstance(step, TileStep)]
         return (over_rows or self.calls[-1])[0].strategy
 
     @property
@@ -199,7 +205,7 @@ class Schedule(NamedTuple):
     indirect: Pass | None = None  # the pass whose indices are checked, and turned into offsets, before the first phase
 
     @property
-    def steps(self) -> list[Step | RowStep | Pipeline]:
+    def steps(self) -> list[TileStep | RowStep | Pipeline]:
         return [step for phase in self.phases for step, _ in phase]
 
     @property
@@ -207,7 +213,7 @@ class Schedule(NamedTuple):
         return list(dict.fromkeys(step.strategy for step in self.steps))
 
     @property
-    def all_steps(self) -> list[Step | RowStep | Pipeline]:
+    def all_steps(self) -> list[TileStep | RowStep | Pipeline]:
         """The steps in order, with the steps that a pipeline calls following it."""
         steps = []
         stack = self.steps[::-1]
@@ -225,7 +231,7 @@ class Schedule(NamedTuple):
     def threads(self) -> int:
         """The most threads that would pay in any phase."""
         works = [[step.work for step, _ in phase] for phase in self.phases]
-        counts = [min(sum(map(math.prod, own)) // COST_PER_THREAD, sum(work.patches for work in own)) for own in works]
+        counts = [min(sum(map(math.prod, own)) // COST_PER_THREAD, sum(work.items for work in own)) for own in works]
         return max([1, *counts])
 
     @property

@@ -44,7 +44,7 @@ class GpuArithmetic(Arithmetic[Value]):
 
     def narrowed(self, value: Value, format: FloatFormat, *, saturate: bool) -> Value:
         """The hardware's casts to 8 bits always saturate. AMD's get fused with a product, which loses -0."""
-        bits = format.sign.bit_length()
+        bits = format.sign_bit.bit_length()
         if format not in self._casts or self._is_amd or (bits == 8 and not saturate):
             return super().narrowed(value, format, saturate=saturate)
         text = f"{value}.to(tl.{self._casts[format]}).to(tl.int{bits}, bitcast=True)"

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from restride.blocks import Block, Dim, capacity, ceil_div, offset_in
 from restride.dtypes import DTYPES, DType
 from restride.ir.passes import NO_MEMORY, Negative, Operand
-from restride.nests.boxes import places_of
+from restride.nests.boxes import periods_of
 from restride.nests.loops import Box, Loop, merged
 
 
@@ -88,7 +88,7 @@ def cover_of(
     for axis, dims in enumerate(zip(*[each.dims for each in operands.values()], strict=True)):
         size, extent, group = shape[axis], extents[axis], groups[axis] if groups else 1
         group = extent if groups and group >= size else group
-        cuts = _cuts([[group], *[places_of([dim]) for dim in dims]], extent)
+        cuts = _cuts([[group], *[periods_of([dim]) for dim in dims]], extent)
         counts = [ceil_div(above, below) for below, above in zip(cuts, [*cuts[1:], extent], strict=True)]
         strides, index, reach = [dict[int, int]() for _ in cuts], tracks, math.prod(counts)
         if reach > size:
@@ -97,7 +97,7 @@ def cover_of(
             for each, cut in zip(strides, cuts, strict=True):
                 each[index] = cut
         for (name, operand), dim in zip(operands.items(), dims, strict=True):
-            access, others = accesses[name], [p for p in places_of([dim]) if p < extent and p not in cuts]
+            access, others = accesses[name], [p for p in periods_of([dim]) if p < extent and p not in cuts]
             follows = max(cut for cut in cuts if math.gcd(*others) % cut == 0) if others else extent
             for each, cut in zip(strides, cuts, strict=True):
                 each |= {access.track: offset_in(dim, cut)} if cut < follows else {tracks: cut}

@@ -9,14 +9,14 @@ from restride.cpu.plan.machine import LINE
 
 
 def prefetch_ends(f: Function, dst: Cursor, count: Value) -> None:
-    """Fetch the lines that a streamed segment will write only in part, while its patch is still being staged."""
+    """Fetch the lines that a streamed segment will write only in part, while its cache block is still being staged."""
     for end in (dst.bytes, (dst + count).bytes):
         with f.when((end.as_integer() & (LINE - 1)).differs(0)):
             end.prefetch()
 
 
 def emit_flush(
-    f: Function, dst: Cursor, stage: Cursor, count: Value, *, streams: bool, ahead: Pointer | None = None
+    f: Function, dst: Cursor, stage: Cursor, count: Value, *, non_temporal: bool, ahead: Pointer | None = None
 ) -> None:
     """Only whole lines are streamed. The two ends share theirs with other segments, and go through the cache.
 
@@ -26,7 +26,7 @@ def emit_flush(
         _flush_nibbles(f, dst, stage, count)
         return
     to, source, nbytes = dst.bytes, stage.bytes, count * dst.dtype.itemsize
-    if not streams:
+    if not non_temporal:
         f.copy_bytes(to, source, nbytes)
         return
     head = ((0 - to.as_integer()) & (LINE - 1)).min(nbytes)
@@ -36,7 +36,7 @@ def emit_flush(
     with f.loop(head, tail, LINE) as at:
         if ahead:
             (ahead + at).prefetch()
-        (to + at).store((source + at).load(LINE), stream_alignment=LINE)
+        (to + at).store((source + at).load(LINE), non_temporal_alignment=LINE)
     with f.when(tail < nbytes):
         f.copy_bytes(to + tail, source + tail, nbytes - tail)
 

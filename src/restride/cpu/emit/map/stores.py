@@ -28,8 +28,8 @@ class Stores:
     def __init__(self, f: Function, kernel: TileKernel) -> None:
         self._f, self._kernel = f, kernel
         self._alignment, self._realigners = 0, list[_Realigner]()
-        self.ahead = f.constant(0)  # the bytes from this patch of the destination to the next
-        if kernel.streams and not (kernel.staged or kernel.bulk):
+        self.ahead = f.constant(0)  # the bytes from this cache block of the destination to the next
+        if kernel.non_temporal and not (kernel.staged or kernel.bulk):
             access = kernel.accesses[DST]
             piece = kernel.map.dst.nbytes(access.run_length(kernel.tile))
             self._alignment = math.gcd(piece, f.target.vector_bytes)
@@ -42,7 +42,7 @@ class Stores:
             self._realigners[column].write(at, vectors, self.ahead)
         else:
             nbytes = vectors.lanes * vectors.bits // 8
-            at.store(vectors, stream_alignment=self._alignment and math.gcd(self._alignment, nbytes))
+            at.store(vectors, non_temporal_alignment=self._alignment and math.gcd(self._alignment, nbytes))
 
     def finish(self) -> None:
         for realigner in self._realigners:
@@ -57,13 +57,13 @@ class _Realigner:
         self._held, self._end = f.variable(f.constants([0] * LINE, I8)), f.variable(0)
 
     def write(self, at: Pointer, vectors: Value, ahead: Value) -> None:
-        """Each end of a run prefetches the line that is `ahead` bytes on, where the next patch will have its own."""
+        """A run's ends prefetch the line that is `ahead` bytes on, where the next cache block will have its own."""
         f, start, end = self._f, at.as_integer(), self._end.value
         first, *others = sliced(vectors.viewed(I8), LINE)
         line, indices = _line_of(start), self._indices(start)
         continues, shared = start.equals(end), bytes_at(indices, self._held.value, first)
         with f.when(continues):
-            line.store(shared, stream_alignment=LINE)
+            line.store(shared, non_temporal_alignment=LINE)
         # A last tile moves back, into lines that are streamed already. To touch those again would be very slow.
         written = ((start >= end - self._piece) & (start < end)).select(end & -LINE, 0)
         with f.when(~continues), f.when(start >= written):
@@ -72,7 +72,7 @@ class _Realigner:
             (at + ahead).prefetch()
         for count, (held, vector) in enumerate(zip([first, *others], others, strict=False), 1):
             with f.when(start + count * LINE >= written):
-                (line + count * LINE).store(bytes_at(indices, held, vector), stream_alignment=LINE)
+                (line + count * LINE).store(bytes_at(indices, held, vector), non_temporal_alignment=LINE)
         self._held.value, self._end.value = [first, *others][-1], start + (1 + len(others)) * LINE
 
     def finish(self, ahead: Value | int = 0) -> None:

@@ -12,13 +12,13 @@ from typing import TypeVar
 
 from restride.cpu.emit.cursors import lanes_per_element
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.map.converter import TileEvaluator
-from restride.cpu.emit.map.operands import Element, Elements, Operand, Side
+from restride.cpu.emit.map.evaluator import TileEvaluator
+from restride.cpu.emit.map.operands import Element, Elements, TileAccessor, TileOperand
 from restride.cpu.emit.map.packed import as_bytes
 from restride.cpu.emit.shuffles import Source, padded, permuted, picked, transposed
 from restride.cpu.emit.values import Value
 from restride.cpu.plan.kernels import Tile, TileKernel
-from restride.cpu.plan.machine import GROUP
+from restride.cpu.plan.machine import SUBVECTOR
 from restride.cpu.plan.map.tilings import floor_pow2
 from restride.nests.loops import DST, SRC
 
@@ -34,8 +34,8 @@ def is_real(element: Element, kernel: TileKernel) -> bool:
     return element.row not in kernel.padding.rows and element.depth < kernel.tile.depth - kernel.padding.depth
 
 
-def emit_tile(f: Function, kernel: TileKernel, given: Sequence[Operand], convert: TileEvaluator) -> None:
-    operands: Sequence[Side] = given
+def emit_tile(f: Function, kernel: TileKernel, given: Sequence[TileOperand], convert: TileEvaluator) -> None:
+    operands: Sequence[TileAccessor] = given
     fill = convert.fill
     convert.begin_tile(operands)
     if kernel.tile.packed:
@@ -62,8 +62,8 @@ def _per_vector(f: Function, kernel: TileKernel) -> int:
 
 
 def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]:
-    """A batch whole, and any other tile in pieces of at most a register, which short runs share."""
-    if kernel.tile.batched:
+    """An unrolled tile whole, and any other tile in pieces of at most a register, which short runs share."""
+    if kernel.tile.unrolled:
         return [elements_of(kernel.tile)]
     access, per_vector = kernel.accesses[DST], _per_vector(f, kernel)
     run = access.run_length(kernel.tile)
@@ -72,7 +72,7 @@ def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]
 
 
 def _through_registers(
-    f: Function, kernel: TileKernel, operands: Sequence[Side], read: Callable[[Elements], Value]
+    f: Function, kernel: TileKernel, operands: Sequence[TileAccessor], read: Callable[[Elements], Value]
 ) -> Callable[[Elements], Value]:
     """What gives any elements of the tile, once it has been read in the source's order and rearranged."""
     tile, parts = kernel.tile, lanes_per_element(kernel.map.transposed_type)
@@ -93,7 +93,7 @@ def _through_registers(
     return lambda elements: picked([each and source(each, part) for each in elements for part in range(parts)])
 
 
-def _loads(src: Side, elements: Sequence[Element], most: int) -> list[Sequence[Element]]:
+def _loads(src: TileAccessor, elements: Sequence[Element], most: int) -> list[Sequence[Element]]:
     """The elements in the source's order, a register at a time. Pieces share one only if they fill it exactly."""
     pieces = [[*piece] for _, piece in groupby(sorted(elements, key=src.order), lambda each: src.order(each)[:2])]
     if most % len(pieces[0]) == 0:
@@ -116,7 +116,7 @@ def _transposed_registers(
     tile = kernel.tile
     assert tile.panel is not None
     height, width = tile.panel
-    place_bytes = tile.depth * kernel.map.transposed_type.itemsize
+    cell_bytes = tile.depth * kernel.map.transposed_type.itemsize
     corners = [(row, col) for col in range(0, tile.cols, width) for row in range(0, tile.rows, height)]
 
     def dealt(panels: Sequence[tuple[int, int]], order: Sequence[tuple[int, int]]) -> list[Elements]:
@@ -127,17 +127,17 @@ def _transposed_registers(
                 if left + col < tile.cols and top + row not in kernel.padding.rows
                 else None
                 for top, left in panels
-                for row, col in group
+                for row, col in subvector
                 for depth in range(tile.depth)
             ]
-            for group in _chunks(order, GROUP // place_bytes)
+            for subvector in _chunks(order, SUBVECTOR // cell_bytes)
         ]
 
     by_rows = [(row, col) for row in range(height) for col in range(width)]
     by_cols = [(row, col) for col in range(width) for row in range(height)]
-    for panels in _chunks(corners, f.target.vector_bytes // GROUP):
+    for panels in _chunks(corners, f.target.vector_bytes // SUBVECTOR):
         registers = [read(elements) for elements in dealt(panels, by_rows)]
-        yield from zip(dealt(panels, by_cols), transposed(registers, height, width, 8 * place_bytes), strict=True)
+        yield from zip(dealt(panels, by_cols), transposed(registers, height, width, 8 * cell_bytes), strict=True)
 
 
 def _chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

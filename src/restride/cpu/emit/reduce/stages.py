@@ -1,4 +1,4 @@
-"""One stage of a body, as it works on its own band of rows."""
+"""One stage of a body, as it works on its own batch of rows."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from itertools import count
 from restride.arithmetic.evaluation import Evaluator
 from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.reduce.arrays import Array, Diagonal, Spot
-from restride.cpu.emit.reduce.folds import Fold
-from restride.cpu.emit.reduce.lanes import Lanes
+from restride.cpu.emit.reduce.accumulators import Accumulator
+from restride.cpu.emit.reduce.lanes import LaneMap
+from restride.cpu.emit.reduce.operands import Diagonal, RowOperand, VectorIndex
 from restride.cpu.emit.shuffles import sliced
 from restride.cpu.emit.uniforms import uniform_leaves
 from restride.cpu.emit.values import I8, PTR, Value
 from restride.cpu.plan.kernels import RowKernel
-from restride.cpu.plan.places import Band, Place
 from restride.cpu.plan.reduce.scratch import LIST_BYTES, kept_by, lists_of
+from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.expr import BOOL, F32, F64, Expr, Scope
 from restride.ir.stages import Stage
 
@@ -31,17 +31,17 @@ class RowContext:
         body = kernel.body
         self.f = f
         self.kernel = kernel
-        self.size = Pointer(words).record(Band)
-        self.lanes = lanes = Lanes(f, kernel, self.size)
-        self.arrays: dict[str, Array | Diagonal] = {}
+        self.size = Pointer(words).record(RowSizes)
+        self.lanes = lanes = LaneMap(f, kernel, self.size)
+        self.arrays: dict[str, RowOperand | Diagonal] = {}
         for k, name in enumerate(body.scopes):
             start = Pointer(Pointer(slots, PTR)[k])
-            place = (Pointer(words) + (len(Band._fields) + k * len(Place._fields))).record(Place)
+            addressing = (Pointer(words) + (len(RowSizes._fields) + k * len(Addressing._fields))).record(Addressing)
             node = body.stores[name] if name in body.stores else body.inputs[name]
             if node.op == "diagonal" and name in body.inputs:
-                self.arrays[name] = Diagonal(lanes, start, place)
+                self.arrays[name] = Diagonal(lanes, start, addressing)
             else:
-                self.arrays[name] = Array(f, lanes, start, node.dtype, place, name in kernel.broadcasts)
+                self.arrays[name] = RowOperand(f, lanes, start, node.dtype, addressing, name in kernel.broadcasts)
 
         memory = Pointer(scratch, I8)
         self.lists = ((memory + k * LIST_BYTES).to(lanes.working) for k in count())
@@ -59,9 +59,9 @@ class RowContext:
         values = Evaluator(CpuArithmetic(f), {}, fetch)
         self.uniforms = {node: values[node] for node in body.nodes if node.scope is Scope.CALL}
 
-    def array(self, name: str) -> Array:
+    def array(self, name: str) -> RowOperand:
         array = self.arrays[name]
-        assert isinstance(array, Array)
+        assert isinstance(array, RowOperand)
         return array
 
     def spilled(self, value: Value) -> Value:
@@ -78,7 +78,7 @@ class RowContext:
 
 
 class StageEmitter:
-    """`before` is the emitter of the stage in front, from which this one takes over each band."""
+    """`before` is the emitter of the stage in front, from which this one takes over each batch."""
 
     def __init__(self, context: RowContext, stage: Stage, before: StageEmitter | None) -> None:
         self._context = context
@@ -87,21 +87,23 @@ class StageEmitter:
         self._before = before
         self.held = {node: next(context.lists) for node in stage.held}
         self.kept = {node: next(context.kept_offsets) for node in stage.kept}
-        self.folds = {node: Fold(context.f, context.lanes, node, context.lists) for node in stage.reductions}
-        self.has_elements = bool(stage.element_stores or self.folds or self.kept)
+        self.accumulators = {
+            node: Accumulator(context.f, context.lanes, node, context.lists) for node in stage.reductions
+        }
+        self.has_elements = bool(stage.element_stores or self.accumulators or self.kept)
         diagonals = [name for name, array in context.arrays.items() if isinstance(array, Diagonal)]
         names = dict.fromkeys([*stage.element_stores, *stage.inputs, *diagonals])
         self._arrays = {name: copy.copy(context.arrays[name]) for name in names}  # Each stage aims its own.
         self.aimed = list(self._arrays.values())
 
-    def begin_band(self, first: Value, rows: Value) -> None:
+    def begin_batch(self, first: Value, rows: Value) -> None:
         """Finish the reductions of the stage in front, and compute the group values that follow from them."""
         context, before, lanes = self._context, self._before, self._context.lanes
         self.columns = lanes.columns_of(rows)
         for array in self.aimed:
-            array.aim_at_band(first, rows)
-        for fold in before.folds.values() if before else ():
-            fold.settle(self.columns)
+            array.aim_at_batch(first, rows)
+        for accumulator in before.accumulators.values() if before else ():
+            accumulator.settle(self.columns)
         if not (self.held or self._stage.group_stores):
             return
         count = lanes.count if self.has_elements else _ABREAST * self._f.target.vector_bytes * 8 // lanes.indices.bits
@@ -113,7 +115,7 @@ class StageEmitter:
 
             def fetch(node: Expr) -> Value | None:
                 if before and node.is_reduction:
-                    return before.folds[node].results(row, count)
+                    return before.accumulators[node].results(row, count)
                 if node.op == "load":
                     return context.array(node.attribute).load_rows(first + row, rows - row, count)
                 return None
@@ -132,7 +134,7 @@ class StageEmitter:
         held = {node: context.reloaded(context.lanes.spread(at, column), node) for node, at in self.held.items()}
         self._known = context.uniforms | held
 
-    def work(self, spot: Spot, kept: Pointer) -> None:
+    def work(self, spot: VectorIndex, kept: Pointer) -> None:
         diagonals = [array for array in self.aimed if isinstance(array, Diagonal)]
         if diagonals and self._context.kernel.body.masked_value is not None:
             shows_any = diagonals[0].shows_any(spot)
@@ -140,7 +142,7 @@ class StageEmitter:
         else:
             self._compute(spot, kept)
 
-    def _compute(self, spot: Spot, kept: Pointer) -> None:
+    def _compute(self, spot: VectorIndex, kept: Pointer) -> None:
         context, lanes = self._context, self._context.lanes
         known = dict(self._known)
         for node, at in self._before.kept.items() if self._before else ():
@@ -149,7 +151,7 @@ class StageEmitter:
 
         def fetch(node: Expr) -> Value | None:
             if node.op == "position":
-                return (lanes.places + lanes.each(spot.position * lanes.run)).to_float(node.dtype.bits)
+                return (lanes.run_offsets + lanes.each(spot.position * lanes.run)).to_float(node.dtype.bits)
             is_decoding = node.op == "cast" and node.dtype is context.kernel.working and node.operands[0] not in known
             leaf = node.operands[0] if is_decoding else node
             if leaf.op not in ("load", "diagonal") or (is_decoding and leaf.dtype is BOOL):
@@ -157,8 +159,8 @@ class StageEmitter:
             return self._arrays[leaf.attribute].load(spot, decodes=is_decoding, prefetches=prefetches)
 
         values = Evaluator(CpuArithmetic(self._f, lanes.compares), known, fetch)
-        for node, fold in self.folds.items():
-            fold.take(values[node.operands[0]], lanes.in_tail if spot.is_tail else None)
+        for node, accumulator in self.accumulators.items():
+            accumulator.take(values[node.operands[0]], lanes.in_tail if spot.is_tail else None)
         for node, at in self.kept.items():
             (kept + at).store(context.spilled(values[node]))
         for name, node in self._stage.element_stores.items():
@@ -167,7 +169,7 @@ class StageEmitter:
             else:
                 self._store(spot, name, self._arranged(spot, name, values.bits(node)))
 
-    def _store_masked(self, spot: Spot) -> None:
+    def _store_masked(self, spot: VectorIndex) -> None:
         masked_value = self._context.kernel.body.masked_value
         assert masked_value is not None
         for name, node in self._stage.element_stores.items():
@@ -183,16 +185,16 @@ class StageEmitter:
         is_cast = node.op == "cast" and node.operands[0].dtype is self._context.kernel.working
         return is_cast and not is_kept and node.scope is Scope.ELEMENT
 
-    def _store_encoded(self, spot: Spot, name: str, cast: Expr, operands: list[Value]) -> None:
+    def _store_encoded(self, spot: VectorIndex, name: str, cast: Expr, operands: list[Value]) -> None:
         value, *zero_point = [self._arranged(spot, name, operand) for operand in operands]
         self._store(spot, name, CpuArithmetic(self._f).encoded(value, cast.dtype, cast.attribute, *zero_point))
 
-    def _arranged(self, spot: Spot, name: str, value: Value) -> Value:
+    def _arranged(self, spot: VectorIndex, name: str, value: Value) -> Value:
         array = self._arrays[name]
-        assert isinstance(array, Array)
+        assert isinstance(array, RowOperand)
         return array.in_memory_order(spot, value)
 
-    def _store(self, spot: Spot, name: str, bits: Value) -> None:
+    def _store(self, spot: VectorIndex, name: str, bits: Value) -> None:
         array, kernel = self._arrays[name], self._context.kernel
-        assert isinstance(array, Array)
-        array.store(spot, bits, streams=kernel.streams, prefetches=kernel.prefetches)
+        assert isinstance(array, RowOperand)
+        array.store(spot, bits, non_temporal=kernel.non_temporal, prefetches=kernel.prefetches)

@@ -1,1 +1,1 @@
-"""Planning the moves of elements: tiles, patches, and how they reach memory."""
+"""Planning the moves of elements: tiles, cache blocks, and how they reach memory."""

@@ -1,4 +1,4 @@
-"""What follows from a problem's size beside the caches: what is prefetched or crowded, and how large a patch is.
+"""What follows from a problem's size beside the caches: what is prefetched or crowded, and how large a cache block is.
 
 The numbers here were found by searching `Choices` over drawn problems of 0.3 to 200 MB, on server CPUs with AVX2 and
 with AVX-512. They follow the cache sizes and the vector width.
@@ -13,15 +13,15 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.kernels import Tile
 from restride.cpu.plan.machine import LINE, WAYS, Machine
 from restride.cpu.plan.map import stores
-from restride.cpu.plan.map.patches import Goals
+from restride.cpu.plan.map.cache_blocks import CacheBlockSizes
 from restride.ir.maps import Map
 from restride.nests.loops import DST, SRC, Loop
 
 # The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it
 # a prefetch only asks a second time for a line that the CPU has seen coming, and costs up to a third of the speed.
-_SPILLS = 0.5
-_LINGERS = 0.4  # the same, for prefetching a transpose, whose many short runs the CPU does not see coming
-_CRAWLS = 0.22  # and for one of single bytes in narrow vectors
+_EXCEEDS_CACHE_SHARE = 0.5
+_TRANSPOSE_SHARE = 0.4  # the same, for prefetching a transpose, whose many short runs the CPU does not see coming
+_BYTE_TRANSPOSE_SHARE = 0.22  # and for one of single bytes in narrow vectors
 
 
 class CachePlanner(NamedTuple):
@@ -31,26 +31,30 @@ class CachePlanner(NamedTuple):
     aligned: bool = False  # whether the destination starts a cache line
 
     @property
-    def spills(self) -> bool:
-        return self.traffic > self.machine.last_cache_bytes * _SPILLS
+    def exceeds_cache(self) -> bool:
+        return self.traffic > self.machine.last_cache_bytes * _EXCEEDS_CACHE_SHARE
 
-    def lingers(self, tile: Tile, mapping: Map) -> bool:
+    def prefetches_transpose(self, tile: Tile, mapping: Map) -> bool:
         """Whether a transpose is worth prefetching though it fits the last cache, which others keep taking back."""
         is_slow = tile.depth * mapping.transposed_type.itemsize == 1 and self.machine.vector_bytes < LINE
-        return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * (_CRAWLS if is_slow else _LINGERS)
+        return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * (
+            _BYTE_TRANSPOSE_SHARE if is_slow else _TRANSPOSE_SHARE
+        )
 
-    def is_crowded(self, tile: Tile, side: Iterable[Loop], operand: int, mapping: Map, ways: int = WAYS) -> bool:
+    def has_set_conflicts(self, tile: Tile, side: Iterable[Loop], operand: int, mapping: Map, ways: int = WAYS) -> bool:
         """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
         if tile.cols == 1 or self.traffic <= self.machine.l2_bytes // 4:
             return False
         if operand == DST:
-            return stores.crowding(side, DST, mapping.dst.bits, 4 * WAYS) > ways
+            return stores.lines_per_set(side, DST, mapping.dst.bits, 4 * WAYS) > ways
         # Streamed tiles go down many rows before they come back. That counts where a tile can take whole lines instead.
-        tiles = 8 if self.spills and tile.depth * mapping.transposed_type.itemsize >= 4 else 1
-        return stores.crowding(side, SRC, mapping.type_of("src").bits, tiles * tile.rows) > WAYS
+        tiles = 8 if self.exceeds_cache and tile.depth * mapping.transposed_type.itemsize >= 4 else 1
+        return stores.lines_per_set(side, SRC, mapping.type_of("src").bits, tiles * tile.rows) > WAYS
 
-    def goals(self, src_lines: int = 8, dst_lines: int = 32, budget: int = 0) -> Goals:
-        """A patch, the next one and a staging buffer fit in the second-level cache, and threads have many to share."""
+    def cache_block_sizes(self, src_lines: int = 8, dst_lines: int = 32, budget: int = 0) -> CacheBlockSizes:
+        """A cache block, the next one and a staging buffer fit in the L2 cache, and threads have many to share."""
         budget = budget or max(32 << 10, min(self.traffic // 64, self.machine.l2_bytes // 8, 128 << 10))
         choices = self.choices
-        return Goals(choices.src_run or src_lines * LINE, choices.dst_run or dst_lines * LINE, choices.block or budget)
+        return CacheBlockSizes(
+            choices.src_run or src_lines * LINE, choices.dst_run or dst_lines * LINE, choices.block or budget
+        )

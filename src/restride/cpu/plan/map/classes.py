@@ -10,7 +10,7 @@ carries on where another ends. So both are stood in for by one small model that 
     32:(1,32)  32:(32,1)
 
 The model is planned like any box. Its schedule names loops by position, and so holds for every box of the class: a
-model's sizes are never larger than the box's, so a tile that fits it fits the box. Only the patch is sized anew.
+model's sizes are never larger than the box's, so a tile that fits it fits the box. Only the cache block is sized anew.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from restride.cpu.plan.kernels import TileKernel
-from restride.cpu.plan.map.patches import Growth
-from restride.cpu.plan.map.tilings import floor_pow2, near_of
+from restride.cpu.plan.map.cache_blocks import CacheBlocker
+from restride.cpu.plan.map.tilings import floor_pow2, specialisation_limit
 from restride.ir.maps import Map
 from restride.nests.loops import Box, Loop
 
@@ -33,7 +33,7 @@ def model_of(box: Box, mapping: Map) -> Model | None:
     real, strides, pads, tables = zip(*box.loops, strict=True) if box.loops else ((),) * 4
     if not real or any(pads) or any(tables):
         return None
-    near = near_of(mapping.type_of("src").itemsize, mapping.dst.itemsize)
+    near = specialisation_limit(mapping.type_of("src").itemsize, mapping.dst.itemsize)
     model = [sizes := tuple([n if n <= near else max(near + 1, floor_pow2(min(n, _LONG * near))) for n in real])]
     for column in zip(*strides, strict=True):
         modelled, end, model_end = list(column), 0, 0
@@ -54,5 +54,5 @@ def box_of(model: Model) -> Box:
 class ClassSchedule(NamedTuple):
     strategy: str
     kernel: TileKernel
-    growth: Growth
+    blocker: CacheBlocker
     flipped: list[int]  # the loops that run from their other end

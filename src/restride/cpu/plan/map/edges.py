@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import math
 
-from restride.cpu.plan.kernels import Padding
+from restride.cpu.plan.kernels import TilePadding
 from restride.cpu.plan.map.tilings import Tiling
-from restride.nests.loops import Box, Loop, flattened, split, volume
+from restride.nests.loops import Box, Loop, nest_offsets, split, volume
 
 
-def recut(tiling: Tiling, *, fuses: bool) -> list[Box]:
+def split_padding(tiling: Tiling, *, fuses: bool) -> list[Box]:
     """The boxes to plan instead, or none if the tiles can write all of this one's padding."""
     box, rows = tiling.box, tiling.tile.rows
     for loop in box.loops:
@@ -31,14 +31,14 @@ def recut(tiling: Tiling, *, fuses: bool) -> list[Box]:
     return []
 
 
-def padding_of(tiling: Tiling) -> Padding:
+def padding_of(tiling: Tiling) -> TilePadding:
     depth = tiling.depth.pad if tiling.depth else 0
     padded = [k for k, loop in enumerate(tiling.rows) if loop.pad]
     if not padded:
-        return Padding((), depth)
+        return TilePadding((), depth)
     flags = [Loop(o.steps, (), 0, ((0,) * o.size + (1,) * o.pad,)) for o in tiling.rows[: padded[-1] + 1]]
-    period = flattened(flags, 0)
-    return Padding(tuple(row for row in range(tiling.tile.rows) if period[row % len(period)]), depth)
+    period = nest_offsets(flags, 0)
+    return TilePadding(tuple(row for row in range(tiling.tile.rows) if period[row % len(period)]), depth)
 
 
 def _without_padding(box: Box, loop: Loop, kept: int) -> list[Box]:

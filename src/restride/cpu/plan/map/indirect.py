@@ -12,18 +12,20 @@ from restride.cpu.plan.machine import LINE, Machine
 from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.planner import from_starts
 from restride.cpu.plan.map.tiles import GENERIC_BELOW, TilePlanner
-from restride.cpu.plan.schedule import OFFSETS, Call, Outer, Slot, Step
+from restride.cpu.plan.schedule import OFFSETS, Call, Outer, Slot, TileStep
 from restride.ir.maps import Map, map_of
 from restride.ir.passes import Index, Pass
 from restride.layout import Layout
 from restride.nests.boxes import boxes_of, padding_boxes
 from restride.nests.loops import DST, SRC, Box, Loop
 
-_CLOSE_PATCH = 1 << 10  # bytes, where slices share lines: the patch's lines must last until the next slice is done
+_SHARED_LINES_BYTES = (
+    1 << 10
+)  # bytes, where slices share lines: the cache block's lines must last until the next slice is done
 
 # No CPU can guess where a slice lies, so it is asked for as long before its turn as memory takes to answer.
-_LEAD_COST = 8 << 10  # the work that is done in that time; see `Work`
-_MOST_LEAD = 32  # slices
+_PREFETCH_COST = 8 << 10  # the work that is done in that time; see `Work`
+_MAX_PREFETCH_SLICES = 32  # slices
 
 
 def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned: bool) -> list[Call]:
@@ -42,24 +44,24 @@ def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned:
         for operand in operands
     ]
     shares_lines = any(0 < step < 8 * LINE for side in steps_in_bits for step in side)
-    keeps_halves = not any(step % 8 for side in steps_in_bits for step in side)
+    knows_parity = not any(step % 8 for side in steps_in_bits for step in side)
     keeps_alignment = not any(step % (8 * LINE) for step in steps_in_bits[DST])
     slots = count * math.prod(sides[DST].padded_shape)
     if shares_lines:
         choices = choices._replace(
-            block=choices.block or _CLOSE_PATCH,
+            block=choices.block or _SHARED_LINES_BYTES,
             streams=chosen(choices.streams, False),
             prefetch=False,
             dst_prefetch=False,
         )
     traffic = sum(side.dtype.nbytes(slots) for side in sides)
     caches = CachePlanner(machine, choices, traffic, aligned and keeps_alignment)
-    if caches.spills:  # Prefetch however long a slice is, since the next one starts anywhere.
+    if caches.exceeds_cache:  # Prefetch however long a slice is, since the next one starts anywhere.
         caches = caches._replace(choices=choices._replace(prefetch=chosen(choices.prefetch, True)))
-    generic = not keeps_halves or chosen(choices.generic, slots < GENERIC_BELOW)
-    planner = TilePlanner(mapping, machine, choices, caches, generic, keeps_halves)
+    generic = not knows_parity or chosen(choices.generic, slots < GENERIC_BELOW)
+    planner = TilePlanner(mapping, machine, choices, caches, generic, knows_parity)
 
-    def for_slices(slices: Slices, planner: TilePlanner, boxes: Iterable[Box]) -> list[Step]:
+    def for_slices(slices: Slices, planner: TilePlanner, boxes: Iterable[Box]) -> list[TileStep]:
         return [_indexed(step, count, shares_lines, slices) for step in planner.steps(from_starts(boxes, operands))]
 
     pads = output in planned.fills
@@ -84,13 +86,13 @@ def _first_slice(layout: Layout, axis: int) -> Layout:
     return Layout._assemble(shape, layout.dtype, dims, None)
 
 
-def _indexed(step: Step, count: int, shares_lines: bool, slices: Slices) -> Step:
+def _indexed(step: TileStep, count: int, shares_lines: bool, slices: Slices) -> TileStep:
     """Add the loop over slices: innermost if they share cache lines, and otherwise outermost."""
     loop = Outer(Loop(count, (0,) * len(step.origin)), 1)
     untabled = [outer for outer in step.outer if not outer.loop.table]
     return step._replace(
-        kernel=step.kernel._replace(indexed=True, one_patch=not step.outer, slices=slices),
+        kernel=step.kernel._replace(indexed=True, one_cache_block=not step.outer, slices=slices),
         outer=(loop, *step.outer) if shares_lines else (*step.outer, loop),
         indexed=0 if shares_lines else len(untabled),
-        lead=max(1, min(_MOST_LEAD, _LEAD_COST // step.work.cost)),
+        prefetch_distance=max(1, min(_MAX_PREFETCH_SLICES, _PREFETCH_COST // step.work.cost)),
     )

@@ -8,11 +8,11 @@ layouts are. So is a staging buffer whose pieces all start a byte.
 from __future__ import annotations
 
 from restride.cpu.plan.kernels import Access, TileKernel
-from restride.cpu.plan.map.patches import Patch
+from restride.cpu.plan.map.cache_blocks import CacheBlock
 from restride.cpu.plan.map.tilings import Tiling
 from restride.dtypes import DTYPES
 from restride.ir.maps import Map
-from restride.nests.loops import DST, Box, Loop, flattened, simplified, split
+from restride.nests.loops import DST, Box, Loop, nest_offsets, simplified, split
 
 BYTES = Map.copy(DTYPES["u8"], DTYPES["u8"])
 _LONG = 128  # elements
@@ -29,16 +29,16 @@ def may_stay_packed(box: Box) -> bool:
 def stays_packed(kernel: TileKernel) -> bool:
     """Whether rows 0 and 1, 2 and 3, and so on can each be read two elements at a time, and written as whole bytes."""
     (dst, src), rows = kernel.accesses, range(kernel.tile.rows)
-    down, across = src.rows or [distance for _, distance in src.kin] or [0 for _ in rows], src.cols or (0,)
+    down, across = src.rows or [distance for _, distance in src.shared_entries] or [0 for _ in rows], src.cols or (0,)
     kinds = [(offset % 2, row in kernel.padding.rows) for row, offset in zip(rows, down, strict=True)]
     is_whole = (min(down) + min(across)) % 2 == 0 and (max(down) + max(across)) % 2 == 1  # no pair has one too many
     return dst.paired and (src.paired or is_whole) and kinds[::2] == kinds[1::2]
 
 
-def evened(box: Box) -> list[Box]:
+def split_odd_runs(box: Box) -> list[Box]:
     """The boxes to plan instead, if long runs all start a byte but are odd: all but their last elements, and those.
 
-    >>> [str(part.loops[0]) for part in evened(Box((0, 0), (Loop(201, (1, 5)), Loop(5, (256, 1)))))]
+    >>> [str(part.loops[0]) for part in split_odd_runs(Box((0, 0), (Loop(201, (1, 5)), Loop(5, (256, 1)))))]
     ['200:(1,5)', '1:(1,5)']
     """
     run, *others = box.loops or [Loop(1, ())]
@@ -63,20 +63,20 @@ def byte_copy(box: Box) -> Box | None:
     return simplified(Box(tuple(offset // 2 for offset in box.origin), (Loop(pairs.size // 2, (1, 1)), *halved)))
 
 
-def is_paired(operand: int, access: Access, tiling: Tiling, patch: Patch, *, staged: bool = False) -> bool:
+def is_paired(operand: int, access: Access, tiling: Tiling, cache_block: CacheBlock, *, staged: bool = False) -> bool:
     """Whether every piece of every tile starts a byte and, in the destination or its buffer, ends one."""
     tile, starts = tiling.tile, [] if staged else [tiling.box.origin[operand]]
-    for loop, chunk in () if staged else patch.outer:
+    for loop, chunk in () if staged else cache_block.outer:
         stride = loop.strides[operand]
         starts += loop.table[operand] if loop.table else [chunk * stride, (loop.size - chunk) * stride]
-    for axis, side, lanes in ((patch.rows, tile.rows, access.rows), (patch.cols, tile.cols, access.cols)):
-        offsets = flattened(axis.along, operand)
+    for axis, side, lanes in ((cache_block.rows, tile.rows, access.rows), (cache_block.cols, tile.cols, access.cols)):
+        offsets = nest_offsets(axis.along, operand)
         if lanes:
             starts += [*offsets[: len(offsets) - side : side], offsets[-side]]
-        elif access.kin and axis is patch.rows:
-            starts += [offset - access.kin[row % side][1] for row, offset in enumerate(offsets[:side])]
+        elif access.shared_entries and axis is cache_block.rows:
+            starts += [offset - access.shared_entries[row % side][1] for row, offset in enumerate(offsets[:side])]
             starts += [*offsets[: len(offsets) - side : side], offsets[-side]]
         else:
             starts += offsets
-        starts += flattened(axis.repeats, operand)
+        starts += nest_offsets(axis.repeats, operand)
     return not any(start % 2 for start in starts) and (operand != DST or access.run_length(tile) % 2 == 0)

@@ -7,23 +7,23 @@ would want 0 1 2 0, then 1 2 0 1. No one pattern serves, so each lane's offset i
 
 from __future__ import annotations
 
-from restride.cpu.plan.kernels import Access, Lanes
-from restride.cpu.plan.map.patches import Patch
+from restride.cpu.plan.kernels import Access, LaneOffsets
+from restride.cpu.plan.map.cache_blocks import CacheBlock
 from restride.cpu.plan.map.tilings import Tiling
 from restride.cpu.plan.schedule import Axis
-from restride.nests.loops import flattened
+from restride.nests.loops import nest_offsets
 
 
-def access_of(operand: int, tiling: Tiling, patch: Patch) -> Access:
+def access_of(operand: int, tiling: Tiling, cache_block: CacheBlock) -> Access:
     tile, depth = tiling.tile, tiling.depth.strides[operand] if tiling.depth else 0
-    return Access(_lanes(operand, patch.rows, tile.rows), _lanes(operand, patch.cols, tile.cols), depth)
+    return Access(_lanes(operand, cache_block.rows, tile.rows), _lanes(operand, cache_block.cols, tile.cols), depth)
 
 
-def _lanes(operand: int, axis: Axis, side: int) -> Lanes:
+def _lanes(operand: int, axis: Axis, side: int) -> LaneOffsets:
     """Constant if every tile has the same ones, close together: one value, a run, or a short cycle of channels."""
     if not any(loop.strides[operand] or loop.table for loop in axis.along):
         return (0,) * side
-    offsets = flattened(axis.along, operand)
+    offsets = nest_offsets(axis.along, operand)
     starts = [min(start, len(offsets) - side) for start in range(0, len(offsets), side)]
     lanes, *others = {tuple([offset - offsets[start] for offset in offsets[start : start + side]]) for start in starts}
     return None if others or max(lanes) - min(lanes) >= side else lanes

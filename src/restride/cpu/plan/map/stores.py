@@ -1,4 +1,4 @@
-"""How a patch reaches memory: whether it can be streamed as it is, and otherwise how it is staged."""
+"""How a cache block reaches memory: whether it can be streamed as it is, and otherwise how it is staged."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import math
 from collections.abc import Iterable, Sequence
 
 from restride.blocks import ceil_div
-from restride.cpu.plan.machine import GROUP, LINE, WAY, WAYS
-from restride.cpu.plan.map.patches import Patch
-from restride.cpu.plan.map.tilings import Tiling, Widths, evenly, is_pow2
+from restride.cpu.plan.machine import LINE, SUBVECTOR, WAY, WAYS
+from restride.cpu.plan.map.cache_blocks import CacheBlock
+from restride.cpu.plan.map.tilings import TileParameters, Tiling, is_pow2, strided_offsets
 from restride.cpu.plan.schedule import Axis, Segments
 from restride.nests.loops import DST, SRC, Loop, run_of, volume
 
 
-def loops_in(patch: Patch, depth: Loop | None) -> list[Loop]:
-    inside = [*patch.rows.along, *patch.rows.repeats, *patch.cols.along, *patch.cols.repeats]
+def loops_in(cache_block: CacheBlock, depth: Loop | None) -> list[Loop]:
+    inside = [*cache_block.rows.along, *cache_block.rows.repeats, *cache_block.cols.along, *cache_block.cols.repeats]
     return [depth, *inside] if depth else inside
 
 
@@ -36,7 +36,7 @@ def touched_by(loops: Sequence[Loop], operand: int, itemsize: int) -> Segments:
     return Segments(length * direction, tuple(moving))
 
 
-def crowding(loops: Iterable[Loop], operand: int, bits: int, count: int) -> int:
+def lines_per_set(loops: Iterable[Loop], operand: int, bits: int, count: int) -> int:
     """How many of the first `count` steps of a nest fall into the same set of the first-level cache."""
     for loop in loops:
         stride = abs(loop.strides[operand]) * bits // 8
@@ -46,7 +46,7 @@ def crowding(loops: Iterable[Loop], operand: int, bits: int, count: int) -> int:
     return 1
 
 
-def writes_whole_lines(tiling: Tiling, patch: Patch, bits: int) -> bool:
+def writes_whole_lines(tiling: Tiling, cache_block: CacheBlock, bits: int) -> bool:
     """Whether, if the destination starts on a line, every line is completed as soon as it is begun.
 
     A streamed line waits in one of a few buffers. If it is evicted half full, it costs a whole trip to memory.
@@ -56,39 +56,43 @@ def writes_whole_lines(tiling: Tiling, patch: Patch, bits: int) -> bool:
         return False
     dense = tile.cols > 1 and access.cols is not None
     piece = tile.rows * tile.depth * bits * (tile.cols if dense else 1)
-    extent = volume(patch.rows.along) * tile.depth * bits * (volume(patch.cols.along) if dense else 1)
-    segments = written_by(loops_in(patch, tiling.depth))
-    in_order = tile.cols == 1 and piece % (8 * GROUP) == 0 and volume(patch.rows.along) % tile.rows == 0
+    extent = volume(cache_block.rows.along) * tile.depth * bits * (volume(cache_block.cols.along) if dense else 1)
+    segments = written_by(loops_in(cache_block, tiling.depth))
+    in_order = tile.cols == 1 and piece % (8 * SUBVECTOR) == 0 and volume(cache_block.rows.along) % tile.rows == 0
     if not (in_order or (piece % (8 * LINE) == 0 and extent % (8 * LINE) == 0)):
         return False
     if any(loop.table for loop in tiling.box.loops):
         return False
     offsets = [tiling.box.origin[DST], segments.length, *[loop.strides[DST] for loop in segments.starts]]
-    for loop, chunk in patch.outer:
+    for loop, chunk in cache_block.outer:
         offsets += [chunk * loop.strides[DST], (loop.size - chunk) * loop.strides[DST]]
     return all(offset * bits % (8 * LINE) == 0 for offset in offsets)
 
 
-def keeps_source(tiling: Tiling, patch: Patch, widths: Widths) -> bool:
-    """Whether tiles may go down a patch's rows, and still find the source's lines that they left half read."""
+def keeps_source(tiling: Tiling, cache_block: CacheBlock, params: TileParameters) -> bool:
+    """Whether tiles may go down a cache block's rows, and still find the source's lines that they left half read."""
     _, cols, depth, *_ = tiling.tile
-    reads_lines = cols == 1 or cols * depth * widths.src >= LINE
-    return reads_lines or crowding(tiling.rows, SRC, widths.bits[SRC], volume(patch.rows.along)) <= WAYS
+    reads_lines = cols == 1 or cols * depth * params.src >= LINE
+    return reads_lines or lines_per_set(tiling.rows, SRC, params.bits[SRC], volume(cache_block.rows.along)) <= WAYS
 
 
-def strip_bytes(tiling: Tiling, patch: Patch, bits: int) -> int:
+def strip_bytes(tiling: Tiling, cache_block: CacheBlock, bits: int) -> int:
     """How far successive tiles carry on each run of the destination, or 0 if they do not write it in whole vectors."""
     tile, access = tiling.tile, tiling.dst
     run = access.run_length(tile)
     if (
-        access.rows != evenly(tile.rows, tile.depth)
+        access.rows != strided_offsets(tile.rows, tile.depth)
         or run * bits % (8 * LINE)
         or not is_pow2(tile.depth)
         or (bits < 8 and not tile.packed)
     ):
         return 0
     is_one_run = tile.cols == 1 or access.cols is not None
-    length = written_by(loops_in(patch, tiling.depth)).length if is_one_run else volume(patch.rows.along) * tile.depth
+    length = (
+        written_by(loops_in(cache_block, tiling.depth)).length
+        if is_one_run
+        else volume(cache_block.rows.along) * tile.depth
+    )
     return length * bits // 8
 
 
@@ -97,8 +101,8 @@ def staging_pitch(length: int, itemsize: int) -> int:
     return length if length * itemsize < LINE else (ceil_div(length * itemsize, LINE) | 1) * LINE // itemsize
 
 
-def staged(patch: Patch, segments: Segments, itemsize: int) -> Patch:
-    """The patch, writing its segments one after another into a buffer."""
+def staged(cache_block: CacheBlock, segments: Segments, itemsize: int) -> CacheBlock:
+    """The cache block, writing its segments one after another into a buffer."""
     moved, stride = {}, staging_pitch(segments.length, itemsize)
     for loop in segments.starts:
         table = loop.table and (tuple(range(0, loop.size * stride, stride)), *loop.table[1:])
@@ -108,4 +112,4 @@ def staged(patch: Patch, segments: Segments, itemsize: int) -> Patch:
     def redirected(axis: Axis) -> Axis:
         return Axis(*(tuple(moved.get(loop, loop) for loop in loops) for loops in axis))
 
-    return Patch(patch.outer, redirected(patch.rows), redirected(patch.cols))
+    return CacheBlock(cache_block.outer, redirected(cache_block.rows), redirected(cache_block.cols))

@@ -15,10 +15,10 @@ from restride.blocks import Block, Dim, ceil_div, dense_strides, fastest_dims, n
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map.stores import staging_pitch
-from restride.cpu.plan.places import Place, is_blocked, unblocked
 from restride.cpu.plan.reduce.forms import Form, form_for
 from restride.cpu.plan.reduce.rows import Rows, digits_of, numbering_of, rows_of
 from restride.cpu.plan.reduce.views import View
+from restride.cpu.plan.row_arguments import Addressing, is_blocked, unblocked
 from restride.dtypes import DType
 from restride.ir.bodies import Body
 from restride.ir.expr import Scope
@@ -28,7 +28,7 @@ from restride.nests.loops import Box, Loop, merged, volume
 
 _FEW_LINES = 32  # Up to this many, even short lines cost less than staging.
 _SHORT_CALL = 256  # elements: fewer are not worth a call of the kernel
-_BAND_ELEMENTS = 2048  # A shorter line gives way to a longer one, though its rows are neighbours in memory.
+_BATCH_ELEMENTS = 2048  # A shorter line gives way to a longer one, though its rows are neighbours in memory.
 _FEW_COMPARED_ROWS = 4  # the fewest that are worth a vector across them, for a body that only compares
 _FEW_COLUMNS = 16  # the fewest that repay finding the block of each position, for such a body
 
@@ -37,7 +37,7 @@ class Line(NamedTuple):
     """Equal lines of rows. Offsets and strides are in the order of the body's operands."""
 
     rows: int
-    places: dict[str, Place[int]]
+    addressings: dict[str, Addressing[int]]
     broadcasts: tuple[str, ...]  # the inputs of which one element serves a whole vector
     repeats: Box  # where the first line starts, and the loops that lead to the others
 
@@ -138,10 +138,10 @@ class Arranger:
             is_irregular = any(loop.table for loop in box.loops)
             if (is_irregular or self._is_too_short(line, repeats, form)) and self._culprits(staged):
                 return self._culprits(staged)
-            places, broadcasts, misfits = self._places(line, digits, form, stored)
+            addressings, broadcasts, misfits = self._addressings(line, digits, form, stored)
             if misfits:
                 return misfits - staged or self._culprits(staged)
-            lines.append(Line(line.size, places, broadcasts, Box(box.origin, repeats)))
+            lines.append(Line(line.size, addressings, broadcasts, Box(box.origin, repeats)))
         return Arrangement(form, self._length, stored, compares, buffers, lines)
 
     def _culprits(self, staged: set[str]) -> set[str]:
@@ -169,7 +169,7 @@ class Arranger:
         if body.only_compares and is_only_input and dtype in ("f16", "bf16"):
             for lanes in (vector_bytes // 2, vector_bytes // 4):
                 form = form_for(lanes, length, digits, pitch, across=self._across)
-                if form.direction != "several rows" and form.place(digits, pitch):
+                if form.direction != "several rows" and form.addressing(digits, pitch):
                     return form, dtype
         return form_for(vector_bytes // body.working_type.itemsize, length, digits, pitch, across=self._across), None
 
@@ -200,8 +200,8 @@ class Arranger:
         if not loops:
             return Loop(1, ()), ()
         line = loops[0]
-        fills_no_band = line.size * self._length < _BAND_ELEMENTS and volume(loops[1:]) > _FEW_LINES
-        if form.direction == "along rows" and fills_no_band:  # Any pitch will do.
+        fills_no_batch = line.size * self._length < _BATCH_ELEMENTS and volume(loops[1:]) > _FEW_LINES
+        if form.direction == "along rows" and fills_no_batch:  # Any pitch will do.
             line = max(loops, key=lambda loop: loop.size)
         return line, tuple([loop for loop in loops if loop is not line])
 
@@ -212,39 +212,39 @@ class Arranger:
             return line.size < form.lanes * 3 // 4
         return line.size * self._length < _SHORT_CALL
 
-    def _places(
+    def _addressings(
         self, line: Loop, digits: Mapping[str, Dim | None], form: Form, stored: int
-    ) -> tuple[dict[str, Place[int]], tuple[str, ...], set[str]]:
+    ) -> tuple[dict[str, Addressing[int]], tuple[str, ...], set[str]]:
         """Return each operand's place along a line, the operands that are broadcast, and those that do not fit."""
         body = self._body
-        places, broadcasts, misfits = {}, [], set()
+        addressings, broadcasts, misfits = {}, [], set()
         for k, (name, scope) in enumerate(body.scopes.items()):
             if scope is not Scope.ELEMENT:
-                places[name] = unblocked(line.strides[k] if line.strides else 1)
+                addressings[name] = unblocked(line.strides[k] if line.strides else 1)
                 continue
             own_digits = digits[name] or ()
             is_output = name in body.stores
             slots = stored if is_output else self._length
             pitch = line.strides[k] if line.strides else min(form.run, slots)
-            place = form.place(own_digits, pitch)
+            addressing = form.addressing(own_digits, pitch)
             if not is_output and body.inputs[name].op == "diagonal":
                 assert len(own_digits) <= 1, "A diagonal must run along one dimension of each group."
-                place = unblocked(pitch, (own_digits[0].stride if own_digits else 1) * form.run)
+                addressing = unblocked(pitch, (own_digits[0].stride if own_digits else 1) * form.run)
             elif is_output and form.direction == "several rows":  # One store would write any gaps between its rows.
-                place = None if pitch != min(form.run, slots) or slots % pitch else place
+                addressing = None if pitch != min(form.run, slots) or slots % pitch else addressing
             elif form.direction == "along rows" and own_digits and not any(stride for _, stride in own_digits):
-                place = unblocked(pitch)
+                addressing = unblocked(pitch)
                 broadcasts.append(name)
-            elif form.direction == "across rows" and not pitch and (across := form.place(own_digits, 1)):
-                place = across._replace(row=0)
+            elif form.direction == "across rows" and not pitch and (across := form.addressing(own_digits, 1)):
+                addressing = across._replace(row=0)
                 broadcasts.append(name)
-            elif place and body.only_compares and form.run > 1 and is_blocked(place):
-                place = place if line.size >= _FEW_COLUMNS * form.rows_per_vector else None
-            if place is None:
+            elif addressing and body.only_compares and form.run > 1 and is_blocked(addressing):
+                addressing = addressing if line.size >= _FEW_COLUMNS * form.rows_per_vector else None
+            if addressing is None:
                 misfits.add(name)
             else:
-                places[name] = place
-        return places, tuple(broadcasts), misfits
+                addressings[name] = addressing
+        return addressings, tuple(broadcasts), misfits
 
 
 def runs_along_groups(order: Sequence[int], shape: Shape, groups: Shape) -> bool:

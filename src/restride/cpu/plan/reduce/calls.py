@@ -35,7 +35,7 @@ from restride.nests.boxes import boxes_within
 from restride.nests.loops import Box, Loop
 
 _LONG_RUN = 32  # elements: the fewest that are worth reducing by themselves
-_MOST_TRANSPOSED = 256 << 10  # bytes of a subtensor's source, past which the cache has no room for a second copy
+_MAX_TRANSPOSED = 256 << 10  # bytes of a subtensor's source, past which the cache has no room for a second copy
 # The share of the last-level cache from which the row kernel prefetches. That costs a tenth while the cache is ours,
 # and halves the time when other programs have taken it.
 _PREFETCHED = 0.25
@@ -93,7 +93,7 @@ class CallPlanner:
         """
         source = views[body.leader]
         prefetches = not is_mapped_later or source.dtype.bits > 16
-        views = {**views, body.leader: source._replace(onward=0)} if is_mapped_later else dict(views)
+        views = {**views, body.leader: source._replace(next_offset=0)} if is_mapped_later else dict(views)
         arrangement = self.arranger(body, views, shape, groups).with_staging()
         run = tuple([size if dim == source.order[0] else 1 for dim, size in enumerate(groups)])
         may_split = can_split(body) and body.leader in arrangement.buffers and math.prod(run) >= _LONG_RUN
@@ -128,7 +128,7 @@ class CallPlanner:
         for line in arrangement.lines:
             step = row_step(body, arrangement, line, prefetches=prefetches)
             if self._bypasses_cache(step, arrangement, line, next(iter(used.values()))):
-                step = step._replace(kernel=dataclasses.replace(step.kernel, streams=True))
+                step = step._replace(kernel=dataclasses.replace(step.kernel, non_temporal=True))
             sizes = [view.dtype.itemsize for view in used.values()]
             origin, loops = line.repeats
             slots = [view.slot.moved(at * size) for view, at, size in zip(used.values(), origin, sizes, strict=True)]
@@ -140,16 +140,16 @@ class CallPlanner:
 
     def _bypasses_cache(self, step: RowStep, arrangement: Arrangement, line: Line, output: View) -> bool:
         """Decide on non-temporal stores. They need whole, aligned vectors, and pay only if they fill whole lines."""
-        caches, form, band, place = self._caches, arrangement.form, step.band, step.places[0]
-        is_possible = caches.machine.streams and caches.aligned and output.is_aligned
+        caches, form, sizes, addressing = self._caches, arrangement.form, step.sizes, step.addressings[0]
+        is_possible = caches.machine.has_non_temporal and caches.aligned and output.is_aligned
         if not is_possible or len(step.kernel.body.element_stores) != 1:
             return False
-        if not chosen(caches.choices.streams, caches.spills):
+        if not chosen(caches.choices.streams, caches.exceeds_cache):
             return False
-        column = place.row * form.rows_per_vector
+        column = addressing.row * form.rows_per_vector
         steps = [line.repeats.origin[0], *[loop.strides[0] for loop in line.repeats.loops], column]
-        steps += [place.position, place.block_stride] if band.length > form.run else []
-        if band.stored % form.run or any(distance % form.lanes for distance in steps):
+        steps += [addressing.position, addressing.block_stride] if sizes.length > form.run else []
+        if sizes.stored % form.run or any(distance % form.lanes for distance in steps):
             return False
         fills_lines = step.kernel.row_by_row or column == form.lanes or output.dtype.nbytes(form.lanes) % LINE == 0
         return chosen(caches.choices.streams, fills_lines)
@@ -163,7 +163,7 @@ class CallPlanner:
             buffer = self._buffer(source.shape, source.dtype, target.order)
             self._copy(buffer, source)
             views = {**views, names[0]: buffer}
-        elif transposes and source.dtype.nbytes(math.prod(source.shape)) <= _MOST_TRANSPOSED:
+        elif transposes and source.dtype.nbytes(math.prod(source.shape)) <= _MAX_TRANSPOSED:
             buffer = self._buffer(source.shape, target.dtype, source.order)
             self._map(buffer, value, views)
             value, views = load("converted", target.dtype), {"converted": buffer}
@@ -181,8 +181,8 @@ class CallPlanner:
         choices = (choices if may_bypass_cache else Choices(streams=False))._replace(
             bulk=False,  # A subtensor is too small to gain from this or from staging.
             staged=may_bypass_cache and bool(choices.staged),
-            prefetch=is_far and any(view.onward for view in operands[1:2]),
-            dst_prefetch=is_far and bool(target.onward),
+            prefetch=is_far and any(view.next_offset for view in operands[1:2]),
+            dst_prefetch=is_far and bool(target.next_offset),
         )
         caches = CachePlanner(machine, choices, traffic if may_bypass_cache else 0, aligned and target.is_aligned)
         boxes = [
@@ -190,8 +190,10 @@ class CallPlanner:
             for box in boxes_within(target.shape, [view.dims for view in operands])
         ]
         for step in TilePlanner(mapping, machine, choices, caches, self._generic).steps(boxes):
-            onward = tuple([operands[k].onward for k in step.kernel.prefetches])
-            self.calls.append(Call(step._replace(onward=onward), tuple([view.slot for view in operands])))
+            prefetch_offsets = tuple([operands[k].next_offset for k in step.kernel.prefetches])
+            self.calls.append(
+                Call(step._replace(prefetch_offsets=prefetch_offsets), tuple([view.slot for view in operands]))
+            )
 
     def _buffer(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
         """Allocate a dense buffer whose dimensions are in this order, fastest first."""

@@ -6,7 +6,7 @@ A vector has a **run** of neighbouring elements from each of some neighbouring r
     several rows    a0 a1 a2 .  b0 b1 b2 .      runs of 4    rows of 3 or 4, and channels in blocks of 4
     across rows     a0 b0 c0 d0 e0 f0 g0 h0     runs of 1    where it is the rows that are neighbours in memory
 
-The vectors that those rows need are a **column**, and each is at a **position** in it. A **band** is the columns that
+The vectors that those rows need are a **column**, and each is at a **position** in it. A **batch** is the columns that
 the kernel takes together.
 """
 
@@ -16,14 +16,14 @@ from typing import NamedTuple
 
 from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.cpu.plan.kernels import Direction
-from restride.cpu.plan.places import Place, unblocked
-from restride.cpu.plan.reduce.scratch import MOST_COLUMNS
+from restride.cpu.plan.reduce.scratch import MAX_COLUMNS
+from restride.cpu.plan.row_arguments import Addressing, unblocked
 
-_BAND = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
+_BATCH = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
 # Across rows, each position is a run of memory of its own, which must be long enough to be worth fetching.
-_FAR_BAND = 2560  # vectors, of which what is kept stays in the second cache
-_COLUMNS_ACROSS, _LARGEST_BAND = 16, 16_384  # the fewest columns, unless they would make more vectors than that
-LEAST_ROWS_ACROSS = 64
+_FAR_BATCH = 2560  # vectors, of which what is kept stays in the second cache
+_COLUMNS_ACROSS, _MAX_BATCH = 16, 16_384  # the fewest columns, unless they would make more vectors than that
+MIN_ROWS_ACROSS = 64
 
 
 class Form(NamedTuple):
@@ -39,14 +39,14 @@ class Form(NamedTuple):
         return self.lanes // self.run
 
     def columns(self, length: int, *, is_far: bool) -> int:
-        """Of a band. `is_far` says that the rows will probably have to come from memory."""
+        """Of a batch. `is_far` says that the rows will probably have to come from memory."""
         positions = ceil_div(length, self.run)
         if self.run > 1:
-            return max(1, min(MOST_COLUMNS, _BAND // positions))
-        least = max(LEAST_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _LARGEST_BAND // positions))
-        return max(least, min(MOST_COLUMNS, (_FAR_BAND if is_far else _BAND) // positions))
+            return max(1, min(MAX_COLUMNS, _BATCH // positions))
+        least = max(MIN_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _MAX_BATCH // positions))
+        return max(least, min(MAX_COLUMNS, (_FAR_BATCH if is_far else _BATCH) // positions))
 
-    def place(self, digits: Dim | None, pitch: int) -> Place[int] | None:
+    def addressing(self, digits: Dim | None, pitch: int) -> Addressing[int] | None:
         """Of an array whose rows lie `pitch` apart, each as `digits` say. None if vectors cannot be read from it."""
         steps = None if digits is None else _between_runs(digits, self.run)
         if steps is None or len(steps) > 2:
@@ -54,7 +54,7 @@ class Form(NamedTuple):
         if self.run < self.lanes and not (pitch == 1 if self.run == 1 else 0 <= pitch <= self.run):
             return None
         if len(steps) == 2:
-            return Place(pitch, steps[0].stride, steps[0].size, steps[1].stride, 0)
+            return Addressing(pitch, steps[0].stride, steps[0].size, steps[1].stride, 0)
         return unblocked(pitch, steps[0].stride if steps else self.run)
 
 
@@ -65,7 +65,7 @@ def form_for(lanes: int, length: int, digits: Dim | None, pitch: int, *, across:
     forms = [Form(lanes, 1 << bits) for bits in range(1, lanes.bit_length())]
     usual = [form for form in forms if form.run >= min(length, lanes)]
     by_blocks = [form for form in forms if digits and digits[1:] and form.run == digits[0].size]
-    return next((form for form in usual + by_blocks if form.place(digits, pitch)), usual[0])
+    return next((form for form in usual + by_blocks if form.addressing(digits, pitch)), usual[0])
 
 
 def _between_runs(digits: Dim, run: int) -> Dim | None:

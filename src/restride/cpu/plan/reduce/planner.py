@@ -20,7 +20,7 @@ from restride.cpu.plan.map.planner import padding_calls
 from restride.cpu.plan.map.tiles import GENERIC_BELOW
 from restride.cpu.plan.reduce.arrangement import runs_along_groups
 from restride.cpu.plan.reduce.calls import CallPlanner
-from restride.cpu.plan.reduce.forms import LEAST_ROWS_ACROSS
+from restride.cpu.plan.reduce.forms import MIN_ROWS_ACROSS
 from restride.cpu.plan.reduce.views import View
 from restride.cpu.plan.schedule import Call, Slot, repeated
 from restride.ir import splitting
@@ -28,7 +28,7 @@ from restride.ir.expr import Scope
 from restride.ir.passes import TEMPORARY, Operand, Pass, Shape, Temporaries, group_counts
 from restride.layout import Layout
 from restride.nests.loops import Box, Loop
-from restride.nests.subtensors import Subtensor, by_whole_bytes, chunk_of, grown, run_within, subtensors_of
+from restride.nests.subtensors import Subtensor, by_whole_bytes, chunk_of, grow_extents, run_within, subtensors_of
 
 _SUBTENSOR_BYTES = 64 << 10  # of the wider side
 _STAGED_BYTES = 32 << 10  # of a subtensor in the working type, where the row kernel maps it through buffers
@@ -101,7 +101,7 @@ class _GroupPlanner:
         along = runs_along_groups(fastest_dims(self._leading_layout.dim_blocks), shape, self._groups)
         if along and not self._caches.choices.across:
             return 1
-        rows = min(math.prod(group_counts(shape, self._groups)), LEAST_ROWS_ACROSS)
+        rows = min(math.prod(group_counts(shape, self._groups)), MIN_ROWS_ACROSS)
         lanes = self._caches.machine.vector_bytes // self._body.working_type.itemsize
         return ceil_div(rows, lanes) * lanes if 2 * rows > lanes else rows  # A vector across them is kept whole.
 
@@ -121,7 +121,7 @@ class _GroupPlanner:
 
     def chunk_shape(self) -> Shape:
         nbytes = min(self._caches.choices.block or _CHUNK_BYTES, self._longest_bytes)
-        if self._body.only_compares and self._rows_together > 1:  # Few positions allow a band of long runs.
+        if self._body.only_compares and self._rows_together > 1:  # Few positions allow a batch of long runs.
             nbytes //= 4
         elements = nbytes // (self._rows_together * self._body.working_type.itemsize)
         return chunk_of(self._leading_layout, self._groups, max(2, elements))
@@ -220,7 +220,7 @@ class _GroupPlanner:
             shape,
             list(zip(dims, starts, strict=True)),
             half=bits[0] % 8 // 4,
-            onward=bits[1] // 8 if outer else 0,
+            next_offset=bits[1] // 8 if outer else 0,
             is_aligned=operand.array == 0 and not any(distance % (8 * LINE) for distance in bits),
         )
 
@@ -271,7 +271,7 @@ class _GroupPlanner:
                 least = pair if math.prod(pair) * widest <= nbytes else least
         runs = list(zip(sides, (src_run, dst_run), strict=False))
         others = [operand.dims for operand in self._operands.values()]
-        return grown(least, self._groups, runs, nbytes // widest, others)
+        return grow_extents(least, self._groups, runs, nbytes // widest, others)
 
 
 def _footprint(layout: Layout, extents: Shape) -> float:

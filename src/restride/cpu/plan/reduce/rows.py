@@ -17,7 +17,7 @@ from typing import NamedTuple
 from restride.blocks import Block, Dim, capacity, ceil_div, dense_strides, normalized
 from restride.cpu.plan.reduce.views import View
 from restride.ir.passes import Shape
-from restride.nests.boxes import boxes_within, places_of
+from restride.nests.boxes import boxes_within, periods_of
 from restride.nests.loops import DST, SRC, simplified
 
 
@@ -44,7 +44,7 @@ def rows_of(view: View, groups: Shape) -> Rows | None:
 
 
 def _one_group(blocks: Dim, start: int, size: int) -> tuple[Dim, Dim] | None:
-    if any(start % period and start % period + size > period for period in places_of([blocks])):
+    if any(start % period and start % period + size > period for period in periods_of([blocks])):
         return None
     within = []
     left = size

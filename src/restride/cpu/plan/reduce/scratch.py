@@ -6,8 +6,8 @@ from restride.cpu.plan.kernels import RowKernel
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.schedule import RowStep
 
-MOST_COLUMNS = 96  # of a band. So the lists lie a constant distance apart, and take no registers.
-LIST_BYTES = (MOST_COLUMNS + 1) * LINE  # one over, since a list of rows is read by whole vectors from any row
+MAX_COLUMNS = 96  # of a batch. So the lists lie a constant distance apart, and take no registers.
+LIST_BYTES = (MAX_COLUMNS + 1) * LINE  # one over, since a list of rows is read by whole vectors from any row
 LISTS_PER_REDUCTION = 3  # one in the working type, and the same in f64
 
 
@@ -16,11 +16,11 @@ def lists_of(kernel: RowKernel) -> int:
 
 
 def kept_by(kernel: RowKernel) -> int:
-    """Vectors for each vector of a band."""
+    """Vectors for each vector of a batch."""
     return sum(len(stage.kept) for stage in kernel.stages)
 
 
 def scratch_of(step: RowStep) -> int:
     """In bytes."""
-    kernel, elements = step.kernel, step.band_rows * step.positions * step.band.run
+    kernel, elements = step.kernel, step.batch_rows * step.positions * step.sizes.run
     return lists_of(kernel) * LIST_BYTES + kept_by(kernel) * elements * kernel.working.itemsize

@@ -1,22 +1,22 @@
-"""One call of the row kernel: the size of its bands, the order of its loops, and what it prefetches and keeps."""
+"""One call of the row kernel: the size of its batches, the order of its loops, and what it prefetches and keeps."""
 
 from __future__ import annotations
 
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import RowKernel
-from restride.cpu.plan.places import Band, Place, is_blocked
 from restride.cpu.plan.reduce.arrangement import Arrangement, Line
 from restride.cpu.plan.reduce.forms import Form
+from restride.cpu.plan.row_arguments import Addressing, RowSizes, is_blocked
 from restride.cpu.plan.schedule import RowStep
 from restride.ir.bodies import Body
 from restride.ir.expr import Scope
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
 _KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first-level cache.
-_LEAD = 96  # vectors: their arithmetic takes longer than a trip to memory
+_PREFETCH_VECTORS = 96  # vectors: their arithmetic takes longer than a trip to memory
 
-# A body that only compares keeps nothing, so its bands may be as wide as `scratch.MOST_COLUMNS` allows with whole
-# vectors of results. Very long rows get fewer columns, since bands are what threads share.
+# A body that only compares keeps nothing, so its batches may be as wide as `scratch.MAX_COLUMNS` allows with whole
+# vectors of results. Very long rows get fewer columns, since batches are what threads share.
 _COMPARED_COLUMNS = 64
 _COMPARED_VECTORS = 4096
 
@@ -33,22 +33,22 @@ def row_step(body: Body, arrangement: Arrangement, line: Line, *, prefetches: bo
     columns = min(columns, ceil_div(line.rows, form.rows_per_vector))
 
     per_element = [name for name, scope in body.scopes.items() if scope is Scope.ELEMENT]
-    walked = [line.places[name] for name in per_element if name not in line.broadcasts]
-    is_contiguous = all(place.position == form.run and not is_blocked(place) for place in walked)
+    walked = [line.addressings[name] for name in per_element if name not in line.broadcasts]
+    is_contiguous = all(addressing.position == form.run and not is_blocked(addressing) for addressing in walked)
     long_row = 2 * _LONG_ROW if only_compares else _LONG_ROW  # Its unrolled loop takes longer to start.
     row_by_row = form.direction == "along rows" and is_contiguous and positions >= long_row
-    lead = _LEAD if row_by_row else ceil_div(_LEAD, columns)
-    if is_contiguous and (not row_by_row or lead > positions):  # Prefetch the same position of later rows.
-        lead = ceil_div(lead, positions) * positions
-    band = Band(line.rows, length, arrangement.stored, form.run, columns, lead)
+    prefetch_distance = _PREFETCH_VECTORS if row_by_row else ceil_div(_PREFETCH_VECTORS, columns)
+    if is_contiguous and (not row_by_row or prefetch_distance > positions):  # Prefetch the same position of later rows.
+        prefetch_distance = ceil_div(prefetch_distance, positions) * positions
+    sizes = RowSizes(line.rows, length, arrangement.stored, form.run, columns, prefetch_distance)
 
     reloads = _reloads(body, form, is_long=row_by_row and positions > _KEPT_ROW)
     reads_first = not reloads and all(value.stage > 0 for _, value in body.element_stores)
-    places = dict(line.places)
+    addressings = dict(line.addressings)
     for name in per_element:
         if name not in line.broadcasts:
-            margin = _margin(form, places[name], band, is_output=name in body.stores, reads_first=reads_first)
-            places[name] = places[name]._replace(margin=margin)
+            margin = _margin(form, addressings[name], sizes, is_output=name in body.stores, reads_first=reads_first)
+            addressings[name] = addressings[name]._replace(margin=margin)
     kernel = RowKernel(
         body,
         form.direction,
@@ -57,10 +57,10 @@ def row_step(body: Body, arrangement: Arrangement, line: Line, *, prefetches: bo
         broadcasts=line.broadcasts,
         prefetches=prefetches,
         reloads=reloads,
-        has_blocks=any(map(is_blocked, places.values())),
+        has_blocks=any(map(is_blocked, addressings.values())),
         compares=arrangement.compares,
     )
-    return RowStep(kernel, band, tuple(places.values()), columns * form.rows_per_vector)
+    return RowStep(kernel, sizes, tuple(addressings.values()), columns * form.rows_per_vector)
 
 
 def _reloads(body: Body, form: Form, *, is_long: bool) -> bool:
@@ -79,16 +79,18 @@ def _reloads(body: Body, form: Form, *, is_long: bool) -> bool:
     return is_long and all(dtype is body.working_type for dtype in loaded)  # Decoding twice would not pay.
 
 
-def _margin(form: Form, place: Place[int], band: Band[int], *, is_output: bool, reads_first: bool) -> int:
-    """Return the number of last rows of a band in which a partial vector must be moved with a mask.
+def _margin(
+    form: Form, addressing: Addressing[int], sizes: RowSizes[int], *, is_output: bool, reads_first: bool
+) -> int:
+    """Return the number of last rows of a batch in which a partial vector must be moved with a mask.
 
-    A load may take in whatever lies before the end of its band's last row. A store may run over into the next row of
-    its band if that follows at once, since that row is written later. In place, that needs `reads_first`: that a band
+    A load may take in whatever lies before the end of its batch's last row. A store may run over into the next row of
+    its batch if that follows at once, since that row is written later. In place, that needs `reads_first`: that a batch
     is read for the last time before any of it is written.
     """
-    length = band.stored if is_output else band.length
+    length = sizes.stored if is_output else sizes.length
     tail = (length - 1) % form.run + 1
     if tail == form.lanes:
         return 0
-    may_run_over = not is_output or tail == form.run or (place.row == length and reads_first)
-    return ceil_div(form.lanes - tail, place.row) if may_run_over and place.row > 0 else band.rows
+    may_run_over = not is_output or tail == form.run or (addressing.row == length and reads_first)
+    return ceil_div(form.lanes - tail, addressing.row) if may_run_over and addressing.row > 0 else sizes.rows

@@ -19,7 +19,7 @@ class View(NamedTuple):
     shape: Shape
     dims: Sequence[tuple[Dim, int]]  # for each dimension its blocks, and the index at which the view starts
     half: int = 0  # 1 if the first element is the upper nibble of its byte
-    onward: int = 0  # the bytes from this subtensor to the next
+    next_offset: int = 0  # the bytes from this subtensor to the next
     is_aligned: bool = False  # whether every subtensor starts on a cache line
 
     @property

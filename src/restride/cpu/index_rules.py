@@ -16,7 +16,7 @@ import ctypes
 import sys
 from collections.abc import Sequence
 
-from restride.cpu.abi import WORD_BYTES, Lookup, packed
+from restride.cpu.abi import WORD_BYTES, IndexRule, packed
 from restride.errors import Error, LayoutError, OutOfRangeError
 from restride.ir.passes import Index, Operand, Pass
 
@@ -30,13 +30,13 @@ def _indirection(indirect: Pass) -> tuple[Index, int, bool]:
 
 
 def rule_of(indirect: Pass) -> bytes:
-    """Return what the runner needs to fill the table: a `Lookup`, and the blocks that follow it."""
+    """Return what the runner needs to fill the table: a `IndexRule`, and the blocks that follow it."""
     index, size, puts = _indirection(indirect)
     indices = index.indices.layout
     signed = indices.dtype.family == "signed"
     dst, src = (_axis_words(indirect.operands[name], index.axis) for name in indirect.body.scopes)
     wrap = size if signed and index.negative == "wrap" else 0
-    rule = Lookup(
+    rule = IndexRule(
         array=index.indices.array,
         length=indices.size,
         stride=_stride(index),

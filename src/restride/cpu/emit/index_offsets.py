@@ -1,16 +1,16 @@
-"""The runner's first step for a take or a put: it fills the table that `cpu.offsets` explains."""
+"""The runner's first step for a take or a put: it fills the table that `cpu.index_rules` explains."""
 
 from __future__ import annotations
 
-from restride.cpu.abi import SKIPPED, Lookup
+from restride.cpu.abi import SKIPPED, IndexRule
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.values import I8, Value, integer
 
 
-def emit_look_up(f: Function) -> None:
-    """`look_up(rule, indices, table)` gives -1, or the position of an index that is not allowed."""
+def emit_index_offsets(f: Function) -> None:
+    """`index_offsets(rule, indices, table)` gives -1, or the position of an index that is not allowed."""
     words, indices, table = Pointer(f.arguments[0]), Pointer(f.arguments[1], I8), Pointer(f.arguments[2])
-    rule = words.record(Lookup)
+    rule = words.record(IndexRule)
     for bits in (8, 16, 32, 64):
         with f.when(rule.bits.equals(bits)), f.loop(0, rule.length) as k:
             raw = (indices + k * rule.stride).to(integer(bits))[0]
@@ -20,7 +20,7 @@ def emit_look_up(f: Function) -> None:
             table[k * 2] = (given < 0).select(given + rule.wrap, given)
     with f.when(puts := rule.puts.differs(0)):
         _refuse_repeats(f, table, rule.length)
-    dst = words + len(Lookup._fields)
+    dst = words + len(IndexRule._fields)
     sides = (dst, rule.dst_words), (dst + rule.dst_words, rule.src_words)
     tops, is_blocked = [blocks[words - 1] for blocks, words in sides], rule.dst_words + rule.src_words > 4
     for in_blocks in (False, True):

@@ -8,8 +8,8 @@ from restride.arithmetic.evaluation import Evaluator
 from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.cursors import Cursor, lane_type
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.lookups import Table
-from restride.cpu.emit.map.operands import Element, Elements, Side
+from restride.cpu.emit.lookups import LookupTable
+from restride.cpu.emit.map.operands import Element, Elements, TileAccessor
 from restride.cpu.emit.uniforms import uniform_leaves
 from restride.cpu.emit.values import I8, Value
 from restride.cpu.plan.kernels import TileKernel
@@ -23,7 +23,7 @@ class TileEvaluator:
         self._f = f
         self._kernel = kernel
         self._map = kernel.map
-        self._table: Table | None = None
+        self._table: LookupTable | None = None
         self._uniforms = uniform_leaves(f, [] if self._map.value is None else walk([self._map.value]), constants)
         self.fill = Cursor(constants, self._map.dst.stored_as_bytes).load(1)
         if self._map.fill is not None:
@@ -33,20 +33,20 @@ class TileEvaluator:
         if kernel.looks_up and not self._map.has_arguments:
             self._tabulate(())
 
-    def begin_tile(self, operands: Sequence[Side]) -> None:
+    def begin_tile(self, operands: Sequence[TileAccessor]) -> None:
         """Fill a table that depends on other arrays. It serves one tile, all of which has the same values of those."""
         if self._kernel.looks_up and self._map.has_arguments:
             self._tabulate(operands)
 
-    def _tabulate(self, operands: Sequence[Side]) -> None:
+    def _tabulate(self, operands: Sequence[TileAccessor]) -> None:
         codes = self._f.constants(range(1 << self._map.type_of("src").bits), I8)
-        self._table = Table(self._f.target, self._evaluated(codes, [Element(0, 0, 0)] * codes.lanes, operands))
+        self._table = LookupTable(self._f.target, self._evaluated(codes, [Element(0, 0, 0)] * codes.lanes, operands))
 
-    def __call__(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
+    def __call__(self, raw: Value, elements: Elements, operands: Sequence[TileAccessor]) -> Value:
         """Return the destination's bits for these elements, given the source's."""
         return self._table[raw] if self._table else self._evaluated(raw, elements, operands)
 
-    def _evaluated(self, raw: Value, elements: Elements, operands: Sequence[Side]) -> Value:
+    def _evaluated(self, raw: Value, elements: Elements, operands: Sequence[TileAccessor]) -> Value:
         if self._map.value is None:
             return raw
 

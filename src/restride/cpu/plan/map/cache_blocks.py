@@ -1,11 +1,11 @@
-"""Choosing a patch: the part of a box that is moved between one look at the outer loops and the next.
+"""Choosing a cache block: the part of a box that is moved between one look at the outer loops and the next.
 
-Memory is fast only in runs of a few lines, on both sides. So a patch grows along the source until its runs there are
-long enough, then along the destination, and then fills its budget along the source again.
+Memory is fast only in runs of a few lines, on both sides. So a cache block grows along the source until its runs
+there are long enough, then along the destination, and then fills its budget along the source again.
 
 Take an f32 transpose of 1000 x 1000 with tiles of 16 x 8, runs of 256 elements in the source and 128 in the
-destination, and a budget of 8192. The patch grows from 16 x 8 to 16 x 256 and then, at twice the budget, stops at
-64 x 256. Each loop's share, its *chunk*, is then evened out, so that the last patch overlaps its neighbour little.
+destination, and a budget of 8192. The cache block grows from 16 x 8 to 16 x 256 and then, at twice the budget, stops at
+64 x 256. Each loop's share, its *chunk*, is then evened out, so that the last cache block overlaps little.
 """
 
 from __future__ import annotations
@@ -18,29 +18,29 @@ from typing import NamedTuple
 from restride.blocks import ceil_div
 from restride.cpu.plan.kernels import Tile
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.map.tilings import Tiling, Widths
+from restride.cpu.plan.map.tilings import TileParameters, Tiling
 from restride.cpu.plan.schedule import Axis, Outer
 from restride.nests.loops import SRC, Loop, volume
 
 _FEW_TILES = 16  # an inner loop shorter than this spends too much of its time starting and stopping
 
 
-class Goals(NamedTuple):
+class CacheBlockSizes(NamedTuple):
     """In bytes."""
 
     src_run: int
     dst_run: int
-    patch: int  # of the wider operand
+    nbytes: int  # of the wider operand
 
 
-class Patch(NamedTuple):
+class CacheBlock(NamedTuple):
     outer: tuple[Outer, ...]
     rows: Axis
     cols: Axis
 
 
-class Growth(NamedTuple):
-    """How a patch grows, for any sizes. Loops are named by their positions in the box."""
+class CacheBlocker(NamedTuple):
+    """How a cache block grows, for any sizes. Loops are named by their positions in the box."""
 
     tile: Tile
     down: list[int]  # the loops along the tile's rows
@@ -50,17 +50,17 @@ class Growth(NamedTuple):
     bits: tuple[int, int]  # of an element of the destination and of the source
 
     @staticmethod
-    def of(tiling: Tiling, widths: Widths) -> Growth:
+    def of(tiling: Tiling, params: TileParameters) -> CacheBlocker:
         (_, loops), tile = tiling.box, tiling.tile
         by_dst = [k for k, loop in enumerate(loops) if loop is not tiling.depth]
         by_src = sorted(by_dst, key=lambda k: abs(loops[k].strides[: SRC + 1][-1]) or math.inf)
         down, across = ([*map(loops.index, side)] for side in (tiling.rows, tiling.cols))
-        return Growth(tile, down, across, by_dst, by_src, widths.bits)
+        return CacheBlocker(tile, down, across, by_dst, by_src, params.bits)
 
-    def patch(self, loops: Sequence[Loop], goals: Goals) -> Patch:
+    def cache_block(self, loops: Sequence[Loop], sizes: CacheBlockSizes) -> CacheBlock:
         tile, down, across, by_dst, by_src, (dst_bits, src_bits) = self
-        src_run, dst_run = 8 * goals.src_run // (tile.depth * src_bits), 8 * goals.dst_run // (tile.depth * dst_bits)
-        budget = 8 * goals.patch // (tile.depth * max(dst_bits, src_bits))
+        src_run, dst_run = 8 * sizes.src_run // (tile.depth * src_bits), 8 * sizes.dst_run // (tile.depth * dst_bits)
+        budget = 8 * sizes.nbytes // (tile.depth * max(dst_bits, src_bits))
         _grow(chunks := [1] * len(loops), loops, down, tile.rows)
         _grow(chunks, loops, across, tile.cols)
         least, inside, outer = chunks.copy(), list(loops), []
@@ -79,7 +79,7 @@ class Growth(NamedTuple):
         repeats, row_repeats = [inside[k] for k in by_dst if chunks[k] > 1 and k not in placed], list[Loop]()
         while repeats and not cols and volume([*rows, *row_repeats]) < _FEW_TILES * tile.rows:
             row_repeats.append(repeats.pop(0))
-        return Patch(tuple(outer), Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)))
+        return CacheBlock(tuple(outer), Axis(rows, tuple(row_repeats)), Axis(cols, tuple(repeats)))
 
     def _granules(self, loops: Sequence[Loop], k: int) -> list[int]:
         """How many steps of a loop make a whole number of tiles, and of lines on either side."""
@@ -90,7 +90,7 @@ class Growth(NamedTuple):
 
 
 def _grow(chunks: list[int], loops: Sequence[Loop], order: Sequence[int], goal: int, limit: int | None = None) -> None:
-    """Take in the first loops of `order` until they have `goal` steps, or the whole patch has `limit`."""
+    """Take in the first loops of `order` until they have `goal` steps, or the whole cache block has `limit`."""
     for k in order:
         size, _, pad, table = loops[k]
         steps, have = size + pad, chunks[k]
@@ -105,19 +105,21 @@ def _grow(chunks: list[int], loops: Sequence[Loop], order: Sequence[int], goal: 
 
 
 def _even_chunk(size: int, wanted: int, least: int, granules: Sequence[int]) -> int:
-    """A chunk near `wanted` whose last patch overlaps little. It is a multiple of as many granules as can be met."""
+    """A chunk near `wanted` whose last cache block overlaps little. It is a multiple of all granules that fit."""
     granule = 1
     for each in granules:
         if math.lcm(granule, each) <= 2 * wanted:
             granule = math.lcm(granule, each)
-    patches = max(2, round(size / wanted))
-    counts = [patches] if patches > 32 else [patches, patches + 1, patches - 1, patches + 2]
+    cache_blocks = max(2, round(size / wanted))
+    counts = (
+        [cache_blocks] if cache_blocks > 32 else [cache_blocks, cache_blocks + 1, cache_blocks - 1, cache_blocks + 2]
+    )
     options = [min(size, ceil_div(max(least, ceil_div(size, count)), granule) * granule) for count in counts]
     return min(options, key=lambda chunk: -size % chunk * 32 // size)
 
 
 def _along(side: Sequence[int], inside: Sequence[Loop], loops: Sequence[Loop]) -> tuple[Loop, ...]:
-    """The loops that stay consecutive within a patch: up to and including the first that is cut."""
+    """The loops that stay consecutive within a cache block: up to and including the first that is cut."""
     along = []
     for k in side:
         if inside[k].size > 1 or inside[k].pad:

@@ -1,8 +1,8 @@
-"""The built-in function `screen(rule, buffer)`. `cpu.screens` explains it."""
+"""The built-in function `range_check(rule, buffer)`. `cpu.range_check` explains it."""
 
 from __future__ import annotations
 
-from restride.cpu.abi import Screen
+from restride.cpu.abi import ValueRange
 from restride.cpu.emit.function import Pointer
 from restride.cpu.emit.guards import is_out_of_bounds
 from restride.cpu.emit.python import Builtin
@@ -13,8 +13,8 @@ _LANES = 16
 _ALL_WHOLE = 2.0**52  # from here on every f64 is whole, so adding this to a smaller one rounds it
 
 
-def emit_screen(f: Builtin) -> None:
-    rule, at = f.argument(0).words().record(Screen), f.variable(0)
+def emit_range_check(f: Builtin) -> None:
+    rule, at = f.argument(0).words().record(ValueRange), f.variable(0)
     address = f.argument(1)[0].integer()
     with f.when(is_out_of_bounds(address, address + rule.size * (rule.bits >> 3), *f.argument(1).bounds())):
         f.give(rule.size - 1)
@@ -30,7 +30,7 @@ def emit_screen(f: Builtin) -> None:
     f.give((at.value < rule.size).select(at.value, -1))
 
 
-def _is_allowed(values: Value, rule: Screen[Value]) -> Value:
+def _is_allowed(values: Value, rule: ValueRange[Value]) -> Value:
     """NaN fails every comparison."""
     size = values.intrinsic("fabs")
     is_whole = (size + _ALL_WHOLE - _ALL_WHOLE).equals(size) | (size >= _ALL_WHOLE)

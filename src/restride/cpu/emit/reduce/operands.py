@@ -1,6 +1,6 @@
 """A row kernel's arrays, read and written as vectors of the working type, where they lie.
 
-An array is aimed at a band, then at one of a column and a position, and is given the other as it moves each vector. So
+An array is aimed at a batch, then at one of a column and a position, and is given the other as it moves each vector. So
 whichever is the inner loop has only one stride to add.
 """
 
@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.cursors import lane_type
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.reduce.lanes import Lanes
+from restride.cpu.emit.reduce.lanes import LaneMap
 from restride.cpu.emit.values import Value
-from restride.cpu.plan.places import Place
+from restride.cpu.plan.row_arguments import Addressing
 from restride.dtypes import DType
 
 
-class Spot(NamedTuple):
-    """One vector of a band."""
+class VectorIndex(NamedTuple):
+    """One vector of a batch."""
 
     column: Value
     position: Value
@@ -27,47 +27,53 @@ class Spot(NamedTuple):
     is_roomy: bool  # whether it is known that all of it may be moved
 
 
-class Array:
+class RowOperand:
     """Where only a part of a vector is wanted, all of it is moved if `Place.margin` allows, which is nearly always."""
 
     def __init__(
-        self, f: Function, lanes: Lanes, start: Pointer, dtype: DType, place: Place[Value], is_broadcast: bool
+        self,
+        f: Function,
+        lanes: LaneMap,
+        start: Pointer,
+        dtype: DType,
+        addressing: Addressing[Value],
+        is_broadcast: bool,
     ) -> None:
         self._f, self._lanes, self._dtype, self._is_broadcast = f, lanes, dtype, is_broadcast
-        self._start, self._place = start.to(lane_type(dtype)), place
+        self._start, self._addressing = start.to(lane_type(dtype)), addressing
         self._vector = 0 if is_broadcast else lanes.count  # from one to the next, along the way that its lanes run
-        self._column = self._vector if lanes.direction == "across rows" else place.row * lanes.rows_per_vector
+        self._column = self._vector if lanes.direction == "across rows" else addressing.row * lanes.rows_per_vector
         if lanes.direction == "several rows":  # whose runs may lie closer together in memory than in a vector
-            pitch = place.row
-            self._apart = lanes.rows * lanes.each(pitch) + lanes.places & lanes.count - 1
+            pitch = addressing.row
+            self._apart = lanes.rows * lanes.each(pitch) + lanes.run_offsets & lanes.count - 1
             rows = lanes.indices * lanes.each((pitch + 255) // pitch.max(1)) >> 8  # a quotient, for such small numbers
             self._together = lanes.indices + rows * lanes.each(lanes.run - pitch) & lanes.count - 1
 
-    def aim_at_band(self, first: Value, rows: Value) -> None:
-        self._band, self._rows = self._start + first * self._place.row, rows
-        self.roomy = self._lanes.columns_of(rows - self._place.margin)
+    def aim_at_batch(self, first: Value, rows: Value) -> None:
+        self._batch, self._rows = self._start + first * self._addressing.row, rows
+        self.roomy = self._lanes.columns_of(rows - self._addressing.margin)
 
     def aim_at_column(self, column: Value) -> None:
-        lanes, self._here = self._lanes, self._band + column * self._column
-        self._ahead = self._here + (lanes.lead_turns * self._column + lanes.lead_positions * self._vector)
-        self._offset: Callable[[Spot], Value] = lambda spot: spot.position * self._vector
+        lanes, self._here = self._lanes, self._batch + column * self._column
+        self._ahead = self._here + (lanes.prefetch_wraps * self._column + lanes.prefetch_positions * self._vector)
+        self._offset: Callable[[VectorIndex], Value] = lambda spot: spot.position * self._vector
 
     def aim_at_position(self, position: Value) -> None:
-        """The tail is the first of a band to be visited, so what lies ahead of the others may be in the next band."""
-        lanes, later = self._lanes, position + self._lanes.lead_positions
-        turns = lanes.lead_turns + (position < lanes.last).resized(64) * (later >= lanes.last).resized(64)
-        self._here = self._band + self._distance(position)
+        """The tail is the first of a batch to be visited, so what lies ahead of the others may be in the next batch."""
+        lanes, later = self._lanes, position + self._lanes.prefetch_positions
+        turns = lanes.prefetch_wraps + (position < lanes.last).resized(64) * (later >= lanes.last).resized(64)
+        self._here = self._batch + self._distance(position)
         later = (later > lanes.last).select(later - lanes.last - 1, later)
-        self._ahead = self._band + (turns * lanes.columns * self._column + self._distance(later))
+        self._ahead = self._batch + (turns * lanes.columns * self._column + self._distance(later))
         self._offset = lambda spot: spot.column * self._column
 
     def _distance(self, position: Value) -> Value:
         if not self._lanes.has_blocks:
-            return position * self._place.position
-        place, block = self._place, position // self._place.block
-        return block * place.block_stride + (position - block * place.block) * place.position
+            return position * self._addressing.position
+        addressing, block = self._addressing, position // self._addressing.block
+        return block * addressing.block_stride + (position - block * addressing.block) * addressing.position
 
-    def load(self, spot: Spot, *, decodes: bool, prefetches: bool) -> Value:
+    def load(self, spot: VectorIndex, *, decodes: bool, prefetches: bool) -> Value:
         """Return a vector's bits, or if it `decodes`, floats of the working type.
 
         A kernel that only compares floats of 16 bits gets their bits in any case.
@@ -85,7 +91,7 @@ class Array:
             raw = CpuArithmetic(f).decoded(raw, self._dtype, lanes.indices.bits)
         return self._permuted(raw, self._apart) if lanes.direction == "several rows" else raw
 
-    def in_memory_order(self, spot: Spot, value: Value) -> Value:
+    def in_memory_order(self, spot: VectorIndex, value: Value) -> Value:
         """Return a vector with its lanes as `store` wants them, and with zeros past the end of each row."""
         lanes = self._lanes
         if spot.is_tail and lanes.in_tail is not None:
@@ -98,32 +104,32 @@ class Array:
             return value.permuted(indices)
         return value.as_bits().resized(indices.bits).permuted(indices).resized(value.bits).viewed(value.element)
 
-    def store(self, spot: Spot, raw: Value, *, streams: bool, prefetches: bool) -> None:
+    def store(self, spot: VectorIndex, raw: Value, *, non_temporal: bool, prefetches: bool) -> None:
         f, lanes, at = self._f, self._lanes, self._here + self._offset(spot)
-        if prefetches and not streams:
+        if prefetches and not non_temporal:
             (self._ahead + self._offset(spot)).prefetch(level=1)
-        alignment = streams * lanes.count * self._dtype.itemsize
+        alignment = non_temporal * lanes.count * self._dtype.itemsize
         self._moved(
             spot,
             lanes.stored_tail,
-            lambda: at.store(raw, stream_alignment=alignment),
+            lambda: at.store(raw, non_temporal_alignment=alignment),
             lambda count: _store_part(f, lanes, at, count, raw),
         )
 
-    def _moved(self, spot: Spot, tail: Value, whole: Callable[[], Any], part: Callable[[Value], Any]) -> Any:
+    def _moved(self, spot: VectorIndex, tail: Value, whole: Callable[[], Any], part: Callable[[Value], Any]) -> Any:
         lanes = self._lanes
         if spot.is_roomy:
             return whole()
 
         def carefully() -> Any:
             rows = (self._rows - spot.column * lanes.rows_per_vector).min(lanes.rows_per_vector)
-            return part((rows - 1) * self._place.row + (tail if spot.is_tail else lanes.run))
+            return part((rows - 1) * self._addressing.row + (tail if spot.is_tail else lanes.run))
 
         return self._f.either(spot.column < self.roomy, whole, carefully)
 
     def load_rows(self, row: Value, count: Value, lanes: int) -> Value:
         """From an array with one value for each row, load the bits of up to `count` rows, starting at `row`."""
-        f, pitch = self._f, self._place.row
+        f, pitch = self._f, self._addressing.row
 
         def one_by_one() -> Value:
             copy = f.local(self._start.element, lanes)
@@ -135,7 +141,7 @@ class Array:
         return bits
 
     def store_rows(self, row: Value, count: Value, raw: Value) -> None:
-        f, pitch, at = self._f, self._place.row, self._start + row
+        f, pitch, at = self._f, self._addressing.row, self._start + row
 
         def one_by_one() -> None:
             copy = f.local(at.element, raw.lanes)
@@ -158,31 +164,35 @@ class Array:
 class Diagonal:
     """What stands for bools that are true on a diagonal and below it. Its address is a distance above that."""
 
-    def __init__(self, lanes: Lanes, start: Pointer, place: Place[Value]) -> None:
-        self._start, self._place, self._column = start.as_integer(), place, place.row * lanes.rows_per_vector
-        step = place.position.signed_shift(lanes.run_bits)  # from one element of a row to the next
-        self._offsets = lanes.rows.resized(64) * place.row + lanes.places.resized(64) * step
-        self._lowest = place.row.min(0) * (lanes.rows_per_vector - 1) + step.min(0) * (lanes.run - 1)
+    def __init__(self, lanes: LaneMap, start: Pointer, addressing: Addressing[Value]) -> None:
+        self._start, self._addressing, self._column = (
+            start.as_integer(),
+            addressing,
+            addressing.row * lanes.rows_per_vector,
+        )
+        step = addressing.position.signed_shift(lanes.run_bits)  # from one element of a row to the next
+        self._offsets = lanes.rows.resized(64) * addressing.row + lanes.run_offsets.resized(64) * step
+        self._lowest = addressing.row.min(0) * (lanes.rows_per_vector - 1) + step.min(0) * (lanes.run - 1)
 
-    def aim_at_band(self, first: Value, rows: Value) -> None:
-        self._band = 0 - (self._start + first * self._place.row)
+    def aim_at_batch(self, first: Value, rows: Value) -> None:
+        self._batch = 0 - (self._start + first * self._addressing.row)
 
     def aim_at_column(self, column: Value) -> None:
-        start = self._band - column * self._column
-        self._below: Callable[[Spot], Value] = lambda spot: start - spot.position * self._place.position
+        start = self._batch - column * self._column
+        self._below: Callable[[VectorIndex], Value] = lambda spot: start - spot.position * self._addressing.position
 
     def aim_at_position(self, position: Value) -> None:
-        start = self._band - position * self._place.position
+        start = self._batch - position * self._addressing.position
         self._below = lambda spot: start - spot.column * self._column
 
-    def load(self, spot: Spot, *, decodes: bool, prefetches: bool) -> Value:
+    def load(self, spot: VectorIndex, *, decodes: bool, prefetches: bool) -> Value:
         return self._offsets <= self._below(spot)
 
-    def shows_any(self, spot: Spot) -> Value:
+    def shows_any(self, spot: VectorIndex) -> Value:
         return self._lowest <= self._below(spot)
 
 
-def _load_part(f: Function, lanes: Lanes, at: Pointer, count: Value) -> Value:
+def _load_part(f: Function, lanes: LaneMap, at: Pointer, count: Value) -> Value:
     """A vector of which only so many first lanes are read."""
     if f.target.masks_stores:
         return at.load_some(lanes.indices < lanes.each(count))
@@ -192,7 +202,7 @@ def _load_part(f: Function, lanes: Lanes, at: Pointer, count: Value) -> Value:
     return copy.load(lanes.count)
 
 
-def _store_part(f: Function, lanes: Lanes, at: Pointer, count: Value, raw: Value) -> None:
+def _store_part(f: Function, lanes: LaneMap, at: Pointer, count: Value, raw: Value) -> None:
     if f.target.masks_stores:
         at.store_some(raw, lanes.indices < lanes.each(count))
         return

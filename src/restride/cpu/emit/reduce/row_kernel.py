@@ -1,6 +1,6 @@
 """The row kernel, which runs any body over a line of rows.
 
-It takes the rows a band at a time, and each stage of the body is a band behind the one before. All stages share one
+It takes the rows a batch at a time, and each stage of the body is a batch behind the one before. All stages share one
 loop, so memory is read and written all the while that the arithmetic runs. With the three stages of a softmax:
 
     turn                        0    1    2    3    4
@@ -9,7 +9,7 @@ loop, so memory is read and written all the while that the arithmetic runs. With
     divide, and write                     A    B    C
 
 Within that loop the last stage goes first. So each stage reads what was kept for it just before the stage in front
-keeps the next band's in the same place, and one band's worth of scratch memory serves.
+keeps the next batch's in the same place, and one batch's worth of scratch memory serves.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import functools
 from collections.abc import Iterator
 
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.reduce.arrays import Array, Spot
+from restride.cpu.emit.reduce.operands import RowOperand, VectorIndex
 from restride.cpu.emit.reduce.stages import RowContext, StageEmitter
 from restride.cpu.emit.values import F64, Value
 from restride.cpu.plan.kernels import RowKernel
@@ -30,12 +30,12 @@ def emit_row_kernel(f: Function, kernel: RowKernel) -> None:
     context, workers = RowContext(f, kernel), list[StageEmitter]()
     for stage in kernel.stages:
         workers.insert(0, StageEmitter(context, stage, workers[0] if workers else None))
-    band = context.size.columns * context.lanes.rows_per_vector
-    start, stop = f.arguments[1] * band, (f.arguments[2] * band).min(context.size.rows)
-    with f.loop(start - band * (len(workers) - 1), stop, band) as last:
+    batch_rows = context.size.columns * context.lanes.rows_per_vector
+    start, stop = f.arguments[1] * batch_rows, (f.arguments[2] * batch_rows).min(context.size.rows)
+    with f.loop(start - batch_rows * (len(workers) - 1), stop, batch_rows) as last:
         for ahead, each in enumerate(workers):
-            first = last + band * ahead
-            each.begin_band(first, (first < start).select(0, (stop - first).min(band).max(0)))
+            first = last + batch_rows * ahead
+            each.begin_batch(first, (first < start).select(0, (stop - first).min(batch_rows).max(0)))
         busy = [each for each in workers if each.has_elements]
         if busy:
             (_row_by_row if kernel.row_by_row else _position_by_position)(f, context, busy)
@@ -45,7 +45,7 @@ def emit_row_kernel(f: Function, kernel: RowKernel) -> None:
 def _columns(
     f: Function, workers: list[StageEmitter], roomy: list[Value], unrolling: int = 1
 ) -> Iterator[tuple[Value, list[StageEmitter]]]:
-    """Loops over a band's columns, each with the stages that share it.
+    """Loops over a batch's columns, each with the stages that share it.
 
     The first has all of them, and goes as far as each has a column and each array has room. Then each finishes alone.
     """
@@ -69,35 +69,42 @@ def _row_by_row(f: Function, context: RowContext, workers: list[StageEmitter]) -
 
 
 def _one_row(f: Function, context: RowContext, workers: list[StageEmitter], column: Value) -> None:
-    folds, last = [fold for each in workers for fold in each.folds.values()], context.lanes.last
+    accumulators, last = (
+        [accumulator for each in workers for accumulator in each.accumulators.values()],
+        context.lanes.last,
+    )
     kept = context.kept + column * (last + 1) * context.kept_pitch
     for each in workers:
         each.recall(column)
         for array in each.aimed:
             array.aim_at_column(column)
-    for fold in folds:
-        fold.clear()
-    sums = {fold: f.variable(fold.partial.value.cast("fpext", F64)) for fold in folds if fold.adds}
+    for accumulator in accumulators:
+        accumulator.clear()
+    sums = {
+        accumulator: f.variable(accumulator.partial.value.cast("fpext", F64))
+        for accumulator in accumulators
+        if accumulator.adds
+    }
 
     def visit(position: Value, *, is_tail: bool) -> None:
         for each in workers:
-            each.work(Spot(column, position, is_tail, not is_tail), kept + position * context.kept_pitch)
+            each.work(VectorIndex(column, position, is_tail, not is_tail), kept + position * context.kept_pitch)
 
     at_once = _SUMMED_AT_ONCE if sums else last
     with f.loop(0, last, at_once) as start:
         with f.when(start > 0):
-            for fold, total in sums.items():
-                total.value += fold.partial.value.cast("fpext", F64)
-                fold.clear()
+            for accumulator, total in sums.items():
+                total.value += accumulator.partial.value.cast("fpext", F64)
+                accumulator.clear()
         for position in f.unrolled(start, (start + at_once).min(last), _unrolling(context)):
             visit(position, is_tail=False)
     visit(last, is_tail=True)
     with f.when(last > _SUMMED_AT_ONCE):
-        for fold, total in sums.items():
-            total.value += fold.partial.value.cast("fpext", F64)
-            fold.partial.value = total.value.cast("fptrunc", context.lanes.working)
-    for fold in folds:
-        fold.put_down(column)
+        for accumulator, total in sums.items():
+            total.value += accumulator.partial.value.cast("fpext", F64)
+            accumulator.partial.value = total.value.cast("fptrunc", context.lanes.working)
+    for accumulator in accumulators:
+        accumulator.put_down(column)
 
 
 def _position_by_position(f: Function, context: RowContext, workers: list[StageEmitter]) -> None:
@@ -110,8 +117,8 @@ def _position_by_position(f: Function, context: RowContext, workers: list[StageE
             _one_position(f, context, workers, position, is_tail=False)
         with f.when(last > _SUMMED_AT_ONCE):
             for each in workers:
-                for fold in (fold for fold in each.folds.values() if fold.adds):
-                    fold.bank(each.columns, start.equals(0), stop.equals(last))
+                for accumulator in (accumulator for accumulator in each.accumulators.values() if accumulator.adds):
+                    accumulator.bank(each.columns, start.equals(0), stop.equals(last))
 
 
 def _one_position(
@@ -124,14 +131,15 @@ def _one_position(
     for array in arrays:
         array.aim_at_position(position)
     is_whole = context.lanes.direction == "along rows" and not is_tail
-    roomy = [] if is_whole else [array.roomy for array in arrays if isinstance(array, Array)]
+    roomy = [] if is_whole else [array.roomy for array in arrays if isinstance(array, RowOperand)]
     for column, sharing in _columns(f, workers, roomy, _unrolling(context)):
         for each in sharing:
             each.recall(column)
-            for fold in each.folds.values():
-                fold.clear() if is_tail else fold.pick_up(column)
+            for accumulator in each.accumulators.values():
+                accumulator.clear() if is_tail else accumulator.pick_up(column)
             each.work(
-                Spot(column, position, is_tail, is_whole or sharing is workers), kept + column * context.kept_pitch
+                VectorIndex(column, position, is_tail, is_whole or sharing is workers),
+                kept + column * context.kept_pitch,
             )
-            for fold in each.folds.values():
-                fold.put_down(column)
+            for accumulator in each.accumulators.values():
+                accumulator.put_down(column)

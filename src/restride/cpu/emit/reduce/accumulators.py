@@ -1,6 +1,6 @@
-"""A reduction over each row of a band.
+"""A reduction over each row of a batch.
 
-While a band is walked, each column has a vector of partial results. Afterwards the lanes of each row are folded
+While a batch is walked, each column has a vector of partial results. Afterwards the lanes of each row are folded
 together, two vectors at a time, so that no lane idles. Here are two columns of runs of 2:
 
     a0 a1 b0 b1    c0 c1 d0 d1        even lanes   a0 b0 c0 d0        their sum   a b c d
@@ -15,19 +15,19 @@ from itertools import islice
 
 from restride.cpu.emit.arithmetic import CpuArithmetic
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.reduce.lanes import Lanes
+from restride.cpu.emit.reduce.lanes import LaneMap
 from restride.cpu.emit.shuffles import zips
 from restride.cpu.emit.values import F32, F64, Value, bits_of, integer
-from restride.cpu.plan.machine import GROUP
+from restride.cpu.plan.machine import SUBVECTOR
 from restride.cpu.plan.reduce.scratch import LISTS_PER_REDUCTION
 from restride.floats import FORMATS
 from restride.ir.expr import Expr
 
 
-class Fold:
+class Accumulator:
     """`partial` is the result so far of the column in hand. `lists` gives room for a vector for each column."""
 
-    def __init__(self, f: Function, lanes: Lanes, reduction: Expr, lists: Iterator[Pointer]) -> None:
+    def __init__(self, f: Function, lanes: LaneMap, reduction: Expr, lists: Iterator[Pointer]) -> None:
         self._f, self._lanes, self.adds = f, lanes, reduction.op == "sum"
         partials, self._sums, _ = islice(lists, LISTS_PER_REDUCTION)  # the sums take two
         self._combine: Callable[[Value, Value], Value] = operator.add if self.adds else Value.max
@@ -88,7 +88,7 @@ class Fold:
 
         Zips are cheaper than taking even and odd lanes, but stay within 16 bytes. Those groups are folded last.
         """
-        count, per_group = self._lanes.count, 8 * GROUP // self._nothing.bits
+        count, per_group = self._lanes.count, 8 * SUBVECTOR // self._nothing.bits
         halves = [[k for k in range(2 * count) if k // per_group % 2 == odd] for odd in (0, 1)]
 
         def folded(vectors: list[Value]) -> Value:

@@ -1,4 +1,4 @@
-"""The built-in function that spells out a nest of loops as a table of offsets. `cpu.tables.records` explains it."""
+"""The built-in function that expands a nest of loops as a table of offsets. `cpu.tables.offset_table` explains it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from restride.nests.loops import DST, Loop
 SIZE, STRIDES, PAD, TABLE = map(Loop._fields.index, ("size", "strides", "pad", "table"))
 
 
-def emit_records(f: Builtin) -> None:
+def emit_offset_table(f: Builtin) -> None:
     along, repeats, side, widths = f.argument(0), f.argument(1), f.argument(2).integer(), f.argument(3)
     steps, turns, record = _volume(f, along), _volume(f, repeats), f.variable(0)
     with f.loop(0, widths.length()) as operand:
@@ -44,7 +44,7 @@ def _volume(f: Builtin, nest: Object) -> Value:
 
 
 def _flatten(f: Builtin, nest: Object, operand: Value, offsets: Pointer) -> None:
-    """As `loops.flattened` does: each further loop repeats all the offsets so far, once for each of its steps."""
+    """As `loops.nest_offsets` does: each further loop repeats all the offsets so far, once for each of its steps."""
     offsets[0], known = 0, f.variable(1)
     with f.loop(0, nest.length()) as k:
         loop = nest[k]
