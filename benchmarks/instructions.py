@@ -35,7 +35,10 @@ def problem_of(group, shape, source, target, groups="-", scale_to=None):
     if group.endswith("quantize"):
         problem = rs.QuantizeProblem(src, target, group_shape=groups, scale_to=scale_to)
         parts = problem.to, problem.scale_to, problem.zero_point_to
-        options = {"group_shape": problem.group_shape, "src_scale": () if problem.row.has_global_scale else None}
+        options = {
+            "group_shape": problem.group_shape,
+            "src_scale": () if problem.parsed_scheme.has_global_scale else None,
+        }
         return problem if group == "quantize" else DequantizeProblem(src, *parts, **options)
     dst = rs.Layout(shape, target.partition(":")[2], dtype=target.partition(":")[0])
     scale = {"dst_scale" if dst.dtype.bits == 8 else "src_scale": group_counts(shape, groups)} if groups else {}

@@ -7,6 +7,7 @@ import types
 
 from restride import problem
 from restride.arrays import numpy_arrays, torch_tensors
+from restride.ir.signature import Signature
 from restride.notation import diagnostics
 from restride.tuning import tuner
 
@@ -23,6 +24,7 @@ MOVED: dict[str, dict[str, object]] = {
     },
     # Old problems were pickled with these objects. Unpickling a problem now discards them.
     "planning.transfer": {"Conversion": types.SimpleNamespace, "Transfer": types.SimpleNamespace},
+    "problem.signature": {"Signature": Signature},
     "runtime.tuner": {"Tuning": tuner.Tuning},
 }
 

@@ -21,7 +21,7 @@ from restride.layout.pieces import split_granularity
 from restride.pickling import reduced, restores
 from restride.problem.quantizing import (
     PARTS,
-    check_covers,
+    check_one_per_group,
     check_takes_global_scale,
     inline_layouts,
     scheme_group_shape,
@@ -66,14 +66,14 @@ class Quantized:
         _check_type("values", parts["values"], row)
         groups = scheme_group_shape(group_shape, shape, row)
         parts["scale"] = _part("scale", scale, group_counts(shape, groups), row.scale)
-        check_covers("scale", parts["scale"].shape, shape, groups)
+        check_one_per_group("scale", parts["scale"].shape, shape, groups)
         _check_type("scale", parts["scale"], row)
         if zero_point is not None:
             given = _part("zero_point", zero_point, parts["scale"].shape, row.values)
             _check_zero_point(given, row)
             parts |= {"zero_point": given} if row.finds_zero_point else {}
         if "zero_point" in parts:
-            check_covers("zero_point", parts["zero_point"].shape, shape, groups)
+            check_one_per_group("zero_point", parts["zero_point"].shape, shape, groups)
         elif row.finds_zero_point:
             raise LayoutError(f"{row.text} has a zero point for each scale. Give them as zero_point=.")
         if global_scale is not None:
@@ -288,4 +288,4 @@ def _check_inline(scheme: Scheme, mend: str) -> None:
 
 
 def _bytes_layout(shape: Shape, scheme: Scheme) -> Layout:
-    return Layout((*shape[:-1], shape[-1] // scheme.group * scheme.block_bytes), dtype="u8")
+    return Layout((*shape[:-1], shape[-1] // scheme.group_size * scheme.block_bytes), dtype="u8")

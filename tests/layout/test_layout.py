@@ -65,7 +65,7 @@ def test_overlap_is_exact_on_every_small_tangle():
 def test_a_tangle_that_cannot_be_decided_counts_as_overlapping():
     rng = random.Random(0)
     layout = Layout((2,) * 30, strides=[rng.randrange(2**54, 2**55) for _ in range(30)], dtype="u8")
-    with pytest.raises(rs.LayoutError, match="too tangled"):
+    with pytest.raises(rs.LayoutError, match="too irregular"):
         rs.ReorderProblem(Layout(layout.shape, dtype="u8"), layout)
 
 

@@ -93,7 +93,7 @@ def check_reorder(src, dst, rng, choices=None, target=None, placement=None, opti
         rounding=problem.rounding, **terms,
     )  # fmt: skip
 
-    parameters = [np.array(values[name], problem.working.long_name) for name in problem.varying]
+    parameters = [np.array(values[name], problem.working_type.long_name) for name in problem.varying_numbers]
     parameters = [_guarded_copy(each, rng, target) for each in parameters]
     run(executable, origin(y, dst), origin(x, src), *parameters, values=values, fill=fill)
 

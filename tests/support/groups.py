@@ -9,7 +9,7 @@ from restride.arrays import numpy_type
 from restride.cpu.plan.choices import Choices
 from restride.ir.passes import group_counts
 from restride.problem.compensation import TABLES
-from restride.problem.quantizing import DequantizeProblem, layouts_of, scheme_group_shape
+from restride.problem.quantizing import DequantizeProblem, part_layouts, scheme_group_shape
 from restride.problem.schemes import FAMILIES, parse_scheme
 from restride.reference import conversion, memory, quantizing
 
@@ -89,7 +89,7 @@ def check_quantize(problem, rng, choices=None, target=None):
     src, groups, executable = problem.src, problem.group_shape, prepared(problem, choices, target)
     x = Placed(src, rng, target, weights(rng, src.shape, groups, src.dtype))
     parts = {name: Placed(layout, rng, target) for name, layout in problem.signature.outputs.items()}
-    values = dict.fromkeys(problem.terms, rng.choice([1, 0.003, 2.0**-9]))
+    values = dict.fromkeys(problem.required_numbers, rng.choice([1, 0.003, 2.0**-9]))
     run(executable, *[part.origin for part in parts.values()], x.origin, values=values)
     given = conversion.decode(memory.read(x.bytes, src), src.dtype)
     want = quantizing.quantize(given, problem.scheme, groups, **values)
@@ -105,7 +105,7 @@ def check_quantize(problem, rng, choices=None, target=None):
 def check_random_quantize(seed, target=None):
     rng = random.Random(seed)
     shape, groups = random_groups(rng, scheme := random_scheme(rng))
-    usual = layouts_of(shape, scheme, groups, None, None)
+    usual = part_layouts(shape, scheme, groups, None, None)
     names = {"values": "to", "scale": "scale_to", "zero_point": "zero_point_to"}
     options = {names[part]: _layout(rng, each.shape, each.dtype) for part, each in usual.items() if part in names}
     options = {} if scheme.inline and rng.random() < 0.5 else options
@@ -142,7 +142,7 @@ def check_random_dequantize(seed, target=None):
     shape, groups = random_groups(rng, scheme := random_scheme(rng))
     layouts = {
         name: each if scheme.inline and rng.random() < 0.5 else _layout(rng, each.shape, each.dtype, source=True)
-        for name, each in layouts_of(shape, scheme, groups, None, None).items()
+        for name, each in part_layouts(shape, scheme, groups, None, None).items()
         if name != "global_scale"
     }
     dst = Placed(_layout(rng, shape, rng.choice(SOURCES)), rng, target)

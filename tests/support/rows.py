@@ -127,14 +127,14 @@ def check_random_softmax(seed, target=None):
     origins = [origin(each[0], layout) for each, layout in zip(inputs, sources, strict=True)]
     run(executable, origin(y, dst), *origins, *masks, values=values)
 
-    unit = 1e-14 if problem.working == "f64" else 2e-6
+    unit = 1e-14 if problem.working_type == "f64" else 2e-6
     with np.errstate(all="ignore"):
         if backward:
             want = np.where(shown, values["scale"] * softmax.backward(*seen, axis, log=log, keep=shown), 0)
             counted = np.where(shown, seen[0], -np.inf if log else 0), np.where(shown | log, seen[1], 0)
             absolute = abs(values["scale"]) * cancellation(*counted, axis, log, unit)
         else:
-            logits = softmax.logits(*seen, problem.working.long_name, values["scale"], mask, causal)
+            logits = softmax.logits(*seen, problem.working_type.long_name, values["scale"], mask, causal)
             want, absolute = softmax.forward(logits, axis, log=log, masked=problem.masked), unit * log
         want = values["alpha"] * want / values.get("dst_scale", 1)
         if "beta" in values:
@@ -146,7 +146,9 @@ def check_random_softmax(seed, target=None):
         want = np.where(np.abs(want) > {"f8_e4m3": 448, "f8_e5m2": 57344, "f16": 65520}[dst.dtype.name], held, want)
     got, after = memory.read(y, dst), around.copy()
     try:
-        assert_close(conversion.decode(got, dst.dtype), want, dst.dtype, working=problem.working, absolute=absolute)
+        assert_close(
+            conversion.decode(got, dst.dtype), want, dst.dtype, working=problem.working_type, absolute=absolute
+        )
         around[:] = before
         memory.write(y, dst, got)
         assert np.array_equal(after, around)

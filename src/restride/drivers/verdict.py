@@ -106,10 +106,10 @@ def _expected_softmax(
     *inputs, old_output = (
         conversion.decode(bits, dtype).astype(np.float64) for bits, dtype in zip(operand_bits, dtypes, strict=True)
     )
-    rtol, atol = (1e-12, 1e-14) if problem.working == "f64" else (1e-5, 2e-6)
+    rtol, atol = (1e-12, 1e-14) if problem.working_type == "f64" else (1e-5, 2e-6)
     mask = None if problem.mask is None else inputs.pop().astype(bool if problem.mask.dtype == "bool" else np.float64)
     if isinstance(problem, SoftmaxProblem):
-        logits = softmax.logits(inputs[0], problem.working.long_name, 1, mask, problem.causal)
+        logits = softmax.logits(inputs[0], problem.working_type.long_name, 1, mask, problem.causal)
         exact = softmax.forward(logits, problem.axis, log=problem.log, masked=problem.masked)
         tolerance = rtol * np.abs(exact) + (atol if problem.log else 0) + 1e-30
     else:

@@ -25,7 +25,7 @@ from restride.ops import quantize as eager
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
 from restride.problem import QuantizeProblem
-from restride.problem.quantizing import layouts_of
+from restride.problem.quantizing import part_layouts
 from restride.problem.schemes import Scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
@@ -42,7 +42,7 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
     (x,), (scheme, groups, to, scale_to) = inputs, options
     terms: dict[str, Any] = {name: shape_of(value) for name, value in (values or {}).items()}
     problem = QuantizeProblem(x.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
-    row, groups, logical = problem.row, problem.group_shape, ascontiguous(x.unpack(), "f32")
+    row, groups, logical = problem.parsed_scheme, problem.group_shape, ascontiguous(x.unpack(), "f32")
     if not logical.size:
         raise LayoutError("The Dask array is empty, so nothing is gained by waiting. Compute it, and quantise that.")
     each = zip(groups, x.shape, logical.numblocks, strict=True)
@@ -62,7 +62,7 @@ def quantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
         found = chunks.map_blocks(_part, name, chunks=cuts, meta=np.empty((0,) * layout.ndim, numpy_type(layout.dtype)))
         return _laid_out(found[tuple(map(slice, layout.shape))], layout, is_asked=asked is not None)
 
-    layouts = layouts_of(x.shape, dataclasses.replace(row, inline=()), groups, to, scale_to)
+    layouts = part_layouts(x.shape, dataclasses.replace(row, inline=()), groups, to, scale_to)
     parts = {name: part(name, layout) for name, layout in layouts.items() if name != "global_scale"}
     if row.inline and to is scale_to is None:
         cuts = (*of_groups[:-1], tuple([count * row.block_bytes for count in of_groups[-1]]))

@@ -16,11 +16,11 @@ def lower_quantize(problem: QuantizeProblem) -> list[Pass]:
         if name in signature.outputs:
             operands[name] = signature.operand(name, problem.group_shape)
     passes = []
-    if problem.row.has_global_scale:
+    if problem.parsed_scheme.has_global_scale:
         array = signature.operand("global_scale").array
         operands["global_scale"] = Operand.single(array, F32, shape)
         passes.append(_global_scale(problem, array))
-    stores = schemes.quantized(problem.row, cast(operands["src"].load("src"), F32))
+    stores = schemes.quantized(problem.parsed_scheme, cast(operands["src"].load("src"), F32))
     fills = {name: problem.fill_of(name) for name in stores}
     return [*passes, Pass(shape, operands, stores, problem.group_shape, fills)]
 
@@ -32,7 +32,7 @@ def _global_scale(problem: QuantizeProblem, array: int) -> Pass:
         value = constant(1, F32) if problem.global_scale is None else scalar("global_scale", F32)
         return Pass((), {"global_scale": problem.signature.operand("global_scale")}, {"global_scale": value})
     operands = {"global_scale": Operand.single(array, F32, shape), "src": problem.signature.operand("src")}
-    value = schemes.global_scale(problem.row, cast(operands["src"].load("src"), F32))
+    value = schemes.global_scale(problem.parsed_scheme, cast(operands["src"].load("src"), F32))
     return Pass(shape, operands, {"global_scale": value}, one_group(shape))
 
 

@@ -17,21 +17,21 @@ def lower_padding(problem: PaddingProblem) -> list[Pass]:
 
 def lower_reorder(problem: ReorderProblem) -> list[Pass]:
     signature = problem.signature
-    operands = {name: signature.operand(name) for name in ("dst", "src", *problem.varying)}
-    terms = {name: scalar(name, problem.working) for name in problem.terms}
-    terms |= {name: operands[name].load(name) for name in problem.varying}
+    operands = {name: signature.operand(name) for name in ("dst", "src", *problem.varying_numbers)}
+    terms = {name: scalar(name, problem.working_type) for name in problem.required_numbers}
+    terms |= {name: operands[name].load(name) for name in problem.varying_numbers}
     if problem.accumulate:
         operands["old"] = operands["dst"]
         terms["old"] = operands["old"].load("old")
     value = operands["src"].load("src")
     if terms:
-        value = cast(value, _with_parts(problem.working, problem.src.dtype))
+        value = cast(value, _with_parts(problem.working_type, problem.src.dtype))
     if "src_zero_point" in terms:
         value -= terms["src_zero_point"]
     if "src_scale" in terms:
         value *= terms["src_scale"]
     if terms:
-        value = cast(value, _with_parts(problem.working, problem.dst.dtype))
+        value = cast(value, _with_parts(problem.working_type, problem.dst.dtype))
     value = stored_as(value, problem.dst.dtype, terms, rounding=problem.rounding, saturate=problem.saturate)
     reorder = Pass(problem.dst.shape, operands, {"dst": value}, fills={"dst": CALL_FILL})
     return [reorder, *_compensation(problem)] if problem.tables else [reorder]

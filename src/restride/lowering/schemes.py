@@ -98,7 +98,7 @@ def _ggml_q8_0(scheme: Scheme, x: Expr) -> dict[str, Expr]:
 
 def _ggml_q4_0(scheme: Scheme, x: Expr) -> dict[str, Expr]:
     """Map the first element of the largest magnitude to -8. Adding 8.5 and truncating applies the zero point."""
-    scaled, scale = _ggml_scaled(x, _first_extreme(x, scheme.group) / -8)
+    scaled, scale = _ggml_scaled(x, _first_extreme(x, scheme.group_size) / -8)
     return {"values": cast(scaled + 8.5, scheme.values, rounding="trunc"), "scale": cast(scale, scheme.scale)}
 
 

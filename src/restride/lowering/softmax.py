@@ -17,7 +17,7 @@ from restride.problem.masks import Causal
 
 
 def lower_softmax(problem: SoftmaxProblem) -> list[Pass]:
-    working = problem.working
+    working = problem.working_type
     operands = _operands(problem)
     alpha = scalar("alpha", working)
     logit = cast(operands["src"].load("src"), working) * scalar("scale", working)
@@ -38,7 +38,7 @@ def lower_softmax(problem: SoftmaxProblem) -> list[Pass]:
 
 
 def lower_softmax_backward(problem: SoftmaxBackwardProblem) -> list[Pass]:
-    working = problem.working
+    working = problem.working_type
     operands = _operands(problem)
     y = cast(operands["y"].load("y"), working)
     dy = cast(operands["dy"].load("dy"), working)
@@ -87,13 +87,13 @@ def _unless_masked(operands: dict[str, Operand], value: Expr, otherwise: float) 
 
 def _over_rows(problem: RowProblem, operands: dict[str, Operand], value: Expr, masked_value: Expr | None) -> Pass:
     ((output, layout),) = problem.signature.outputs.items()
-    terms = {name: scalar(name, problem.working) for name in problem.terms}
+    terms = {name: scalar(name, problem.working_type) for name in problem.required_numbers}
     if problem.accumulate:
         terms["old"] = operands["old"].load("old")
     if problem.accumulate or not problem.causal:
         masked_value = None
     if masked_value is not None:
-        masked_value = stored_as(masked_value, problem.working, terms)
+        masked_value = stored_as(masked_value, problem.working_type, terms)
     return Pass(
         layout.shape,
         operands,

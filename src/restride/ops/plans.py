@@ -144,7 +144,7 @@ def _prepare(given: Arguments, plan: _PlannedProblem, overwrites: bool) -> Prepa
         )
     check_no_fill("fill" in given.values and isinstance(problem, ReorderProblem) and bool(problem.tables))
     shapes = {name: () if math.prod(shape) == 1 else shape for name, shape in given.shapes.items()}
-    wanted_shapes = {name: () for name in problem.signature.numbers if name in shapes} | problem.terms
+    wanted_shapes = {name: () for name in problem.signature.numbers if name in shapes} | problem.required_numbers
     if shapes != wanted_shapes:
         raise LayoutError(f"This plan takes values of the shapes {wanted_shapes}, but it was given {shapes}.")
     given = given._replace(device=device)

@@ -11,7 +11,7 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem import DequantizeProblem, QuantizeProblem
-from restride.problem.quantizing import PARTS, layouts_of, scheme_group_shape
+from restride.problem.quantizing import PARTS, part_layouts, scheme_group_shape
 from restride.problem.schemes import parse_scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
@@ -97,12 +97,14 @@ def prepare_quantize(given: Arguments, scheme: Any, groups: Any, to: object, sca
     (src,), terms = given.inputs, dict[str, Any](given.shapes)
     if not given.outputs:
         problem = QuantizeProblem(src.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
-        parts = layouts_of(src.layout.shape, problem.row, problem.group_shape, to, scale_to)
-        return Prepared(problem, given, Quantized._allocator(problem.row, problem.group_shape, parts, src.library))
+        parts = part_layouts(src.layout.shape, problem.parsed_scheme, problem.group_shape, to, scale_to)
+        return Prepared(
+            problem, given, Quantized._allocator(problem.parsed_scheme, problem.group_shape, parts, src.library)
+        )
     own = dict(zip(PARTS[:2], [each.layout for each in given.outputs], strict=False))
     if own["values"].shape != src.layout.shape:
         raise LayoutError(f"out= has the shape {own['values'].shape}, but the source has {src.layout.shape}.")
-    asked = layouts_of(src.layout.shape, row := parse_scheme(scheme), groups, to, scale_to)
+    asked = part_layouts(src.layout.shape, row := parse_scheme(scheme), groups, to, scale_to)
     for name, format in zip(own, (to, scale_to), strict=True):
         if format is not None and asked[name].rebased() != own[name].rebased():
             raise LayoutError(f"The {name} are to be {asked[name]}, but out= has {own[name]}. Give only one of them.")

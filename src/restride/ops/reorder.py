@@ -11,7 +11,7 @@ from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.ops.results import Result
 from restride.problem import ReorderProblem
-from restride.problem.compensation import padded_like, tables_in
+from restride.problem.compensation import checked_tables, padded_like
 from restride.problem.options import check_can_saturate, check_options_apply
 from restride.problem.parameters import PARAMETERS
 from restride.runtime.calls import call
@@ -68,7 +68,7 @@ def reorder(
         values["beta"] = beta
     groups = None if group_shape is None else integers(group_shape, "group_shape")
     saturates = None if saturate is None else bool(number(saturate, "saturate"))
-    tables = {} if compensation is None else tables_in(compensation, fill)
+    tables = {} if compensation is None else checked_tables(compensation, fill)
     options = to, axes, dtype, groups, saturates, str(rounding), tuple(tables)
     outputs = () if out is None else (out,)
     result = call(prepare, options, (x,), (*outputs, *tables.values()), values)

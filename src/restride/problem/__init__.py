@@ -1,7 +1,8 @@
-"""Problems: frozen values that hold everything which changes the work, and nothing that is only a number at run time.
+"""Problems: immutable descriptions of the work that a call asks for.
 
-A problem's layouts are in normal form and rebased to the least offset, so one plan serves every window of a buffer.
-Its key is derived from its fields by one function, so a new field cannot be left out of it.
+A problem holds everything that changes the generated code, such as layouts and types. It holds no value that is only a
+number at run time, such as a scale. Its layouts are normalised and rebased to the smallest offset, so one plan serves
+the same layout anywhere in a buffer. One function derives the key from the fields, so a new field cannot be left out.
 
 >>> ReorderProblem(Layout((2, 3), "ba", offset=6), Layout((2, 3))).key
 'v1 reorder src=f32[2,3]:strides(1,2) dst=f32[2,3]:strides(3,1)'
@@ -40,13 +41,15 @@ _ROUNDINGS = get_args(Rounding)
 class ReorderProblem(BaseProblem):
     """Copy every element from one layout and type to another, and fill the destination's padding.
 
-    Each scale and zero point is given by its shape, which is `()` for one number; its values go to the plan, as does
-    the `beta` of a problem that accumulates. `s8s8` and `zero_point` are the layouts of compensation tables, which are
-    further outputs. `reorder` explains the options.
+    Each scale and zero point is given by its shape, which is `()` for one number. Its values are passed to the plan, as
+    is the `beta` of a problem that accumulates. `s8s8` and `zero_point` are the layouts of compensation tables, which
+    are further outputs. `reorder` explains the options.
     """
 
     operation: ClassVar[str] = "reorder"
-    _outputs, _inputs, _optional = ("dst", *TABLES), ("src",), ("fill",)
+    _outputs = ("dst", *TABLES)
+    _inputs = ("src",)
+    _optional_numbers = ("fill",)
 
     src: Layout
     dst: Layout
@@ -76,21 +79,23 @@ class ReorderProblem(BaseProblem):
         check_destination(dst)
         for name, table in self.tables.items():
             check_table(name, table, dst)
-        vars(self).update(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
+        self._set(accumulate=bool(self.accumulate), saturate=bool(self.saturate))
         if self.group_shape is not None:
-            vars(self)["group_shape"] = parameters.checked_group_shape(self.group_shape, dst.shape)
+            self._set(group_shape=parameters.checked_group_shape(self.group_shape, dst.shape))
         for name in PARAMETERS:
             if (shape := getattr(self, name)) is not None:
-                vars(self)[name] = checked_parameter(name, shape, (src if "src" in name else dst), self.group_shape)
+                tensor = src if name.startswith("src") else dst
+                self._set(**{name: checked_parameter(name, shape, tensor, self.group_shape)})
 
     @property
     def converts(self) -> bool:
-        """Whether values are computed, where a plain copy would keep every bit."""
-        return bool(self.terms) or self.src.dtype.stored_as_bits is not self.dst.dtype.stored_as_bits
+        """Whether the reorder computes new values, and does not just copy bits."""
+        return bool(self.required_numbers) or self.src.dtype.stored_as_bits is not self.dst.dtype.stored_as_bits
 
     @property
     def tables(self) -> dict[str, Layout]:
-        return self._present(tuple(TABLES))
+        """The layout of each compensation table that the reorder writes."""
+        return self._layouts(tuple(TABLES))
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,7 +103,8 @@ class PaddingProblem(BaseProblem):
     """Write one value to all of a layout's padding, and to none of its elements."""
 
     operation: ClassVar[str] = "padding"
-    _outputs, _optional = ("layout",), ("fill",)
+    _outputs = ("layout",)
+    _optional_numbers = ("fill",)
 
     layout: Layout
 
@@ -110,45 +116,62 @@ class PaddingProblem(BaseProblem):
 
 @dataclass(frozen=True, repr=False)
 class _RowProblem(BaseProblem):
-    _optional = ("alpha", "scale")
+    """The checks that a softmax and its gradient share. A row is the set of elements that are normalised together."""
 
-    def _check(self, axis: object, allowed: tuple[str, ...], causal: object) -> None:
+    _optional_numbers = ("alpha", "scale")
+
+    def _check(self, axis: object, allowed_types: tuple[str, ...], causal: object) -> None:
+        """Check the shared fields, and replace them by their normal forms."""
         self._rebase()
-        tensors, output = self._present(self._inputs + self._outputs), getattr(self, self._outputs[0])
+        tensors = self._layouts(self._inputs + self._outputs)
         mask = tensors.pop("mask", None)
+        self._check_tensors(tensors, allowed_types)
+        output = tensors[self._outputs[0]]
+        axes = _checked_axes(axis, output.shape)
+        check_destination(output)
+        if mask is not None:
+            masks.check_mask_type(mask, FLOATS)
+            self._set(mask=masks.broadcast(mask, output.shape).rebased())
+        causal = masks.checked_causal(causal)
+        masks.check_matrices(causal, output.shape, axes)
+        self._set(axis=axes, causal=causal)
+        self._set(**{flag: bool(getattr(self, flag)) for flag in ("log", "accumulate")})
+
+    def _check_tensors(self, tensors: dict[str, Layout], allowed_types: tuple[str, ...]) -> None:
         shapes = {name: layout.shape for name, layout in tensors.items()}
         if len(set(shapes.values())) > 1:
             raise LayoutError(f"The operands must have one shape, but they have {shapes}. Broadcast them first.")
         for name, layout in tensors.items():
-            if layout.dtype not in allowed:
+            if layout.dtype not in allowed_types:
                 raise DTypeError(
                     f"{name} holds {layout.dtype.stored_as_bits}, but {self.operation} takes only "
-                    f"{', '.join(allowed)}. Convert with restride.reorder(x, dtype=...)."
+                    f"{', '.join(allowed_types)}. Convert with restride.reorder(x, dtype=...)."
                 )
-        given, rank = integers(axis, "axis"), output.ndim
-        if not given or not all(-rank <= each < rank for each in given):
-            raise LayoutError(f"axis={axis} must name one or more of the {rank} dims of the shape {output.shape}.")
-        axes = sorted({each % rank for each in given})
-        if len(axes) < len(given):
-            raise LayoutError(f"axis={axis} names a dim twice. Name each once.")
-        check_destination(output)
-        if mask is not None:
-            masks.check_mask_type(mask, FLOATS)
-            vars(self)["mask"] = masks.broadcast(mask, output.shape).rebased()
-        masks.check_matrices(causal := masks.checked_causal(causal), output.shape, tuple(axes))
-        vars(self).update(axis=tuple(axes), causal=causal)
-        vars(self).update({flag: bool(getattr(self, flag)) for flag in ("log", "accumulate")})
+
+
+def _checked_axes(axis: object, shape: Shape) -> Shape:
+    """Return the dimensions that `axis` names, counted from the first and sorted."""
+    dims = integers(axis, "axis")
+    rank = len(shape)
+    if not dims or not all(-rank <= dim < rank for dim in dims):
+        raise LayoutError(f"axis={axis} must name one or more of the {rank} dims of the shape {shape}.")
+    axes = sorted({dim % rank for dim in dims})
+    if len(axes) < len(dims):
+        raise LayoutError(f"axis={axis} names a dim twice. Name each once.")
+    return tuple(axes)
 
 
 @dataclass(frozen=True, repr=False)
 class SoftmaxProblem(_RowProblem):
-    """Softmax or log-softmax over one axis or several. `dst_scale=()` says that the plan will be given one.
+    """Softmax or log-softmax over one axis or several. `dst_scale=()` says that the plan will get that scale.
 
-    `mask` is the layout of a mask, which is broadcast. A plan takes any `scale` as it runs. See `softmax` for the rest.
+    `mask` is the layout of a mask, which is broadcast. `scale` is not a field, because a plan takes it at run time.
+    `softmax` explains the other options.
     """
 
     operation: ClassVar[str] = "softmax"
-    _outputs, _inputs = ("dst",), ("src", "mask")
+    _outputs = ("dst",)
+    _inputs = ("src", "mask")
 
     src: Layout
     dst: Layout
@@ -166,7 +189,7 @@ class SoftmaxProblem(_RowProblem):
         if self.masked not in get_args(Masked):
             raise LayoutError(f"masked is 'nan' or 'zero', not {self.masked!r}.")
         if self.dst_scale is not None:
-            vars(self)["dst_scale"] = checked_parameter("dst_scale", self.dst_scale, self.dst, None)
+            self._set(dst_scale=checked_parameter("dst_scale", self.dst_scale, self.dst, group_shape=None))
         if self.dst_scale:
             raise LayoutError(f"The dst_scale of a softmax is one number, not an array of {self.dst_scale}.")
         if self.dst.dtype.is_integer and self.dst_scale is None:
@@ -181,7 +204,8 @@ class SoftmaxBackwardProblem(_RowProblem):
     """The gradient `dx` of softmax or log-softmax, from its result `y` and that result's gradient `dy`."""
 
     operation: ClassVar[str] = "softmax_backward"
-    _outputs, _inputs = ("dx",), ("y", "dy", "mask")
+    _outputs = ("dx",)
+    _inputs = ("y", "dy", "mask")
     masked: ClassVar[Masked] = "nan"
 
     y: Layout
@@ -211,10 +235,11 @@ Problem = (
 )
 
 
-_BY_OPERATION = {kind.operation: kind for kind in get_args(Problem)}
+_BY_OPERATION = {problem_class.operation: problem_class for problem_class in get_args(Problem)}
 
 
 def parse_key(key: str) -> Problem:
+    """Return the problem that has this key, whatever its operation."""
     return cast(Problem, keys.problem_from(key, _BY_OPERATION))
 
 

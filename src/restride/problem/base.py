@@ -1,4 +1,4 @@
-"""What every kind of problem has: a signature and a key, both derived from its fields."""
+"""The base class of all problems, which derives a signature and a key from their fields, and some shared checks."""
 
 from __future__ import annotations
 
@@ -14,25 +14,27 @@ from restride.ir.signature import Signature
 from restride.layout import Layout
 from restride.pickling import reduced
 from restride.problem import keys, parameters
-from restride.problem.parameters import PARAMETERS, working_type
+from restride.problem.parameters import PARAMETERS
 from restride.support.lazy import lazy
 
 
 @dataclass(frozen=True, repr=False)
 class BaseProblem:
     operation: ClassVar[str]
-    _outputs: ClassVar[tuple[str, ...]]  # these two name attributes, of which one that is None is absent
-    _inputs: ClassVar[tuple[str, ...]] = ()
-    _optional: ClassVar[tuple[str, ...]]  # the numbers that a run may be given without the problem saying so
+    _outputs: ClassVar[tuple[str, ...]]  # the fields that hold the outputs' layouts, or None for an absent output
+    _inputs: ClassVar[tuple[str, ...]] = ()  # the same for the inputs
+    _optional_numbers: ClassVar[tuple[str, ...]]  # the numbers that a run may be given although no field says so
 
     @lazy
     def signature(self) -> Signature:
-        outputs, inputs = self._present(self._outputs), self._present(self._inputs)
-        numbers: dict[str, Layout | None] = dict.fromkeys([*self.terms, *self._optional])
-        for name in self.varying:
-            shape, groups = outputs[self._outputs[0]].shape, vars(self).get("group_shape")
-            numbers[name] = parameters.parameter_layout(self.terms[name], shape, groups, self.working)
-        return Signature(outputs, inputs, numbers)
+        outputs = self._layouts(self._outputs)
+        numbers: dict[str, Layout | None] = dict.fromkeys([*self.required_numbers, *self._optional_numbers])
+        group_shape = vars(self).get("group_shape")
+        for name in self.varying_numbers:
+            shape = outputs[self._outputs[0]].shape
+            extents = self.required_numbers[name]
+            numbers[name] = parameters.parameter_layout(extents, shape, group_shape, self.working_type)
+        return Signature(outputs, self._layouts(self._inputs), numbers)
 
     @property
     def operands(self) -> dict[str, Layout]:
@@ -43,28 +45,25 @@ class BaseProblem:
         """Return the same problem with other layouts for some of its inputs."""
         return dataclasses.replace(self, **layouts)
 
-    def _present(self, names: tuple[str, ...]) -> dict[str, Layout]:
-        return {name: layout for name in names if (layout := getattr(self, name)) is not None}
-
     @lazy
-    def terms(self) -> dict[str, Shape]:
-        """The shape of each number that a run must be given."""
+    def required_numbers(self) -> dict[str, Shape]:
+        """The shape of each number that a run must be given: its scales, zero points and `beta`."""
         fields = vars(self)
         shapes = {name: fields[name] for name in PARAMETERS if fields.get(name) is not None}
-        return shapes | {"beta": ()} if fields.get("accumulate") else shapes
+        if fields.get("accumulate"):
+            shapes["beta"] = ()
+        return shapes
 
     @property
-    def operands_bytes(self) -> int:
-        return sum(layout.dtype.nbytes(layout.size) for layout in self.operands.values())
-
-    @property
-    def varying(self) -> tuple[str, ...]:
-        return tuple(filter(self.terms.get, self.terms))
+    def varying_numbers(self) -> tuple[str, ...]:
+        """The names of the required numbers that vary over the tensor, and so are arrays."""
+        return tuple([name for name, shape in self.required_numbers.items() if shape])
 
     @lazy
-    def working(self) -> DType:
-        layouts = self._present((*self._inputs, self._outputs[0]))
-        return working_type(*[layout.dtype for layout in layouts.values()])
+    def working_type(self) -> DType:
+        """The float type in which the arithmetic is done."""
+        layouts = self._layouts((*self._inputs, self._outputs[0]))
+        return parameters.working_type(*[layout.dtype for layout in layouts.values()])
 
     @property
     def key(self) -> str:
@@ -73,7 +72,7 @@ class BaseProblem:
 
     @classmethod
     def from_key(cls, key: str) -> Self:
-        """The problem whose key this is."""
+        """Return the problem that has this key."""
         return cast(Self, keys.problem_from(key, {cls.operation: cls}))
 
     def __repr__(self) -> str:
@@ -84,13 +83,22 @@ class BaseProblem:
         return reduced("problem", self.operation, fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Only the fields: what was derived from them may be another release's."""
+        """Restore only the fields. A pickle may also hold values that another release derived from them."""
         vars(self).update({name: value for name, value in state.items() if name in self.__dataclass_fields__})
 
+    def _set(self, **fields: object) -> None:
+        """Overwrite fields of the frozen instance. This is only for `__post_init__`, which normalises them."""
+        vars(self).update(fields)
+
+    def _layouts(self, names: tuple[str, ...]) -> dict[str, Layout]:
+        """Return the layouts in the named fields, leaving out the fields that are None."""
+        return {name: layout for name in names if (layout := getattr(self, name)) is not None}
+
     def _rebase(self) -> None:
+        """Check that every input and output is a layout, and rebase it to the smallest offset."""
         for name in self._inputs + self._outputs:
             layout = getattr(self, name)
-            if layout is None and self.__dataclass_fields__[name].default is None:
+            if layout is None and self.__dataclass_fields__[name].default is None:  # an optional operand
                 continue
             if not isinstance(layout, Layout):
                 raise DTypeError(
@@ -107,6 +115,7 @@ def check_convertible(src: DType, dst: DType) -> None:
 def check_destination(layout: Layout) -> None:
     if layout.is_overlapping:
         raise LayoutError(
-            f"The destination {layout} overlaps itself, or is too tangled to show that it does not, so one slot could "
-            "get several values. Write to a layout whose strides step over each other, with no broadcast dim."
+            f"The destination {layout} overlaps itself, or its strides are too irregular to prove that it does not, "
+            "so one slot could get several values. Write to a layout whose strides step over each other, with no "
+            "broadcast dim."
         )

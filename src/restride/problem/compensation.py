@@ -1,7 +1,7 @@
 """oneDNN's compensation tables, which a reorder to s8 weights can write beside them.
 
 A kernel that adds 128 to its s8 inputs, or whose inputs have a zero point, is off by a multiple of the sum of the
-weights that meet in each output. A table holds that sum times a factor, for the kernel to add back.
+weights that contribute to each output. A table holds that sum times a factor, for the kernel to add back.
 """
 
 from __future__ import annotations
@@ -13,17 +13,17 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.problem.base import check_destination
 
-TABLES = {"s8s8": -128, "zero_point": -1}  # the factor of each
+TABLES = {"s8s8": -128, "zero_point": -1}  # the factor by which each table multiplies the sum
 
 
-def tables_in(compensation: object, fill: object) -> dict[str, Any]:
-    """What a caller gave as `compensation=`, in the order of `TABLES`."""
+def checked_tables(compensation: object, fill: object) -> dict[str, Any]:
+    """Check a call's `compensation=` and `fill=`, and return the tables that were given, in the order of `TABLES`."""
     if not isinstance(compensation, Mapping) or not compensation.keys() <= TABLES.keys():
-        given = list(compensation) if isinstance(compensation, Mapping) else f"a {type(compensation).__name__}"
-        raise LayoutError(f"compensation= is a dict with the keys 's8s8' or 'zero_point', and not {given}.")
+        received = list(compensation) if isinstance(compensation, Mapping) else f"a {type(compensation).__name__}"
+        raise LayoutError(f"compensation= is a dict with the keys 's8s8' or 'zero_point', and not {received}.")
     tables = {name: compensation[name] for name in TABLES if compensation.get(name) is not None}
     if tables:
-        check_no_fill(fill is not None)
+        check_no_fill(has_fill=fill is not None)
     return tables
 
 
@@ -33,21 +33,25 @@ def check_no_fill(has_fill: bool) -> None:
 
 
 def padded_like(table: Layout, weights: Layout) -> Layout:
-    """A table may be as long as a padded dim of the weights, as oneDNN's are. The surplus is then its own padding."""
+    """Return the table with the weights' logical extent wherever it has their padded extent, as oneDNN's tables do.
+
+    The surplus entries become the table's own padding.
+    """
     if table.ndim != weights.ndim:
         return table
-    each = zip(table.shape, weights.shape, weights.padded_shape, strict=True)
-    shape = [size if extent == padded else extent for extent, size, padded in each]
+    extents = zip(table.shape, weights.shape, weights.padded_shape, strict=True)
+    shape = [size if extent == padded else extent for extent, size, padded in extents]
     return Layout(shape, blocks=table.written_blocks, offset=table.offset, dtype=table.dtype)
 
 
 def table_groups(tables: Mapping[str, Layout], shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[str, ...]]:
-    """For each group of weights that is summed, the names of its tables."""
-    groups = {
-        name: tuple([max(1, size) if extent == 1 else 1 for extent, size in zip(table.shape, shape, strict=True)])
-        for name, table in tables.items()
-    }
-    return {group: tuple([name for name in groups if groups[name] == group]) for group in groups.values()}
+    """Return the names of the tables by the shape of the groups that they sum, for weights of this shape."""
+    names: dict[tuple[int, ...], tuple[str, ...]] = {}
+    for name, table in tables.items():
+        extents = zip(table.shape, shape, strict=True)
+        group_shape = tuple([max(1, size) if extent == 1 else 1 for extent, size in extents])
+        names[group_shape] = (*names.get(group_shape, ()), name)
+    return names
 
 
 def check_table(name: str, table: Layout, weights: Layout) -> None:
@@ -55,9 +59,8 @@ def check_table(name: str, table: Layout, weights: Layout) -> None:
         raise DTypeError(f"Compensation is for s8 weights, and the destination holds {weights.dtype}. Leave it out.")
     if table.dtype != "s32":
         raise DTypeError(f"The {name} table holds {table.dtype}. Give one of s32.")
-    if table.ndim != weights.ndim or any(
-        n not in (1, size) for n, size in zip(table.shape, weights.shape, strict=True)
-    ):
+    extents = zip(table.shape, weights.shape, strict=True)
+    if table.ndim != weights.ndim or any(extent not in (1, size) for extent, size in extents):
         raise LayoutError(
             f"The {name} table has the shape {table.shape}, which does not fit weights of {weights.shape}. Give it "
             "their rank, with their extent along each dim that is kept and 1 along each that is summed."

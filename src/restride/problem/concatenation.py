@@ -22,7 +22,8 @@ class ConcatenateProblem(BaseProblem):
     """Write the sources one after another along `axis`, converting them, and fill the destination's padding."""
 
     operation: ClassVar[str] = "concatenate"
-    _outputs, _optional = ("dst",), ()
+    _outputs = ("dst",)
+    _optional_numbers = ()
 
     srcs: tuple[Layout, ...]
     dst: Layout
@@ -34,12 +35,13 @@ class ConcatenateProblem(BaseProblem):
         if not srcs or not all(isinstance(src, Layout) for src in srcs):
             raise DTypeError(f"srcs must be one or more Layouts, not {self.srcs!r}.")
         axis = checked_axis(self.axis, srcs[0].shape)
-        if self.dst.shape != (shape := joined_shape(srcs, axis)):
+        shape = joined_shape(srcs, axis)
+        if self.dst.shape != shape:
             raise LayoutError(f"The sources join to the shape {shape}, but the destination has {self.dst.shape}.")
         for src in srcs:
             check_convertible(src.dtype, self.dst.dtype)
         check_destination(self.dst)
-        vars(self).update(srcs=tuple([src.rebased() for src in srcs]), axis=(axis,))
+        self._set(srcs=tuple([src.rebased() for src in srcs]), axis=(axis,))
 
     @lazy
     def signature(self) -> Signature:

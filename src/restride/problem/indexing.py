@@ -1,4 +1,7 @@
-"""Moving slices by index along one dim. The indices are an operand, so a new table of them is the same problem."""
+"""The problems of gathering and scattering slices along one dimension.
+
+The indices are an operand, so calls that differ only in the values of their indices share a problem.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,12 @@ from restride.problem.base import BaseProblem, check_convertible, check_destinat
 
 @dataclass(frozen=True, repr=False)
 class IndexedProblem(BaseProblem):
-    """Step k along the axis of one side goes with step `indices[k]` of the other, which is the `indexed` one."""
+    """A copy between slice `indices[k]` of the operand that `indexed` names, and slice k of the other operand."""
 
     indexed: ClassVar[str]
-    _outputs, _inputs, _optional = ("dst",), ("src", "indices"), ()
+    _outputs = ("dst",)
+    _inputs = ("src", "indices")
+    _optional_numbers = ()
 
     src: Layout
     indices: Layout
@@ -29,13 +34,15 @@ class IndexedProblem(BaseProblem):
         self._rebase()
         if self.negative not in get_args(Negative):
             raise LayoutError(f"negative is one of {', '.join(get_args(Negative))}, and not {self.negative!r}.")
-        whole, part = (self.src, self.dst) if self.indexed == "src" else (self.dst, self.src)
-        vars(self)["axis"] = (axis := checked_axis(self.axis, whole.shape),)
+        whole, selection = (self.src, self.dst) if self.indexed == "src" else (self.dst, self.src)
+        axis = checked_axis(self.axis, whole.shape)
+        self._set(axis=(axis,))
         check_indices(self.indices)
-        if part.shape != (wanted := with_size(whole.shape, axis, self.indices.size)):
+        expected = with_size(whole.shape, axis, self.indices.size)
+        if selection.shape != expected:
             raise LayoutError(
-                f"{self.indices.size} slices along dim {axis} of {whole.shape} have the shape {wanted}, but the "
-                f"{'destination' if part is self.dst else 'source'} has {part.shape}. Nothing is broadcast: "
+                f"{self.indices.size} slices along dim {axis} of {whole.shape} have the shape {expected}, but the "
+                f"{'destination' if selection is self.dst else 'source'} has {selection.shape}. Nothing is broadcast: "
                 "make them agree."
             )
         check_convertible(self.src.dtype, self.dst.dtype)
@@ -59,13 +66,15 @@ class PutProblem(IndexedProblem):
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """Return the shape with another extent along one axis."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def check_indices(indices: Layout) -> None:
+    """Check that the indices are a strided vector of integers of 8 bits or more."""
     if not indices.dtype.is_integer or indices.dtype.stored_as_bits.bits < 8:
-        mend = "For a mask, give its nonzero places" if indices.dtype == "bool" else "Convert them to s32 or s64"
-        raise DTypeError(f"The indices hold {indices.dtype.stored_as_bits}, and must be integers. {mend}.")
+        fix = "For a mask, give its nonzero places" if indices.dtype == "bool" else "Convert them to s32 or s64"
+        raise DTypeError(f"The indices hold {indices.dtype.stored_as_bits}, and must be integers. {fix}.")
     if indices.ndim != 1 or (indices.strides is None and indices.size):
         raise LayoutError(
             f"The indices are {indices}, and must be a plain vector. Flatten them, and reshape the result; for one "

@@ -1,9 +1,9 @@
-"""The text of a problem's key. Tunings are stored under it, so what a key once meant it must go on meaning.
+"""The text of a problem's key. Tuning records are stored under keys, so the meaning of a key must never change.
 
     v1 reorder src=f32[2,3]:strides(1,2) dst=s8[2,3]:strides(3,1) dst_scale=[2,1] rounding=away
 
-After the version and the operation comes `name=value` for each field, in order. One that is at its default is left out,
-so a field that is added later leaves old keys as they were.
+After the version and the operation comes `name=value` for each field, in order. A field with its default value is left
+out, so adding a field changes no existing key.
 """
 
 from __future__ import annotations
@@ -17,48 +17,68 @@ from restride.layout import Layout
 from restride.notation.text import LayoutText, explicit_format, parse_shape
 
 VERSION = "v1"
-MOST_CHARACTERS = 32_768  # room for three layouts of the longest text, and the rest
+MAX_KEY_LENGTH = 32_768  # characters: enough for three layouts of the greatest length, and the other fields
+
+_BOOLEANS = {"true": True, "false": False}
 
 
 def key_of(operation: str, problem: Any) -> str:
-    values = ((field, getattr(problem, field.name)) for field in dataclasses.fields(problem))
-    words = [f"{field.name}={_spelt(value)}" for field, value in values if value != field.default]
-    return " ".join([VERSION, operation, *words])
+    words = [VERSION, operation]
+    for field in dataclasses.fields(problem):
+        value = getattr(problem, field.name)
+        if value != field.default:
+            words.append(f"{field.name}={_format_value(value)}")
+    return " ".join(words)
 
 
 def problem_from(key: str, classes: Mapping[str, type]) -> Any:
-    if not isinstance(key, str):
-        raise LayoutError(f"A key is text, as problem.key gives it, and not a {type(key).__name__}.")
-    if len(key) > MOST_CHARACTERS:
-        raise LayoutError(f"The text has {len(key)} characters, and a key has at most {MOST_CHARACTERS}. Give one key.")
-    version, operation, *words = [*key.split(), "", ""][: max(2, len(key.split()))]
-    if version != VERSION or operation not in classes:
-        raise LayoutError(f"{key!r} is not a key. One starts with {VERSION} and one of: {', '.join(classes)}.")
-    fields = dict(word.partition("=")[::2] for word in words)
-    known = [field.name for field in dataclasses.fields(classes[operation])]
-    if len(fields) < len(words) or not set(fields) <= set(known):
-        raise LayoutError(f"The key {key!r} has a repeated or unknown field. Those of {operation} are {known}.")
+    """Parse a key. `classes` has the class of problem for each operation that is accepted."""
+    operation, fields = _split_key(key, classes)
     try:
-        problem = classes[operation](**{name: _read(value) for name, value in fields.items()})
+        problem = classes[operation](**{name: _parse_value(text) for name, text in fields.items()})
     except TypeError as error:
-        raise error if isinstance(error, Error) else LayoutError(f"The key {key!r} is incomplete: {error}.") from None
-    if any(isinstance(getattr(problem, name), bool) != (value in ("true", "false")) for name, value in fields.items()):
+        if isinstance(error, Error):
+            raise
+        raise LayoutError(f"The key {key!r} is incomplete: {error}.") from None
+    if any(isinstance(getattr(problem, name), bool) != (text in _BOOLEANS) for name, text in fields.items()):
         raise LayoutError(f"The key {key!r} has a flag that is neither true nor false.")
     return problem
 
 
-def _spelt(value: object) -> str:
-    if isinstance(value, Layout):  # never as a tag, which would tie stored keys to the rules for finding one
+def _split_key(key: str, classes: Mapping[str, type]) -> tuple[str, dict[str, str]]:
+    """Return a key's operation, and the text of each of its fields."""
+    if not isinstance(key, str):
+        raise LayoutError(f"A key is text, as problem.key gives it, and not a {type(key).__name__}.")
+    if len(key) > MAX_KEY_LENGTH:
+        raise LayoutError(f"The text has {len(key)} characters, and a key has at most {MAX_KEY_LENGTH}. Give one key.")
+    words = key.split()
+    if len(words) < 2 or words[0] != VERSION or words[1] not in classes:
+        raise LayoutError(f"{key!r} is not a key. One starts with {VERSION} and one of: {', '.join(classes)}.")
+    _, operation, *assignments = words
+    fields = {name: text for name, _, text in (assignment.partition("=") for assignment in assignments)}
+    known = [field.name for field in dataclasses.fields(classes[operation])]
+    if len(fields) < len(assignments) or not set(fields) <= set(known):
+        raise LayoutError(f"The key {key!r} has a repeated or unknown field. Those of {operation} are {known}.")
+    return operation, fields
+
+
+def _format_value(value: object) -> str:
+    if isinstance(value, Layout):
+        # A layout is never written as a tag, which would tie stored keys to the rules for choosing tags.
         format = explicit_format(value.shape, value.written_blocks)
         return str(LayoutText(value.dtype.name, value.shape, format, value.offset if value.lowest else None))
-    if isinstance(value, tuple) and value and isinstance(value[0], Layout):
-        return "|".join(map(_spelt, value))
-    return f"[{','.join(map(str, value))}]" if isinstance(value, tuple) else str(value).lower()
+    if not isinstance(value, tuple):
+        return str(value).lower()
+    if value and isinstance(value[0], Layout):
+        return "|".join(map(_format_value, value))
+    return f"[{','.join(map(str, value))}]"
 
 
-def _read(text: str) -> object:
+def _parse_value(text: str) -> object:
     if "|" in text:
         return tuple(map(Layout.parse, text.split("|")))
     if text.startswith("[") and text.endswith("]"):
         return parse_shape(text[1:-1])
-    return Layout.parse(text) if "[" in text else {"true": True, "false": False}.get(text, text)
+    if "[" in text:
+        return Layout.parse(text)
+    return _BOOLEANS.get(text, text)

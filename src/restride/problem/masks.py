@@ -1,4 +1,4 @@
-"""Checking what a softmax masks: the elements that a mask names, and those above a diagonal."""
+"""Checks of a softmax's two kinds of mask: an array, and the causal mask of the elements above a diagonal."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def checked_causal(causal: object) -> Causal:
 
 
 def check_matrices(causal: Causal, shape: Shape, axes: Shape) -> None:
+    """Check that a causal mask is applied to the rows of matrices, and that its diagonal is unambiguous."""
     if causal and (len(shape) < 2 or axes != (len(shape) - 1,)):
         raise LayoutError(
             f"causal= takes the last two dims for queries and keys, and sums over the last alone, but the shape is "
@@ -45,19 +46,20 @@ def check_mask_type(mask: Layout, floats: tuple[str, ...]) -> None:
 
 
 def broadcast(mask: Layout, shape: Shape) -> Layout:
-    """By NumPy's rule, with strides of 0.
+    """Broadcast a mask to a shape by NumPy's rule, using strides of 0.
 
     >>> print(broadcast(Layout((2, 1, 4), dtype="bool"), (5, 2, 3, 4)))
     bool[5,2,3,4]:strides(0,4,0,1)
     """
     if mask.shape == shape:
         return mask
-    sizes = (1,) * (len(shape) - mask.ndim) + mask.shape
-    if mask.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in zip(sizes, shape, strict=True)):
+    missing = len(shape) - mask.ndim
+    sizes = (1,) * missing + mask.shape
+    if missing < 0 or any(size not in (1, target) for size, target in zip(sizes, shape, strict=True)):
         raise LayoutError(
             f"A mask of the shape {mask.shape} does not broadcast to {shape}. Counted from the last, each of its dims "
             "must be 1 or match. Add the dims that it lacks, as in mask[:, None, None, :] for one of batch x keys."
         )
-    dims = zip(sizes, shape, [()] * (len(shape) - mask.ndim) + [*mask.written_blocks], strict=True)
-    blocks = [dim if dim and size == wanted else (Block(wanted, 0),) for size, wanted, dim in dims]
+    dims = zip(sizes, shape, [()] * missing + [*mask.written_blocks], strict=True)
+    blocks = [dim if dim and size == target else (Block(target, 0),) for size, target, dim in dims]
     return Layout._assemble(shape, mask.dtype, blocks, None)

@@ -13,7 +13,7 @@ from restride.problem import ReorderProblem
 
 def check_options_apply(problem: ReorderProblem) -> None:
     dst = problem.dst.dtype.stored_as_bits
-    has_parameters = bool(problem.terms.keys() - {"beta"})
+    has_parameters = bool(problem.required_numbers.keys() - {"beta"})
     if problem.group_shape is not None and not has_parameters:
         raise LayoutError(
             Option("group_shape"),

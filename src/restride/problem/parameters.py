@@ -1,8 +1,8 @@
-"""Scales and zero points: the shapes that they may have, and the layouts that those stand for.
+"""Scales and zero points: the shapes that they may have, and the layouts that those shapes imply.
 
-To a planner an array of scales is one more operand, with a layout of the tensor's own shape. Take a tensor of 4 x 80
-with a scale for each 32 columns, so 4 x 3 scales. Along the columns the offset stays put for 32 steps and then moves by
-1, which is an inner block of stride 0. The short last group is that layout's padding:
+To a planner, an array of scales is one more operand, whose layout has the tensor's own shape. Take a tensor of 4 x 80
+with a scale for each 32 columns, so 4 x 3 scales. Along a row the offset is constant for 32 steps and then grows by 1,
+which makes an inner block of stride 0. The missing part of the short last group is that layout's padding:
 
 >>> from restride.dtypes import as_dtype
 >>> print(parameter_layout((4, 3), shape=(4, 80), group_shape=(1, 32), dtype=as_dtype("f32")))
@@ -20,21 +20,21 @@ from restride.ir.passes import Shape
 from restride.layout import Layout
 from restride.layout.checks import integers
 
-# The numbers of   dst = round((src_scale * (src - src_zero_point) + beta * ...) / dst_scale) + dst_zero_point
-# that may differ from element to element.
+# The numbers that may differ from element to element in
+#     dst = round((src_scale * (src - src_zero_point) + beta * ...) / dst_scale) + dst_zero_point
 PARAMETERS = ("src_scale", "src_zero_point", "dst_scale", "dst_zero_point")
-# What softmax and quantising take and give.
+# The float types that softmax and quantisation read and write.
 FLOATS = ("f64", "f32", "f16", "bf16", "f8_e4m3", "f8_e5m2", "f8_e4m3fnuz", "f8_e5m2fnuz")
 
 
 def working_type(*dtypes: DType) -> DType:
-    """The float in which values of these types are scaled: one that holds an s32 or a u32 exactly."""
-    wide = any(dtype in ("f64", "c128") or (dtype.is_integer and dtype.bits >= 32) for dtype in dtypes)
-    return DTYPES["f64" if wide else "f32"]
+    """Return the float type in which values of these types are scaled. 32-bit integers need f64 to be exact."""
+    is_wide = any(dtype in ("f64", "c128") or (dtype.is_integer and dtype.bits >= 32) for dtype in dtypes)
+    return DTYPES["f64" if is_wide else "f32"]
 
 
 def checked_group_shape(given: object, shape: Shape) -> Shape:
-    """Return a group size for each dimension with its extent in place of -1."""
+    """Check a group shape, and return it with each -1 replaced by the extent of its dimension."""
     groups = integers(given, "group_shape")
     if len(groups) != len(shape) or any(group < 1 and group != -1 for group in groups):
         raise LayoutError(
@@ -46,17 +46,18 @@ def checked_group_shape(given: object, shape: Shape) -> Shape:
 
 
 def checked_parameter(name: str, given: object, tensor: Layout, group_shape: Shape | None) -> Shape:
-    """The shape of a scale or zero point, or `()` if it is one number."""
+    """Check the shape of a scale or zero point, and return it, or `()` if it has only one element."""
     if name.endswith("zero_point") and not tensor.dtype.is_integer:
         raise DTypeError(Option(name), f" goes with integers, but that tensor holds {tensor.dtype}. Leave it out.")
     if not isinstance(given, tuple | list):
         raise DTypeError(f"A problem takes the shape of {name}, or () for one number, and not {given!r}.")
-    extents, shape = integers(given, f"The shape of {name}"), tensor.shape
+    extents = integers(given, f"The shape of {name}")
     if not extents:
         return ()
+    shape = tensor.shape
     groups = group_shape or (1,) * len(shape)
     allowed = [sorted({1, size, ceil_div(size, group)}) for size, group in zip(shape, groups, strict=True)]
-    if len(extents) != len(shape) or not all(map(list.__contains__, allowed, extents)):
+    if len(extents) != len(shape) or any(extent not in allowed[dim] for dim, extent in enumerate(extents)):
         choices = ", ".join(" or ".join(map(str, options)) for options in allowed)
         raise LayoutError(
             Option(name),
@@ -68,11 +69,12 @@ def checked_parameter(name: str, given: object, tensor: Layout, group_shape: Sha
 
 
 def parameter_layout(extents: Shape, shape: Shape, group_shape: Shape | None, dtype: DType) -> Layout:
+    """Return the layout that maps each element of a tensor to its entry in a row-major array of these extents."""
     blocks = []
     for axis, (extent, size) in enumerate(zip(extents, shape, strict=True)):
         stride = math.prod(extents[axis + 1 :])
         if extent in (1, size) or not group_shape:
-            blocks.append([(size, stride * (extent > 1))])
+            blocks.append([(size, stride if extent > 1 else 0)])
         else:
             blocks.append([(group_shape[axis], 0), (extent, stride)])
     return Layout(shape, blocks=blocks, dtype=dtype)

@@ -19,17 +19,18 @@ from restride.problem.parameters import FLOATS, checked_group_shape
 from restride.problem.schemes import Scheme, parse_scheme
 from restride.support.lazy import lazy
 
-PARTS = ("values", "scale", "zero_point", "global_scale")  # of a quantised tensor
-ONE_NUMBER = Layout(())
+PARTS = ("values", "scale", "zero_point", "global_scale")  # the arrays that make up a quantised tensor
+_SCALAR_LAYOUT = Layout(())
 
 
 @dataclass(frozen=True, repr=False)
 class QuantizeProblem(BaseProblem):
     """Find the scales of a tensor, and write them and its values. Its plan is called as `plan(x, q)`.
 
-    `to`, `scale_to` and `zero_point_to` are formats or layouts. Zero points lie as the scales do, unless told
-    otherwise. `global_scale=()` says that the plan will be given one. `scale_fill` is the bits for the scales'
-    padding, which by default are those that the vendor of `scale_to` states, or 0. `quantize` explains the rest.
+    `to`, `scale_to` and `zero_point_to` are formats or layouts. By default the zero points are laid out like the
+    scales. `global_scale=()` says that the plan will be given a global scale. `scale_fill` is the bit pattern for the
+    scales' padding. It defaults to the pattern that the vendor of `scale_to` specifies, or else to 0. `quantize`
+    explains the other options.
     """
 
     operation: ClassVar[str] = "quantize"
@@ -45,7 +46,8 @@ class QuantizeProblem(BaseProblem):
     scale_fill: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(src := self.src, Layout):
+        src = self.src
+        if not isinstance(src, Layout):
             raise DTypeError(f"src must be a Layout, not a {type(src).__name__}. Layout.of(x) gives an array's.")
         scheme = parse_scheme(self.scheme)
         check_float("The source", src.dtype)
@@ -53,15 +55,15 @@ class QuantizeProblem(BaseProblem):
             check_takes_global_scale(scheme)
             if not isinstance(self.global_scale, tuple) or math.prod(self.global_scale) != 1:
                 raise LayoutError(f"global_scale is one number, whose shape is (), and not {self.global_scale!r}.")
-            vars(self)["global_scale"] = ()
-        groups = scheme_group_shape(self.group_shape, src.shape, scheme)
-        layouts = layouts_of(src.shape, scheme, groups, self.to, self.scale_to, self.zero_point_to)
-        for part, name in zip(PARTS, ("to", "scale_to", "zero_point_to"), strict=False):
+            self._set(global_scale=())
+        group_shape = scheme_group_shape(self.group_shape, src.shape, scheme)
+        layouts = part_layouts(src.shape, scheme, group_shape, self.to, self.scale_to, self.zero_point_to)
+        for part, field in (("values", "to"), ("scale", "scale_to"), ("zero_point", "zero_point_to")):
             if part in layouts:
                 check_destination(layouts[part])
-                vars(self)[name] = layouts[part].rebased()
+                self._set(**{field: layouts[part].rebased()})
         fill = _checked_fill(self.scale_fill, scheme.scale) or layouts["scale"]._fill
-        vars(self).update(src=src.rebased(), scheme=scheme.text, group_shape=groups, scale_fill=fill)
+        self._set(src=src.rebased(), scheme=scheme.text, group_shape=group_shape, scale_fill=fill)
 
     def fill_of(self, part: str) -> int:
         """Return the bits that the padding of one of `PARTS` gets."""
@@ -69,29 +71,32 @@ class QuantizeProblem(BaseProblem):
 
     @lazy
     def signature(self) -> Signature:
-        layouts = self.to, self.scale_to, self.zero_point_to, ONE_NUMBER if self.row.has_global_scale else None
+        global_scale = _SCALAR_LAYOUT if self.parsed_scheme.has_global_scale else None
+        layouts = self.to, self.scale_to, self.zero_point_to, global_scale
         outputs = {name: layout for name, layout in zip(PARTS, layouts, strict=True) if layout is not None}
-        return Signature(outputs, {"src": self.src}, dict.fromkeys(self.terms))
+        return Signature(outputs, {"src": self.src}, dict.fromkeys(self.required_numbers))
 
     @property
-    def row(self) -> Scheme:
+    def parsed_scheme(self) -> Scheme:
         return parse_scheme(self.scheme)
 
     @lazy
-    def terms(self) -> dict[str, Shape]:
+    def required_numbers(self) -> dict[str, Shape]:
         return {} if self.global_scale is None else {"global_scale": ()}
 
     @property
-    def working(self) -> DType:
+    def working_type(self) -> DType:
         return DTYPES["f32"]
 
 
 @dataclass(frozen=True, repr=False)
 class DequantizeProblem(BaseProblem):
-    """`dst = (values - zero_point) * (src_scale * scale)`, in f32. Its operands are those of a checked `Quantized`."""
+    """`dst = (values - zero_point) * (src_scale * scale)`, in f32. The inputs are a valid `Quantized`'s parts."""
 
     operation: ClassVar[str] = "dequantize"
-    _outputs, _inputs, _optional = ("dst",), ("values", "scale", "zero_point"), ()
+    _outputs = ("dst",)
+    _inputs = ("values", "scale", "zero_point")
+    _optional_numbers = ()
 
     dst: Layout
     values: Layout
@@ -107,16 +112,16 @@ class DequantizeProblem(BaseProblem):
         check_destination(self.dst)
         if self.dst.shape != self.values.shape:
             raise LayoutError(f"out= has the shape {self.dst.shape}, but the tensor has {self.values.shape}.")
-        for name, layout in self._present(("scale", "zero_point")).items():
-            check_covers(name, layout.shape, self.values.shape, self.group_shape)
+        for name, layout in self._layouts(("scale", "zero_point")).items():
+            check_one_per_group(name, layout.shape, self.values.shape, self.group_shape)
 
     @property
-    def working(self) -> DType:
+    def working_type(self) -> DType:
         return DTYPES["f32"]
 
 
 def _checked_fill(given: object, dtype: DType) -> int:
-    """A key gives the number as text."""
+    """Return `scale_fill` as an integer that fits the type. It is text if it was parsed from a key."""
     bits = int(given) if isinstance(given, str) and given.isdecimal() and len(given) < 20 else given
     if type(bits) is not int or not 0 <= bits < 1 << dtype.bits:
         raise LayoutError(f"scale_fill is the bits of one {dtype}, as a whole number, and not {given!r}.")
@@ -138,74 +143,78 @@ def check_takes_global_scale(scheme: Scheme) -> None:
 
 def scheme_group_shape(given: object, shape: Shape, scheme: Scheme) -> Shape:
     """Return the given group shape, or else the scheme's own, with no group larger than its dimension."""
-    if given is None and scheme.group and not shape:
+    if given is None and scheme.group_size and not shape:
         raise LayoutError(f"{scheme.text} has groups along the last dim, and a tensor of rank 0 has none. Reshape it.")
-    usual = (*[1] * (len(shape) - 1), scheme.group) if scheme.group else (-1,) * len(shape)
-    groups = usual if given is None else integers(given, "group_shape")
-    fitted = _fitted(groups, shape)
-    if scheme.inline and (not shape or fitted != _fitted(usual, shape) or shape[-1] % scheme.group):
+    default = (*[1] * (len(shape) - 1), scheme.group_size) if scheme.group_size else (-1,) * len(shape)
+    groups = default if given is None else integers(given, "group_shape")
+    clamped = _clamped_to_shape(groups, shape)
+    if scheme.inline and (not shape or clamped != _clamped_to_shape(default, shape) or shape[-1] % scheme.group_size):
         raise LayoutError(
-            f"{scheme.text} has whole blocks of {scheme.group} along the last dim, which does not suit the shape "
+            f"{scheme.text} has whole blocks of {scheme.group_size} along the last dim, which does not suit the shape "
             f"{shape}{'' if given is None else f' with group_shape={groups}'}. Pad that dim to a multiple of "
-            f"{scheme.group}, and leave group_shape= out."
+            f"{scheme.group_size}, and leave group_shape= out."
         )
-    return fitted
+    return clamped
 
 
-def _fitted(groups: Shape, shape: Shape) -> Shape:
+def _clamped_to_shape(groups: Shape, shape: Shape) -> Shape:
     return tuple(map(min, checked_group_shape(groups, shape), one_group(shape)))
 
 
-def check_covers(name: str, found: Shape, shape: Shape, groups: Shape) -> None:
-    """That there is a scale or a zero point for each group."""
-    if len(groups) != len(shape) or min(groups, default=1) < 1 or found != group_counts(shape, groups):
-        wanted = group_counts(shape, groups) if min(groups, default=1) > 0 else "no shape"
+def check_one_per_group(name: str, part_shape: Shape, shape: Shape, groups: Shape) -> None:
+    """Check that an array of scales or zero points has one element for each group."""
+    has_positive_sizes = min(groups, default=1) > 0
+    expected = group_counts(shape, groups) if has_positive_sizes else "no shape"
+    if len(groups) != len(shape) or part_shape != expected:
         raise LayoutError(
-            f"{name} has the shape {found}, but values of {shape} in groups of {groups} need {wanted}. Give the "
+            f"{name} has the shape {part_shape}, but values of {shape} in groups of {groups} need {expected}. Give the "
             "group_shape= that it was made with, or reshape it. Swizzled storage goes in Tensor(array, layout)."
         )
 
 
-def layouts_of(
+def part_layouts(
     shape: Shape, scheme: Scheme, groups: Shape, to: object, scale_to: object, zero_point_to: object = None
 ) -> dict[str, Layout]:
-    """Of the parts that quantising writes, by their names in `PARTS`."""
+    """Return the layouts of the parts that quantisation writes, by their names in `PARTS`."""
     if scheme.inline and to is None and scale_to is None:
         return inline_layouts(shape, scheme)
     extents = group_counts(shape, groups)
     layouts = {
-        "values": _layout("to", to, shape, scheme.values, scheme),
-        "scale": _layout("scale_to", scale_to, extents, scheme.scale, scheme),
+        "values": _requested_layout("to", to, shape, scheme.values, scheme),
+        "scale": _requested_layout("scale_to", scale_to, extents, scheme.scale, scheme),
     }
     if scheme.finds_zero_point and zero_point_to is None:
         layouts["zero_point"] = layouts["scale"].packed(scheme.values)
     elif scheme.finds_zero_point:
-        layouts["zero_point"] = _layout("zero_point_to", zero_point_to, extents, scheme.values, scheme)
+        layouts["zero_point"] = _requested_layout("zero_point_to", zero_point_to, extents, scheme.values, scheme)
     elif zero_point_to is not None:
         raise LayoutError(f"{scheme.text} finds no zero points. Leave zero_point_to= out.")
-    return layouts | ({"global_scale": ONE_NUMBER} if scheme.has_global_scale else {})
+    if scheme.has_global_scale:
+        layouts["global_scale"] = _SCALAR_LAYOUT
+    return layouts
 
 
 def inline_layouts(shape: Shape, scheme: Scheme) -> dict[str, Layout]:
-    """Two views of one buffer, in which each group is its scale and then its values.
+    """Return the layouts of values and scales that share one buffer, in which each scale precedes its group.
 
     >>> for layout in inline_layouts((2, 64), parse_scheme("gguf:Q8_0")).values():
     ...     print(layout.dtype, layout.offset, layout.blocks)
     s8 2 ((1, 32, 1), (1, 2, 34), (0, 2, 68))
     f16 0 ((1, 2, 17), (0, 2, 34))
     """
-    extents, bits = (*shape[:-1], shape[-1] // scheme.group), 8 * scheme.block_bytes
-    steps = [bits * math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-    *outer, last = [[Block(size, step // scheme.values.bits)] for size, step in zip(extents, steps, strict=True)]
-    blocks = [*outer, [*map(Block._make, scheme.inline), *last]]
+    extents = (*shape[:-1], shape[-1] // scheme.group_size)
+    bit_strides = [8 * scheme.block_bytes * math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+    blocks = [[Block(size, bits // scheme.values.bits)] for size, bits in zip(extents, bit_strides, strict=True)]
+    blocks[-1] = [*map(Block._make, scheme.inline), *blocks[-1]]
     offset = scheme.scale.bits // scheme.values.bits
     return {
         "values": Layout(shape, blocks=blocks, dtype=scheme.values, offset=offset),
-        "scale": Layout(extents, strides=[step // scheme.scale.bits for step in steps], dtype=scheme.scale),
+        "scale": Layout(extents, strides=[bits // scheme.scale.bits for bits in bit_strides], dtype=scheme.scale),
     }
 
 
-def _layout(option: str, given: object, shape: Shape, dtype: DType, scheme: Scheme) -> Layout:
+def _requested_layout(option: str, given: object, shape: Shape, dtype: DType, scheme: Scheme) -> Layout:
+    """Return the layout that an option such as `to=` asks for, checking that it has this shape and type."""
     if isinstance(given, str | None):
         return Layout(shape, given, dtype=dtype)
     if not isinstance(given, Layout):

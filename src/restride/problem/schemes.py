@@ -1,4 +1,4 @@
-"""The text of quantisation schemes, and what each one stores. `lowering.schemes` has their arithmetic.
+"""Parsing the names of quantisation schemes, and what each stores. `lowering.schemes` has their arithmetic.
 
 >>> scheme = parse_scheme("INT4, zero_point=1, scale=f32")
 >>> scheme.text, scheme.values, scheme.finds_zero_point
@@ -16,7 +16,7 @@ from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.floats import largest
 
-_LONGEST = 200  # characters
+_MAX_LENGTH = 200  # characters
 
 # NVFP4 multiplies by 1 / (global scale * scale), and its least scale is 2 ** -6. This floor keeps that finite in f32.
 LEAST_GLOBAL_SCALE = 2.0**-121
@@ -24,15 +24,18 @@ LEAST_GLOBAL_SCALE = 2.0**-121
 
 @dataclass(frozen=True)
 class Scheme:
+    """A parsed scheme: the types of its values and scales, its default groups and its options."""
+
     family: str
     values: DType
     scale: DType
-    group: int  # elements along the last dimension, or 0 for the whole tensor
-    text: str = ""  # in its usual spelling
-    options: Mapping[str, str] = field(default_factory=dict, compare=False)  # all that its family takes
-    has_global_scale: bool = False  # whether the whole tensor has one more scale, which multiplies the groups'
-    zero_point: int = 0  # that all groups have
-    inline: tuple[tuple[int, int], ...] = ()  # the blocks of a group's values, if those follow its scale in memory
+    group_size: int  # elements along the last dimension, or 0 for the whole tensor
+    text: str = ""  # the canonical spelling
+    options: Mapping[str, str] = field(default_factory=dict, compare=False)  # every option of the family
+    has_global_scale: bool = False  # whether the whole tensor has one more scale, which multiplies the groups' scales
+    zero_point: int = 0  # a constant zero point, which all groups share
+    # If each group's values directly follow its scale in memory, as in GGUF, their (size, stride) blocks.
+    inline: tuple[tuple[int, int], ...] = ()
 
     @property
     def finds_zero_point(self) -> bool:
@@ -40,15 +43,15 @@ class Scheme:
 
     @property
     def steps(self) -> float:
-        """The number of scales in a group's absmax, or in its whole range if the scheme finds zero points."""
+        """The divisor that turns a group's absmax into its scale, or its range if the scheme finds zero points."""
         if not self.values.is_integer:
             return largest(self.values)
         return (2.0**self.values.bits - 1) / (1 if self.finds_zero_point else 2)
 
     @property
     def block_bytes(self) -> int:
-        """The bytes of a scale and its group, where those are `inline`."""
-        return self.scale.itemsize + self.values.nbytes(self.group)
+        """The bytes that a scale and its group's values take together, for an `inline` scheme."""
+        return self.scale.itemsize + self.values.nbytes(self.group_size)
 
 
 class _Family(NamedTuple):
@@ -86,28 +89,29 @@ FAMILIES = {
         _Family(Scheme("gguf:Q4_0", DTYPES["u4"], DTYPES["f16"], 32, inline=((16, 2), (2, 1))), {}),
     )
 }
-_TWINS = {("mxfp8", dtype): "mxfp8_e5m2" for dtype in FAMILIES["mxfp8_e5m2"].options["dtype"]}  # a second spelling
+# A family and a type that together spell a scheme of another family, which is the canonical one.
+_ALIASES = {("mxfp8", dtype): "mxfp8_e5m2" for dtype in FAMILIES["mxfp8_e5m2"].options["dtype"]}
 
 
 def parse_scheme(text: object) -> Scheme:
-    """A name, and then any options as `,option=value`. Letter case and spaces do not matter."""
+    """Parse a family's name, followed by any options as `,option=value`. Letter case and spaces do not matter."""
     if not isinstance(text, str):
         raise DTypeError(f"A scheme is text such as 'nvfp4' or 'int4,zero_point=1', not a {type(text).__name__}.")
-    if len(text) > _LONGEST:
-        raise LayoutError(f"The scheme has {len(text)} characters, and one has at most {_LONGEST}.")
+    if len(text) > _MAX_LENGTH:
+        raise LayoutError(f"The scheme has {len(text)} characters, and one has at most {_MAX_LENGTH}.")
     return _parsed(text)
 
 
 @functools.lru_cache(maxsize=256)
 def _parsed(text: str) -> Scheme:
-    written, *words = "".join(text.lower().split()).split(",")
-    name = next((name for name in FAMILIES if name.lower() == written), None)
+    written_name, *assignments = "".join(text.lower().split()).split(",")
+    name = next((name for name in FAMILIES if name.lower() == written_name), None)
     if name is None:
-        raise LayoutError(f"There is no scheme {written!r}. Use one of: {', '.join(FAMILIES)}.")
+        raise LayoutError(f"There is no scheme {written_name!r}. Use one of: {', '.join(FAMILIES)}.")
     default, options = FAMILIES[name]
-    chosen = {option: values[0] for option, values in options.items()} | _chosen(name, words, options)
-    if twin := _TWINS.get((name, chosen.get("dtype", ""))):
-        return _parsed(",".join([twin, *map("=".join, chosen.items())]))
+    chosen = {option: values[0] for option, values in options.items()} | _parse_options(name, assignments, options)
+    if canonical_name := _ALIASES.get((name, chosen.get("dtype", ""))):
+        return _parsed(",".join([canonical_name, *[f"{option}={value}" for option, value in chosen.items()]]))
     changed = [f"{option}={value}" for option, value in chosen.items() if value != options[option][0]]
     scheme = replace(
         default,
@@ -117,14 +121,16 @@ def _parsed(text: str) -> Scheme:
         options=chosen,
     )
     is_centred = scheme.values.family == "unsigned" and not scheme.finds_zero_point
-    return replace(scheme, zero_point=1 << scheme.values.bits - 1) if is_centred else scheme
+    return replace(scheme, zero_point=1 << (scheme.values.bits - 1)) if is_centred else scheme
 
 
-def _chosen(name: str, words: list[str], options: dict[str, tuple[str, ...]]) -> dict[str, str]:
-    chosen = dict[str, str]()
-    for option, _, value in (word.partition("=") for word in words):
+def _parse_options(name: str, assignments: list[str], options: dict[str, tuple[str, ...]]) -> dict[str, str]:
+    """Parse `option=value` assignments, and check them against the values that the named family allows."""
+    chosen: dict[str, str] = {}
+    for assignment in assignments:
+        option, _, value = assignment.partition("=")
         if option not in options:
-            offer = f"It takes {', '.join(f'{each}=' for each in options)}" if options else "It takes none"
+            offer = f"It takes {', '.join(f'{known}=' for known in options)}" if options else "It takes none"
             raise LayoutError(f"{name} has no option {option!r}. {offer}, and its groups are given by group_shape=.")
         if option in chosen:
             raise LayoutError(f"The scheme gives {option}= twice. Give it once.")

@@ -55,7 +55,7 @@ class Prepared:
             planned = executable_on(problem, given.device, self._resident)
         self.executable = planned
         signature = problem.signature
-        resident = {f"resident {name}": Layout._strided((), problem.working) for name in self._resident}
+        resident = {f"resident {name}": Layout._strided((), problem.working_type) for name in self._resident}
         self._layouts = signature.arrays | resident
         may_alias = all(each.may_alias for each in planned.passes)
         self.guards = Guards(self._layouts, len(signature.outputs), may_alias=may_alias)

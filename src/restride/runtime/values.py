@@ -5,7 +5,7 @@ plans nothing. That is checked at every run, as it is put into the constants or 
 
     values      these, by name, as a call gives them
     numbers     the same in a signature, which lists all that a problem can take
-    terms       those of them that it must be given. PARAMETERS are the four that may be arrays.
+    required    the numbers that a run must be given. PARAMETERS are the four that may be arrays.
     constants   the bytes in which a kernel gets the fill, and each of SCALARS that is not an array
 """
 
@@ -59,14 +59,16 @@ class Binder:
         self, problem: Problem, given: Arguments, converter: Callable[[Argument, DType, str], Pass], fill: int
     ) -> None:
         self._defaults = with_fill(fill)
-        self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working
+        self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working_type
         homes = {name: value.library.device for name, value in given.values.items() if value}
         device = (given.outputs or given.inputs)[0].library.device
         for name, home in homes.items():
-            if home != device and (home != "cpu" or name in problem.varying):
+            if home != device and (home != "cpu" or name in problem.varying_numbers):
                 raise mixed_devices_error(device, f"{home} for {name}")
-        self.resident = tuple(name for name, home in homes.items() if home != "cpu" and name not in problem.varying)
-        self._arrays = problem.varying + self.resident
+        self.resident = tuple(
+            name for name, home in homes.items() if home != "cpu" and name not in problem.varying_numbers
+        )
+        self._arrays = problem.varying_numbers + self.resident
         self._scalars = [(name, k) for k, name in enumerate(SCALARS, 1) if name in given.values.keys() - self._arrays]
         self._passes = [(name, each) for name, o in given.values.items() if o for each in self._of(name, o, converter)]
 

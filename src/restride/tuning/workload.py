@@ -32,12 +32,16 @@ class Workload:
         self.problem, signature, random = problem, problem.signature, np.random.default_rng(0)
         self.buffers = {name: _filled(layout, random, problem) for name, layout in problem.operands.items()}
         self._outputs = [(self.buffers[name], self.buffers[name].copy()) for name in signature.outputs]
-        self.values = {name: _made_up(name, shape, random) for name, shape in problem.terms.items()} | dict(values)
-        scalars = {name: value for name, value in self.values.items() if name not in problem.varying}
+        self.values = {name: _made_up(name, shape, random) for name, shape in problem.required_numbers.items()} | dict(
+            values
+        )
+        scalars = {name: value for name, value in self.values.items() if name not in problem.varying_numbers}
         arrays: list[Any] = [
             Tensor(self.buffers[name], o) for name, o in (signature.outputs | signature.inputs).items()
         ]
-        arrays += [np.ascontiguousarray(self.values[name], problem.working.long_name) for name in problem.varying]
+        arrays += [
+            np.ascontiguousarray(self.values[name], problem.working_type.long_name) for name in problem.varying_numbers
+        ]
         constants = CONSTANTS.pack(b"", *map(scalars.get, SCALARS, DEFAULTS[1:]))
         self.arguments = (constants, (*map(read, arrays),))
 
