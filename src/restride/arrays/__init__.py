@@ -1,6 +1,6 @@
-"""Other libraries' arrays, read without a copy and handed back in kind.
+"""Adapters for other libraries' arrays. They read an array without a copy, and allocate results in its library.
 
-Each type of array has a reader, which takes a few hundred nanoseconds and gives a `Buffer`'s fields.
+Each type of array has a reader, which takes a few hundred nanoseconds and returns the fields of a `Buffer`.
 """
 
 from __future__ import annotations
@@ -33,46 +33,54 @@ __all__ = [
 ]
 
 Reader = Callable[[Any, bool], Fields]
-"""Its flag says that the array's own memory is needed. Otherwise one that does not hold its values is copied."""
+"""A function of an array and `aliased`, which says that the caller needs the array's own memory, as for an output.
+
+Without `aliased`, an array whose memory does not hold its values, such as a conjugated view, is copied.
+"""
 
 
 READERS: dict[type, Reader] = {np.ndarray: numpy_arrays.read}
-"""By type. `Tensor` adds its own, and torch's are added as they are met."""
+"""The reader for each type of array. `Tensor` registers its own, and torch's types are added on first use."""
 
 
 def read(x: Any, aliased: bool = False) -> Buffer:
+    """Return the buffer of an array of any library. `Reader` explains `aliased`."""
     return Buffer._make(READERS.get(type(x), read_other)(x, aliased))
 
 
 def read_other(x: Any, aliased: bool) -> Fields:
-    """For a type that has no reader yet. What is neither torch's nor ours is seen through NumPy."""
+    """Read an array whose type is not in `READERS`. Anything that is not torch's or restride's goes through NumPy."""
     if torch_tensors.is_tensor(x):
         return READERS.setdefault(type(x), torch_tensors.reader(type(x)))(x, aliased)
-    inherited = [READERS[base] for base in type(x).__mro__ if base in READERS and base is not np.ndarray]
-    return inherited[0](x, aliased) if inherited else numpy_arrays.read(_as_ndarray(x), aliased)
+    for base in type(x).__mro__:
+        if base in READERS and base is not np.ndarray:
+            return READERS[base](x, aliased)
+    return numpy_arrays.read(_as_ndarray(x), aliased)
 
 
 def library_of(example: Any) -> ArrayLibrary:
-    """The kind of array to hand to a caller who holds `example`. Its values are not needed."""
+    """Return the array library of `example`, or NumPy for None. A tensor that needs a gradient is accepted."""
+    if example is None:
+        return NUMPY
     if torch_tensors.is_tensor(example):
         example = example.detach().new_empty(0)
-    library: ArrayLibrary = NUMPY if example is None else read(example).metadata[0]
+    library: ArrayLibrary = read(example).metadata[0]
     return library
 
 
 def as_numpy(x: Any) -> tuple[Array, DType]:
-    """An array of the host's as a NumPy array over the same memory, and its type. For looking at values."""
-    library, held, shape, strides = (buffer := read(x)).metadata
-    dtype = as_dtype(held)
+    """Return a NumPy view of an array in host memory, for inspecting its values, and the array's type."""
+    buffer = read(x)
+    library, native_type, shape, strides = buffer.metadata
+    dtype = as_dtype(native_type)
     if library is NUMPY:
         return buffer.owner, dtype
     if library.device != "cpu":
         raise on_device_error(library.device)
-    steps = [stride * dtype.itemsize for stride in strides]
-    memory = library.bytes_of(
-        buffer, 0, 0 if 0 in shape else offset_range(zip(shape, steps, strict=True))[1] + dtype.itemsize
-    )
-    return np.ndarray(shape, numpy_type(dtype), memory, 0, steps), dtype
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    end = 0 if 0 in shape else offset_range(zip(shape, byte_strides, strict=True))[1] + dtype.itemsize
+    memory = library.bytes_of(buffer, 0, end)
+    return np.ndarray(shape, numpy_type(dtype), memory, 0, byte_strides), dtype
 
 
 def is_dask(source: Any) -> bool:
@@ -80,6 +88,7 @@ def is_dask(source: Any) -> bool:
 
 
 def _as_ndarray(source: Any) -> Array:
+    """Return a NumPy view of a NumPy subclass, or of an object that supports DLPack or the buffer protocol."""
     if "numpy.ma" in sys.modules and isinstance(source, sys.modules["numpy.ma"].MaskedArray):
         raise DTypeError("A masked array would lose its mask. Pass x.filled(value) or x.data.")
     if isinstance(source, np.ndarray | np.generic):

@@ -1,4 +1,4 @@
-"""What is read from an array of any library: where its memory is, and the metadata that choose a plan for it."""
+"""The library-independent description of an array: where its memory is, and the metadata that select its plan."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 Metadata = tuple[Any, ...]
-"""An array's `(kind, dtype, shape, strides)`, just as its library gives them. They are hashed, and not yet checked."""
+"""An array's `(library, dtype, shape, strides)`, unconverted and unchecked. They are part of a call's cache key."""
 
 
 class Buffer(NamedTuple):
-    """Some memory, on any device. The CPU's launcher reads the first three fields."""
+    """An array's memory, on any device. The CPU's launcher reads the first three fields."""
 
-    address: int  # of the element at index 0
-    start: int  # the bounds: so many bytes from this address are known to exist
-    nbytes: int
-    writable: bool  # meaningful only if it was read as `aliased`
-    library: ArrayLibrary  # the library that it came from, and so its device
+    address: int  # the address of the element at index 0
+    start: int  # the address of the allocation
+    nbytes: int  # the number of bytes from `start` that are known to exist
+    writable: bool  # meaningful only if the array was read with `aliased`
+    library: ArrayLibrary  # the library that the array came from, which also gives its device
     owner: Any  # that library's array, which keeps the memory alive
     metadata: Metadata = ()
 
@@ -33,7 +33,7 @@ class Buffer(NamedTuple):
 
 
 Fields = tuple[int, int, int, bool, "ArrayLibrary", Any, Metadata]
-"""A `Buffer`, or its fields as a plain tuple. That is five times as quick to make, which shows in a small call."""
+"""A `Buffer`, or its fields as a plain tuple. A plain tuple is built five times as fast, which small calls show."""
 
 ADDRESS: Final = 0
 WRITABLE: Final = 3
@@ -43,11 +43,11 @@ METADATA: Final = 6
 
 
 Allocator = Callable[[], tuple[Any, tuple[Fields, ...]]]
-"""Makes a call's result, and returns it with the buffer of each output that it holds."""
+"""A function that allocates a call's result, and returns it with the buffer of each output that it contains."""
 
 
 class ArrayLibrary(Protocol):
-    """A library whose arrays we take and return, on one device."""
+    """A library whose arrays restride accepts and returns, on one device."""
 
     def __hash__(self) -> int: ...
 
@@ -56,29 +56,29 @@ class ArrayLibrary(Protocol):
         """Either "cpu", or a name such as "cuda:0"."""
 
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Sequence[int]:
-        """The strides in an array's metadata, counted in elements."""
+        """Convert the strides in an array's metadata to numbers of elements."""
 
     def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
-        """For arrays with these packed strides, which count elements."""
+        """Return an allocator of arrays with these strides, which count elements and leave no gaps."""
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
-        """Memory that starts on a cache line, in the form that `bytes_of` gives."""
+        """Allocate bytes that start on a cache line. Return the kind of array that `bytes_of` does, and its buffer."""
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
-        """The bytes between two distances from a buffer's address: a NumPy array, or on a GPU a torch tensor."""
+        """Return the bytes between two offsets from a buffer's address, as a NumPy array or on a GPU a torch tensor."""
 
     def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
-        """Such bytes as a row-major array of this library."""
+        """View bytes from `bytes_of` or `new_bytes` as a row-major array of this library."""
 
     def place(self, owner: Any) -> int | None:
-        """Where the library now keeps this array, if it can move one that we hold."""
+        """Return the array's current address, or None if the library never moves an array that is in use."""
 
     def written(self, owner: Any) -> None:
-        """Tell the library that its array was changed behind its back."""
+        """Tell the library that the array was written through its address."""
 
 
 def check_within(buffer: Fields, low: int, end: int) -> None:
-    """That the bytes between two distances from the buffer's address exist."""
+    """Check that the bytes between two offsets from the buffer's address lie within its allocation."""
     address, start, nbytes = buffer[:3]
     if low < end and not (0 < start <= address + low and address + end <= start + nbytes):
         raise LayoutError(

@@ -18,10 +18,11 @@ from restride.pickling import reduced, restores
 from restride.support.forks import unforked
 
 ALIGNMENT = 64
-_ALIGNED_FROM = 32 << 10  # bytes: aligning takes half a microsecond
-_WRITABLE = 0x400  # among the flags. Asking `flags.writeable` makes some broadcast views warn.
+_MIN_ALIGNED_BYTES = 32 << 10  # Aligning takes half a microsecond, which a smaller array does not win back.
+_WRITABLE = 0x400  # a bit of `flags.num`. Reading `flags.writeable` makes some broadcast views warn.
 _BYTE = np.dtype(np.uint8)
-_ANYWHERE = sys.maxsize - 1  # NumPy keeps a view within its memory, so its bounds need no second check
+# NumPy keeps a view within its memory, so a buffer gets bounds that every address passes: this many bytes from 1.
+_UNBOUNDED = sys.maxsize - 1
 
 # NumPy's C interface puts an array's address right after the object's header, and `id` is where that header lies.
 # So `_ADDRESSES[id(array) >> 3]` is `array.ctypes.data`, at a twentieth of the cost.
@@ -30,20 +31,13 @@ _ADDRESSES = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
 def read(array: Array, aliased: bool = False) -> Fields:
     metadata = NUMPY, array.dtype, array.shape, array.strides
-    return (
-        _ADDRESSES[id(array) >> 3],
-        1,
-        _ANYWHERE,
-        aliased and array.flags.num & _WRITABLE != 0,
-        NUMPY,
-        array,
-        metadata,
-    )
+    is_writable = aliased and array.flags.num & _WRITABLE != 0
+    return _ADDRESSES[id(array) >> 3], 1, _UNBOUNDED, is_writable, NUMPY, array, metadata
 
 
 @functools.cache
 def is_builtin(dtype: DType) -> bool:
-    """Whether NumPy has this type without help."""
+    """Return whether NumPy has this type without ml_dtypes."""
     return dtype.stored_as_bits.bits >= 8 and (dtype.family != "float" or dtype.name in ("f64", "f32", "f16"))
 
 
@@ -52,17 +46,19 @@ def numpy_type(dtype: DType) -> np.dtype[Any]:
     if is_builtin(dtype):
         return np.dtype(dtype.long_name)
     with unforked:
-        import ml_dtypes  # can take seconds, so only when one of its types is handed back
+        import ml_dtypes  # This can take seconds, so it waits until one of its types is needed.
 
-    found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.long_name))
-    return found
+    extension_type: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype.long_name))
+    return extension_type
 
 
-def aligned(shape: Shape, dtype: np.dtype[Any] = _BYTE, steps: Shape | None = None, *, zeroed: bool = False) -> Array:
-    """An array that starts on a cache line: row-major, or with these packed strides in bytes."""
+def aligned(
+    shape: Shape, dtype: np.dtype[Any] = _BYTE, byte_strides: Shape | None = None, *, zeroed: bool = False
+) -> Array:
+    """Allocate an array that starts on a cache line. It is row-major, or has these gapless strides in bytes."""
     try:
         raw = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + ALIGNMENT, _BYTE)
-        return np.ndarray(shape, dtype, raw, -_ADDRESSES[id(raw) >> 3] % ALIGNMENT, steps)
+        return np.ndarray(shape, dtype, raw, -_ADDRESSES[id(raw) >> 3] % ALIGNMENT, byte_strides)
     except ValueError as error:
         raise LayoutError(f"No array of the shape {shape} can be made: {error}") from None
 
@@ -75,8 +71,9 @@ class NumPyLibrary:
 
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> list[int]:
         itemsize = dtype.itemsize
-        ragged = math.gcd(*strides) % itemsize and 0 not in shape
-        if ragged and any(stride % itemsize and size > 1 for size, stride in zip(shape, strides, strict=True)):
+        may_be_fractional = math.gcd(*strides) % itemsize and 0 not in shape
+        dims = zip(shape, strides, strict=True)
+        if may_be_fractional and any(stride % itemsize and size > 1 for size, stride in dims):
             raise LayoutError(
                 f"The array's strides, {strides} bytes, are not whole numbers of its {dtype} elements, as happens "
                 "with a field of a packed record. Copy it first, with x.copy()."
@@ -84,39 +81,40 @@ class NumPyLibrary:
         return [stride * 8 // dtype.bits for stride in strides]
 
     def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
-        """The arrays start on a cache line if they are large enough to gain by it."""
-        carrier = numpy_type(dtype)
-        steps, nbytes = tuple([stride * carrier.itemsize for stride in strides]), math.prod(shape) * carrier.itemsize
-        if nbytes >= _ALIGNED_FROM:
-            new = functools.partial(aligned, shape, carrier, steps)
-        elif not nbytes or np.empty(shape, carrier).strides == steps:
-            new = functools.partial(np.empty, shape, carrier)
+        """Return an allocator whose arrays start on a cache line if they are large enough to benefit."""
+        item_type = numpy_type(dtype)
+        byte_strides = tuple([stride * item_type.itemsize for stride in strides])
+        nbytes = math.prod(shape) * item_type.itemsize
+        if nbytes >= _MIN_ALIGNED_BYTES:
+            new = functools.partial(aligned, shape, item_type, byte_strides)
+        elif not nbytes or np.empty(shape, item_type).strides == byte_strides:
+            new = functools.partial(np.empty, shape, item_type)
         else:
-            new = functools.partial(np.ndarray, shape, carrier, None, 0, steps)
+            new = functools.partial(np.ndarray, shape, item_type, None, 0, byte_strides)
 
         def allocate() -> tuple[Array, tuple[Fields]]:
             array = new()
-            return array, ((_ADDRESSES[id(array) >> 3], 1, _ANYWHERE, True, NUMPY, array, ()),)
+            return array, ((_ADDRESSES[id(array) >> 3], 1, _UNBOUNDED, True, NUMPY, array, ()),)
 
         return allocate
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Array, Fields]:
         memory = aligned((count,), zeroed=zeroed)
-        return memory, (_ADDRESSES[id(memory) >> 3], 1, _ANYWHERE, True, NUMPY, memory, ())
+        return memory, (_ADDRESSES[id(memory) >> 3], 1, _UNBOUNDED, True, NUMPY, memory, ())
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Array:
         data = buffer.address + low, not buffer.writable
-        described = {"version": 3, "typestr": "|u1", "shape": (end - low,), "data": data}
-        return np.asarray(SimpleNamespace(__array_interface__=described, owner=buffer.owner))
+        interface = {"version": 3, "typestr": "|u1", "shape": (end - low,), "data": data}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=buffer.owner))
 
     def typed(self, memory: Array, dtype: DType, shape: Shape) -> Array:
         return memory.view(numpy_type(dtype)).reshape(shape)
 
     def place(self, owner: Any) -> None:
-        """NumPy moves no memory that a view still points to."""
+        """Return None, because NumPy never moves memory that a view still points to."""
 
     def written(self, owner: Any) -> None:
-        """NumPy keeps no record of writes."""
+        """Do nothing, because NumPy keeps no record of writes."""
 
 
 NUMPY = NumPyLibrary()

@@ -1,4 +1,4 @@
-"""Single numbers, read out of arrays. A subnormal stays one, even if this thread was told to flush those."""
+"""Reading single numbers out of arrays. Subnormals are preserved, even if the thread flushes them to zero."""
 
 from __future__ import annotations
 
@@ -18,23 +18,30 @@ from restride.floats import FORMATS
 
 @untraced
 def unwrapped(value: Any) -> Any:
-    """The Python number in an array of rank 0. All else stays as it is, and so does such an array on a GPU."""
+    """Return the Python number in a host array of rank 0. Any other value is returned unchanged."""
     if getattr(value, "shape", None) != () or not hasattr(value, "item"):
         return value
-    if isinstance(value, np.generic) and (found := value.item()):
-        return found
+    if isinstance(value, np.generic) and (number := value.item()):
+        return number
     buffer = READERS.get(type(value), read_other)(value, False)
     if buffer[LIBRARY].device != "cpu":
         return value
     check_within(buffer, 0, value.itemsize)
-    found = value.item()
-    return found if found or (dtype := as_dtype(value.dtype)) not in ("f32", "bf16") else element(buffer, dtype, 0)
+    if number := value.item():
+        return number
+    dtype = as_dtype(value.dtype)
+    may_be_flushed = dtype in ("f32", "bf16")
+    return element(buffer, dtype, 0) if may_be_flushed else number
 
 
-def element(buffer: Fields, dtype: DType, at: int) -> float:
-    """Of a dense array of f64, f32 or bf16 in the host's memory."""
-    check_within(buffer, 0, (at + 1) * dtype.itemsize)
-    raw = ctypes.string_at(buffer[ADDRESS] + at * dtype.itemsize, dtype.itemsize)
+def element(buffer: Fields, dtype: DType, index: int) -> float:
+    """Return one element of a dense array of f64, f32 or bf16 in host memory."""
+    check_within(buffer, 0, (index + 1) * dtype.itemsize)
+    raw = ctypes.string_at(buffer[ADDRESS] + index * dtype.itemsize, dtype.itemsize)
     value: float = struct.unpack("d" if dtype.bits == 64 else "f", raw.rjust(4, b"\0"))[0]
-    sign, magnitude = divmod(int.from_bytes(raw, "little"), FORMATS[dtype.name].sign_bit)
-    return value or math.copysign(magnitude and FORMATS[dtype.name].value(magnitude), -sign)
+    if value:
+        return value
+    # The conversion may have flushed a subnormal, so decode the bits without the CPU's help.
+    format = FORMATS[dtype.name]
+    sign, magnitude = divmod(int.from_bytes(raw, "little"), format.sign_bit)
+    return math.copysign(format.value(magnitude) if magnitude else 0, -sign)

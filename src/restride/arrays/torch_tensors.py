@@ -1,13 +1,13 @@
-"""PyTorch's tensors. Whoever holds one has imported torch; we do so only for a Tensor that came in a pickle.
+"""PyTorch's tensors. A caller who has a tensor has imported torch, so this module imports it only to unpickle.
 
-Memory is reached by `data_ptr()`, which checks nothing. These tensors all have an address, or seem to:
+Memory is reached through `data_ptr()`, which checks nothing. These tensors have an address, or seem to, but need care:
 
-    negated or conjugated      its memory holds other values than it does, so it is copied, or refused as an output
-    needing a gradient         torch would miss what we do, so it is refused, or handed to `interop`
-    meta, fake, zero, wrapped  it has no memory
-    sparse, nested, MKL-DNN    its memory is not one strided array
-    quantized                  its type is none of ours
-    in a shrunk storage        it reaches past the bounds of its buffer, which are checked at every run
+    negated or conjugated      Its memory does not hold its values, so it is copied, or refused as an output.
+    needing a gradient         Autograd would miss the call, so it is refused, or handed to `interop`.
+    meta, fake, zero, wrapped  It has no memory.
+    sparse, nested, MKL-DNN    Its memory is not one strided array.
+    quantized                  restride has no such type.
+    in a shrunk storage        It reaches past the bounds of its buffer, which every run checks.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from restride.errors import DTypeError, LayoutError
 from restride.pickling import reduced, restores
 from restride.support.forks import unforked
 
-_LARGE = 4 << 20  # bytes
+_MIN_HUGE_PAGE_BYTES = 4 << 20
 
 
 @functools.cache
@@ -44,17 +44,24 @@ def is_tensor(source: Any) -> bool:
 
 
 def holds_pairs(dtype: Any) -> bool:
-    """Whether this is torch's 4-bit float, of which each item is two elements."""
+    """Return whether this is torch's 4-bit float type, which packs two elements into each item."""
     return dtype is getattr(sys.modules.get("torch"), "float4_e2m1fn_x2", NotImplemented)
 
 
-def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
-    """For `torch.Tensor` or a subclass. One that takes over torch's operators need not keep its values in memory."""
-    traces, modes, overrides, transforms, forward = tracing.watchers(_torch())
-    is_wrapper = _is_wrapper(of)
+def reader(tensor_class: type[Any]) -> Callable[[Any, bool], Fields]:
+    """Return the reader for `torch.Tensor` or a subclass of it."""
+    is_tracing, dispatch_modes, function_modes, is_transformed, forward_ad = tracing.recorder_probes(_torch())
+    is_wrapper = _is_wrapper(tensor_class)
 
     def read(tensor: Any, aliased: bool) -> Fields:
-        if tensor.requires_grad or traces() or modes() or overrides() or transforms() or forward._current_level >= 0:
+        if (
+            tensor.requires_grad
+            or is_tracing()
+            or dispatch_modes()
+            or function_modes()
+            or is_transformed()
+            or forward_ad._current_level >= 0
+        ):
             tracing.check_unrecorded(tensor)
         if is_wrapper:
             raise no_memory_error(tensor)
@@ -64,7 +71,8 @@ def reader(of: type[Any]) -> Callable[[Any, bool], Fields]:
         library = TORCH if tensor.is_cpu else _gpu_library(tensor)
         try:
             storage = tensor.untyped_storage()
-            start, metadata = storage.data_ptr(), (library, dtype, tensor.shape, tensor.stride())
+            start = storage.data_ptr()
+            metadata = library, dtype, tensor.shape, tensor.stride()
             return tensor.data_ptr(), start, storage.nbytes(), True, library, tensor, metadata
         except (ValueError, RuntimeError) as error:
             raise no_memory_error(tensor) from error
@@ -76,23 +84,25 @@ _plain_reader = functools.cache(lambda: reader(_torch().Tensor))
 
 
 def _resolved(tensor: Any, aliased: bool) -> Any:
+    """Return a copy of a negated or conjugated view whose memory holds the view's values."""
     if aliased:
         raise LayoutError(
             "The tensor is a negated or conjugated view, whose memory does not hold its values. "
             "Pass x.resolve_conj().resolve_neg()."
         )
-    if _is_wrapper(type(resolved := tensor.resolve_conj().resolve_neg())):  # as under a mode that fakes tensors
+    resolved = tensor.resolve_conj().resolve_neg()
+    if _is_wrapper(type(resolved)):  # This happens under a mode that makes fake tensors.
         raise no_memory_error(resolved)
     return resolved
 
 
-def _is_wrapper(of: type[Any]) -> bool:
-    return of.__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
+def _is_wrapper(tensor_class: type[Any]) -> bool:
+    """Return whether a subclass overrides torch's operators, in which case its memory need not hold its values."""
+    return tensor_class.__torch_dispatch__ is not _torch().Tensor.__torch_dispatch__
 
 
 def _gpu_library(tensor: Any) -> TorchLibrary:
-    """ROCm's devices are called "cuda" too."""
-    if not tensor.is_cuda:
+    if not tensor.is_cuda:  # ROCm's devices count as CUDA too.
         raise no_memory_error(tensor)
     return _library_of_gpu(tensor.get_device())
 
@@ -128,16 +138,15 @@ class TorchLibrary:
     def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
         if dtype.bits < 8 and self.device != "cpu":
             raise DTypeError(
-                f"torch has no arrays of {dtype}, and on a GPU there is no other kind. Take a Tensor from reorder, "
+                f"torch has no arrays of {dtype}, and no other library is used on a GPU. Take a Tensor from reorder, "
                 "whose .data are the packed bytes, or convert with ascontiguous(t, dtype='s8') or 'f16'."
             )
         if dtype.bits < 8:  # torch cannot compute with these, or even print them
             return NUMPY.allocator(shape, strides, dtype)
-        torch, nbytes = _torch(), math.prod(shape) * dtype.itemsize
-        make = tracing.empty_strided(torch, self.device)
-        new = functools.partial(make, shape, strides, torch_type(dtype))
-        if nbytes >= _LARGE and self.device == "cpu":
-            new = functools.partial(_large, new, nbytes)
+        nbytes = math.prod(shape) * dtype.itemsize
+        new = functools.partial(tracing.empty_strided(_torch(), self.device), shape, strides, torch_type(dtype))
+        if nbytes >= _MIN_HUGE_PAGE_BYTES and self.device == "cpu":
+            new = functools.partial(_allocate_large, new, nbytes)
 
         def allocate() -> tuple[Any, tuple[Fields]]:
             tensor = new()
@@ -153,42 +162,49 @@ class TorchLibrary:
         return memory, (memory.data_ptr(), memory.data_ptr(), count, True, self, memory, ())
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
-        """Once NumPy holds a storage of the CPU's, torch no longer lets it be resized."""
+        """Return a view of the storage. On the CPU it is a NumPy array, which stops torch from resizing the storage."""
         check_within(buffer, low, end)
-        if _is_wrapper(type(empty := buffer.owner.new_empty(0, dtype=_torch().uint8))):
+        empty = buffer.owner.new_empty(0, dtype=_torch().uint8)
+        if _is_wrapper(type(empty)):
             raise no_memory_error(empty)
-        whole, first = empty.set_(buffer.owner.untyped_storage()), buffer.address - buffer.start
-        memory = whole[first + low : first + end]
+        storage_bytes = empty.set_(buffer.owner.untyped_storage())
+        origin = buffer.address - buffer.start
+        memory = storage_bytes[origin + low : origin + end]
         return memory.numpy() if self.device == "cpu" else memory
 
     def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
         torch = _torch()
-        element = torch_type(dtype)
+        item_type = torch_type(dtype)
         if self.device == "cpu":
-            carrier = dtype if is_builtin(dtype) else DTYPES[f"s{dtype.bits}"]
-            return torch.from_numpy(NUMPY.typed(memory, carrier, shape)).view(element)
+            numpy_compatible = dtype if is_builtin(dtype) else DTYPES[f"s{dtype.bits}"]
+            return torch.from_numpy(NUMPY.typed(memory, numpy_compatible, shape)).view(item_type)
         check_aligned(memory.storage_offset(), dtype.itemsize)
-        return memory.view(element).reshape(shape)
+        return memory.view(item_type).reshape(shape)
 
     def place(self, owner: Any) -> int:
-        """`share_memory_()` frees the memory under a NumPy array that still points to it."""
-        return _plain_reader()(owner, True)[ADDRESS]  # which also looks whether it is being recorded now
+        """Return the tensor's address. `share_memory_()` changes it, and frees memory that a NumPy view points to."""
+        return _plain_reader()(owner, True)[ADDRESS]  # This also refuses a tensor that is now being recorded.
 
     def written(self, owner: Any) -> None:
-        """Otherwise a backward pass that saved the tensor would be silently wrong."""
+        """Bump the tensor's version, or else a backward pass that saved the tensor would be silently wrong."""
         _torch().autograd.graph.increment_version(owner)
 
 
-def _large(new: Callable[[], Any], nbytes: int) -> Any:
-    """As NumPy makes a large array: with a MemoryError, or on huge pages, which are first touched six times as fast."""
+def _allocate_large(new: Callable[[], Any], nbytes: int) -> Any:
+    """Allocate a tensor as NumPy allocates a large array.
+
+    A failure raises MemoryError, and the memory is put on huge pages, whose first touch is six times as fast.
+    """
     try:
         tensor = new()
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        to_page_start = -tensor.data_ptr() % mmap.PAGESIZE
         _libc().madvise(
-            ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(nbytes - skipped), mmap.MADV_HUGEPAGE
+            ctypes.c_void_p(tensor.data_ptr() + to_page_start),
+            ctypes.c_size_t(nbytes - to_page_start),
+            mmap.MADV_HUGEPAGE,
         )
     return tensor
 

@@ -1,9 +1,10 @@
-"""Living with torch's recorders: a call is recorded as an operator, or runs outside them, or is refused.
+"""Cooperating with torch's recorders, which are autograd, `torch.compile` and the tracers.
 
-`torch.compile` must be kept out of our code, where it would take addresses for values.
+A call is recorded as a custom operator, or runs outside the recorder, or is refused. `torch.compile` must be kept out
+of restride's own code, where it would treat addresses as constants.
 
-torch's private functions are all found here, through `_private`. They only make the answer quicker or the refusal
-clearer. Where a release lacks one, we take it that something may be recording, and ask torch's public functions.
+Every use of torch's private functions is in this module, and goes through `_private`. They only make a check faster or
+a refusal clearer. If a release of torch lacks one, we assume that something may be recording, and ask the public API.
 """
 
 from __future__ import annotations
@@ -20,26 +21,27 @@ from restride.errors import DTypeError, UnreadableError
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-_thread = threading.local()  # `is_eager` within `eagerly`
+_thread = threading.local()  # Its `is_eager` is true while `eagerly` runs a function.
 
 
 def _private(torch: Any, path: str, otherwise: Any = None) -> Any:
-    found = torch
+    """Return the attribute of torch at a dotted path, or `otherwise` if this release lacks it."""
+    attribute = torch
     for name in path.split("."):
-        found = getattr(found, name, None)
-    return otherwise if found is None else found
+        attribute = getattr(attribute, name, None)
+    return otherwise if attribute is None else attribute
 
 
 def is_traced() -> bool:
-    """Whether `torch.compile` is tracing this code.
+    """Return whether `torch.compile` is tracing this code.
 
-    `torch.compiler.is_compiling` would not do, since that holds in every thread while any one of them compiles.
+    `torch.compiler.is_compiling` would not do, because it is true in every thread while any thread compiles.
     """
     return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def is_compiling() -> bool:
-    """The same, or that it may be running this code as it is while it lies in wait for the frames that it calls."""
+    """Return whether `torch.compile` is tracing this code, or may trace the functions that this code calls."""
     if "torch._dynamo" not in sys.modules:
         return False
     if is_traced():
@@ -49,19 +51,22 @@ def is_compiling() -> bool:
 
 
 def eagerly(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Break the graph, and run the function as it is."""
-    return sys.modules["torch"].compiler.disable(_marked)(function, arguments, options)
+    """Break `torch.compile`'s graph, and call the function without tracing it."""
+    return sys.modules["torch"].compiler.disable(_call_as_eager)(function, arguments, options)
 
 
-def _marked(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
-    before, _thread.is_eager = getattr(_thread, "is_eager", False), True
+def _call_as_eager(function: Callable[..., Any], arguments: Any, options: Any) -> Any:
+    was_eager = getattr(_thread, "is_eager", False)
+    _thread.is_eager = True
     try:
         return function(*arguments, **options)
     finally:
-        _thread.is_eager = before
+        _thread.is_eager = was_eager
 
 
 def untraced(function: Function) -> Function:
+    """Decorate a function so that `torch.compile` runs it eagerly, and never traces it."""
+
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         if "torch._dynamo" in sys.modules and is_compiling():
@@ -72,7 +77,7 @@ def untraced(function: Function) -> Function:
 
 
 def is_recorded(source: Any) -> bool:
-    """Whether this is a torch tensor whose operations are being recorded: for a gradient, or for a graph."""
+    """Return whether this is a torch tensor whose operations are being recorded, for a gradient or for a graph."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(source, torch.Tensor):
         return False
@@ -80,27 +85,32 @@ def is_recorded(source: Any) -> bool:
 
 
 def is_graphed(torch: Any) -> bool:
-    """Whether `jit.trace`, `make_fx` or an export is at work. They take all but torch's operators for constants."""
-    proxies = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
-    return bool(torch.jit.is_tracing() or (proxies and proxies() is not None))
+    """Return whether `jit.trace`, `make_fx` or an export is running. They treat other code's results as constants."""
+    get_proxy_mode = getattr(sys.modules.get("torch.fx.experimental.proxy_tensor"), "get_proxy_mode", None)
+    return bool(torch.jit.is_tracing() or (get_proxy_mode and get_proxy_mode() is not None))
 
 
 def check_recordable(torch: Any, tensor: Any) -> None:
-    """Our operators have a rule for reverse mode alone. Without one, torch takes a tangent to be zero.
+    """Refuse forward-mode differentiation and the transforms of `torch.func`.
 
-    A transform that goes unnoticed here hands us a tensor with no memory, which is refused as such.
+    restride's operators have only a reverse-mode rule, so torch would silently take a tangent to be zero. A transform
+    that this check misses passes a tensor with no memory, which is refused for that reason.
     """
     level = _private(torch, "autograd.forward_ad._current_level")
     is_dual = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None if level is None else level >= 0
-    if is_dual or _private(torch, "_C._are_functorch_transforms_active", bool)():
+    if is_dual or _private(torch, "_C._are_functorch_transforms_active", lambda: False)():
         raise DTypeError(
             "restride differentiates in reverse mode, by torch.autograd, and does not run under forward-mode AD or "
             "the transforms of torch.func. Use torch's own operators there."
         )
 
 
-def watchers(torch: Any) -> tuple[Any, ...]:
-    """Quick tests for a tracer, two kinds of mode and a transform, and the module that counts forward-mode levels."""
+def recorder_probes(torch: Any) -> tuple[Any, ...]:
+    """Return the cheapest ways to tell that something may be recording.
+
+    Four functions test for a tracer, a dispatch mode, a function mode and a transform. The last item is an object whose
+    `_current_level` is negative outside forward-mode differentiation.
+    """
     names = "_is_tracing", "_len_torch_dispatch_stack", "_len_torch_function_stack", "_are_functorch_transforms_active"
     has_levels = _private(torch, "autograd.forward_ad._current_level") is not None
     levels = torch.autograd.forward_ad if has_levels else SimpleNamespace(_current_level=0)
@@ -108,7 +118,7 @@ def watchers(torch: Any) -> tuple[Any, ...]:
 
 
 def check_unrecorded(tensor: Any) -> None:
-    """That torch will not miss what we do with this tensor's memory."""
+    """Check that no recorder would miss a direct access to this tensor's memory."""
     torch = sys.modules["torch"]
     check_recordable(torch, tensor)
     if (tensor.requires_grad and torch.is_grad_enabled()) or is_graphed(torch):
@@ -120,12 +130,17 @@ def check_unrecorded(tensor: Any) -> None:
 
 
 def empty_strided(torch: Any, device: str) -> Callable[[Any, Any, Any], Any]:
-    """Takes a shape, strides and a type. On the CPU it is Inductor's own, at a third of the public one's cost."""
-    direct = _private(torch, "_C._dynamo.guards._empty_strided_cpu") if device == "cpu" else None
-    return direct or (lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device))
+    """Return an allocator that takes a shape, strides and a type.
+
+    On the CPU it is Inductor's private function, which takes a third of the time of the public one.
+    """
+    private_function = _private(torch, "_C._dynamo.guards._empty_strided_cpu") if device == "cpu" else None
+    return private_function or (
+        lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    )
 
 
 def raw_stream(torch: Any) -> Callable[[int], int]:
-    """Gives the current stream of the GPU with that number. The public way takes 5 microseconds."""
-    direct = _private(torch, "_C._cuda_getCurrentRawStream")
-    return direct or (lambda index: torch.cuda.current_stream(index).cuda_stream)
+    """Return a function from a GPU's index to its current stream. The public API takes 5 microseconds for this."""
+    private_function = _private(torch, "_C._cuda_getCurrentRawStream")
+    return private_function or (lambda index: torch.cuda.current_stream(index).cuda_stream)
