@@ -1,1 +1,1 @@
-"""What happens to an element's value, for any back end. No layout or loop comes into it."""
+"""Element arithmetic that all back ends share. This package knows nothing of layouts or loops."""

@@ -1,6 +1,7 @@
-"""The single numbers of a call, as every back end is given them: one string of bytes.
+"""The format of a call's run-time scalars, which every back end receives as one string of bytes.
 
-The first 16 are the bits of the fill. An f64 follows for each of `SCALARS`, which a kernel rounds to its working type.
+The first 16 bytes are the bits of the fill. One f64 follows for each name in `SCALARS`, and a kernel rounds it to the
+type in which it computes.
 """
 
 from __future__ import annotations
@@ -10,14 +11,16 @@ import struct
 SCALARS = ("src_scale", "src_zero_point", "dst_scale", "dst_zero_point", "beta", "alpha", "scale", "global_scale")
 FILL_BYTES = 16
 CONSTANTS = struct.Struct(f"={FILL_BYTES}s{len(SCALARS)}d")
-DEFAULTS = (b"", *[float(name in ("alpha", "scale", "global_scale")) for name in SCALARS])
+_FACTORS = ("alpha", "scale", "global_scale")  # These default to 1, and the other scalars to 0.
+DEFAULTS = (b"", *[1.0 if name in _FACTORS else 0.0 for name in SCALARS])
 NO_CONSTANTS = CONSTANTS.pack(*DEFAULTS)
 
 
 def with_fill(fill: int) -> tuple[object, ...]:
-    """The default value of every field, with the bits `fill` for the padding."""
+    """Return the fields of `CONSTANTS`, with these bits as the fill and every scalar at its default."""
     return fill.to_bytes(FILL_BYTES, "little"), *DEFAULTS[1:]
 
 
 def scalar_offset(name: str) -> int:
+    """Return a scalar's offset in bytes."""
     return FILL_BYTES + 8 * SCALARS.index(name)

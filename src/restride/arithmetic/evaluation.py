@@ -1,6 +1,6 @@
-"""Expressions as emitted vectors, for every back end.
+"""Emitting the code for an expression, on any back end.
 
-f32, f64 and complex values are held as floats, bools as conditions, and values of other types as their bits.
+An f32, f64 or complex value is represented by floats, a bool by conditions, and a value of any other type by its bits.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 class Evaluator(Generic[V]):
-    """The values that are at hand at one point of a kernel. Any other is emitted when it is first asked for.
+    """A cache of the values that are available at one point of a kernel. `evaluator[node]` emits a missing value.
 
-    `fetch` gives the leaves and the reductions, and the bits of a load. It may take over any other node, and answers
-    None for the rest.
+    `fetch` supplies the leaves and the reductions. For a load it returns the raw bits. It may supply any other node
+    too, and returns None for a node that the evaluator should compute.
     """
 
     def __init__(self, arithmetic: Arithmetic[V], known: Mapping[Expr, V], fetch: Callable[[Expr], V | None]) -> None:
@@ -55,16 +55,17 @@ class Evaluator(Generic[V]):
     def bits(self, node: Expr) -> V:
         """Return a value as it is stored, with one element in each lane of at least 8 bits."""
         if node not in self._bits:
-            is_raw = node.op == "load" or (node.op == "cast" and not _is_float(node.dtype))
-            if is_raw and node not in self._values:
+            if _yields_bits(node) and node not in self._values:
                 fetched = self._fetch(node)
                 self._bits[node] = self._narrowed(node) if fetched is None else fetched
+            elif node.dtype is BOOL:
+                self._bits[node] = self[node].resized(8)
             else:
-                self._bits[node] = self[node].resized(8) if node.dtype is BOOL else self[node].as_bits()
+                self._bits[node] = self[node].as_bits()
         return self._bits[node]
 
     def _value(self, node: Expr) -> V:
-        if node.op == "load" or (node.op == "cast" and not _is_float(node.dtype)):
+        if _yields_bits(node):
             raw = self.bits(node)
             if _is_float(node.dtype):
                 return self._arithmetic.decoded(raw, node.dtype, float_bits(node.dtype))
@@ -72,7 +73,9 @@ class Evaluator(Generic[V]):
         fetched = self._fetch(node)
         if fetched is not None:
             return fetched
-        return self._widened(node) if node.op == "cast" else self._computed(node, *map(self.__getitem__, node.operands))
+        if node.op == "cast":
+            return self._widened(node)
+        return self._computed(node, *[self[operand] for operand in node.operands])
 
     def _computed(self, node: Expr, first: V, *others: V) -> V:
         arithmetic = self._arithmetic
@@ -93,13 +96,14 @@ class Evaluator(Generic[V]):
                 return arithmetic.log(first)
             case "approximate_divide":
                 return arithmetic.approximately_divided(first, *others)
-        if node.dtype.family == "complex" and node.operands[1].dtype is not node.dtype:
-            others = (arithmetic.for_each_part(others[0], first),)
+        is_complex_by_real = node.dtype.family == "complex" and node.operands[1].dtype is not node.dtype
+        if is_complex_by_real:
+            others = (arithmetic.repeated_for_parts(others[0], first),)
         result: V = _OPERATORS[node.op](first, *others)
         return result
 
     def _widened(self, node: Expr) -> V:
-        """Emit a cast to a type that is held as floats."""
+        """Emit a cast to a type that is represented by floats."""
         (source,) = node.operands
         bits = float_bits(node.dtype)
         if source.op != "load" and _is_float(source.dtype):
@@ -110,16 +114,21 @@ class Evaluator(Generic[V]):
         return self._arithmetic.as_complex(value) if becomes_complex else value
 
     def _narrowed(self, node: Expr) -> V:
-        """Emit a cast to a type that is held as bits. The back end may have a shorter way for a cast of a quotient."""
+        """Emit a cast to a type that is represented by bits. A back end may have a faster way to cast a quotient."""
         source, *zero_point = node.operands
         if not _is_float(source.dtype):
             return self._arithmetic.cast(self.bits(source), source.dtype, node.dtype, node.attribute)
         if source.op == "divide" and source not in self._values:
-            dividend, divisor = map(self.__getitem__, source.operands)
+            dividend, divisor = [self[operand] for operand in source.operands]
             value = self._arithmetic.divided(dividend, divisor, node.dtype)
         else:
             value = self[source]
-        return self._arithmetic.encoded(value, node.dtype, node.attribute, *map(self.__getitem__, zero_point))
+        return self._arithmetic.encoded(value, node.dtype, node.attribute, *[self[point] for point in zero_point])
+
+
+def _yields_bits(node: Expr) -> bool:
+    """Return whether a node is first produced as raw bits, from which its value is then decoded."""
+    return node.op == "load" or (node.op == "cast" and not _is_float(node.dtype))
 
 
 def _is_float(dtype: DType) -> bool:

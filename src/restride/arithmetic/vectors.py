@@ -1,4 +1,4 @@
-"""The vocabulary in which arithmetic is written once. Each back end has a class of values that emits code for it."""
+"""The interface against which shared arithmetic is written. Each back end implements it by emitting code."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 
 class Vector(Protocol):
-    """Lanes of floats, of integers or of conditions, which are known only when the code runs.
+    """A vector of floats, integers or conditions whose values are known only at run time.
 
     A Python number becomes a constant of the other operand's type. Integers wrap, and compare as signed. A comparison
     with NaN is false. `>>` shifts in zeros. Every float operation is rounded, and none is fused or reordered.
@@ -14,7 +14,7 @@ class Vector(Protocol):
 
     @property
     def bits(self) -> int:
-        """Of one lane."""
+        """The width of one lane."""
 
     def __add__(self, other: Self | float, /) -> Self: ...
     def __sub__(self, other: Self | float, /) -> Self: ...
@@ -37,31 +37,34 @@ class Vector(Protocol):
     def unsigned_min(self, other: int, /) -> Self: ...
 
     def magnitude(self) -> Self:
-        """With the highest bit cleared; and `-` flips it. So they serve for a float's bits as well."""
+        """Clear the top bit of each lane. This works on a float and on its bits alike."""
 
-    def __neg__(self) -> Self: ...
+    def __neg__(self) -> Self:
+        """Flip the top bit of each lane. This works on a float and on its bits alike."""
 
     def like(self, other: Self | float) -> Self:
-        """A number as a value of this one's type."""
+        """Return `other` as a vector of this vector's type."""
 
     def select(self, then: Self | float, otherwise: Self | float) -> Self:
-        """This condition's choice, lane by lane. At least one side is a value."""
+        """Return `then` in the lanes where this condition holds. At least one argument must be a vector."""
 
     def min(self, other: Self | float) -> Self:
-        """For floats, `other` where this is NaN. So it is with `max`."""
+        """Return the minimum in each lane, or `other` where this vector is NaN."""
 
-    def max(self, other: Self | float) -> Self: ...
+    def max(self, other: Self | float) -> Self:
+        """Return the maximum in each lane, or `other` where this vector is NaN."""
 
     def as_bits(self) -> Self:
-        """The same bits as integers; and `as_float` is the way back."""
+        """Reinterpret the bits as integers."""
 
-    def as_float(self) -> Self: ...
+    def as_float(self) -> Self:
+        """Reinterpret the bits as floats."""
 
     def resized(self, bits: int, *, signed: bool = False) -> Self:
-        """Integers or conditions, extended or truncated."""
+        """Extend or truncate integers or conditions to this width."""
 
     def to_float(self, bits: int, *, signed: bool = True) -> Self:
-        """The nearest, from integers or floats."""
+        """Convert integers or floats to the nearest floats of this width."""
 
     def to_integer(self, bits: int, *, signed: bool = True) -> Self:
-        """From floats that are in range, toward zero."""
+        """Convert floats to integers, rounding toward zero. The floats must be in range."""

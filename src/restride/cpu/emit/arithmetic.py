@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from restride.arithmetic import floats
-from restride.arithmetic.conversions import Arithmetic, in_lanes
+from restride.arithmetic.conversions import Arithmetic, without_sign_extension
 from restride.cpu.emit import elementary
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.narrowing import to_byte
@@ -30,7 +30,7 @@ class CpuArithmetic(Arithmetic[Value]):
             return super().finite_or_zero(magnitude)
         return (magnitude > FORMATS[self._undecoded.name].largest).select(0, magnitude)
 
-    def for_each_part(self, term: Value, like: Value) -> Value:
+    def repeated_for_parts(self, term: Value, like: Value) -> Value:
         return term.shuffled([lane * term.lanes // like.lanes for lane in range(like.lanes)])
 
     def as_complex(self, real: Value) -> Value:
@@ -69,7 +69,7 @@ class CpuArithmetic(Arithmetic[Value]):
             return super().widened(raw, format)
         value = _as_f16(raw, format).viewed(F16).to_float(32)
         value = value * 2.0 ** (_F16.bias - format.bias) if format.bias != _F16.bias else value
-        return floats.with_lone_nan(raw, value, format)
+        return floats.with_negative_zero_as_nan(raw, value, format)
 
     def narrowed(self, value: Value, format: FloatFormat, *, saturate: bool) -> Value:
         target, bits = self._target, value.as_bits()
@@ -85,34 +85,36 @@ class CpuArithmetic(Arithmetic[Value]):
         if format is not _BF16:
             return to_byte(target, odd, _BF16, format, saturate=saturate)
         rounds_up = (low | high & 1).exceeds(0x8000)
-        return ((odd & 0x7FFF) > 0x7F80).select(high | floats.QUIET >> 16, rounds_up.select(high + 1, high))
+        return ((odd & 0x7FFF) > 0x7F80).select(high | floats.QUIET_BIT >> 16, rounds_up.select(high + 1, high))
 
     def rounded(self, value: Value, rounding: Rounding, *, is_small: bool = False) -> Value:
         if self._target.rounds_floats and rounding != "away":
             return value.intrinsic("roundeven" if rounding == "even" else "trunc")
         return super().rounded(value, rounding, is_small=is_small)
 
-    def nan_bound_for_zero(self, value: Value, least: int) -> Value:
+    def without_nan(self, value: Value, least: int) -> Value:
         """On x86, raising a NaN to a least value of 0 is enough. On Arm, a signalling one would come through that."""
-        return value if least == 0 and self._target.is_x86 else super().nan_bound_for_zero(value, least)
+        return value if least == 0 and self._target.is_x86 else super().without_nan(value, least)
 
-    def integers(self, value: Value, dtype: DType, rounding: Rounding, zero_point: Value | None) -> Value:
+    def encoded_integers(self, value: Value, dtype: DType, rounding: Rounding, zero_point: Value | None) -> Value:
         """Adding a number whose last place is 1 rounds to even, and leaves a small integer in the low bits."""
         if dtype.bits > 16:
-            return super().integers(value, dtype, rounding, zero_point)
+            return super().encoded_integers(value, dtype, rounding, zero_point)
         if rounding != "even" or zero_point is not None:
             value = self.rounded(value, rounding, is_small=True)
             value = value if zero_point is None else value + zero_point
         least, greatest = integer_range(dtype)
-        inside, packs = self.nan_bound_for_zero(value, least), Packs(self._target, value, 8 * dtype.itemsize)
+        inside, packs = self.without_nan(value, least), Packs(self._target, value, 8 * dtype.itemsize)
         if packs.by_subvectors and value.bits == 32:
             # x86 makes the least integer of a NaN, and of what is out of range.
             parts = sliced(value.like(greatest).min(inside), 8)
             whole = joined([call(o.builder, "llvm.x86.avx.cvt.ps2dq.256", o.shaped(I32), o) for o in parts])
             whole = packs.saturated(packs.saturated(whole) if dtype.bits <= 8 else whole, signed=least < 0)
-            return packs.in_order(in_lanes(whole.max(least) if dtype.stored_as_bits == "s4" else whole, dtype))
+            return packs.in_order(
+                without_sign_extension(whole.max(least) if dtype.stored_as_bits == "s4" else whole, dtype)
+            )
         bits = (inside.max(least).min(greatest) + 1.5 * 2.0 ** (23 if value.bits == 32 else 52)).as_bits()
-        return in_lanes(truncated(bits, 8 * dtype.itemsize), dtype)
+        return without_sign_extension(truncated(bits, 8 * dtype.itemsize), dtype)
 
 
 def _as_f16(raw: Value, format: FloatFormat) -> Value:

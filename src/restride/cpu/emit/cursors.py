@@ -50,7 +50,7 @@ class Cursor:
     def load(self, count: int) -> Value:
         return self._pointer.to(lane_type(self.dtype)).load(count * self._parts)
 
-    def nothing(self, count: int) -> Value:
+    def undefined(self, count: int) -> Value:
         """What stands for elements that nobody reads."""
         return undefined(self._pointer.address.builder, vector(lane_type(self.dtype), count * self._parts))
 
@@ -64,16 +64,16 @@ class Cursor:
             lanes = [offsets.index(at) if at in offsets else None for at in range(start, start + width)]
             if any(lane is not None for lane in lanes):
                 mask = f.constants([lane is not None for lane in lanes], I1)
-                (self + start)._pointer.store_some(elements.shuffled(lanes), mask)
+                (self + start)._pointer.store_masked(elements.shuffled(lanes), mask)
 
-    def fetch(self, offsets: Sequence[int | None], readable: range, *, masks: bool) -> Value:
+    def gather(self, offsets: Sequence[int | None], readable: range, *, may_mask: bool) -> Value:
         """The elements at some constant offsets, by the fewest loads that stay within `readable`."""
         wanted = [offset for offset in offsets if offset is not None]
         low, extent = min(wanted), max(wanted) - min(wanted) + 1
         size = min(1 << (extent - 1).bit_length(), 1 << len(readable).bit_length() - 1)
         if offsets[-1] is None and len(offsets) <= readable.stop - low:
             size = max(size, 1 << len(offsets).bit_length() - 1)  # a whole load is cheaper than part of one
-        if masks and size < extent <= len(offsets) and self.dtype.bits >= 8 and self._parts == 1:
+        if may_mask and size < extent <= len(offsets) and self.dtype.bits >= 8 and self._parts == 1:
             whole = (self + low)._pointer.load_first(extent, 1 << (extent - 1).bit_length())
             return whole.shuffled([None if offset is None else offset - low for offset in offsets])
         starts = [min(start, readable.stop - size) for start in range(low, low + extent, size)]

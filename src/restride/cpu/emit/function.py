@@ -65,15 +65,15 @@ class Pointer:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
     def load_first(self, count: int, lanes: int) -> Value:
-        return self.load_some(constants(self._builder, [k < count for k in range(lanes)], I1))
+        return self.load_masked(constants(self._builder, [k < count for k in range(lanes)], I1))
 
-    def load_some(self, mask: Value) -> Value:
+    def load_masked(self, mask: Value) -> Value:
         """A vector of which only some lanes are read. The others' memory need not exist."""
         of = vector(self.element, mask.lanes)
         arguments = self.address, Value(self._builder, I32(1)), mask, undefined(self._builder, of)
         return call(self._builder, f"llvm.masked.load.{mangled(of)}.p0", of, *arguments)
 
-    def store_some(self, value: Value, mask: Value) -> None:
+    def store_masked(self, value: Value, mask: Value) -> None:
         """The other lanes' memory is not touched, and need not exist."""
         alignment = Value(self._builder, I32(1))
         call(self._builder, f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, self.address, alignment, mask)

@@ -39,8 +39,8 @@ class LookupTable:
             first, *others = sliced(plane, codes.lanes)
             if not others:
                 return call(codes.builder, "llvm.x86.avx512.permvar.qi.512", codes.type, first, codes)
-            low = bytes_at(codes, first, others[0])
-            return (codes < 0).select(bytes_at(codes, *others[1:]), low) if others[1:] else low
+            low = permuted_bytes(codes, first, others[0])
+            return (codes < 0).select(permuted_bytes(codes, *others[1:]), low) if others[1:] else low
         in_each_group = plane.shuffled([lane % SUBVECTOR for lane in range(codes.lanes)])
         x86 = {16: "ssse3.pshuf.b.128", 32: "avx2.pshuf.b", 64: "avx512.pshuf.b.512"}[codes.lanes]
         name = f"llvm.x86.{x86}" if self._target.is_x86 else "llvm.aarch64.neon.tbl1.v16i8"
@@ -60,7 +60,7 @@ class LookupTable:
         return found
 
 
-def bytes_at(indices: Value, low: Value, high: Value) -> Value:
+def permuted_bytes(indices: Value, low: Value, high: Value) -> Value:
     """From two vectors of 64 bytes, by the low 7 bits of each index. It takes a target that `permutes_bytes`."""
     return call(indices.builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, indices, high)
 

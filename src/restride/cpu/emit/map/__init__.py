@@ -1,1 +1,1 @@
-"""The kernel that moves elements, a tile at a time."""
+"""The tile kernel, which runs an element-wise map. `tile_kernel` emits its loops, and `tile` their body."""

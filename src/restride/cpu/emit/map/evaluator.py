@@ -17,14 +17,19 @@ from restride.ir.expr import Expr, walk
 
 
 class TileEvaluator:
-    """It is made before the kernel's loops, where it reads the call's scalars and fills its look-up table, if any."""
+    """The conversion from source bits to destination bits, by arithmetic or through a look-up table.
+
+    Create it before the kernel's loops, because it loads the call's scalars and fills any table that depends only on
+    them. `fill` is the element that is stored where there is no source.
+    """
 
     def __init__(self, f: Function, kernel: TileKernel, constants: Pointer) -> None:
         self._f = f
         self._kernel = kernel
         self._map = kernel.map
         self._table: LookupTable | None = None
-        self._uniforms = uniform_leaves(f, [] if self._map.value is None else walk([self._map.value]), constants)
+        nodes = [] if self._map.value is None else walk([self._map.value])
+        self._uniforms = uniform_leaves(f, nodes, constants)
         self.fill = Cursor(constants, self._map.dst.stored_as_bytes).load(1)
         if self._map.fill is not None:
             self.fill = self.fill.like(self._map.fill)
@@ -34,16 +39,17 @@ class TileEvaluator:
             self._tabulate(())
 
     def begin_tile(self, operands: Sequence[TileAccessor]) -> None:
-        """Fill a table that depends on other arrays. It serves one tile, all of which has the same values of those."""
+        """Refill a table that depends on other operands, such as scales. They are uniform within the tile."""
         if self._kernel.looks_up and self._map.has_arguments:
             self._tabulate(operands)
 
     def _tabulate(self, operands: Sequence[TileAccessor]) -> None:
+        """Evaluate the map on every code of the source type."""
         codes = self._f.constants(range(1 << self._map.type_of("src").bits), I8)
         self._table = LookupTable(self._f.target, self._evaluated(codes, [Element(0, 0, 0)] * codes.lanes, operands))
 
     def __call__(self, raw: Value, elements: Elements, operands: Sequence[TileAccessor]) -> Value:
-        """Return the destination's bits for these elements, given the source's."""
+        """Return the destination's bits for these elements, given the source's bits."""
         return self._table[raw] if self._table else self._evaluated(raw, elements, operands)
 
     def _evaluated(self, raw: Value, elements: Elements, operands: Sequence[TileAccessor]) -> Value:

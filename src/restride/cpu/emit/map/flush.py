@@ -1,4 +1,4 @@
-"""Moving a segment, staged or straight from the source, to its place in the destination."""
+"""Copying a contiguous segment to the destination, from the staging buffer or straight from the source."""
 
 from __future__ import annotations
 
@@ -9,60 +9,68 @@ from restride.cpu.plan.machine import LINE
 
 
 def prefetch_ends(f: Function, dst: Cursor, count: Value) -> None:
-    """Fetch the lines that a streamed segment will write only in part, while its cache block is still being staged."""
+    """Prefetch the partial cache lines at the two ends of a segment, which cannot get non-temporal stores."""
     for end in (dst.bytes, (dst + count).bytes):
         with f.when((end.as_integer() & (LINE - 1)).differs(0)):
             end.prefetch()
 
 
 def emit_flush(
-    f: Function, dst: Cursor, stage: Cursor, count: Value, *, non_temporal: bool, ahead: Pointer | None = None
+    f: Function, dst: Cursor, src: Cursor, count: Value, *, non_temporal: bool, prefetch_from: Pointer | None = None
 ) -> None:
-    """Only whole lines are streamed. The two ends share theirs with other segments, and go through the cache.
+    """Copy `count` elements.
 
-    Along with those lines, as many at `ahead` are prefetched.
+    Only whole cache lines get non-temporal stores. The two ends share their lines with other segments, and go through
+    the cache. With each non-temporal store, the line at the same offset from `prefetch_from` is prefetched.
     """
     if isinstance(dst, NibbleCursor):
-        _flush_nibbles(f, dst, stage, count)
+        _flush_nibbles(f, dst, src, count)
         return
-    to, source, nbytes = dst.bytes, stage.bytes, count * dst.dtype.itemsize
+    dst_bytes = dst.bytes
+    src_bytes = src.bytes
+    nbytes = count * dst.dtype.itemsize
     if not non_temporal:
-        f.copy_bytes(to, source, nbytes)
+        f.copy_bytes(dst_bytes, src_bytes, nbytes)
         return
-    head = ((0 - to.as_integer()) & (LINE - 1)).min(nbytes)
-    tail = nbytes - ((nbytes - head) & (LINE - 1))
-    with f.when(head > 0):
-        f.copy_bytes(to, source, head)
-    with f.loop(head, tail, LINE) as at:
-        if ahead:
-            (ahead + at).prefetch()
-        (to + at).store((source + at).load(LINE), non_temporal_alignment=LINE)
-    with f.when(tail < nbytes):
-        f.copy_bytes(to + tail, source + tail, nbytes - tail)
+    lines_start = ((0 - dst_bytes.as_integer()) & (LINE - 1)).min(nbytes)
+    lines_stop = nbytes - ((nbytes - lines_start) & (LINE - 1))
+    with f.when(lines_start > 0):
+        f.copy_bytes(dst_bytes, src_bytes, lines_start)
+    with f.loop(lines_start, lines_stop, LINE) as offset:
+        if prefetch_from:
+            (prefetch_from + offset).prefetch()
+        (dst_bytes + offset).store((src_bytes + offset).load(LINE), non_temporal_alignment=LINE)
+    with f.when(lines_stop < nbytes):
+        f.copy_bytes(dst_bytes + lines_stop, src_bytes + lines_stop, nbytes - lines_stop)
 
 
-def _flush_nibbles(f: Function, dst: NibbleCursor, stage: Cursor, count: Value) -> None:
-    """The buffer has a byte for each element, or is packed already. The segment may start and end within a byte."""
-    head = dst.position & 1
-    pairs, to = (count - head) >> 1, (dst + head).bytes
+def _flush_nibbles(f: Function, dst: NibbleCursor, buffer: Cursor, count: Value) -> None:
+    """Copy 4-bit elements to a segment that may start and end in the middle of a byte.
 
-    def pack(at: Value, lanes: int) -> None:
-        source = stage + (head + at * 2)
-        packed = source.pairs(lanes) if isinstance(source, NibbleCursor) else packed_nibbles(source.load(2 * lanes))
-        (to + at).store(packed)
+    The buffer either has a byte for each element, or is already packed.
+    """
+    leading = dst.position & 1  # the number of elements before the first whole byte
+    nbytes = (count - leading) >> 1
+    whole_bytes = (dst + leading).bytes
 
-    with f.when(head.differs(0)):
-        _replace_nibble(dst.bytes, stage.load(1).lane(0), 4)
-    widths = sorted({f.target.vector_bytes, 16, 4, 1}, reverse=True)  # the widest that fits, with an overlapping last
+    def copy_vector(offset: Value, lanes: int) -> None:
+        src = buffer + (leading + offset * 2)
+        packed = src.pairs(lanes) if isinstance(src, NibbleCursor) else packed_nibbles(src.load(2 * lanes))
+        (whole_bytes + offset).store(packed)
+
+    with f.when(leading.differs(0)):
+        _replace_nibble(dst.bytes, buffer.load(1).lane(0), shift=4)
+    # One of these loops runs: that with the widest vector that fits. Its last vector overlaps the one before.
+    widths = sorted({f.target.vector_bytes, 16, 4, 1}, reverse=True)
     for wider, lanes in zip((None, *widths), widths, strict=False):
-        fits = pairs >= lanes if wider is None else (pairs >= lanes) & (pairs < wider)
-        with f.when(fits), f.loop(0, pairs, lanes) as at:
-            pack(at.min(pairs - lanes), lanes)
-    with f.when(((count - head) & 1).differs(0)):
-        _replace_nibble(to + pairs, (stage + (count - 1)).load(1).lane(0), 0)
+        is_widest_fit = nbytes >= lanes if wider is None else (nbytes >= lanes) & (nbytes < wider)
+        with f.when(is_widest_fit), f.loop(0, nbytes, lanes) as offset:
+            copy_vector(offset.min(nbytes - lanes), lanes)
+    with f.when(((count - leading) & 1).differs(0)):
+        _replace_nibble(whole_bytes + nbytes, (buffer + (count - 1)).load(1).lane(0), shift=0)
 
 
 def _replace_nibble(byte: Pointer, value: Value, shift: int) -> None:
-    """Atomically, because another thread may be writing the other half."""
+    """Write half of a byte. The updates are atomic, because another thread may be writing the other half."""
     byte.atomic("and", 0xF0 >> shift)
     byte.atomic("or", (value & 15) << shift)

@@ -1,20 +1,22 @@
-"""How a tile's vectors reach the destination: through the cache, streamed, or realigned and streamed.
+"""Storing a tile's vectors: with ordinary stores, with non-temporal stores, or realigned and then non-temporal.
 
-Only a whole, aligned line can be streamed. To realign, each vector is held back until the next one, and the line that
-they share is made of the end of one and the start of the other. With lines of 4, and three vectors that start 1 in:
+A non-temporal store needs a whole, aligned cache line. To realign a run that starts anywhere, each vector is kept until
+the next one arrives, and the line that they share is assembled from the end of one and the start of the other. Here are
+lines of 4 elements, and three vectors that start 1 element into a line:
 
-    vectors     . a a a | a b b b | b c c c | c . . .
-    written      masked   streamed  streamed   masked
+    vectors     . a a a  |   a b b b    |   b c c c    |  c . . .
+    store       masked     non-temporal   non-temporal    masked
 
-The two ends share their lines with other runs, and go through the cache.
+The two ends of a run share their lines with other runs, so they go through the cache.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.lookups import bytes_at
+from restride.cpu.emit.lookups import permuted_bytes
 from restride.cpu.emit.shuffles import sliced
 from restride.cpu.emit.values import I8, PTR, Value
 from restride.cpu.plan.kernels import TileKernel
@@ -22,27 +24,30 @@ from restride.cpu.plan.machine import LINE
 from restride.nests.loops import DST
 
 
-class Stores:
-    """It is made before the kernel's loops, and finished after them."""
+class TileWriter:
+    """The emitter of a kernel's stores. Create it before the kernel's loops, and call `finish` after them."""
 
     def __init__(self, f: Function, kernel: TileKernel) -> None:
-        self._f, self._kernel = f, kernel
-        self._alignment, self._realigners = 0, list[_Realigner]()
-        self.ahead = f.constant(0)  # the bytes from this cache block of the destination to the next
+        self._non_temporal_alignment = 0  # 0 stands for ordinary stores.
+        self._realigners: list[_Realigner] = []
+        self.next_block_distance = f.constant(0)  # the bytes from the destination's current cache block to its next
         if kernel.non_temporal and not (kernel.staged or kernel.bulk):
             access = kernel.accesses[DST]
-            piece = kernel.map.dst.nbytes(access.run_length(kernel.tile))
-            self._alignment = math.gcd(piece, f.target.vector_bytes)
+            piece_bytes = kernel.map.dst.nbytes(access.run_length(kernel.tile))
+            self._non_temporal_alignment = math.gcd(piece_bytes, f.target.vector_bytes)
             if kernel.realigns:
-                self._realigners = [_Realigner(f, piece) for _ in range(1 if access.cols else kernel.tile.cols)]
+                runs = 1 if access.cols else kernel.tile.cols
+                self._realigners = [_Realigner(f, piece_bytes) for _ in range(runs)]
 
-    def write(self, column: int, at: Pointer, vectors: Value) -> None:
-        """Neighbouring elements, which start from this column of the tile."""
+    def write(self, column: int, address: Pointer, values: Value) -> None:
+        """Store contiguous elements, of which the first is in this column of the tile."""
         if self._realigners:
-            self._realigners[column].write(at, vectors, self.ahead)
+            self._realigners[column].write(address, values, self.next_block_distance)
+        elif self._non_temporal_alignment:
+            nbytes = values.lanes * values.bits // 8
+            address.store(values, non_temporal_alignment=math.gcd(self._non_temporal_alignment, nbytes))
         else:
-            nbytes = vectors.lanes * vectors.bits // 8
-            at.store(vectors, non_temporal_alignment=self._alignment and math.gcd(self._alignment, nbytes))
+            address.store(values)
 
     def finish(self) -> None:
         for realigner in self._realigners:
@@ -50,43 +55,58 @@ class Stores:
 
 
 class _Realigner:
-    """Writes runs, to which each tile adds `piece` bytes. One ends where a vector does not follow on from the last."""
+    """The writer of one run at a time, to which each tile appends `piece_bytes`.
 
-    def __init__(self, f: Function, piece: int) -> None:
-        self._f, self._piece = f, piece
-        self._held, self._end = f.variable(f.constants([0] * LINE, I8)), f.variable(0)
+    A write that does not start where the previous write ended begins a new run.
+    """
 
-    def write(self, at: Pointer, vectors: Value, ahead: Value) -> None:
-        """A run's ends prefetch the line that is `ahead` bytes on, where the next cache block will have its own."""
-        f, start, end = self._f, at.as_integer(), self._end.value
-        first, *others = sliced(vectors.viewed(I8), LINE)
-        line, indices = _line_of(start), self._indices(start)
-        continues, shared = start.equals(end), bytes_at(indices, self._held.value, first)
-        with f.when(continues):
-            line.store(shared, non_temporal_alignment=LINE)
-        # A last tile moves back, into lines that are streamed already. To touch those again would be very slow.
-        written = ((start >= end - self._piece) & (start < end)).select(end & -LINE, 0)
-        with f.when(~continues), f.when(start >= written):
-            self.finish(ahead)
-            line.store_some(shared, indices >= LINE)
-            (at + ahead).prefetch()
-        for count, (held, vector) in enumerate(zip([first, *others], others, strict=False), 1):
-            with f.when(start + count * LINE >= written):
-                (line + count * LINE).store(bytes_at(indices, held, vector), non_temporal_alignment=LINE)
-        self._held.value, self._end.value = [first, *others][-1], start + (1 + len(others)) * LINE
+    def __init__(self, f: Function, piece_bytes: int) -> None:
+        self._f = f
+        self._piece_bytes = piece_bytes
+        self._pending = f.variable(f.constants([0] * LINE, I8))  # the last vector, whose end is not yet stored
+        self._end = f.variable(0)  # the address just after that vector
 
-    def finish(self, ahead: Value | int = 0) -> None:
-        """Write what is held back."""
-        held, end = self._held.value, self._end.value
-        with self._f.when((end & LINE - 1).differs(0)):
-            indices = self._indices(end)
-            _line_of(end).store_some(bytes_at(indices, held, held), indices < LINE)
-            _line_of(end + ahead).prefetch()
+    def write(self, address: Pointer, values: Value, next_block_distance: Value) -> None:
+        """Store whole vectors. At each end of a run, prefetch the matching line of the next cache block."""
+        f = self._f
+        start = address.as_integer()
+        end = self._end.value
+        vectors = sliced(values.viewed(I8), LINE)
+        line = _line_of(start)
+        indices = self._line_indices(start)
+        continues_run = start.equals(end)
+        first_line = permuted_bytes(indices, self._pending.value, vectors[0])
+        with f.when(continues_run):
+            line.store(first_line, non_temporal_alignment=LINE)
+        # The last tile of a run moves back to overlap its neighbour. Lines that already had their non-temporal store
+        # are skipped, because touching them again is very slow.
+        overlaps = (start >= end - self._piece_bytes) & (start < end)
+        stored_up_to = overlaps.select(end & -LINE, 0)
+        with f.when(~continues_run), f.when(start >= stored_up_to):
+            self.finish(next_block_distance)
+            line.store_masked(first_line, indices >= LINE)
+            (address + next_block_distance).prefetch()
+        for k, (previous, vector) in enumerate(itertools.pairwise(vectors), 1):
+            with f.when(start + k * LINE >= stored_up_to):
+                (line + k * LINE).store(permuted_bytes(indices, previous, vector), non_temporal_alignment=LINE)
+        new_end = start + len(vectors) * LINE
+        self._pending.value = vectors[-1]
+        self._end.value = new_end
 
-    def _indices(self, address: Value) -> Value:
-        """Of the bytes of this address's line, in the vector that ends there followed by the one that starts there."""
-        return self._f.constants(range(LINE, 2 * LINE), I8) - (address & LINE - 1).resized(8)
+    def finish(self, next_block_distance: Value | int = 0) -> None:
+        """End the current run by storing the rest of the pending vector."""
+        pending = self._pending.value
+        end = self._end.value
+        with self._f.when((end & (LINE - 1)).differs(0)):
+            indices = self._line_indices(end)
+            _line_of(end).store_masked(permuted_bytes(indices, pending, pending), indices < LINE)
+            _line_of(end + next_block_distance).prefetch()
+
+    def _line_indices(self, address: Value) -> Value:
+        """Return the indices that pick an address's line from the vector that ends there and the following one."""
+        return self._f.constants(range(LINE, 2 * LINE), I8) - (address & (LINE - 1)).resized(8)
 
 
 def _line_of(address: Value) -> Pointer:
+    """Return the start of the cache line that holds an address."""
     return Pointer((address & -LINE).cast("inttoptr", PTR), I8)

@@ -1,13 +1,13 @@
-"""One tile: load it, transpose it if its strategy asks, convert it before or after that, fill its padding, store it.
+"""The code for one tile: load it, transpose it if needed, convert it, fill its padding, and store it.
 
-Every vector here is paired with the list of the tile's elements that it holds. Loads, scales and stores work from
-such lists, so none of them needs to know the tile's kind.
+Every vector here comes with the list of the tile's elements that its lanes hold. Loads, conversions and stores work
+from these lists, so they do not need to know which strategy chose the tile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from typing import TypeVar
 
 from restride.cpu.emit.cursors import lanes_per_element
@@ -23,121 +23,153 @@ from restride.cpu.plan.map.tilings import floor_pow2
 from restride.nests.loops import DST, SRC
 
 Item = TypeVar("Item")
+Reader = Callable[[Elements], Value]  # returns a vector that holds the given elements
 
 
 def elements_of(tile: Tile) -> list[Element]:
-    """In the destination's order."""
+    """List a tile's elements in the destination's order."""
     return [Element(row, col, d) for col in range(tile.cols) for row in range(tile.rows) for d in range(tile.depth)]
 
 
-def is_real(element: Element, kernel: TileKernel) -> bool:
+def real_elements(kernel: TileKernel) -> list[Element]:
+    """List the elements of a kernel's tile that are not padding, in the destination's order."""
+    return [element for element in elements_of(kernel.tile) if _is_real(element, kernel)]
+
+
+def _is_real(element: Element, kernel: TileKernel) -> bool:
     return element.row not in kernel.padding.rows and element.depth < kernel.tile.depth - kernel.padding.depth
 
 
-def emit_tile(f: Function, kernel: TileKernel, given: Sequence[TileOperand], convert: TileEvaluator) -> None:
-    operands: Sequence[TileAccessor] = given
+def emit_tile(f: Function, kernel: TileKernel, tile_operands: Sequence[TileOperand], convert: TileEvaluator) -> None:
+    operands: Sequence[TileAccessor] = tile_operands
     fill = convert.fill
     convert.begin_tile(operands)
     if kernel.tile.packed:
-        kernel, operands, fill = *as_bytes(kernel, given), fill & 15 | fill << 4
+        kernel, operands = as_bytes(kernel, tile_operands)
+        fill = (fill & 15) | (fill << 4)
     mapping = kernel.map
 
-    def read(elements: Elements) -> Value:
+    def load(elements: Elements) -> Value:
         raw = operands[SRC].fetch(elements)
         return convert(raw, elements, operands) if mapping.converts_first else raw
 
-    fetch = _through_registers(f, kernel, operands, read) if kernel.tile.panel or kernel.tile.permutes else read
-    for elements in _stored_together(f, kernel):
-        real = [element if mapping.src and is_real(element, kernel) else None for element in elements]
+    transposes = kernel.tile.panel is not None or kernel.tile.permutes
+    read = _transposing_reader(f, kernel, operands, load) if transposes else load
+    for elements in _store_vectors(f, kernel):
+        sourced = [element if mapping.src and _is_real(element, kernel) else None for element in elements]
         values = None
-        if any(real):
-            values = fetch(real) if mapping.converts_first else convert(fetch(real), real, operands)
-        operands[DST].store(elements, _filled(values, real, fill))
+        if any(sourced):
+            values = read(sourced)
+            if not mapping.converts_first:
+                values = convert(values, sourced, operands)
+        operands[DST].store(elements, _filled(values, sourced, fill))
 
 
-def _per_vector(f: Function, kernel: TileKernel) -> int:
-    """Elements in a register. Those of a permuted tile are a power of two of whole places."""
-    lanes, depth = max(1, f.target.vector_bytes // kernel.map.transposed_type.itemsize), kernel.tile.depth
+def _elements_per_register(f: Function, kernel: TileKernel) -> int:
+    """Return how many elements a register takes. In a permuted tile it takes whole cells, a power of two of them."""
+    lanes = max(1, f.target.vector_bytes // kernel.map.transposed_type.itemsize)
+    depth = kernel.tile.depth
     return floor_pow2(lanes // depth) * depth if kernel.tile.permutes else lanes
 
 
-def _stored_together(f: Function, kernel: TileKernel) -> list[Sequence[Element]]:
-    """An unrolled tile whole, and any other tile in pieces of at most a register, which short runs share."""
+def _store_vectors(f: Function, kernel: TileKernel) -> list[Sequence[Element]]:
+    """Divide a tile into the vectors that are converted and stored together.
+
+    An unrolled tile is one long vector. Any other tile is divided into vectors of at most a register. Short runs of
+    the destination share a register if they have to be converted or packed.
+    """
+    elements = elements_of(kernel.tile)
     if kernel.tile.unrolled:
-        return [elements_of(kernel.tile)]
-    access, per_vector = kernel.accesses[DST], _per_vector(f, kernel)
+        return [elements]
+    access = kernel.accesses[DST]
+    per_register = _elements_per_register(f, kernel)
     run = access.run_length(kernel.tile)
-    together = max(run, per_vector // run * run) if kernel.map.converts or access.paired else run
-    return [piece for whole in _chunks(elements_of(kernel.tile), together) for piece in _chunks(whole, per_vector)]
+    runs_together = max(1, per_register // run) if kernel.map.converts or access.paired else 1
+    return [vector for runs in _chunks(elements, runs_together * run) for vector in _chunks(runs, per_register)]
 
 
-def _through_registers(
-    f: Function, kernel: TileKernel, operands: Sequence[TileAccessor], read: Callable[[Elements], Value]
-) -> Callable[[Elements], Value]:
-    """What gives any elements of the tile, once it has been read in the source's order and rearranged."""
-    tile, parts = kernel.tile, lanes_per_element(kernel.map.transposed_type)
-    registers, held = _transposed_registers(f, kernel, read), dict[Element | None, tuple[Value, int]]()
-    if tile.permutes:
-        read_in_one = _per_vector(f, kernel) // tile.depth * (tile.depth - kernel.padding.depth)
-        wanted = [element for element in elements_of(tile) if is_real(element, kernel)]
-        loads = _loads(operands[SRC], wanted, read_in_one)
-        registers = permuted([(each, read(each)) for each in map(padded, loads)], _chunks(wanted, read_in_one))
+def _transposing_reader(f: Function, kernel: TileKernel, operands: Sequence[TileAccessor], load: Reader) -> Reader:
+    """Return a reader that loads the tile in the source's order and rearranges it in registers."""
+    if kernel.tile.permutes:
+        registers = _permuted_registers(f, kernel, operands[SRC], load)
+    else:
+        registers = _transposed_registers(f, kernel, load)
+    parts = lanes_per_element(kernel.map.transposed_type)
+    emitted: dict[Element | None, tuple[Value, int]] = {}  # each element's register and first lane
 
-    def source(element: Element, part: int) -> Source:
-        while element not in held:  # as late as possible, so that few registers are live
-            elements, register = next(registers)
-            held.update({each: (register, lane * parts) for lane, each in enumerate(elements)})
-        register, lane = held[element]
+    def source_of(element: Element | None, part: int) -> Source:
+        if element is None:
+            return None
+        while element not in emitted:  # Registers are emitted as late as possible, so that few are live at once.
+            contents, register = next(registers)
+            emitted.update({content: (register, k * parts) for k, content in enumerate(contents)})
+        register, lane = emitted[element]
         return register, lane + part
 
-    return lambda elements: picked([each and source(each, part) for each in elements for part in range(parts)])
+    return lambda elements: picked([source_of(element, part) for element in elements for part in range(parts)])
 
 
-def _loads(src: TileAccessor, elements: Sequence[Element], most: int) -> list[Sequence[Element]]:
-    """The elements in the source's order, a register at a time. Pieces share one only if they fill it exactly."""
-    pieces = [[*piece] for _, piece in groupby(sorted(elements, key=src.order), lambda each: src.order(each)[:2])]
-    if most % len(pieces[0]) == 0:
-        pieces = [[*chain(*pieces)]]
-    return [load for piece in pieces for load in _chunks(piece, most)]
-
-
-def _filled(values: Value | None, real: Elements, fill: Value) -> Value:
-    """The values, with the fill wherever there is no element."""
-    lanes = range(len(real) * fill.lanes)
-    return picked(
-        [(values, k) if values is not None and real[k // fill.lanes] else (fill, k % fill.lanes) for k in lanes]
-    )
-
-
-def _transposed_registers(
-    f: Function, kernel: TileKernel, read: Callable[[Elements], Value]
+def _permuted_registers(
+    f: Function, kernel: TileKernel, src: TileAccessor, load: Reader
 ) -> Iterator[tuple[Elements, Value]]:
-    """The tile's panels, as many side by side as a register has groups, transposed."""
+    """Load the whole tile, and return its registers in the destination's order, each with its elements."""
+    cells = _elements_per_register(f, kernel) // kernel.tile.depth
+    per_register = cells * (kernel.tile.depth - kernel.padding.depth)
+    wanted = real_elements(kernel)
+    loads = [padded(elements) for elements in _load_vectors(src, wanted, per_register)]
+    return permuted([(elements, load(elements)) for elements in loads], _chunks(wanted, per_register))
+
+
+def _load_vectors(src: TileAccessor, elements: Sequence[Element], per_register: int) -> list[Sequence[Element]]:
+    """Divide elements into registers, in the source's order. Pieces share a register only if they fill it exactly."""
+    in_order = sorted(elements, key=src.load_order)
+    pieces = [list(piece) for _, piece in groupby(in_order, lambda element: src.load_order(element)[:2])]
+    if per_register % len(pieces[0]) == 0:
+        return _chunks(in_order, per_register)
+    return [vector for piece in pieces for vector in _chunks(piece, per_register)]
+
+
+def _transposed_registers(f: Function, kernel: TileKernel, load: Reader) -> Iterator[tuple[Elements, Value]]:
+    """Load and transpose the tile's panels, and yield each resulting register with its elements.
+
+    A panel occupies one subvector of several registers, so wide registers transpose several panels side by side.
+    """
     tile = kernel.tile
     assert tile.panel is not None
     height, width = tile.panel
     cell_bytes = tile.depth * kernel.map.transposed_type.itemsize
     corners = [(row, col) for col in range(0, tile.cols, width) for row in range(0, tile.rows, height)]
 
-    def dealt(panels: Sequence[tuple[int, int]], order: Sequence[tuple[int, int]]) -> list[Elements]:
-        """Each register's elements, when every panel's places are spread in `order` over its own group."""
+    def element_at(row: int, col: int, depth: int) -> Element | None:
+        return Element(row, col, depth) if col < tile.cols and row not in kernel.padding.rows else None
+
+    def register_contents(panels: Sequence[tuple[int, int]], order: Sequence[tuple[int, int]]) -> list[Elements]:
+        """List each register's elements, if every panel's cells are laid out in this order."""
         return [
             [
-                Element(top + row, left + col, depth)
-                if left + col < tile.cols and top + row not in kernel.padding.rows
-                else None
+                element_at(top + row, left + col, depth)
                 for top, left in panels
-                for row, col in subvector
+                for row, col in cells
                 for depth in range(tile.depth)
             ]
-            for subvector in _chunks(order, SUBVECTOR // cell_bytes)
+            for cells in _chunks(order, SUBVECTOR // cell_bytes)
         ]
 
-    by_rows = [(row, col) for row in range(height) for col in range(width)]
-    by_cols = [(row, col) for col in range(width) for row in range(height)]
+    row_major = [(row, col) for row in range(height) for col in range(width)]
+    column_major = [(row, col) for col in range(width) for row in range(height)]
     for panels in _chunks(corners, f.target.vector_bytes // SUBVECTOR):
-        registers = [read(elements) for elements in dealt(panels, by_rows)]
-        yield from zip(dealt(panels, by_cols), transposed(registers, height, width, 8 * cell_bytes), strict=True)
+        registers = [load(elements) for elements in register_contents(panels, row_major)]
+        registers = transposed(registers, height, width, 8 * cell_bytes)
+        yield from zip(register_contents(panels, column_major), registers, strict=True)
+
+
+def _filled(values: Value | None, elements: Elements, fill: Value) -> Value:
+    """Return the values, with the fill in the lanes that hold no element."""
+    sources: list[Source] = []
+    for k, element in enumerate(elements):
+        for part in range(fill.lanes):
+            sources.append((fill, part) if values is None or element is None else (values, k * fill.lanes + part))
+    return picked(sources)
 
 
 def _chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:

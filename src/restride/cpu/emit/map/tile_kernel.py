@@ -1,8 +1,11 @@
-"""A tile kernel's loops: over cache blocks, and within a cache block over the tables of its rows and columns."""
+"""The loops of a tile kernel: an outer loop over cache blocks, and two inner loops over the tiles of a cache block.
+
+No size or stride is compiled in. The loops read them from the kernel's arguments, which are a `TileArguments` record
+followed by tables of offsets. `cpu.tables` builds those arguments.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
@@ -12,175 +15,180 @@ from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer, Variable
 from restride.cpu.emit.map.evaluator import TileEvaluator
 from restride.cpu.emit.map.flush import emit_flush, prefetch_ends
-from restride.cpu.emit.map.operands import TileOperand, Write
-from restride.cpu.emit.map.stores import Stores
-from restride.cpu.emit.map.tile import elements_of, emit_tile, is_real
+from restride.cpu.emit.map.operands import TileOperand
+from restride.cpu.emit.map.stores import TileWriter
+from restride.cpu.emit.map.tile import emit_tile, real_elements
 from restride.cpu.emit.values import PTR, Value
 from restride.cpu.plan.kernels import TileKernel
 from restride.nests.loops import DST, SRC
 
 
 def emit_tile_kernel(f: Function, kernel: TileKernel) -> None:
-    words, first, stop, slots, numbers, scratch, _ = f.arguments
-    tables, mapping = Pointer(words), kernel.map
-    arguments = tables.record(TileArguments)
-
-    addresses = [Pointer(slots, PTR)[k] for k in range(len(mapping.operands))]
-    arrays = [
-        cursor_at(Pointer(at), mapping.type_of(name)) for at, name in zip(addresses, mapping.operands, strict=True)
-    ]
-    is_packed = kernel.staged and kernel.accesses[DST].paired
-    stage = cursor_at(Pointer(scratch), mapping.dst if is_packed else mapping.dst.stored_as_bytes)
-    convert, stores = TileEvaluator(f, kernel, Pointer(numbers)), Stores(f, kernel)
-
-    located = functools.partial(_located, f, kernel, tables, Pointer(slots, PTR))
-    following = [f.variable(offset) for offset in located(first)]
-    with f.loop(first, stop) as cache_block:
-        here = [offset.value for offset in following]
-        bases = [start + offset for start, offset in zip(arrays, here, strict=True)]
-        ahead = located((cache_block + 1).min(arguments.cache_blocks - 1))
-        for variable, offset in zip(following, ahead, strict=True):
-            variable.value = offset
-        if kernel.one_cache_block:
-            ahead = located((cache_block + arguments.prefetch_distance).min(arguments.cache_blocks - 1))
-        with _unless_passed_over(f, kernel, tables, Pointer(slots, PTR), cache_block):
-            if kernel.bulk:
-                _emit_runs(f, kernel, tables, arguments, bases, arrays[SRC] + ahead[SRC])
-            else:
-                stays = arguments.stays.differs(0)
-                starts = {k: arrays[k] + stays.select(here[k], ahead[k]) for k in kernel.prefetches}
-                nexts = [start.bytes for k, start in starts.items() for _ in range(kernel.lines_per_tile(k))]
-                stores.ahead = (arrays[DST] + ahead[DST]).bytes.as_integer() - bases[DST].bytes.as_integer()
-                with _staging(f, kernel, tables, arguments, bases[DST], stage) as dst:
-                    _emit_cache_block(f, kernel, tables, arguments, [dst, *bases[1:]], nexts, convert, stores.write)
-    stores.finish()
-    f.finish()
+    _TileKernelEmitter(f, kernel).emit()
 
 
-def _located(f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, cache_block: Value) -> list[Value]:
-    """As `_locate`, with what an indexed kernel looks up."""
-    arguments, types = tables.record(TileArguments), [*map(kernel.map.type_of, kernel.map.operands)]
-    if not kernel.indexed:
-        return _locate(f, tables, arguments.outer, arguments.origins, cache_block, len(types))
-    offsets, nibbles = _within_slice(f, kernel, tables, slots, cache_block)
-    return [offsets[k] + nibbles[k].signed_shift(dtype.bits.bit_length() - 3) for k, dtype in enumerate(types)]
+class _TileKernelEmitter:
+    def __init__(self, f: Function, kernel: TileKernel) -> None:
+        words, self._first, self._stop, slots, constants, scratch, _ = f.arguments
+        mapping = kernel.map
+        self._f = f
+        self._kernel = kernel
+        self._tables = Pointer(words)
+        self._arguments = self._tables.record(TileArguments)
+        self._slots = Pointer(slots, PTR)
+        self._types = [mapping.type_of(role) for role in mapping.operands]
+        addresses = [Pointer(self._slots[k]) for k in range(len(self._types))]
+        self._arrays = [cursor_at(address, dtype) for address, dtype in zip(addresses, self._types, strict=True)]
+        is_buffer_packed = kernel.staged and kernel.accesses[DST].paired
+        self._buffer = cursor_at(Pointer(scratch), mapping.dst if is_buffer_packed else mapping.dst.stored_as_bytes)
+        self._evaluator = TileEvaluator(f, kernel, Pointer(constants))
+        self._writer = TileWriter(f, kernel)
 
+    def emit(self) -> None:
+        f = self._f
+        arguments = self._arguments
+        # Each cache block's offsets are computed one iteration early, so that they can be used for prefetching.
+        next_offsets = [f.variable(offset) for offset in self._offsets_of(self._first)]
+        with f.loop(self._first, self._stop) as block:
+            offsets = [variable.value for variable in next_offsets]
+            bases = [array + offset for array, offset in zip(self._arrays, offsets, strict=True)]
+            later_offsets = self._offsets_of((block + 1).min(arguments.cache_blocks - 1))
+            for variable, offset in zip(next_offsets, later_offsets, strict=True):
+                variable.value = offset
+            if self._kernel.one_cache_block:
+                later_offsets = self._offsets_of((block + arguments.prefetch_distance).min(arguments.cache_blocks - 1))
+            with self._if_slice_is_selected(block):
+                if self._kernel.bulk:
+                    self._copy_in_bulk(bases, self._arrays[SRC] + later_offsets[SRC])
+                else:
+                    prefetch_bases = self._prefetch_bases(offsets, later_offsets)
+                    later_dst = (self._arrays[DST] + later_offsets[DST]).bytes.as_integer()
+                    self._writer.next_block_distance = later_dst - bases[DST].bytes.as_integer()
+                    with self._staging(bases[DST]) as dst:
+                        self._loop_over_tiles([dst, *bases[1:]], prefetch_bases)
+        self._writer.finish()
+        f.finish()
 
-def _within_slice(
-    f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, cache_block: Value
-) -> tuple[list[Value], Pointer]:
-    """Return each operand's offset within the cache block's slice, and that slice's entry in the launcher's table."""
-    arguments = tables.record(TileArguments)
-    operands = len(kernel.map.operands)
-    step = f.variable(cache_block)
-    if kernel.one_cache_block:
-        offsets = [tables[arguments.origins + k] for k in range(operands)]
-    else:
-        offsets = _locate(
-            f, tables, arguments.outer, arguments.origins, cache_block, operands, (arguments.indexed, step)
-        )
-    return offsets, Pointer(slots[operands]) + step.value * 2
+    def _offsets_of(self, block: Value) -> list[Value]:
+        """Return each operand's offset at the start of a cache block, in elements."""
+        arguments = self._tables.record(TileArguments)
+        if not self._kernel.indexed:
+            return self._outer_offsets(arguments, block)
+        offsets, slice_entry = self._within_slice(block)
+        # A slice's offsets count nibbles, and these shifts convert them to elements.
+        shifts = [dtype.bits.bit_length() - 3 for dtype in self._types]
+        return [offsets[k] + slice_entry[k].signed_shift(shift) for k, shift in enumerate(shifts)]
 
+    def _within_slice(self, block: Value) -> tuple[list[Value], Pointer]:
+        """Return each operand's offset from the start of a cache block's slice, and the entry for that slice.
 
-def _unless_passed_over(
-    f: Function, kernel: TileKernel, tables: Pointer, slots: Pointer, cache_block: Value
-) -> AbstractContextManager[None]:
-    """Run the body only if the cache block lies in one of `kernel.slices`."""
-    if kernel.slices == "all":
-        return nullcontext()
-    _, entry = _within_slice(f, kernel, tables, slots, cache_block)
-    is_skipped = entry[SRC].equals(SKIPPED)
-    return f.when(is_skipped if kernel.slices == "skipped" else ~is_skipped)
+        The entry is in the table of `cpu.index_rules`, whose address follows those of the operands.
+        """
+        arguments = self._tables.record(TileArguments)
+        operand_count = len(self._types)
+        slice_number = self._f.variable(block)
+        if self._kernel.one_cache_block:
+            offsets = [self._tables[arguments.origins + k] for k in range(operand_count)]
+        else:
+            offsets = self._outer_offsets(arguments, block, slice_number)
+        return offsets, Pointer(self._slots[operand_count]) + slice_number.value * 2
 
+    def _outer_offsets(
+        self, arguments: TileArguments[Value], block: Value, slice_number: Variable | None = None
+    ) -> list[Value]:
+        """Split a cache block's number into a step of each outer loop, and return each operand's total offset.
 
-def _locate(
-    f: Function,
-    tables: Pointer,
-    outer: Value,
-    origins: Value,
-    cache_block: Value,
-    operands: int,
-    told: tuple[Value, Variable] | None = None,
-) -> list[Value]:
-    """Each operand's offset at a cache block's start. `told` is where one loop lies, and a variable for its step."""
-    rest, offsets = f.variable(cache_block), [f.variable(0) for _ in range(operands)]
-    with f.loop(outer, origins, len(OuterLoop._fields) + operands) as at:
-        loop, strides = (tables + at).record(OuterLoop), tables + at + len(OuterLoop._fields)
-        step = (rest.value % loop.cache_blocks * loop.chunk).min(loop.last)
-        rest.value //= loop.cache_blocks
-        if told:
-            told[1].value = at.equals(told[0]).select(step, told[1].value)
-        for operand, offset in enumerate(offsets):
-            offset.value += step * strides[operand]
-    origin = tables + origins + rest.value * operands
-    return [origin[operand] + offset.value for operand, offset in enumerate(offsets)]
+        `slice_number` receives the step of the indexed loop.
+        """
+        f = self._f
+        tables = self._tables
+        operand_count = len(self._types)
+        quotient = f.variable(block)
+        offsets = [f.variable(0) for _ in range(operand_count)]
+        with f.loop(arguments.outer, arguments.origins, len(OuterLoop._fields) + operand_count) as word:
+            loop = (tables + word).record(OuterLoop)
+            strides = tables + word + len(OuterLoop._fields)
+            step = (quotient.value % loop.cache_blocks * loop.chunk).min(loop.last)
+            quotient.value //= loop.cache_blocks
+            if slice_number is not None:
+                slice_number.value = word.equals(arguments.indexed).select(step, slice_number.value)
+            for k, offset in enumerate(offsets):
+                offset.value += step * strides[k]
+        origin = tables + arguments.origins + quotient.value * operand_count  # What is left numbers the tabled loops.
+        return [origin[k] + offset.value for k, offset in enumerate(offsets)]
 
+    def _if_slice_is_selected(self, block: Value) -> AbstractContextManager[None]:
+        """Run the body only if the cache block is in one of the slices that `kernel.slices` selects."""
+        if self._kernel.slices == "all":
+            return nullcontext()
+        _, slice_entry = self._within_slice(block)
+        is_skipped = slice_entry[SRC].equals(SKIPPED)
+        return self._f.when(is_skipped if self._kernel.slices == "skipped" else ~is_skipped)
 
-def _emit_runs(
-    f: Function,
-    kernel: TileKernel,
-    tables: Pointer,
-    arguments: TileArguments[Value],
-    bases: Sequence[Cursor],
-    next_src: Cursor,
-) -> None:
-    if kernel.non_temporal:
-        with f.loop(arguments.segments, arguments.end, 2) as at:
-            prefetch_ends(f, bases[DST] + tables[at + DST], arguments.segment_length)
-    with f.loop(arguments.segments, arguments.end, 2) as at:
-        dst, src = tables[at + DST], tables[at + SRC]
-        ahead = (next_src + src).bytes if kernel.prefetches else None
-        emit_flush(
-            f,
-            bases[DST] + dst,
-            bases[SRC] + src,
-            arguments.segment_length,
-            non_temporal=kernel.non_temporal,
-            ahead=ahead,
-        )
+    def _prefetch_bases(self, offsets: Sequence[Value], later_offsets: Sequence[Value]) -> list[Pointer]:
+        """Return a base address for each line that a tile prefetches. The table of lines counts from these."""
+        kernel = self._kernel
+        from_this_block = self._arguments.stays.differs(0)
+        starts = {k: self._arrays[k] + from_this_block.select(offsets[k], later_offsets[k]) for k in kernel.prefetches}
+        return [start.bytes for k, start in starts.items() for _ in range(kernel.lines_per_tile(k))]
 
+    def _copy_in_bulk(self, bases: Sequence[Cursor], next_src: Cursor) -> None:
+        """Copy a cache block's segments straight from the source, with no tiles."""
+        f = self._f
+        tables = self._tables
+        arguments = self._arguments
+        non_temporal = self._kernel.non_temporal
+        length = arguments.segment_length
+        if non_temporal:
+            with f.loop(arguments.segments, arguments.end, 2) as word:
+                prefetch_ends(f, bases[DST] + tables[word + DST], length)
+        with f.loop(arguments.segments, arguments.end, 2) as word:
+            dst_offset = tables[word + DST]
+            src_offset = tables[word + SRC]
+            prefetch_from = (next_src + src_offset).bytes if self._kernel.prefetches else None
+            dst = bases[DST] + dst_offset
+            src = bases[SRC] + src_offset
+            emit_flush(f, dst, src, length, non_temporal=non_temporal, prefetch_from=prefetch_from)
 
-@contextmanager
-def _staging(
-    f: Function, kernel: TileKernel, tables: Pointer, arguments: TileArguments[Value], dst: Cursor, stage: Cursor
-) -> Iterator[Cursor]:
-    """Gives where the tiles are to write, and afterwards flushes that if it is the buffer."""
-    segments, length = (arguments.segments, arguments.end), arguments.segment_length
-    if kernel.staged and kernel.non_temporal:
-        with f.loop(*segments) as at:
-            prefetch_ends(f, dst + tables[at], length)
-    yield stage if kernel.staged else dst
-    if kernel.staged:
-        with f.loop(*segments) as at:
-            staged = stage + (at - arguments.segments) * arguments.segment_pitch
-            emit_flush(f, dst + tables[at], staged, length, non_temporal=kernel.non_temporal)
+    @contextmanager
+    def _staging(self, dst: Cursor) -> Iterator[Cursor]:
+        """Yield the cursor to which tiles write. If that is the staging buffer, flush it to `dst` afterwards."""
+        if not self._kernel.staged:
+            yield dst
+            return
+        f = self._f
+        arguments = self._arguments
+        non_temporal = self._kernel.non_temporal
+        if non_temporal:  # These lines arrive while the buffer is being filled.
+            with f.loop(arguments.segments, arguments.end) as word:
+                prefetch_ends(f, dst + self._tables[word], arguments.segment_length)
+        yield self._buffer
+        with f.loop(arguments.segments, arguments.end) as word:
+            segment = self._buffer + (word - arguments.segments) * arguments.segment_pitch
+            emit_flush(f, dst + self._tables[word], segment, arguments.segment_length, non_temporal=non_temporal)
 
-
-def _emit_cache_block(
-    f: Function,
-    kernel: TileKernel,
-    tables: Pointer,
-    arguments: TileArguments[Value],
-    bases: Sequence[Cursor],
-    nexts: Sequence[Pointer],
-    convert: TileEvaluator,
-    write: Write,
-) -> None:
-    tile, accesses = kernel.tile, kernel.accesses
-    row_starts = [0, *accumulate(entry_widths([access.rows for access in accesses], tile.rows))]
-    col_starts = [0, *accumulate(entry_widths([access.cols for access in accesses], tile.cols))]
-    over_rows = arguments.rows, arguments.cols, row_starts[-1]
-    over_cols = arguments.cols, arguments.lines, col_starts[-1]
-    outer, inner = (over_rows, over_cols) if kernel.cols_inner else (over_cols, over_rows)
-    real = [element for element in elements_of(tile) if is_real(element, kernel)]
-    line = f.variable(arguments.lines)
-    with f.loop(*outer) as slow, f.loop(*inner) as fast:
-        row, col = (tables + slow, tables + fast) if kernel.cols_inner else (tables + fast, tables + slow)
-        for ahead, start in enumerate(nexts):
-            (start + (tables + line.value)[ahead]).prefetch()
-        line.value += len(nexts)
-        operands = [
-            TileOperand(f, bases[k], access, real, row + row_starts[k], col + col_starts[k], write)
-            for k, access in enumerate(accesses)
-        ]
-        emit_tile(f, kernel, operands, convert)
+    def _loop_over_tiles(self, bases: Sequence[Cursor], prefetch_bases: Sequence[Pointer]) -> None:
+        """Emit the two loops over a cache block's row table and column table, with one tile as their body."""
+        f = self._f
+        kernel = self._kernel
+        tables = self._tables
+        arguments = self._arguments
+        # These are the positions of each operand's offsets within an entry. The last one is the size of the entry.
+        row_fields = [0, *accumulate(entry_widths([access.rows for access in kernel.accesses], kernel.tile.rows))]
+        col_fields = [0, *accumulate(entry_widths([access.cols for access in kernel.accesses], kernel.tile.cols))]
+        row_range = arguments.rows, arguments.cols, row_fields[-1]
+        col_range = arguments.cols, arguments.lines, col_fields[-1]
+        outer_range, inner_range = (row_range, col_range) if kernel.cols_inner else (col_range, row_range)
+        elements = real_elements(kernel)
+        line_word = f.variable(arguments.lines)
+        with f.loop(*outer_range) as outer_word, f.loop(*inner_range) as inner_word:
+            row = tables + (outer_word if kernel.cols_inner else inner_word)
+            col = tables + (inner_word if kernel.cols_inner else outer_word)
+            for k, base in enumerate(prefetch_bases):
+                (base + (tables + line_word.value)[k]).prefetch()
+            line_word.value += len(prefetch_bases)
+            operands = [
+                TileOperand(f, bases[k], access, elements, row + row_fields[k], col + col_fields[k], self._writer.write)
+                for k, access in enumerate(kernel.accesses)
+            ]
+            emit_tile(f, kernel, operands, self._evaluator)

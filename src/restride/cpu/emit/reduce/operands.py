@@ -195,7 +195,7 @@ class Diagonal:
 def _load_part(f: Function, lanes: LaneMap, at: Pointer, count: Value) -> Value:
     """A vector of which only so many first lanes are read."""
     if f.target.masks_stores:
-        return at.load_some(lanes.indices < lanes.each(count))
+        return at.load_masked(lanes.indices < lanes.each(count))
     copy = f.local(at.element, lanes.count)
     with f.loop(0, count) as lane:
         copy[lane] = at[lane]
@@ -204,7 +204,7 @@ def _load_part(f: Function, lanes: LaneMap, at: Pointer, count: Value) -> Value:
 
 def _store_part(f: Function, lanes: LaneMap, at: Pointer, count: Value, raw: Value) -> None:
     if f.target.masks_stores:
-        at.store_some(raw, lanes.indices < lanes.each(count))
+        at.store_masked(raw, lanes.indices < lanes.each(count))
         return
     copy = f.local(at.element, lanes.count)
     copy.store(raw)
