@@ -1,1 +1,1 @@
-"""The kernels that reduce over rows and then map, and the one that runs them in turn."""
+"""The row kernel, which runs a body that has groups, and the pipeline kernel, which calls other kernels in turn."""

@@ -1,7 +1,7 @@
-"""A reduction over each row of a batch.
+"""The state of one reduction over each row of a batch, and the horizontal reduction that finishes it.
 
-While a batch is walked, each column has a vector of partial results. Afterwards the lanes of each row are folded
-together, two vectors at a time, so that no lane idles. Here are two columns of runs of 2:
+During a sweep, each column has a vector of partial results. Afterwards the lanes that belong to each row are combined.
+That works on two vectors at a time, so that no lane is idle. Here are two columns with runs of 2:
 
     a0 a1 b0 b1    c0 c1 d0 d1        even lanes   a0 b0 c0 d0        their sum   a b c d
                                       odd lanes    a1 b1 c1 d1
@@ -25,86 +25,106 @@ from restride.ir.expr import Expr
 
 
 class Accumulator:
-    """`partial` is the result so far of the column in hand. `lists` gives room for a vector for each column."""
+    """One reduction. `partial` is the result so far for the current column, and lives in a register.
+
+    `lists` yields areas of scratch memory, each with room for one vector for each column.
+    """
 
     def __init__(self, f: Function, lanes: LaneMap, reduction: Expr, lists: Iterator[Pointer]) -> None:
-        self._f, self._lanes, self.adds = f, lanes, reduction.op == "sum"
-        partials, self._sums, _ = islice(lists, LISTS_PER_REDUCTION)  # the sums take two
-        self._combine: Callable[[Value, Value], Value] = operator.add if self.adds else Value.max
-        format, element = FORMATS["f32" if lanes.working == F32 else "f64"], lanes.working
+        self._f = f
+        self._lanes = lanes
+        self.is_sum = reduction.op == "sum"
+        partials, self._totals, _ = islice(lists, LISTS_PER_REDUCTION)  # The f64 totals take two lists.
+        self._combine: Callable[[Value, Value], Value] = operator.add if self.is_sum else Value.max
+        element = lanes.working
         if reduction.op == "max_bits":
-            element = integer(lanes.compares.bits if lanes.compares else bits_of(element))
-        least = -float(format.value(format.largest)) if reduction.op == "max" else 0
-        self._partials, self._nothing = partials.to(element), f.constants([least] * lanes.count, element)
-        self.partial = f.variable(self._nothing)
+            element = integer(lanes.compares.bits if lanes.compares else bits_of(lanes.working))
+        format = FORMATS["f32" if lanes.working == F32 else "f64"]
+        identity = -float(format.value(format.largest)) if reduction.op == "max" else 0
+        self._partials = partials.to(element)
+        self._identity = f.constants([identity] * lanes.count, element)
+        self.partial = f.variable(self._identity)
 
     def clear(self) -> None:
-        self.partial.value = self._nothing
+        self.partial.value = self._identity
 
-    def take(self, values: Value, real: Value | None) -> None:
-        combined = self._combine(values.viewed(self._nothing.element), self.partial.value)
-        self.partial.value = combined if real is None else real.select(combined, self.partial.value)
+    def accumulate(self, values: Value, mask: Value | None) -> None:
+        """Combine a vector with the partial result. If there is a mask, only its true lanes take part."""
+        combined = self._combine(values.viewed(self._identity.element), self.partial.value)
+        self.partial.value = combined if mask is None else mask.select(combined, self.partial.value)
 
-    def put_down(self, column: Value) -> None:
+    def save(self, column: Value) -> None:
+        """Store the partial result in scratch memory, as that of this column."""
         (self._partials + column * self._lanes.count).store(self.partial.value)
 
-    def pick_up(self, column: Value) -> None:
+    def restore(self, column: Value) -> None:
         self.partial.value = (self._partials + column * self._lanes.count).load(self._lanes.count)
 
-    def bank(self, columns: Value, is_first: Value, is_last: Value) -> None:
-        """Move what was put down to each column's sum in f64. At the last, put that sum down in its place."""
-        with self._f.loop(0, columns * self._lanes.count, self._lanes.count) as at:
-            own, sums = self._partials + at, self._sums.to(F64) + at
-            so_far = is_first.select(0, sums.load(self._lanes.count)) + own.load(self._lanes.count).cast("fpext", F64)
-            sums.store(so_far)
-            own.store(is_last.select(so_far.cast("fptrunc", self._lanes.working), 0))
+    def add_to_totals(self, columns: Value, *, is_first: Value, is_last: Value) -> None:
+        """Add each column's saved partial sum to its f64 total, and reset it. The last call saves the total instead."""
+        count = self._lanes.count
+        with self._f.loop(0, columns * count, count) as offset:
+            partial_address = self._partials + offset
+            total_address = self._totals.to(F64) + offset
+            total = is_first.select(0, total_address.load(count)) + partial_address.load(count).cast("fpext", F64)
+            total_address.store(total)
+            partial_address.store(is_last.select(total.cast("fptrunc", self._lanes.working), 0))
 
-    def settle(self, columns: Value) -> None:
-        """Turn so many columns' partial results into one for each row."""
-        f, bits = self._f, self._lanes.run_bits
-        if self._lanes.direction == "across rows":
+    def reduce_horizontally(self, columns: Value) -> None:
+        """Reduce the saved vectors of so many columns, in place, to a list with one result for each row."""
+        f = self._f
+        if self._lanes.direction == "across rows":  # Each lane is already a row.
             return
         if self._lanes.direction == "along rows":
-            self._fold_whole(columns)
+            self._reduce_whole_vectors(columns)
             return
-        with f.loop(2, bits + 1, 2) as done:  # two rounds at a time, to spare stores
-            self._fold((columns - 1).signed_shift(done) + 1, 4)
-        with f.when((bits & 1).equals(1)):
-            self._fold((columns - 1).signed_shift(bits) + 1, 2)
+        rounds = self._lanes.run_log2  # Each round halves the number of lanes for each row.
+        with f.loop(2, rounds + 1, 2) as rounds_done:  # Two rounds at a time need fewer stores.
+            self._reduce_neighbours((columns - 1).signed_shift(rounds_done) + 1, factor=4)
+        with f.when((rounds & 1).equals(1)):
+            self._reduce_neighbours((columns - 1).signed_shift(rounds) + 1, factor=2)
 
-    def _fold(self, results: Value, each: int) -> None:
-        """Make so many vectors, each from `each` of those before."""
+    def _reduce_neighbours(self, result_vectors: Value, factor: int) -> None:
+        """Combine every `factor` neighbouring lanes of the saved vectors into one, leaving `result_vectors` vectors."""
         count = self._lanes.count
-        even, odd = (range(first, 2 * count, 2) for first in (0, 1))
-        with self._f.loop(0, results * count, count) as at:
-            vectors = [(self._partials + at * each + k * count).load(count) for k in range(each)]
+        even = range(0, 2 * count, 2)
+        odd = range(1, 2 * count, 2)
+        with self._f.loop(0, result_vectors * count, count) as offset:
+            vectors = [(self._partials + offset * factor + k * count).load(count) for k in range(factor)]
             while len(vectors) > 1:
                 pairs = zip(vectors[::2], vectors[1::2], strict=True)
                 vectors = [self._combine(a.shuffled(even, b), a.shuffled(odd, b)) for a, b in pairs]
-            (self._partials + at).store(*vectors)
+            (self._partials + offset).store(vectors[0])
 
-    def _fold_whole(self, columns: Value) -> None:
-        """Where each vector is one row's, folding is a transpose that combines both results of each zip.
+    def _reduce_whole_vectors(self, columns: Value) -> None:
+        """Reduce vectors that each belong to one row, by a transpose that combines the two results of each zip.
 
-        Zips are cheaper than taking even and odd lanes, but stay within 16 bytes. Those groups are folded last.
+        Zips are cheaper than taking even and odd lanes, but they work within subvectors. The subvectors are therefore
+        combined with each other last.
         """
-        count, per_group = self._lanes.count, 8 * SUBVECTOR // self._nothing.bits
-        halves = [[k for k in range(2 * count) if k // per_group % 2 == odd] for odd in (0, 1)]
+        count = self._lanes.count
+        subvector_lanes = 8 * SUBVECTOR // self._identity.bits
+        even_subvectors = [k for k in range(2 * count) if k // subvector_lanes % 2 == 0]
+        odd_subvectors = [k for k in range(2 * count) if k // subvector_lanes % 2 == 1]
 
-        def folded(vectors: list[Value]) -> Value:
+        def reduced(vectors: list[Value]) -> Value:
             if len(vectors) == 1:
                 return vectors[0]
-            if len(vectors) <= per_group:
-                return self._combine(*zips(folded(vectors[::2]), folded(vectors[1::2])))
-            first, second = folded(vectors[: len(vectors) // 2]), folded(vectors[len(vectors) // 2 :])
-            return self._combine(*[first.shuffled(half, second) for half in halves])
+            if len(vectors) <= subvector_lanes:
+                return self._combine(*zips(reduced(vectors[::2]), reduced(vectors[1::2])))
+            half = len(vectors) // 2
+            first = reduced(vectors[:half])
+            second = reduced(vectors[half:])
+            return self._combine(first.shuffled(even_subvectors, second), first.shuffled(odd_subvectors, second))
 
         with self._f.loop(0, columns, count) as row:
             vectors = [(self._partials + (row + k) * count).load(count) for k in range(count)]
-            (self._partials + row).store(folded(vectors))
+            (self._partials + row).store(reduced(vectors))
 
     def results(self, row: Value, count: int) -> Value:
-        lanes, found = self._lanes, (self._partials + row).load(count)
+        """After `reduce_horizontally`, load the results of `count` rows in the working type."""
+        lanes = self._lanes
+        results = (self._partials + row).load(count)
         if lanes.compares:
-            return CpuArithmetic(self._f).decoded(found, lanes.compares, bits_of(lanes.working))
-        return found.viewed(lanes.working)
+            return CpuArithmetic(self._f).decoded(results, lanes.compares, bits_of(lanes.working))
+        return results.viewed(lanes.working)

@@ -1,9 +1,13 @@
-"""One stage of a body, as it works on its own batch of rows."""
+"""The code for one stage of a body, which works on its own batch of rows. `ir.stages` says what each stage computes.
+
+Two kinds of value pass from stage to stage through scratch memory: *held* values, one for each row, and *kept* values,
+one for each element.
+"""
 
 from __future__ import annotations
 
 import copy
-from itertools import count
+import itertools
 
 from restride.arithmetic.evaluation import Evaluator
 from restride.cpu.emit.arithmetic import CpuArithmetic
@@ -20,181 +24,203 @@ from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.expr import BOOL, F32, F64, Expr, Scope
 from restride.ir.stages import Stage
 
-_ABREAST = 4  # registers of rows at once, for a stage that has no elements to work on while its own steps wait
+# A stage with no sweep has no other work to hide the latency of its group values, so it computes this many registers of
+# them side by side.
+_INDEPENDENT_REGISTERS = 4
 
 
 class RowContext:
-    """What all stages share: the kernel's arguments, and its scratch memory, from which each stage takes its part."""
+    """The state that all stages share: the kernel's arguments, its uniform values, and its scratch memory."""
 
     def __init__(self, f: Function, kernel: RowKernel) -> None:
         words, _, _, slots, constants, scratch, _ = f.arguments
         body = kernel.body
         self.f = f
         self.kernel = kernel
-        self.size = Pointer(words).record(RowSizes)
-        self.lanes = lanes = LaneMap(f, kernel, self.size)
-        self.arrays: dict[str, RowOperand | Diagonal] = {}
+        self.sizes = Pointer(words).record(RowSizes)
+        self.lanes = LaneMap(f, kernel, self.sizes)
+        lanes = self.lanes
+        self.operands: dict[str, RowOperand | Diagonal] = {}
         for k, name in enumerate(body.scopes):
             start = Pointer(Pointer(slots, PTR)[k])
             addressing = (Pointer(words) + (len(RowSizes._fields) + k * len(Addressing._fields))).record(Addressing)
             node = body.stores[name] if name in body.stores else body.inputs[name]
             if node.op == "diagonal" and name in body.inputs:
-                self.arrays[name] = Diagonal(lanes, start, addressing)
+                self.operands[name] = Diagonal(lanes, start, addressing)
             else:
-                self.arrays[name] = RowOperand(f, lanes, start, node.dtype, addressing, name in kernel.broadcasts)
+                is_broadcast = name in kernel.broadcasts
+                self.operands[name] = RowOperand(f, lanes, start, node.dtype, addressing, is_broadcast=is_broadcast)
 
+        # The stages allocate scratch memory from `lists` and `kept_offsets`. `plan.reduce.scratch` has its layout.
         memory = Pointer(scratch, I8)
-        self.lists = ((memory + k * LIST_BYTES).to(lanes.working) for k in count())
+        self.lists = ((memory + k * LIST_BYTES).to(lanes.working) for k in itertools.count())
         self.kept = (memory + lists_of(kernel) * LIST_BYTES).to(lanes.working)
         self.kept_pitch = kept_by(kernel) * lanes.count
-        self.kept_offsets = count(0, lanes.count)
+        self.kept_offsets = itertools.count(0, lanes.count)
 
         leaves = uniform_leaves(f, body.nodes, Pointer(constants))
 
         def fetch(node: Expr) -> Value | None:
             if node.op == "load":
-                return self.array(node.attribute).load_single()
+                return self.in_memory(node.attribute).load_uniform()
             return leaves[node](lanes.count) if node in leaves else None
 
         values = Evaluator(CpuArithmetic(f), {}, fetch)
         self.uniforms = {node: values[node] for node in body.nodes if node.scope is Scope.CALL}
 
-    def array(self, name: str) -> RowOperand:
-        array = self.arrays[name]
-        assert isinstance(array, RowOperand)
-        return array
+    def in_memory(self, name: str) -> RowOperand:
+        """Return an operand that is known not to be a `Diagonal`."""
+        operand = self.operands[name]
+        assert isinstance(operand, RowOperand)
+        return operand
 
-    def spilled(self, value: Value) -> Value:
-        """Return a value of any type in lanes of the working type, for scratch memory. A true bool is all ones."""
-        bits = self.lanes.indices.bits
-        return (value if value.bits == 1 else value.as_bits()).resized(bits, signed=True).viewed(self.lanes.working)
+    def to_scratch(self, value: Value) -> Value:
+        """Widen a value of any type to lanes of the working type, as scratch memory holds it. True becomes all ones."""
+        bits = value if value.bits == 1 else value.as_bits()
+        return bits.resized(self.lanes.indices.bits, signed=True).viewed(self.lanes.working)
 
-    def reloaded(self, lanes: Value, node: Expr) -> Value:
-        """Undo `spilled`."""
+    def from_scratch(self, stored: Value, node: Expr) -> Value:
+        """Undo `to_scratch`, for the value of this node."""
         if node.dtype is BOOL:
-            return lanes.as_bits() < 0
-        bits = lanes.as_bits().resized(8 * node.dtype.itemsize)
+            return stored.as_bits() < 0
+        bits = stored.as_bits().resized(8 * node.dtype.itemsize)
         return bits.as_float() if node.dtype in (F32, F64) else bits
 
 
 class StageEmitter:
-    """`before` is the emitter of the stage in front, from which this one takes over each batch."""
+    """The emitter of one stage. It takes over each batch from `previous`, the emitter of the stage before it."""
 
-    def __init__(self, context: RowContext, stage: Stage, before: StageEmitter | None) -> None:
+    def __init__(self, context: RowContext, stage: Stage, previous: StageEmitter | None) -> None:
         self._context = context
         self._f = context.f
         self._stage = stage
-        self._before = before
+        self._previous = previous
         self.held = {node: next(context.lists) for node in stage.held}
         self.kept = {node: next(context.kept_offsets) for node in stage.kept}
         self.accumulators = {
             node: Accumulator(context.f, context.lanes, node, context.lists) for node in stage.reductions
         }
-        self.has_elements = bool(stage.element_stores or self.accumulators or self.kept)
-        diagonals = [name for name, array in context.arrays.items() if isinstance(array, Diagonal)]
-        names = dict.fromkeys([*stage.element_stores, *stage.inputs, *diagonals])
-        self._arrays = {name: copy.copy(context.arrays[name]) for name in names}  # Each stage aims its own.
-        self.aimed = list(self._arrays.values())
+        self.has_sweep = bool(stage.element_stores or self.accumulators or self.kept)  # whether it visits elements
+        diagonals = [name for name, operand in context.operands.items() if isinstance(operand, Diagonal)]
+        names = [*stage.element_stores, *stage.inputs, *diagonals]
+        # Each stage is at a different batch, so it positions its own copy of each operand.
+        self.operands = {name: copy.copy(context.operands[name]) for name in names}
 
-    def begin_batch(self, first: Value, rows: Value) -> None:
-        """Finish the reductions of the stage in front, and compute the group values that follow from them."""
-        context, before, lanes = self._context, self._before, self._context.lanes
-        self.columns = lanes.columns_of(rows)
-        for array in self.aimed:
-            array.aim_at_batch(first, rows)
-        for accumulator in before.accumulators.values() if before else ():
-            accumulator.settle(self.columns)
-        if not (self.held or self._stage.group_stores):
-            return
-        count = lanes.count if self.has_elements else _ABREAST * self._f.target.vector_bytes * 8 // lanes.indices.bits
-        repeated = [k % lanes.count for k in range(count)]
-        known = {node: value.shuffled(repeated) for node, value in context.uniforms.items()}
-        with self._f.loop(0, rows, count) as row:
-            for node, at in before.held.items() if before else ():
-                known[node] = context.reloaded((at + row).load(count), node)
+    def begin_batch(self, first_row: Value, row_count: Value) -> None:
+        """Move to a batch, finish the previous stage's reductions on it, and compute the group values that follow."""
+        self.columns = self._context.lanes.columns_of(row_count)
+        for operand in self.operands.values():
+            operand.seek_batch(first_row, row_count)
+        if self._previous:
+            for accumulator in self._previous.accumulators.values():
+                accumulator.reduce_horizontally(self.columns)
+        if self.held or self._stage.group_stores:
+            self._compute_group_values(first_row, row_count)
+
+    def _compute_group_values(self, first_row: Value, row_count: Value) -> None:
+        """Compute and store the held values and the group stores, with one row in each lane."""
+        context = self._context
+        previous = self._previous
+        lanes = context.lanes
+        register_lanes = 8 * self._f.target.vector_bytes // lanes.indices.bits
+        rows_at_once = lanes.count if self.has_sweep else _INDEPENDENT_REGISTERS * register_lanes
+        repeated_lanes = [k % lanes.count for k in range(rows_at_once)]
+        known = {node: value.shuffled(repeated_lanes) for node, value in context.uniforms.items()}
+        with self._f.loop(0, row_count, rows_at_once) as row:
+            if previous:
+                for node, held_list in previous.held.items():
+                    known[node] = context.from_scratch((held_list + row).load(rows_at_once), node)
 
             def fetch(node: Expr) -> Value | None:
-                if before and node.is_reduction:
-                    return before.accumulators[node].results(row, count)
+                if previous and node.is_reduction:
+                    return previous.accumulators[node].results(row, rows_at_once)
                 if node.op == "load":
-                    return context.array(node.attribute).load_rows(first + row, rows - row, count)
+                    operand = context.in_memory(node.attribute)
+                    return operand.load_group_values(first_row + row, row_count - row, rows_at_once)
                 return None
 
             values = Evaluator(CpuArithmetic(self._f), known, fetch)
-            for node, at in self.held.items():
-                (at + row).store(context.spilled(values[node]))
+            for node, held_list in self.held.items():
+                (held_list + row).store(context.to_scratch(values[node]))
             for name, node in self._stage.group_stores.items():
-                for k, part in enumerate(sliced(values.bits(node), lanes.count)):
-                    done = row + k * lanes.count
-                    context.array(name).store_rows(first + done, rows - done, part)
+                for k, vector in enumerate(sliced(values.bits(node), lanes.count)):
+                    rows_done = row + k * lanes.count
+                    context.in_memory(name).store_group_values(first_row + rows_done, row_count - rows_done, vector)
 
-    def recall(self, column: Value) -> None:
-        """Load the group values of a column's rows."""
+    def load_group_values(self, column: Value) -> None:
+        """Load the held values of a column's rows, for the calls of `process` that follow."""
         context = self._context
-        held = {node: context.reloaded(context.lanes.spread(at, column), node) for node, at in self.held.items()}
-        self._known = context.uniforms | held
+        self._known = dict(context.uniforms)
+        for node, held_list in self.held.items():
+            self._known[node] = context.from_scratch(context.lanes.load_per_row(held_list, column), node)
 
-    def work(self, spot: VectorIndex, kept: Pointer) -> None:
-        diagonals = [array for array in self.aimed if isinstance(array, Diagonal)]
+    def process(self, index: VectorIndex, kept: Pointer) -> None:
+        """Run the stage on one vector, whose kept values are at `kept`. A fully masked vector skips the arithmetic."""
+        diagonals = [operand for operand in self.operands.values() if isinstance(operand, Diagonal)]
         if diagonals and self._context.kernel.body.masked_value is not None:
-            shows_any = diagonals[0].shows_any(spot)
-            self._f.either(shows_any, lambda: self._compute(spot, kept), lambda: self._store_masked(spot))
+            is_needed = diagonals[0].has_true_lane(index)
+            self._f.either(is_needed, lambda: self._compute(index, kept), lambda: self._store_masked_value(index))
         else:
-            self._compute(spot, kept)
+            self._compute(index, kept)
 
-    def _compute(self, spot: VectorIndex, kept: Pointer) -> None:
-        context, lanes = self._context, self._context.lanes
+    def _compute(self, index: VectorIndex, kept: Pointer) -> None:
+        context = self._context
+        lanes = context.lanes
         known = dict(self._known)
-        for node, at in self._before.kept.items() if self._before else ():
-            known[node] = context.reloaded((kept + at).load(lanes.count), node)
-        prefetches = context.kernel.prefetches and not self._before
+        if self._previous:
+            for node, offset in self._previous.kept.items():
+                known[node] = context.from_scratch((kept + offset).load(lanes.count), node)
+        prefetches = context.kernel.prefetches and self._previous is None
 
         def fetch(node: Expr) -> Value | None:
             if node.op == "position":
-                return (lanes.run_offsets + lanes.each(spot.position * lanes.run)).to_float(node.dtype.bits)
+                return (lanes.run_offsets + lanes.splat(index.position * lanes.run)).to_float(node.dtype.bits)
+            # A cast of a load to the working type is left to the operand, which decodes before it permutes.
             is_decoding = node.op == "cast" and node.dtype is context.kernel.working and node.operands[0] not in known
             leaf = node.operands[0] if is_decoding else node
             if leaf.op not in ("load", "diagonal") or (is_decoding and leaf.dtype is BOOL):
                 return None
-            return self._arrays[leaf.attribute].load(spot, decodes=is_decoding, prefetches=prefetches)
+            return self.operands[leaf.attribute].load(index, decodes=is_decoding, prefetches=prefetches)
 
         values = Evaluator(CpuArithmetic(self._f, lanes.compares), known, fetch)
         for node, accumulator in self.accumulators.items():
-            accumulator.take(values[node.operands[0]], lanes.in_tail if spot.is_tail else None)
-        for node, at in self.kept.items():
-            (kept + at).store(context.spilled(values[node]))
+            accumulator.accumulate(values[node.operands[0]], lanes.tail_mask if index.is_tail else None)
+        for node, offset in self.kept.items():
+            (kept + offset).store(context.to_scratch(values[node]))
         for name, node in self._stage.element_stores.items():
-            if self._is_encoded(node):
-                self._store_encoded(spot, name, node, [values[operand] for operand in node.operands])
+            if self._casts_from_working_type(node):
+                self._store_cast(index, name, node, [values[operand] for operand in node.operands])
             else:
-                self._store(spot, name, self._arranged(spot, name, values.bits(node)))
+                self._store(index, name, self._output(name).in_memory_order(index, values.bits(node)))
 
-    def _store_masked(self, spot: VectorIndex) -> None:
+    def _store_masked_value(self, index: VectorIndex) -> None:
+        """Store the body's `masked_value`, for a vector that is wholly above the diagonal."""
         masked_value = self._context.kernel.body.masked_value
         assert masked_value is not None
         for name, node in self._stage.element_stores.items():
             value = self._known[masked_value]
             if node.dtype is masked_value.dtype:
-                self._store(spot, name, self._arranged(spot, name, value).as_bits())
+                self._store(index, name, self._output(name).in_memory_order(index, value).as_bits())
             else:
-                self._store_encoded(spot, name, node, [value, *[self._known[x] for x in node.operands[1:]]])
+                zero_point = [self._known[operand] for operand in node.operands[1:]]
+                self._store_cast(index, name, node, [value, *zero_point])
 
-    def _is_encoded(self, node: Expr) -> bool:
-        """Return whether a store is a cast from the working type, in whose lanes its value is cheapest to arrange."""
-        is_kept = self._before is not None and node in self._before.kept
+    def _casts_from_working_type(self, node: Expr) -> bool:
+        """Return whether a stored value is a cast from the working type that this stage has to compute."""
+        is_kept = self._previous is not None and node in self._previous.kept
         is_cast = node.op == "cast" and node.operands[0].dtype is self._context.kernel.working
         return is_cast and not is_kept and node.scope is Scope.ELEMENT
 
-    def _store_encoded(self, spot: VectorIndex, name: str, cast: Expr, operands: list[Value]) -> None:
-        value, *zero_point = [self._arranged(spot, name, operand) for operand in operands]
-        self._store(spot, name, CpuArithmetic(self._f).encoded(value, cast.dtype, cast.attribute, *zero_point))
+    def _store_cast(self, index: VectorIndex, name: str, cast: Expr, operands: list[Value]) -> None:
+        """Put a cast's operands in memory order, which is cheapest in the working type, and then cast and store."""
+        value, *zero_point = [self._output(name).in_memory_order(index, operand) for operand in operands]
+        self._store(index, name, CpuArithmetic(self._f).encoded(value, cast.dtype, cast.attribute, *zero_point))
 
-    def _arranged(self, spot: VectorIndex, name: str, value: Value) -> Value:
-        array = self._arrays[name]
-        assert isinstance(array, RowOperand)
-        return array.in_memory_order(spot, value)
+    def _store(self, index: VectorIndex, name: str, bits: Value) -> None:
+        kernel = self._context.kernel
+        self._output(name).store(index, bits, non_temporal=kernel.non_temporal, prefetches=kernel.prefetches)
 
-    def _store(self, spot: VectorIndex, name: str, bits: Value) -> None:
-        array, kernel = self._arrays[name], self._context.kernel
-        assert isinstance(array, RowOperand)
-        array.store(spot, bits, non_temporal=kernel.non_temporal, prefetches=kernel.prefetches)
+    def _output(self, name: str) -> RowOperand:
+        operand = self.operands[name]
+        assert isinstance(operand, RowOperand)
+        return operand
