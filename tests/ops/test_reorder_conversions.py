@@ -76,6 +76,7 @@ def test_scales_that_come_round_within_a_padded_tile(python):
 import random, numpy as np, restride as rs
 from restride.cpu import compiler, target
 from restride.cpu.plan import choices, planner
+from restride.lowering import lower
 from support.engine import check_reorder
 from support.targets import AVX512
 src, dst, options = rs.Layout((130, 576)), rs.Layout((130, 576), "AB4b4a", dtype="s8"), {"group_shape": (1, 64)}
