@@ -1,7 +1,8 @@
-"""From a description of some code to its address: render IR and compile it, or find that done, and load it.
+"""Compiling and loading: from a description of some code, such as a `TileKernel`, to the address of a function.
 
-The settings are those that numba has proved on every platform: MCJIT, and a code model that lets code and constants
-land any distance apart. Code is never unloaded, since nothing tells us when the last pointer to it has gone.
+Object code is taken from the kernel store if it is there, and otherwise rendered as IR, compiled and stored. The
+settings are those that numba has proved on every platform: MCJIT, and a code model that allows any distance between
+code and constants. Code is never unloaded, because there is no way to know when the last pointer to it has gone.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from restride.errors import Error
 from restride.store import kernels
 from restride.support.forks import unforked
 
-# All that emitted code may call. MCJIT links an unknown name without complaint and crashes at the call.
+# Emitted code may call only the functions in `IMPORTS`. MCJIT links an unknown name silently, and crashes at the call.
 _PYTHON_IMPORTS = (
     "PyBytes_AsString",
     "PyBytes_FromStringAndSize",
@@ -66,35 +67,43 @@ _OUTSIDE_GENERATOR = (
 
 _loaded: set[str] = set()
 _addresses: dict[Hashable, int] = {}
-counts = Counter[str]()  # how many kernels this process has "compiled", and how many it took from the "store"
+counts = Counter[str]()  # the number of kernels that this process has "compiled", or loaded from the "store"
 
 
 def address_of(code: Hashable, target: Target, entry: str = "") -> int:
-    """The address of the function that `code` describes, compiling it on first use. This CPU must run `target`.
+    """Return the address of the function that `code` describes, compiling it on first use.
 
-    Where `code` describes several functions, `entry` is the end of the name of the one that is wanted.
+    This CPU must be able to run code for `target`. If `code` describes several functions, `entry` is the suffix of the
+    wanted function's name.
     """
-    if address := _addresses.get((code, target, entry)):
+    key = code, target, entry
+    if address := _addresses.get(key):
         return address
     with unforked:
         symbol = symbol_for(code, target)
         if symbol not in _loaded:
-            _check_executable_memory()
-            kernel = kernels.load(symbol)
-            counts["store" if kernel else "compiled"] += 1
-            if kernel is None:
-                kernel = kernels.StoredKernel(f"{code} for {target.name}", compile_object(code, target))
-                kernels.save(symbol, kernel)
-            _engine().add_object_file(_llvm().ObjectFileRef.from_data(kernel.object_code))
-            _engine().finalize_object()
-            _loaded.add(symbol)
-        if not (address := int(_engine().get_function_address(symbol + entry))):
+            _load(symbol, code, target)
+        address = int(_engine().get_function_address(symbol + entry))
+        if not address:
             raise Error(f"LLVM loaded the kernel {symbol} but cannot find it. Please report this, with your platform.")
-        return _addresses.setdefault((code, target, entry), address)
+        return _addresses.setdefault(key, address)
+
+
+def _load(symbol: str, code: Hashable, target: Target) -> None:
+    """Link a kernel into this process. If the store does not have it, compile it and store it first."""
+    _check_executable_memory()
+    kernel = kernels.load(symbol)
+    counts["store" if kernel else "compiled"] += 1
+    if kernel is None:
+        kernel = kernels.StoredKernel(f"{code} for {target.name}", compile_object(code, target))
+        kernels.save(symbol, kernel)
+    _engine().add_object_file(_llvm().ObjectFileRef.from_data(kernel.object_code))
+    _engine().finalize_object()
+    _loaded.add(symbol)
 
 
 def _check_executable_memory() -> None:
-    """MCJIT does not notice when it is refused, and the first call of its code would kill the process."""
+    """Check that the process may create executable memory. MCJIT ignores a refusal, and its code would then crash."""
     try:
         _llvm().check_jit_execution()
     except OSError as error:
@@ -105,7 +114,10 @@ def _check_executable_memory() -> None:
 
 
 def symbol_for(code: Hashable, target: Target) -> str:
-    """A digest of all that shapes the object. It names the function, which MCJIT needs to be unique, and the file."""
+    """Return a digest of everything that affects the object code.
+
+    It is the name of the function, which MCJIT needs to be unique, and of the file in the store.
+    """
     return "restride_" + hashlib.sha256(repr((_generator(), code, target)).encode()).hexdigest()[:32]
 
 
@@ -119,7 +131,9 @@ def _generator() -> str:
     sources = _generator_sources()
     for source in sources:
         digest.update(source.read_bytes())
-    return digest.hexdigest() if sources else os.urandom(16).hex()  # with no source to go by, trust no stored kernel
+    if not sources:  # Without the source there is no way to validate a stored kernel, so none must match.
+        return os.urandom(16).hex()
+    return digest.hexdigest()
 
 
 def _generator_sources() -> list[Path]:
@@ -152,14 +166,19 @@ def assembly(code: Hashable, target: Target) -> str:
 
 
 def _optimised(code: Hashable, target: Target, machine: Any) -> Any:
-    """The emitters already say exactly what they want, so the only pass is the one that puts variables in registers."""
+    """Render and optimise a module.
+
+    The emitters already produce the instructions that they want, so the only pass is SROA, which promotes variables to
+    registers.
+    """
     from restride.cpu.emit.render import render
 
     llvm = _llvm()
     module = llvm.parse_assembly(render(code, target, symbol_for(code, target)))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()  # running one twice kills the process
+    passes = llvm.create_new_module_pass_manager()  # Running a pass manager twice crashes the process.
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
@@ -176,14 +195,11 @@ def _llvm() -> Any:
 
 
 def _new_target_machine(target: Target) -> Any:
-    return (
-        _llvm()
-        .Target.from_triple(target.triple)
-        .create_target_machine(
-            target.cpu, target.features, opt=2, reloc="static" if target.is_x86 else "default",
-            codemodel="jitdefault", jit=True,
-        )
-    )  # fmt: skip
+    llvm_target = _llvm().Target.from_triple(target.triple)
+    relocation = "static" if target.is_x86 else "default"
+    return llvm_target.create_target_machine(
+        target.cpu, target.features, opt=2, reloc=relocation, codemodel="jitdefault", jit=True
+    )
 
 
 _target_machine = functools.cache(_new_target_machine)
@@ -191,18 +207,19 @@ _target_machine = functools.cache(_new_target_machine)
 
 @functools.cache
 def _engine() -> Any:
+    """Create the process's MCJIT engine, and register the functions that emitted code may call."""
     llvm = _llvm()
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_IMPORTS}
     libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     functions |= {"free": libc.free, "malloc": libc.malloc, "memmove": ctypes.memmove}
-    if sys.platform == "win32":  # LLVM has a frame of over a page probe the stack
+    if sys.platform == "win32":  # LLVM calls a stack probe from any function whose frame exceeds a page.
         functions["__chkstk"] = ctypes.windll.ntdll["__chkstk"]
         functions["restride_yield"] = ctypes.windll.kernel32.SwitchToThread
     else:
         functions["restride_yield"] = libc.sched_yield
     for name, function in functions.items():
         llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
-    # An engine owns its target machine, so it gets one of its own.
+    # An engine takes ownership of its target machine, so it must not get the cached one.
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_target_machine(host()))
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # workers may be inside its code while Python shuts down
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # Workers may still run its code while Python shuts down.
     return engine

@@ -1,4 +1,4 @@
-"""The thread pool as Python sees it: how many threads it may use, and where it lies."""
+"""The Python side of the thread pool: its memory and its thread limit. `emit.pool` has the pool's code."""
 
 from __future__ import annotations
 
@@ -16,46 +16,49 @@ from restride.cpu.target import host
 from restride.errors import LayoutError
 from restride.layout.checks import integer
 
+_THREADS = Context._fields.index("threads")  # This word of the pool is 0 until the limit is first needed.
+
 _pool = aligned((MAX_THREADS * WORDS_PER_LINE,), np.dtype(np.int64), zeroed=True)
 
 
 def get_threads() -> int:
-    """The most threads that one call uses, the caller's included.
+    """Return the maximum number of threads that one call uses, including the caller's.
 
-    Unless `set_threads` was called, that is `RESTRIDE_NUM_THREADS`, or else the CPUs that this process may run on.
+    Unless `set_threads` was called, this is `RESTRIDE_NUM_THREADS`, or else the number of usable CPUs.
     """
-    if not _pool[0]:
-        _pool[0] = min(_default_threads(), MAX_THREADS)
-    return int(_pool[0])
+    if not _pool[_THREADS]:
+        _pool[_THREADS] = min(_default_threads(), MAX_THREADS)
+    return int(_pool[_THREADS])
 
 
 def set_threads(count: int) -> None:
-    """Let each call use at most `count` threads, the caller's included. Plans that already exist obey too."""
+    """Limit each call to `count` threads, including the caller's thread. This also applies to existing plans."""
     if integer(count, "The number of threads") < 1:
         raise LayoutError(f"The number of threads is at least 1, which is the caller's own, not {count}.")
-    _pool[0] = min(count, MAX_THREADS)
+    _pool[_THREADS] = min(count, MAX_THREADS)
 
 
 def _default_threads() -> int:
-    if setting := os.environ.get("RESTRIDE_NUM_THREADS", "").strip():
-        if not (setting.isascii() and setting.isdigit() and int(setting) > 0):
-            raise LayoutError(f"RESTRIDE_NUM_THREADS is {setting!r}. Set it to a whole number from 1 up, or unset it.")
-        return int(setting)
-    return usable_cpus()
+    setting = os.environ.get("RESTRIDE_NUM_THREADS", "").strip()
+    if not setting:
+        return usable_cpus()
+    if not (setting.isascii() and setting.isdigit() and int(setting) > 0):
+        raise LayoutError(f"RESTRIDE_NUM_THREADS is {setting!r}. Set it to a whole number from 1 up, or unset it.")
+    return int(setting)
 
 
 @functools.cache
 def address() -> int:
     """Return the address of the pool, which starts with the `Context` that programs run with."""
-    get_threads()
+    get_threads()  # This sets the default limit.
     _pool[Context._fields.index("parallel_for")] = compiler.address_of(Builtins(), host(), "_parallel_for")
     _pool[Context._fields.index("pool")] = _pool.ctypes.data
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers may look at it while Python shuts down
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # Workers may still read it while Python shuts down.
     return int(_pool.ctypes.data)
 
 
 def _forget_workers() -> None:
-    """Threads do not survive a fork. The child starts its own when it needs them."""
+    """Mark every worker as not started, since threads do not survive a fork. The child starts its own on demand."""
     _pool[WORDS_PER_LINE:] = 0
 
 

@@ -1,4 +1,4 @@
-"""How many CPUs this process may keep busy. A container often sees all of its host's, and has time on only a few."""
+"""The number of CPUs that this process can keep busy. A container often sees many more than its quota allows."""
 
 from __future__ import annotations
 
@@ -11,26 +11,32 @@ from restride.blocks import ceil_div
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
-    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of CPUs that both the affinity mask and the cgroup quotas allow."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
     return min([visible, *_quotas(root)])
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In CPUs, rounded up: that of our cgroup, and of each one above it.
+    """Yield the quota of this process's cgroup and of each of its ancestors, in CPUs, rounded up.
 
-    A line of /proc/self/cgroup is `0::/pod/app` in version 2, and `4:cpu,cpuacct:/pod/app` in version 1. A container
-    may have its own group mounted at the top, which is among those above.
+    A line of /proc/self/cgroup is `0::/pod/app` in cgroup v2, and `4:cpu,cpuacct:/pod/app` in v1. A container may have
+    its own cgroup mounted as the root, which is one of the ancestors.
     """
-    with contextlib.suppress(OSError, ValueError):  # as on a system with no cgroups
+    with contextlib.suppress(OSError, ValueError):  # The system may have no cgroups.
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
+            if not controllers:
+                mount = root / "sys/fs/cgroup"
+                files = ["cpu.max"]
+            elif "cpu" in controllers.split(","):
+                mount = root / "sys/fs/cgroup/cpu"
+                files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
                 continue
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            group = PurePosixPath(path.lstrip("/"))
-            for each in (group, *group.parents):
-                folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / each
-                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                    quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            own_cgroup = PurePosixPath(path.lstrip("/"))
+            for cgroup in (own_cgroup, *own_cgroup.parents):
+                with contextlib.suppress(OSError, ValueError):  # A file may be missing, or the quota may be "max".
+                    words = [word for file in files for word in (mount / cgroup / file).read_text().split()]
+                    quota, period = map(int, words)
                     if quota > 0 and period > 0:
                         yield ceil_div(quota, period)

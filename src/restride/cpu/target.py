@@ -11,17 +11,21 @@ from pathlib import Path
 from restride.cpu.plan.machine import Machine
 from restride.support.forks import unforked
 
-_KIB, _MIB = 1 << 10, 1 << 20
+_KIB = 1 << 10
+_MIB = 1 << 20
 
-# Server chips report a last cache that is split into slices or shared with other tenants. One program gets far less.
+# Server CPUs report a last-level cache that is split into slices or shared with other tenants. One program gets far
+# less than the reported size.
 _MAX_LAST_CACHE = 32 * _MIB
 
 
 @dataclass(frozen=True)
 class Target:
+    """A CPU as LLVM names it. The properties say which instructions the emitters may use."""
+
     triple: str
     cpu: str
-    features: str = ""  # LLVM's spelling: "+avx2,-avx512f"
+    features: str = ""  # in LLVM's spelling, such as "+avx2,-avx512f"
 
     @property
     def is_x86(self) -> bool:
@@ -33,7 +37,7 @@ class Target:
 
     @property
     def name(self) -> str:
-        """What tunings are filed under. It leaves out the features, whose list changes with LLVM's version."""
+        """The name under which tunings are stored. It omits the features, whose list changes with LLVM's version."""
         return f"{self.triple.partition('-')[0]} {self.cpu} {8 * self.vector_bytes}-bit"
 
     def has(self, feature: str) -> bool:
@@ -44,67 +48,78 @@ class Target:
         return self.is_arm or self.has("f16c")
 
     @property
-    def fuses(self) -> bool:
+    def has_fma(self) -> bool:
         return self.is_arm or self.has("fma")
 
     @property
     def masks_stores(self) -> bool:
-        """Quickly, and at every width. AVX2's are microcoded on AMD."""
+        """Whether masked loads and stores are fast at every element width. AVX2's are microcoded on AMD."""
         return self.has("avx512bw")
 
     @property
     def permutes_bytes(self) -> bool:
-        """Across two whole registers, by indices that are known only at run time."""
+        """Whether one instruction picks any bytes of two whole registers, by run-time indices."""
         return self.has("avx512vbmi")
 
     @property
     def scales_floats(self) -> bool:
-        """By a power of two that is given as a float, as an exponential wants."""
+        """Whether one instruction multiplies by a power of two that is given as a float, as `exp` needs."""
         return self.has("avx512dq")
 
     @property
     def table_entries(self) -> int:
-        """Of the largest table of bytes that is quick to look up in registers."""
-        return 256 if self.has("avx2") else 16 if self.is_arm or self.has("ssse3") else 0
+        """The size of the largest table of bytes that is fast to look up in registers."""
+        if self.has("avx2"):
+            return 256
+        return 16 if self.is_arm or self.has("ssse3") else 0
 
     @property
     def rounds_floats(self) -> bool:
+        """Whether one instruction rounds floats to whole numbers."""
         return self.is_arm or self.has("sse4.1")
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+        if self.has("avx512bw"):
+            return 64
+        return 32 if self.has("avx2") else 16
 
 
 @functools.cache
 def host() -> Target:
+    """Return the CPU that this process runs on."""
     with unforked:
         import llvmlite.binding as llvm
 
         try:
             features = llvm.get_host_cpu_features().flatten()
-        except RuntimeError:  # on some systems LLVM knows only the CPU's name, which then implies its features
+        except RuntimeError:  # On some systems LLVM knows only the CPU's name, which then implies its features.
             features = ""
         return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 @functools.cache
 def machine_for(target: Target) -> Machine:
-    """The target's vectors with this computer's caches."""
+    """Describe a target for the planner. The cache sizes are always those of this computer."""
     sizes = _darwin_caches() if sys.platform == "darwin" else _linux_caches()
-    l2 = min(sizes.get(2, 512 * _KIB), 2 * _MIB)
-    last = sizes[max(sizes)] if sizes else 16 * _MIB
-    abilities = target.is_x86, target.permutes_bytes, target.table_entries
-    return Machine(target.vector_bytes, l2, min(last, _MAX_LAST_CACHE), *abilities)
+    last_cache_bytes = sizes[max(sizes)] if sizes else 16 * _MIB
+    return Machine(
+        vector_bytes=target.vector_bytes,
+        l2_bytes=min(sizes.get(2, 512 * _KIB), 2 * _MIB),
+        last_cache_bytes=min(last_cache_bytes, _MAX_LAST_CACHE),
+        has_non_temporal=target.is_x86,
+        permutes_bytes=target.permutes_bytes,
+        table_entries=target.table_entries,
+    )
 
 
 def _linux_caches() -> dict[int, int]:
-    """Bytes by level. Empty where the system does not tell."""
+    """Return the bytes of each cache level above the first. The result is empty if the system does not say."""
     sizes = {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         try:
-            level, size = ((folder / name).read_text().strip() for name in ("level", "size"))
-            sizes[int(level)] = int(size.removesuffix("K")) * _KIB
+            level = int((folder / "level").read_text())
+            sizes[level] = int((folder / "size").read_text().strip().removesuffix("K")) * _KIB
         except (OSError, ValueError):
             continue
     return {level: size for level, size in sizes.items() if level > 1 and size}
@@ -113,7 +128,8 @@ def _linux_caches() -> dict[int, int]:
 def _darwin_caches() -> dict[int, int]:
     sizes = {}
     for level in (2, 3):
-        size, length = ctypes.c_int64(), ctypes.c_size_t(8)
+        size = ctypes.c_int64()
+        length = ctypes.c_size_t(8)
         name = f"hw.l{level}cachesize".encode()
         ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(size), ctypes.byref(length), None, ctypes.c_size_t(0))
         if size.value:

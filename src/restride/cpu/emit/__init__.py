@@ -1,1 +1,1 @@
-"""Generators of LLVM IR. Imported only when something has to be compiled."""
+"""The emitters of LLVM IR. This package is imported only when something has to be compiled."""

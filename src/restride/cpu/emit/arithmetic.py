@@ -1,28 +1,33 @@
-"""The shared arithmetic as a CPU does it, with the shorter ways that it has. A complex element is two lanes."""
+"""The CPU's faster versions of the portable conversions in `arithmetic.conversions`. They give the same bits.
+
+A complex number takes two neighbouring lanes.
+"""
 
 from __future__ import annotations
 
 from restride.arithmetic import floats
-from restride.arithmetic.conversions import Arithmetic, without_sign_extension
+from restride.arithmetic.conversions import MANTISSA_BITS, Arithmetic, without_sign_extension
 from restride.cpu.emit import elementary
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.narrowing import to_byte
-from restride.cpu.emit.packs import Packs
+from restride.cpu.emit.narrowing import narrowed_to_byte
+from restride.cpu.emit.packs import Packer
 from restride.cpu.emit.shuffles import halves, joined, sliced, truncated
 from restride.cpu.emit.values import BF16, F16, F32, I16, I32, Value, call, vector
-from restride.cpu.emit.widening import WIDENINGS, from_byte
+from restride.cpu.emit.widening import WIDENINGS, widened_from_byte
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat, integer_range
 from restride.ir.expr import CastMode, Rounding
 
-_F16, _BF16 = FORMATS["f16"], FORMATS["bf16"]
+_F16 = FORMATS["f16"]
+_BF16 = FORMATS["bf16"]
 
 
 class CpuArithmetic(Arithmetic[Value]):
-    """`undecoded` is the type of the elements, in a kernel that only compares their bits."""
+    """Arithmetic in LLVM IR. A kernel that compares raw bits without decoding them gives their type as `undecoded`."""
 
     def __init__(self, f: Function, undecoded: DType | None = None) -> None:
-        self._f, self._target = f, f.target
+        self._f = f
+        self._target = f.target
         self._undecoded = undecoded
 
     def finite_or_zero(self, magnitude: Value) -> Value:
@@ -30,20 +35,22 @@ class CpuArithmetic(Arithmetic[Value]):
             return super().finite_or_zero(magnitude)
         return (magnitude > FORMATS[self._undecoded.name].largest).select(0, magnitude)
 
-    def repeated_for_parts(self, term: Value, like: Value) -> Value:
-        return term.shuffled([lane * term.lanes // like.lanes for lane in range(like.lanes)])
+    def repeated_for_parts(self, real: Value, like: Value) -> Value:
+        return real.shuffled([lane * real.lanes // like.lanes for lane in range(like.lanes)])
 
     def as_complex(self, real: Value) -> Value:
-        return real.shuffled([lane // 2 + lane % 2 * real.lanes for lane in range(2 * real.lanes)], real.like(0))
+        interleaved = [index for lane in range(real.lanes) for index in (lane, real.lanes + lane)]
+        return real.shuffled(interleaved, real.like(0))
 
     def decoded(self, raw: Value, dtype: DType, bits: int) -> Value:
         return super().decoded(raw.viewed(I32) if dtype == "c64" else raw, dtype, bits)
 
     def encoded(self, value: Value, dtype: DType, mode: CastMode, zero_point: Value | None = None) -> Value:
-        """Use the CPU's own rounding to bf16 where the mode allows, since that instruction flushes subnormals."""
+        """Round to any type. The CPU's instruction for bf16 flushes subnormals, so the mode must allow it."""
         if mode.may_flush and value.type == vector(F32, 16) and self._target.has("avx512bf16"):
             rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
-            return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)  # or LLVM drops a non-temporal hint
+            # Without the fence, LLVM drops the non-temporal hint from a store of this value.
+            return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)
         return super().encoded(value, dtype, mode, zero_point)
 
     def exp(self, power: Value, *, may_be_positive: bool) -> Value:
@@ -53,39 +60,47 @@ class CpuArithmetic(Arithmetic[Value]):
         return elementary.log(positive)
 
     def cast(self, raw: Value, src: DType, dst: DType, mode: CastMode) -> Value:
-        format = FORMATS.get(dst.stored_as_bits.name)
-        is_small = format and dst.bits <= 8 and not format.exponent_only
-        if format and is_small and src in ("f16", "bf16") and format.bias <= FORMATS[src.name].bias:
-            return to_byte(self._target, raw, FORMATS[src.name], format, saturate=mode.saturate)
+        """Convert between two types, without going through f32 where there is a direct way."""
+        if src in ("f16", "bf16") and dst.family == "float" and dst.bits <= 8:
+            src_format = FORMATS[src.name]
+            dst_format = FORMATS[dst.stored_as_bits.name]
+            if not dst_format.exponent_only and dst_format.bias <= src_format.bias:
+                return narrowed_to_byte(self._target, raw, src_format, dst_format, saturate=mode.saturate)
         if (src.name, dst.name) in WIDENINGS and self._target.table_entries:
-            return from_byte(self._target, raw, FORMATS[src.name], FORMATS[dst.name])
-        if dst == "bf16" and src.family != "float" and src.bits <= 8:  # so there is nothing to round
+            return widened_from_byte(self._target, raw, FORMATS[src.name], FORMATS[dst.name])
+        if dst == "bf16" and src.family != "float" and src.bits <= 8:  # These are exact in bf16, and need no rounding.
             value = self.decoded(raw, src, 32)
-            return Packs(self._target, value, 16).upper_halves(value.as_bits())
+            return Packer(self._target, value, 16).upper_halves(value.as_bits())
         return super().cast(raw, src, dst, mode)
 
     def widened(self, raw: Value, format: FloatFormat) -> Value:
+        """Convert codes to f32, through the CPU's conversion from f16 if it has one."""
         if not self._target.converts_f16 or format.bias > _F16.bias:
             return super().widened(raw, format)
-        value = _as_f16(raw, format).viewed(F16).to_float(32)
-        value = value * 2.0 ** (_F16.bias - format.bias) if format.bias != _F16.bias else value
+        value = _fields_as_f16(raw, format).viewed(F16).to_float(32)
+        if format.bias != _F16.bias:
+            value *= 2.0 ** (_F16.bias - format.bias)
         return floats.with_negative_zero_as_nan(raw, value, format)
 
     def narrowed(self, value: Value, format: FloatFormat, *, saturate: bool) -> Value:
-        target, bits = self._target, value.as_bits()
+        """Round f32 to codes. Most formats are rounded in 16-bit lanes, of which a register holds twice as many."""
+        target = self._target
+        bits = value.as_bits()
         if format is _F16 and target.converts_f16:
             return value.cast("fptrunc", F16).as_bits()
         if format is _F16 or format.exponent_only:
             return super().narrowed(value, format, saturate=saturate)
-        packs, is_one_register = Packs(target, bits, 16), 4 * bits.lanes <= target.vector_bytes
-        if format is _BF16 and (packs.by_subvectors or is_one_register):  # `halves` would cost more than it saves
-            return packs.upper_halves(floats.rounded_to_upper_half(value))
+        packer = Packer(target, bits, 16)
+        is_one_register = 4 * bits.lanes <= target.vector_bytes
+        if format is _BF16 and (packer.by_subvectors or is_one_register):  # `halves` would cost more than it saves.
+            return packer.upper_halves(floats.rounded_to_upper_half(value))
         low, high = halves(bits)
-        odd = high | low.unsigned_min(1)  # a bf16 that is rounded to odd, as in `f32_to_odd`
+        odd_bf16 = high | low.unsigned_min(1)  # rounded to odd, as in `floats.round_to_odd_f32`
         if format is not _BF16:
-            return to_byte(target, odd, _BF16, format, saturate=saturate)
-        rounds_up = (low | high & 1).exceeds(0x8000)
-        return ((odd & 0x7FFF) > 0x7F80).select(high | floats.QUIET_BIT >> 16, rounds_up.select(high + 1, high))
+            return narrowed_to_byte(target, odd_bf16, _BF16, format, saturate=saturate)
+        rounds_up = (low | (high & 1)).unsigned_greater(0x8000)
+        is_nan = (odd_bf16 & 0x7FFF) > 0x7F80
+        return is_nan.select(high | (floats.QUIET_BIT >> 16), rounds_up.select(high + 1, high))
 
     def rounded(self, value: Value, rounding: Rounding, *, is_small: bool = False) -> Value:
         if self._target.rounds_floats and rounding != "away":
@@ -93,36 +108,60 @@ class CpuArithmetic(Arithmetic[Value]):
         return super().rounded(value, rounding, is_small=is_small)
 
     def without_nan(self, value: Value, least: int) -> Value:
-        """On x86, raising a NaN to a least value of 0 is enough. On Arm, a signalling one would come through that."""
+        """Replace NaN by 0, unless the maximum with a `least` of 0 will do so.
+
+        That maximum is enough on x86. On Arm, a signalling NaN would pass through it.
+        """
         return value if least == 0 and self._target.is_x86 else super().without_nan(value, least)
 
     def encoded_integers(self, value: Value, dtype: DType, rounding: Rounding, zero_point: Value | None) -> Value:
-        """Adding a number whose last place is 1 rounds to even, and leaves a small integer in the low bits."""
+        """Round floats to an integer type. For 16 bits or fewer, the conversion itself rounds to even."""
         if dtype.bits > 16:
             return super().encoded_integers(value, dtype, rounding, zero_point)
         if rounding != "even" or zero_point is not None:
             value = self.rounded(value, rounding, is_small=True)
-            value = value if zero_point is None else value + zero_point
+        if zero_point is not None:
+            value += zero_point
         least, greatest = integer_range(dtype)
-        inside, packs = self.without_nan(value, least), Packs(self._target, value, 8 * dtype.itemsize)
-        if packs.by_subvectors and value.bits == 32:
-            # x86 makes the least integer of a NaN, and of what is out of range.
-            parts = sliced(value.like(greatest).min(inside), 8)
-            whole = joined([call(o.builder, "llvm.x86.avx.cvt.ps2dq.256", o.shaped(I32), o) for o in parts])
-            whole = packs.saturated(packs.saturated(whole) if dtype.bits <= 8 else whole, signed=least < 0)
-            return packs.in_order(
-                without_sign_extension(whole.max(least) if dtype.stored_as_bits == "s4" else whole, dtype)
-            )
-        bits = (inside.max(least).min(greatest) + 1.5 * 2.0 ** (23 if value.bits == 32 else 52)).as_bits()
+        value = self.without_nan(value, least)
+        packer = Packer(self._target, value, 8 * dtype.itemsize)
+        if packer.by_subvectors and value.bits == 32:
+            return _packed_integers(value, dtype, packer)
+        # Adding a number whose unit in the last place is 1 rounds to even, and leaves the integer in the low bits.
+        magic = 1.5 * 2.0 ** MANTISSA_BITS[value.bits]
+        bits = (value.max(least).min(greatest) + magic).as_bits()
         return without_sign_extension(truncated(bits, 8 * dtype.itemsize), dtype)
 
 
-def _as_f16(raw: Value, format: FloatFormat) -> Value:
-    """The f16 with the same fields. Its value differs only by the two biases, for subnormals too."""
-    spare, at_top = _F16.exponent_bits - format.exponent_bits, raw.resized(16) << 16 - format.sign_bit.bit_length()
-    if not spare:
-        return at_top
-    code = at_top.signed_shift(spare) & (_F16.sign_bit | _F16.sign_bit - 1 >> spare)
+def _packed_integers(value: Value, dtype: DType, packer: Packer) -> Value:
+    """Convert f32 to integers of at most 16 bits with AVX2's saturating packs.
+
+    Only the upper limit needs a clamp of its own, because x86 converts NaN and out-of-range values to the most negative
+    integer, which the packs then saturate.
+    """
+    least, greatest = integer_range(dtype)
+    registers = sliced(value.like(greatest).min(value), 8)
+    integers = joined([call(x.builder, "llvm.x86.avx.cvt.ps2dq.256", x.shaped(I32), x) for x in registers])
+    if dtype.bits <= 8:
+        integers = packer.saturated(integers)
+    integers = packer.saturated(integers, signed=least < 0)
+    if dtype.stored_as_bits == "s4":
+        integers = integers.max(least)
+    return packer.in_order(without_sign_extension(integers, dtype))
+
+
+def _fields_as_f16(raw: Value, format: FloatFormat) -> Value:
+    """Return the bits of the f16 that has the same sign, exponent and mantissa fields as each code.
+
+    The two values differ by a factor that depends only on the biases, even for subnormals.
+    """
+    extra_exponent_bits = _F16.exponent_bits - format.exponent_bits
+    left_aligned = raw.resized(16) << (16 - format.sign_bit.bit_length())
+    if not extra_exponent_bits:
+        return left_aligned
+    magnitude_mask = _F16.sign_bit - 1
+    code = left_aligned.signed_shift(extra_exponent_bits) & (_F16.sign_bit | (magnitude_mask >> extra_exponent_bits))
     if format.nan is None:
         return code
-    return ((code & _F16.sign_bit - 1) > format.largest << 10 - format.mantissa_bits).select(code | 0x7C00, code)
+    is_special = (code & magnitude_mask) > (format.largest << (_F16.mantissa_bits - format.mantissa_bits))
+    return is_special.select(code | 0x7C00, code)

@@ -1,4 +1,4 @@
-"""Functions, control flow and memory of the emitted code. Blocks and phi nodes appear here and nowhere else."""
+"""Functions, control flow and memory access in the emitted code. Only this module uses basic blocks and phi nodes."""
 
 from __future__ import annotations
 
@@ -30,12 +30,15 @@ Record = TypeVar("Record")
 
 
 class Pointer:
-    """An address, and the type of what lies there. Adding to it and indexing it count in that type."""
+    """A typed address. As in C, addition and indexing count elements of that type."""
 
     def __init__(self, address: Value, element: Type = I64) -> None:
-        self.address, self.element, self._builder = address, element, address.builder
+        self.address = address
+        self.element = element
+        self._builder = address.builder
 
     def to(self, element: Type) -> Pointer:
+        """Return the same address, with another element type."""
         return Pointer(self.address, element)
 
     def __add__(self, count: Value | int) -> Pointer:
@@ -49,43 +52,46 @@ class Pointer:
         return Value(self._builder, self._builder.load((self + index).address.ir, align=1, typ=self.element))
 
     def __setitem__(self, index: Value | int, value: Value | int) -> None:
-        (self + index).store(value if isinstance(value, Value) else self._constant(value))
+        (self + index).store(self._value(value))
 
-    def _constant(self, number: int) -> Value:
-        return Value(self._builder, constant(self.element, number))
+    def _value(self, value: Value | int) -> Value:
+        return value if isinstance(value, Value) else Value(self._builder, constant(self.element, value))
 
     def load(self, lanes: int) -> Value:
-        """A vector, from any alignment."""
+        """Load a vector from an address with any alignment."""
         return self.to(vector(self.element, lanes))[0]
 
     def store(self, value: Value, *, non_temporal_alignment: int = 0) -> None:
-        """Store at any alignment; or, given the alignment, past the cache."""
+        """Store a value at any alignment. Given an alignment, emit a non-temporal store that assumes it."""
         store = self._builder.store(value.ir, self.address.ir, align=non_temporal_alignment or 1)
         if non_temporal_alignment:
             store.set_metadata("nontemporal", self._builder.module.add_metadata([I32(1)]))
 
     def load_first(self, count: int, lanes: int) -> Value:
+        """Load a vector, reading only its first `count` lanes from memory."""
         return self.load_masked(constants(self._builder, [k < count for k in range(lanes)], I1))
 
     def load_masked(self, mask: Value) -> Value:
-        """A vector of which only some lanes are read. The others' memory need not exist."""
+        """Load the lanes in which the mask is true. The memory of the other lanes need not exist."""
         of = vector(self.element, mask.lanes)
         arguments = self.address, Value(self._builder, I32(1)), mask, undefined(self._builder, of)
         return call(self._builder, f"llvm.masked.load.{mangled(of)}.p0", of, *arguments)
 
     def store_masked(self, value: Value, mask: Value) -> None:
-        """The other lanes' memory is not touched, and need not exist."""
+        """Store the lanes in which the mask is true. The memory of the other lanes is untouched, and need not exist."""
         alignment = Value(self._builder, I32(1))
         call(self._builder, f"llvm.masked.store.{mangled(value.type)}.p0", VOID, value, self.address, alignment, mask)
 
     def record(self, layout: Callable[..., Record]) -> Record:
-        """The fields of a NamedTuple that was stored here. LLVM drops the loads that go unused."""
+        """Load every field of a NamedTuple that is stored here. LLVM drops the loads that are not used."""
         return layout(*[self[field] for field in range(len(layout._fields))])  # type: ignore[attr-defined]
 
     def prefetch(self, level: int = 2) -> None:
-        """Ask for the line to be brought to the cache of this level. Never faults."""
-        read, locality, data = (Value(self._builder, I32(flag)) for flag in (0, 4 - level, 1))
-        call(self._builder, "llvm.prefetch.p0", VOID, self.address, read, locality, data)
+        """Prefetch this address's line into the cache of this level. A prefetch never faults."""
+        for_reading = Value(self._builder, I32(0))
+        locality = Value(self._builder, I32(4 - level))
+        data_cache = Value(self._builder, I32(1))
+        call(self._builder, "llvm.prefetch.p0", VOID, self.address, for_reading, locality, data_cache)
 
     def as_integer(self) -> Value:
         return self.address.cast("ptrtoint", I64)
@@ -94,19 +100,19 @@ class Pointer:
         return Value(self._builder, self._builder.load_atomic(self.address.ir, "acquire", 8, typ=self.element))
 
     def atomic(self, operation: str, operand: Value | int) -> Value:
-        """Apply `add`, `and`, `xchg` or the like, and give the old value."""
-        value = operand if isinstance(operand, Value) else self._constant(operand)
+        """Atomically apply an operation such as `add`, `and` or `xchg`, and return the old value."""
+        value = self._value(operand)
         return Value(self._builder, self._builder.atomic_rmw(operation, self.address.ir, value.ir, "seq_cst"))
 
     def exchange_if(self, expected: Value | int, new: Value | int) -> Value:
-        """Compare and swap, giving whether it swapped."""
-        old, then = (each if isinstance(each, Value) else self._constant(each) for each in (expected, new))
-        result = self._builder.cmpxchg(self.address.ir, old.ir, then.ir, "seq_cst", "seq_cst")
+        """Compare and swap, and return whether the swap happened."""
+        operands = self._value(expected).ir, self._value(new).ir
+        result = self._builder.cmpxchg(self.address.ir, *operands, "seq_cst", "seq_cst")
         return Value(self._builder, self._builder.extract_value(result, 1))
 
 
 class Variable:
-    """A value that changes from one pass of a loop to the next. LLVM keeps it in a register."""
+    """A mutable value, such as one that is carried around a loop. LLVM promotes its stack slot to a register."""
 
     def __init__(self, slot: Pointer) -> None:
         self._slot = slot
@@ -121,7 +127,7 @@ class Variable:
 
 
 class Function:
-    """A function being emitted into a module."""
+    """A function that is being emitted into a module. Its `with` statements emit control flow around their bodies."""
 
     def __init__(self, module: Any, target: Target, name: str, returns: Type, parameters: Sequence[Type]) -> None:
         self.target = target
@@ -129,7 +135,7 @@ class Function:
         self.ir.attributes.add("nounwind")
         self.builder = ir.IRBuilder(self.ir.append_basic_block())
         self.arguments = [Value(self.builder, argument) for argument in self.ir.args]
-        self._held = dict[tuple[float, str], Value]()
+        self._pinned: dict[tuple[float, str], Value] = {}
 
     def constant(self, number: float, of: Type = I64) -> Value:
         return Value(self.builder, constant(of, number))
@@ -137,23 +143,24 @@ class Function:
     def constants(self, numbers: Sequence[float], element: Type) -> Value:
         return constants(self.builder, numbers, element)
 
-    def held(self, number: float, of: Type) -> Value:
-        """A vector of one float that stays in a register, where LLVM might load a constant anew at each use.
+    def pinned_constant(self, number: float, of: Type) -> Value:
+        """Return a float constant that stays in a register. LLVM might reload an ordinary constant at each use.
 
-        To that end it is disguised, by adding the last bit of the function's first argument, an aligned address.
+        It is hidden from LLVM by adding the low bit of the function's first argument, which is an aligned address.
         """
-        if (number, str(of)) not in self._held:
+        key = number, str(of)
+        if key not in self._pinned:
             with self.builder.goto_block(self.ir.entry_basic_block):
                 bits = self.constant(number, of).as_bits()
-                zero = (Pointer(self.arguments[0]).as_integer() & 1).resized(bits.bits)
-                self._held[number, str(of)] = (bits + zero).viewed(of.element)
-        return self._held[number, str(of)]
+                opaque_zero = (Pointer(self.arguments[0]).as_integer() & 1).resized(bits.bits)
+                self._pinned[key] = (bits + opaque_zero).viewed(of.element)
+        return self._pinned[key]
 
     def _value(self, value: Value | int) -> Value:
         return value if isinstance(value, Value) else self.constant(value)
 
     def local(self, element: Type, count: int = 1) -> Pointer:
-        """Room on the stack."""
+        """Allocate elements on the stack, once for the whole function."""
         with self.builder.goto_block(self.ir.entry_basic_block):
             self.builder.position_at_start(self.ir.entry_basic_block)
             slot = self.builder.alloca(element if count == 1 else ir.ArrayType(element, count))
@@ -167,32 +174,37 @@ class Function:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        """`for index in range(start, stop, step)`, for a positive step."""
-        start, stop, before = self._value(start), self._value(stop), self.builder.block
-        body, done = self.ir.append_basic_block(), self.ir.append_basic_block()
+        """Emit `for index in range(start, stop, step)`. The step must be positive."""
+        start = self._value(start)
+        stop = self._value(stop)
+        before = self.builder.block
+        body = self.ir.append_basic_block()
+        done = self.ir.append_basic_block()
         self.builder.cbranch((start < stop).ir, body, done)
         self.builder.position_at_end(body)
         index = Value(self.builder, self.builder.phi(I64))
         index.ir.add_incoming(start.ir, before)
         yield index
-        following = index + step
-        index.ir.add_incoming(following.ir, self.builder.block)  # not `body`: an inner loop has moved the builder on
-        self.builder.cbranch((following < stop).ir, body, done)
+        next_index = index + step
+        index.ir.add_incoming(next_index.ir, self.builder.block)  # An inner loop may have moved on from `body`.
+        self.builder.cbranch((next_index < stop).ir, body, done)
         self.builder.position_at_end(done)
 
     def unrolled(self, start: Value | int, stop: Value, times: int) -> Iterator[Value]:
-        """`loop`, for a `for` statement. Its body is emitted so many times in a row, and once more for what is left."""
-        rest = stop - (stop - start).max(0) % times if times > 1 else start
+        """Emit an unrolled loop and its remainder loop. Use this in a `for` statement, which repeats the body."""
+        remainder_start = start
         if times > 1:
-            with self.loop(start, rest, times) as first:
+            remainder_start = stop - (stop - start).max(0) % times
+            with self.loop(start, remainder_start, times) as first:
                 yield from (first + k for k in range(times))
-        with self.loop(rest, stop) as index:
+        with self.loop(remainder_start, stop) as index:
             yield index
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
-        """`while True`. Yields a function that breaks out if its argument holds."""
-        body, done = self.ir.append_basic_block(), self.ir.append_basic_block()
+        """Emit `while True`, and yield a function that breaks out of the loop if a condition holds."""
+        body = self.ir.append_basic_block()
+        done = self.ir.append_basic_block()
 
         def leave_if(condition: Value) -> None:
             with self.when(condition):
@@ -206,7 +218,9 @@ class Function:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        then, done = self.ir.append_basic_block(), self.ir.append_basic_block()
+        """Emit `if condition`."""
+        then = self.ir.append_basic_block()
+        done = self.ir.append_basic_block()
         self.builder.cbranch(condition.ir, then, done)
         self.builder.position_at_end(then)
         yield
@@ -215,8 +229,9 @@ class Function:
         self.builder.position_at_end(done)
 
     def either(self, usually: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None]) -> Any:
-        """Run one of two pieces of code, and give its value if it has one. The second is kept out of the way."""
-        blocks, done = [self.ir.append_basic_block() for _ in range(2)], self.ir.append_basic_block()
+        """Emit an if-else whose second branch is unlikely. If the branches return values, return the chosen value."""
+        blocks = [self.ir.append_basic_block() for _ in range(2)]
+        done = self.ir.append_basic_block()
         self.builder.cbranch(usually.ir, *blocks).set_weights([100, 1])
         results = []
         for block, emit in zip(blocks, (then, otherwise), strict=True):
@@ -224,9 +239,10 @@ class Function:
             results.append((emit(), self.builder.block))
             self.builder.branch(done)
         self.builder.position_at_end(done)
-        if results[0][0] is None:
+        first_result, _ = results[0]
+        if first_result is None:
             return None
-        merged = self.builder.phi(results[0][0].type)
+        merged = self.builder.phi(first_result.type)
         for value, block in results:
             merged.add_incoming(cast(Value, value).ir, block)
         return Value(self.builder, merged)
@@ -243,7 +259,7 @@ class Function:
         return Value(self.builder, self.builder.call(callee.ir, [value.ir for value in values]))
 
     def _arguments(self, arguments: Sequence[Value | Pointer | int]) -> list[Value]:
-        return [each.address if isinstance(each, Pointer) else self._value(each) for each in arguments]
+        return [value.address if isinstance(value, Pointer) else self._value(value) for value in arguments]
 
     def address_of(self, name: str) -> Value:
         """Return the address of a function that this module already has."""
@@ -253,6 +269,7 @@ class Function:
         self.call("memmove", PTR, dst.to(I8), src.to(I8), count)
 
     def finish(self, result: Value | None = None) -> None:
+        """Emit a return."""
         if result is None:
             self.builder.ret_void()
         else:

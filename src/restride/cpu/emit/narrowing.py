@@ -1,7 +1,7 @@
-"""Rounding floats of 16 bits to those of 8 or fewer, without widening them first. Ties go to even.
+"""Rounding 16-bit floats to floats of 8 bits or fewer, without widening them to f32 first. Ties go to even.
 
-There are two forms, which give the same bits. The portable one works in lanes of 16 bits. A CPU that permutes bytes
-takes half as many instructions by looking up the exponent and the mantissa, each a byte, in small tables.
+There are two methods, which give the same bits. The portable method works in 16-bit lanes. On a CPU that permutes
+bytes, the other method takes half as many instructions by looking up the exponent and the mantissa in small tables.
 """
 
 from __future__ import annotations
@@ -10,70 +10,79 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from restride.arithmetic.floats import overflow_code
 from restride.cpu.emit.lookups import LookupTable
-from restride.cpu.emit.packs import Packs
+from restride.cpu.emit.packs import Packer
 from restride.cpu.emit.shuffles import halves
 from restride.cpu.emit.values import I8, Value, constants
 from restride.cpu.target import Target
 from restride.floats import FORMATS, FloatFormat
 
 _BF16 = FORMATS["bf16"]
-_EXPONENTS = 64  # that a table tells apart: more than lie between any such format's zero and its infinity
+# The tables are indexed by the exponent modulo this, which is more than the range of any of these formats.
+_EXPONENTS = 64
+_MANTISSAS = 128  # of a bf16
 
 
-def to_byte(target: Target, raw: Value, source: FloatFormat, format: FloatFormat, *, saturate: bool) -> Value:
-    """The nearest code in `format` to each code in `source`."""
-    if format.unsigned_zero and format.nan:  # as a format with no NaN, whose -0 is then put to that use
-        code = to_byte(target, raw, source, format._replace(nan=None), saturate=True)
-        overflow = source.nearest((format.value(format.largest) + format.value(format.largest + 1)) / 2)
-        is_nan = raw & source.sign_bit - 1 > (source.largest + 1 if saturate else overflow - 1)
-        return is_nan.select(format.nan, code.equals(format.sign_bit).select(0, code))
-    largest = format.largest + (not saturate and format.nan is not None)
-    limit = source.nearest(format.value(largest))
-    if source is _BF16 and target.permutes_bytes and raw.lanes >= target.vector_bytes:
-        return _by_tables(target, raw, format, limit)
-    return _by_doubling(target, raw, source, format, limit)
+def narrowed_to_byte(target: Target, raw: Value, src: FloatFormat, dst: FloatFormat, *, saturate: bool) -> Value:
+    """Round each code of the format `src` to the nearest code of `dst`."""
+    if dst.unsigned_zero and dst.nan:  # Round as if the format had no NaN, and then give the code of -0 that meaning.
+        code = narrowed_to_byte(target, raw, src, dst._replace(nan=None), saturate=True)
+        first_overflow = src.nearest((dst.value(dst.largest) + dst.value(dst.largest + 1)) / 2)
+        last_number = src.largest + 1 if saturate else first_overflow - 1
+        is_nan = (raw & (src.sign_bit - 1)) > last_number
+        return is_nan.select(dst.nan, code.equals(dst.sign_bit).select(0, code))
+    limit = src.nearest(dst.value(overflow_code(dst, saturate=saturate)))
+    if src is _BF16 and target.permutes_bytes and raw.lanes >= target.vector_bytes:
+        return _by_tables(target, raw, dst, limit)
+    return _by_doubling(target, raw, src, dst, limit)
 
 
-def _by_doubling(target: Target, raw: Value, source: FloatFormat, format: FloatFormat, limit: int) -> Value:
-    """The magnitude is stretched until the code is its upper byte, and the lower byte says how to round.
+def _by_doubling(target: Target, raw: Value, src: FloatFormat, dst: FloatFormat, limit: int) -> Value:
+    """Stretch each magnitude into a fixed-point code, whose upper byte is the result and whose lower byte rounds it.
 
-    Codes are evenly spaced among subnormals, and there each exponent of the source spans twice as many as the last. So
-    whatever lies past 1 is doubled, then whatever lies past 2, and so on until results are normal. From bf16 to
-    f8_e4m3, whose code 1 is 2 ** -9, with the digits in units of 256:
+    Subnormal codes are evenly spaced, so among them each exponent of the source spans twice as many codes as the
+    exponent below. The part of the value above 1 is therefore doubled, then the part above 2, and so on until the
+    results are normal. This table goes from bf16 to f8_e4m3, whose code 1 is 2 ** -9:
 
-        value * 512    0.5    1     1.5    2     3     4
-        digits         0.5    1     1.25   1.5   1.75  2      as bf16 has them
-                       0.5    1     1.5    2     2.5   3      doubled past 1
-                       0.5    1     1.5    2     3     4      and past 2
+        value * 512         0.5    1     1.5    2     3     4
+        fixed point / 256   0.5    1     1.25   1.5   1.75  2      from the bits of the bf16
+                            0.5    1     1.5    2     2.5   3      doubled above 1
+                            0.5    1     1.5    2     3     4      doubled above 2
+
+    Magnitudes are first clamped to `limit`, which is a code of `src`.
     """
-    assert source.infinity is not None
-    size = raw & source.sign_bit - 1
-    digits = size.min(limit)
-    if rebias := source.bias - format.bias:
-        if lost := source.mantissa_bits - _BF16.mantissa_bits:  # rounded to odd, which never makes a tie
-            digits = (digits | (digits & (1 << lost) - 1) + (1 << lost) - 1) >> lost
-        digits = digits.intrinsic("usub.sat", rebias - format.mantissa_bits - 1 << _BF16.mantissa_bits)
-        for power in range(format.mantissa_bits + 1):
-            digits += digits.intrinsic("usub.sat", 0x100 << power)
-    packs = Packs(target, raw, 8)
-    code = packs.saturated(digits + 0x7F + (digits >> 8 & 1) >> 8)
-    is_nan = packs.saturated((size > source.infinity).resized(16, signed=True))
-    sign = packs.saturated(raw) >> 8 - format.sign_bit.bit_length() & format.sign_bit
-    if format.nan is None:
-        return packs.in_order((code | sign) & ~is_nan)
-    return packs.in_order(code.max(is_nan & format.nan) | sign)
+    assert src.infinity is not None
+    magnitude = raw & (src.sign_bit - 1)
+    fixed_point = magnitude.min(limit)
+    bias_difference = src.bias - dst.bias
+    if bias_difference:
+        extra_bits = src.mantissa_bits - _BF16.mantissa_bits
+        if extra_bits:  # They are dropped by rounding to odd, which never creates a tie.
+            extra_mask = (1 << extra_bits) - 1
+            fixed_point = (fixed_point | ((fixed_point & extra_mask) + (1 << extra_bits) - 1)) >> extra_bits
+        zero_exponent = bias_difference - dst.mantissa_bits - 1
+        fixed_point = fixed_point.intrinsic("usub.sat", zero_exponent << _BF16.mantissa_bits)
+        for power in range(dst.mantissa_bits + 1):
+            fixed_point += fixed_point.intrinsic("usub.sat", 0x100 << power)
+    packer = Packer(target, raw, 8)
+    code = packer.saturated((fixed_point + 0x7F + ((fixed_point >> 8) & 1)) >> 8)
+    nan_mask = packer.saturated((magnitude > src.infinity).resized(16, signed=True))
+    sign = (packer.saturated(raw) >> (8 - dst.sign_bit.bit_length())) & dst.sign_bit
+    if dst.nan is None:
+        return packer.in_order((code | sign) & ~nan_mask)
+    return packer.in_order(code.max(nan_mask & dst.nan) | sign)
 
 
-class _Factors(NamedTuple):
-    """A bf16's code is `bases[exponent] + steps[rows[exponent] + columns[mantissa]]`.
+class _RoundingTables(NamedTuple):
+    """Tables in which the code for a bf16 is `bases[exponent] + steps[rows[exponent] + columns[mantissa]]`.
 
-    All normal exponents round their mantissas alike, and so share one row of steps. Mantissas that round alike in every
-    row share a column. For f8_e4m3 that leaves 6 rows of 17, out of 256 x 128.
+    All exponents with normal results round their mantissas alike, so they share one row of `steps`. Mantissas that
+    round alike in every row share a column. For f8_e4m3, that reduces 256 x 128 entries to 6 x 17.
     """
 
-    least: int  # the exponent at and below which all is zero
-    nan: int  # an exponent past the limit, which stands for NaN
+    zero_exponent: int  # Every value with this exponent or a lower one rounds to 0.
+    nan_exponent: int  # This exponent is above the limit, and stands for NaN.
     bases: list[int]
     rows: list[int]
     columns: list[int]
@@ -81,34 +90,48 @@ class _Factors(NamedTuple):
 
 
 @functools.cache
-def _factors(format: FloatFormat, limit: int) -> _Factors:
-    least, nan = _BF16.bias - format.bias - format.mantissa_bits - 1, (limit >> 7) + 1
-    codes = [[0] * 128] * _EXPONENTS
-    for exponent in range(least, nan):
-        codes[exponent % _EXPONENTS] = [format.nearest(_BF16.value(exponent << 7 | m)) for m in range(128)]
-    codes[nan % _EXPONENTS] = [format.nan or 0] * 128
-    rows, row_of = _distinct([tuple(code - row[0] for code in row) for row in codes])
-    columns, column_of = _distinct(list(zip(*rows, strict=True)))
+def _rounding_tables(dst: FloatFormat, limit: int) -> _RoundingTables:
+    zero_exponent = _BF16.bias - dst.bias - dst.mantissa_bits - 1
+    nan_exponent = limit // _MANTISSAS + 1
+    codes = [[0] * _MANTISSAS] * _EXPONENTS
+    for exponent in range(zero_exponent, nan_exponent):
+        values = [_BF16.value(exponent * _MANTISSAS + mantissa) for mantissa in range(_MANTISSAS)]
+        codes[exponent % _EXPONENTS] = [dst.nearest(value) for value in values]
+    codes[nan_exponent % _EXPONENTS] = [dst.nan or 0] * _MANTISSAS
+    rows, row_of_exponent = _deduplicated([tuple(code - row[0] for code in row) for row in codes])
+    columns, column_of_mantissa = _deduplicated(list(zip(*rows, strict=True)))
     steps = [step for row in zip(*columns, strict=True) for step in row]
-    starts = [row * len(columns) for row in row_of]
-    return _Factors(least, nan, [row[0] for row in codes], starts, column_of, steps + [0] * (128 - len(steps)))
+    return _RoundingTables(
+        zero_exponent,
+        nan_exponent,
+        bases=[row[0] for row in codes],
+        rows=[row * len(columns) for row in row_of_exponent],
+        columns=column_of_mantissa,
+        steps=steps + [0] * (128 - len(steps)),
+    )
 
 
-def _distinct(items: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[int]]:
-    """The different items, and which of those each item is."""
-    different = list(dict.fromkeys(items))
-    return different, [*map(different.index, items)]
+def _deduplicated(items: Sequence[tuple[int, ...]]) -> tuple[list[tuple[int, ...]], list[int]]:
+    """Return the distinct items, and each item's index among them."""
+    distinct = list(dict.fromkeys(items))
+    return distinct, [distinct.index(item) for item in items]
 
 
-def _by_tables(target: Target, raw: Value, format: FloatFormat, limit: int) -> Value:
-    factors, doubled = _factors(format, limit), raw + raw  # the sign is gone, and the exponent is the upper byte
-    is_nan = doubled.exceeds(0xFF00)
-    low, exponent = halves(is_nan.select(factors.nan << 8, doubled.intrinsic("umin", 2 * limit)))
-    mantissa, exponent = (low.viewed(raw.element) >> 1).viewed(I8), exponent.intrinsic("umax", factors.least)
+def _by_tables(target: Target, raw: Value, dst: FloatFormat, limit: int) -> Value:
+    """Round bf16 through `_RoundingTables`."""
+    tables = _rounding_tables(dst, limit)
+    doubled = raw + raw  # This shifts out the sign, and makes the exponent the upper byte.
+    is_nan = doubled.unsigned_greater(0xFF00)
+    low_byte, exponent = halves(is_nan.select(tables.nan_exponent << 8, doubled.intrinsic("umin", 2 * limit)))
+    mantissa = (low_byte.viewed(raw.element) >> 1).viewed(I8)  # The look-up ignores the bit that is shifted in.
+    exponent = exponent.intrinsic("umax", tables.zero_exponent)
 
-    def at(entries: Sequence[int], indices: Value) -> Value:
+    def look_up(entries: Sequence[int], indices: Value) -> Value:
         return LookupTable(target, constants(raw.builder, entries, I8))[indices]
 
-    code = at(factors.bases, exponent) + at(factors.steps, at(factors.rows, exponent) + at(factors.columns, mantissa))
-    signed = halves(raw >> 8 - format.sign_bit.bit_length())[1]
-    return code | (signed if format.nan else exponent.equals(factors.nan).select(0, signed)) & format.sign_bit
+    base = look_up(tables.bases, exponent)
+    code = base + look_up(tables.steps, look_up(tables.rows, exponent) + look_up(tables.columns, mantissa))
+    _, sign_byte = halves(raw >> (8 - dst.sign_bit.bit_length()))
+    if not dst.nan:  # NaN becomes +0.
+        sign_byte = exponent.equals(tables.nan_exponent).select(0, sign_byte)
+    return code | (sign_byte & dst.sign_bit)

@@ -1,4 +1,4 @@
-"""The built-in function that expands a nest of loops as a table of offsets. `cpu.tables.offset_table` explains it."""
+"""The built-in function that expands a loop nest into a table of offsets. `cpu.tables.offset_table` explains it."""
 
 from __future__ import annotations
 
@@ -8,52 +8,63 @@ from restride.cpu.emit.python import Builtin, Object
 from restride.cpu.emit.values import PTR, VOID, Value
 from restride.nests.loops import DST, Loop
 
-SIZE, STRIDES, PAD, TABLE = map(Loop._fields.index, ("size", "strides", "pad", "table"))
+# The emitted code reads each `Loop` as a Python tuple, whose fields are at these positions.
+_SIZE, _STRIDES, _PAD, _TABLE = map(Loop._fields.index, ("size", "strides", "pad", "table"))
 
 
 def emit_offset_table(f: Builtin) -> None:
-    along, repeats, side, widths = f.argument(0), f.argument(1), f.argument(2).integer(), f.argument(3)
-    steps, turns, record = _volume(f, along), _volume(f, repeats), f.variable(0)
+    """Emit `offset_table(along, repeats, side, widths)`, which returns bytes."""
+    along = f.argument(0)
+    repeats = f.argument(1)
+    side = f.argument(2).integer()
+    widths = f.argument(3)
+    step_count = _volume(f, along)
+    repeat_count = _volume(f, repeats)
+    entry_words = f.variable(0)
     with f.loop(0, widths.length()) as operand:
-        record.value += widths[operand].integer()
-    tiles = (steps + side - 1) // side
-    offsets = f.allocate((steps + turns) * WORD_BYTES)
-    table, bases = (
-        f.call("PyBytes_FromStringAndSize", PTR, 0, turns * tiles * record.value * WORD_BYTES),
-        offsets + steps,
-    )
-    with f.when(Pointer(table).as_integer().differs(0)):
-        words, column = Object(f, table).words(), f.variable(0)
+        entry_words.value += widths[operand].integer()
+    tile_count = (step_count + side - 1) // side
+    step_offsets = f.allocate((step_count + repeat_count) * WORD_BYTES)
+    table = f.call("PyBytes_FromStringAndSize", PTR, 0, repeat_count * tile_count * entry_words.value * WORD_BYTES)
+    repeat_offsets = step_offsets + step_count
+    with f.when(Pointer(table).as_integer().differs(0)):  # Otherwise Python has already raised MemoryError.
+        words = Object(f, table).words()
+        field = f.variable(0)  # the position of this operand's offsets within an entry
         with f.loop(0, widths.length()) as operand:
-            _flatten(f, along, operand, offsets)
-            _flatten(f, repeats, operand, bases)
+            _write_nest_offsets(f, along, operand, step_offsets)
+            _write_nest_offsets(f, repeats, operand, repeat_offsets)
             width = widths[operand].integer()
-            with f.loop(0, turns) as turn, f.loop(0, tiles) as tile, f.loop(0, width) as lane:
-                first = (tile * side).min(steps - side)  # the last tile moves back
-                words[(turn * tiles + tile) * record.value + column.value + lane] = bases[turn] + offsets[first + lane]
-            column.value += width
-    f.call("PyMem_RawFree", VOID, offsets)
+            with f.loop(0, repeat_count) as repeat, f.loop(0, tile_count) as tile, f.loop(0, width) as lane:
+                first_step = (tile * side).min(step_count - side)  # The last tile moves back to overlap its neighbour.
+                offset = repeat_offsets[repeat] + step_offsets[first_step + lane]
+                words[(repeat * tile_count + tile) * entry_words.value + field.value + lane] = offset
+            field.value += width
+    f.call("PyMem_RawFree", VOID, step_offsets)
     f.finish(table)
 
 
 def _volume(f: Builtin, nest: Object) -> Value:
     volume = f.variable(1)
     with f.loop(0, nest.length()) as k:
-        volume.value *= nest[k][SIZE].integer() + nest[k][PAD].integer()
+        volume.value *= nest[k][_SIZE].integer() + nest[k][_PAD].integer()
     return volume.value
 
 
-def _flatten(f: Builtin, nest: Object, operand: Value, offsets: Pointer) -> None:
-    """As `loops.nest_offsets` does: each further loop repeats all the offsets so far, once for each of its steps."""
-    offsets[0], known = 0, f.variable(1)
+def _write_nest_offsets(f: Builtin, nest: Object, operand: Value, offsets: Pointer) -> None:
+    """Write what `loops.nest_offsets` would return. Each loop repeats all offsets so far, once for each step."""
+    count = f.variable(1)
+    offsets[0] = 0
     with f.loop(0, nest.length()) as k:
         loop = nest[k]
-        size, stride, is_tabled = loop[SIZE].integer(), loop[STRIDES][operand].integer(), loop[TABLE].length() > 0
-        steps = size + loop[PAD].integer()
+        size = loop[_SIZE].integer()
+        stride = loop[_STRIDES][operand].integer()
+        has_table = loop[_TABLE].length() > 0
+        steps = size + loop[_PAD].integer()
         with f.loop(1, steps) as step:
-            moved = f.variable(operand.equals(DST).select(step, step.min(size - 1)) * stride)
-            with f.when(is_tabled):
-                moved.value = loop[TABLE][operand][step].integer()
-            with f.loop(0, known.value) as at:
-                offsets[step * known.value + at] = offsets[at] + moved.value
-        known.value *= steps
+            # In the padding, an input stays at its last element.
+            step_offset = f.variable(operand.equals(DST).select(step, step.min(size - 1)) * stride)
+            with f.when(has_table):
+                step_offset.value = loop[_TABLE][operand][step].integer()
+            with f.loop(0, count.value) as inner:
+                offsets[step * count.value + inner] = offsets[inner] + step_offset.value
+        count.value *= steps

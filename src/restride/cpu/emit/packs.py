@@ -1,7 +1,7 @@
-"""Narrowing integer lanes, and putting them in order only once.
+"""Narrowing integer lanes with AVX2's pack instructions, and restoring the order of the lanes only once.
 
-AVX2 narrows two registers into one within each half of 16 bytes, and a shuffle across the halves is slow. Arithmetic
-does not mind the order of lanes, so that shuffle can wait until the end:
+AVX2 packs two registers into one within each subvector, and a shuffle across subvectors is slow. Element-wise
+arithmetic does not depend on the order of the lanes, so that shuffle can wait until the end:
 
     a0 a1 | a2 a3      b0 b1 | b2 b3      ->      a0 a1 b0 b1 | a2 a3 b2 b3      ->      a0 a1 a2 a3 | b0 b1 b2 b3
 """
@@ -13,33 +13,45 @@ from restride.cpu.emit.values import Value, call, integer
 from restride.cpu.plan.machine import SUBVECTOR
 from restride.cpu.target import Target
 
+_REGISTER_BYTES = 2 * SUBVECTOR  # of AVX2
 
-class Packs:
-    """For narrowing vectors like `value` to lanes of `bits`. Other CPUs, and short vectors, never leave their order."""
+
+class Packer:
+    """The narrowing of vectors like `value` to lanes of `bits`.
+
+    `by_subvectors` says whether AVX2's packs are used. On other CPUs, and for short vectors, lanes stay in order.
+    """
 
     def __init__(self, target: Target, value: Value, bits: int) -> None:
-        self.by_subvectors = target.vector_bytes == 2 * SUBVECTOR and value.lanes * bits % (16 * SUBVECTOR) == 0
-        self._registers = value.bits // bits  # that go into one
+        fills_registers = value.lanes * bits % (8 * _REGISTER_BYTES) == 0
+        self.by_subvectors = target.vector_bytes == _REGISTER_BYTES and fills_registers
+        self._ratio = value.bits // bits  # the number of registers that are packed into one
 
     def saturated(self, vector: Value, *, signed: bool = True) -> Value:
-        """Signed lanes clamped to half their width, and perhaps out of order until they go through `in_order`."""
+        """Narrow signed lanes to half their width, with saturation. The result may need `in_order`."""
         bits = vector.bits // 2
         if not self.by_subvectors:
-            return vector.max(-signed << bits - 1).min((1 << bits - signed) - 1).resized(bits)
+            low, high = (-(1 << (bits - 1)), (1 << (bits - 1)) - 1) if signed else (0, (1 << bits) - 1)
+            return vector.max(low).min(high).resized(bits)
         name = f"llvm.x86.avx2.pack{'s' if signed else 'u'}s{'wb' if bits == 8 else 'dw'}"
-        registers = sliced(vector, 8 * SUBVECTOR // bits)
+        registers = sliced(vector, 8 * _REGISTER_BYTES // vector.bits)
         pairs = zip(registers[::2], registers[1::2], strict=True)
         return joined([call(a.builder, name, a.viewed(integer(bits)).type, a, b) for a, b in pairs])
 
     def upper_halves(self, vector: Value) -> Value:
-        """Of each lane, in order."""
+        """Return the upper half of each lane, in order."""
         if not self.by_subvectors:
             return halves(vector)[1]
         return self.in_order(self.saturated(vector.signed_shift(vector.bits // 2)))
 
     def in_order(self, vector: Value) -> Value:
+        """Restore the order of the lanes of a fully narrowed vector."""
         if not self.by_subvectors:
             return vector
-        group = 8 * SUBVECTOR // vector.bits
-        run = group // self._registers
-        return vector.shuffled(sorted(range(vector.lanes), key=lambda k: (k // group // 2, k % group // run)))
+        subvector_lanes = 8 * SUBVECTOR // vector.bits
+        lanes_from_each = subvector_lanes // self._ratio
+
+        def source_register(lane: int) -> tuple[int, int]:
+            return lane // (2 * subvector_lanes), lane % subvector_lanes // lanes_from_each
+
+        return vector.shuffled(sorted(range(vector.lanes), key=source_register))

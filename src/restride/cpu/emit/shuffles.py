@@ -1,18 +1,18 @@
-"""Moving lanes between vectors.
+"""Moving lanes between vectors: concatenating, slicing, transposing and permuting.
 
-A transpose is a ladder of zips. Write a matrix of N elements out row by row, and zip the first half of that list with
-the second, like a riffled deck of cards. The element at position p moves to 2p mod (N - 1). A transpose must move it
-to p * rows mod (N - 1), so log2(rows) zips transpose a matrix with any number of columns. Here is 2 x 3:
+A transpose is a sequence of *zips*, or perfect shuffles. Write out a matrix of N elements row by row, and interleave
+the first half of that list with the second half. The element at position p moves to 2p mod (N - 1). A transpose must
+move it to p * rows mod (N - 1), so log2(rows) zips transpose a matrix with any number of columns. Here is 2 x 3:
 
     a b c      a b c | d e f   ->   a d b e c f      a d
     d e f                                            b e
                                                      c f
 
-Unzips run the ladder backwards, and serve where the columns number a power of two instead. So one mechanism covers
-square tiles and RGB pixels, at every element width. Both work within 16-byte groups, where every CPU has one cheap
-instruction for a zip; a wider register just holds several independent matrices side by side.
+Unzips are the inverse, and are used when it is the number of columns that is a power of two. So one mechanism covers
+square tiles and RGB pixels, at every element width. Both work within 128-bit subvectors, where every CPU has a cheap
+zip instruction. A wider register holds several independent matrices side by side.
 
-What is no matrix, such as a vendor's swizzle, goes through a butterfly of arbitrary two-vector shuffles instead.
+A permutation that is not a transpose, such as a vendor's swizzle, uses a butterfly network of two-vector shuffles.
 """
 
 from __future__ import annotations
@@ -24,116 +24,153 @@ from restride.cpu.emit.values import Value, integer
 from restride.cpu.plan.machine import SUBVECTOR
 
 Label = TypeVar("Label")
-Source = tuple[Value, int] | None  # a lane of a vector, or a lane that nobody reads
+Source = tuple[Value, int] | None  # a vector and one of its lanes, or None for an unused lane
 
 
 def joined(vectors: Sequence[Value]) -> Value:
-    """The vectors end to end."""
+    """Concatenate vectors."""
     if len(vectors) == 1:
         return vectors[0]
     half = (len(vectors) + 1) // 2
-    first, second = joined(vectors[:half]), joined(vectors[half:])
-    return picked([(vector, lane) for vector in (first, second) for lane in range(vector.lanes)])
+    parts = joined(vectors[:half]), joined(vectors[half:])
+    return picked([(part, lane) for part in parts for lane in range(part.lanes)])
 
 
 def sliced(vector: Value, lanes: int) -> list[Value]:
-    """The reverse of `joined`: pieces of so many lanes, of which the last may be short."""
-    return [vector.shuffled(range(vector.lanes)[start : start + lanes]) for start in range(0, vector.lanes, lanes)]
+    """Split a vector into pieces of so many lanes. The last piece may be shorter."""
+    return [vector.shuffled(range(start, min(start + lanes, vector.lanes))) for start in range(0, vector.lanes, lanes)]
+
+
+def extended(vector: Value, lanes: int) -> Value:
+    """Append unused lanes to a vector, up to this number of lanes."""
+    return vector.shuffled([*range(vector.lanes), *[None] * (lanes - vector.lanes)])
 
 
 def halves(vector: Value) -> tuple[Value, Value]:
-    """The lower and the upper half of each integer lane."""
+    """Return the lower half and the upper half of each integer lane."""
     parts = vector.viewed(integer(vector.bits // 2))
     return parts.shuffled(range(0, parts.lanes, 2)), parts.shuffled(range(1, parts.lanes, 2))
 
 
 def truncated(vector: Value, bits: int) -> Value:
-    """The low bits of each lane. A shuffle takes them from two registers at once, and a cast from only one."""
+    """Keep the low bits of each lane. This uses shuffles, which read two registers at once where a cast reads one."""
     return vector if vector.bits == bits else truncated(halves(vector)[0], bits)
 
 
 def picked(sources: Sequence[Source]) -> Value:
-    """One vector made of lanes from any number of others, of which there is at least one."""
-    vectors = list({id(source[0]): source[0] for source in sources if source}.values())
+    """Build a vector from lanes of any number of other vectors. At least one lane must be used."""
+    vectors = _vectors_in(sources)
     if len(vectors) > 2:
-        half = len(sources) // 2
-        parts = [sources[:half], sources[half:]]
-        if len({id(source[0]) for source in parts[0] if source} & {id(source[0]) for source in parts[1] if source}) > 1:
-            early = set(map(id, vectors[: len(vectors) // 2]))
-            sides = [source and id(source[0]) in early for source in sources]
-            marked = [*zip(sources, sides, strict=True)]
-            both = [picked([each if side is which else None for each, side in marked]) for which in (False, True)]
-            return picked([None if side is None else (both[side], lane) for lane, side in enumerate(sides)])
-        made = [picked(part) if any(part) else vectors[0].shuffled([None] * len(part)) for part in parts]
-        return joined(made)
+        return _picked_from_many(sources, vectors)
     width = max(vector.lanes for vector in vectors)
-    first, *second = (vector.shuffled([*range(vector.lanes), *[None] * (width - vector.lanes)]) for vector in vectors)
-    indices = [source and source[1] + width * (source[0] is not vectors[0]) for source in sources]
-    return first.shuffled(indices, *second)
+    first, *second = [extended(vector, width) for vector in vectors]
+    starts = {vector: k * width for k, vector in enumerate(vectors)}
+    return first.shuffled([None if source is None else starts[source[0]] + source[1] for source in sources], *second)
+
+
+def _picked_from_many(sources: Sequence[Source], vectors: Sequence[Value]) -> Value:
+    """Build a vector by a tree of two-vector shuffles.
+
+    If the two halves of the result draw on mostly different vectors, each half is built separately. Otherwise the
+    lanes from each half of the vectors are gathered separately, and then blended.
+    """
+    half = len(sources) // 2
+    parts = sources[:half], sources[half:]
+    shared_vectors = set(_vectors_in(parts[0])) & set(_vectors_in(parts[1]))
+    if len(shared_vectors) <= 1:
+        return joined([picked(part) if any(part) else vectors[0].shuffled([None] * len(part)) for part in parts])
+    middle = len(vectors) // 2
+    gathered: dict[Value, Value] = {}  # For each vector, this is the intermediate result that has its lanes.
+    for subset in (vectors[middle:], vectors[:middle]):
+        intermediate = picked([source if source and source[0] in subset else None for source in sources])
+        gathered |= dict.fromkeys(subset, intermediate)
+    return picked([None if source is None else (gathered[source[0]], lane) for lane, source in enumerate(sources)])
+
+
+def _vectors_in(sources: Sequence[Source]) -> list[Value]:
+    """List the distinct vectors, in order of first use."""
+    return list(dict.fromkeys(source[0] for source in sources if source))
 
 
 def zips(first: Value, second: Value) -> list[Value]:
-    """Within each group, the lower halves of two vectors with their lanes taking turns, and then the upper halves."""
-    group, lanes = min(first.lanes, 8 * SUBVECTOR // first.bits), range(first.lanes)
-    lower = [lane - lane % group + lane % group // 2 + lane % 2 * first.lanes for lane in lanes]
-    return [first.shuffled([index + half for index in lower], second) for half in (0, group // 2)]
+    """Within each subvector, interleave the lower halves of two vectors, and then their upper halves."""
+    subvector_lanes = min(first.lanes, 8 * SUBVECTOR // first.bits)
+    lower = []
+    for lane in range(first.lanes):
+        within = lane % subvector_lanes
+        lower.append(lane - within + within // 2 + (first.lanes if lane % 2 else 0))
+    upper = [index + subvector_lanes // 2 for index in lower]
+    return [first.shuffled(lower, second), first.shuffled(upper, second)]
 
 
 def transposed(registers: Sequence[Value], rows: int, cols: int, element_bits: int) -> list[Value]:
-    """Transpose `rows` x `cols` matrices, each spread in row-major order over one group of every register.
+    """Transpose `rows` x `cols` matrices, each of which lies in row-major order in one subvector of every register.
 
-    There is an even number of registers, and either `rows` or `cols` is a power of two.
+    The number of registers must be even, and either `rows` or `cols` must be a power of two.
     """
-    lane_type, group = registers[0].element, rows * cols // len(registers)
-    if group == 1:  # each element is a whole group, so nothing moves but the registers' names
+    subvector_lanes = rows * cols // len(registers)
+    if subvector_lanes == 1:  # Each element fills a subvector, so the registers only have to be renumbered.
         return [registers[row * cols + col] for col in range(cols) for row in range(rows)]
     vectors = [register.viewed(integer(element_bits)) for register in registers]
-    lanes, half = vectors[0].lanes, len(vectors) // 2
-
-    def pairing(positions: Sequence[int]) -> list[int]:
-        """A mask from positions in the first vector's group followed by the second's."""
-        return [start + p % group + lanes * (p // group) for start in range(0, lanes, group) for p in positions]
-
-    if rows & (rows - 1) == 0:
+    half = len(vectors) // 2
+    if rows.bit_count() == 1:
         for _ in range(rows.bit_length() - 1):
-            vectors = [each for k in range(half) for each in zips(vectors[k], vectors[half + k])]
+            vectors = [zipped for k in range(half) for zipped in zips(vectors[k], vectors[half + k])]
     else:
-        masks = pairing(range(0, 2 * group, 2)), pairing(range(1, 2 * group, 2))
+        masks = [_unzip_mask(vectors[0].lanes, subvector_lanes, parity) for parity in (0, 1)]
         for _ in range(cols.bit_length() - 1):
             vectors = [vectors[2 * k].shuffled(mask, vectors[2 * k + 1]) for mask in masks for k in range(half)]
-    return [vector.viewed(lane_type) for vector in vectors]
+    return [vector.viewed(registers[0].element) for vector in vectors]
+
+
+def _unzip_mask(lanes: int, subvector_lanes: int, parity: int) -> list[int]:
+    """Return the shuffle that takes the even (0) or odd (1) lanes of two vectors, within each subvector."""
+    mask = []
+    for start in range(0, lanes, subvector_lanes):
+        for position in range(parity, 2 * subvector_lanes, 2):
+            operand, within = divmod(position, subvector_lanes)
+            mask.append(operand * lanes + start + within)
+    return mask
 
 
 def permuted(
     registers: Sequence[tuple[Sequence[Label], Value]], wanted: Sequence[Sequence[Label]]
 ) -> Iterator[tuple[Sequence[Label], Value]]:
-    """Each wanted vector, from registers whose lanes are labelled.
+    """Rearrange registers whose lanes are labelled. For each list of labels in `wanted`, yield a register with them.
 
-    Each half of what is wanted takes its lanes from the registers two at a time, and so has half as many to halve
-    again. Where the permutation only exchanges binary digits of the position, that is N log N shuffles at most.
+    The wanted vectors are split into two halves. Each half collects its lanes from the registers, two registers at a
+    time, which leaves it half as many registers to split again. If the permutation only exchanges bits of the lanes'
+    positions, N registers take at most N log N shuffles.
     """
     for half in _two_halves(wanted):
-        rank = {label: at for at, label in enumerate(label for labels in half for label in labels)}
-        shares = [
-            {rank[label]: (label, (value, lane)) for lane, label in enumerate(labels) if label in rank}
-            for labels, value in registers
+        rank = {label: k for k, label in enumerate(label for labels in half for label in labels)}
+        # For each register, list the lanes that this half needs, by their rank in its output.
+        needed_lanes = [
+            {rank[label]: (label, (register, lane)) for lane, label in enumerate(labels) if label in rank}
+            for labels, register in registers
         ]
-        feeding = sorted(filter(None, shares), key=min)
-        together = max(1, len(feeding) // len(half))
-        kept = []
-        for start in range(0, len(feeding), together):
-            lanes = [item for share in feeding[start : start + together] for item in share.items()]
-            labels, sources = zip(*[lane for _, lane in (sorted(lanes) if together > 1 else lanes)], strict=True)
-            kept.append((labels, picked(padded(sources))))
-        yield from permuted(kept, half) if len(half) > 1 else kept
+        inputs = sorted([lanes for lanes in needed_lanes if lanes], key=min)
+        inputs_per_output = max(1, len(inputs) // len(half))
+        outputs = []
+        for start in range(0, len(inputs), inputs_per_output):
+            ranked = [item for lanes in inputs[start : start + inputs_per_output] for item in lanes.items()]
+            if inputs_per_output > 1:
+                ranked.sort()
+            labels, sources = zip(*[lane for _, lane in ranked], strict=True)
+            outputs.append((labels, picked(padded(sources))))
+        yield from permuted(outputs, half) if len(half) > 1 else outputs
 
 
 def padded(lanes: Sequence[Label]) -> list[Label | None]:
-    """With unread lanes up to a power of two. LLVM makes poor code for vectors of other lengths."""
-    return [*lanes, *[None] * ((1 << (len(lanes) - 1).bit_length()) - len(lanes))]
+    """Append unused lanes up to a power of two, because LLVM generates poor code for vectors of other lengths."""
+    return [*lanes, *[None] * (ceil_pow2(len(lanes)) - len(lanes))]
+
+
+def ceil_pow2(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 def _two_halves(items: Sequence[Label]) -> list[Sequence[Label]]:
-    """The first is a power of two, whose shuffles are the most regular."""
-    cut = len(padded(items)) // 2
-    return [half for half in (items[:cut], items[cut:]) if half]
+    """Split a list so that the length of its first part is a power of two, which gives the most regular shuffles."""
+    middle = ceil_pow2(len(items)) // 2
+    return [half for half in (items[:middle], items[middle:]) if half]

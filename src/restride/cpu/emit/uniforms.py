@@ -1,4 +1,4 @@
-"""The leaves of an expression that are the same for the whole of a call: constants and scalars."""
+"""Uniform values: the constants and run-time scalars of an expression, which are the same throughout a call."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from restride.ir.expr import S32, Expr
 
 
 def uniform_leaves(f: Function, nodes: Iterable[Expr], constants: Pointer) -> dict[Expr, Callable[[int], Value]]:
-    """Load the scalars here, and return for each such leaf a function that gives it in a number of lanes."""
+    """Emit the loads of the scalars. For each uniform leaf, return a function that broadcasts it to so many lanes."""
     leaves: dict[Expr, Callable[[int], Value]] = {}
     for node in nodes:
         if node.op == "constant":

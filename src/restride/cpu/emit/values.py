@@ -1,7 +1,4 @@
-"""Values of the emitted code, with Python's operators, so that a generator reads like the code it emits.
-
-They are `arithmetic.vectors.Vector`s in LLVM IR, and may be scalars too. They add shuffles and intrinsics to that.
-"""
+"""LLVM IR values with Python's operators, so that an emitter reads like the code that it emits."""
 
 from __future__ import annotations
 
@@ -11,15 +8,18 @@ from typing import Any
 
 from llvmlite import ir
 
-Type = Any  # llvmlite has no annotations
+Type = Any  # llvmlite has no type annotations.
 
-VOID, PTR = ir.VoidType(), ir.PointerType()
+VOID = ir.VoidType()
+PTR = ir.PointerType()
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
 
 
 class _BrainFloat(ir.Type):  # type: ignore[misc]
-    """llvmlite lacks it. It is only ever the result of an intrinsic."""
+    """LLVM's `bfloat`, which llvmlite lacks. It is used only as the result of an intrinsic."""
 
     def __str__(self) -> str:
         return "bfloat"
@@ -42,11 +42,11 @@ def vector(element: Type, lanes: int) -> Type:
 
 
 def bits_of(element: Type) -> int:
-    return _FLOAT_BITS.get(type(element)) or int(element.width)
+    return _FLOAT_BITS[type(element)] if type(element) in _FLOAT_BITS else int(element.width)
 
 
 def mangled(of: Type) -> str:
-    """A type as it appears in the name of an intrinsic."""
+    """Return a type as it is spelt in the name of an intrinsic."""
     if isinstance(of, ir.VectorType):
         return f"v{of.count}{mangled(of.element)}"
     return f"{'f' if type(of) in _FLOAT_BITS else 'i'}{bits_of(of)}"
@@ -67,11 +67,11 @@ def undefined(builder: Any, of: Type) -> Value:
 
 
 def call(builder: Any, name: str, returns: Type, *arguments: Value) -> Value:
-    """Call an intrinsic or an outside function, declaring it on first use."""
+    """Call an intrinsic or an external function, declaring it on first use."""
     callee = builder.module.globals.get(name)
     if callee is None:
-        callee = ir.Function(builder.module, ir.FunctionType(returns, [each.type for each in arguments]), name)
-    return Value(builder, builder.call(callee, [each.ir for each in arguments]))
+        callee = ir.Function(builder.module, ir.FunctionType(returns, [value.type for value in arguments]), name)
+    return Value(builder, builder.call(callee, [value.ir for value in arguments]))
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Value | float], Value]:
@@ -90,7 +90,7 @@ def _comparison(relation: str) -> Callable[[Value, Value | float], Value]:
     return emit
 
 
-class _Unread(int):
+class _UndefinedIndex(int):
     """An undefined lane of a shuffle mask, in a form that passes llvmlite's check of the mask's range."""
 
     def __str__(self) -> str:
@@ -99,12 +99,18 @@ class _Unread(int):
 
 @functools.lru_cache(maxsize=4096)
 def _mask(indices: tuple[int | None, ...]) -> Any:
-    return ir.Constant(vector(I32, len(indices)), [I32(_Unread() if i is None else i) for i in indices])
+    return ir.Constant(vector(I32, len(indices)), [I32(_UndefinedIndex() if k is None else k) for k in indices])
 
 
 class Value:
+    """A scalar or a vector in the emitted code. It implements `arithmetic.vectors.Vector`, which documents the rules.
+
+    Note that `//` and `%` are unsigned. Values are hashed and compared by identity; `equals` emits a comparison.
+    """
+
     def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.ir = builder, value
+        self.builder = builder
+        self.ir = value
 
     @property
     def type(self) -> Type:
@@ -112,7 +118,7 @@ class Value:
 
     @property
     def lanes(self) -> int:
-        """0 for a scalar."""
+        """The number of lanes, or 0 for a scalar."""
         return int(getattr(self.type, "count", 0))
 
     @property
@@ -121,7 +127,7 @@ class Value:
 
     @property
     def bits(self) -> int:
-        """Of one lane."""
+        """The width of one lane."""
         return bits_of(self.element)
 
     @property
@@ -132,11 +138,11 @@ class Value:
         return Value(self.builder, value)
 
     def shaped(self, element: Type) -> Type:
-        """The type with as many lanes as this value, each an `element`."""
+        """Return the type that has as many lanes as this value, with this element type."""
         return vector(element, self.lanes) if self.lanes else element
 
     def like(self, other: Value | float) -> Value:
-        """A number, or a scalar, as a value of this one's type."""
+        """Convert a Python number, or broadcast a scalar, to this value's type."""
         if not isinstance(other, Value):
             return self._new(constant(self.type, other))
         return other.splat(self.lanes) if self.lanes and not other.lanes else other
@@ -162,8 +168,7 @@ class Value:
     equals = _comparison("==")
     differs = _comparison("!=")
 
-    def exceeds(self, other: Value | int) -> Value:
-        """As unsigned integers."""
+    def unsigned_greater(self, other: Value | int) -> Value:
         return self._new(self.builder.icmp_unsigned(">", self.ir, self.like(other).ir))
 
     def __rsub__(self, other: float) -> Value:
@@ -176,13 +181,13 @@ class Value:
         raise TypeError("An emitted value is known only when the code runs. Branch with Function.when().")
 
     def select(self, then: Value | float, otherwise: Value | float) -> Value:
-        """This condition's choice, lane by lane. At least one side is a value."""
+        """Return `then` in the lanes where this condition holds. At least one argument must be a `Value`."""
         model = then if isinstance(then, Value) else otherwise
         assert isinstance(model, Value)
         return self._new(self.builder.select(self.ir, model.like(then).ir, model.like(otherwise).ir))
 
     def min(self, other: Value | float) -> Value:
-        """For floats, `other` where either is NaN: what x86 does in one instruction."""
+        """Return the minimum. If either float is NaN the result is `other`, which x86 does in one instruction."""
         other = self.like(other)
         return (self < other).select(self, other) if self.is_float else self.intrinsic("smin", other)
 
@@ -191,7 +196,7 @@ class Value:
         return (self > other).select(self, other) if self.is_float else self.intrinsic("smax", other)
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
-        """One whose operands and result all have this value's type."""
+        """Call an LLVM intrinsic whose operands and result all have this value's type."""
         return call(self.builder, f"llvm.{name}.{mangled(self.type)}", self.type, self, *map(self.like, others))
 
     def cast(self, instruction: str, element: Type) -> Value:
@@ -201,11 +206,12 @@ class Value:
         return self._new(getattr(self.builder, instruction)(self.ir, self.shaped(element)))
 
     def resized(self, bits: int, *, signed: bool = False) -> Value:
-        """Each integer lane extended or truncated."""
-        return self.cast("trunc" if bits < self.bits else "sext" if signed else "zext", integer(bits))
+        """Extend or truncate each integer lane."""
+        extension = "sext" if signed else "zext"
+        return self.cast("trunc" if bits < self.bits else extension, integer(bits))
 
     def viewed(self, element: Type) -> Value:
-        """The same bits, as lanes of another type, and so perhaps as another number of lanes."""
+        """Reinterpret the bits as lanes of another type. The number of lanes changes with their width."""
         of = vector(element, self.lanes * self.bits // bits_of(element)) if self.lanes else element
         return self._new(self.builder.bitcast(self.ir, of))
 
@@ -216,17 +222,22 @@ class Value:
         return self.viewed(floating(self.bits))
 
     def to_float(self, bits: int, *, signed: bool = True) -> Value:
-        of_floats, of_integers = "fpext" if bits > self.bits else "fptrunc", "sitofp" if signed else "uitofp"
-        return self.cast(of_floats if self.is_float else of_integers, floating(bits))
+        if self.is_float:
+            return self.cast("fpext" if bits > self.bits else "fptrunc", floating(bits))
+        return self.cast("sitofp" if signed else "uitofp", floating(bits))
 
     def to_integer(self, bits: int, *, signed: bool = True) -> Value:
         return self.cast("fptosi" if signed else "fptoui", integer(bits))
 
     def magnitude(self) -> Value:
-        return (self.as_bits() & (1 << self.bits - 1) - 1).viewed(self.element)
+        return (self.as_bits() & (self._sign_bit - 1)).viewed(self.element)
 
     def __neg__(self) -> Value:
-        return (self.as_bits() ^ 1 << self.bits - 1).viewed(self.element)
+        return (self.as_bits() ^ self._sign_bit).viewed(self.element)
+
+    @property
+    def _sign_bit(self) -> int:
+        return 1 << (self.bits - 1)
 
     def with_sign_of(self, other: Value) -> Value:
         return self.intrinsic("copysign", other)
@@ -244,19 +255,20 @@ class Value:
         return self._new(self.builder.extract_element(self.ir, I32(index)))
 
     def permuted(self, indices: Value) -> Value:
-        """Lanes picked by indices that are known only at run time. AVX2 and AVX-512 do it in one instruction."""
+        """Pick lanes by indices that are known only at run time. AVX2 and AVX-512 do this in one instruction."""
         result = undefined(self.builder, self.type).ir
         for lane in range(self.lanes):
-            found = self.builder.extract_element(self.ir, indices.lane(lane).ir)
-            result = self.builder.insert_element(result, found, I32(lane))
+            element = self.builder.extract_element(self.ir, indices.lane(lane).ir)
+            result = self.builder.insert_element(result, element, I32(lane))
         return self._new(result)
 
     def splat(self, lanes: int) -> Value:
+        """Broadcast a scalar to a vector."""
         single = self.builder.insert_element(ir.Constant(vector(self.type, 1), ir.Undefined), self.ir, I32(0))
         return self._new(single).shuffled([0] * lanes)
 
     def shuffled(self, indices: Sequence[int | None], other: Value | None = None) -> Value:
-        """Lanes picked from this vector followed by `other`, which has its type. None is a lane that nobody reads."""
+        """Pick lanes from this vector followed by `other`, which has the same type. None is an unused lane."""
         if len(indices) == self.lanes and all(index in (lane, None) for lane, index in enumerate(indices)):
             return self
         second = ir.Constant(self.type, ir.Undefined) if other is None else other.ir
