@@ -16,7 +16,7 @@ from restride.gpu.compiler import Interpreter
 
 if __name__ == "__main__":
     torch_tensors.TORCH = torch_tensors.torch_library("cpu:0")
-    Interpreter.start = lambda *_: lambda *arguments, stream: None
+    Interpreter.launcher = lambda *_: lambda *arguments, stream: None
     x, y = torch.ones(256, 256), torch.ones(256, 256)
     t, blocked, q = x.T, rs.reorder(x, "aB16b"), rs.quantize(x, "mxfp8")
     for name, run in {

@@ -15,7 +15,7 @@ import restride as rs
 from restride import Layout
 from restride.dtypes import DTYPES
 from restride.gpu import compiler
-from restride.gpu.target import Target
+from restride.gpu.target import GpuTarget
 from restride.problem import DequantizeProblem, PutProblem, RowProblem, TakeProblem
 
 from support import machine_code
@@ -188,7 +188,7 @@ def test_an_old_triton_is_refused(monkeypatch, version, target, needed):
 )
 def test_a_recent_triton_is_accepted(monkeypatch, version, target):
     monkeypatch.setattr(compiler.triton, "__version__", version)
-    compiler.check_version(Target.named(target))
+    compiler.check_version(GpuTarget.named(target))
 
 
 def test_an_old_triton_is_refused_before_any_of_it_is_used(python):
@@ -203,7 +203,7 @@ def test_compiling_changes_no_state_that_other_threads_see(monkeypatch):
     monkeypatch.setattr(compiler, "_function", lambda text: SimpleNamespace(arg_names=[]))
     monkeypatch.setattr(compiler.triton.compiler, "ASTSource", lambda *_: None)
     monkeypatch.setattr(compiler.triton, "compile", lambda *_: seen.append((sys.stdout, list(warnings.filters))))
-    compiler.compiled(SimpleNamespace(text="", types=(), warps=4), Target.named("sm_90"))
+    compiler.compiled(SimpleNamespace(text="", types=(), warps=4), GpuTarget.named("sm_90"))
     assert seen == [(sys.stdout, warnings.filters)]
 
 

@@ -11,8 +11,8 @@ import restride as rs
 from restride import Layout
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.dtypes import DTYPES
-from restride.gpu.emit.program import Program
-from restride.gpu.emit.values import Source
+from restride.gpu.emit.program import ProgramInstance
+from restride.gpu.emit.values import SourceBuilder
 from restride.gpu.plan import grids
 from restride.nests.loops import Loop
 from restride.reference import conversion, softmax
@@ -54,7 +54,7 @@ def test_random_schemes_and_groups(check):
 @pytest.mark.parametrize("check", [check_random_softmax, check_random_quantize, check_random_compensation])
 def test_rows_that_are_split_between_programs(check, monkeypatch):
     """With tiles so small that the drawn rows are too long."""
-    for name, size in (("_ROWS", 256), ("_CHUNK", 128), ("_HELD", 256)):
+    for name, size in (("_SHORT_GROUPS_TILE", 256), ("_CHUNK_TILE", 128), ("_MAX_GROUPS_TILE", 256)):
         monkeypatch.setattr(grids, name, size)
     assert strategies_of(check, range(250, 275)) >= {"chunks along rows", "chunks across rows"}
 
@@ -79,7 +79,7 @@ def test_a_reciprocal_gives_what_a_division_would(dst):
 
 
 def test_a_table_of_chunks_that_is_split_in_turn(monkeypatch):
-    for name in ("_ROWS", "_CHUNK", "_HELD"):
+    for name in ("_SHORT_GROUPS_TILE", "_CHUNK_TILE", "_MAX_GROUPS_TILE"):
         monkeypatch.setattr(grids, name, 32)
     x, layout = np.random.default_rng(0).normal(0, 9, 2500).astype(np.float32), Layout(2500)
     run(executable := prepared(rs.SoftmaxProblem(layout, layout, 0), None, GPU), y := np.empty_like(x), x)
@@ -191,6 +191,6 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("count", [2, 3, 7, 641, 65_536, 2**30 + 1])
 def test_the_last_of_2_to_the_31_programs_finds_its_tile(count):
     grid = grids.Grid((0,), (), (Loop(count, (0,)), Loop(2, (0,))), {}, (), (), 0, ())
-    magic, shift, _ = Program(Source(), grid, backward=False).parameters.numbers
+    magic, shift, _ = ProgramInstance(SourceBuilder(), grid, backward=False).parameters.numbers
     for program in (2**31 - 1, 2**31 // count * count - 1, count, count - 1):
         assert program * (magic % 2**32) >> 32 + shift == program // count

@@ -10,7 +10,7 @@ import torch
 import restride as rs
 from restride.cpu import pool
 from restride.gpu.compiler import is_interpreted
-from restride.gpu.emit.values import Source
+from restride.gpu.emit.values import SourceBuilder
 from restride.reference import memory
 from restride.runtime.cache import forget_plans
 
@@ -115,7 +115,7 @@ def test_rearrange_concatenate_take_and_put(on_gpu, check):
 @pytest.fixture
 def no_assertions(monkeypatch):
     """A failed assertion ends the kernel, and on a GPU the whole context, so its result could not be read."""
-    monkeypatch.setattr(Source, "require", lambda *_: None)
+    monkeypatch.setattr(SourceBuilder, "require", lambda *_: None)
 
 
 @pytest.mark.skipif(not is_interpreted(), reason="A failed assertion would end the GPU's context.")

@@ -1,7 +1,7 @@
 """Compiling the GPU's kernels with no GPU. This needs a process in which they are not interpreted."""
 
 from restride.gpu import compiler
-from restride.gpu.target import Target
+from restride.gpu.target import GpuTarget
 from restride.runtime.backends import executable_on
 
 from support import machine_code
@@ -9,7 +9,7 @@ from support import machine_code
 
 def compiled(problem, target):
     """The assembly of each of its kernels, which fit the shared memory, and which ptxas does not miscompile."""
-    executable, found = executable_on(problem, target), Target.named(target)
+    executable, found = executable_on(problem, target), GpuTarget.named(target)
     for kernel in (compiler.compiled(each, found) for each in executable.kernels(found)):
         assert kernel.asm["cubin" if target == "sm_90" else "hsaco"]
         assert kernel.metadata.shared <= (227 << 10 if target == "sm_90" else 64 << 10), problem

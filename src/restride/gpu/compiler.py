@@ -1,4 +1,4 @@
-"""From a kernel's text to something that can be launched. All that needs Triton is here."""
+"""Compiling and loading a kernel's source. This is the only module that imports Triton."""
 
 from __future__ import annotations
 
@@ -15,22 +15,23 @@ import numpy as np
 
 from restride.arrays.tracing import raw_stream
 from restride.errors import Error, LayoutError
-from restride.gpu.emit.kernels import Kernel
-from restride.gpu.target import Target
+from restride.gpu.emit.kernels import TritonKernel
+from restride.gpu.target import GpuTarget
 from restride.store import kernels
 from restride.support import forks
 
 try:
-    triton, language = importlib.import_module("triton"), importlib.import_module("triton.language")
+    triton = importlib.import_module("triton")
+    language = importlib.import_module("triton.language")
 except ImportError as error:
     raise Error("A GPU needs Triton, which GPU builds of torch bring. Install it with restride[gpu].") from error
 
-Start = Callable[..., object]  # takes a kernel's arguments, and `stream=`
+Launcher = Callable[..., object]  # It takes a kernel's arguments and `stream=`, and launches the kernel.
 
-_interpreting = forks.lock()  # Triton's interpreter patches `triton.language` and keeps the program id in a global
+_interpreter_lock = forks.lock()  # The interpreter patches `triton.language`, and keeps the program id in a global.
 
 
-def check_version(target: Target) -> None:
+def check_version(target: GpuTarget) -> None:
     """Refuse a Triton that is too old to compile correct kernels for the target."""
     installed = tuple(map(int, re.findall("[0-9]+", triton.__version__)[:2]))
     if installed < target.oldest_triton:
@@ -42,7 +43,7 @@ def check_version(target: Target) -> None:
         )
 
 
-check_version(Target())
+check_version(GpuTarget())
 
 
 def is_interpreted() -> bool:
@@ -51,27 +52,33 @@ def is_interpreted() -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _function(text: str) -> Any:
-    """Triton reads a function's source, so it is given its lines. The store's copy is for people to read."""
-    name, names = hashlib.sha256(text.encode()).hexdigest()[:32], {"tl": language, "__name__": __name__}
+    """Return the Triton function that this source defines.
+
+    Triton inspects a function's source, so the text goes into `linecache`. The copy in the store is for people to read.
+    """
+    name = hashlib.sha256(text.encode()).hexdigest()[:32]
     if kernels.load(name) is None:
         kernels.save(name, kernels.StoredKernel(f"Triton source: {text.partition('(')[0]}", text.encode()))
     path = f"restride-{name}.py"
     linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path
-    exec(compile(text, path, "exec"), names)
-    return triton.jit(names.popitem()[1])
+    namespace = {"tl": language, "__name__": __name__}
+    exec(compile(text, path, "exec"), namespace)
+    _, function = namespace.popitem()
+    return triton.jit(function)
 
 
-def compiled(kernel: Kernel, target: Target) -> Any:
-    """It needs no GPU. Fusing is off: a product that is fused with a sum has other bits."""
+def compiled(kernel: TritonKernel, target: GpuTarget) -> Any:
+    """Compile a kernel, which needs no GPU. Fusion is off, because a fused multiply-add gives different bits."""
     if is_interpreted():
         raise LayoutError("Triton's interpreter compiles nothing. Unset TRITON_INTERPRET.")
     check_version(target)
-    function, backends = _function(kernel.text), importlib.import_module("triton.backends.compiler")
+    function = _function(kernel.text)
+    backends = importlib.import_module("triton.backends.compiler")
     source = triton.compiler.ASTSource(function, dict(zip(function.arg_names, kernel.types, strict=True)))
     options = {"num_warps": kernel.warps, "enable_fp_fusion": False}
-    options |= {"debug": True, "sanitize_overflow": False}  # Triton keeps our assertions only in debug mode
+    options |= {"debug": True, "sanitize_overflow": False}  # Triton keeps assertions only in debug mode.
     try:
-        return triton.compile(source, backends.GPUTarget(*target, target.warp), options)
+        return triton.compile(source, backends.GPUTarget(*target, target.warp_size), options)
     except (RuntimeError, triton.errors.TritonError) as error:
         raise Error(
             f"Triton {triton.__version__} could not compile a kernel for {target.backend} {target.architecture}. "
@@ -83,49 +90,57 @@ class Device:
     """A GPU of this machine, by torch's name for it."""
 
     def __init__(self, name: str) -> None:
-        self._torch, driver = importlib.import_module("torch"), triton.runtime.driver.active
+        self._torch = importlib.import_module("torch")
+        driver = triton.runtime.driver.active
         self._current = self._torch.cuda.current_device
         self._index = int(name.partition(":")[2] or self._current())
         self.stream = functools.partial(raw_stream(self._torch), self._index)
         with self.entered():
-            found = driver.get_current_target()
-        self.target, self._loaded = Target(found.backend, found.arch), dict[Kernel, Any]()
+            target = driver.get_current_target()
+        self.target = GpuTarget(target.backend, target.arch)
+        self._compiled: dict[TritonKernel, Any] = {}
 
     def is_current(self) -> bool:
         return bool(self._current() == self._index)
 
     def entered(self) -> contextlib.AbstractContextManager[object]:
-        entered: contextlib.AbstractContextManager[object] = self._torch.cuda.device(self._index)
-        return entered
+        """Return a context in which this is the current device."""
+        context: contextlib.AbstractContextManager[object] = self._torch.cuda.device(self._index)
+        return context
 
-    def start(self, kernel: Kernel, programs: int) -> Start:
-        """A kernel is never let go, even by threads that race here: a captured graph may still use it."""
-        if kernel not in self._loaded:
-            self._loaded.setdefault(kernel, compiled(kernel, self.target))
+    def launcher(self, kernel: TritonKernel, programs: int) -> Launcher:
+        """Return the launcher of a kernel on a grid of so many programs.
+
+        A compiled kernel is never dropped, even if threads race here, because a captured graph may still use it.
+        """
+        if kernel not in self._compiled:
+            self._compiled.setdefault(kernel, compiled(kernel, self.target))
         with self.entered():
-            start: Start = self._loaded[kernel][programs, 1, 1]
-        return start
+            launch: Launcher = self._compiled[kernel][programs, 1, 1]
+        return launch
 
     def scratch(self, nbytes: int) -> Any:
-        """From torch's allocator, which keeps it from other streams until this one is done with it."""
+        """Allocate bytes from torch, which gives them to no other stream until the current stream is done with them."""
         return self._torch.empty(nbytes, dtype=self._torch.uint8, device=self._index)
 
 
 class Interpreter(Device):
-    """It runs kernels on the host's memory."""
+    """Triton's interpreter, as a device that runs kernels on the host's memory."""
 
     def __init__(self) -> None:
-        self._torch, self.target, self.stream = importlib.import_module("torch"), Target(), functools.partial(int)
+        self._torch = importlib.import_module("torch")
+        self.target = GpuTarget()
+        self.stream = functools.partial(int)  # There are no streams, so this returns 0.
 
     def is_current(self) -> bool:
         return True
 
-    def start(self, kernel: Kernel, programs: int) -> Start:
-        def start(*arguments: int, stream: object) -> None:
-            with _interpreting, np.errstate(all="ignore"):  # a GPU does not report overflow or NaN either
+    def launcher(self, kernel: TritonKernel, programs: int) -> Launcher:
+        def launch(*arguments: int, stream: object) -> None:
+            with _interpreter_lock, np.errstate(all="ignore"):  # A GPU does not report overflow or NaN either.
                 _function(kernel.text)[(programs,)](*arguments)
 
-        return start
+        return launch
 
     def scratch(self, nbytes: int) -> Any:
         return self._torch.empty(nbytes, dtype=self._torch.uint8)
@@ -135,10 +150,12 @@ _devices: dict[str, Device] = {}
 
 
 def device_named(name: str) -> Device:
-    return _devices.get(name) or _devices.setdefault(name, Interpreter() if is_interpreted() else Device(name))
+    if name not in _devices:
+        _devices.setdefault(name, Interpreter() if is_interpreted() else Device(name))  # The first thread's wins.
+    return _devices[name]
 
 
-def target_of(name: str) -> Target:
-    """That of one of this machine's GPUs, if it has any."""
+def target_of(name: str) -> GpuTarget:
+    """Return the target of the named GPU, or the default target if this machine has no GPU."""
     has_gpu = not is_interpreted() and importlib.import_module("torch").cuda.is_available()
-    return device_named(name).target if has_gpu else Target()
+    return device_named(name).target if has_gpu else GpuTarget()

@@ -1,7 +1,8 @@
-"""Passes, planned for a GPU. They run on the current stream of their operands' device, and nothing waits for it."""
+"""Running passes on a GPU. Kernels are queued on the current stream of the operands' device, without waiting."""
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,36 +11,41 @@ from restride.arithmetic.constants import CONSTANTS
 from restride.arrays.buffer import ADDRESS, LIBRARY, Fields, check_aligned
 from restride.errors import LayoutError
 from restride.gpu import compiler
-from restride.gpu.compiler import Device, Start
-from restride.gpu.emit.kernels import Kernel, written
-from restride.gpu.plan.grids import WIDEST
+from restride.gpu.compiler import Device, Launcher
+from restride.gpu.emit.kernels import TritonKernel, emit_kernel
+from restride.gpu.plan.grids import MAX_ACCESS_BYTES
 from restride.gpu.plan.planner import plan_launches
-from restride.gpu.target import Target
-from restride.ir.passes import TEMPORARY, Pass
+from restride.gpu.target import GpuTarget
+from restride.ir.passes import NO_MEMORY, TEMPORARY, Pass
 
 _LAUNCH_BYTES = 8 << 10  # an estimate of the Python objects that describe one launch
-_WORDS = struct.Struct(f"={CONSTANTS.size // 8}q").unpack
+_unpack_words = struct.Struct(f"={CONSTANTS.size // 8}q").unpack
 
 
-class _Ready(NamedTuple):
-    """A launch with its kernel loaded. See `Parameters` for the rest."""
+class _LoadedLaunch(NamedTuple):
+    """A launch whose kernel is loaded on a device. `KernelParameters` explains the last three fields."""
 
-    start: Start
+    launcher: Launcher
     arrays: list[int]
     words: list[int]
     numbers: list[int]
 
 
 class GpuExecutable:
-    """`device` is one of this machine's, or a target that is only compiled for. See `plan_launches` for `resident`."""
+    """The launches of a list of passes, with their kernels for each device and each alignment of the arrays.
+
+    `device` is a GPU of this machine, or a target such as "sm_90" that is only compiled for. `plan_launches` explains
+    `resident`.
+    """
 
     def __init__(self, passes: Sequence[Pass], device: str, resident: Mapping[str, int]) -> None:
         self.passes = passes
         self.launches, self._scratch_bytes = plan_launches(passes, resident)
-        self._name, self._ready = device, dict[tuple[object, ...], tuple[Device, list[_Ready]]]()
-        self._target = Target.named(device) if device.startswith(("sm_", "gfx")) else None
+        self._device_name = device
+        self._loaded: dict[tuple[object, ...], tuple[Device, list[_LoadedLaunch]]] = {}
+        self._target = GpuTarget.named(device) if device.startswith(("sm_", "gfx")) else None
         if self._target and not compiler.is_interpreted():
-            self.source("ptx" if self._target.backend == "cuda" else "amdgcn")
+            self.source("ptx" if self._target.backend == "cuda" else "amdgcn")  # Report any compiler error now.
 
     @property
     def nbytes(self) -> int:
@@ -48,46 +54,61 @@ class GpuExecutable:
     def run(self, constants: bytes, buffers: Sequence[Fields]) -> None:
         self._launch(constants, [buffer[ADDRESS] for buffer in buffers], buffers[-1][LIBRARY].device)
 
-    def _launch(self, constants: bytes, addresses: list[int], name: str) -> None:
-        key = name, *[address % WIDEST for address in addresses]
-        device, ready = self._ready.get(key) or self._ready.setdefault(key, self._loaded(name, addresses))
+    def _launch(self, constants: bytes, addresses: list[int], device_name: str) -> None:
+        key = device_name, *[address % MAX_ACCESS_BYTES for address in addresses]
+        loaded = self._loaded.get(key)
+        if loaded is None:
+            loaded = self._loaded.setdefault(key, self._load(device_name, addresses))
+        device, launches = loaded
         if not device.is_current():
             with device.entered():
-                return self._launch(constants, addresses, name)
+                self._launch(constants, addresses, device_name)
+            return
         if self._scratch_bytes:
             scratch = device.scratch(self._scratch_bytes)
             addresses.append(scratch.data_ptr())
-        stream, known = device.stream(), _WORDS(constants)
-        for start, arrays, words, numbers in ready:
-            start(*[addresses[k] for k in arrays], *[known[k] for k in words], *numbers, stream=stream)
-        return None
+        stream = device.stream()
+        constant_words = _unpack_words(constants)
+        for launcher, arrays, words, numbers in launches:
+            launcher(*[addresses[k] for k in arrays], *[constant_words[k] for k in words], *numbers, stream=stream)
 
-    def _loaded(self, name: str, addresses: Sequence[int]) -> tuple[Device, list[_Ready]]:
-        device, ready = compiler.device_named(name), []
-        alignments = {k: (address | WIDEST) & -(address | WIDEST) for k, address in enumerate(addresses)}
+    def _load(self, device_name: str, addresses: Sequence[int]) -> tuple[Device, list[_LoadedLaunch]]:
+        """Check the addresses, and compile and load the kernels that are specialised on their alignment."""
+        device = compiler.device_named(device_name)
         for launch in self.launches:
-            for access in (each for each in launch.grid.accesses.values() if each.array >= 0):
-                check_aligned(addresses[access.array], access.dtype.itemsize)
+            for access in launch.grid.accesses.values():
+                if access.array not in (NO_MEMORY, TEMPORARY):
+                    check_aligned(addresses[access.array], access.dtype.itemsize)
+        alignments = {array: math.gcd(address, MAX_ACCESS_BYTES) for array, address in enumerate(addresses)}
+        scratch_array = len(addresses)  # `_launch` appends the scratch memory's address.
+        loaded = []
         for launch in self.launches:
-            kernel, parameters = written(launch, device.target, alignments)
-            arrays = [len(addresses) if array == TEMPORARY else array for array in parameters.addresses]
-            ready.append(_Ready(device.start(kernel, launch.grid.programs), arrays, *parameters[1:]))
-        return device, ready
+            kernel, parameters = emit_kernel(launch, device.target, alignments)
+            launcher = device.launcher(kernel, launch.grid.programs)
+            arrays = [scratch_array if array == TEMPORARY else array for array in parameters.addresses]
+            loaded.append(_LoadedLaunch(launcher, arrays, parameters.words, parameters.numbers))
+        return device, loaded
 
-    def kernels(self, target: Target) -> list[Kernel]:
-        """Each launch's, for aligned buffers."""
-        return [written(launch, target, {})[0] for launch in self.launches]
+    def kernels(self, target: GpuTarget) -> list[TritonKernel]:
+        """Return each launch's kernel for fully aligned buffers."""
+        return [emit_kernel(launch, target, {})[0] for launch in self.launches]
 
     def describe(self) -> list[str]:
-        device = self._name if self._target else "interpreter" if compiler.is_interpreted() else "cuda"
-        return [f"device: {device}", *([*map(str, self.launches)] or ["nothing to do"])]
+        if self._target:
+            device = self._device_name
+        elif compiler.is_interpreted():
+            device = "interpreter"
+        else:
+            device = "cuda"
+        lines = [str(launch) for launch in self.launches] or ["nothing to do"]
+        return [f"device: {device}", *lines]
 
     def source(self, stage: str) -> list[str]:
         if stage not in ("triton", "ptx", "amdgcn"):
             raise LayoutError(
                 f"The stages of a plan for a GPU are 'passes', 'triton', 'ptx' and 'amdgcn', not {stage!r}."
             )
-        target = self._target or compiler.target_of(self._name)
+        target = self._target or compiler.target_of(self._device_name)
         if stage == "triton":
             return [kernel.text for kernel in self.kernels(target)]
         if not target.backend:
@@ -97,4 +118,5 @@ class GpuExecutable:
         return [str(compiler.compiled(kernel, target).asm[stage]) for kernel in self.kernels(target)]
 
     def report(self, origin: str, seconds: float, device: str) -> list[str]:
-        return [", ".join(dict.fromkeys(each.strategy for each in self.launches)) or "nothing", f"queued on {device}"]
+        strategies = dict.fromkeys(launch.strategy for launch in self.launches)
+        return [", ".join(strategies) or "nothing", f"queued on {device}"]

@@ -1,1 +1,1 @@
-"""From a launch to the text of its Triton kernel. Only numbers and our own names ever reach that text."""
+"""Emitting the Triton source of a launch. The source holds only numbers and fixed names, and no text of a caller."""

@@ -1,7 +1,8 @@
 """Loading and storing a tile of any operand, as raw bits.
 
-Two 4-bit elements that share a byte are moved as that byte, if the tile always has both. Otherwise each is shifted out
-of its byte, or put in by two atomic operations, since the other half may be another program's, or a hole.
+Two 4-bit elements that share a byte are moved as that byte, if the tile always has both. Otherwise a load shifts each
+element out of its byte. A store then takes two atomic operations, because the other half of the byte may belong to
+another program, or be a gap.
 """
 
 from __future__ import annotations
@@ -10,139 +11,189 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from restride.blocks import Block
-from restride.gpu.emit.program import Program
-from restride.gpu.emit.values import Value
-from restride.gpu.emit.views import View, digits, exchanged
-from restride.gpu.plan.covers import Access, Lookup
-from restride.gpu.plan.grids import WIDEST
+from restride.gpu.emit.program import ProgramInstance
+from restride.gpu.emit.values import TritonValue
+from restride.gpu.emit.views import TileView, converted, offset_terms
+from restride.gpu.plan.grids import MAX_ACCESS_BYTES
+from restride.gpu.plan.spaces import Indirection, OperandAccess
 from restride.nests.loops import Loop
 
+MaskOfView = Callable[[TileView], TritonValue]
 
-class Index(NamedTuple):
+
+class LoadedIndex(NamedTuple):
     """The index of each element's slice, in a take or a put."""
 
-    position: Value  # counted from 0
-    is_in_range: Value
-    is_allowed: Value  # It is in range, or it is skipped, or the tile has overshot the indices.
+    position: TritonValue  # counted from 0
+    is_in_range: TritonValue
+    is_allowed: TritonValue  # It is in range, or it is skipped, or the lane is past the last index.
 
 
-class Memory:
-    """`alignments` has a power of two that divides each array's address. An array that it lacks is fully aligned."""
+class MemoryEmitter:
+    """Emits the loads and stores of one program.
 
-    def __init__(self, program: Program, alignments: Mapping[int, int]) -> None:
-        self._program, self._grid, self._source, self._alignments = program, program.grid, program.source, alignments
+    `alignments` has a power of two that divides each array's address. An array that it lacks is fully aligned.
+    """
 
-    def offsets(self, access: Access, view: View) -> Value:
-        start, within = self._offsets(access, view)
+    def __init__(self, program: ProgramInstance, alignments: Mapping[int, int]) -> None:
+        self._program = program
+        self._grid = program.grid
+        self._source = program.source
+        self._alignments = alignments
+
+    def offsets(self, access: OperandAccess, view: TileView) -> TritonValue:
+        """Return an operand's offset at each element of a view."""
+        start, within = self._split_offsets(access, view)
         return within + start
 
-    def _offsets(self, access: Access, view: View, unit: int = 1) -> tuple[Value, Value]:
-        """To the tile, and from there to each element of the view, in units of so many elements."""
-        program, most = self._program, 8 * WIDEST // (access.dtype.bits * unit)
-        within = program.within(access.track, view, unit, most)
-        for track, dim in access.rest:
-            index = program.at(track, view)
-            within = within.computed(" + ".join([str(within), *digits(str(index), dim)]), index)
-        if access.lookup and access.lookup.blocks:
-            index, blocks = (
-                self.index(access.lookup, view).position,
-                [Block(n, s // unit) for n, s in access.lookup.blocks],
-            )
-            terms = digits(str(index), blocks, lambda stride: str(program.number(stride, ("looked up", stride), most)))
-            within = within.computed(" + ".join([str(within), *terms]), index)
-        return program.start(access.track, unit, most), within
+    def _split_offsets(self, access: OperandAccess, view: TileView, unit: int = 1) -> tuple[TritonValue, TritonValue]:
+        """Return the tile's offset, and each element's offset from there. Both count units of so many elements."""
+        program = self._program
+        max_alignment = 8 * MAX_ACCESS_BYTES // (access.dtype.bits * unit)
 
-    def index(self, lookup: Lookup, view: View) -> Index:
-        program, indices, ((place, count),) = self._program, lookup.indices, lookup.indices.limits
-        start, within = self._offsets(indices, view)
-        given, first = program.number(count, "count"), f"{self._pointer(indices)} + {start}"
-        is_given = program.at(place, view) < given
-        if indices.rest or any(loop.strides[place] for loop in view.loops):
-            text = f"tl.load({first} + {within}, {is_given})"
-        else:  # as a scalar, since Triton 3.6 would load a tensor of one element anew for each register
-            text = f"tl.broadcast_to(tl.load({first}, {program.start(place) < given}), {within.shape})"
-        raw = Value(self._source, "", "int", indices.dtype.bits).computed(text, within, is_given)
-        is_signed, size = indices.dtype.family == "signed", program.number(lookup.size, "size").resized(64, signed=True)
+        def format_stride(stride: int) -> str:
+            return str(program.number(stride, ("indirect", stride), max_alignment))
+
+        within = program.within_tile(access.iv, view, unit, max_alignment)
+        for iv, dim in access.nonaffine:
+            index = program.value_of(iv, view)
+            within = within.derive(" + ".join([str(within), *offset_terms(str(index), dim)]), index)
+        if access.indirection and access.indirection.blocks:
+            index = self.load_index(access.indirection, view).position
+            blocks = [Block(size, stride // unit) for size, stride in access.indirection.blocks]
+            within = within.derive(" + ".join([str(within), *offset_terms(str(index), blocks, format_stride)]), index)
+        return program.tile_start(access.iv, unit, max_alignment), within
+
+    def load_index(self, indirection: Indirection, view: TileView) -> LoadedIndex:
+        """Load the indices of a take or a put, apply the rule for negative indices, and check their range."""
+        raw, exists = self._load_raw_index(indirection.indices, view)
+        is_signed = indirection.indices.dtype.family == "signed"
+        size = self._program.number(indirection.size, "size").resized(64, signed=True)
         index = raw.resized(64, signed=is_signed)
-        if is_signed and lookup.negative == "wrap":
+        if is_signed and indirection.negative == "wrap":
             index = (index < 0).select(index + size, index)
-        is_in_range = is_given & (index >= 0) & (index < size)
-        is_allowed = index < size if is_signed and lookup.negative == "skip" else is_in_range
-        return Index(index.resized(program.bits), is_in_range, is_allowed | ~is_given)
+        is_in_range = exists & (index >= 0) & (index < size)
+        is_allowed = index < size if is_signed and indirection.negative == "skip" else is_in_range
+        return LoadedIndex(index.resized(self._program.bits), is_in_range, is_allowed | ~exists)
 
-    def _mask(self, access: Access, view: View, *more: Value) -> Value | None:
-        in_range = [self.index(access.lookup, view).is_in_range] if access.lookup else []
-        return self._program.mask((*access.limits, *self._grid.edges), view, *more, *in_range)
+    def _load_raw_index(self, indices: OperandAccess, view: TileView) -> tuple[TritonValue, TritonValue]:
+        """Return the indices as they are stored, and the lanes that have an index."""
+        program = self._program
+        (bound,) = indices.bounds
+        start, within = self._split_offsets(indices, view)
+        count = program.number(bound.stop, "count")
+        tile_pointer = f"{self._pointer(indices)} + {start}"
+        exists = program.value_of(bound.iv, view) < count
+        if indices.nonaffine or any(loop.strides[bound.iv] for loop in view.loops):
+            text = f"tl.load({tile_pointer} + {within}, {exists})"
+        else:  # Load a scalar, because Triton 3.6 would load a tensor of one element again for each register.
+            text = f"tl.broadcast_to(tl.load({tile_pointer}, {program.tile_start(bound.iv) < count}), {within.shape})"
+        return self._integer(text, indices.dtype.bits, within, exists), exists
 
-    def load(self, access: Access, view: View, shown: Callable[[View], Value] | None = None) -> Value:
-        """It has an extent of 1 along an axis where the operand stands still. Only what is `shown` need be read."""
-        moving = view.only(access.moves_along)
-        own = View.by_run(moving.loops, access.track)
-        if not moving.loops and not access.limits:
-            return self._scalar(access)
-        if any(part and part != axis for part, axis in zip(moving.axes, view.axes, strict=True)):
-            return self._loaded(access, view, None)
-        if self._grid.is_exact and moving != view:  # a second gather would cost more than it saves
-            return self._loaded(access, moving, None)
-        if pairs := self._pairs(access, own):
-            both = self._loaded(access, pairs, None, unit=2)
-            raw = both.computed(f"tl.reshape(tl.join({both & 15}, {both >> 4}), {own.shape})", shape=own.shape)
-        else:
-            raw = self._loaded(access, own, shown)
-        return exchanged(raw, own, moving)
+    def load(self, access: OperandAccess, view: TileView, needed: MaskOfView | None = None) -> TritonValue:
+        """Load an operand into a view. The result has an extent of 1 along each axis where the operand does not vary.
 
-    def _scalar(self, access: Access) -> Value:
-        raw = self._loaded(access, View(((),)), None)
-        return raw.computed(f"tl.reshape({raw}, ())", shape=()) if raw.shape else raw
-
-    def _loaded(self, access: Access, view: View, shown: Callable[[View], Value] | None, unit: int = 1) -> Value:
-        (start, within), model = (
-            self._offsets(access, view, unit),
-            Value(self._source, "", "int", 8 * access.dtype.itemsize),
+        `needed` gives a mask outside which the load may be skipped.
+        """
+        varying = view.filtered(access.varies_along)
+        if not varying.loops and not access.bounds:
+            return self._load_scalar(access)
+        varies_along_part_of_axis = any(
+            part and part != axis for part, axis in zip(varying.axes, view.axes, strict=True)
         )
-        mask = self._mask(access, view, *[shown(view)] if shown else [])
-        is_nibble = access.dtype.bits * unit < 8
-        place = f"{self._pointer(access)} + " + (f"({within + start} >> 1)" if is_nibble else f"{start} + {within}")
-        raw = model.computed(f"tl.load({place}, {mask})" if mask else f"tl.load({place})", within, mask or within)
-        return raw.computed(f"{raw} >> {(within + start & 1).resized(8) << 2}") & 15 if is_nibble else raw
+        if varies_along_part_of_axis:
+            return self._load_in(access, view)
+        if self._grid.is_unpadded and varying != view:  # A second gather would cost more than it saves.
+            return self._load_in(access, varying)
+        run_view = TileView.by_run(varying.loops, access.iv)
+        if byte_view := self._byte_view(access, run_view):
+            pairs = self._load_in(access, byte_view, unit=2)
+            unpacked = f"tl.reshape(tl.join({pairs & 15}, {pairs >> 4}), {run_view.shape})"
+            raw = pairs.derive(unpacked, shape=run_view.shape)
+        else:
+            raw = self._load_in(access, run_view, needed)
+        return converted(raw, run_view, varying)
 
-    def store(self, access: Access, view: View, raw: Value) -> None:
-        moving = view.only(access.moves_along)
-        own, unit = View.by_run(moving.loops, access.track), 1
-        raw = exchanged(raw, moving, own)
-        if pairs := self._pairs(access, own):
-            halves = f"tl.split(tl.reshape(tl.broadcast_to({raw}, {own.shape}), {(*pairs.shape, 2)}))"
-            low, high = (raw.computed(f"{self._source.named(halves)}[{k}]", shape=pairs.shape) for k in (0, 1))
-            raw, own, unit = low & 15 | high << 4, pairs, 2
-        start, within = self._offsets(access, own, unit)
-        mask = self._mask(access, own)
+    def _load_scalar(self, access: OperandAccess) -> TritonValue:
+        return self._load_in(access, TileView(((),))).reshaped(())
+
+    def _load_in(
+        self, access: OperandAccess, view: TileView, needed: MaskOfView | None = None, unit: int = 1
+    ) -> TritonValue:
+        """Emit one `tl.load` in exactly this view. Each lane gets `unit` elements."""
+        start, within = self._split_offsets(access, view, unit)
+        mask = self._mask(access, view, needed(view)) if needed else self._mask(access, view)
+        is_nibble = access.dtype.bits * unit < 8
+        pointer = self._pointer(access)
+        address = f"{pointer} + ({within + start} >> 1)" if is_nibble else f"{pointer} + {start} + {within}"
+        bits = 8 * access.dtype.itemsize
+        if mask:
+            raw = self._integer(f"tl.load({address}, {mask})", bits, within, mask)
+        else:
+            raw = self._integer(f"tl.load({address})", bits, within)
+        if not is_nibble:
+            return raw
+        shift = ((within + start) & 1).resized(8) << 2
+        return raw.derive(f"{raw} >> {shift}") & 15
+
+    def store(self, access: OperandAccess, view: TileView, raw: TritonValue) -> None:
+        """Store bits that are given in a view."""
+        varying = view.filtered(access.varies_along)
+        run_view = TileView.by_run(varying.loops, access.iv)
+        raw = converted(raw, varying, run_view)
+        if byte_view := self._byte_view(access, run_view):
+            halves = f"tl.split(tl.reshape(tl.broadcast_to({raw}, {run_view.shape}), {(*byte_view.shape, 2)}))"
+            low, high = (raw.derive(f"{self._source.bind(halves)}[{k}]", shape=byte_view.shape) for k in (0, 1))
+            self._store_in(access, byte_view, (low & 15) | (high << 4), unit=2)
+        else:
+            self._store_in(access, run_view, raw)
+
+    def _store_in(self, access: OperandAccess, view: TileView, raw: TritonValue, unit: int = 1) -> None:
+        """Store in exactly this view. Each lane holds `unit` elements."""
+        start, within = self._split_offsets(access, view, unit)
+        mask = self._mask(access, view)
         if access.dtype.bits * unit >= 8:
             self._source.lines.append(f"tl.store({self._pointer(access)} + {start} + {within}, {raw}, {mask})")
         else:
             self._store_nibbles(access, within + start, raw, mask)
 
-    def _store_nibbles(self, access: Access, offsets: Value, raw: Value, mask: Value | None) -> None:
-        """Atomics take whole words, which may reach past the operand, but change only its own bits."""
-        nibble = offsets.cast("int", 64, f"(({self._pointer(access)}.to(tl.int64) << 1) + {offsets})")
-        word = self._source.named(f"(({nibble} >> 3) << 2).to(tl.pointer_type(tl.int32))", "a")
-        shift = (nibble & 7).resized(32) << 2
-        for operation, operand in (("and", ~(shift.like(15) << shift)), ("or", (raw.resized(32) & 15) << shift)):
-            self._source.lines.append(f'tl.atomic_{operation}({word}, {operand}, {mask}, sem="relaxed")')
+    def _store_nibbles(
+        self, access: OperandAccess, offsets: TritonValue, raw: TritonValue, mask: TritonValue | None
+    ) -> None:
+        """Clear each nibble and then set it, atomically.
 
-    def _pointer(self, access: Access) -> str:
-        return self._program.pointer(
-            access.array, 8 * access.dtype.itemsize, self._alignments.get(access.array, WIDEST)
-        )
+        An atomic operation takes a whole 32-bit word, which may reach past the operand, but it changes no other bits.
+        """
+        nibble_address = offsets.cast("int", 64, f"(({self._pointer(access)}.to(tl.int64) << 1) + {offsets})")
+        word = self._source.bind(f"(({nibble_address} >> 3) << 2).to(tl.pointer_type(tl.int32))", "a")
+        shift = (nibble_address & 7).resized(32) << 2
+        other_bits = ~(shift.like(15) << shift)
+        new_bits = (raw.resized(32) & 15) << shift
+        self._source.lines.append(f'tl.atomic_and({word}, {other_bits}, {mask}, sem="relaxed")')
+        self._source.lines.append(f'tl.atomic_or({word}, {new_bits}, {mask}, sem="relaxed")')
 
-    def _pairs(self, access: Access, own: View) -> View | None:
-        """For a 4-bit operand, the view of its bytes, if no edge or limit ever parts the two halves of one."""
-        (others, run), grid = own.axes, self._grid
-        if access.dtype.bits > 4 or access.rest or not run or grid.width(access) < 8:
+    def _mask(self, access: OperandAccess, view: TileView, *others: TritonValue) -> TritonValue | None:
+        in_range = [self.load_index(access.indirection, view).is_in_range] if access.indirection else []
+        return self._program.mask((*access.bounds, *self._grid.loop_bounds), view, *others, *in_range)
+
+    def _pointer(self, access: OperandAccess) -> str:
+        alignment = self._alignments.get(access.array, MAX_ACCESS_BYTES)
+        return self._program.pointer(access.array, 8 * access.dtype.itemsize, alignment)
+
+    def _integer(self, text: str, bits: int, *operands: TritonValue) -> TritonValue:
+        """Emit an integer expression that has the shape to which its operands broadcast."""
+        return TritonValue(self._source, "", "int", bits).derive(text, *operands)
+
+    def _byte_view(self, access: OperandAccess, run_view: TileView) -> TileView | None:
+        """Return the view of a 4-bit operand's bytes, or None if the two halves of a byte might be separated."""
+        others, run = run_view.axes
+        if access.dtype.bits > 4 or access.nonaffine or not run or self._grid.access_bits(access) < 8:
             return None
-        first, limits = run[0], (*access.limits, *grid.edges)
-        if access.lookup and any(first.strides[k] for k, _ in access.lookup.indices.limits):  # two slices
+        fastest = run[0]
+        if access.indirection and any(fastest.strides[iv] for iv, _ in access.indirection.indices.bounds):
+            return None  # The halves of a byte would belong to different slices.
+        bounds = [bound for bound in (*access.bounds, *self._grid.loop_bounds) if fastest.strides[bound.iv]]
+        if fastest.size % 2 or any(stop % (2 * fastest.strides[iv]) for iv, stop in bounds):
             return None
-        if first.size % 2 or any(bound % (2 * first.strides[k]) for k, bound in limits if first.strides[k]):
-            return None
-        halved = Loop(first.size // 2, tuple([2 * stride for stride in first.strides]))
-        return View((others, (halved, *run[1:])))
+        by_pairs = Loop(fastest.size // 2, tuple([2 * stride for stride in fastest.strides]))
+        return TileView((others, (by_pairs, *run[1:])))

@@ -1,7 +1,7 @@
-"""One program of a launch: its parameters, which tile it has, and the value of each track within that.
+"""One program instance of a launch: its parameters, its tile, and the induction variables and masks within that tile.
 
-The tile's extents are written into the kernel. A stride or a bound is a parameter, of which the kernel knows only the
-power of two that divides it, up to what a wide access needs. So a new batch size or length seldom makes a new kernel.
+The tile's extents are constants in the kernel. A stride or a bound is a parameter. The kernel is specialised only on
+the power of two that divides it, up to what a wide access needs, so a new batch size seldom needs a new kernel.
 """
 
 from __future__ import annotations
@@ -13,130 +13,170 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from restride.blocks import Block, ceil_div
-from restride.gpu.emit.values import Source, Value
-from restride.gpu.emit.views import View, digits
-from restride.gpu.plan.covers import Limit
-from restride.gpu.plan.grids import WIDEST, Grid
+from restride.gpu.emit.values import Shape, SourceBuilder, TritonValue
+from restride.gpu.emit.views import TileView, offset_terms
+from restride.gpu.plan.grids import MAX_ACCESS_BYTES, Grid
+from restride.gpu.plan.spaces import Bound
 from restride.nests.loops import volume
 
-
-class Parameters(NamedTuple):
-    """Of a kernel, in this order. The first two kinds have 64 bits."""
-
-    addresses: list[int]  # of these of the launch's arrays
-    words: list[int]  # these of the call's constants
-    numbers: list[int]
+_MAX_ALIGNMENT = MAX_ACCESS_BYTES  # in elements: the most that a wide access of single bytes needs
 
 
-class Program:
-    def __init__(self, source: Source, grid: Grid, *, backward: bool) -> None:
-        self.source, self.grid, self.parameters = source, grid, Parameters([], [], [])
-        loops = (*grid.inner, *grid.outer)
-        reach = [abs(at) + sum(abs(o.strides[k]) * o.size for o in loops) for k, at in enumerate(grid.origin)]
-        reach += [size * abs(stride) for each in grid.accesses.values() for _, dim in each.rest for size, stride in dim]
-        reach += [
-            size * abs(stride) for each in grid.accesses.values() if each.lookup for size, stride in each.lookup.blocks
-        ]
-        reach += [each.lookup.size for each in grid.accesses.values() if each.lookup]
-        self.bits = 32 if max(volume(loops), *reach) < 1 << 29 else 64  # of offsets, which overshoot
-        self._numbers = dict[object, str]()
-        number = "tl.num_programs(0) - 1 - tl.program_id(0)" if backward else "tl.program_id(0)"
-        rest, self._steps = source.named(f"tl.cast({number}, tl.uint32)", "p"), list[str]()
-        for loop in grid.outer[:-1]:
-            higher = self._quotient(rest, loop.size)
-            self._steps.append(f"{rest} - {higher} * {self._parameter(loop.size, 'uint32')}")
-            rest = higher
-        self._steps = [source.named(f"tl.cast({each}, tl.int{self.bits})", "p") for each in (*self._steps, rest)]
+class KernelParameters(NamedTuple):
+    """What is passed to a kernel, in this order. Addresses and words have 64 bits."""
 
-    def _quotient(self, number: str, divisor: int) -> str:
-        """By a multiplication, which is exact below 2 ** 31. A division would take every thread 25 instructions."""
+    addresses: list[int]  # the arrays whose addresses are passed
+    words: list[int]  # the positions of the 8-byte words that are passed from the call's constants
+    numbers: list[int]  # the values of strides, bounds and the like
+
+
+class ProgramInstance:
+    """Emits the index arithmetic of one program, and collects the parameters that it uses."""
+
+    def __init__(self, source: SourceBuilder, grid: Grid, *, backward: bool) -> None:
+        self.source = source
+        self.grid = grid
+        self.parameters = KernelParameters([], [], [])
+        self.bits = _offset_bits(grid)
+        self._passed: dict[object, str] = {}  # the variable for each key of `_number_text`
+        self._coordinates = self._tile_coordinates(backward=backward)
+
+    def _tile_coordinates(self, *, backward: bool) -> list[str]:
+        """Split the program's id into a counter for each of the loops over tiles."""
+        program_id = "tl.num_programs(0) - 1 - tl.program_id(0)" if backward else "tl.program_id(0)"
+        remaining = self.source.bind(f"tl.cast({program_id}, tl.uint32)", "p")
+        counters = []
+        for loop in self.grid.outer[:-1]:
+            quotient = self._quotient(remaining, loop.size)
+            counters.append(f"{remaining} - {quotient} * {self._parameter(loop.size, 'uint32')}")
+            remaining = quotient
+        counters.append(remaining)
+        return [self.source.bind(f"tl.cast({counter}, tl.int{self.bits})", "p") for counter in counters]
+
+    def _quotient(self, dividend: str, divisor: int) -> str:
+        """Divide by a magic multiplier, which is exact below 2 ** 31. A division costs each thread 25 instructions."""
         shift = (divisor - 1).bit_length() - 1
-        magic = self._parameter(ceil_div(1 << 32 + shift, divisor) - (1 << 32), "uint32")
-        return self.source.named(f"tl.umulhi({number}, {magic}) >> {self._parameter(shift, 'uint32')}", "p")
+        multiplier = ceil_div(1 << (32 + shift), divisor)
+        magic = self._parameter(multiplier - (1 << 32), "uint32")  # It is passed as the signed number with its bits.
+        return self.source.bind(f"tl.umulhi({dividend}, {magic}) >> {self._parameter(shift, 'uint32')}", "p")
 
     def _parameter(self, number: int, type: str) -> str:
+        """Pass a number to the kernel, and return the variable that holds it."""
         self.parameters.numbers.append(number)
-        return self.source.named(f"tl.cast(number{len(self.parameters.numbers) - 1}, tl.{type})", "n")
+        return self.source.bind(f"tl.cast(number{len(self.parameters.numbers) - 1}, tl.{type})", "n")
 
-    def _spelt(self, number: int, key: object, most: int = WIDEST) -> str:
-        """`key` says what it is, so that it is passed once. The kernel knows whether powers up to `most` divide it."""
+    def _number_text(self, number: int, key: object, max_alignment: int) -> str:
+        """Return the source for a number. It is a literal if it is -1, 0 or 1, and else a parameter for each `key`.
+
+        The number is passed divided by its alignment and multiplied in the kernel, so that Triton knows the alignment.
+        """
         if abs(number) <= 1:
             return str(number)
-        if key not in self._numbers:
-            factor = math.gcd(number, most)
-            name = self._parameter(number // factor, f"int{self.bits}")
-            self._numbers[key] = name if factor == 1 else self.source.named(f"{name} * {factor}", "n")
-        return self._numbers[key]
+        if key not in self._passed:
+            alignment = math.gcd(number, max_alignment)
+            name = self._parameter(number // alignment, f"int{self.bits}")
+            self._passed[key] = name if alignment == 1 else self.source.bind(f"{name} * {alignment}", "n")
+        return self._passed[key]
 
-    def number(self, number: int, key: object, most: int = 1) -> Value:
-        return Value(
-            self.source,
-            self.source.named(f"tl.cast({self._spelt(number, key, most)}, tl.int{self.bits})", "n"),
-            "int",
-            self.bits,
-        )
+    def _integer(self, text: str, prefix: str, shape: Shape = ()) -> TritonValue:
+        return TritonValue(self.source, self.source.bind(text, prefix), "int", self.bits, shape)
 
-    def word(self, offset: int) -> Value:
-        """The 8 bytes that lie there among the call's constants."""
-        if (word := offset // 8) not in self.parameters.words:
+    def number(self, number: int, key: object, max_alignment: int = 1) -> TritonValue:
+        """Return a number as a scalar of the offsets' type. `key` says what it is, so that it is passed only once."""
+        return self._integer(f"tl.cast({self._number_text(number, key, max_alignment)}, tl.int{self.bits})", "n")
+
+    def word(self, offset: int) -> TritonValue:
+        """Return the 8 bytes at this byte offset in the call's constants."""
+        word = offset // 8
+        if word not in self.parameters.words:
             self.parameters.words.append(word)
-        return Value(self.source, self.source.named(f"tl.cast(word{word}, tl.int64)", "n"), "int", 64)
+        return TritonValue(self.source, self.source.bind(f"tl.cast(word{word}, tl.int64)", "n"), "int", 64)
 
     def pointer(self, array: int, bits: int, alignment: int) -> str:
-        """To integers of so many bits. The address is known to be a multiple of `alignment`."""
+        """Return an array's address as a pointer to integers of this width, which is aligned to so many bytes."""
         if array not in self.parameters.addresses:
             self.parameters.addresses.append(array)
-        pointer = (
-            f"tl.cast(address{self.parameters.addresses.index(array)}, tl.int64).to(tl.pointer_type(tl.int{bits}))"
-        )
-        return self.source.named(f"tl.multiple_of({pointer}, {alignment})", "a")
+        address = f"tl.cast(address{self.parameters.addresses.index(array)}, tl.int64)"
+        return self.source.bind(f"tl.multiple_of({address}.to(tl.pointer_type(tl.int{bits})), {alignment})", "a")
 
-    def start(self, track: int, unit: int = 1, most: int = WIDEST) -> Value:
-        """A track at the tile's first element, in units of so many."""
-        each = [(step, loop.strides[track] // unit) for step, loop in zip(self._steps, self.grid.outer, strict=False)]
-        terms = [f"{step} * {self._spelt(stride, (track, unit, step), most)}" for step, stride in each if stride]
-        if origin := self.grid.origin[track] // unit:
-            terms.append(self._spelt(origin, (track, unit), most))
-        text = (
-            f"tl.cast({' + '.join(terms) or 0}, tl.int{self.bits})"
-            if not any(s for _, s in each)
-            else " + ".join(terms)
-        )
-        return Value(self.source, self.source.named(text, "s"), "int", self.bits)
+    def tile_start(self, iv: int, unit: int = 1, max_alignment: int = _MAX_ALIGNMENT) -> TritonValue:
+        """Return an induction variable at the tile's first element, divided by `unit`."""
+        terms = []
+        for counter, loop in zip(self._coordinates, self.grid.outer, strict=False):
+            if stride := loop.strides[iv] // unit:
+                terms.append(f"{counter} * {self._number_text(stride, (iv, unit, counter), max_alignment)}")
+        varies_by_tile = bool(terms)
+        if origin := self.grid.origin[iv] // unit:
+            terms.append(self._number_text(origin, (iv, unit), max_alignment))
+        total = " + ".join(terms) or "0"
+        return self._integer(total if varies_by_tile else f"tl.cast({total}, tl.int{self.bits})", "s")
 
-    def within(self, track: int, view: View, unit: int = 1, most: int = WIDEST) -> Value:
-        """The same, from there to each element of a view."""
-        terms, indices = list[str](), list[Value]()
+    def within_tile(self, iv: int, view: TileView, unit: int = 1, max_alignment: int = _MAX_ALIGNMENT) -> TritonValue:
+        """Return how much an induction variable grows from the tile's start to each element, divided by `unit`."""
+
+        def format_stride(stride: int) -> str:
+            return self._number_text(stride, (iv, "stride", stride), max_alignment)
+
+        terms = []
+        indices = []
         for axis, index in view.indices(self.source, self.bits):
-            blocks = [Block(loop.size, loop.strides[track] // unit) for loop in axis]
-            if own := digits(str(index), blocks, lambda stride: self._spelt(stride, (track, "stride", stride), most)):
-                terms, indices = terms + own, [*indices, index]
+            blocks = [Block(loop.size, loop.strides[iv] // unit) for loop in axis]
+            if axis_terms := offset_terms(str(index), blocks, format_stride):
+                terms += axis_terms
+                indices.append(index)
         if not indices:
-            ones = (1,) * len(view.axes)
-            return Value(
-                self.source, self.source.named(f"tl.zeros({ones}, tl.int{self.bits})", "i"), "int", self.bits, ones
-            )
-        return indices[0].computed(" + ".join(terms), *indices)
+            shape = (1,) * len(view.axes)
+            return self._integer(f"tl.zeros({shape}, tl.int{self.bits})", "i", shape)
+        return indices[0].derive(" + ".join(terms), *indices)
 
-    def at(self, track: int, view: View) -> Value:
-        return self.within(track, view) + self.start(track)
+    def value_of(self, iv: int, view: TileView) -> TritonValue:
+        """Return an induction variable at each element of a view."""
+        return self.within_tile(iv, view) + self.tile_start(iv)
 
-    def mask(self, limits: Iterable[Limit], view: View, *more: Value) -> Value | None:
-        """Where the limits hold, and an axis has not overshot its loops. None if that is everywhere."""
-        each = view.indices(self.source, self.bits)
-        conditions = [index < volume(axis) for axis, index in each if volume(axis) < math.prod(index.shape)]
-        conditions += [self._below(limit, view) for limit in dict.fromkeys(limits)]
-        return functools.reduce(operator.and_, [*conditions, *more]) if conditions or more else None
+    def mask(self, bounds: Iterable[Bound], view: TileView, *others: TritonValue) -> TritonValue | None:
+        """Return where the bounds and the other conditions hold, or None if there is nothing to test.
 
-    def _below(self, limit: Limit, view: View) -> Value:
-        """If it cuts only the run's slowest loop, it bounds the flat index, whose alignment then shows."""
-        track, run = limit.track, view.axes[-1]
-        cut = [loop for loop in view.loops if loop.strides[track]]
-        step = run[-1].strides[track] if run and cut == [run[-1]] else 0
-        most = WIDEST * (1 + (step == 2)) if any(loop in run for loop in cut) else 1
-        start = self.start(track)
-        left = start.computed(f"{self._spelt(limit.bound, (limit, most), most)} - {start}")
-        if (step == 1 and len(run) > 1) or (step == 2 and limit.bound % 2 == 0):  # 2 is that of pairs of nibbles
-            *_, (_, index) = view.indices(self.source, self.bits)
-            return index < left.computed(f"{left} // {step} * {volume(run[:-1])}")
-        return self.within(track, view) < left
+        An axis that was rounded up to a power of two is also masked to its loops.
+        """
+        indices = view.indices(self.source, self.bits)
+        conditions = [index < volume(axis) for axis, index in indices if volume(axis) < math.prod(index.shape)]
+        conditions += [self._satisfies(bound, view) for bound in dict.fromkeys(bounds)]
+        conditions += others
+        return functools.reduce(operator.and_, conditions) if conditions else None
+
+    def _satisfies(self, bound: Bound, view: TileView) -> TritonValue:
+        """Return where a bound holds.
+
+        A bound on only the run's slowest loop is turned into a bound on the run's flat index, whose alignment Triton
+        can see.
+        """
+        run = view.axes[-1]
+        bounded_loops = [loop for loop in view.loops if loop.strides[bound.iv]]
+        bounds_only_slowest = bool(run) and bounded_loops == [run[-1]]
+        step = run[-1].strides[bound.iv] if bounds_only_slowest else 0
+        steps_by_pairs = step == 2  # as in a view of the bytes of a 4-bit operand
+        if not any(loop in run for loop in bounded_loops):
+            max_alignment = 1
+        else:
+            max_alignment = 2 * _MAX_ALIGNMENT if steps_by_pairs else _MAX_ALIGNMENT
+        start = self.tile_start(bound.iv)
+        remaining = start.derive(f"{self._number_text(bound.stop, (bound, max_alignment), max_alignment)} - {start}")
+        if (step == 1 and len(run) > 1) or (steps_by_pairs and bound.stop % 2 == 0):
+            *_, (_, flat_index) = view.indices(self.source, self.bits)
+            return flat_index < remaining.derive(f"{remaining} // {step} * {volume(run[:-1])}")
+        return self.within_tile(bound.iv, view) < remaining
+
+
+def _offset_bits(grid: Grid) -> int:
+    """Return 32 if every offset and index fits in that width, with room for masked lanes to overshoot, or else 64."""
+    loops = (*grid.inner, *grid.outer)
+    magnitudes = [volume(loops)]
+    for iv, start in enumerate(grid.origin):
+        magnitudes.append(abs(start) + sum(abs(loop.strides[iv]) * loop.size for loop in loops))
+    for access in grid.accesses.values():
+        blocks = [block for _, dim in access.nonaffine for block in dim]
+        if access.indirection:
+            blocks += access.indirection.blocks
+            magnitudes.append(access.indirection.size)
+        magnitudes += [size * abs(stride) for size, stride in blocks]
+    return 32 if max(magnitudes) < 1 << 29 else 64

@@ -1,1 +1,1 @@
-"""From a problem to launches, as plain data. It needs neither Triton nor a GPU."""
+"""Planning passes as kernel launches, which are plain data. Planning needs neither Triton nor a GPU."""

@@ -1,157 +1,211 @@
-"""A grid of programs, each of which takes one tile of a cover: so many steps of each loop.
+"""Tiling an iteration space into a grid, in which each Triton program handles one tile.
 
-Memory is fast where each side is read or written in runs of 64 bytes or more, by accesses of 16. So a tile grows by
-doubling whichever side's run is the shorter. An f32 transpose goes 2 x 1, 2 x 2, 4 x 2, and so on to 64 x 64.
+Memory is fast when each operand is read or written in contiguous runs of at least 64 bytes, by accesses of 16 bytes. So
+a tile grows by doubling the shortest of its operands' runs. An f32 transpose goes 2 x 1, 2 x 2, 4 x 2, up to 64 x 64.
 
-Triton wants every extent to be a power of two, and a loop of 3 channels is then masked to 3 of 4, which cuts its run
-short. An **exact** tile takes such a loop as it is, so that 3 x 1024 elements are one run, masked to 3072 of 4096.
+Triton needs every extent to be a power of two. A loop over 3 channels is then masked to 3 of 4, which cuts its run
+short. An *unpadded* tile takes such a loop at its true size, so that 3 x 1024 elements form one run, which is masked to
+3072 of 4096.
 
-The sizes follow from timings of 520 variants of such kernels on an H100. Ours have not been timed.
+The sizes come from timing 520 variants of prototype kernels on an H100. The generated kernels have not been timed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.gpu.plan.covers import Access, Cover, Limit
+from restride.gpu.plan.spaces import Bound, IterationSpace, OperandAccess, fastest_first
 from restride.ir.passes import NO_MEMORY
 from restride.nests.loops import Loop, run_of, volume
 
-WIDEST = 16  # bytes that a thread moves at once
-_SHORT = 64  # the longest loop that an exact tile takes whole
-_RUN = 64  # bytes
-_MOVE = 4096  # elements of a tile, and twice as many for an exact one of bytes
-_LARGE_MOVE = 16_384  # for a transpose of narrow types or of rows that are not aligned, and half that if it converts
-_EXCHANGED = 32 << 10  # bytes of a tile that passes through shared memory, of which AMD has 64 kB
-_ROWS, _CHUNK, _HELD = 1024, 8192, 32_768  # f32 in a tile: of short rows for one warp, of a part of a long one, at most
+MAX_ACCESS_BYTES = 16  # the most that a thread loads or stores at once
+_RUN_BYTES = 64  # the shortest run at which memory is fast
+_MAX_SHARED_BYTES = 32 << 10  # for a tile that passes through shared memory, of which AMD has 64 kB
+_MAX_UNPADDED_LOOP = 64  # the longest loop that an unpadded tile takes at its true size
+
+# The sizes of a map's tile, in elements.
+_MAP_TILE = 4096  # An unpadded tile of bytes has twice as many.
+_LARGE_MAP_TILE = 16_384  # for a transpose of narrow types or of misaligned rows. It is halved if the widths differ.
+
+# The sizes of a tile of groups, in f32 elements.
+_SHORT_GROUPS_TILE = 1024  # several short groups, for one warp
+_CHUNK_TILE = 8192  # a chunk of a group that is split
+_MAX_GROUPS_TILE = 32_768
 
 
 class Grid(NamedTuple):
+    """An iteration space whose loops are split into the loops within a tile, and the loops over tiles."""
+
     origin: tuple[int, ...]
-    inner: tuple[Loop, ...]  # of the tile
-    outer: tuple[Loop, ...]  # from one tile to the next, fastest first
-    accesses: Mapping[str, Access]
-    real: tuple[Limit, ...]
-    edges: tuple[Limit, ...]  # of the loops that tiles overshoot
-    in_row: int  # how many of the first inner loops run within a row
+    inner: tuple[Loop, ...]  # the loops within a tile
+    outer: tuple[Loop, ...]  # the loops over tiles, fastest first
+    accesses: Mapping[str, OperandAccess]
+    element_bounds: tuple[Bound, ...]
+    loop_bounds: tuple[Bound, ...]  # These mask the last tile along a loop to that loop's size.
+    group_rank: int  # the number of inner loops that run within a group. They come first.
 
     @property
     def programs(self) -> int:
         return volume(self.outer)
 
     @property
-    def is_exact(self) -> bool:
+    def is_unpadded(self) -> bool:
+        """Whether some extent of the tile is not a power of two."""
         return any(loop.size != ceil_pow2(loop.size) for loop in self.inner)
 
-    def width(self, access: Access) -> int:
-        """The bits that one access can move, up to `WIDEST` bytes."""
-        run = run_of(self.inner, access.track)
-        steps = [loop.strides[access.track] for loop in (*self.inner, *self.outer) if loop not in run]
-        steps += [stride for _, stride in access.lookup.blocks] if access.lookup else []
-        return math.gcd(8 * WIDEST, access.dtype.bits * math.gcd(volume(run), self.origin[access.track], *steps))
+    def access_bits(self, access: OperandAccess) -> int:
+        """Return the width of the widest contiguous and aligned access to an operand, up to `MAX_ACCESS_BYTES`."""
+        run = run_of(self.inner, access.iv)
+        strides = [loop.strides[access.iv] for loop in (*self.inner, *self.outer) if loop not in run]
+        if access.indirection:
+            strides += [stride for _, stride in access.indirection.blocks]
+        elements = math.gcd(volume(run), self.origin[access.iv], *strides)
+        return math.gcd(8 * MAX_ACCESS_BYTES, access.dtype.bits * elements)
 
 
-def grid_of(cover: Cover, extents: Sequence[int], leader: Access) -> Grid:
+def grid_of(space: IterationSpace, extents: Sequence[int], leader: OperandAccess) -> Grid:
     """Return the grid of tiles with these extents. Programs follow one another in the leader's memory order.
 
-    The slowest loop keeps its edge even where tiles divide it, so that a new batch size needs no new kernel.
+    The slowest loop gets a bound even if the tiles divide it, so that a new batch size needs no new kernel.
     """
-    edges, order = list[Limit](), fastest_first(cover.box.loops, leader.track)
-    for k, (loop, extent) in enumerate(zip(cover.box.loops, extents, strict=True)):
-        if loop.size % extent or (k == order[-1] and 1 < extent < loop.size):
-            cover, track = cover.with_track([int(other == k) for other in range(len(extents))])
-            edges.append(Limit(track, loop.size))
-    origin, loops = cover.box
+    order = fastest_first(space.box.loops, leader.iv)
+    loop_bounds = []
+    for k, (loop, extent) in enumerate(zip(space.box.loops, extents, strict=True)):
+        is_slowest_and_tiled = k == order[-1] and 1 < extent < loop.size
+        if loop.size % extent or is_slowest_and_tiled:
+            space, counter = space.with_counter(k)
+            loop_bounds.append(Bound(counter, loop.size))
+    origin, loops = space.box
     inner = [Loop(extent, loop.strides) for loop, extent in zip(loops, extents, strict=True) if extent > 1]
     outer = [
         Loop(ceil_div(loops[k].size, extents[k]), tuple([stride * extents[k] for stride in loops[k].strides]))
         for k in order
         if extents[k] < loops[k].size
     ]
-    in_row = sum(extent > 1 for extent in extents[: cover.in_row])
-    return Grid(origin, tuple(inner), tuple(outer), cover.accesses, cover.real, tuple(edges), in_row)
+    group_rank = sum(extent > 1 for extent in extents[: space.group_rank])
+    return Grid(
+        origin, tuple(inner), tuple(outer), space.accesses, space.element_bounds, tuple(loop_bounds), group_rank
+    )
 
 
-def for_moving(cover: Cover, sides: Sequence[Access]) -> Grid:
-    """`sides` are the destination and any source. The tile is exact if that makes either's accesses wider."""
-    leader, narrowest = max(sides, key=lambda side: side.dtype.bits), max(8, min(side.dtype.bits for side in sides))
+def map_grid(space: IterationSpace, main_operands: Sequence[OperandAccess]) -> Grid:
+    """Return the grid of a map. The main operands, which shape the tile, are the destination and any source.
 
-    def tiled(most: int, *, exact: bool = False) -> Grid:
-        return grid_of(cover, _Growth(cover, sides, exact).grow(most).extents, leader)
+    The tile is unpadded if that makes the accesses wider.
+    """
+    widest = max(main_operands, key=lambda access: access.dtype.bits)
+    narrowest_bits = max(8, min(access.dtype.bits for access in main_operands))
+    shared_capacity = 8 * _MAX_SHARED_BYTES // narrowest_bits
+
+    def tiled(max_elements: int, *, unpadded: bool = False) -> Grid:
+        grower = _TileGrower(space, main_operands, unpadded=unpadded)
+        grower.grow(min(max_elements, shared_capacity))
+        return grid_of(space, grower.extents, widest)
 
     def widths(grid: Grid) -> list[int]:
-        return [grid.width(side) for side in sides]
+        return [grid.access_bits(access) for access in main_operands]
 
-    fits = 8 * _EXCHANGED // narrowest
-    plain, exact = tiled(min(_MOVE, fits)), tiled(min(_MOVE << (leader.dtype.bits <= 8), fits), exact=True)
-    if len(sides) > 1 and math.prod(widths(exact)) > math.prod(widths(plain)):
-        return exact
-    _, *crosses = {tuple(fastest_first(cover.box.loops, side.track)[:1]) for side in sides}
-    if crosses and (leader.dtype.bits <= 16 or min(widths(plain)) < 8 * WIDEST):
-        return tiled(min(_LARGE_MOVE >> (leader.dtype.bits > narrowest), fits))
-    return plain
+    padded = tiled(_MAP_TILE)
+    if len(main_operands) == 1:
+        return padded
+    unpadded = tiled(2 * _MAP_TILE if widest.dtype.bits <= 8 else _MAP_TILE, unpadded=True)
+    if math.prod(widths(unpadded)) > math.prod(widths(padded)):
+        return unpadded
+    is_misaligned = min(widths(padded)) < 8 * MAX_ACCESS_BYTES
+    if is_transpose(space.box.loops, main_operands) and (widest.dtype.bits <= 16 or is_misaligned):
+        changes_width = widest.dtype.bits > narrowest_bits
+        return tiled(_LARGE_MAP_TILE // 2 if changes_width else _LARGE_MAP_TILE)
+    return padded
 
 
-def for_rows(cover: Cover, sides: Sequence[Access], bits: int, *, may_cut: bool) -> list[int]:
-    """The extents of a tile of floats of so many bits. It holds whole rows, or if they are too long, chunks of them.
+def is_transpose(loops: Sequence[Loop], accesses: Sequence[OperandAccess]) -> bool:
+    """Return whether the operands disagree on which loop is the fastest."""
+    return bool(loops) and len({fastest_first(loops, access.iv)[0] for access in accesses}) > 1
 
-    An operand that lies in another order than the first is exchanged through shared memory, which bounds the tile.
+
+def group_tile(
+    space: IterationSpace, main_operands: Sequence[OperandAccess], bits: int, *, may_split: bool
+) -> list[int]:
+    """Return the extents of the tile for a pass with groups that computes in floats of this width.
+
+    The tile holds whole groups, or chunks of groups if they are too large and `may_split` allows it.
     """
-    usual, chunk, held = (each * 32 // bits for each in (_ROWS, _CHUNK, _HELD))
-    for each in cover.accesses.values():
-        moving = [loop for loop in cover.box.loops if each.moves_along(loop)]
-        is_alike = fastest_first(moving, each.track) == fastest_first(moving, sides[0].track)
-        if each.array != NO_MEMORY and not is_alike and any(map(each.moves_along, cover.box.loops[: cover.in_row])):
-            held = min(held, 8 * _EXCHANGED // max(8, each.dtype.bits))
-    chunk, growth = min(chunk, held), _Growth(cover, sides)
-    growth.extents[: cover.in_row] = [ceil_pow2(loop.size) for loop in cover.box.loops[: cover.in_row]]
-    if math.prod(growth.grow(run=_RUN // 2).extents) <= held or not may_cut:
-        return growth.grow(held // 4, run=_RUN).grow(usual if cover.in_row else _MOVE).extents
-    return _Growth(cover, sides).grow(chunk // 8, run=2 * _RUN).grow(chunk, among=cover.in_row).grow(chunk).extents
+    max_elements = _MAX_GROUPS_TILE * 32 // bits
+    for access in space.accesses.values():
+        if _needs_shared_memory(space, access, leader=main_operands[0]):
+            max_elements = min(max_elements, 8 * _MAX_SHARED_BYTES // max(8, access.dtype.bits))
+
+    whole = _TileGrower(space, main_operands)
+    whole.extents[: space.group_rank] = [ceil_pow2(loop.size) for loop in space.group_loops]
+    whole.grow(run_bytes=_RUN_BYTES // 2)
+    if math.prod(whole.extents) <= max_elements or not may_split:
+        whole.grow(max_elements // 4, run_bytes=_RUN_BYTES)
+        whole.grow(_SHORT_GROUPS_TILE * 32 // bits if space.group_rank else _MAP_TILE)
+        return whole.extents
+
+    chunk_elements = min(_CHUNK_TILE * 32 // bits, max_elements)
+    chunk = _TileGrower(space, main_operands)
+    chunk.grow(chunk_elements // 8, run_bytes=2 * _RUN_BYTES)
+    chunk.grow(chunk_elements, within_groups=True)
+    chunk.grow(chunk_elements)
+    return chunk.extents
 
 
-class _Growth:
-    def __init__(self, cover: Cover, sides: Sequence[Access], exact: bool = False) -> None:
-        self._loops, self._sides, self._exact = cover.box.loops, sides, exact
-        self.extents = [1] * len(self._loops)
+def _needs_shared_memory(space: IterationSpace, access: OperandAccess, leader: OperandAccess) -> bool:
+    """Return whether an operand varies within a group, and must be transposed to the leader's order."""
+    if access.array == NO_MEMORY or not any(map(access.varies_along, space.group_loops)):
+        return False
+    loops = [loop for loop in space.box.loops if access.varies_along(loop)]
+    return fastest_first(loops, access.iv) != fastest_first(loops, leader.iv)
 
-    def grow(self, most: float = math.inf, *, run: float = math.inf, among: int | None = None) -> _Growth:
-        """Until the tile has `most` elements, or each side's run has so many bytes. `among` is so many first loops."""
-        while steps := [step for side in self._sides if (step := self._next(side, among))]:
-            nbytes, k, extent = min(steps)
-            if nbytes >= run or math.prod(self.extents) // self.extents[k] * extent > most:
+
+class _Enlargement(NamedTuple):
+    """A larger extent along one loop, which would lengthen an operand's run."""
+
+    run_bytes: float  # the run's present length
+    loop: int
+    extent: int
+
+
+class _TileGrower:
+    """Grows a tile's extents step by step. Each step lengthens the shortest of the operands' runs."""
+
+    def __init__(self, space: IterationSpace, accesses: Sequence[OperandAccess], *, unpadded: bool = False) -> None:
+        self._space = space
+        self._accesses = accesses
+        self._unpadded = unpadded
+        self.extents = [1] * len(space.box.loops)
+
+    def grow(self, max_elements: float = math.inf, *, run_bytes: float = math.inf, within_groups: bool = False) -> None:
+        """Grow until another step would exceed `max_elements`, or every run has `run_bytes`."""
+        loops = self._space.group_loops if within_groups else self._space.box.loops
+        while steps := [step for access in self._accesses if (step := self._next_step(access, loops))]:
+            step = min(steps)
+            elements = math.prod(self.extents) // self.extents[step.loop] * step.extent
+            if step.run_bytes >= run_bytes or elements > max_elements:
                 break
-            self.extents[k] = extent
-        return self
+            self.extents[step.loop] = step.extent
 
-    def _next(self, side: Access, among: int | None) -> tuple[float, int, int] | None:
-        """The bytes of a side's run, and the loop that would lengthen it, with its next extent.
+    def _next_step(self, access: OperandAccess, loops: Sequence[Loop]) -> _Enlargement | None:
+        """Return the step that would lengthen an operand's run, or None if no loop can grow.
 
-        Once the run is long enough, a loop is passed over if doubling would leave much more of its last tile idle.
+        Once the run is long enough, a loop is skipped if doubling it would mask off much more of its last tile.
         """
-        nbytes = side.dtype.bits / 8
-        for k in fastest_first(self._loops[:among], side.track):
-            size, extent = self._loops[k].size, self.extents[k]
-            nbytes *= min(extent, size)
-            is_whole = self._exact and size <= _SHORT and size != ceil_pow2(size)
-            larger = size if is_whole else 2 * extent
-            wastes = ceil_div(size, larger) * larger > 1.25 * ceil_div(size, extent) * extent
-            if extent < size and not (wastes and nbytes >= _RUN):
-                return nbytes, k, larger
+        run_bytes = access.dtype.bits / 8
+        for k in fastest_first(loops, access.iv):
+            size = loops[k].size
+            extent = self.extents[k]
+            run_bytes *= min(extent, size)
+            takes_true_size = self._unpadded and size <= _MAX_UNPADDED_LOOP and size != ceil_pow2(size)
+            larger = size if takes_true_size else 2 * extent
+            is_wasteful = ceil_div(size, larger) * larger > 1.25 * ceil_div(size, extent) * extent
+            if extent < size and not (is_wasteful and run_bytes >= _RUN_BYTES):
+                return _Enlargement(run_bytes, k, larger)
         return None
-
-
-def fastest_first(loops: Sequence[Loop], track: int) -> list[int]:
-    """The loops' numbers. Those along which the track stands still come last."""
-    return sorted(range(len(loops)), key=lambda k: abs(loops[k].strides[track]) or math.inf)
 
 
 def ceil_pow2(number: int) -> int:
     return 1 << (number - 1).bit_length()
-
-
-def listed(loops: Iterable[Loop]) -> str:
-    return " x ".join(str(loop.size) for loop in loops) or "1"

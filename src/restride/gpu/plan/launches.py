@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from restride.gpu.plan.grids import Grid, ceil_pow2, listed
+from restride.gpu.plan.grids import Grid, ceil_pow2
 from restride.ir.bodies import Body
 from restride.ir.maps import Map
-from restride.nests.loops import volume
+from restride.nests.loops import Loop, volume
 
-_EACH = 32  # elements for a thread: half as many of 64 bits, and twice as many of bytes that are gathered
-_MOST_THREADS = 512
+_ELEMENTS_PER_THREAD = 32
+_MIN_THREADS = 32
+_MAX_THREADS = 512
 
 
-class Computation(NamedTuple):
+class GroupWork(NamedTuple):
     """The work of a pass with groups."""
 
     body: Body
@@ -24,17 +26,27 @@ class Computation(NamedTuple):
 class Launch(NamedTuple):
     strategy: str
     grid: Grid
-    work: Map | Computation
+    work: Map | GroupWork
     backward: bool = False  # whether programs start from the end, where the cache still has what the last launch read
 
     @property
     def threads(self) -> int:
-        bits = max(each.dtype.bits for each in self.grid.accesses.values())
-        each = _EACH // 2 if bits == 64 else 2 * _EACH if bits <= 8 and self.grid.is_exact else _EACH
-        return max(32, min(_MOST_THREADS, ceil_pow2(volume(self.grid.inner)) // each))
+        """The number of threads in each program."""
+        bits = max(access.dtype.bits for access in self.grid.accesses.values())
+        if bits == 64:
+            per_thread = _ELEMENTS_PER_THREAD // 2
+        elif bits <= 8 and self.grid.is_unpadded:
+            per_thread = 2 * _ELEMENTS_PER_THREAD
+        else:
+            per_thread = _ELEMENTS_PER_THREAD
+        return max(_MIN_THREADS, min(_MAX_THREADS, ceil_pow2(volume(self.grid.inner)) // per_thread))
 
     def __str__(self) -> str:
-        reductions = self.work.body.reductions if isinstance(self.work, Computation) else []
-        what = f", {' and '.join(node.op for node in reductions)}" if reductions else ""
-        head = f"{self.strategy}: {self.grid.programs} programs of {self.threads} threads{what}"
-        return f"{head}\n  loops  {listed(self.grid.outer)}\n  tile   {listed(self.grid.inner)}"
+        heading = f"{self.strategy}: {self.grid.programs} programs of {self.threads} threads"
+        if isinstance(self.work, GroupWork) and self.work.body.reductions:
+            heading += ", " + " and ".join(node.op for node in self.work.body.reductions)
+        return f"{heading}\n  loops  {_sizes(self.grid.outer)}\n  tile   {_sizes(self.grid.inner)}"
+
+
+def _sizes(loops: Iterable[Loop]) -> str:
+    return " x ".join(str(loop.size) for loop in loops) or "1"

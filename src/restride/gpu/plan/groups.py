@@ -1,0 +1,110 @@
+"""Planning a pass with groups. It takes one launch if a tile can hold whole groups, and is split otherwise."""
+
+from __future__ import annotations
+
+import math
+
+from restride.blocks import Block, ceil_div, dense_strides
+from restride.errors import LayoutError
+from restride.gpu.plan.grids import grid_of, group_tile
+from restride.gpu.plan.launches import GroupWork, Launch
+from restride.gpu.plan.spaces import IterationSpace, OperandAccess, fastest_first, iteration_space
+from restride.ir import splitting
+from restride.ir.bodies import Body
+from restride.ir.expr import Scope
+from restride.ir.passes import NO_MEMORY, Operand, Pass, Shape, Temporaries
+from restride.layout import Layout
+from restride.nests.subtensors import chunk_of
+
+POSITION = "position"  # an operand with no memory, whose offset is each element's index within its group
+_MAX_UNSPLIT_GROUP = 1 << 17  # elements that one tile is made to hold, if their group cannot be split
+
+
+def plan_groups(planned: Pass, temporaries: Temporaries, *, backward: bool, may_split: bool = True) -> list[Launch]:
+    """Plan a pass that has at least one element. The launches also fill the padding of `padded_output`.
+
+    With `backward`, programs start from the end, where the cache still has what an earlier launch read.
+    """
+    body = planned.body
+    assert planned.group_shape is not None
+    needs_whole_groups = bool(body.reductions or body.group_stores)
+    group_shape = planned.group_shape if needs_whole_groups else ()
+    space = _space_of(planned, group_shape)
+    main_operands = [space.accesses[name] for name in _main_operands(body)]
+    may_split = may_split and splitting.can_split(body) and bool(body.reductions)
+    extents = group_tile(space, main_operands, body.working_type.bits, may_split=may_split)
+    group_extents = extents[: space.group_rank]
+    if any(extent < loop.size for loop, extent in zip(space.group_loops, group_extents, strict=True)):
+        return _split(planned, temporaries, math.prod(group_extents), backward=backward)
+    if math.prod(group_shape) > _MAX_UNSPLIT_GROUP:
+        raise LayoutError(
+            f"On a GPU, groups of {planned.group_shape} are too large for one tile, and have no small factor to be "
+            "split by. Use a group size with small factors, or whole dimensions."
+        )
+    leader = main_operands[0]
+    padded = padded_output(planned)
+    work = GroupWork(body, planned.fills[padded] if padded else 0, planned.may_alias)
+    return [Launch(_strategy(space, leader, body), grid_of(space, extents, leader), work, backward)]
+
+
+def padded_output(planned: Pass) -> str | None:
+    """Return the first element output if its padding is to be filled, which the launch that stores it then does."""
+    first = next((name for name, _ in planned.body.element_stores), None)
+    return first if first in planned.fills else None
+
+
+def _main_operands(body: Body) -> list[str]:
+    """Return the operands whose memory order shapes the tile: the leader, and then the element outputs."""
+    return list(dict.fromkeys([body.leader, *[name for name, _ in body.element_stores]]))
+
+
+def _space_of(planned: Pass, group_shape: Shape) -> IterationSpace:
+    body = planned.body
+    assert planned.group_shape is not None
+    operands = {name: planned.operands[name] for name in [*_main_operands(body), *body.scopes]}
+    if body.uses_position:
+        operands[POSITION] = _positions(planned.shape, planned.group_shape)
+    padded = padded_output(planned)
+    extents = operands[padded].layout.padded_shape if padded else planned.shape
+    space = iteration_space(operands, planned.shape, extents, group_shape)
+    for name, _ in body.element_stores:
+        if name != padded:
+            space = space.without_padding(name)
+    return space
+
+
+def _strategy(space: IterationSpace, leader: OperandAccess, body: Body) -> str:
+    """Return the name by which a printed plan describes the launch."""
+    fastest_loop = next(iter(fastest_first(space.box.loops, leader.iv)), 0)
+    if fastest_loop < space.group_rank:
+        return "along rows"
+    return "across rows" if body.reductions else "elements"
+
+
+def _split(planned: Pass, temporaries: Temporaries, max_elements: int, *, backward: bool) -> list[Launch]:
+    """Plan a pass whose groups are reduced in chunks of up to `max_elements`, and then merged."""
+    if planned.body.element_stores:
+        reducing, mapping = splitting.fission(planned, temporaries)
+        launches = _split(reducing, temporaries, max_elements, backward=backward)
+        return launches + plan_groups(mapping, temporaries, backward=True)
+    planned = splitting.coalesced(planned)
+    assert planned.group_shape is not None
+    leader = planned.operands[planned.body.leader]
+    layout = leader.layout if leader.scope is Scope.ELEMENT else Layout._strided(planned.shape, leader.layout.dtype)
+    chunk_shape = chunk_of(layout, planned.group_shape, min(max_elements, math.prod(planned.group_shape) - 1))
+    if chunk_shape == planned.group_shape:
+        return plan_groups(planned, temporaries, backward=backward, may_split=False)
+    passes = splitting.split(planned, chunk_shape, temporaries)
+    launches = []
+    for partial, merge in zip(passes[::2], passes[1::2], strict=True):
+        launches += plan_groups(partial, temporaries, backward=backward)
+        launches += plan_groups(merge, temporaries, backward=False)
+    return launches
+
+
+def _positions(shape: Shape, group_shape: Shape) -> Operand:
+    """Return the operand `POSITION`, which is row-major within a group and repeats from group to group."""
+    row_major = dense_strides(group_shape, range(len(group_shape))[::-1])
+    dims = zip(shape, group_shape, row_major, strict=True)
+    blocks = [[Block(group, stride), Block(ceil_div(size, group), 0)] for size, group, stride in dims]
+    return Operand.of(NO_MEMORY, Layout(shape, blocks=blocks))
