@@ -1,1 +1,1 @@
-"""A problem as boxes of loops, for any back end."""
+"""Loop nests that cover a tensor, and their strides in each operand. All back ends plan from these."""
