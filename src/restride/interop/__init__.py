@@ -1,4 +1,4 @@
-"""The verbs' forms for autograd, `torch.compile` and Dask. This registers them, and imports neither library."""
+"""Registering the dispatch handlers for autograd, `torch.compile` and Dask. This imports neither torch nor Dask."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any
 from restride.arrays import is_dask
 from restride.arrays.torch_tensors import holds_pairs
 from restride.arrays.tracing import is_recorded, is_traced
-from restride.interop import dask_groups, dask_ops
-from restride.interop.chunked import DaskTensor
+from restride.interop import dask_ops, dask_quantize
+from restride.interop.dask_tensor import DaskTensor
 from restride.interop.import_hook import when_imported
 from restride.ops import contiguous, quantize, rearrange, reorder, softmax
-from restride.runtime.calls import FORMS
+from restride.runtime.calls import HANDLERS
 from restride.support.forks import unforked
 from restride.tensor import OTHER_TENSORS
 
 
 def _register_torch_operators(torch: ModuleType) -> None:
-    """A saved graph names the operators, so they must exist before any call has been made.
+    """Register the custom operators. A saved graph names them, so they must exist before the first call.
 
     This runs under torch's import lock, where waiting for `unforked` could deadlock.
     """
@@ -29,7 +29,8 @@ def _register_torch_operators(torch: ModuleType) -> None:
 
 
 def _torch_calls() -> Any:
-    if not is_traced():  # torch.compile cannot follow a lock
+    """Import and return the module `torch_calls`, which is too slow to import before it is needed."""
+    if not is_traced():  # torch.compile cannot trace through a lock.
         with unforked:
             import restride.interop.torch_calls  # noqa: F401
     from restride.interop import torch_calls
@@ -38,7 +39,9 @@ def _torch_calls() -> Any:
 
 
 def _recorded_ascontiguous(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
-    if not is_recorded(inputs[0]) or holds_pairs(inputs[0].dtype):  # the operator keeps a tensor's shape
+    if not is_recorded(inputs[0]) or holds_pairs(
+        inputs[0].dtype
+    ):  # The operator keeps the shape; 4-bit pairs double it.
         return NotImplemented
     return _torch_calls().ascontiguous(*inputs, options[0])
 
@@ -50,17 +53,19 @@ def _recorded_rearrange(options: Any, inputs: Any, outputs: Any, values: Any) ->
 
 
 def _recorded_softmax(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
-    *forward, is_backward = options
-    if is_backward or outputs or "beta" in values or "dst_scale" in values or not any(map(is_recorded, inputs)):
+    *forward_options, is_backward = options
+    has_operator = not (is_backward or outputs or "beta" in values or "dst_scale" in values)
+    if not has_operator or not any(map(is_recorded, inputs)):
         return NotImplemented
-    return _torch_calls().softmax(inputs[0], inputs[1] if inputs[1:] else None, *forward, **values)
+    mask = inputs[1] if len(inputs) > 1 else None
+    return _torch_calls().softmax(inputs[0], mask, *forward_options, **values)
 
 
 OTHER_TENSORS[DaskTensor] = is_dask
-FORMS[reorder.prepare] = [dask_ops.reorder]
-FORMS[quantize.prepare_quantize] = [dask_groups.quantize]
-FORMS[quantize.prepare_dequantize] = [dask_groups.dequantize]
-FORMS[rearrange.prepare] = [_recorded_rearrange]
-FORMS[contiguous.prepare] = [_recorded_ascontiguous, dask_ops.ascontiguous]
-FORMS[softmax.prepare] = [_recorded_softmax, dask_ops.softmax]
+HANDLERS[reorder.prepare] = [dask_ops.reorder]
+HANDLERS[quantize.prepare_quantize] = [dask_quantize.quantize]
+HANDLERS[quantize.prepare_dequantize] = [dask_quantize.dequantize]
+HANDLERS[rearrange.prepare] = [_recorded_rearrange]
+HANDLERS[contiguous.prepare] = [_recorded_ascontiguous, dask_ops.ascontiguous]
+HANDLERS[softmax.prepare] = [_recorded_softmax, dask_ops.softmax]
 when_imported("torch", _register_torch_operators)

@@ -1,6 +1,7 @@
-"""The verbs on Dask arrays: the eager verb, mapped over chunks that are cut where it allows. Nothing is computed.
+"""Dispatch handlers for Dask arrays. They map the eager operation over chunks, lazily.
 
-Each takes what its verb gave `call`, so its options are the arguments of that verb's `prepare`.
+A handler receives what the operation passed to `call`, so its options are the arguments of that operation's `prepare`.
+Before it builds the graph, it runs the eager operation on empty arrays, so that bad options are refused at once.
 """
 
 from __future__ import annotations
@@ -11,14 +12,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from restride import arrays
 from restride.arrays import Array
 from restride.arrays.tracing import untraced
 from restride.blocks import ceil_div
 from restride.errors import LayoutError
-from restride.interop.chunked import Storage, is_lazy
+from restride.interop.dask_tensor import ChunkedStorage, empty_meta, is_lazy
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.ops import contiguous
@@ -34,7 +33,7 @@ from restride.tensor import Tensor
 
 
 def lazy_inputs(inputs: Sequence[Any], outputs: Sequence[Any], values: Any) -> list[Tensor]:
-    """All of them as lazy tensors, or none if none is lazy."""
+    """Return every input as a lazy tensor, or an empty list if no input is lazy."""
     if not any(map(is_lazy, inputs)):
         return []
     import dask.array
@@ -50,126 +49,145 @@ def _as_numpy(x: Any) -> Array:
 
 
 @untraced
-def ascontiguous(options: Any, *operands: Any) -> Any:
-    if not (inputs := lazy_inputs(*operands)):
+def ascontiguous(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
+    tensors = lazy_inputs(inputs, outputs, values)
+    if not tensors:
         return NotImplemented
-    logical = inputs[0].unpack()
-    meta = contiguous.ascontiguous(np.empty((0,) * logical.ndim, logical.dtype), options[0])  # which checks the type
-    each = functools.partial(contiguous.ascontiguous, dtype=meta.dtype)
-    return logical.map_blocks(each, meta=meta, token="restride-contiguous")
+    logical = tensors[0].unpack()
+    meta = contiguous.ascontiguous(empty_meta(logical.ndim, logical.dtype), options[0])
+    convert_chunk = functools.partial(contiguous.ascontiguous, dtype=meta.dtype)
+    return logical.map_blocks(convert_chunk, meta=meta, token="restride-contiguous")
 
 
 def reorder(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
-    if not (inputs := lazy_inputs(inputs, outputs, values)):
+    tensors = lazy_inputs(inputs, outputs, values)
+    if not tensors:
         return NotImplemented
     import dask.array
 
-    (x,) = inputs
-    to, axes, dtype, groups, saturate, rounding, _ = options
+    (x,) = tensors
+    to, axes, dtype, group_shape, saturate, rounding, _ = options
     layout = destination(x.layout, to, None, axes, dtype)
-    given = values | {"rounding": rounding}
-    given |= {name: value for name, value in (("saturate", saturate), ("group_shape", groups)) if value is not None}
-    given |= {name: _parameter(given[name], name) for name in PARAMETERS if name in given}
-    check_options(x.layout, layout, given)
-    varying = {name: value for name, value in given.items() if name in PARAMETERS and hasattr(value, "shape")}
-    fixed = {name: value for name, value in given.items() if name not in varying}
-    storage, dims, logical = Storage(layout), range(layout.ndim), x.unpack()
-    empty = np.empty((0,) * layout.ndim, logical.dtype)
-    ungrouped: dict[str, Any] = fixed | {"group_shape": None}
-    eager.reorder(empty, dtype=layout.dtype, **ungrouped)  # which checks the single numbers
+    keywords = values | {"rounding": rounding}
+    if saturate is not None:
+        keywords["saturate"] = saturate
+    if group_shape is not None:
+        keywords["group_shape"] = group_shape
+    keywords |= {name: _parameter(keywords[name], name) for name in PARAMETERS if name in keywords}
+    check_options(x.layout, layout, keywords)
+    per_chunk = {name: value for name, value in keywords.items() if name in PARAMETERS and hasattr(value, "shape")}
+    shared = {name: value for name, value in keywords.items() if name not in per_chunk}
+    storage = ChunkedStorage(layout)
+    logical = x.unpack()
+    ungrouped: dict[str, Any] = shared | {"group_shape": None}
+    eager.reorder(empty_meta(layout.ndim, logical.dtype), dtype=layout.dtype, **ungrouped)  # This checks the scalars.
 
-    groups = fixed.get("group_shape", (1,) * layout.ndim)
-    logical = _cut_for(logical, storage, groups)
+    group_shape = shared.get("group_shape", (1,) * layout.ndim)
+    logical = _rechunk_for(logical, storage, group_shape)
+    dims = range(layout.ndim)
     operands = [logical, dims]
-    for value in varying.values():
-        operands += [cut_like(dask.array.asarray(value), logical, groups), dims[: value.ndim]]
-    each = functools.partial(_reordered, storage, list(varying), fixed)
+    for value in per_chunk.values():
+        operands += [rechunk_like(dask.array.asarray(value), logical, group_shape), dims[: value.ndim]]
     chunks = dask.array.blockwise(
-        each, storage.labels, *operands, align_arrays=False,
+        functools.partial(_reorder_chunk, storage, list(per_chunk), shared),
+        storage.labels,
+        *operands,
+        align_arrays=False,
         new_axes={label: size for label, size in zip(storage.labels, storage.shape, strict=True) if label not in dims},
-        adjust_chunks={dim: tuple(storage.steps(dim, size) for size in logical.chunks[dim]) for dim in dims},
-        meta=np.empty((0,) * len(storage.shape), storage.carrier), token="restride-reorder",
-    )  # fmt: skip
+        adjust_chunks={dim: tuple(storage.outer_extent(dim, size) for size in logical.chunks[dim]) for dim in dims},
+        meta=empty_meta(len(storage.shape), storage.item_type),
+        token="restride-reorder",
+    )
     return Tensor(chunks, layout)
 
 
 def _parameter(value: Any, name: str) -> Any:
+    """Return a scale or a zero point as a Dask array, a NumPy array or a single number."""
     if arrays.is_dask(value):
         return value
     value = as_parameter(value, name)
     return _as_numpy(value) if shape_of(value) or isinstance(value, Tensor) else value
 
 
-def _cut_for(logical: Any, storage: Storage, groups: Sequence[int]) -> Any:
-    """At the edges of blocks and of groups. A dim with whole blocks of padding is not cut."""
+def _rechunk_for(logical: Any, storage: ChunkedStorage, group_shape: Sequence[int]) -> Any:
+    """Rechunk at the boundaries of blocks and of groups. A dimension with whole blocks of padding is not split."""
     layout = storage.layout
-    grains = [
-        size if padded - size >= grain else math.lcm(grain, group)
-        for size, padded, grain, group in zip(layout.shape, layout.padded_shape, storage.grains, groups, strict=True)
+    dims = zip(layout.shape, layout.padded_shape, storage.granules, group_shape, strict=True)
+    multiples = [
+        size if padded - size >= granule else math.lcm(granule, group) for size, padded, granule, group in dims
     ]
-    return logical.rechunk(tuple(map(at_multiples, logical.chunks, grains)))
+    return logical.rechunk(tuple(map(aligned_chunks, logical.chunks, multiples)))
 
 
-def cut_like(scales: Any, logical: Any, groups: Sequence[int]) -> Any:
-    """So that each chunk of the tensor meets its own scales."""
-    cuts = []
+def rechunk_like(scales: Any, logical: Any, group_shape: Sequence[int]) -> Any:
+    """Rechunk scales or zero points, so that each chunk of the tensor is paired with its own."""
+    chunks = []
     for dim, extent in enumerate(scales.shape):
-        step = 1 if extent == logical.shape[dim] else groups[dim]
-        cuts.append((1,) if extent == 1 else tuple(ceil_div(size, step) for size in logical.chunks[dim]))
-    return scales.rechunk(tuple(cuts))
+        step = 1 if extent == logical.shape[dim] else group_shape[dim]
+        chunks.append((1,) if extent == 1 else tuple(ceil_div(size, step) for size in logical.chunks[dim]))
+    return scales.rechunk(tuple(chunks))
 
 
-def _reordered(storage: Storage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
-    layout, shape = storage.of_chunk(chunk.shape)
+def _reorder_chunk(storage: ChunkedStorage, names: list[str], options: Any, chunk: Array, *values: Array) -> Any:
+    layout, shape = storage.chunk_layout(chunk.shape)
     scales: dict[str, Any] = dict(zip(names, values, strict=True))
     return eager.reorder(chunk, layout, dtype=layout.dtype, **options, **scales).data.reshape(shape)
 
 
-def at_multiples(sizes: Sequence[int], grain: int) -> tuple[int, ...]:
-    """The chunks of a dim, with each cut moved to the nearest multiple.
+def aligned_chunks(sizes: Sequence[int], multiple: int) -> tuple[int, ...]:
+    """Return a dimension's chunk sizes after moving each boundary to the nearest multiple of a number.
 
-    >>> at_multiples((10, 10, 10, 10, 5), 16)
+    >>> aligned_chunks((10, 10, 10, 10, 5), 16)
     (16, 16, 13)
     """
-    cuts = {round(cut / grain) * grain for cut in itertools.accumulate(sizes[:-1])} if grain else set()
-    edges = [0, *sorted(cut for cut in cuts if 0 < cut < sum(sizes)), sum(sizes)]
-    return tuple(stop - start for start, stop in itertools.pairwise(edges))
+    total = sum(sizes)
+    if not multiple:
+        return (total,)
+    moved = {round(boundary / multiple) * multiple for boundary in itertools.accumulate(sizes[:-1])}
+    boundaries = [0, *sorted(boundary for boundary in moved if 0 < boundary < total), total]
+    return tuple(stop - start for start, stop in itertools.pairwise(boundaries))
 
 
-def _of_chunks(options: Any, values: Any, *chunks: Array) -> Any:
+def _softmax_chunk(options: Any, values: Any, *chunks: Array) -> Any:
     return call(prepare_softmax, options, chunks, (), values)
 
 
 @untraced
-def softmax(options: Any, given: Any, outputs: Any, values: Any) -> Any:
-    """A row is never cut, nor a causal matrix. The result is a Dask array, or for a tensor a lazy one in its layout."""
-    if not (inputs := lazy_inputs(given, outputs, values)):
+def softmax(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
+    """Map a softmax or its gradient over chunks that split no row, and no causal matrix.
+
+    The result is a Dask array, or if the first input is a `Tensor`, a lazy tensor in the same layout.
+    """
+    tensors = lazy_inputs(inputs, outputs, values)
+    if not tensors:
         return NotImplemented
     import dask.array
 
-    (log, axis, dtype, masked, causal, is_backward), like = options, given[0]
-    logical = [each.unpack() for each in inputs]
-    masks = [logical.pop()] if len(logical) > 1 + is_backward else []
+    log, axis, dtype, masked, causal, is_backward = options
+    logical = [tensor.unpack() for tensor in tensors]
+    has_mask = len(logical) > (2 if is_backward else 1)
+    masks = [logical.pop()] if has_mask else []
     first, *others = logical
     if any(other.shape != first.shape for other in others):
-        raise LayoutError(f"The operands must have one shape, but they have {[each.shape for each in logical]}.")
-    empties = [np.empty((0,) * first.ndim, each.dtype) for each in logical + masks]
-    meta = _of_chunks((log, axis, dtype, masked, False, is_backward), values, *empties)  # which checks the options
-    axes = {each % first.ndim for each in integers(axis, "axis")}
+        raise LayoutError(f"The operands must have one shape, but they have {[array.shape for array in logical]}.")
+    empties = [empty_meta(first.ndim, array.dtype) for array in logical + masks]
+    non_causal_options = log, axis, dtype, masked, False, is_backward
+    meta = _softmax_chunk(non_causal_options, values, *empties)
+    axes = {dim % first.ndim for dim in integers(axis, "axis")}
     check_matrices(causal, first.shape, tuple(sorted(axes)))
-    whole = axes | {first.ndim - 2} if causal else axes
-    if any(len(first.chunks[dim]) > 1 for dim in whole):
-        first = first.rechunk({dim: -1 if dim in whole else "auto" for dim in range(first.ndim)})
-    others = [other.rechunk(first.chunks) for other in others] + [_mask_for(first, mask) for mask in masks]
-    each = functools.partial(_of_chunks, options, values)
-    result = dask.array.map_blocks(each, first, *others, chunks=first.chunks, meta=meta, token="restride-softmax")
-    return eager.reorder(result, like.layout.packed(meta.dtype)) if isinstance(like, Tensor) else result
+
+    unsplit = axes | {first.ndim - 2} if causal else axes
+    if any(len(first.chunks[dim]) > 1 for dim in unsplit):
+        first = first.rechunk({dim: -1 if dim in unsplit else "auto" for dim in range(first.ndim)})
+    others = [other.rechunk(first.chunks) for other in others] + [_rechunk_mask(mask, first) for mask in masks]
+    task = functools.partial(_softmax_chunk, options, values)
+    result = dask.array.map_blocks(task, first, *others, chunks=first.chunks, meta=meta, token="restride-softmax")
+    return eager.reorder(result, inputs[0].layout.packed(meta.dtype)) if isinstance(inputs[0], Tensor) else result
 
 
-def _mask_for(logits: Any, mask: Any) -> Any:
-    """Cut as they are, except along the dims that it is broadcast in."""
-    broadcast(Layout(mask.shape), logits.shape)  # which refuses one that does not fit
+def _rechunk_mask(mask: Any, logits: Any) -> Any:
+    """Rechunk a mask like the logits, except along the dimensions in which it is broadcast."""
+    broadcast(Layout(mask.shape), logits.shape)  # This refuses a mask that does not fit.
     mask = mask[(None,) * (logits.ndim - mask.ndim)]
-    return mask.rechunk(
-        tuple(cuts if size == sum(cuts) else -1 for size, cuts in zip(mask.shape, logits.chunks, strict=True))
-    )
+    dims = zip(mask.shape, logits.chunks, strict=True)
+    return mask.rechunk(tuple(chunks if size == sum(chunks) else -1 for size, chunks in dims))

@@ -17,11 +17,11 @@ def when_imported(name: str, callback: Callback) -> None:
     if sys.modules.get(name) is None:
         sys.meta_path.insert(0, _Finder(name, callback))
     else:
-        callback(importlib.import_module(name))  # this waits if another thread is still importing the module
+        callback(importlib.import_module(name))  # This waits if another thread is still importing the module.
 
 
 class _Finder:
-    """Finds one module through the other finders, and wraps the module's loader.
+    """A finder that locates one module through the other finders, and wraps the module's loader.
 
     It stays installed, because `importlib.util.find_spec` also asks for specs, and never runs them.
     """
@@ -45,7 +45,7 @@ class _Finder:
 
 
 class _Loader:
-    """Behaves as the module's own loader, and runs the callback after the module's body."""
+    """A proxy for the module's own loader that runs the callback after the module's body."""
 
     def __init__(self, loader: Any, callback: Callback) -> None:
         self._loader = loader

@@ -30,52 +30,59 @@ def softmax(
             f"A softmax that torch records takes torch tensors, but x is a {type(x).__name__} and the mask a "
             f"{type(mask).__name__}. Convert with torch.as_tensor(), or detach them."
         )
-    for each in (x,) if mask is None else (x, mask):
-        _check(each)
+    _check(x)
+    if mask is not None:
+        _check(mask)
     axes = list(axis) if isinstance(axis, tuple) else [axis]
-    alpha, options = _plain(alpha, "alpha"), (_as_tensor(_plain(scale, "scale")), mask, str(causal))
-    wanted = x.dtype if dtype is None else _torch_type(dtype)
-    if (alpha == 1 and wanted.itemsize > 1) or not wanted.is_floating_point:  # torch cannot add gradients of 8 bits
-        return torch_ops.softmax(x, axes, log, wanted, masked, *options)
-    working = torch.float64 if torch.float64 in (x.dtype, wanted) else torch.float32  # so that it is rounded once
-    result, largest = torch_ops.softmax(x, axes, log, working, masked, *options) * alpha, torch.finfo(wanted).max
-    return (result.clamp(-largest, largest) if wanted.itemsize == 1 else result).to(wanted)
+    alpha = _python_number(alpha, "alpha")
+    options = _scale_tensor(_python_number(scale, "scale")), mask, str(causal)
+    result_type = x.dtype if dtype is None else _torch_type(dtype)
+    is_8_bit = result_type.itemsize == 1  # torch cannot add 8-bit gradients, so these types are cast afterwards.
+    if (alpha == 1 and not is_8_bit) or not result_type.is_floating_point:
+        return torch_ops.softmax(x, axes, log, result_type, masked, *options)
+    working_type = torch.float64 if torch.float64 in (x.dtype, result_type) else torch.float32  # to round only once
+    result = torch_ops.softmax(x, axes, log, working_type, masked, *options) * alpha
+    if is_8_bit:
+        largest = torch.finfo(result_type).max
+        result = result.clamp(-largest, largest)
+    return result.to(result_type)
 
 
 def ascontiguous(x: Tensor, dtype: object) -> Tensor:
     _check(x)
-    wanted = x.dtype if dtype is None else _torch_type(dtype)
-    if wanted == x.dtype and x.is_contiguous() and (is_traced() or not is_graphed(torch)):  # only it has guards
+    result_type = x.dtype if dtype is None else _torch_type(dtype)
+    # Of the tracers, only torch.compile guards on strides. Another's graph may later be given any layout.
+    if result_type == x.dtype and x.is_contiguous() and (is_traced() or not is_graphed(torch)):
         return x.resolve_conj().resolve_neg()
-    return torch_ops.ascontiguous(x, wanted)
+    return torch_ops.ascontiguous(x, result_type)
 
 
 def rearrange(x: Tensor, pattern: str, sizes: Sequence[tuple[str, Any]], dtype: object) -> Tensor:
     _check(x)
     if not (isinstance(pattern, str) and all(isinstance(size, (int, torch.SymInt)) for _, size in sizes)):
-        eagerly(Recipe.of, pattern, x.shape, sizes)  # which refuses them, unless they are NumPy's integers
+        eagerly(Recipe.of, pattern, x.shape, sizes)  # This refuses the arguments, unless the sizes are NumPy integers.
         sizes = [(name, int(size)) for name, size in sizes]
-    wanted = x.dtype if dtype is None else _torch_type(dtype)
-    return torch_ops.rearrange(
-        x, pattern, " ".join([name for name, _ in sizes]), [size for _, size in sizes], wanted, None
-    )
+    result_type = x.dtype if dtype is None else _torch_type(dtype)
+    names = " ".join([name for name, _ in sizes])
+    return torch_ops.rearrange(x, pattern, names, [size for _, size in sizes], result_type, None)
 
 
 def _check(x: Tensor) -> None:
+    """Check that the operators can record this tensor, and that it has dense memory."""
     check_recordable(torch, x)
     if x.is_meta or x.layout != torch.strided:
         raise no_memory_error(x)
 
 
-def _plain(number: Any, name: str) -> Any:
-    """Python's own number for one of NumPy's, or the error that an unrecorded call would give."""
+def _python_number(number: Any, name: str) -> Any:
+    """Return a number of any library as a Python number, or raise the error that an unrecorded call would."""
     if isinstance(number, (int, float)) and abs(number) < math.inf:
         return number
     return eagerly(lambda: checked_scalar(as_parameter(number, name), name, DTYPES["f32"], DTYPES["f64"]))
 
 
-def _as_tensor(scale: Any) -> Tensor | None:
-    """`torch.compile` would compile anew for each value of an operator's float."""
+def _scale_tensor(scale: Any) -> Tensor | None:
+    """Wrap a scale in a tensor, because `torch.compile` would recompile for each value of a float argument."""
     return None if type(scale) is int and scale == 1 else torch.ones((), dtype=torch.float64, device="cpu") * scale
 
 

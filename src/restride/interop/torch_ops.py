@@ -16,7 +16,7 @@ from torch import Tensor
 from restride.arrays import read
 from restride.dtypes import as_dtype
 from restride.layout import Layout
-from restride.ops import softmax as rows
+from restride.ops import softmax as eager
 from restride.ops.exactness import checked_exact, may_be_inexact
 from restride.ops.rearrange import Recipe, rearranging
 from restride.ops.reorder import reorder
@@ -25,21 +25,24 @@ from restride.runtime.operands import operand
 
 
 def _options(scale: Tensor | None, mask: Tensor | None, causal: str) -> dict[str, Any]:
-    """As the verbs take them."""
+    """Convert an operator's arguments to the keyword arguments of the eager operation."""
     return {
         "scale": 1 if scale is None else scale.item(),
         "mask": None if mask is None else mask.detach(),
-        "causal": _causal(causal),
+        "causal": _parse_causal(causal),
     }
 
 
-def _causal(text: str) -> Any:
-    """An operator's argument has one type, so there it is text."""
+def _parse_causal(text: str) -> Any:
+    """Parse `causal`. An operator's argument has one type, so the operators take its booleans as text too."""
     return {"False": False, "True": True}.get(text, text)
 
 
-def _stand_in(x: Tensor, dtype: torch.dtype) -> Layout:
-    """Of the rank of a tensor whose sizes may be symbols, so that bad arguments are refused while tracing."""
+def _placeholder_layout(x: Tensor, dtype: torch.dtype) -> Layout:
+    """Return a layout with a tensor's rank, but not its sizes, which may be symbolic.
+
+    A fake implementation builds a problem from such layouts, so that bad arguments are refused while tracing.
+    """
     return Layout((1,) * x.dim(), dtype=dtype)
 
 
@@ -48,14 +51,14 @@ def softmax(
     x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: str,
     scale: Tensor | None = None, mask: Tensor | None = None, causal: str = "False",
 ) -> Tensor:  # fmt: skip
-    forward: Any = rows.log_softmax if log else rows.softmax
+    forward: Any = eager.log_softmax if log else eager.softmax
     options = _options(scale, mask, causal)
     return forward(x.detach(), tuple(axis), out=torch.empty_like(x, dtype=dtype), masked=masked, **options)
 
 
 @softmax.register_fake
-def _softmax_shape(x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: Any, *_: Any) -> Tensor:
-    SoftmaxProblem(_stand_in(x, x.dtype), _stand_in(x, dtype), tuple(axis), masked=masked)
+def _fake_softmax(x: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, masked: Any, *_: Any) -> Tensor:
+    SoftmaxProblem(_placeholder_layout(x, x.dtype), _placeholder_layout(x, dtype), tuple(axis), masked=masked)
     return torch.empty_like(x, dtype=dtype)
 
 
@@ -64,27 +67,31 @@ def softmax_backward(
     y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype,
     scale: Tensor | None = None, mask: Tensor | None = None, causal: str = "False",
 ) -> Tensor:  # fmt: skip
-    backward: Any = rows.log_softmax_backward if log else rows.softmax_backward
+    backward: Any = eager.log_softmax_backward if log else eager.softmax_backward
     options = _options(scale, mask, causal)
     return backward(y.detach(), dy.detach(), tuple(axis), out=torch.empty_like(y, dtype=dtype), **options)
 
 
 @softmax_backward.register_fake
-def _backward_shape(y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, *_: Any) -> Tensor:
+def _fake_softmax_backward(
+    y: Tensor, dy: Tensor, axis: Sequence[int], log: bool, dtype: torch.dtype, *_: Any
+) -> Tensor:
     return torch.empty_like(y, dtype=dtype)
 
 
 @torch.library.custom_op("restride::ascontiguous", mutates_args=())
 def ascontiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
     x = x.detach()
-    if may_be_inexact(source := operand(x), wanted := as_dtype(dtype)):
-        checked_exact(source, wanted, read(x))
+    source = operand(x)
+    result_type = as_dtype(dtype)
+    if may_be_inexact(source, result_type):
+        checked_exact(source, result_type, read(x))
     return reorder(x, out=x.new_empty(x.shape, dtype=dtype))
 
 
 @ascontiguous.register_fake
-def _contiguous_shape(x: Tensor, dtype: torch.dtype) -> Tensor:
-    ReorderProblem(_stand_in(x, x.dtype), _stand_in(x, dtype))
+def _fake_ascontiguous(x: Tensor, dtype: torch.dtype) -> Tensor:
+    ReorderProblem(_placeholder_layout(x, x.dtype), _placeholder_layout(x, dtype))
     return x.new_empty(x.shape, dtype=dtype)
 
 
@@ -92,90 +99,104 @@ def _contiguous_shape(x: Tensor, dtype: torch.dtype) -> Tensor:
 def rearrange(
     x: Tensor, pattern: str, names: str, sizes: Sequence[int], dtype: torch.dtype, undone: Sequence[int] | None
 ) -> Tensor:
-    """With `undone`, it goes backward, to a tensor of that shape. Each way is the other's gradient."""
-    known = dict(zip(names.split(), sizes, strict=True))
+    """Apply a pattern, or if `undone` is a shape, apply its inverse to get a tensor of that shape.
+
+    Each direction is the gradient of the other.
+    """
+    named_sizes = dict(zip(names.split(), sizes, strict=True))
     if undone is None:
-        result = x.new_empty(Recipe.of(pattern, x.shape, known.items()).shape, dtype=dtype)
-        return rearranging(x.detach(), pattern, known, None, result)
-    recipe, result = Recipe.of(pattern, undone, known.items()), x.new_empty(undone, dtype=dtype)
+        result = x.new_empty(Recipe.of(pattern, x.shape, named_sizes.items()).shape, dtype=dtype)
+        return rearranging(x.detach(), pattern, named_sizes, None, result)
+    recipe = Recipe.of(pattern, undone, named_sizes.items())
+    result = x.new_empty(undone, dtype=dtype)
     parts = result.view(recipe.parts).permute(recipe.order)
-    reorder(x.detach().view(parts.shape), out=parts)  # which only splits dims, and so never needs a copy
+    reorder(x.detach().view(parts.shape), out=parts)  # The view only splits dimensions, so it never needs a copy.
     return result
 
 
 @rearrange.register_fake
-def _rearranged_shape(x: Tensor, pattern: str, names: str, sizes: Any, dtype: torch.dtype, undone: Any) -> Tensor:
-    ReorderProblem(_stand_in(x, x.dtype), _stand_in(x, dtype))
-    shape = (
-        einops.rearrange(x, pattern, **dict(zip(names.split(), sizes, strict=True))).shape if undone is None else undone
-    )
-    return x.new_empty(shape, dtype=dtype)
+def _fake_rearrange(x: Tensor, pattern: str, names: str, sizes: Any, dtype: torch.dtype, undone: Any) -> Tensor:
+    ReorderProblem(_placeholder_layout(x, x.dtype), _placeholder_layout(x, dtype))
+    if undone is not None:
+        return x.new_empty(undone, dtype=dtype)
+    named_sizes = dict(zip(names.split(), sizes, strict=True))
+    return x.new_empty(einops.rearrange(x, pattern, **named_sizes).shape, dtype=dtype)
 
 
-def _save_pattern(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_rearrange(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, *ctx.pattern, _, undone = inputs
-    ctx.dtype, ctx.undone = x.dtype, list(x.shape) if undone is None else None
+    ctx.dtype = x.dtype
+    ctx.undone = list(x.shape) if undone is None else None
 
 
-def _rearranged_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def _rearrange_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     gradient = gradient if ctx.dtype.is_complex else gradient.real
     return rearrange(gradient, *ctx.pattern, ctx.dtype, ctx.undone), *[None] * 5
 
 
-def _save_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """Of a mask of floats, the gradients need only the shape and the type."""
+def _setup_softmax(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Save the result, the scale and a boolean mask. Of an additive mask, only the shape and type are needed."""
     x, ctx.axis, ctx.log, _, _, scale, mask, ctx.causal = inputs
-    ctx.dtype, ctx.added = x.dtype, (mask.shape, mask.dtype) if mask is not None and mask.requires_grad else None
+    ctx.dtype = x.dtype
+    ctx.learned_mask = (mask.shape, mask.dtype) if mask is not None and mask.requires_grad else None
     ctx.save_for_backward(output, scale, mask if mask is not None and mask.dtype == torch.bool else None)
 
 
 def _softmax_gradient(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     y, scale, mask = ctx.saved_tensors
-    if ctx.added is None:
+    if ctx.learned_mask is None:
         return softmax_backward(y, dy, ctx.axis, ctx.log, ctx.dtype, scale, mask, ctx.causal), *[None] * 7
-    shape, dtype = ctx.added
-    working = torch.float64 if torch.float64 in (ctx.dtype, dtype, y.dtype) else torch.float32
-    of_logits = softmax_backward(y, dy, ctx.axis, ctx.log, working, None, None, ctx.causal)
-    dx = (of_logits if scale is None else of_logits * scale).to(ctx.dtype) if ctx.needs_input_grad[0] else None
-    return dx, *[None] * 5, of_logits.sum_to_size(shape).to(dtype), None
+    mask_shape, mask_type = ctx.learned_mask
+    working_type = torch.float64 if torch.float64 in (ctx.dtype, mask_type, y.dtype) else torch.float32
+    dlogits = softmax_backward(y, dy, ctx.axis, ctx.log, working_type, None, None, ctx.causal)
+    dx = None
+    if ctx.needs_input_grad[0]:
+        dx = (dlogits if scale is None else dlogits * scale).to(ctx.dtype)
+    dmask = dlogits.sum_to_size(mask_shape).to(mask_type)
+    return dx, *[None] * 5, dmask, None
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_softmax_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     y, dy, ctx.axis, ctx.log, _, scale, mask, ctx.causal = inputs
     ctx.save_for_backward(y, dy, scale, mask)
 
 
-def _second_gradient(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
+def _softmax_backward_gradient(ctx: Any, ddx: Tensor) -> tuple[Any, ...]:
+    """Return the gradients of `softmax_backward` with respect to `y` and `dy`, in torch's own operators."""
     y, dy, scale, mask = ctx.saved_tensors
 
-    def total(terms: Tensor) -> Tensor:
-        return terms.sum(ctx.axis, keepdim=True)
+    def row_sum(tensor: Tensor) -> Tensor:
+        return tensor.sum(ctx.axis, keepdim=True)
 
-    def shown(terms: Tensor) -> Tensor:
-        terms = terms if mask is None else terms.where(mask, 0)
-        return (
-            terms.tril(y.shape[-1] - y.shape[-2] if ctx.causal == "bottom_right" else 0)
-            if _causal(ctx.causal)
-            else terms
-        )
+    def zero_masked(tensor: Tensor) -> Tensor:
+        if mask is not None:
+            tensor = tensor.where(mask, 0)
+        if _parse_causal(ctx.causal):
+            tensor = tensor.tril(y.shape[-1] - y.shape[-2] if ctx.causal == "bottom_right" else 0)
+        return tensor
 
-    ddx = shown(ddx if scale is None else ddx * scale)
+    ddx = zero_masked(ddx if scale is None else ddx * scale)
     if ctx.log:
-        weights = shown(y).exp()
-        return -ddx * weights * total(dy), ddx - total(ddx * weights), *[None] * 6
-    y, dy = shown(y), shown(dy)
-    return ddx * (dy - total(y * dy)) - dy * total(ddx * y), y * (ddx - total(ddx * y)), *[None] * 6
+        weights = zero_masked(y).exp()
+        y_gradient = -ddx * weights * row_sum(dy)
+        dy_gradient = ddx - row_sum(ddx * weights)
+    else:
+        y = zero_masked(y)
+        dy = zero_masked(dy)
+        y_gradient = ddx * (dy - row_sum(y * dy)) - dy * row_sum(ddx * y)
+        dy_gradient = y * (ddx - row_sum(ddx * y))
+    return y_gradient, dy_gradient, *[None] * 6
 
 
-def _save_type(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_ascontiguous(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype = inputs[0].dtype
 
 
-def _contiguous_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+def _ascontiguous_gradient(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return (gradient if ctx.dtype.is_complex else gradient.real).to(ctx.dtype), None
 
 
-softmax.register_autograd(_softmax_gradient, setup_context=_save_result)
-softmax_backward.register_autograd(_second_gradient, setup_context=_save_inputs)
-rearrange.register_autograd(_rearranged_gradient, setup_context=_save_pattern)
-ascontiguous.register_autograd(_contiguous_gradient, setup_context=_save_type)
+softmax.register_autograd(_softmax_gradient, setup_context=_setup_softmax)
+softmax_backward.register_autograd(_softmax_backward_gradient, setup_context=_setup_softmax_backward)
+rearrange.register_autograd(_rearrange_gradient, setup_context=_setup_rearrange)
+ascontiguous.register_autograd(_ascontiguous_gradient, setup_context=_setup_ascontiguous)

@@ -34,9 +34,9 @@ from restride.runtime.values import Values, read_values
 Prepare = Callable[..., Prepared | None]
 """Takes the `Arguments`, and then the options. None means that the input will do as it is."""
 
-FORMS: dict[Prepare, list[Callable[..., Any]]] = {}
-"""Other forms of a verb, which `interop` adds. They are asked only under `torch.compile`, or if an operand cannot be
-read here and now. Each takes the last four arguments of `call`, and may answer `NotImplemented`."""
+HANDLERS: dict[Prepare, list[Callable[..., Any]]] = {}
+"""Each operation's dispatch handlers, which `interop` registers. They are tried only under `torch.compile`, or if an
+operand cannot be read. A handler takes the last four arguments of `call`, and returns `NotImplemented` to decline."""
 
 
 def call(
@@ -47,14 +47,14 @@ def call(
     `options` are a tuple of hashable values. `values` are the numbers, by name.
     """
     if "torch._dynamo" in sys.modules and is_compiling():
-        result = _in_another_form(prepare, options, inputs, outputs, values)
+        result = _dispatch_to_handlers(prepare, options, inputs, outputs, values)
         return eagerly(call, prepare, options, inputs, outputs, values) if result is NotImplemented else result
     try:
         buffers, numbers, metadata = _read_all(inputs, outputs, values)
     except UnreadableError:
         buffers = ()
-    if not buffers:  # This is not in the handler, where a form's own errors would seem to come from that error.
-        if (result := _in_another_form(prepare, options, inputs, outputs, values)) is not NotImplemented:
+    if not buffers:  # This is outside `except`, so that a handler's errors are not chained to that error.
+        if (result := _dispatch_to_handlers(prepare, options, inputs, outputs, values)) is not NotImplemented:
             return result
         buffers, numbers, metadata = _read_all(inputs, outputs, values)  # It refuses them again.
     key = prepare, _exactly(options), metadata
@@ -100,9 +100,9 @@ def writable(x: Any) -> Fields:
     return buffer
 
 
-def _in_another_form(prepare: Prepare, *arguments: Any) -> Any:
-    for form in FORMS.get(prepare, ()):
-        if (result := form(*arguments)) is not NotImplemented:
+def _dispatch_to_handlers(prepare: Prepare, *arguments: Any) -> Any:
+    for handler in HANDLERS.get(prepare, ()):
+        if (result := handler(*arguments)) is not NotImplemented:
             return result
     return NotImplemented
 
