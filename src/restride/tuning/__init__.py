@@ -1,1 +1,1 @@
-"""Timing problems on made-up data, and keeping better schedules than the planner's."""
+"""Autotuning: timing problems on synthetic data, and storing schedules that beat the planner's."""

@@ -1,4 +1,4 @@
-"""Timing that holds up on a busy machine."""
+"""Timing functions in a way that tolerates other load on the machine."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping
 Run = Callable[[], object]
 
 
-def samples(run: Run, seconds: float, least: int = 1) -> list[float]:
-    """The time of each of at least `least` runs, going on for `seconds`."""
-    times, end = list[float](), time.perf_counter() + seconds
-    while len(times) < least or time.perf_counter() < end:
+def samples(run: Run, seconds: float, min_runs: int = 1) -> list[float]:
+    """Run a function repeatedly for `seconds`, and at least `min_runs` times. Return the time of each run."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < min_runs or time.perf_counter() < deadline:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
@@ -21,7 +22,7 @@ def samples(run: Run, seconds: float, least: int = 1) -> list[float]:
 
 
 def race(contenders: Mapping[str, Run], seconds: float = 0.03, rounds: int = 3) -> dict[str, float]:
-    """Each contender's best median. They take turns, so that a slow spell of the machine hits them alike."""
+    """Return each contender's best median time. They take turns, so a slow period affects them all alike."""
     best = dict.fromkeys(contenders, math.inf)
     for _ in range(rounds):
         for name, run in contenders.items():

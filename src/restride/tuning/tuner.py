@@ -20,11 +20,12 @@ from restride.runtime.backends import tuned
 from restride.runtime.cache import forget_plans
 from restride.runtime.scalars import number
 from restride.store.tunings import TuningRecord, tunings
-from restride.tuning.timing import race, samples
+from restride.tuning.timing import Run, race, samples
 from restride.tuning.workload import Workload
 
-CLEARLY_FASTER = 1.07  # and in two races running: less than this is noise on a shared machine
-_SEARCH_SHARE = 0.75  # of the budget. The rest confirms the winner.
+CLEARLY_FASTER = 1.07  # the speed-up needed in two consecutive races. Less than this is noise on a shared machine.
+_SEARCH_SPEEDUP = 1.02  # the speed-up at which a candidate becomes the best so far
+_SEARCH_SHARE = 0.75  # the share of the time that is spent on searching. The rest confirms the winner.
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Tuning:
     """What `tune` found. Times are in seconds."""
 
     key: str
-    tried: int  # distinct schedules, the planner's own among them
+    tried: int  # the number of distinct schedules, including the planner's own
     default_time: float
     best_time: float
     choices: dict[str, Any]  # empty if the planner's own schedule stays
@@ -58,59 +59,84 @@ def tune(problem: Problem, seconds: float = 1.0) -> Tuning:
         raise DTypeError(f"tune() takes a problem, such as ReorderProblem(src, dst), not {problem!r}.")
     if not 0 < number(seconds, "seconds").real < math.inf:
         raise LayoutError(f"seconds is the time to search for, and must be above 0, not {seconds}.")
-    passes = lower(problem)
-    workload, default = Workload(problem), CpuExecutable(passes)
-    deadline, slice_ = time.perf_counter() + seconds * _SEARCH_SHARE, seconds / 100
-    want = workload.result_of(default)
+    tuner = _Tuner(problem, seconds)
+    winner = tuner.store_if_faster(tuner.search())
+    forget_plans()
+    return Tuning(problem.key, len(tuner.tried), tuner.times[tuner.default], tuner.times[winner], winner.choices.made)
 
-    def run(executable: CpuExecutable) -> functools.partial[None]:
-        return functools.partial(executable.run, *workload.arguments)
 
-    times: dict[CpuExecutable, float] = {}  # the latest measurement of each schedule
+class _Tuner:
+    """The state of one call of `tune`."""
 
-    def measure(executable: CpuExecutable, least_runs: int = 1) -> float:
-        times[executable] = statistics.median(samples(run(executable), slice_, least_runs))
-        return times[executable]
+    def __init__(self, problem: Problem, seconds: float) -> None:
+        self._problem = problem
+        self._passes = lower(problem)
+        self._workload = Workload(problem)
+        self.default = CpuExecutable(self._passes)
+        self._deadline = time.perf_counter() + seconds * _SEARCH_SHARE
+        self._sample_seconds = seconds / 100
+        self._expected = self._workload.result_of(self.default)
+        self.times: dict[CpuExecutable, float] = {}  # the latest measurement of each schedule
+        self.tried = {self.default.schedule}
 
-    def check(candidate: CpuExecutable) -> None:
-        if not workload.agree(workload.result_of(candidate), want):
-            made = candidate.choices.made
-            raise Error(f"The choices {made} give a wrong result for {problem.key}. Please report this.")
+    def search(self) -> CpuExecutable:
+        """Return the fastest schedule that two rounds of coordinate descent over the options find in time."""
+        best = self.default
+        self._measure(best, min_runs=2)
+        for name in 2 * list(OPTIONS):
+            for choices in [best.choices._replace(**{name: value}) for value in OPTIONS[name]]:
+                if time.perf_counter() > self._deadline:
+                    return best
+                if schedule(self._passes, machine_for(host()), choices) in self.tried:
+                    continue
+                candidate = CpuExecutable(self._passes, choices)
+                self._check(candidate)
+                if self._measure(candidate) * _SEARCH_SPEEDUP < self.times[best]:
+                    best = candidate
+        return best
 
-    def beats(challenger: CpuExecutable, holder: CpuExecutable) -> bool:
+    def store_if_faster(self, best: CpuExecutable) -> CpuExecutable:
+        """Store a schedule if it clearly beats the incumbent, and return whichever of the two is now in use."""
+        incumbent = self._incumbent()
+        is_new = best.schedule not in (self.default.schedule, incumbent.schedule)
+        if not (is_new and self._beats(best, incumbent)):
+            return incumbent
+        speedup = round(self.times[self.default] / self.times[best], 2)
+        tunings().save(TuningRecord(self._problem.key, host().name, best.choices.made, speedup))
+        return best
+
+    def _incumbent(self) -> CpuExecutable:
+        """Return the stored schedule, or else the default. Remove a stored schedule that the default clearly beats."""
+        stored = tuned(self._problem)
+        if not stored.choices.made:
+            return self.default
+        self._check(stored)
+        if self._beats(self.default, stored):
+            tunings().remove(self._problem.key, host().name)
+            return self.default
+        return stored
+
+    def _check(self, candidate: CpuExecutable) -> None:
+        """Count a schedule as tried, and check its result against the default's."""
+        self.tried.add(candidate.schedule)
+        if not self._workload.agree(self._workload.result_of(candidate), self._expected):
+            choices = candidate.choices.made
+            raise Error(f"The choices {choices} give a wrong result for {self._problem.key}. Please report this.")
+
+    def _measure(self, executable: CpuExecutable, min_runs: int = 1) -> float:
+        self.times[executable] = statistics.median(samples(self._runner(executable), self._sample_seconds, min_runs))
+        return self.times[executable]
+
+    def _beats(self, challenger: CpuExecutable, incumbent: CpuExecutable) -> bool:
+        """Return whether the challenger is clearly faster in two consecutive races."""
+        contenders = {"incumbent": self._runner(incumbent), "challenger": self._runner(challenger)}
         for _ in range(2):
-            raced = race({"holder": run(holder), "challenger": run(challenger)}, 2 * slice_)
-            times.update({holder: raced["holder"], challenger: raced["challenger"]})
-            if times[holder] < times[challenger] * CLEARLY_FASTER:
+            seconds = race(contenders, 2 * self._sample_seconds)
+            self.times[incumbent] = seconds["incumbent"]
+            self.times[challenger] = seconds["challenger"]
+            if self.times[incumbent] < self.times[challenger] * CLEARLY_FASTER:
                 return False
         return True
 
-    measure(default, least_runs=2)
-    best = default
-    tried = {default.schedule}
-    for name in 2 * list(OPTIONS):
-        for choices in [best.choices._replace(**{name: value}) for value in OPTIONS[name]]:
-            if time.perf_counter() > deadline or schedule(passes, machine_for(host()), choices) in tried:
-                continue
-            candidate = CpuExecutable(passes, choices)
-            tried.add(candidate.schedule)
-            check(candidate)
-            if measure(candidate) * 1.02 < times[best]:
-                best = candidate
-
-    winner = default
-    if (stored := tuned(problem)).choices.made:
-        tried.add(stored.schedule)
-        check(stored)
-        if beats(default, stored):
-            tunings().remove(problem.key, host().name)
-        else:
-            winner = stored
-    is_new = best.schedule not in (default.schedule, winner.schedule)
-    if is_new and beats(best, winner):
-        winner = best
-        tunings().save(
-            TuningRecord(problem.key, host().name, best.choices.made, round(times[default] / times[best], 2))
-        )
-    forget_plans()
-    return Tuning(problem.key, len(tried), times[default], times[winner], winner.choices.made)
+    def _runner(self, executable: CpuExecutable) -> Run:
+        return functools.partial(executable.run, *self._workload.arguments)

@@ -1,4 +1,4 @@
-"""Made-up operands for a problem, on which it can be checked and timed."""
+"""Synthetic operands for a problem, on which it can be checked and timed."""
 
 from __future__ import annotations
 
@@ -18,65 +18,72 @@ from restride.runtime.prepared import row_major
 from restride.support.forks import preload
 from restride.tensor import Tensor
 
-_PERIOD = 100_003  # slots after which the data repeat: a prime, so that no stride hides a misplaced element
+_PERIOD = 100_003  # The data repeat after twice this many slots. It is prime, so no stride hides a misplaced element.
 
 
 class Workload:
-    """Every slot of every buffer, padding and holes too, starts out with a finite value that is seldom 0.
+    """The buffers and numbers for runs of one problem.
 
-    `values` gives some of the problem's terms, and `alpha`. The others are made up.
+    Every slot of every buffer, including padding and gaps, starts with a finite value that is seldom 0. `values` may
+    give `alpha` and any of the problem's required numbers. The other numbers are random.
     """
 
     def __init__(self, problem: Problem, values: Mapping[str, Any] = {}) -> None:
         preload("numpy.random")
-        self.problem, signature, random = problem, problem.signature, np.random.default_rng(0)
-        self.buffers = {name: _filled(layout, random, problem) for name, layout in problem.operands.items()}
+        rng = np.random.default_rng(0)
+        signature = problem.signature
+        self.problem = problem
+        self.buffers = {name: _random_buffer(layout, rng, problem) for name, layout in problem.operands.items()}
         self._outputs = [(self.buffers[name], self.buffers[name].copy()) for name in signature.outputs]
-        self.values = {name: _made_up(name, shape, random) for name, shape in problem.required_numbers.items()} | dict(
-            values
-        )
+        self.values = {name: _random_numbers(name, shape, rng) for name, shape in problem.required_numbers.items()}
+        self.values.update(values)
+
+        layouts = signature.outputs | signature.inputs
+        arrays: list[Any] = [Tensor(self.buffers[name], layout) for name, layout in layouts.items()]
+        for name in problem.varying_numbers:
+            arrays.append(np.ascontiguousarray(self.values[name], problem.working_type.long_name))
         scalars = {name: value for name, value in self.values.items() if name not in problem.varying_numbers}
-        arrays: list[Any] = [
-            Tensor(self.buffers[name], o) for name, o in (signature.outputs | signature.inputs).items()
-        ]
-        arrays += [
-            np.ascontiguousarray(self.values[name], problem.working_type.long_name) for name in problem.varying_numbers
-        ]
         constants = CONSTANTS.pack(b"", *map(scalars.get, SCALARS, DEFAULTS[1:]))
-        self.arguments = (constants, (*map(read, arrays),))
+        self.arguments = (constants, tuple(map(read, arrays)))
 
     def result_of(self, executable: CpuExecutable) -> Array:
-        """The outputs' bytes after one run from the start."""
-        for output, old in self._outputs:
-            output[:] = old
+        """Reset the outputs to their initial bytes, run once, and return the outputs' bytes."""
+        for output, initial in self._outputs:
+            output[:] = initial
         executable.run(*self.arguments)
         return np.concatenate([output for output, _ in self._outputs])
 
     def agree(self, a: Array, b: Array) -> bool:
-        """Whether two such results are the same, as far as two schedules promise."""
+        """Return whether two results of `result_of` agree: within rounding for a softmax, and otherwise exactly."""
         if not isinstance(self.problem, RowProblem):
             return bool(np.array_equal(a, b))
         (dtype,) = [layout.dtype for layout in self.problem.signature.outputs.values()]
         flat = Layout(len(a) // dtype.itemsize, dtype=dtype)
-        x, y = (call(row_major, ("f64",), (Tensor(each, flat),)) for each in (a, b))
-        relative, absolute = (0, 1) if dtype.is_integer else (1e-4, 1e-5) if dtype.bits >= 32 else (2e-2, 1e-5)
-        return bool(np.allclose(x, y, relative, absolute, equal_nan=True))
+        x, y = (call(row_major, ("f64",), (Tensor(result, flat),)) for result in (a, b))
+        if dtype.is_integer:
+            return bool(np.allclose(x, y, rtol=0, atol=1))
+        return bool(np.allclose(x, y, rtol=1e-4 if dtype.bits >= 32 else 2e-2, atol=1e-5, equal_nan=True))
 
 
-def _filled(layout: Layout, random: np.random.Generator, problem: Problem) -> Array:
-    dtype, buffer = layout.dtype, aligned((layout.nbytes,))
+def _random_buffer(layout: Layout, rng: np.random.Generator, problem: Problem) -> Array:
+    """Return the bytes for a layout, filled with a repeating pattern of random values of its type."""
+    dtype = layout.dtype
     count = min(2 * _PERIOD, 2 * layout.nbytes)
-    if isinstance(problem, RowProblem):  # as logits, as probabilities and as their logarithms, these do no harm
-        numbers = random.uniform(-4, 1, count) * (8 if dtype.is_integer else 1)
+    if isinstance(problem, RowProblem):  # This range is harmless as logits, as probabilities and as their logarithms.
+        numbers = rng.uniform(-4, 1, count) * (8 if dtype.is_integer else 1)
     else:
-        numbers = random.uniform(0.01 if dtype.family == "unsigned" or dtype == "e8m0" else -1, 1, count)
+        is_unsigned = dtype.family == "unsigned" or dtype == "e8m0"
+        numbers = rng.uniform(0.01 if is_unsigned else -1, 1, count)
         numbers *= 6 if dtype.stored_as_bits.bits == 4 else 120
-    pattern, flat = np.empty(dtype.nbytes(count), np.uint8), Layout(count, dtype=dtype)
-    CpuExecutable(lower(ReorderProblem(Layout.of(numbers), flat))).run(NO_CONSTANTS, (read(pattern), read(numbers)))
+    pattern = np.empty(dtype.nbytes(count), np.uint8)
+    conversion = ReorderProblem(Layout.of(numbers), Layout(count, dtype=dtype))
+    CpuExecutable(lower(conversion)).run(NO_CONSTANTS, (read(pattern), read(numbers)))
+    buffer = aligned((layout.nbytes,))
     for start in range(0, len(buffer), max(1, len(pattern))):
         buffer[start : start + len(pattern)] = pattern[: len(buffer) - start]
     return buffer
 
 
-def _made_up(name: str, shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    return random.integers(1, 4, shape) if name.endswith("zero_point") else 2.0 ** random.integers(-2, 3, shape)
+def _random_numbers(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return small integers for a zero point, and powers of two for any other number."""
+    return rng.integers(1, 4, shape) if name.endswith("zero_point") else 2.0 ** rng.integers(-2, 3, shape)
