@@ -14,6 +14,8 @@ from restride.dtypes import DTYPES
 from restride.gpu.emit.program import ProgramInstance
 from restride.gpu.emit.values import SourceBuilder
 from restride.gpu.plan import grids
+from restride.gpu.plan.launches import GroupWork
+from restride.ir.passes import TEMPORARY
 from restride.nests.loops import Loop
 from restride.reference import conversion, softmax
 from restride.runtime.backends import executable_on
@@ -30,6 +32,15 @@ REAL = [dtype for dtype in DTYPES.values() if dtype.bits >= 8 and dtype.family !
 
 def strategies_of(check, seeds):
     return {grid.strategy for seed in seeds for grid in check(seed, GPU).steps}
+
+
+def reduces_chunks(launch):
+    """Return whether a launch reduces parts of the caller's rows, into temporaries that a later launch merges."""
+    if not isinstance(launch.work, GroupWork):
+        return False
+    body = launch.work.body
+    reads_caller_array = launch.grid.accesses[body.leader].array != TEMPORARY
+    return reads_caller_array and any(name.startswith("partial") for name in body.stores)
 
 
 @pytest.mark.parametrize("check", [check_random_reorder, check_random_conversion])
@@ -56,7 +67,8 @@ def test_rows_that_are_split_between_programs(check, monkeypatch):
     """With tiles so small that the drawn rows are too long."""
     for name, size in (("_SHORT_GROUPS_TILE", 256), ("_CHUNK_TILE", 128), ("_MAX_GROUPS_TILE", 256)):
         monkeypatch.setattr(grids, name, size)
-    assert strategies_of(check, range(250, 275)) >= {"chunks along rows", "chunks across rows"}
+    launches = [launch for seed in range(250, 275) for launch in check(seed, GPU).steps]
+    assert {launch.strategy for launch in launches if reduces_chunks(launch)} == {"along rows", "across rows"}
 
 
 @pytest.mark.parametrize("dst", ["s8", "u16", "s4", "f8_e4m3", "f8_e5m2", "f4_e2m1"])
@@ -83,7 +95,7 @@ def test_a_table_of_chunks_that_is_split_in_turn(monkeypatch):
         monkeypatch.setattr(grids, name, 32)
     x, layout = np.random.default_rng(0).normal(0, 9, 2500).astype(np.float32), Layout(2500)
     run(executable := prepared(rs.SoftmaxProblem(layout, layout, 0), None, GPU), y := np.empty_like(x), x)
-    assert len(executable.steps) == 4
+    assert len(executable.steps) == 6  # The chunks, two rounds of two launches that merge them, and the map.
     assert_close(y, softmax.forward(x.astype(float), (0,), log=False), "f32")
 
 
@@ -190,7 +202,7 @@ def test_offsets_past_32_bits():
 
 @pytest.mark.parametrize("count", [2, 3, 7, 641, 65_536, 2**30 + 1])
 def test_the_last_of_2_to_the_31_programs_finds_its_tile(count):
-    grid = grids.Grid((0,), (), (Loop(count, (0,)), Loop(2, (0,))), {}, (), (), 0, ())
+    grid = grids.Grid((0,), (), (Loop(count, (0,)), Loop(2, (0,))), {}, (), (), 0)
     magic, shift, _ = ProgramInstance(SourceBuilder(), grid, backward=False).parameters.numbers
     for program in (2**31 - 1, 2**31 // count * count - 1, count, count - 1):
         assert program * (magic % 2**32) >> 32 + shift == program // count
