@@ -68,6 +68,7 @@ class Body:
         final_casts = {value for value in self.stores.values() if value.op == "cast"}
         computed = [node for node in self.nodes if node.op != "load" and node not in final_casts]
         used = computed + [operand for node in computed if node.op != "cast" for operand in node.operands]
+        used += [zero_point for node in self.nodes if node.op == "cast" for zero_point in node.operands[1:]]
         return F64 if any(node.dtype is F64 for node in used) else F32
 
     @lazy

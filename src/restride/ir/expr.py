@@ -17,13 +17,15 @@ GROUP 1
 GROUP 2
 
 Arithmetic is in f32, f64, the complex types or s32. A value of any other type must be cast first. Every float
-operation is rounded, and a back end neither fuses nor reorders them, apart from the terms of a sum.
+operation is rounded, and a back end neither fuses nor reorders them, apart from the terms of a sum. A computed
+NaN may have any sign and payload, and a sum or a maximum that is 0 may have either sign.
 """
 
 from __future__ import annotations
 
 import enum
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -35,6 +37,7 @@ Rounding = Literal["even", "away", "trunc"]
 
 REDUCTIONS = ("sum", "max", "max_bits")
 _REAL_TYPES = {DTYPES["c64"]: F32, DTYPES["c128"]: F64}
+_F32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to infinity
 
 
 class Scope(enum.IntEnum):
@@ -102,13 +105,11 @@ class Expr:
         return _bitwise("or", self, other)
 
     def __lshift__(self, count: int) -> Expr:
-        _require(self.dtype is S32, "A shift takes an s32", self)
-        return _node("shift_left", S32, (self,), count)
+        return _shift("shift_left", self, count)
 
     def __rshift__(self, count: int) -> Expr:
         """Shift in zeros."""
-        _require(self.dtype is S32, "A shift takes an s32", self)
-        return _node("shift_right", S32, (self,), count)
+        return _shift("shift_right", self, count)
 
     def __gt__(self, other: Expr | float) -> Expr:
         return _comparison("greater", self, _like(other, self))
@@ -159,12 +160,16 @@ def constant(value: float, dtype: DType) -> Expr:
     dtype = real_type(dtype)
     if dtype not in (F32, F64, S32):
         raise TypeError(f"A constant is an f32, an f64 or an s32, and not {dtype}. Cast it.")
+    if dtype is S32 and not (-(2**31) <= value < 2**32 and value == int(value)):
+        raise ValueError(f"An s32 constant is a whole number of at most 32 bits, and not {value}.")
+    if dtype is F32 and _F32_OVERFLOW <= abs(value) < math.inf:
+        raise ValueError(f"{value} is too large for an f32 constant.")
     return _node("constant", dtype, (), int(value) if dtype is S32 else float(value), Scope.CALL)
 
 
 def scalar(name: str, dtype: DType) -> Expr:
     """Return one of the call's run-time numbers, rounded to f32 or f64. `arithmetic.constants` lists the names."""
-    return _node("scalar", dtype, (), name, Scope.CALL)
+    return _float_leaf("scalar", dtype, name, Scope.CALL)
 
 
 def load(name: str, dtype: DType, scope: Scope = Scope.ELEMENT) -> Expr:
@@ -179,7 +184,13 @@ def on_or_below_diagonal(name: str) -> Expr:
 
 def position(dtype: DType) -> Expr:
     """Return the element's row-major index within its group, as a float. All groups must have the full shape."""
-    return _node("position", dtype, (), None, Scope.ELEMENT)
+    return _float_leaf("position", dtype, None, Scope.ELEMENT)
+
+
+def _float_leaf(op: str, dtype: DType, attribute: object, scope: Scope) -> Expr:
+    if dtype not in (F32, F64):
+        raise TypeError(f"A {op} is an f32 or an f64, and not {dtype}. Cast it.")
+    return _node(op, dtype, (), attribute, scope)
 
 
 # Conversions
@@ -260,8 +271,9 @@ def sqrt(value: Expr) -> Expr:
 
 
 def exp(power: Expr, *, is_nonpositive: bool = False) -> Expr:
-    """Return the exponential, within a few units in the last place. A subnormal result may be 0.
+    """Return the exponential, within a few units in the last place plus about `abs(power)` more.
 
+    A subnormal result may be 0, and a result above half of the largest number may be infinite.
     `is_nonpositive` promises that the power is never above 0, which saves a clamp.
     """
     return _of_floats("exp_nonpositive" if is_nonpositive else "exp", power)
@@ -362,6 +374,13 @@ def _bitwise(op: str, left: Expr, other: Expr | int) -> Expr:
     right = _like(other, left)
     _require(left.dtype in (S32, BOOL) and right.dtype is left.dtype, f"{op} takes two s32 or two bools", left, right)
     return _node(op, left.dtype, (left, right))
+
+
+def _shift(op: str, value: Expr, count: int) -> Expr:
+    _require(value.dtype is S32, "A shift takes an s32", value)
+    if not 0 <= count < 32:
+        raise ValueError(f"An s32 is shifted by 0 to 31 bits, and not by {count}.")
+    return _node(op, S32, (value,), count)
 
 
 def _comparison(op: str, left: Expr, right: Expr) -> Expr:

@@ -112,8 +112,7 @@ class Map(NamedTuple):
 def map_of(mapped: Pass, output: str) -> tuple[Map, list[Operand]]:
     """Return the map of one of a pass's stores, and the pass's operands in the order of the map's."""
     dst = mapped.operands[output]
-    old = next((name for name in mapped.body.inputs if mapped.operands[name] is dst), None)
-    mapping, names = Map.of(mapped.stores[output], mapped.fills.get(output), old)
+    mapping, names = Map.of(mapped.stores[output], mapped.fills.get(output), mapped.loaded_output)
     return mapping, [dst, *[mapped.operands[name] for name in names]]
 
 

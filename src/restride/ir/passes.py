@@ -41,7 +41,7 @@ _TEMPORARY_ALIGNMENT = 64  # bytes
 class Index(NamedTuple):
     """An indirect dimension: step k of the pass along `axis` goes to index `indices[k]` of the operand.
 
-    A skipped index loads zero bits, and stores nothing.
+    For a skipped index, an indirect input gives the output zero bits, and an indirect output is not written.
     """
 
     indices: Operand  # a vector of integers
@@ -94,10 +94,11 @@ class Pass:
     """For every index of `shape`, evaluate `stores` and write each value to the operand of that name.
 
     `group_shape` is the box over which reductions run. The last group along a dimension may be short. An operand of
-    group scope has that group shape, or, if it is an input, a multiple of it.
+    group scope has that group shape. An input may also have a multiple of it, or span a whole dimension.
 
     `fills` names the outputs whose padding is written too, with the bits that it gets. An output that is loaded as
     well is one object under two names. `may_alias` says that the caller may pass an input as an output, slot for slot.
+    In both cases that output is the only one with a value for each element.
 
     `masked_value` lets a back end skip the elements above a diagonal. It is the value, before the final cast, of the
     pass's one element store at such an element, and is given only if those elements affect no reduction.
@@ -127,6 +128,64 @@ class Pass:
             raise TypeError(f"A pass that computes in {body.working_type} must reduce in that type.")
         if self.group_shape is not None and any(node.dtype.family == "complex" for node in body.nodes):
             raise TypeError("A pass with groups takes no complex numbers.")
+        self._check_outputs()
+        self._check_indirection()
+        if self.size and not self.indirect:
+            self._check_shapes()
+        if self.size and self.group_shape is not None:
+            self._check_groups(self.group_shape)
+
+    def _check_outputs(self) -> None:
+        """Refuse stores whose result would depend on the order in which a back end makes them."""
+        body = self.body
+        outputs = [self.operands[name] for name, _ in body.element_stores]
+        written = self.writes - {TEMPORARY}
+        for name in body.inputs:
+            if self.operands[name].array in written and name != self.loaded_output:
+                raise TypeError(f"{name} lies in an output, so it must be the same object as an output of elements.")
+        if len(outputs) > 1 and (self.may_alias or self.loaded_output or self.masked_value is not None):
+            raise TypeError("A pass that may work in place, or has a masked_value, has only one output of elements.")
+        if self.masked_value is not None:
+            diagonals = [leaf for leaf in body.inputs.values() if leaf.op == "diagonal"]
+            if self.masked_value.scope is Scope.ELEMENT or len(diagonals) > 1:
+                raise TypeError("A masked_value is the same for a whole group, and goes with one diagonal.")
+        if self.group_shape is not None and not self.fills.keys() <= self.stores.keys():
+            raise TypeError("A pass with groups fills the padding of only the outputs that it stores to.")
+
+    def _check_indirection(self) -> None:
+        indirect = [name for name, operand in self.operands.items() if operand.indirect]
+        if not indirect:
+            return
+        only_copies = len(self.stores) == len(self.body.inputs) == 1
+        only_copies &= [node.op for node in self.body.nodes] in (["load"], ["load", "cast"])
+        if len(indirect) > 1 or self.group_shape is not None or not only_copies:
+            raise TypeError("A pass with an indirect operand has no groups, and copies or casts one input.")
+
+    def _check_shapes(self) -> None:
+        for name, scope in self.body.scopes.items():
+            operand = self.operands[name]
+            wanted = self.shape if scope is Scope.ELEMENT else group_counts(self.shape, operand.group_shape)
+            if operand.layout.shape != wanted:
+                raise ValueError(f"{name} must have the shape {wanted}, and not {operand.layout.shape}.")
+
+    def _check_groups(self, group_shape: Shape) -> None:
+        body = self.body
+        if not all(1 <= group <= size for size, group in zip(self.shape, group_shape, strict=True)):
+            raise ValueError(f"Groups of {group_shape} do not fit in the shape {self.shape}.")
+        for name, scope in body.scopes.items():
+            own_groups = self.operands[name].group_shape
+            if scope is Scope.ELEMENT or own_groups == group_shape:
+                continue
+            dims = zip(self.shape, group_shape, own_groups, strict=True)
+            if name in self.stores or any(own < size and own % group for size, group, own in dims):
+                raise ValueError(f"The groups of {name}, {own_groups}, do not suit the pass's, {group_shape}.")
+        if body.uses_position and any(size % group for size, group in zip(self.shape, group_shape, strict=True)):
+            raise ValueError(f"A pass that uses positions needs groups that divide {self.shape}, not {group_shape}.")
+        for name, leaf in body.inputs.items():
+            if leaf.op == "diagonal":
+                is_blocked = any(len(dim) > 1 for dim in self.operands[name].layout.dim_blocks)
+                if is_blocked or sum(group > 1 for group in group_shape) > 1:
+                    raise ValueError(f"The diagonal {name} needs plain strides, and groups along only one dimension.")
 
     @lazy
     def body(self) -> Body:
@@ -134,6 +193,12 @@ class Pass:
         for_elements = [(name, value) for name, value in stores if self.operands[name].scope is Scope.ELEMENT]
         for_groups = [(name, value) for name, value in stores if self.operands[name].scope is not Scope.ELEMENT]
         return Body.of(tuple(for_elements), tuple(for_groups), self.masked_value)
+
+    @lazy
+    def loaded_output(self) -> str | None:
+        """The name under which the pass loads one of its outputs of elements, if it does."""
+        outputs = [self.operands[name] for name, _ in self.body.element_stores]
+        return next((name for name in self.body.inputs if any(self.operands[name] is x for x in outputs)), None)
 
     @property
     def size(self) -> int:

@@ -55,7 +55,8 @@ def can_split(body: Body) -> bool:
 @functools.cache
 def rounds_of(body: Body) -> list[Round]:
     """Divide a body that has only group stores into rounds. The last merge makes the body's own stores."""
-    assert can_split(body)
+    if not can_split(body):
+        raise ValueError("A body that uses positions cannot be split, since each chunk would count from 0.")
     assert not body.element_stores
     ready = [node for node in body.reductions if node.stage == 1]
     ready += [node for node in body.reductions if node.stage == 2 and rescaled_by(node) in ready]
@@ -91,7 +92,7 @@ def fission(whole: Pass, temporaries: Temporaries) -> list[Pass]:
     """Return a pass that stores the group values, and then a pass that maps the elements."""
     assert whole.group_shape is not None
     for_groups, for_elements = hoist(whole.body)
-    operands = {**_tables(whole, for_groups, whole.group_shape, temporaries), **whole.operands}
+    operands = {**whole.operands, **_tables(whole, for_groups, whole.group_shape, temporaries)}
     return [_with_body(whole, body, operands) for body in (for_groups, for_elements) if body.stores]
 
 
@@ -178,16 +179,17 @@ def _reducing(group_stores: tuple[tuple[str, Expr], ...], original: Body) -> Bod
 
 
 def _tables(whole: Pass, body: Body, group_shape: Shape, temporaries: Temporaries) -> dict[str, Operand]:
-    """Allocate a temporary for each store of the body that the pass has no operand for.
+    """Allocate a temporary for each store of the body that is not one of the pass's own.
 
     A table's dimensions are in the order of the pass's leading operand, so that neighbouring groups stay neighbours.
+    It may have the name of an input that only an earlier round loads, and then replaces that input.
     """
     counts = group_counts(whole.shape, group_shape)
     strides = dense_strides(counts, fastest_dims(whole.operands[whole.body.leader].dims))
     return {
         name: temporaries.allocate(Layout._strided(counts, value.dtype, strides), group_shape)
         for name, value in body.group_stores
-        if name not in whole.operands
+        if name not in whole.stores
     }
 
 

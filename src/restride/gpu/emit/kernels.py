@@ -86,8 +86,11 @@ class _KernelEmitter:
         if IS_IMAGINARY in self._accesses:
             is_imaginary = self._memory.offsets(self._accesses[IS_IMAGINARY], view).equals(1)
             imaginary_fill = self._program.word(8) if fill.bits == 64 else (self._program.word(0) >> 32).resized(32)
+            if mapping.fill is not None:
+                imaginary_fill = fill.like(mapping.fill >> fill.bits)
+                fill = fill.like(mapping.fill)
             fill = is_imaginary.select(imaginary_fill, fill)
-        if mapping.fill is not None:
+        elif mapping.fill is not None:
             fill = fill.like(mapping.fill)
 
         loaded = self._memory.load(src, view) if src else fill
@@ -150,7 +153,8 @@ class _KernelEmitter:
             return self._uniform(node)
         access = self._accesses[node.attribute]
         diagonal = next((self._accesses[name] for name, leaf in body.inputs.items() if leaf.op == "diagonal"), None)
-        if diagonal and body.masked_value is not None and all(map(access.varies_along, self._grid.inner)):
+        may_skip = body.masked_value is not None and node.scope is Scope.ELEMENT
+        if diagonal and may_skip and all(map(access.varies_along, self._grid.inner)):
             return self._memory.load(access, view, needed=functools.partial(self._touches_lower_triangle, diagonal))
         return self._memory.load(access, view)
 

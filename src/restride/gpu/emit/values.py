@@ -56,6 +56,9 @@ def _operator(symbol: str, *, compares: bool = False) -> Callable[[TritonValue, 
         else:
             right = self.like(other)
         result = self.derive(f"{self} {symbol} {right}", right)
+        if compares and self.kind == "float" and not result.shape and not self.source.for_hardware:
+            # The interpreter gives a comparison its operands' type, and would broadcast this one as floats.
+            result = result.derive(f"tl.where({result}, True, False)")
         return result._as("bool", 1) if compares else result
 
     return emit
@@ -107,6 +110,8 @@ class TritonValue:
     def like(self, other: TritonValue | float) -> TritonValue:
         if isinstance(other, TritonValue):
             return other
+        if self.kind == "float" and other == 0 and math.copysign(1, other) < 0:
+            return -self.like(0)  # Triton 3.6 makes +0 of any constant that equals 0.
         number = repr(self._number(other)) if math.isfinite(other) else f'float("{other}")'
         return self._new(self.source.bind(f"tl.full((), {number}, tl.{self.kind}{self.bits})", "c"), ())
 

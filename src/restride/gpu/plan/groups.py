@@ -16,7 +16,8 @@ from restride.ir.passes import NO_MEMORY, Operand, Pass, Shape, Temporaries
 from restride.layout import Layout
 from restride.nests.subtensors import chunk_of
 
-POSITION = "position"  # an operand with no memory, whose offset is each element's index within its group
+# An operand with no memory, whose offset is each element's index within its group. The name is unlike any of a pass's.
+POSITION = "position in group"
 _MAX_UNSPLIT_GROUP = 1 << 17  # elements that one tile is made to hold, if their group cannot be split
 
 
@@ -38,13 +39,18 @@ def plan_groups(planned: Pass, temporaries: Temporaries, *, backward: bool, may_
         return _split(planned, temporaries, math.prod(group_extents), backward=backward)
     if math.prod(group_shape) > _MAX_UNSPLIT_GROUP:
         raise LayoutError(
-            f"On a GPU, groups of {planned.group_shape} are too large for one tile, and have no small factor to be "
-            "split by. Use a group size with small factors, or whole dimensions."
+            f"On a GPU, groups of {planned.group_shape} are too large for one tile, and {_why_not_split(body)}"
         )
     leader = main_operands[0]
     padded = padded_output(planned)
     work = GroupWork(body, planned.fills[padded] if padded else 0, planned.may_alias)
     return [Launch(_strategy(space, leader, body), grid_of(space, extents, leader), work, backward)]
+
+
+def _why_not_split(body: Body) -> str:
+    if body.reductions and splitting.can_split(body):
+        return "have no small factor to be split by. Use a group size with small factors, or whole dimensions."
+    return f"only reductions that do not use positions can be split. Use groups of at most {_MAX_UNSPLIT_GROUP}."
 
 
 def padded_output(planned: Pass) -> str | None:
@@ -66,11 +72,35 @@ def _space_of(planned: Pass, group_shape: Shape) -> IterationSpace:
         operands[POSITION] = _positions(planned.shape, planned.group_shape)
     padded = padded_output(planned)
     extents = operands[padded].layout.padded_shape if padded else planned.shape
+    for axis, (size, extent) in enumerate(zip(planned.shape, extents, strict=True)):
+        for name, operand in operands.items():
+            is_input_of_elements = operand.scope is Scope.ELEMENT and name not in body.stores
+            if extent > size and operand.layout.shape[axis] == 1 and name != padded and not is_input_of_elements:
+                operands[name] = _across_padding(operand, axis, extent)
     space = iteration_space(operands, planned.shape, extents, group_shape)
-    for name, _ in body.element_stores:
-        if name != padded:
+    for name, scope in body.scopes.items():
+        is_filled_later = scope is not Scope.ELEMENT and name in planned.fills
+        if name in body.stores and name != padded and not is_filled_later:
             space = space.without_padding(name)
     return space
+
+
+def _across_padding(operand: Operand, axis: int, extent: int) -> Operand:
+    """Extend an operand that has one index along the axis, where the loops also run over another's padding.
+
+    A stored value may vary only along loops that move its output. So a group's operand stays constant, and an output
+    of elements moves, to slots that its bounds mask.
+    """
+    layout = operand.layout
+    dims = list(layout.written_blocks)
+    group_shape = list(operand.group_shape)
+    if operand.scope is Scope.ELEMENT:
+        dims[axis] = (Block(extent, layout.span),)
+    else:
+        dims[axis] = (Block(1, 0),)
+        group_shape[axis] = extent
+    extended = Layout._assemble(layout.shape, layout.dtype, dims, None)
+    return operand._replace(layout=extended, group_shape=tuple(group_shape))
 
 
 def _strategy(space: IterationSpace, leader: OperandAccess, body: Body) -> str:

@@ -32,7 +32,8 @@ class TileEvaluator:
         self._uniforms = uniform_leaves(f, nodes, constants)
         self.fill = Cursor(constants, self._map.dst.stored_as_bytes).load(1)
         if self._map.fill is not None:
-            self.fill = self.fill.like(self._map.fill)
+            parts = [self._map.fill >> 64 * k & (1 << 64) - 1 for k in range(self.fill.lanes)]  # A c128 has two.
+            self.fill = f.constants(parts, self.fill.element)
         if self._map.src is None and self._map.value is not None:
             self.fill = self._evaluated(self.fill, [None], ())
         if kernel.looks_up and not self._map.has_arguments:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Sequence
 
 from restride.arithmetic.evaluation import Evaluator
 from restride.cpu.emit.arithmetic import CpuArithmetic
@@ -19,7 +20,7 @@ from restride.cpu.emit.shuffles import sliced
 from restride.cpu.emit.uniforms import uniform_leaves
 from restride.cpu.emit.values import I8, PTR, Value
 from restride.cpu.plan.kernels import RowKernel
-from restride.cpu.plan.reduce.scratch import LIST_BYTES, kept_by, lists_of
+from restride.cpu.plan.reduce.scratch import LIST_BYTES, kept_by, lists_for, lists_of
 from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.expr import BOOL, F32, F64, Expr, Scope
 from restride.ir.stages import Stage
@@ -74,16 +75,24 @@ class RowContext:
         assert isinstance(operand, RowOperand)
         return operand
 
-    def to_scratch(self, value: Value) -> Value:
-        """Widen a value of any type to lanes of the working type, as scratch memory holds it. True becomes all ones."""
-        bits = value if value.bits == 1 else value.as_bits()
-        return bits.resized(self.lanes.indices.bits, signed=True).viewed(self.lanes.working)
+    def to_scratch(self, value: Value) -> list[Value]:
+        """Return a value of any type in lanes of the working type, as scratch memory holds it.
 
-    def from_scratch(self, stored: Value, node: Expr) -> Value:
+        True becomes all ones. A value that is too wide for those lanes becomes its low half and its high half.
+        """
+        width = self.lanes.indices.bits
+        bits = value if value.bits == 1 else value.as_bits()
+        parts = [bits, bits >> width] if bits.bits > width else [bits]
+        return [part.resized(width, signed=True).viewed(self.lanes.working) for part in parts]
+
+    def from_scratch(self, stored: Sequence[Value], node: Expr) -> Value:
         """Undo `to_scratch`, for the value of this node."""
+        low, *high = [part.as_bits() for part in stored]
         if node.dtype is BOOL:
-            return stored.as_bits() < 0
-        bits = stored.as_bits().resized(8 * node.dtype.itemsize)
+            return low < 0
+        bits = low.resized(8 * node.dtype.itemsize)
+        if high:
+            bits |= high[0].resized(bits.bits) << low.bits
         return bits.as_float() if node.dtype in (F32, F64) else bits
 
 
@@ -95,7 +104,7 @@ class StageEmitter:
         self._f = context.f
         self._stage = stage
         self._previous = previous
-        self.held = {node: next(context.lists) for node in stage.held}
+        self.held = {node: [next(context.lists) for _ in range(lists_for(node, context.kernel))] for node in stage.held}
         self.kept = {node: next(context.kept_offsets) for node in stage.kept}
         self.accumulators = {
             node: Accumulator(context.f, context.lanes, node, context.lists) for node in stage.reductions
@@ -128,8 +137,8 @@ class StageEmitter:
         known = {node: value.shuffled(repeated_lanes) for node, value in context.uniforms.items()}
         with self._f.loop(0, row_count, rows_at_once) as row:
             if previous:
-                for node, held_list in previous.held.items():
-                    known[node] = context.from_scratch((held_list + row).load(rows_at_once), node)
+                for node, lists in previous.held.items():
+                    known[node] = context.from_scratch([(start + row).load(rows_at_once) for start in lists], node)
 
             def fetch(node: Expr) -> Value | None:
                 if previous and node.is_reduction:
@@ -140,8 +149,9 @@ class StageEmitter:
                 return None
 
             values = Evaluator(CpuArithmetic(self._f), known, fetch)
-            for node, held_list in self.held.items():
-                (held_list + row).store(context.to_scratch(values[node]))
+            for node, lists in self.held.items():
+                for start, part in zip(lists, context.to_scratch(values[node]), strict=True):
+                    (start + row).store(part)
             for name, node in self._stage.group_stores.items():
                 for k, vector in enumerate(sliced(values.bits(node), lanes.count)):
                     rows_done = row + k * lanes.count
@@ -151,8 +161,9 @@ class StageEmitter:
         """Load the held values of a column's rows, for the calls of `process` that follow."""
         context = self._context
         self._known = dict(context.uniforms)
-        for node, held_list in self.held.items():
-            self._known[node] = context.from_scratch(context.lanes.load_per_row(held_list, column), node)
+        for node, lists in self.held.items():
+            parts = [context.lanes.load_per_row(start, column) for start in lists]
+            self._known[node] = context.from_scratch(parts, node)
 
     def process(self, index: VectorIndex, kept: Pointer) -> None:
         """Run the stage on one vector, whose kept values are at `kept`. A fully masked vector skips the arithmetic."""
@@ -169,7 +180,7 @@ class StageEmitter:
         known = dict(self._known)
         if self._previous:
             for node, offset in self._previous.kept.items():
-                known[node] = context.from_scratch((kept + offset).load(lanes.count), node)
+                known[node] = context.from_scratch([(kept + offset).load(lanes.count)], node)
         prefetches = context.kernel.prefetches and self._previous is None
 
         def fetch(node: Expr) -> Value | None:
@@ -186,7 +197,8 @@ class StageEmitter:
         for node, accumulator in self.accumulators.items():
             accumulator.accumulate(values[node.operands[0]], lanes.tail_mask if index.is_tail else None)
         for node, offset in self.kept.items():
-            (kept + offset).store(context.to_scratch(values[node]))
+            (vector,) = context.to_scratch(values[node])  # A wider value is cast in the stage that loads it.
+            (kept + offset).store(vector)
         for name, node in self._stage.element_stores.items():
             if self._casts_from_working_type(node):
                 self._store_cast(index, name, node, [values[operand] for operand in node.operands])

@@ -25,7 +25,7 @@ from restride.cpu.plan.reduce.views import View
 from restride.cpu.plan.schedule import Call, Slot, repeated
 from restride.ir import splitting
 from restride.ir.expr import Scope
-from restride.ir.passes import TEMPORARY, Operand, Pass, Shape, Temporaries, group_counts
+from restride.ir.passes import Operand, Pass, Shape, Temporaries, group_counts
 from restride.layout import Layout
 from restride.nests.loops import Box, Loop
 from restride.nests.subtensors import Subtensor, by_whole_bytes, chunk_of, grow_extents, run_within, subtensors_of
@@ -82,7 +82,7 @@ class _GroupPlanner:
         self._caches = caches
         self._operands = {name: planned.operands[name] for name in body.scopes}
         # Tiles overlap, so the map kernels cannot work in place, or on an output that is loaded.
-        works_in_place = planned.may_alias or bool(planned.reads & planned.writes - {TEMPORARY})
+        works_in_place = planned.may_alias or planned.loaded_output is not None
         narrows = all(value.dtype.bits <= 8 for _, value in body.element_stores)
         can_map = bool(body.element_stores) and not works_in_place and not splitting.hoist(body)[1].uses_indices
         self.maps_separately = can_map and (narrows or not body.reductions)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from restride.cpu.plan.kernels import RowKernel
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.schedule import RowStep
+from restride.ir.expr import Expr
 
 MAX_COLUMNS = 96  # of a batch. So the lists lie a constant distance apart, and take no registers.
 LIST_BYTES = (MAX_COLUMNS + 1) * LINE  # one over, since a list of rows is read by whole vectors from any row
@@ -12,7 +13,13 @@ LISTS_PER_REDUCTION = 3  # one in the working type, and the same in f64
 
 
 def lists_of(kernel: RowKernel) -> int:
-    return sum(len(stage.held) + LISTS_PER_REDUCTION * len(stage.reductions) for stage in kernel.stages)
+    held = sum(lists_for(node, kernel) for stage in kernel.stages for node in stage.held)
+    return held + LISTS_PER_REDUCTION * len(kernel.body.reductions)
+
+
+def lists_for(held: Expr, kernel: RowKernel) -> int:
+    """Return the number of lists that a group value takes. A 64-bit value in an f32 kernel has one for each half."""
+    return 2 if held.dtype.bits > kernel.working.bits else 1
 
 
 def kept_by(kernel: RowKernel) -> int:
