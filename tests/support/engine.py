@@ -1,5 +1,6 @@
 """Running the engine under forced choices, and comparing every byte with the reference."""
 
+import ctypes
 import random
 
 import numpy as np
@@ -7,19 +8,21 @@ import numpy as np
 import restride as rs
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, SCALARS
 from restride.arrays import read
+from restride.arrays.buffer import ADDRESS
 from restride.cpu.executable import CpuExecutable
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.dtypes import DTYPES
+from restride.ir.printer import format_pass
 from restride.lowering import lower
 from restride.problem.parameters import PARAMETERS
 from restride.reference import conversion, memory
-from restride.runtime.backends import executable_on
+from restride.reference.evaluation import Memory, evaluate
 
 from support.arm import ArmExecutable
 from support.buffers import guarded
 from support.layouts import WIDTHS, random_layout, random_shape
-from support.targets import ARM, GPU
+from support.targets import ARM, EVALUATOR, GPU
 
 
 def random_choices(rng, strategy=None):
@@ -44,14 +47,42 @@ def random_choices(rng, strategy=None):
 
 
 def prepared(problem, choices, target):
-    """The target is a CPU, None for this one, or `GPU`."""
+    return executable_for(lower(problem), problem.signature, choices, target)
+
+
+def executable_for(passes, signature, choices, target):
+    """The target is a CPU, None for this one, `GPU`, or `EVALUATOR`."""
     if target is ARM:
-        return ArmExecutable(lower(problem), choices or Choices(), problem.signature)
+        return ArmExecutable(passes, choices or Choices(), signature)
+    if target == EVALUATOR:
+        return Evaluated(passes, signature)
     if target != GPU:
-        return CpuExecutable(lower(problem), choices or Choices(), target)
+        return CpuExecutable(passes, choices or Choices(), target)
+    from restride.gpu.executable import GpuExecutable
+
     from support.gpu import Mirrored
 
-    return Mirrored(executable_on(problem, GPU), problem.signature)
+    return Mirrored(GpuExecutable(passes, GPU, {}), signature)
+
+
+class Evaluated:
+    """The reference's evaluator of passes, with the interface of an executable."""
+
+    def __init__(self, passes, signature):
+        self._passes = passes
+        self._arrays = signature.arrays
+
+    def describe(self):
+        return [format_pass(printed, list(self._arrays)) for printed in self._passes]
+
+    def run(self, constants, buffers):
+        memories = []
+        for layout, buffer in zip(self._arrays.values(), buffers, strict=True):
+            low, end = layout._byte_range
+            data = (ctypes.c_char * (end - low)).from_address(buffer[ADDRESS] + low)
+            memories.append(Memory(np.frombuffer(data, np.uint8), -low))
+        fill, *scalars = CONSTANTS.unpack(constants)
+        evaluate(self._passes, memories, dict(zip(SCALARS, scalars, strict=True)), int.from_bytes(fill, "little"))
 
 
 def schedule_of(executable):

@@ -4,7 +4,7 @@ import random
 
 from restride.cpu.plan.map.strategies import STRATEGIES
 
-from support import dumps, engine, groups, layouts, moves, rows, slices
+from support import dumps, engine, groups, layouts, moves, passes, rows, slices
 from support.emulation import can_run, emulating
 from support.targets import ARM, AVX2, BASELINE, GPU, PERMUTING, WIDE
 
@@ -44,11 +44,12 @@ KERNEL_PROPERTIES = (
     groups.check_random_compensation,
     groups.check_random_weights,
     slices.check_random_slices,
+    passes.check_random_pass,
     check_strategy_example,
 )
 # These take only a seed. They make public calls, which always run on this CPU.
 PUBLIC_PROPERTIES = (moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put, dumps.check_random_guess)
-CPU_PROPERTIES = (*KERNEL_PROPERTIES, check_large_reorder, *PUBLIC_PROPERTIES)
+CPU_PROPERTIES = (*KERNEL_PROPERTIES, check_large_reorder, passes.check_random_long_rows, *PUBLIC_PROPERTIES)
 
 # None is this CPU. It is listed three times, so that it gets more of the seeds.
 CPUS = (None, None, None, BASELINE, AVX2, WIDE, PERMUTING, ARM)

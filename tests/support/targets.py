@@ -8,6 +8,7 @@ from restride.cpu.target import Target, host
 
 BASELINE = dataclasses.replace(host(), cpu="x86-64" if host().is_x86 else "generic", features="")
 GPU = "cuda"
+EVALUATOR = "evaluator"  # the reference's evaluator of passes, in place of a back end
 
 
 class Wide(Target):
