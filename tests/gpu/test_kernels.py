@@ -21,7 +21,7 @@ from restride.reference import conversion, softmax
 from restride.runtime.backends import executable_on
 
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, prepared, run
-from support.groups import check_random_compensation, check_random_dequantize, check_random_quantize
+from support.groups import check_quantize, check_random_compensation, check_random_dequantize, check_random_quantize
 from support.layouts import strategy_example
 from support.rows import assert_close, cancellation, check_random_softmax
 from support.slices import check_random_slices
@@ -88,6 +88,13 @@ def test_a_reciprocal_gives_what_a_division_would(dst):
     assert "tl.clamp" in executable_on(problem, GPU).source("triton")[0]
     right = conversion.same_values(got, conversion.convert(x.view("u4"), DTYPES["f32"], dst, dst_scale=scales), dst)
     assert [(x[i, j], scales[i, 0], got[i, j]) for i, j in np.argwhere(~right)[:8]] == []
+
+
+def test_loops_that_overshoot_into_a_further_block_of_padding_stay_within_the_source():
+    """Groups of 3 take the 8 rows to 9. Row 8 starts a new block, so it does not lie one row's stride after row 7."""
+    src = Layout((8, 64), blocks=[[(8, 128), (2, 64)], [(64, 1)]])
+    for seed in range(4):  # Some of these place the source just before a guard page.
+        check_quantize(rs.QuantizeProblem(src, "int8", group_shape=(3, 64)), random.Random(seed), target=GPU)
 
 
 def test_a_table_of_chunks_that_is_split_in_turn(monkeypatch):

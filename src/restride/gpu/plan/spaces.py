@@ -144,12 +144,12 @@ class _SpaceBuilder:
             _DimensionLoop(ceil_div(next_step, step), step, is_in_group=step < group_size, strides={})
             for step, next_step in itertools.pairwise([*steps, extent])
         ]
-        self._add_bounds(axis, size, loops)
+        self._add_bounds(axis, size, extent, loops)
         for name, dims in self._dims.items():
             self._add_offset(name, dims[axis], extent, loops)
         self._loops += loops
 
-    def _add_bounds(self, axis: int, size: int, loops: Sequence[_DimensionLoop]) -> None:
+    def _add_bounds(self, axis: int, size: int, extent: int, loops: Sequence[_DimensionLoop]) -> None:
         """Bound the elements and each operand, if the loops run past the end of the dimension."""
         span = math.prod(loop.size for loop in loops)
         if span <= size:
@@ -158,7 +158,10 @@ class _SpaceBuilder:
         self._element_bounds.append(Bound(index, size))
         for name, operand in self._operands.items():
             has_slot_per_index = operand.group_shape[axis] == 1
-            stop = capacity(self._dims[name][axis]) if has_slot_per_index else size
+            dim = self._dims[name][axis]
+            # `_add_offset` ignores the blocks that start at the extent or later, so its offsets are wrong from there.
+            ignored_blocks = [period for period in periods_of([dim]) if period >= extent]
+            stop = min([capacity(dim), *ignored_blocks]) if has_slot_per_index else size
             if stop < span:
                 self._accesses[name] = self._accesses[name].with_bounds(Bound(index, stop))
 
