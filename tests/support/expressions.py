@@ -141,7 +141,7 @@ class ExpressionDrawer:
         """Cast a value with any mode, and sometimes with a zero point."""
         rng = self._rng
         zero_point = None
-        if dtype.is_integer and value.dtype in (F32, F64) and rng.random() < 0.3:
+        if dtype.is_integer and value.dtype in (F32, self._working) and rng.random() < 0.3:
             least, greatest = integer_range(dtype)
             any_number = cast(self.real(Scope(rng.randint(0, scope)), 0), value.dtype)
             zero_point = _whole_number(any_number, max(least, -100), min(greatest, 100))

@@ -90,6 +90,20 @@ def check_negative_zero(target):
     check(layouts, lambda dst, src: {"dst": select(src > 0, -0.0, constant(math.inf, F32))}, None, target)
 
 
+def check_a_maximum_ignores_a_signalling_nan(target):
+    x = np.float32([[1, 2, 3]] * 3).view("u4")
+    np.fill_diagonal(x, 0x7F80_0001)
+    layouts = {"greatest": Layout((3, 1)), "src": Layout((3, 3))}
+    check(
+        layouts,
+        lambda greatest, src: {"greatest": maximum_of(src)},
+        (1, 3),
+        target,
+        tables=["greatest"],
+        contents={1: x},
+    )
+
+
 def check_conditions_on_scalars(target):
     def stores_of(dst, src):
         return {"dst": select((src > 0) & (expr.scalar("alpha", F32) > -100), src, 2)}
@@ -118,13 +132,13 @@ def check_tables_beside_an_output_with_padded_rows(target):
     check(layouts, stores_of, (5,), target, tables=["scaled", "factor"], fills={"dst": 0})
 
 
-def check_a_second_output_beside_a_padded_dimension_of_one(target):
-    layouts = {"dst": Layout((5, 1), "aB4b"), "shifted": Layout((5, 1)), "src": Layout((5, 1))}
-
+def check_a_second_output_beside_one_with_more_padding(target):
     def stores_of(dst, shifted, src):
         return {"dst": src, "shifted": src - maximum_of(src)}
 
-    check(layouts, stores_of, (5, 1), target, fills={"dst": 0})
+    for src in (Layout((5, 1)), Layout((5, 4), blocks=[[(5, 64)], [(8, 1), (2, 16)]])):
+        layouts = {"dst": Layout(src.shape, "aB32b"), "shifted": Layout(src.shape), "src": src}
+        check(layouts, stores_of, (5, 1), target, fills={"dst": 0})
 
 
 def check_a_masked_value_that_is_loaded(target):
@@ -155,11 +169,12 @@ UNUSUAL_PASSES = (
     check_merging_that_is_itself_split,
     check_operands_named_like_a_back_ends_own,
     check_negative_zero,
+    check_a_maximum_ignores_a_signalling_nan,
     check_conditions_on_scalars,
     check_a_constant_fill_of_complex_numbers,
     check_a_table_whose_padding_is_not_filled,
     check_tables_beside_an_output_with_padded_rows,
-    check_a_second_output_beside_a_padded_dimension_of_one,
+    check_a_second_output_beside_one_with_more_padding,
     check_a_masked_value_that_is_loaded,
     check_a_temporary_that_is_updated_in_place,
 )

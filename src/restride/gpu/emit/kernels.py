@@ -191,6 +191,8 @@ class _KernelEmitter:
                 value = is_in_group.select(value, -math.inf if is_maximum else 0)
         if is_maximum and operand.scope is Scope.ELEMENT:
             values[operand] = value
+        if is_maximum and not self._program.source.for_hardware:  # The interpreter ignores only a quiet NaN.
+            value = value.is_nan().select(-math.inf, value)
 
         value = value.broadcast_to(view.shape)
         function = "sum" if node.op == "sum" else "max"

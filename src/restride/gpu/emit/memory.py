@@ -138,7 +138,10 @@ class MemoryEmitter:
 
     def store(self, access: OperandAccess, view: TileView, raw: TritonValue) -> None:
         """Store bits that are given in a view."""
-        varying = view.filtered(access.varies_along)
+        # A value may vary along a loop that does not move its output, if that loop runs over another output's padding.
+        # The output's bounds mask those steps.
+        value_loops = [loop for axis, size in zip(view.axes, raw.shape, strict=False) if size > 1 for loop in axis]
+        varying = view.filtered(lambda loop: access.varies_along(loop) or loop in value_loops)
         run_view = TileView.by_run(varying.loops, access.iv)
         raw = converted(raw, varying, run_view)
         if byte_view := self._byte_view(access, run_view):
@@ -151,6 +154,7 @@ class MemoryEmitter:
     def _store_in(self, access: OperandAccess, view: TileView, raw: TritonValue, unit: int = 1) -> None:
         """Store in exactly this view. Each lane holds `unit` elements."""
         start, within = self._split_offsets(access, view, unit)
+        within = within.broadcast_to(view.shape)
         mask = self._mask(access, view)
         if access.dtype.bits * unit >= 8:
             self._source.lines.append(f"tl.store({self._pointer(access)} + {start} + {within}, {raw}, {mask})")

@@ -72,35 +72,12 @@ def _space_of(planned: Pass, group_shape: Shape) -> IterationSpace:
         operands[POSITION] = _positions(planned.shape, planned.group_shape)
     padded = padded_output(planned)
     extents = operands[padded].layout.padded_shape if padded else planned.shape
-    for axis, (size, extent) in enumerate(zip(planned.shape, extents, strict=True)):
-        for name, operand in operands.items():
-            is_input_of_elements = operand.scope is Scope.ELEMENT and name not in body.stores
-            if extent > size and operand.layout.shape[axis] == 1 and name != padded and not is_input_of_elements:
-                operands[name] = _across_padding(operand, axis, extent)
     space = iteration_space(operands, planned.shape, extents, group_shape)
     for name, scope in body.scopes.items():
         is_filled_later = scope is not Scope.ELEMENT and name in planned.fills
         if name in body.stores and name != padded and not is_filled_later:
             space = space.without_padding(name)
     return space
-
-
-def _across_padding(operand: Operand, axis: int, extent: int) -> Operand:
-    """Extend an operand that has one index along the axis, where the loops also run over another's padding.
-
-    A stored value may vary only along loops that move its output. So a group's operand stays constant, and an output
-    of elements moves, to slots that its bounds mask.
-    """
-    layout = operand.layout
-    dims = list(layout.written_blocks)
-    group_shape = list(operand.group_shape)
-    if operand.scope is Scope.ELEMENT:
-        dims[axis] = (Block(extent, layout.span),)
-    else:
-        dims[axis] = (Block(1, 0),)
-        group_shape[axis] = extent
-    extended = Layout._assemble(layout.shape, layout.dtype, dims, None)
-    return operand._replace(layout=extended, group_shape=tuple(group_shape))
 
 
 def _strategy(space: IterationSpace, leader: OperandAccess, body: Body) -> str:
