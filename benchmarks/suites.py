@@ -1,11 +1,10 @@
 """The benchmarks. Each takes the seeds to draw from, generates rows, and checks a result before it times it."""
 
 import functools
-import random
-import time
 import tracemalloc
 
 import attention
+import calls
 import cases
 import moves
 import numpy as np
@@ -16,9 +15,7 @@ import problems
 import restride as rs
 from measuring import Row, copies, race
 from peers import Side, torch
-from restride.cpu.plan.map.tiles import schedule_of_class
 from restride.drivers.runner import Task, Trial
-from restride.runtime.cache import forget_plans
 
 
 def drawn(group, seeds):
@@ -79,20 +76,6 @@ def vendors(seeds, count, *, converting=False, nibbles=None):
                 yield _beside_copy(problem, seconds=0.006)
 
 
-def small(_):
-    """A few hundred elements, allocation included, beside torch on the same tensor."""
-    for shape in ((16, 16), (3, 10, 10), (20, 25)) if torch else ():
-        x = torch.rand(shape)
-        for name, given, ours, theirs in (
-            ("ascontiguous", x.transpose(0, -1), rs.ascontiguous, torch.Tensor.contiguous),
-            ("softmax", x, lambda x: rs.softmax(x, -1), lambda x: torch.softmax(x, -1)),
-        ):
-            for kind, mine in (("torch", given), ("numpy", given.numpy())):
-                if not np.allclose(ours(mine), theirs(given)):
-                    raise SystemExit(f"restride is wrong on a small {name}")
-                yield _per_call(f"{name} {shape} of {kind}", "torch", (theirs, given), (ours, mine))
-
-
 def options(_):
     """What an option costs a repeated call of 256 elements. The peer is the same call without it."""
     x, out, bytes_ = np.ones((16, 16), np.float32), np.ones((16, 16), np.float32), np.ones((16, 16), np.int8)
@@ -140,28 +123,6 @@ def fresh(_):
             yield race(str(rs.Layout.of(x)), contenders)
 
 
-def new_shapes(_):
-    """200 transposes of about 1 MB, once each. Their kernels are loaded, but no shape or class of them has a plan."""
-    rng, views = random.Random(0), []
-    for rank in (2 + case % 3 for case in range(200)):
-        shape = [round(250_000 ** (1 / rank) * rng.uniform(0.6, 1.4)) for _ in range(rank)]
-        while (x := np.ones(shape, np.float32).transpose(rng.sample(range(rank), rank))).flags.c_contiguous:
-            pass
-        views.append(x)
-
-    def once_each(run):
-        forget_plans()
-        schedule_of_class.cache_clear()
-        start = time.perf_counter()
-        for x in views:
-            run(x)
-        return time.perf_counter() - start
-
-    turns = [(once_each(rs.ascontiguous), once_each(np.ascontiguousarray)) for _ in range(9)]
-    own, theirs = map(min, zip(*turns, strict=True))
-    yield Row("200 shapes of about 1 MB", own, {"numpy": theirs})
-
-
 def scaling(_):
     """Ten times the elements, past the cache. The peer is ten runs of the smaller problem."""
     for shape, source, target in (
@@ -206,9 +167,9 @@ SUITES = {
     "vendors": functools.partial(vendors, count=60, nibbles=False),
     "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),
     "vendors-converting": functools.partial(vendors, count=50, converting=True),
-    "small": small,
+    "small": calls.small,
     "options": options,
     "fresh": fresh,
-    "new-shapes": new_shapes,
+    "new-shapes": calls.new_shapes,
     "scaling": scaling,
 }

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from restride.arrays import NUMPY, READERS, ArrayLibrary
-from restride.arrays.buffer import Allocator, Fields
 from restride.arrays.tracing import untraced
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
@@ -24,9 +23,11 @@ from restride.problem.quantizing import (
     check_one_per_group,
     check_takes_global_scale,
     inline_layouts,
+    resolved_groups,
     scheme_group_shape,
 )
 from restride.problem.schemes import Scheme, parse_scheme
+from restride.runtime.allocators import TensorAllocator
 from restride.runtime.scalars import checked_scalar
 from restride.tensor import Tensor
 
@@ -46,6 +47,7 @@ class Quantized:
 
     __slots__ = ("_bytes", "_fixed", "_groups", "_parts", "_scheme")
 
+    _groups: Shape  # It may have -1 for a whole dimension, so that tensors of many shapes have the same.
     _parts: dict[str, Tensor]  # by their names in `PARTS`. A zero point that the scheme fixes is not among them.
     _bytes: Tensor | None  # of which the parts are views, if they lie as ggml has them
     _fixed: Tensor | None  # that zero point, once it has been asked for
@@ -83,10 +85,14 @@ class Quantized:
                 raise DTypeError(f"global_scale is {overall.layout}, and must be one f32. Give that, or a number.")
         elif row.has_global_scale:
             raise LayoutError(f"{row.text} has a global scale. Give it as global_scale=, or 1 if yours has none.")
-        self._set(row, groups, parts)
+        self._set(row, _with_whole_dims(groups, shape), parts)
 
     def _set(self, scheme: Scheme, groups: Shape, parts: dict[str, Tensor], data: Tensor | None = None) -> Quantized:
-        self._scheme, self._groups, self._parts, self._bytes, self._fixed = scheme, groups, parts, data, None
+        self._scheme = scheme
+        self._groups = groups
+        self._parts = parts
+        self._bytes = data
+        self._fixed = None
         return self
 
     @staticmethod
@@ -109,29 +115,28 @@ class Quantized:
             )
         if type(data := Tensor(buffer, layout)) is not Tensor:
             raise LayoutError("ggml's bytes cannot be taken apart lazily. Compute them first.")
-        return Quantized._over(data, row, groups, inline_layouts(sizes, row))
+        parts = {name: data._seen_as(layout) for name, layout in inline_layouts(sizes, row).items()}
+        return object.__new__(Quantized)._set(row, groups, parts, data)
 
     @staticmethod
-    def _allocator(scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], library: ArrayLibrary) -> Allocator:
+    def _allocator(
+        scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout], library: ArrayLibrary
+    ) -> TensorAllocator:
         shape = layouts["values"].shape
-        is_inline = bool(scheme.inline) and layouts == inline_layouts(shape, scheme)
-        stored = {"data": _bytes_layout(shape, scheme)} if is_inline else layouts
-        allocators = {name: Tensor._allocator(layout, library) for name, layout in stored.items()}
+        names = tuple(layouts)
+        groups = _with_whole_dims(groups, shape)
 
-        def allocate() -> tuple[Quantized, tuple[Fields, ...]]:
-            tensors = {name: allocator()[0] for name, allocator in allocators.items()}
-            if is_inline:
-                result = Quantized._over(tensors["data"], scheme, groups, layouts)
-            else:
-                result = object.__new__(Quantized)._set(scheme, groups, tensors)
-            return result, tuple([part._buffer for part in result._parts.values()])
+        def from_parts(*parts: Tensor) -> Quantized:
+            return object.__new__(Quantized)._set(scheme, groups, dict(zip(names, parts, strict=True)))
 
-        return allocate
+        def from_bytes(data: Tensor, *parts: Tensor) -> Quantized:
+            return object.__new__(Quantized)._set(scheme, groups, dict(zip(names, parts, strict=True)), data)
 
-    @staticmethod
-    def _over(data: Tensor, scheme: Scheme, groups: Shape, layouts: Mapping[str, Layout]) -> Quantized:
-        parts = {name: data._seen_as(layout) for name, layout in layouts.items()}
-        return object.__new__(Quantized)._set(scheme, groups, parts, data)
+        if scheme.inline and layouts == inline_layouts(shape, scheme):
+            return TensorAllocator(
+                library, Tensor._over, [_bytes_layout(shape, scheme)], [*layouts.values()], from_bytes
+            )
+        return TensorAllocator(library, Tensor._over, [*layouts.values()], wrap=from_parts)
 
     @property
     def values(self) -> Tensor:
@@ -164,7 +169,7 @@ class Quantized:
     @property
     def group_shape(self) -> tuple[int, ...]:
         """Each size is at most its dim's, and -1 is worked out."""
-        return self._groups
+        return resolved_groups(self._groups, self.shape)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -183,9 +188,9 @@ class Quantized:
 
     def _written(self, scheme: str, groups: Shape) -> tuple[Tensor, ...]:
         """Its parts, as the outputs of a quantisation."""
-        if (self.scheme, self._groups) != (scheme, groups):
+        if (self.scheme, self.group_shape) != (scheme, groups):
             raise LayoutError(
-                f"The destination is {self.scheme} in groups of {self._groups}, and not {scheme} in groups of "
+                f"The destination is {self.scheme} in groups of {self.group_shape}, and not {scheme} in groups of "
                 f"{groups}. Give one that fits, such as an earlier result."
             )
         if (points := self._parts.get("zero_point")) and points.dtype.stored_as_bits is not self._scheme.values:
@@ -198,16 +203,16 @@ class Quantized:
         steps = split_granularity(
             [part.layout for name, part in self._parts.items() if name in ("scale", "zero_point")]
         )
-        return [1 if n == 1 else g * step for n, g, step in zip(self.scale.shape, self._groups, steps, strict=True)]
+        return [1 if n == 1 else g * step for n, g, step in zip(self.scale.shape, self.group_shape, steps, strict=True)]
 
     def _piece(self, cuts: tuple[slice, ...]) -> Quantized:
         """A view, which is cut at `_grains`."""
-        each = zip(cuts, self._groups, strict=True)
+        each = zip(cuts, self.group_shape, strict=True)
         of_groups = tuple([slice(cut.start // group, -(-cut.stop // group)) for cut, group in each])
         parts = {
             name: part[of_groups] if part.shape else part for name, part in self._parts.items() if name != "values"
         }
-        groups = tuple(map(min, self._groups, (values := self.values[cuts]).shape))
+        groups = tuple(map(min, self.group_shape, (values := self.values[cuts]).shape))
         return object.__new__(Quantized)._set(self._scheme, groups, {"values": values, **parts})
 
     @property
@@ -216,7 +221,7 @@ class Quantized:
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = self._stored | ({} if type(self.values) is Tensor else self._parts)  # lazy bytes have no views
-        return reduced("quantized", self.scheme, self.shape, self._groups, parts)
+        return reduced("quantized", self.scheme, self.shape, self.group_shape, parts)
 
     @staticmethod
     @restores("quantized")
@@ -231,7 +236,12 @@ class Quantized:
 
     def __repr__(self) -> str:
         parts = ", ".join(f"{name} {part.layout}" for name, part in self._parts.items())
-        return f"<restride.Quantized {self.scheme} in groups of {self._groups}: {parts}>"
+        return f"<restride.Quantized {self.scheme} in groups of {self.group_shape}: {parts}>"
+
+
+def _with_whole_dims(groups: Shape, shape: Shape) -> Shape:
+    """Return a group shape that has -1 for each group of several elements that is its whole dimension."""
+    return tuple([-1 if 1 < group == size else int(group) for group, size in zip(groups, shape, strict=True)])
 
 
 def _has_no_memory(q: Quantized, aliased: bool) -> NoReturn:

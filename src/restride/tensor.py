@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from restride.arrays import NUMPY, READERS, Array, ArrayLibrary, Buffer, dlpack, read
-from restride.arrays.buffer import OWNER, Allocator, Fields, on_device_error
+from restride.arrays.buffer import OWNER, Fields, on_device_error
 from restride.arrays.tracing import untraced
+from restride.cpu.abi import packed
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.errors import DTypeError, ExportError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import MAX_RANK
 from restride.layout.slots import owned_slots
+from restride.layout.words import layout_from, words_of
 from restride.pickling import reduced, restores
 from restride.problem import ReorderProblem
-from restride.runtime.calls import call
+from restride.runtime.allocators import TensorAllocator, has_gaps
+from restride.runtime.calls import Request, call
+from restride.runtime.environment import register_tensor
 from restride.runtime.operands import Arguments, described
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared, row_major
 
 OTHER_TENSORS: dict[type[Tensor], Callable[[Any], bool]] = {}
@@ -38,13 +44,15 @@ class Tensor:
     ([[1, 3], [2, 4], [5, 6]], (2, 2, 2))
     """
 
-    __slots__ = ("_buffer", "_layout", "_library", "_memory", "_place")
+    __slots__ = ("_buffer", "_layout", "_library", "_memory", "_owner_address", "_words")
 
-    _layout: Layout
     _library: ArrayLibrary  # of the arrays that it hands out
     _memory: Any  # bytes, from slot 0; see `ArrayLibrary.bytes_of`
+    _owner_address: int | None  # where the buffer was when we took its address, if its library may move it
+    # A tensor is made with either the first two of these or the last, and `__getattr__` derives the others.
+    _layout: Layout
     _buffer: Fields
-    _place: int | None  # where the buffer's library kept it when we took its address
+    _words: bytes | None  # the layout as the entry point reads it, unless a number is too large for a word
 
     def __new__(cls, buffer: Any, layout: Layout | None = None, *, exact: bool | None = None) -> Tensor:
         return object.__new__(next((other for other, takes in OTHER_TENSORS.items() if takes(buffer)), cls))
@@ -63,43 +71,54 @@ class Tensor:
         check_storage(array, layout, exact)
         low, end = array._byte_range
         self._set(layout, library, library.bytes_of(found, low, end), found.moved(low))
-        self._place = library.place(found.owner)
+        self._owner_address = library.current_address(found.owner)
 
     def _set(self, layout: Layout, library: ArrayLibrary, memory: Any, at_slot_0: Fields) -> Tensor:
-        self._layout, self._library, self._memory, self._place = layout, library, memory, None
+        self._layout = layout
+        self._library = library
+        self._memory = memory
+        self._owner_address = None
         address, start, nbytes, writable, home, owner, _ = at_slot_0
         metadata = library, layout, layout._spelling, None
         self._buffer = address + layout._origin_byte, start, nbytes, writable, home, owner, metadata
         return self
 
     def _read(self, aliased: bool) -> Fields:
-        if self._place is not None:
+        if self._owner_address is not None:
             self._check_unmoved()
         return self._buffer
 
     def _check_unmoved(self) -> None:
-        if self._place is not None and self._place != self._library.place(self._buffer[OWNER]):
+        if self._owner_address is not None and self._owner_address != self._library.current_address(
+            self._buffer[OWNER]
+        ):
             raise LayoutError(
                 "The array under this Tensor has moved to other memory, as share_memory_() and set_() make it do. "
                 "Make a new Tensor of it."
             )
 
+    if not TYPE_CHECKING:  # A type checker would then take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "_words":
+                self._words = _packed_layout(self._layout)
+            elif name in ("_layout", "_buffer"):
+                layout = _unpacked_layout(object.__getattribute__(self, "_words"))
+                self._set(layout, self._library, self._memory, read(self._memory, aliased=True))
+            return object.__getattribute__(self, name)
+
     @staticmethod
-    def _allocator(layout: Layout, library: ArrayLibrary) -> Allocator:
-        """Return an allocator of tensors in which everything but the elements and the padding is zero."""
-        nbytes = layout.nbytes
-        zeroed = not (layout.is_packed and layout.span * layout.dtype.bits == 8 * nbytes)
+    def _over(layout: Layout, library: ArrayLibrary, memory: Any, at_slot_0: Fields) -> Tensor:
+        return object.__new__(Tensor)._set(layout, library, memory, at_slot_0)
 
-        def allocate() -> tuple[Tensor, tuple[Fields]]:
-            tensor = object.__new__(Tensor)._set(layout, library, *library.new_bytes(nbytes, zeroed=zeroed))
-            return tensor, (tensor._buffer,)
-
-        return allocate
+    @staticmethod
+    def _allocator(layout: Layout, library: ArrayLibrary) -> TensorAllocator:
+        return TensorAllocator(library, Tensor._over, [layout])
 
     @staticmethod
     def _allocate(layout: Layout, library: ArrayLibrary) -> Tensor:
-        tensor: Tensor = Tensor._allocator(layout, library)()[0]
-        return tensor
+        """Return a new tensor in which everything but the elements and the padding is zero."""
+        return Tensor._over(layout, library, *library.new_bytes(layout.nbytes, zeroed=has_gaps(layout)))
 
     @property
     def layout(self) -> Layout:
@@ -137,10 +156,9 @@ class Tensor:
         start = layout.lowest * dtype.itemsize if layout.is_packed and not layout._trailing_padding else 0
         return self._library.typed(self._memory[start : layout.nbytes], dtype, layout.storage_shape)
 
-    @untraced
     def unpack(self) -> Any:
         """A new row-major array of the logical shape, of the caller's kind. A 4-bit type comes as ml_dtypes' array."""
-        return call(row_major, (None,), (self,))
+        return _UNPACK.call(self)
 
     @untraced
     def __getitem__(self, key: Any) -> Tensor:
@@ -202,8 +220,8 @@ class Tensor:
         """The same memory through a layout that stays within it."""
         self._check_unmoved()
         at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin_byte)
-        view = object.__new__(Tensor)._set(layout, self._library, self._memory, at_slot_0)
-        view._place = self._place
+        view = Tensor._over(layout, self._library, self._memory, at_slot_0)
+        view._owner_address = self._owner_address
         return view
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -268,6 +286,20 @@ class Tensor:
 
 
 READERS[Tensor] = Tensor._read
+register_tensor(Tensor)
+_UNPACK = Operation(lambda tensor: Request(row_major, (None,), (tensor,)))
+
+
+def _packed_layout(layout: Layout) -> bytes | None:
+    try:
+        return packed(words_of(layout))
+    except OverflowError:  # An empty layout may have any sizes.
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _unpacked_layout(words: bytes) -> Layout:
+    return layout_from(memoryview(words).cast("q").tolist())
 
 
 def _prepare_copy(given: Arguments) -> Prepared:

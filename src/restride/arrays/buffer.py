@@ -42,7 +42,7 @@ OWNER: Final = 5
 METADATA: Final = 6
 
 
-Allocator = Callable[[], tuple[Any, tuple[Fields, ...]]]
+Allocate = Callable[[], tuple[Any, tuple[Fields, ...]]]
 """A function that allocates a call's result, and returns it with the buffer of each output that it contains."""
 
 
@@ -58,7 +58,7 @@ class ArrayLibrary(Protocol):
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Sequence[int]:
         """Convert the strides in an array's metadata to numbers of elements."""
 
-    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
         """Return an allocator of arrays with these strides, which count elements and leave no gaps."""
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
@@ -70,7 +70,7 @@ class ArrayLibrary(Protocol):
     def typed(self, memory: Any, dtype: DType, shape: Shape) -> Any:
         """View bytes from `bytes_of` or `new_bytes` as a row-major array of this library."""
 
-    def place(self, owner: Any) -> int | None:
+    def current_address(self, owner: Any) -> int | None:
         """Return the array's current address, or None if the library never moves an array that is in use."""
 
     def written(self, owner: Any) -> None:

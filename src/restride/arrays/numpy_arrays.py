@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from restride.arrays.buffer import Allocator, Array, Buffer, Fields, Shape
+from restride.arrays.buffer import Allocate, Array, Buffer, Fields, Shape
 from restride.dtypes import DType
 from restride.errors import LayoutError
 from restride.pickling import reduced, restores
 from restride.support.forks import unforked
 
 ALIGNMENT = 64
-_MIN_ALIGNED_BYTES = 32 << 10  # Aligning takes half a microsecond, which a smaller array does not win back.
+MIN_ALIGNED_BYTES = 32 << 10  # Aligning takes half a microsecond, which a smaller array does not win back.
 _WRITABLE = 0x400  # a bit of `flags.num`. Reading `flags.writeable` makes some broadcast views warn.
 _BYTE = np.dtype(np.uint8)
 # NumPy keeps a view within its memory, so a buffer gets bounds that every address passes: this many bytes from 1.
@@ -71,21 +71,20 @@ class NumPyLibrary:
 
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> list[int]:
         itemsize = dtype.itemsize
-        may_be_fractional = math.gcd(*strides) % itemsize and 0 not in shape
         dims = zip(shape, strides, strict=True)
-        if may_be_fractional and any(stride % itemsize and size > 1 for size, stride in dims):
+        if any(stride % itemsize and size > 1 for size, stride in dims) and 0 not in shape:
             raise LayoutError(
                 f"The array's strides, {strides} bytes, are not whole numbers of its {dtype} elements, as happens "
                 "with a field of a packed record. Copy it first, with x.copy()."
             )
-        return [stride * 8 // dtype.bits for stride in strides]
+        return [stride // itemsize if dtype.bits >= 8 else 2 * stride for stride in strides]
 
-    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
         """Return an allocator whose arrays start on a cache line if they are large enough to benefit."""
         item_type = numpy_type(dtype)
         byte_strides = tuple([stride * item_type.itemsize for stride in strides])
         nbytes = math.prod(shape) * item_type.itemsize
-        if nbytes >= _MIN_ALIGNED_BYTES:
+        if nbytes >= MIN_ALIGNED_BYTES:
             new = functools.partial(aligned, shape, item_type, byte_strides)
         elif not nbytes or np.empty(shape, item_type).strides == byte_strides:
             new = functools.partial(np.empty, shape, item_type)
@@ -110,7 +109,7 @@ class NumPyLibrary:
     def typed(self, memory: Array, dtype: DType, shape: Shape) -> Array:
         return memory.view(numpy_type(dtype)).reshape(shape)
 
-    def place(self, owner: Any) -> None:
+    def current_address(self, owner: Any) -> None:
         """Return None, because NumPy never moves memory that a view still points to."""
 
     def written(self, owner: Any) -> None:

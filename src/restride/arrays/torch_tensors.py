@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from restride.arrays import tracing
-from restride.arrays.buffer import ADDRESS, Allocator, Buffer, Fields, Shape, check_aligned, check_within
+from restride.arrays.buffer import ADDRESS, Allocate, Buffer, Fields, Shape, check_aligned, check_within
 from restride.arrays.numpy_arrays import NUMPY, is_builtin
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
@@ -135,7 +135,7 @@ class TorchLibrary:
     def element_strides(self, shape: Shape, strides: Shape, dtype: DType) -> Shape:
         return strides
 
-    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocator:
+    def allocator(self, shape: Shape, strides: Shape, dtype: DType) -> Allocate:
         if dtype.bits < 8 and self.device != "cpu":
             raise DTypeError(
                 f"torch has no arrays of {dtype}, and no other library is used on a GPU. Take a Tensor from reorder, "
@@ -144,9 +144,7 @@ class TorchLibrary:
         if dtype.bits < 8:  # torch cannot compute with these, or even print them
             return NUMPY.allocator(shape, strides, dtype)
         nbytes = math.prod(shape) * dtype.itemsize
-        new = functools.partial(tracing.empty_strided(_torch(), self.device), shape, strides, torch_type(dtype))
-        if nbytes >= _MIN_HUGE_PAGE_BYTES and self.device == "cpu":
-            new = functools.partial(_allocate_large, new, nbytes)
+        new = functools.partial(self.empty_strided(nbytes), shape, strides, torch_type(dtype))
 
         def allocate() -> tuple[Any, tuple[Fields]]:
             tensor = new()
@@ -154,6 +152,12 @@ class TorchLibrary:
             return tensor, ((address, address, nbytes, True, self, tensor, ()),)
 
         return allocate
+
+    def empty_strided(self, nbytes: int) -> Callable[[Shape, Shape, Any], Any]:
+        """Return the function that allocates a tensor of this size, given its shape, its strides and its type."""
+        new = tracing.empty_strided(_torch(), self.device)
+        is_large = self.device == "cpu" and nbytes >= _MIN_HUGE_PAGE_BYTES
+        return functools.partial(_allocate_large, new) if is_large else new
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
         if self.device == "cpu":
@@ -181,7 +185,7 @@ class TorchLibrary:
         check_aligned(memory.storage_offset(), dtype.itemsize)
         return memory.view(item_type).reshape(shape)
 
-    def place(self, owner: Any) -> int:
+    def current_address(self, owner: Any) -> int:
         """Return the tensor's address. `share_memory_()` changes it, and frees memory that a NumPy view points to."""
         return _plain_reader()(owner, True)[ADDRESS]  # This also refuses a tensor that is now being recorded.
 
@@ -190,20 +194,20 @@ class TorchLibrary:
         _torch().autograd.graph.increment_version(owner)
 
 
-def _allocate_large(new: Callable[[], Any], nbytes: int) -> Any:
+def _allocate_large(new: Callable[[Shape, Shape, Any], Any], shape: Shape, strides: Shape, dtype: Any) -> Any:
     """Allocate a tensor as NumPy allocates a large array.
 
     A failure raises MemoryError, and the memory is put on huge pages, whose first touch is six times as fast.
     """
     try:
-        tensor = new()
+        tensor = new(shape, strides, dtype)
     except RuntimeError as error:
         raise MemoryError(str(error)) from None
     if hasattr(mmap, "MADV_HUGEPAGE"):
         to_page_start = -tensor.data_ptr() % mmap.PAGESIZE
         _libc().madvise(
             ctypes.c_void_p(tensor.data_ptr() + to_page_start),
-            ctypes.c_size_t(nbytes - to_page_start),
+            ctypes.c_size_t(tensor.nbytes - to_page_start),
             mmap.MADV_HUGEPAGE,
         )
     return tensor

@@ -46,8 +46,18 @@ def is_compiling() -> bool:
         return False
     if is_traced():
         return True
-    hook = _private(sys.modules["torch"], "_C._dynamo.eval_frame.get_eval_frame_callback")
-    return bool(hook()) if hook else not getattr(_thread, "is_eager", False)
+    return bool(compiling_probe(sys.modules["torch"])())
+
+
+@functools.cache
+def compiling_probe(torch: Any) -> Callable[[], object]:
+    """Return a function whose result is true if `torch.compile` may trace the functions that are called now."""
+    hook: Callable[[], object] = _private(torch, "_C._dynamo.eval_frame.get_eval_frame_callback", _is_not_eager)
+    return hook
+
+
+def _is_not_eager() -> bool:
+    return not getattr(_thread, "is_eager", False)
 
 
 def eagerly(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -99,7 +99,7 @@ class Weight(NamedTuple):
             self._decode_with_division(out)
         else:
             zero_point = self._zero_point_tensor()
-            dequantize_parts(self.values, self.scale, zero_point, self.global_scale, self.group_shape, out=out)
+            dequantize_parts.call(self.values, self.scale, zero_point, self.global_scale, self.group_shape, None, out)
 
     def _zero_point_tensor(self) -> Tensor | None:
         """Return a zero point for each group, or None if the zero point is the constant 0."""

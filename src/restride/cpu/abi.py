@@ -34,9 +34,27 @@ def packed(words: Iterable[int]) -> bytes:
     return array("q", words).tobytes()
 
 
+def bits_of_f64(number: float) -> int:
+    """Return the word that holds a number as an f64."""
+    return array("q", array("d", [number]).tobytes())[0]
+
+
+class ObjectLayout(NamedTuple):
+    """The offsets in bytes at which this interpreter keeps the fields of its objects."""
+
+    header: int = object.__basicsize__  # The header ends with the object's type. A length, if there is one, follows it.
+    tuple_items: int = tuple.__basicsize__
+    bytes_data: int = bytes.__basicsize__ - 1
+
+
+OBJECT_LAYOUT = ObjectLayout()
+
+
 @dataclass(frozen=True)
 class Builtins:
     """Describes the emitted functions that Python calls, with the runner and the thread pool."""
+
+    objects: ObjectLayout = OBJECT_LAYOUT
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,8 @@ class Runner:
 
 # What running a program answers. A negative answer is `-1 - position`, for an index that is not allowed.
 DONE, MISALIGNED, OUT_OF_MEMORY = range(3)
+# Instantiating a template may also answer that a guard failed, or that a kernel must be compiled first.
+DECLINED, UNLINKED = range(3, 5)
 
 
 class Context(NamedTuple, Generic[Word]):
@@ -68,6 +88,7 @@ class Header(NamedTuple, Generic[Word]):
     index_rule: Word  # the position of the `IndexRule`, or 0 if there is none
     table_bytes: Word  # of the offsets that are then made from the indices
     kernels: Word  # the position of the table of kernels
+    nests: Word  # the position of the first `Nest`, or 0 if there is none
 
 
 class Phase(NamedTuple, Generic[Word]):
@@ -80,8 +101,9 @@ class Phase(NamedTuple, Generic[Word]):
 
 class CallRecord(NamedTuple, Generic[Word]):
     kernel: Word  # its index in the table of kernels
-    slots: Word  # the words from this record to its slots, each a base and an offset. The arguments follow those.
+    slots: Word  # the words from this record to its slots, each a base and an offset
     slot_count: Word
+    arguments: Word  # the words from this record to the kernel's arguments
     items: Word
 
 
@@ -167,3 +189,75 @@ class PipelineArguments(NamedTuple, Generic[Word]):
     call_count: Word
     shares: Word  # the items that each step of the loops counts as
     buffer_bytes: Word  # The scratch memory after this is that of the kernels that are called.
+
+
+# Templates, which `cpu.templates` explains
+
+NO_PROGRAM = -1
+OPERATIONS = ("add", "multiply", "subtract", "divide", "modulo", "minimum", "maximum", "differs")
+
+
+class TemplateHeader(NamedTuple, Generic[Word]):
+    inputs: Word
+    constants: Word
+    instructions: Word
+    holes: Word
+    program: Word  # its position among the words, or `NO_PROGRAM`
+    length: Word  # of the words
+
+
+class Instruction(NamedTuple, Generic[Word]):
+    operation: Word  # a position in `OPERATIONS`
+    left: Word  # registers
+    right: Word
+    low: Word  # the range that the result must be in
+    high: Word
+
+
+class Instance(NamedTuple, Generic[Word]):
+    """Where a template's words are written. They start in the caller's memory, and move to the heap if they must."""
+
+    words: Word  # their address
+    capacity: Word
+    length: Word
+    allocated: Word  # the address that the caller must free, or 0
+    links: Word  # whether each nest's kernel is to be put in the program's table
+    family: Word  # With `UNLINKED`, these two say which kernel is missing.
+    choice: Word
+
+
+# The run-time scheduler, which `plan.map.families` explains
+
+ANY_STEP = -(1 << 63)
+
+
+class Nest(NamedTuple, Generic[Word]):
+    """A call that is yet to be scheduled. Each operand's origin follows, and then each loop's size and strides."""
+
+    next: Word  # the position of the program's next nest, or 0
+    call: Word  # the position of its `CallRecord`
+    phase: Word  # the position of its `Phase`, or 0 if a pipeline makes the call
+    kernel: Word  # its entry in the table of kernels, which holds the address of its family until it is linked
+    buffer_bytes: Word  # the scratch memory that the pipelines around it take
+    slices: Word  # the steps of an indirect dimension, or 0 if there is none
+    slices_inner: Word  # whether those are the innermost of the outer loops, and not the outermost
+    loops: Word
+    choice: Word  # the scheduler's: twice the member's number, plus 1 if each slice is one cache block
+
+
+class FamilyHeader(NamedTuple, Generic[Word]):
+    members: Word
+    operands: Word
+    staged_bytes: Word  # of an element in the staging buffer, or 0 if the kernels use none
+
+
+class MemberRecord(NamedTuple, Generic[Word]):
+    """Each operand's step along the rows follows, and then each one's along the columns."""
+
+    kernel: Word  # the address, or 0 until it is compiled
+    one_block_kernel: Word
+    rows: Word
+    cols: Word
+    row_goal: Word
+    col_goal: Word
+    is_bulk: Word

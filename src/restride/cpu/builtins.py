@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from restride.cpu import compiler
@@ -12,6 +12,9 @@ from restride.cpu.abi import Builtins
 from restride.cpu.target import host
 
 _METH_FASTCALL = 0x80
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 
 
 class _MethodDef(ctypes.Structure):
@@ -25,11 +28,18 @@ class _MethodDef(ctypes.Structure):
 
 @functools.cache
 def builtin(name: str) -> Callable[..., Any]:
-    """Return "launch", "check", "offset_table" or "range_check". The emitter of each says what it takes."""
-    definition = _MethodDef(name.encode(), compiler.address_of(Builtins(), host(), f"_{name}"), _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # it is needed until exit
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-    function: Callable[..., Any] = make(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), None, None
-    )
+    """Return the function of this name, from those that `emit.render` lists. Its emitter says what it takes."""
+    return bound(Builtins(), name, None)
+
+
+def bound(code: Hashable, name: str, instance: object) -> Callable[..., Any]:
+    """Return one of the functions of some code, as a method of an object."""
+    function: Callable[..., Any] = _new_function(ctypes.addressof(_definition(code, name)), instance, None)
     return function
+
+
+@functools.cache
+def _definition(code: Hashable, name: str) -> _MethodDef:
+    definition = _MethodDef(name.encode(), compiler.address_of(code, host(), f"_{name}"), _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # It is needed until exit.
+    return definition

@@ -24,21 +24,16 @@ from restride.support.forks import unforked
 
 # Emitted code may call only the functions in `IMPORTS`. MCJIT links an unknown name silently, and crashes at the call.
 _PYTHON_IMPORTS = (
-    "PyBytes_AsString",
-    "PyBytes_FromStringAndSize",
-    "PyErr_NoMemory",
-    "PyEval_RestoreThread",
-    "PyEval_SaveThread",
-    "PyLong_AsLongLong",
-    "PyLong_FromLongLong",
-    "PyMem_RawFree",
-    "PyMem_RawMalloc",
-    "PyThread_acquire_lock",
-    "PyThread_allocate_lock",
-    "PyThread_release_lock",
-    "PyThread_start_new_thread",
-    "PyTuple_GetItem",
-    "PyTuple_Size",
+    *("Py_DecRef", "Py_IncRef", "PyType_GenericAlloc"),
+    *("PyBytes_FromStringAndSize", "PyUnicode_AsUTF8AndSize"),
+    *("PyDict_Items", "PyDict_Size", "PyList_AsTuple", "PyList_SetItem", "PySequence_GetItem"),
+    *("PyTuple_New", "PyTuple_SetItem"),
+    *("PyErr_Clear", "PyErr_NoMemory"),
+    *("PyEval_RestoreThread", "PyEval_SaveThread"),
+    *("PyFloat_AsDouble", "PyLong_AsLongLong", "PyLong_AsLongLongAndOverflow", "PyLong_FromLongLong"),
+    *("PyMem_RawFree", "PyMem_RawMalloc"),
+    *("PyObject_GetAttr", "PyObject_IsTrue", "PyObject_Vectorcall", "PyObject_VectorcallMethod"),
+    *("PyThread_acquire_lock", "PyThread_allocate_lock", "PyThread_release_lock", "PyThread_start_new_thread"),
 )
 IMPORTS = (*_PYTHON_IMPORTS, "free", "malloc", "memmove", "restride_yield")
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from restride.arrays.buffer import ADDRESS, Fields
 from restride.cpu import compiler, index_rules, pool
-from restride.cpu.abi import MISALIGNED, OUT_OF_MEMORY
+from restride.cpu.abi import MISALIGNED, OUT_OF_MEMORY, Header
 from restride.cpu.builtins import builtin
 from restride.cpu.plan.choices import NO_CHOICES, Choices
 from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Schedule
 from restride.cpu.program import assemble
 from restride.cpu.target import Target, host, machine_for
+from restride.cpu.words import Words
 from restride.errors import LayoutError
 from restride.ir.passes import Pass
 from restride.support.lazy import lazy
+from restride.symbolic import is_tracing
 
 _MAX_STEPS_SHOWN = 12
 _PASS_BYTES = 3 << 10  # the Python objects of one pass and its layouts, as tracemalloc counts them
@@ -36,7 +38,24 @@ class CpuExecutable:
         self.choices = choices
         self._target = target or host()
         self._aligned = aligned
-        self.program = assemble(self._scheduled()).linked(self._target)
+
+    @property
+    def words(self) -> Words:
+        """The program. Under a trace it has symbolic words, and its nests are not yet scheduled."""
+        if is_tracing():
+            return assemble(self._scheduled()).linked(self._target)
+        words = Words()
+        words.append_bytes(self.program)
+        return words
+
+    @lazy
+    def program(self) -> bytes:
+        return assemble(self._scheduled()).scheduled().linked(self._target).tobytes()
+
+    @property
+    def cost(self) -> int:
+        """The work of one run. See `Work`."""
+        return memoryview(self.program).cast("q")[Header._fields.index("cost")]
 
     @property
     def nbytes(self) -> int:
@@ -46,6 +65,10 @@ class CpuExecutable:
     def schedule(self) -> Schedule:
         """The schedule. It is made again on request, which spares the garbage collector a thousand of them."""
         return self._scheduled()
+
+    @property
+    def kernels(self) -> list[Hashable]:
+        return list(dict.fromkeys(assemble(self.schedule).scheduled().kernels))
 
     def _scheduled(self) -> Schedule:
         return schedule(self.passes, machine_for(self._target), self.choices, aligned=self._aligned)
@@ -78,7 +101,7 @@ class CpuExecutable:
         if stage not in ("ir", "asm"):
             raise LayoutError(f"The stages of a plan for the CPU are 'passes', 'ir' and 'asm', not {stage!r}.")
         text_of = compiler.ir if stage == "ir" else compiler.assembly
-        return [text_of(kernel, self._target) for kernel in self.schedule.kernels]
+        return [text_of(kernel, self._target) for kernel in self.kernels]
 
     def report(self, origin: str, seconds: float, device: str) -> list[str]:
         plan = f"plan: tuned, {origin}" if self.choices.made else f"plan: {origin}"

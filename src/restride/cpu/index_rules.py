@@ -16,7 +16,7 @@ import ctypes
 import sys
 from collections.abc import Sequence
 
-from restride.cpu.abi import WORD_BYTES, IndexRule, packed
+from restride.cpu.abi import WORD_BYTES, IndexRule
 from restride.errors import Error, LayoutError, OutOfRangeError
 from restride.ir.passes import Index, Operand, Pass
 
@@ -29,8 +29,8 @@ def _indirection(indirect: Pass) -> tuple[Index, int, bool]:
     return operand.indirect, operand.layout.shape[operand.indirect.axis], indirect.indirect in indirect.stores
 
 
-def rule_of(indirect: Pass) -> bytes:
-    """Return what the runner needs to fill the table: a `IndexRule`, and the blocks that follow it."""
+def rule_of(indirect: Pass) -> list[int]:
+    """Return what the runner needs to fill the table: an `IndexRule`, and the blocks that follow it."""
     index, size, puts = _indirection(indirect)
     indices = index.indices.layout
     signed = indices.dtype.family == "signed"
@@ -49,12 +49,13 @@ def rule_of(indirect: Pass) -> bytes:
         dst_words=len(dst),
         src_words=len(src),
     )
-    return packed([*rule, *dst, *src])
+    return [*rule, *dst, *src]
 
 
 def _axis_words(operand: Operand, axis: int) -> list[int]:
     nibbles = operand.layout.dtype.bits // 4
-    return [word for size, stride in operand.layout.dim_blocks[axis] for word in (size, stride * nibbles)] or [1, 0]
+    blocks = operand.layout.dim_blocks[axis] if operand.layout.strides is None else operand.layout.written_blocks[axis]
+    return [word for size, stride in blocks for word in (size, stride * nibbles)] or [1, 0]
 
 
 def table_bytes(indirect: Pass) -> int:

@@ -3,84 +3,172 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu import compiler, index_rules, tables
-from restride.cpu.abi import MAX_SLOTS, WORD_BYTES, CallRecord, Header, Phase, PipelineArguments, packed
+from restride.cpu import compiler, families, index_rules, tables
+from restride.cpu.abi import MAX_SLOTS, CallRecord, Header, Nest, Phase, PipelineArguments
+from restride.cpu.plan.kernels import MapFamily
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.reduce.scratch import scratch_of
-from restride.cpu.plan.schedule import Call, Pipeline, RowStep, Schedule, TileStep
+from restride.cpu.plan.schedule import Call, NestStep, Pipeline, RowStep, Schedule, Step, TileStep
 from restride.cpu.target import Target
+from restride.cpu.templates import instantiate, template_of
+from restride.cpu.words import Words
+from restride.symbolic import Trace, maximum
 
 
 class Program(NamedTuple):
-    """Self-contained data, with no address in it. Its words end where the table of its kernels' addresses starts."""
+    """Self-contained data. Its table of kernels is empty, and is the only place where addresses go.
 
-    words: bytes
+    Where a kernel is a `MapFamily`, the program has a nest that must be scheduled before it can run.
+    """
+
+    words: Words
     kernels: list[Hashable]
 
-    def linked(self, target: Target) -> bytes:
-        """Return the program as this process runs it, compiling any kernel that is new."""
-        return self.words + packed([compiler.address_of(kernel, target) for kernel in self.kernels])
+    @property
+    def table(self) -> int:
+        """The position of the table of kernels."""
+        return self.words.data[Header._fields.index("kernels")]
+
+    def scheduled(self) -> Program:
+        """Return the program with its nests scheduled. It must have no symbolic words."""
+        if not any(isinstance(kernel, MapFamily) for kernel in self.kernels):
+            return self
+        addresses = [families.address_of(kernel) if isinstance(kernel, MapFamily) else 0 for kernel in self.kernels]
+        instance = instantiate(template_of(self._with_table(addresses), Trace(), program=0), ())
+        assert instance is not None
+        words = Words()
+        words.append_bytes(instance)
+        kernels = list(self.kernels)
+        position = words.data[Header._fields.index("nests")]
+        while position:
+            nest = Nest(*words.data[position : position + len(Nest._fields)])
+            family = kernels[nest.kernel]
+            assert isinstance(family, MapFamily)
+            kernels[nest.kernel] = families.kernel_of(family, nest.choice)
+            position = nest.next
+        words.write(self.table, [0] * len(kernels))
+        return Program(words, kernels)
+
+    def linked(self, target: Target) -> Words:
+        """Return the words with this process's addresses in the table, compiling any kernel that is new."""
+        addresses = [
+            families.address_of(kernel) if isinstance(kernel, MapFamily) else compiler.address_of(kernel, target)
+            for kernel in self.kernels
+        ]
+        return self._with_table(addresses)
+
+    def _with_table(self, addresses: list[int]) -> Words:
+        words = Words()
+        words.extend(self.words)
+        words.data[self.table : self.table + len(addresses)] = array("q", addresses)
+        return words
 
 
 def assemble(schedule: Schedule) -> Program:
     assembler = _Assembler()
-    position = len(Header._fields) + len(schedule.phases) * len(Phase._fields)
-    phases, bodies = [], []
-    for calls in schedule.phases:
-        works = [step.work for step, _ in calls]
-        items = sum(work.items for work in works)
-        starts_slowly = not any(isinstance(step, TileStep) for step, _ in calls)
-        phases.append(Phase(position, len(calls), items, sum(map(math.prod, works)), starts_slowly))
-        bodies.append(assembler.calls(calls, shares=1))
-        position += len(bodies[-1]) // WORD_BYTES
-    index_rule = index_rules.rule_of(schedule.indirect) if schedule.indirect else b""
+    words = assembler.words
+    words.append([0] * (len(Header._fields) + len(schedule.phases) * len(Phase._fields)))
+    total_cost = 0
+    for k, calls in enumerate(schedule.phases):
+        position = len(Header._fields) + k * len(Phase._fields)
+        cost = sum(math.prod(step.work) for step, _ in calls)
+        phase = Phase(
+            calls=assembler.calls(calls, phase=position),
+            call_count=len(calls),
+            items=sum(step.work.items for step, _ in calls if not isinstance(step, NestStep)),
+            cost=cost,
+            starts_slowly=all(isinstance(step, RowStep | Pipeline) for step, _ in calls),
+        )
+        words.write(position, phase)
+        total_cost += cost
     header = Header(
-        phases=len(phases),
-        cost=sum(phase.cost for phase in phases),
-        scratch_bytes=ceil_div(max(map(scratch_bytes, schedule.steps), default=0), LINE) * LINE,
+        phases=len(schedule.phases),
+        cost=total_cost,
+        scratch_bytes=ceil_div(reduce(maximum, map(scratch_bytes, schedule.steps), 0), LINE) * LINE,
         temporary_bytes=schedule.temporary_bytes,
         misalignment=LINE - 1 if schedule.needs_alignment else 0,
-        index_rule=position if index_rule else 0,
+        index_rule=words.append(index_rules.rule_of(schedule.indirect)) if schedule.indirect else 0,
         table_bytes=index_rules.table_bytes(schedule.indirect) if schedule.indirect else 0,
-        kernels=position + len(index_rule) // WORD_BYTES,
+        kernels=words.append([0] * len(assembler.kernels)),
+        nests=assembler.last_nest,
     )
-    head = packed([*header, *[word for phase in phases for word in phase]])
-    return Program(b"".join([head, *bodies, index_rule]), list(assembler.kernels))
+    words.write(0, header)
+    return Program(words, assembler.kernels)
 
 
 class _Assembler:
     def __init__(self) -> None:
-        self.kernels: dict[Hashable, int] = {}
+        self.words = Words()
+        self.kernels: list[Hashable] = []
+        self.last_nest = 0
+        self._indices: dict[Hashable, int] = {}
 
-    def calls(self, calls: Sequence[Call], shares: int) -> bytes:
-        """Return a list of calls, each of whose items is divided into so many shares by the caller."""
-        records: list[int] = []
-        bodies = []
-        position = len(calls) * len(CallRecord._fields)
-        for step, slots in calls:
+    def calls(self, calls: Sequence[Call], *, phase: int = 0, shares: int = 1, buffer_bytes: int = 0) -> int:
+        """Append a list of calls, and return its position.
+
+        They are those of the phase at this position, or else of a pipeline, which divides their items into `shares`
+        and takes so many bytes of scratch memory for itself.
+        """
+        first = self.words.append([0] * (len(calls) * len(CallRecord._fields)))
+        for k, (step, slots) in enumerate(calls):
             if len(slots) > MAX_SLOTS:
                 raise ValueError(f"A pass has at most {MAX_SLOTS} operands on the CPU, and this has {len(slots)}.")
-            kernel = self.kernels.setdefault(step.kernel, len(self.kernels))
-            records += CallRecord(kernel, position - len(records), len(slots), step.work.items // shares)
-            bodies.append(packed([word for slot in slots for word in slot]) + self._arguments(step, len(slots)))
-            position += len(bodies[-1]) // WORD_BYTES
-        return b"".join([packed(records), *bodies])
+            record = first + k * len(CallRecord._fields)
+            kernel = self._index_of(step.kernel)
+            at_slots = self.words.append([word for slot in slots for word in slot])
+            at_arguments = len(self.words)
+            if isinstance(step, NestStep):
+                self._nest(step, kernel, record, phase, buffer_bytes)
+            else:
+                self._arguments(step, len(slots), buffer_bytes)
+            items = 0 if isinstance(step, NestStep) else step.work.items // shares
+            self.words.write(record, CallRecord(kernel, at_slots - record, len(slots), at_arguments - record, items))
+        return first
 
-    def _arguments(self, step: TileStep | RowStep | Pipeline, operands: int) -> bytes:
+    def _index_of(self, kernel: Hashable) -> int:
+        """Return a kernel's entry in the table. Each nest has an entry of its own."""
+        if isinstance(kernel, MapFamily) or kernel not in self._indices:
+            self._indices[kernel] = len(self.kernels)
+            self.kernels.append(kernel)
+        return self._indices[kernel]
+
+    def _nest(self, step: NestStep, kernel: int, record: int, phase: int, buffer_bytes: int) -> None:
+        origin, loops = step.box
+        nest = Nest(
+            next=self.last_nest,
+            call=record,
+            phase=phase,
+            kernel=kernel,
+            buffer_bytes=buffer_bytes,
+            slices=step.slices,
+            slices_inner=step.slices_inner,
+            loops=len(loops),
+            choice=0,
+        )
+        loop_words = [word for loop in loops for word in (loop.size, *loop.strides)]
+        self.last_nest = self.words.append([*nest, *origin, *loop_words])
+
+    def _arguments(self, step: TileStep | RowStep | Pipeline, operands: int, buffer_bytes: int) -> None:
         if isinstance(step, TileStep):
-            return tables.arguments_of(step)
-        if isinstance(step, RowStep):
-            return packed([*step.sizes, *[word for addressing in step.addressings for word in addressing]])
-        head = PipelineArguments(operands, len(step.outer), len(step.calls), step.shares, step.buffer_bytes)
-        loops = [word for loop in step.outer for word in (loop.size, *loop.strides)]
-        return packed([*head, *loops]) + self.calls(step.calls, step.shares)
+            self.words.append_bytes(tables.arguments_of(step))
+        elif isinstance(step, RowStep):
+            self.words.append([*step.sizes, *[word for addressing in step.addressings for word in addressing]])
+        else:
+            head = PipelineArguments(operands, len(step.outer), len(step.calls), step.shares, step.buffer_bytes)
+            self.words.append([*head, *[word for loop in step.outer for word in (loop.size, *loop.strides)]])
+            self.calls(step.calls, shares=step.shares, buffer_bytes=buffer_bytes + step.buffer_bytes)
 
 
-def scratch_bytes(step: TileStep | RowStep | Pipeline) -> int:
+def scratch_bytes(step: Step) -> int:
+    """Return the scratch memory that a step needs. The scheduler adds what a nest needs."""
     if isinstance(step, Pipeline):
-        return step.buffer_bytes + max(scratch_bytes(call.step) for call in step.calls)
+        return step.buffer_bytes + reduce(maximum, [scratch_bytes(call.step) for call in step.calls])
+    if isinstance(step, NestStep):
+        return 0
     return scratch_of(step) if isinstance(step, RowStep) else tables.scratch_bytes(step)

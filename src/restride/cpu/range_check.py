@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import struct
-from collections.abc import Callable
 
 from restride.arrays.buffer import Fields
-from restride.cpu.abi import ValueRange
+from restride.cpu.abi import ValueRange, bits_of_f64, packed
 from restride.cpu.builtins import builtin
 from restride.dtypes import DType
 
 
-def range_checker(
-    size: int, dtype: DType, least: float, greatest: float, *, whole: bool, nonzero: bool
-) -> Callable[[Fields], int]:
-    """Takes a buffer of so many f32 or f64, and gives the position of the first that is not allowed, or -1.
+class RangeCheck:
+    """The check of a dense array of so many f32 or f64."""
 
-    If the buffer is too short, it reads nothing and gives the last position.
-    """
-    top = float(greatest) if float(greatest) <= greatest else math.nextafter(greatest, 0)
-    return functools.partial(
-        builtin("range_check"), struct.pack("qqddqq", *ValueRange(size, dtype.bits, least, top, whole, nonzero))
-    )
+    def __init__(self, size: int, dtype: DType, least: float, greatest: float, *, whole: bool, nonzero: bool) -> None:
+        top = float(greatest) if float(greatest) <= greatest else math.nextafter(greatest, 0)
+        self.dtype = dtype
+        self.rule = ValueRange(size, dtype.bits, bits_of_f64(least), bits_of_f64(top), int(whole), int(nonzero))
+
+    def first_invalid(self, buffer: Fields) -> int:
+        """Return the position of the first value that is not allowed, or -1.
+
+        If the buffer is too short, nothing is read, and the result is the last position.
+        """
+        position: int = builtin("range_check")(packed(self.rule), buffer)
+        return position

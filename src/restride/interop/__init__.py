@@ -14,6 +14,8 @@ from restride.interop.dask_tensor import DaskTensor
 from restride.interop.import_hook import when_imported
 from restride.ops import contiguous, quantize, rearrange, reorder, softmax
 from restride.runtime.calls import HANDLERS
+from restride.runtime.environment import register_torch
+from restride.runtime.operation import hide_from_dynamo
 from restride.support.forks import unforked
 from restride.tensor import OTHER_TENSORS
 
@@ -69,3 +71,5 @@ HANDLERS[rearrange.prepare] = [_recorded_rearrange]
 HANDLERS[contiguous.prepare] = [_recorded_ascontiguous, dask_ops.ascontiguous]
 HANDLERS[softmax.prepare] = [_recorded_softmax, dask_ops.softmax]
 when_imported("torch", _register_torch_operators)
+when_imported("torch", register_torch)
+when_imported("torch._dynamo", hide_from_dynamo)

@@ -27,7 +27,7 @@ from restride.ops import quantize as eager
 from restride.ops.contiguous import ascontiguous
 from restride.ops.reorder import reorder
 from restride.problem import QuantizeProblem
-from restride.problem.quantizing import part_layouts
+from restride.problem.quantizing import part_layouts, resolved_groups
 from restride.problem.schemes import Scheme
 from restride.quantized import Quantized
 from restride.runtime.calls import call
@@ -113,6 +113,7 @@ def dequantize(options: Any, inputs: Any, outputs: Any, values: Any) -> Any:
 
     group_shape, dtype = options
     logical, *per_group = [tensor.unpack() for tensor in tensors]  # the values, the scales and any zero points
+    group_shape = resolved_groups(group_shape, logical.shape)
     global_scale = per_group.pop() if values else None
     spanned = [dim for dim, extent in enumerate(per_group[0].shape) if extent == 1]
     logical = _rechunk_between_groups(logical, group_shape, spanned)

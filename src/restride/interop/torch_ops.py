@@ -18,7 +18,7 @@ from restride.dtypes import as_dtype
 from restride.layout import Layout
 from restride.ops import softmax as eager
 from restride.ops.exactness import checked_exact, may_be_inexact
-from restride.ops.rearrange import Recipe, rearranging
+from restride.ops.rearrange import REARRANGE, Recipe
 from restride.ops.reorder import reorder
 from restride.problem import ReorderProblem, SoftmaxProblem
 from restride.runtime.operands import operand
@@ -106,7 +106,7 @@ def rearrange(
     named_sizes = dict(zip(names.split(), sizes, strict=True))
     if undone is None:
         result = x.new_empty(Recipe.of(pattern, x.shape, named_sizes.items()).shape, dtype=dtype)
-        return rearranging(x.detach(), pattern, named_sizes, None, result)
+        return REARRANGE.call(x.detach(), pattern, named_sizes, None, result)
     recipe = Recipe.of(pattern, undone, named_sizes.items())
     result = x.new_empty(undone, dtype=dtype)
     parts = result.view(recipe.parts).permute(recipe.order)

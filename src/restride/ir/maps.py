@@ -62,6 +62,9 @@ class Map(NamedTuple):
     def filling(dst: DType, fill: int | None) -> Map:
         return Map.copy(None, dst, fill)
 
+    def __str__(self) -> str:
+        return f"{self.src} to {self.dst}" if self.converts else f"{self.dst.bits}-bit"
+
     @property
     def converts(self) -> bool:
         return self.src is not None and self.value is not None

@@ -25,6 +25,7 @@ from restride.ir.bodies import Body
 from restride.ir.expr import Expr, Scope, load
 from restride.layout import Layout
 from restride.support.lazy import lazy
+from restride.symbolic import maximum
 
 Shape = tuple[int, ...]
 Negative = Literal["wrap", "skip", "refuse"]  # A negative index counts from the end, marks padding, or is an error.
@@ -236,7 +237,7 @@ class Temporaries:
         return operand
 
     def _reserve_up_to(self, end: int) -> None:
-        self.nbytes = max(self.nbytes, ceil_div(end, _TEMPORARY_ALIGNMENT) * _TEMPORARY_ALIGNMENT)
+        self.nbytes = maximum(self.nbytes, ceil_div(end, _TEMPORARY_ALIGNMENT) * _TEMPORARY_ALIGNMENT)
 
 
 def one_group(shape: Shape) -> Shape:

@@ -96,6 +96,22 @@ def fission(whole: Pass, temporaries: Temporaries) -> list[Pass]:
     return [_with_body(whole, body, operands) for body in (for_groups, for_elements) if body.stores]
 
 
+def out_of_place(whole: Pass, temporaries: Temporaries) -> list[Pass]:
+    """Return passes that do the work of a map which loads its own output: into a temporary, and then a copy of that.
+
+    Any other pass is returned as it is, and so is a map to a 4-bit type.
+    """
+    if whole.group_shape is not None or len(whole.stores) != 1 or not whole.reads & whole.writes:
+        return [whole]
+    (name,) = whole.stores
+    output = whole.operands[name]
+    if output.layout.dtype.bits < 8:
+        return [whole]
+    temporary = temporaries.allocate(output.layout.packed())
+    copy = Pass(whole.shape, {name: output, "updated": temporary}, {name: temporary.load("updated")}, fills=whole.fills)
+    return [Pass(whole.shape, {**whole.operands, name: temporary}, whole.stores), copy]
+
+
 def split(whole: Pass, chunk_shape: Shape, temporaries: Temporaries) -> list[Pass]:
     """Return the passes that reduce the groups of a pass in chunks. The pass must have only group stores.
 

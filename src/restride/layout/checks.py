@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from restride.blocks import Block, Dim, capacity
 from restride.errors import LayoutError
+from restride.symbolic import as_integer
 
 MAX_RANK = 64
 # No size may reach this, even in an empty layout. The product of 64 smaller sizes is a number that Python can print.
@@ -17,7 +17,7 @@ _SIZE_LIMIT = 10**60
 def integer(value: Any, what: str) -> int:
     """Convert a value to an `int`. `what` names it in the error message."""
     try:
-        return operator.index(value)
+        return as_integer(value)
     except TypeError:
         raise LayoutError(f"{what} must be a whole number, not {value!r}.") from None
 
@@ -37,7 +37,7 @@ def integers(values: Any, what: str) -> tuple[int, ...]:
         # These types are iterable, but do not yield what the caller meant.
         if type(values) is not tuple and isinstance(values, Mapping | Set | bytes):
             raise TypeError
-        return tuple(map(operator.index, values if isinstance(values, Iterable) else (values,)))
+        return tuple(map(as_integer, values if isinstance(values, Iterable) else (values,)))
     except TypeError:
         raise LayoutError(f"{what} must be a sequence of whole numbers, not {values!r}.") from None
 
@@ -46,9 +46,9 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
     sizes = integers(shape, "A shape")
     if len(sizes) > MAX_RANK:
         raise LayoutError(f"The shape has {len(sizes)} dims, and the most is {MAX_RANK}. Merge some of them.")
-    if sizes and max(map(abs, sizes)) >= _SIZE_LIMIT:
+    if any(abs(size) >= _SIZE_LIMIT for size in sizes):
         raise LayoutError("The shape has a size of over 60 digits, far past 2**63 bytes. Check how it was computed.")
-    if sizes and min(sizes) < 0:
+    if any(size < 0 for size in sizes):
         raise LayoutError(f"The shape {sizes} has a negative size. Sizes are 0 or more.")
     return sizes
 
@@ -57,7 +57,7 @@ def checked_blocks(blocks: Any) -> tuple[Dim, ...]:
     """Convert a `blocks=` argument to tuples of `Block`. A dimension with no blocks gets one block of size 1."""
     try:
         return tuple(
-            tuple(Block(operator.index(size), operator.index(stride)) for size, stride in dim) or (Block(1, 0),)
+            tuple(Block(as_integer(size), as_integer(stride)) for size, stride in dim) or (Block(1, 0),)
             for dim in blocks
         )
     except (TypeError, ValueError):

@@ -28,6 +28,7 @@ from restride.notation.placement import Placement
 from restride.notation.text import LayoutText, explicit_format, strided
 from restride.pickling import reduced, restores
 from restride.support.lazy import lazy
+from restride.symbolic import is_tracing, maximum, minimum
 
 _MAX_BITS = 8 * 2**63  # The size of the largest buffer that can be addressed.
 
@@ -117,11 +118,13 @@ class Layout:
         self, shape: tuple[int, ...], dtype: DType, blocks: Iterable[tuple[int, int]], offset: int | None
     ) -> None:
         """Check that every slot is addressable, and set the shape, the type, the offset and the range of offsets."""
-        low, high = (0, -1) if 0 in shape else offset_range(blocks)
+        low, high = offset_range(blocks)
+        has_elements = minimum(math.prod(shape), 1)  # A branch here would tie a template to which extents are 0.
+        low, high = low * has_elements, (high + 1) * has_elements - 1
         offset = -low if offset is None else offset
         if offset + low < 0:
             raise LayoutError(f"With offset={offset} the layout reaches slot {offset + low}. It needs at least {-low}.")
-        if (offset + high + 1) * dtype.bits > _MAX_BITS:
+        if not is_tracing() and (offset + high + 1) * dtype.bits > _MAX_BITS:  # A template refuses any overflow.
             raise _too_large_error(dtype, shape)
         vars(self).update(shape=shape, dtype=dtype, offset=offset, _offset_range=(low, high))
 
@@ -154,12 +157,14 @@ class Layout:
         layout = object.__new__(Layout)
         fields = vars(layout)
         if strides is None:
-            strides = [math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape))]
+            strides = [maximum(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
             fields["is_overlapping"] = False
         strides = tuple(strides)
         layout._set_extent(shape, dtype, zip(shape, strides, strict=True), None)
         fields.update(_order=None, strides=strides, padded_shape=shape, is_padded=False)
-        if min(shape, default=2) > 1:  # Without a dimension of size 0 or 1, the blocks are in normal form.
+        # Without a dimension of size 0 or 1, the blocks are in normal form. A traced problem is never compared or
+        # printed, and so can do without the guards that finding its normal form would leave.
+        if is_tracing() or min(shape, default=2) > 1:
             fields["_is_rebased"] = True
         return layout
 
@@ -256,9 +261,11 @@ class Layout:
     def _byte_range(self) -> tuple[int, int]:
         """The byte range `(start, end)` that the layout reaches, relative to the byte of the element at index 0."""
         low, high = self._offset_range
+        bits = self.dtype.bits
+        if bits >= 8:
+            return low * self.dtype.itemsize, (high + 1) * self.dtype.itemsize
         if high < low:
             return 0, 0
-        bits = self.dtype.bits
         first_bit = self.offset * bits % 8  # This is 4 if the element at index 0 is the upper half of its byte.
         return (first_bit + low * bits) // 8, (first_bit + (high + 1) * bits + 7) // 8
 

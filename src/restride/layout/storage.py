@@ -26,7 +26,7 @@ def storage_order(dims: Sequence[Dim], dim_order: Sequence[int] | None) -> list[
     Otherwise it is treated like a broadcast block, and goes just after the slowest block of the previous dimension.
     """
     blocks = [StorageBlock(axis, level, *block) for axis, dim in enumerate(dims) for level, block in enumerate(dim)]
-    dense_strides = {1} | {abs(block.stride) * block.size for block in blocks if block.size > 1}
+    dense_strides = [1, *[abs(block.stride) * block.size for block in blocks if block.size > 1]]
 
     def has_meaningful_stride(block: StorageBlock) -> bool:
         return block.stride != 0 and (block.size != 1 or abs(block.stride) in dense_strides)

@@ -20,6 +20,7 @@ from collections.abc import Iterator, Sequence
 from restride.blocks import Dim, capacity, ceil_div, offset_in
 from restride.layout import Layout
 from restride.nests.loops import DST, Box, Loop
+from restride.symbolic import is_tracing
 
 _FEW_BOXES = 32  # Up to this many boxes, `boxes_of` uses no table.
 _FEW_PIECES = 4  # Up to this many pieces of one dimension, `boxes_within` uses no table.
@@ -37,9 +38,10 @@ def boxes_of(operands: Sequence[Layout], *, pads: bool = True, tabulates: bool =
     many boxes that takes.
     """
     dst = operands[DST]
-    if not dst.span:
-        return
     strides = [operand.strides for operand in operands]
+    may_be_empty = is_tracing() and None not in strides  # The run-time scheduler skips an empty nest.
+    if not may_be_empty and not dst.span:
+        return
     if None not in strides:  # No operand has blocks, so each dimension is one loop.
         yield Box((0,) * len(operands), tuple(map(Loop, dst.shape, zip(*strides, strict=True))))
         return

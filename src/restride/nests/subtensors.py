@@ -95,9 +95,10 @@ def grow_extents(
     """
     shape = layouts[0][0].shape
     operands = [*[layout.dim_blocks for layout, _ in layouts], *others]
+    common_goal = math.lcm(*[goal for _, goal in layouts])
     while extents != shape:
         runs_and_goals = [(run_within(layout, extents), goal) for layout, goal in layouts]
-        shortest_run, _ = min(runs_and_goals, key=lambda pair: pair[0].nbytes / pair[1])
+        shortest_run, _ = min(runs_and_goals, key=lambda pair: pair[0].bits * (common_goal // pair[1]))
         dim = shortest_run.dim
         if dim is None:
             dim = next(dim for dim, size in enumerate(shape) if extents[dim] < size)
@@ -123,7 +124,7 @@ def _next_extent(extent: int, group: int, size: int, periods: Sequence[int]) -> 
     if is_within_group:  # The extent must go on dividing the group.
         return extent * factor
     larger = extent * (factor if factor <= 8 else 2)
-    return size if 1.5 * larger > size else larger
+    return size if 3 * larger > 2 * size else larger
 
 
 def chunk_of(layout: Layout, groups: Shape, max_elements: int) -> Shape:
@@ -157,7 +158,7 @@ def _largest_divisor(number: int, limit: int) -> int:
 class ContiguousRun(NamedTuple):
     """The longest part of a subtensor that is contiguous in memory, ignoring the layout's gaps."""
 
-    nbytes: float  # infinite if the subtensor is the whole tensor
+    bits: float  # infinite if the subtensor is the whole tensor
     dim: int | None  # the dimension whose extent ends the run
     pitch: int  # the bytes from the start of the run to where the next run may start
 
@@ -172,6 +173,6 @@ def run_within(layout: Layout, extents: Shape) -> ContiguousRun:
         indices_per_step = capacity(layout.written_blocks[dim][:level])
         if extents[dim] < min(layout.shape[dim], indices_per_step * size):
             elements = inner_elements * ceil_div(extents[dim], indices_per_step)
-            return ContiguousRun(nbytes=elements * bits / 8, dim=dim, pitch=size * abs(stride) * bits // 8)
+            return ContiguousRun(bits=elements * bits, dim=dim, pitch=size * abs(stride) * bits // 8)
         inner_elements *= size
-    return ContiguousRun(nbytes=math.inf, dim=None, pitch=0)
+    return ContiguousRun(bits=math.inf, dim=None, pitch=0)

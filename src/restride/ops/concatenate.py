@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from restride.arrays.tracing import untraced
 from restride.dtypes import DType, check_same_in_numpy
 from restride.errors import DTypeError, LayoutError
 from restride.floats import can_represent
@@ -14,12 +13,12 @@ from restride.layout.checks import checked_axis
 from restride.ops.results import Result
 from restride.problem import ConcatenateProblem
 from restride.problem.concatenation import joined_shape
-from restride.runtime.calls import call
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 
 
-@untraced
 def concatenate(
     xs: Iterable[Any], axis: int = 0, *, to: str | Layout | None = None, dtype: object = None, out: Any = None
 ) -> Any:
@@ -33,11 +32,16 @@ def concatenate(
     >>> concatenate([np.int8([[1, 2, 3]]), np.float16([[4, 5]])], 1, to="aB4b").data.tolist()
     [[[1.0, 2.0, 3.0, 4.0], [5.0, 0.0, 0.0, 0.0]]]
     """
+    return _concatenate.call(xs, axis, to, dtype, out)
+
+
+@Operation
+def _concatenate(xs: Any, axis: object, to: object, dtype: object, out: Any) -> Request:
     if not isinstance(xs, list | tuple) and (hasattr(xs, "shape") or not isinstance(xs, Iterable)):
         raise DTypeError(f"concatenate takes a list of tensors, not a {type(xs).__name__}. Write concatenate([a, b]).")
     if not (inputs := tuple(xs)):
         raise LayoutError("There is nothing to concatenate. Give at least one tensor.")
-    return call(_prepare, (axis, to, dtype), inputs, () if out is None else (out,))
+    return Request(_prepare, (axis, to, dtype), inputs, () if out is None else (out,))
 
 
 def _prepare(given: Arguments, axis: object, to: object, dtype: object) -> Prepared:

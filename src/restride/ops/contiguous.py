@@ -19,8 +19,9 @@ from restride.dtypes import as_dtype, check_same_in_numpy, is_abstract
 from restride.errors import DTypeError, LayoutError
 from restride.ops.exactness import checked_exact, may_be_inexact
 from restride.quantized import Quantized
-from restride.runtime.calls import call
+from restride.runtime.calls import Request, call
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared, row_major, row_major_copy
 from restride.tensor import Tensor
 
@@ -42,7 +43,7 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
     [['a', 'c'], ['bb', 'd']]
     """
     try:
-        return call(prepare, (dtype,), (x,))
+        return _ASCONTIGUOUS.call(x, dtype)
     except (DTypeError, LayoutError):
         masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
         if isinstance(x, (Tensor, Quantized, masked)) or is_tensor(x) or is_dask(x):
@@ -50,6 +51,9 @@ def ascontiguous(x: Any, dtype: object = None) -> Any:
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
             raise
     return _of_any_array(x, dtype)
+
+
+_ASCONTIGUOUS = Operation(lambda x, dtype: Request(prepare, (dtype,), (x,)), has_handlers=True)
 
 
 def prepare(given: Arguments, dtype: object) -> Prepared | None:

@@ -15,10 +15,11 @@ from restride.layout import Layout
 from restride.nests.boxes import disjoint_padding_boxes
 from restride.nests.loops import DST, simplified
 from restride.problem import PaddingProblem
-from restride.runtime.calls import call, writable
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments, operand
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
-from restride.runtime.scalars import padding_bits, value_of_bits
+from restride.runtime.scalars import padding_bits
 from restride.tensor import Tensor
 
 MOST_OFFENDERS = 16
@@ -35,7 +36,8 @@ def empty(layout: Layout, like: Any = None, fill: Any = None) -> Tensor:
     """
     if not isinstance(layout, Layout):
         raise DTypeError(f"empty() takes a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...).")
-    return fill_padding(Tensor._allocate(layout, library_like(like)), fill)
+    tensor = Tensor._allocate(layout, library_like(like))
+    return fill_padding(tensor, fill) if layout.is_padded or fill is not None else tensor
 
 
 def library_like(like: Any) -> arrays.ArrayLibrary:
@@ -43,23 +45,28 @@ def library_like(like: Any) -> arrays.ArrayLibrary:
 
 
 def zero_pad(tensor: Tensor) -> Tensor:
-    """Set the padding to zero bits, in place. No element or hole is written."""
-    return fill_padding(tensor, value_of_bits(0, tensor.dtype) if _with_padding(tensor).layout._fill else None)
+    """Set the padding to zero bits, in place. No element or gap is written."""
+    return _zero_pad.call(tensor)  # type: ignore[no-any-return]
 
 
-@untraced
 def fill_padding(tensor: Tensor, value: Any) -> Tensor:
     """Set the padding to `value`, in place. None means the layout's default fill. No element or gap is written."""
-    if _with_padding(tensor).layout.is_padded or value is not None:
-        call(_prepare, (), (), (tensor,), None if value is None else {"fill": value})
-    else:
-        writable(tensor)
-    return tensor
+    return _fill_padding.call(tensor, value)  # type: ignore[no-any-return]
 
 
-def _prepare(given: Arguments) -> Prepared:
+@Operation
+def _zero_pad(tensor: object) -> Request:
+    return Request(_prepare, (False,), (), (_with_padding(tensor),))
+
+
+@Operation
+def _fill_padding(tensor: object, value: object) -> Request:
+    return Request(_prepare, (True,), (), (_with_padding(tensor),), None if value is None else {"fill": value})
+
+
+def _prepare(given: Arguments, uses_default_fill: bool) -> Prepared:
     layout = given.outputs[0].layout
-    return Prepared(PaddingProblem(layout), given, fill=layout._fill)
+    return Prepared(PaddingProblem(layout), given, fill=layout._fill if uses_default_fill else 0)
 
 
 def _with_padding(tensor: object) -> Tensor:

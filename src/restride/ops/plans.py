@@ -19,8 +19,9 @@ from restride.problem.options import check_options_apply
 from restride.quantized import Quantized
 from restride.runtime.backends import checked_device, executable_on, serves
 from restride.runtime.cache import cached
-from restride.runtime.calls import call
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import number
 
@@ -33,6 +34,23 @@ class _PlannedProblem:
         self.device = device
         self.executable = executable_on(problem, device)
         self.nbytes = self.executable.nbytes
+        self.operation = Operation(self._request, is_planned=True)
+
+    def _request(self, operands: tuple[Any, ...], values: dict[str, Any]) -> Request:
+        names = list(self.problem.operands)
+        values = {name: value for name, value in values.items() if value is not None}
+        for name in ("mask", "causal"):
+            if name in values and name not in names:
+                raise LayoutError(
+                    f"This plan takes no {name}=. That belongs to the problem: give it there, and plan anew."
+                )
+        rest = list(operands)
+        ordered = [values.pop(name) if name in values else rest.pop(0) for name in names if name in values or rest]
+        if len(ordered) != len(names) or rest:
+            raise DTypeError(f"This plan takes ({', '.join(names)}), but {len(ordered + rest)} operands were given.")
+        inputs = len(self.problem.signature.inputs)
+        overwrites = "beta" in values and not number(values["beta"], "beta")
+        return Request(_prepare, (self, overwrites), tuple(ordered[:inputs]), tuple(ordered[inputs:]), values)
 
 
 @restores("plan")
@@ -44,48 +62,28 @@ class Plan:
         self.device = device
         self._planned = cached(_PlannedProblem, problem, device)
         self._executable = self._planned.executable
-        self._names = list(problem.operands)
-        self._inputs = len(problem.signature.inputs)
+        self._operation = self._planned.operation
+        self._quantizes = isinstance(problem, QuantizeProblem)
 
-    @untraced
-    def __call__(self, *operands: Any, fill: Any = None, **values: Any) -> Any:
+    def __call__(self, *operands: Any, **values: Any) -> Any:
         """Run on the problem's operands, such as `(src, dst)`, and return the one that is written.
 
         Each is a `Tensor` or an array that lies as the problem's layout says, at any offset. `values` are the scales
         and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`
-        and `scale`. An operand may be given by name, as in `plan(x, y, mask=m)`. A mask is broadcast.
+        and `scale`. `fill` is as for `reorder`.
+        An operand may be given by name, as in `plan(x, y, mask=m)`. A mask is broadcast.
         A `beta` of 0 is the problem that does not accumulate, which is planned when it is first needed.
 
         Compensation tables follow the destination, which is still what is returned. A quantisation takes `(x, q)`.
         """
-        if isinstance(problem := self.problem, QuantizeProblem):
-            return self._quantize(problem, operands, values | {"fill": fill})
-        if values:
-            values = {name: value for name, value in values.items() if value is not None}
-            if misplaced := [name for name in ("mask", "causal") if name in values and name not in self._names]:
-                raise LayoutError(
-                    f"This plan takes no {misplaced[0]}=. That belongs to the problem: give it there, and plan anew."
-                )
-        if values and (named := {name: values.pop(name) for name in self._names if name in values}):
-            rest = list(operands)
-            operands = (
-                *[named[name] if name in named else rest.pop(0) for name in self._names if name in named or rest],
-                *rest,
-            )
-        if len(operands) != len(self._names):
-            raise DTypeError(f"This plan takes ({', '.join(self._names)}), but {len(operands)} operands were given.")
-        if fill is not None:
-            values["fill"] = fill
-        options = self._planned, "beta" in values and not number(values["beta"], "beta")
-        call(_prepare, options, operands[: self._inputs], operands[self._inputs :], values)
-        return operands[self._inputs]
+        return self._quantize(operands, values) if self._quantizes else self._operation.call(operands, values)
 
-    def _quantize(self, problem: QuantizeProblem, operands: tuple[Any, ...], values: dict[str, Any]) -> Quantized:
+    @untraced
+    def _quantize(self, operands: tuple[Any, ...], values: dict[str, Any]) -> Quantized:
+        assert isinstance(self.problem, QuantizeProblem)
         if len(operands) != 2 or not isinstance(q := operands[1], Quantized):
             raise DTypeError("This plan takes (x, q), where q is a Quantized that fits, such as one from quantize().")
-        outputs = q._written(problem.scheme, problem.group_shape)
-        values = {name: value for name, value in values.items() if value is not None}
-        call(_prepare, (self._planned, False), operands[:1], outputs, values)
+        self._operation.call((operands[0], *q._written(self.problem.scheme, self.problem.group_shape)), values)
         return q
 
     def source(self, stage: str) -> list[str]:

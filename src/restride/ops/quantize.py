@@ -11,16 +11,17 @@ from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.layout.checks import integers
 from restride.problem import DequantizeProblem, QuantizeProblem
-from restride.problem.quantizing import PARTS, part_layouts, scheme_group_shape
+from restride.problem.quantizing import PARTS, part_layouts, resolved_groups, scheme_group_shape
 from restride.problem.schemes import parse_scheme
 from restride.quantized import Quantized
-from restride.runtime.calls import call
+from restride.runtime.allocators import ArrayAllocator
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 from restride.tensor import Tensor
 
 
-@untraced
 def quantize(
     x: Any,
     scheme: str,
@@ -46,20 +47,32 @@ def quantize(
     >>> q.values.unpack().tolist(), q.scale.unpack().tolist()
     ([[7, -3, 0], [0, 7, 4]], [[1.0], [2.0]])
     """
-    groups = None if group_shape is None else integers(group_shape, "group_shape")
-    values = None if global_scale is None else {"global_scale": global_scale}
     if out is None:
-        result: Quantized = call(prepare_quantize, (scheme, groups, to, scale_to), (x,), (), values)
-        return result
-    if not isinstance(out, Quantized):
-        raise DTypeError(f"out= is a {type(out).__name__}, and must be a Quantized, such as an earlier result.")
-    row = parse_scheme(scheme)
-    groups = out.group_shape if groups is None else scheme_group_shape(groups, out.shape, row)
-    call(prepare_quantize, (scheme, groups, to, scale_to), (x,), out._written(row.text, groups), values)
+        return _quantize.call(x, scheme, group_shape, to, scale_to, global_scale, ())  # type: ignore[no-any-return]
+    parts = _parts_of(out, scheme, group_shape)
+    _quantize.call(x, scheme, out._groups, to, scale_to, global_scale, parts)
     return out
 
 
 @untraced
+def _parts_of(out: object, scheme: str, group_shape: Sequence[int] | None) -> tuple[Tensor, ...]:
+    """Check that `out` fits a scheme and its groups, and return its parts."""
+    if not isinstance(out, Quantized):
+        raise DTypeError(f"out= is a {type(out).__name__}, and must be a Quantized, such as an earlier result.")
+    parsed = parse_scheme(scheme)
+    groups = out.group_shape if group_shape is None else scheme_group_shape(group_shape, out.shape, parsed)
+    return out._written(parsed.text, groups)
+
+
+@Operation
+def _quantize(
+    x: Any, scheme: str, group_shape: Any, to: object, scale_to: object, global_scale: Any, parts: tuple[Tensor, ...]
+) -> Request:
+    groups = None if group_shape is None else integers(group_shape, "group_shape")
+    values = None if global_scale is None else {"global_scale": global_scale}
+    return Request(prepare_quantize, (scheme, groups, to, scale_to), (x,), parts, values)
+
+
 def dequantize(q: Quantized, dtype: object = None, out: Any = None) -> Any:
     """The numbers that a quantised tensor stands for, as a row-major array of the caller's kind. They are f32 unless
     `dtype` or `out` says otherwise, and are rounded once from f32.
@@ -74,23 +87,24 @@ def dequantize(q: Quantized, dtype: object = None, out: Any = None) -> Any:
         raise DTypeError(
             f"dequantize takes a Quantized, not a {type(q).__name__}. Make one with Quantized(values, scale, scheme)."
         )
-    return dequantize_parts(q.values, q.scale, q.zero_point, q.global_scale, q.group_shape, dtype=dtype, out=out)
+    zero_point = q.zero_point if q._scheme.zero_point else q._parts.get("zero_point")
+    return dequantize_parts.call(q.values, q.scale, zero_point, q.global_scale, q._groups, dtype, out)
 
 
+@Operation
 def dequantize_parts(
     values: Tensor,
     scale: Tensor,
     zero_point: Tensor | None,
     global_scale: Tensor | float | None,
     group_shape: tuple[int, ...],
-    *,
-    dtype: object = None,
-    out: Any = None,
-) -> Any:
-    """Do the work of `dequantize` on parts that need not fit a named scheme, such as a checkpoint's."""
+    dtype: object,
+    out: Any,
+) -> Request:
+    """Describe `dequantize` on parts that need not fit a named scheme, such as a checkpoint's."""
     inputs = (values, scale) if zero_point is None else (values, scale, zero_point)
     terms = None if global_scale is None else {"src_scale": global_scale}
-    return call(prepare_dequantize, (group_shape, dtype), inputs, () if out is None else (out,), terms)
+    return Request(prepare_dequantize, (group_shape, dtype), inputs, () if out is None else (out,), terms)
 
 
 def prepare_quantize(given: Arguments, scheme: Any, groups: Any, to: object, scale_to: object) -> Prepared:
@@ -104,7 +118,8 @@ def prepare_quantize(given: Arguments, scheme: Any, groups: Any, to: object, sca
     own = dict(zip(PARTS[:2], [each.layout for each in given.outputs], strict=False))
     if own["values"].shape != src.layout.shape:
         raise LayoutError(f"out= has the shape {own['values'].shape}, but the source has {src.layout.shape}.")
-    asked = part_layouts(src.layout.shape, row := parse_scheme(scheme), groups, to, scale_to)
+    row = parse_scheme(scheme)
+    asked = part_layouts(src.layout.shape, row, resolved_groups(groups, src.layout.shape), to, scale_to)
     for name, format in zip(own, (to, scale_to), strict=True):
         if format is not None and asked[name].rebased() != own[name].rebased():
             raise LayoutError(f"The {name} are to be {asked[name]}, but out= has {own[name]}. Give only one of them.")
@@ -119,7 +134,6 @@ def prepare_dequantize(given: Arguments, groups: tuple[int, ...], dtype: object)
     if dtype is not None and dst.dtype is not wanted:
         raise DTypeError(f"dtype= is {wanted}, but out= holds {dst.dtype}. Leave dtype= out: out= converts by itself.")
     terms = dict[str, Any](given.shapes)
+    groups = resolved_groups(groups, values.layout.shape)
     problem = DequantizeProblem(dst, *[each.layout for each in given.inputs], group_shape=groups, **terms)
-    return Prepared(
-        problem, given, None if given.outputs else values.library.allocator(dst.shape, dst.strides or (), wanted)
-    )
+    return Prepared(problem, given, None if given.outputs else ArrayAllocator(values.library, dst, wanted))

@@ -17,11 +17,13 @@ from restride.layout import Layout
 from restride.layout.checks import MAX_RANK, checked_shape, integer
 from restride.ops.results import Result
 from restride.problem import ReorderProblem
-from restride.runtime.calls import call
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Converter, Prepared
 from restride.support.forks import unforked
 from restride.support.texts import excerpt
+from restride.symbolic import example_of, is_symbolic
 
 Shape = tuple[int, ...]
 
@@ -36,17 +38,19 @@ def rearrange(x: Any, pattern: str, /, *, dtype: object = None, out: Any = None,
     >>> rearrange(np.arange(6).reshape(1, 6), "b (h d) -> d (b h)", h=2, dtype="f16").tolist()
     [[0.0, 3.0], [1.0, 4.0], [2.0, 5.0]]
     """
+    return REARRANGE.call(x, pattern, sizes, dtype, out)
+
+
+def _request(x: Any, pattern: str, sizes: Mapping[str, int], dtype: object, out: Any) -> Request:
     if isinstance(x, (list, tuple)) or type(out) is int:
         raise DTypeError(
             "rearrange takes one tensor, and out= is where it writes. Concatenate a list first, and give an axis "
             "called out or dtype another name."
         )
-    return rearranging(x, pattern, sizes, dtype, out)
+    return Request(prepare, (pattern, tuple(sizes.items()), dtype), (x,), () if out is None else (out,))
 
 
-def rearranging(x: Any, pattern: str, sizes: Mapping[str, int], dtype: object, out: Any) -> Any:
-    options = pattern, tuple(sizes.items()), dtype
-    return call(prepare, options, (x,), () if out is None else (out,))
+REARRANGE = Operation(_request, has_handlers=True)
 
 
 class Recipe(NamedTuple):
@@ -78,6 +82,31 @@ class Recipe(NamedTuple):
         checked_shape(done.shape)
         done = done._replace(order=done.order or tuple(range(len(done.parts))))
         return done.squeezed() if len(done.parts) > MAX_RANK else done
+
+    @staticmethod
+    def traced(pattern: object, shape: Sequence[int], sizes: Iterable[tuple[str, Any]]) -> Recipe:
+        """Do the same for symbolic extents, which einops cannot take.
+
+        Each extent is either fixed by the pattern, or proportional to one part and one extent of the result. Doubling
+        it shows which.
+        """
+        example = [example_of(size) for size in shape]
+        if 0 in shape:
+            return Recipe.of(pattern, list(map(int, shape)), sizes)
+        recipe = Recipe.of(pattern, example, sizes)
+        parts, result = list(recipe.parts), list(recipe.shape)
+        for dim, size in enumerate(shape):
+            try:
+                doubled = Recipe.of(pattern, [*example[:dim], 2 * example[dim], *example[dim + 1 :]], sizes)
+            except LayoutError:
+                int(size)  # This pins the extent to its value.
+                continue
+            (part,) = [k for k, (old, new) in enumerate(zip(recipe.parts, doubled.parts, strict=True)) if old != new]
+            (axis,) = [k for k, (old, new) in enumerate(zip(recipe.shape, doubled.shape, strict=True)) if old != new]
+            parts[part], remainder = divmod(size, example[dim] // recipe.parts[part])
+            int(remainder)  # and this to 0
+            result[axis] = result[axis] // recipe.parts[part] * parts[part]
+        return Recipe(tuple(result), tuple(parts), recipe.order)
 
     def squeezed(self) -> Recipe:
         """Drop the parts of size 1, which move nothing. Fewer than 64 others fit in memory, unless one is empty."""
@@ -113,7 +142,7 @@ class Recipe(NamedTuple):
 def prepare(given: Arguments, pattern: object, sizes: Any, dtype: object) -> Prepared:
     check_same_in_numpy(dtype)
     (x,) = given.inputs
-    recipe = Recipe.of(pattern, x.layout.shape, sizes)
+    recipe = (Recipe.traced if is_symbolic(x.layout.shape) else Recipe.of)(pattern, x.layout.shape, sizes)
     result = Result.of(given, Layout._strided(recipe.shape, x.layout.dtype), None, dtype, is_array=True)
     if problem := _as_one_reorder(recipe, x.layout, result.layout):
         return result.prepared(problem, given)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from restride.arrays.tracing import untraced
 from restride.ir.expr import Rounding
 from restride.layout import Layout
 from restride.layout.checks import integers
@@ -14,13 +13,13 @@ from restride.problem import ReorderProblem
 from restride.problem.compensation import checked_tables, padded_like
 from restride.problem.options import check_can_saturate, check_options_apply
 from restride.problem.parameters import PARAMETERS
-from restride.runtime.calls import call
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import number
 
 
-@untraced
 def reorder(
     x: Any,
     to: str | Layout | None = None,
@@ -62,6 +61,17 @@ def reorder(
     >>> reorder(image, "chw", axes="hwc", dtype="f16", src_scale=0.5).data[0].tolist()
     [[0.0, 1.5], [3.0, 4.5]]
     """
+    return _reorder.call(
+        x, to, out, axes, dtype, src_scale, src_zero_point, dst_scale, dst_zero_point, group_shape, beta, fill,
+        saturate, rounding, compensation,
+    )  # fmt: skip
+
+
+@Operation
+def _reorder(
+    x: Any, to: Any, out: Any, axes: Any, dtype: Any, src_scale: Any, src_zero_point: Any, dst_scale: Any,
+    dst_zero_point: Any, group_shape: Any, beta: Any, fill: Any, saturate: Any, rounding: Any, compensation: Any,
+) -> Request:  # fmt: skip
     numbers = dict(zip(PARAMETERS, (src_scale, src_zero_point, dst_scale, dst_zero_point), strict=True), fill=fill)
     values = {name: value for name, value in numbers.items() if value is not None}
     if number(beta, "beta"):
@@ -71,8 +81,7 @@ def reorder(
     tables = {} if compensation is None else checked_tables(compensation, fill)
     options = to, axes, dtype, groups, saturates, str(rounding), tuple(tables)
     outputs = () if out is None else (out,)
-    result = call(prepare, options, (x,), (*outputs, *tables.values()), values)
-    return result if out is None else out
+    return Request(prepare, options, (x,), (*outputs, *tables.values()), values)
 
 
 def prepare(

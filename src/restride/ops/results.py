@@ -7,11 +7,12 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from restride.arrays.buffer import Allocator, Fields
+from restride.arrays.buffer import Fields
 from restride.dtypes import DType, as_dtype
 from restride.errors import DTypeError, LayoutError
 from restride.layout import Layout
 from restride.problem import Problem
+from restride.runtime.allocators import Allocator, ArrayAllocator
 from restride.runtime.operands import Argument, Arguments
 from restride.runtime.prepared import Prepared
 from restride.tensor import Tensor, check_storage
@@ -45,7 +46,7 @@ class Result(NamedTuple):
         if not is_array or to is not None:
             return Result(layout, Tensor._allocator(layout, src.library))
         plain = Layout._strided(like.shape, layout.dtype.stored_as_bytes)
-        return Result(plain, src.library.allocator(plain.shape, plain.strides or (), layout.dtype))
+        return Result(plain, ArrayAllocator(src.library, plain, layout.dtype))
 
     def prepared(
         self, problem: Problem, given: Arguments, preprocess: Callable[[Fields], Fields] | None = None

@@ -15,12 +15,12 @@ from restride.layout.checks import checked_axis
 from restride.ops.results import Result
 from restride.problem import PutProblem, TakeProblem
 from restride.problem.indexing import check_indices, with_size
-from restride.runtime.calls import call
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 
 
-@untraced
 def take(
     x: Any,
     indices: Any,
@@ -45,11 +45,9 @@ def take(
     >>> take(np.int8([[1, 2], [3, 4], [5, 6]]), [1, -1], negative="skip").tolist()
     [[3, 4], [0, 0]]
     """
-    options = _checked_negative(negative), axis, to, dtype
-    return call(_prepare_take, options, (x, _as_array(indices)), () if out is None else (out,))
+    return _take.call(x, _as_array(indices) if type(indices) is list else indices, axis, negative, to, dtype, out)
 
 
-@untraced
 def put(dst: Any, indices: Any, src: Any, axis: int = 0, *, negative: Literal["wrap", "skip"] | None = None) -> Any:
     """Write the slices of `src` to those of `dst` that `indices` name: `dst[..., indices[k], ...] = src[..., k, ...]`.
 
@@ -62,7 +60,18 @@ def put(dst: Any, indices: Any, src: Any, axis: int = 0, *, negative: Literal["w
     >>> put(np.zeros((3, 2), np.int8), [2, 0], np.float32([[1, 2], [3, 4]])).tolist()
     [[3, 4], [0, 0], [1, 2]]
     """
-    return call(_prepare_put, (_checked_negative(negative), axis), (src, _as_array(indices)), (dst,))
+    return _put.call(dst, _as_array(indices) if type(indices) is list else indices, src, axis, negative)
+
+
+@Operation
+def _take(x: Any, indices: Any, axis: object, negative: object, to: object, dtype: object, out: Any) -> Request:
+    options = _checked_negative(negative), axis, to, dtype
+    return Request(_prepare_take, options, (x, _as_array(indices)), () if out is None else (out,))
+
+
+@Operation
+def _put(dst: Any, indices: Any, src: Any, axis: object, negative: object) -> Request:
+    return Request(_prepare_put, (_checked_negative(negative), axis), (src, _as_array(indices)), (dst,))
 
 
 def _checked_negative(negative: object) -> str:
@@ -73,6 +82,7 @@ def _checked_negative(negative: object) -> str:
     raise LayoutError(f"negative= is 'wrap' (count from the end), 'skip' (padding) or None (refuse), not {negative!r}.")
 
 
+@untraced
 def _as_array(indices: Any) -> Any:
     if not isinstance(indices, (list, tuple, range, int)):
         return indices

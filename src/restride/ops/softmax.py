@@ -11,8 +11,10 @@ from restride.errors import DTypeError
 from restride.layout.checks import integers
 from restride.problem import Masked, RowProblem, SoftmaxBackwardProblem, SoftmaxProblem
 from restride.problem.masks import Causal, checked_causal
-from restride.runtime.calls import call
+from restride.runtime.allocators import ArrayAllocator
+from restride.runtime.calls import Request
 from restride.runtime.operands import Arguments
+from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import number
 from restride.runtime.values import PLAIN
@@ -52,7 +54,7 @@ def softmax(
     >>> softmax(np.zeros((2, 2), np.float32), causal=True).tolist()
     [[1.0, 0.0], [0.5, 0.5]]
     """
-    return over_rows(False, (x,), axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
+    return _OVER_ROWS.call(False, x, None, axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
 
 
 def log_softmax(
@@ -70,7 +72,7 @@ def log_softmax(
     masked: Masked = "nan",
 ) -> Any:
     """`x - log(sum(exp(x)))`, with the options of `softmax`. With `masked="zero"` a row of -inf stays -inf."""
-    return over_rows(True, (x,), axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
+    return _OVER_ROWS.call(True, x, None, axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
 
 
 def softmax_backward(
@@ -90,7 +92,7 @@ def softmax_backward(
 
     Give it the `scale`, `mask` and `causal` that made `y`. The gradient of a hidden logit is 0.
     """
-    return over_rows(False, (y, dy), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
+    return _OVER_ROWS.call(False, y, (dy,), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
 
 
 def log_softmax_backward(
@@ -107,14 +109,15 @@ def log_softmax_backward(
     beta: float = 0,
 ) -> Any:
     """The gradient `scale * (dy - exp(y) * sum(dy))`, from the result `y` of `log_softmax`. See `softmax_backward`."""
-    return over_rows(True, (y, dy), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
+    return _OVER_ROWS.call(True, y, (dy,), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
 
 
-def over_rows(
-    log: bool, inputs: Any, axis: Axis, out: Any, dtype: Any, alpha: Any, beta: Any, dst_scale: Any, masked: Masked,
-    scale: Any, mask: Any, causal: Any,
-) -> Any:  # fmt: skip
-    """All four verbs. A gradient has two inputs, and a mask comes after them."""
+def _request(
+    log: bool, x: Any, gradient: tuple[Any] | None, axis: Axis, out: Any, dtype: Any, alpha: Any, beta: Any,
+    dst_scale: Any, masked: Masked, scale: Any, mask: Any, causal: Any,
+) -> Request:  # fmt: skip
+    """Describe any of the four operations. A gradient is the second input, and a mask is the last."""
+    inputs = (x, *gradient) if gradient else (x,)
     values: dict[str, Any] = {} if dst_scale is None else {"dst_scale": dst_scale}
     if type(alpha) is not int or alpha != 1:
         values["alpha"] = alpha if type(alpha) in PLAIN else number(alpha, "alpha")
@@ -129,7 +132,11 @@ def over_rows(
     if type(axis) is not int:
         axis = tuple(axis) if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int} else _axes(axis, "axis")
     options = log, axis, dtype, str(masked), causal if causal is False else checked_causal(causal), len(inputs) > 1
-    return call(prepare, options, inputs if mask is None else (*inputs, mask), () if out is None else (out,), values)
+    inputs = inputs if mask is None else (*inputs, mask)
+    return Request(prepare, options, inputs, () if out is None else (out,), values)
+
+
+_OVER_ROWS = Operation(_request, has_handlers=True)
 
 
 def _scale(value: Any) -> complex:
@@ -155,4 +162,4 @@ def prepare(
         problem = SoftmaxProblem(first.layout, dst, axis, **options)
     if given.outputs or first.is_tensor:
         return Prepared(problem, given, None if given.outputs else Tensor._allocator(dst, first.library))
-    return Prepared(problem, given, first.library.allocator(dst.shape, dst.strides or (), dst.dtype))
+    return Prepared(problem, given, ArrayAllocator(first.library, dst, dst.dtype))

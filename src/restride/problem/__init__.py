@@ -11,6 +11,7 @@ the same layout anywhere in a buffer. One function derives the key from the fiel
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, cast, get_args
 
@@ -139,7 +140,7 @@ class _RowProblem(BaseProblem):
 
     def _check_tensors(self, tensors: dict[str, Layout], allowed_types: tuple[str, ...]) -> None:
         shapes = {name: layout.shape for name, layout in tensors.items()}
-        if len(set(shapes.values())) > 1:
+        if any(first != second for first, second in itertools.pairwise(shapes.values())):
             raise LayoutError(f"The operands must have one shape, but they have {shapes}. Broadcast them first.")
         for name, layout in tensors.items():
             if layout.dtype not in allowed_types:

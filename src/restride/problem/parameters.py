@@ -56,9 +56,9 @@ def checked_parameter(name: str, given: object, tensor: Layout, group_shape: Sha
         return ()
     shape = tensor.shape
     groups = group_shape or (1,) * len(shape)
-    allowed = [sorted({1, size, ceil_div(size, group)}) for size, group in zip(shape, groups, strict=True)]
+    allowed = [(size, 1, ceil_div(size, group)) for size, group in zip(shape, groups, strict=True)]
     if len(extents) != len(shape) or any(extent not in allowed[dim] for dim, extent in enumerate(extents)):
-        choices = ", ".join(" or ".join(map(str, options)) for options in allowed)
+        choices = ", ".join(" or ".join(map(str, sorted(set(options)))) for options in allowed)
         raise LayoutError(
             Option(name),
             f" has the shape {extents}, which does not fit a tensor of {shape}. It must be one number, or have "

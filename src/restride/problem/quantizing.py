@@ -157,6 +157,13 @@ def scheme_group_shape(given: object, shape: Shape, scheme: Scheme) -> Shape:
     return clamped
 
 
+def resolved_groups(groups: Shape, shape: Shape) -> Shape:
+    """Return a group shape with each -1 replaced by the extent of its dimension."""
+    if -1 not in groups:
+        return groups
+    return tuple([whole if group == -1 else group for group, whole in zip(groups, one_group(shape), strict=True)])
+
+
 def _clamped_to_shape(groups: Shape, shape: Shape) -> Shape:
     return tuple(map(min, checked_group_shape(groups, shape), one_group(shape)))
 

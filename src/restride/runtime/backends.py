@@ -18,6 +18,7 @@ from restride.lowering import lower
 from restride.problem import Problem
 from restride.store.tunings import tunings
 from restride.support.forks import unforked
+from restride.symbolic import is_tracing
 
 
 class Executable(Protocol):
@@ -56,7 +57,7 @@ def tuned(problem: Problem) -> CpuExecutable:
     """Plan for this CPU, with the tuned choices if a record has ones that this release knows and that still apply."""
     passes = lower(problem)
     records = tunings()
-    record = records.load(problem.key, host().name) if records else None
+    record = records.load(problem.key, host().name) if records and not is_tracing() else None
     choices = (choices_of(record.choices) if record else None) or NO_CHOICES
     if choices.strategy and choices.strategy not in schedule(passes, machine_for(host()), choices).strategies:
         choices = NO_CHOICES

@@ -3,6 +3,9 @@
 The cache has two generations. A hit in the young one is a single dictionary look-up, with no bookkeeping. When the
 young generation is full it becomes the old one, and the previous old one is dropped. A hit in the old generation moves
 the entry back, so a plan that is in use stays.
+
+The entry point's tables are here too. Launches hold copies of programs, so they are dropped with each generation, and
+those that are in use are soon stored again.
 """
 
 from __future__ import annotations
@@ -12,6 +15,8 @@ from typing import Any, Protocol, TypeVar
 
 MOST_PLANS = 1024  # in each generation
 MOST_BYTES = 64 << 20  # in each generation
+LAUNCH_SLOTS = 4096
+FAMILY_SLOTS = 512
 ENTRY_BYTES = 3 << 10  # the Python objects of one prepared call, as tracemalloc counts them
 
 
@@ -23,6 +28,7 @@ class Sized(Protocol):
 
 Value = TypeVar("Value", bound=Sized)
 Key = tuple[Any, ...]
+Table = list[tuple[Any, ...] | None]  # See `entry_abi.KeyHeader`. Its length never changes.
 
 
 class PlanCache(dict[Key, Any]):
@@ -32,6 +38,8 @@ class PlanCache(dict[Key, Any]):
         self.old: dict[Key, Any] = {}
         self.nbytes = 0  # of the young generation
         self.misses = 0
+        self.launches: Table = [None] * LAUNCH_SLOTS
+        self.families: Table = [None] * FAMILY_SLOTS
 
     def add(self, key: Key, make: Callable[[], Value]) -> Value:
         """Return the value of a key that the young generation lacks, making it unless the old generation has it."""
@@ -46,11 +54,13 @@ class PlanCache(dict[Key, Any]):
         return value
 
     def forget(self) -> None:
+        self.families[:] = [None] * FAMILY_SLOTS
         self._start_generation(old={})
 
     def _start_generation(self, old: dict[Key, Any]) -> None:
         self.old = old
         self.clear()
+        self.launches[:] = [None] * LAUNCH_SLOTS
         self.nbytes = 0
 
 

@@ -1,12 +1,12 @@
-"""The way of every call: read the operands, look up the prepared call, and run it.
+"""The Python path of a call: read the operands, look up the prepared call, and run it.
 
 Take `softmax(x)` on a 4 x 9 array. Its key is the operation's `prepare`, the options, and the array's raw metadata:
 
     softmax.prepare    (False, -1, None, "nan")    (NUMPY, float32, (4, 9), (36, 4))
 
 The first time that is a miss. `prepare` gets the options, and layouts that are made from the metadata. It checks them,
-builds a problem, and has a `Prepared` plan it. From then on a call only allocates and launches. Since `prepare` sees
-nothing but the key, nothing that it decides can be wrong for a later call.
+builds a problem, and has a `Prepared` plan it. Since `prepare` sees nothing but the key, nothing that it decides can be
+wrong for a later call. Most later calls on the CPU are made by the native entry point (`operation`).
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy import generic
 
-from restride.arrays import READERS, read_other
+from restride.arrays import READERS, Metadata, read_other
 from restride.arrays.buffer import LIBRARY, METADATA, OWNER, WRITABLE, Fields
 from restride.arrays.tracing import eagerly, is_compiling
 from restride.cpu.compiler import counts
@@ -39,41 +39,61 @@ HANDLERS: dict[Prepare, list[Callable[..., Any]]] = {}
 operand cannot be read. A handler takes the last four arguments of `call`, and returns `NotImplemented` to decline."""
 
 
+class Request(NamedTuple):
+    """The arguments of `call`."""
+
+    prepare: Prepare
+    options: tuple[Any, ...]  # They must be hashable.
+    inputs: tuple[Any, ...]
+    outputs: tuple[Any, ...] = ()
+    values: Values | None = None
+
+
+class Reading(NamedTuple):
+    """What has been read of a request's arrays."""
+
+    buffers: Buffers  # of the outputs, and then of the inputs
+    values: Values | None  # with a buffer in place of each array
+    value_metadata: tuple[tuple[str, Metadata], ...]
+    operand_metadata: tuple[Metadata, ...]
+
+
 def call(
     prepare: Prepare, options: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...] = (), values: Values | None = None
 ) -> Any:
-    """Run an operation, and return the result that was allocated, or else the last output.
-
-    `options` are a tuple of hashable values. `values` are the numbers, by name.
-    """
+    """Run an operation, and return the result that was allocated, or else the first output."""
     if "torch._dynamo" in sys.modules and is_compiling():
         result = _dispatch_to_handlers(prepare, options, inputs, outputs, values)
         return eagerly(call, prepare, options, inputs, outputs, values) if result is NotImplemented else result
+    request = Request(prepare, options, inputs, outputs, values)
     try:
-        buffers, numbers, metadata = _read_all(inputs, outputs, values)
+        reading = read_request(request)
     except UnreadableError:
-        buffers = ()
-    if not buffers:  # This is outside `except`, so that a handler's errors are not chained to that error.
-        if (result := _dispatch_to_handlers(prepare, options, inputs, outputs, values)) is not NotImplemented:
+        reading = None
+    if reading is None:  # This is not in the `except` clause, where a handler's errors would seem to come from there.
+        if (result := _dispatch_to_handlers(*request)) is not NotImplemented:
             return result
-        buffers, numbers, metadata = _read_all(inputs, outputs, values)  # It refuses them again.
-    key = prepare, _exactly(options), metadata
-    try:
-        prepared = plans.get(key)
-    except TypeError:  # An option cannot be hashed, and `prepare` refuses it by name.
-        prepared = _prepared(prepare, options, metadata)
-    prepared = prepared or plans.add(key, lambda: _prepared(prepare, options, metadata))
-    result = prepared.run(buffers, numbers)
-    for buffer in buffers[: len(outputs)]:
+        reading = read_request(request)  # It refuses them again.
+    result = prepared_for(request, reading).run(reading.buffers, reading.values)
+    for buffer in reading.buffers[: len(outputs)]:
         buffer[LIBRARY].written(buffer[OWNER])
-    return outputs[-1] if result is None else result
+    return outputs[0] if result is None else result
 
 
-def _read_all(inputs: Any, outputs: Any, values: Values | None) -> tuple[Buffers, Values | None, tuple[Any, ...]]:
-    """Return the buffers, the values with buffers in place of arrays, and the metadata of both for `arguments_of`."""
-    named, numbers = read_values(values) if values else ((), None)
-    buffers = (*map(writable, outputs), *[READERS.get(type(x), read_other)(x, False) for x in inputs])
-    return buffers, numbers, (len(outputs), named, *[buffer[METADATA] for buffer in buffers])
+def read_request(request: Request) -> Reading:
+    value_metadata, values = read_values(request.values) if request.values else ((), None)
+    inputs = [READERS.get(type(x), read_other)(x, False) for x in request.inputs]
+    buffers = (*map(writable, request.outputs), *inputs)
+    return Reading(buffers, values, value_metadata, tuple([buffer[METADATA] for buffer in buffers]))
+
+
+def prepared_for(request: Request, reading: Reading) -> Prepared | Unchanged | _Reporting:
+    key = request.prepare, _exactly(request.options), len(request.outputs), *reading[2:]
+    try:
+        prepared: Prepared | None = plans.get(key)
+    except TypeError:  # An option cannot be hashed, and `prepare` refuses it by name.
+        return _prepared(request, reading)
+    return prepared or plans.add(key, lambda: _prepared(request, reading))
 
 
 def _exactly(option: Any) -> object:
@@ -107,15 +127,16 @@ def _dispatch_to_handlers(prepare: Prepare, *arguments: Any) -> Any:
     return NotImplemented
 
 
-def _prepared(prepare: Prepare, options: Any, metadata: tuple[Any, ...]) -> Prepared | _Unchanged | _Reporting:
+def _prepared(request: Request, reading: Reading) -> Prepared | Unchanged | _Reporting:
     is_verbose = os.environ.get("RESTRIDE_VERBOSE", "").strip() not in ("", "0")
     before = is_verbose and (time.perf_counter(), counts.copy())
-    if (prepared := prepare(arguments_of(*metadata), *options)) is None:
-        return _Unchanged()
+    given = arguments_of(len(request.outputs), reading.value_metadata, reading.operand_metadata)
+    if (prepared := request.prepare(given, *request.options)) is None:
+        return Unchanged()
     return _Reporting(prepared, *before) if before else prepared
 
 
-class _Unchanged:
+class Unchanged:
     """A call whose result is its input."""
 
     nbytes = ENTRY_BYTES
@@ -128,10 +149,10 @@ class _Reporting:
     """A call under `RESTRIDE_VERBOSE`. Each run says where its plan came from, and how long it took."""
 
     def __init__(self, prepared: Prepared, started: float, before: Counter[str]) -> None:
+        self.nbytes = prepared.nbytes  # This compiles the kernels.
         source = next((each for each in ("compiled", "store") if counts[each] > before[each]), "planned")
         self._origin = f"{source} in {(time.perf_counter() - started) * 1e3:.3f} ms"
         self._prepared = prepared
-        self.nbytes = prepared.nbytes
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
         origin, self._origin = self._origin, "memory"

@@ -15,6 +15,7 @@ from restride.cpu.builtins import builtin
 from restride.errors import LayoutError
 from restride.layout import Layout
 from restride.layout.overlap import share_memory
+from restride.support.lazy import lazy
 
 _share_memory = functools.lru_cache(256)(share_memory)  # Arrays that interleave are checked carefully at every call.
 
@@ -29,11 +30,14 @@ class Guards:
         self._layouts = layouts
         self._outputs = list(layouts)[:outputs]
         self._may_alias = may_alias
-        words = [outputs, len(layouts)]
+        self.words = [outputs, len(layouts)]
         for name in layouts:
             in_place = [1 << k for k, output in enumerate(self._outputs) if self._is_alias(name, output)]
-            words += Guard(*layouts[name]._byte_range, sum(in_place))
-        self.words = packed(words)
+            self.words += Guard(*layouts[name]._byte_range, sum(in_place))
+
+    @lazy
+    def _packed(self) -> bytes:
+        return packed(self.words)
 
     def _is_alias(self, name: str, output: str) -> bool:
         is_input = name not in self._outputs
@@ -41,7 +45,7 @@ class Guards:
 
     def pass_quickly(self, buffers: tuple[Fields, ...], fresh: int) -> bool:
         """Make the fast check. The first `fresh` buffers have just been allocated."""
-        return not builtin("check")(self.words, buffers, fresh)
+        return not builtin("check")(self._packed, buffers, fresh)
 
     def overlapped(self, buffers: Sequence[Fields], fresh: int) -> list[str]:
         """Make the careful check, and return the names of the arrays that must be copied before an output is written.

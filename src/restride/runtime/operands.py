@@ -49,7 +49,7 @@ def described(metadata: Metadata) -> Argument:
     return Argument(Layout._strided(shape, dtype, library.element_strides(shape, strides, dtype)), library, False)
 
 
-def arguments_of(outputs: int, values: Iterable[tuple[str, Metadata]], *metadata: Metadata) -> Arguments:
+def arguments_of(outputs: int, values: Iterable[tuple[str, Metadata]], metadata: Iterable[Metadata]) -> Arguments:
     """`metadata` are those of so many outputs, and then of the inputs."""
     operands = [*map(described, metadata)]
     device, *others = {each.library.device: None for each in operands}

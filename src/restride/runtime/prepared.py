@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from restride.arithmetic.constants import CONSTANTS, NO_CONSTANTS, with_fill
-from restride.arrays.buffer import ADDRESS, LIBRARY, Allocator, Fields
+from restride.arrays.buffer import ADDRESS, LIBRARY, Fields
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.layout import Layout
 from restride.problem import PaddingProblem, Problem, ReorderProblem
+from restride.runtime.allocators import Allocator, ArrayAllocator
 from restride.runtime.backends import Executable, executable_on
 from restride.runtime.cache import ENTRY_BYTES, cached
 from restride.runtime.guards import Guards
@@ -59,7 +60,14 @@ class Prepared:
         self._layouts = signature.arrays | resident
         may_alias = all(each.may_alias for each in planned.passes)
         self.guards = Guards(self._layouts, len(signature.outputs), may_alias=may_alias)
-        self.nbytes = ENTRY_BYTES + planned.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return ENTRY_BYTES + self.executable.nbytes
+
+    def bound(self, buffers: Buffers, values: Values | None) -> tuple[bytes, Buffers]:
+        """Check a call's values. Return its constants, and its buffers with those of the values that are arrays."""
+        return self.binder.bind(values, buffers) if self.binder and values else (self.constants, buffers)
 
     def run(self, buffers: Buffers, values: Values | None) -> Any:
         """Run on the buffers of the outputs that were given and of the inputs, and return what was allocated."""
@@ -68,9 +76,7 @@ class Prepared:
             buffers = tuple([(buffer[ADDRESS] + shift, *buffer[1:]) for buffer, shift in each])
         if self.preprocess:
             buffers = (*buffers[:-1], self.preprocess(buffers[-1]))
-        constants = self.constants
-        if self.binder and values:
-            constants, buffers = self.binder.bind(values, buffers)
+        constants, buffers = self.bound(buffers, values)
         result, fresh = self.allocator() if self.allocator else (None, ())
         buffers = fresh + buffers
         if self.guards.pass_quickly(buffers, len(fresh)):
@@ -118,9 +124,12 @@ class Converter:
 
     def __init__(self, source: Argument, dtype: DType, device: str) -> None:
         result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
-        self._allocator = source.library.allocator((result.nbytes,), (1,), DTYPES["u8"])
+        self._allocator = ArrayAllocator(source.library, Layout._strided((result.nbytes,), DTYPES["u8"]), DTYPES["u8"])
         self._copy = Prepared(ReorderProblem(source.layout, result), Arguments([], [source], {}, device))
-        self.nbytes = self._copy.nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return self._copy.nbytes
 
     def __call__(self, buffer: Fields) -> Fields:
         _, (copy,) = self._allocator()
@@ -141,4 +150,4 @@ def row_major(given: Arguments, dtype: object) -> Prepared | None:
 
 def row_major_copy(source: Argument, dtype: DType) -> tuple[ReorderProblem, Allocator]:
     result = Layout._strided(source.layout.shape, dtype.stored_as_bytes)
-    return ReorderProblem(source.layout, result), source.library.allocator(result.shape, result.strides or (), dtype)
+    return ReorderProblem(source.layout, result), ArrayAllocator(source.library, result, dtype)

@@ -18,8 +18,8 @@ from restride.errors import DTypeError, LayoutError, Option
 from restride.floats import encode, has_nan, integer_range, rounded
 from restride.layout import Layout
 
-# These may have any value from TINY to HUGE, which an f32 holds and an f64 carries exactly, with no closer look.
-ANY_ORDINARY, TINY, HUGE = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha", "scale"}, 1e-37, 2.0**53
+# These numbers need no closer look if their magnitude is ordinary. See `entry_abi.TINY`.
+ANY_ORDINARY = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha", "scale"}
 
 
 def number(value: Any, name: str) -> complex:

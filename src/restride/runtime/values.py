@@ -21,17 +21,19 @@ from restride.arithmetic.constants import CONSTANTS, FILL_BYTES, SCALARS, with_f
 from restride.arrays import READERS, read_other
 from restride.arrays.buffer import METADATA, Fields
 from restride.arrays.scalars import element
-from restride.cpu.range_check import range_checker
+from restride.cpu.entry_abi import HUGE, TINY
+from restride.cpu.range_check import RangeCheck
 from restride.dtypes import DType
 from restride.errors import DTypeError, Option
 from restride.floats import has_nan, integer_range
 from restride.layout import Layout
 from restride.problem import Problem
 from restride.runtime.operands import Argument, Arguments, mixed_devices_error
-from restride.runtime.scalars import ANY_ORDINARY, HUGE, TINY, as_parameter, checked_scalar, fill_bits, number
+from restride.runtime.scalars import ANY_ORDINARY, as_parameter, checked_scalar, fill_bits, number
 
 Values = dict[str, Any]
-Pass = Callable[[Fields], Fields]  # checks an array, or converts it
+Conversion = Callable[[Fields], Fields]
+ConverterType = Callable[[Argument, DType, str], Conversion]
 
 PLAIN = (float, int, bool, np.float32, np.float64)
 
@@ -55,9 +57,7 @@ def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:
 class Binder:
     """Turns one call's values into the constants and the further buffers that its executable takes."""
 
-    def __init__(
-        self, problem: Problem, given: Arguments, converter: Callable[[Argument, DType, str], Pass], fill: int
-    ) -> None:
+    def __init__(self, problem: Problem, given: Arguments, converter: ConverterType, fill: int) -> None:
         self._defaults = with_fill(fill)
         self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working_type
         homes = {name: value.library.device for name, value in given.values.items() if value}
@@ -68,13 +68,27 @@ class Binder:
         self.resident = tuple(
             name for name, home in homes.items() if home != "cpu" and name not in problem.varying_numbers
         )
-        self._arrays = problem.varying_numbers + self.resident
-        self._scalars = [(name, k) for k, name in enumerate(SCALARS, 1) if name in given.values.keys() - self._arrays]
-        self._passes = [(name, each) for name, o in given.values.items() if o for each in self._of(name, o, converter)]
+        self.arrays = problem.varying_numbers + self.resident  # the names of the values that the executable takes
+        self._scalars = [(name, k) for k, name in enumerate(SCALARS, 1) if name in given.values.keys() - self.arrays]
+        self._steps = [
+            (name, step) for name, value in given.values.items() if value for step in self._of(name, value, converter)
+        ]
+
+    @property
+    def range_checks(self) -> dict[str, RangeCheck]:
+        return {name: step for name, step in self._steps if isinstance(step, RangeCheck)}
+
+    @property
+    def converts(self) -> bool:
+        """Whether an array must be converted before it is used."""
+        return any(not isinstance(step, RangeCheck) for _, step in self._steps)
 
     def bind(self, values: Values, buffers: tuple[Fields, ...]) -> tuple[bytes, tuple[Fields, ...]]:
-        for name, apply in self._passes:
-            values[name] = apply(values[name])
+        for name, step in self._steps:
+            if not isinstance(step, RangeCheck):
+                values[name] = step(values[name])
+            elif (at := step.first_invalid(values[name])) >= 0:
+                checked_scalar(element(values[name], step.dtype, at), name, self._dst, self._working)
         fields: list[Any] = [*self._defaults]
         for name, place in self._scalars:
             if type(value := values[name]) is tuple:  # the buffer of an array with one element
@@ -84,12 +98,12 @@ class Binder:
             fields[place] = value
         if "fill" in values:
             fields[0] = fill_bits(values["fill"], self._dst).to_bytes(FILL_BYTES, "little")
-        for name in self._arrays:
+        for name in self.arrays:
             buffers += (values[name],)
         return CONSTANTS.pack(*fields), buffers
 
-    def _of(self, name: str, value: Argument, converter: Callable[[Argument, DType, str], Pass]) -> Iterator[Pass]:
-        """An array's passes. It is converted by our own kernels, which keep subnormals whatever the thread's mode.
+    def _of(self, name: str, value: Argument, converter: ConverterType) -> Iterator[Conversion | RangeCheck]:
+        """Yield the steps for an array. Our own kernels convert it, since they keep subnormals in any mode.
 
         What lies on a GPU goes unchecked, since looking at it would mean waiting for it.
         """
@@ -104,18 +118,9 @@ class Binder:
                 yield converter(Argument(layout, library, True), dtype, library.device)
                 layout = Layout._strided(layout.shape, dtype)
             if dtype is checked and library.device == "cpu" and must_be_finite:
-                yield self._checker(name, layout)
+                yield self._range_check(name, layout)
 
-    def _checker(self, name: str, layout: Layout) -> Pass:
-        is_whole, largest = name == "dst_zero_point", sys.float_info.max
-        least, greatest = integer_range(self._dst) if is_whole else (-largest, largest)
-        first_wrong = range_checker(
-            layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale"
-        )
-
-        def check(buffer: Fields) -> Fields:
-            if (at := first_wrong(buffer)) >= 0:
-                checked_scalar(element(buffer, layout.dtype, at), name, self._dst, self._working)
-            return buffer
-
-        return check
+    def _range_check(self, name: str, layout: Layout) -> RangeCheck:
+        is_whole = name == "dst_zero_point"
+        least, greatest = integer_range(self._dst) if is_whole else (-sys.float_info.max, sys.float_info.max)
+        return RangeCheck(layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale")

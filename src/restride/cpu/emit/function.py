@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar, cast
 
 from llvmlite import ir
@@ -27,6 +27,7 @@ from restride.cpu.emit.values import (
 from restride.cpu.target import Target
 
 Record = TypeVar("Record")
+Label = TypeVar("Label")
 
 
 class Pointer:
@@ -86,12 +87,22 @@ class Pointer:
         """Load every field of a NamedTuple that is stored here. LLVM drops the loads that are not used."""
         return layout(*[self[field] for field in range(len(layout._fields))])  # type: ignore[attr-defined]
 
+    def write(self, record: Sequence[Value | int]) -> None:
+        """Store the fields of a record here."""
+        for field, value in enumerate(record):
+            self[field] = value
+
     def prefetch(self, level: int = 2) -> None:
         """Prefetch this address's line into the cache of this level. A prefetch never faults."""
         for_reading = Value(self._builder, I32(0))
         locality = Value(self._builder, I32(4 - level))
         data_cache = Value(self._builder, I32(1))
         call(self._builder, "llvm.prefetch.p0", VOID, self.address, for_reading, locality, data_cache)
+
+    @staticmethod
+    def at(address: Value, element: Type = I64) -> Pointer:
+        """Return the pointer whose address is a word."""
+        return Pointer(address.cast("inttoptr", PTR), element)
 
     def as_integer(self) -> Value:
         return self.address.cast("ptrtoint", I64)
@@ -139,6 +150,10 @@ class Function:
 
     def constant(self, number: float, of: Type = I64) -> Value:
         return Value(self.builder, constant(of, number))
+
+    @property
+    def null(self) -> Value:
+        return Value(self.builder, ir.Constant(PTR, None))
 
     def constants(self, numbers: Sequence[float], element: Type) -> Value:
         return constants(self.builder, numbers, element)
@@ -190,6 +205,12 @@ class Function:
         self.builder.cbranch((next_index < stop).ir, body, done)
         self.builder.position_at_end(done)
 
+    @contextmanager
+    def each(self, items: Pointer, layout: Callable[..., Record]) -> Iterator[Record]:
+        """Loop over a list of records, which starts with their count."""
+        with self.loop(0, items[0]) as index:
+            yield (items + 1 + index * len(layout._fields)).record(layout)  # type: ignore[attr-defined]
+
     def unrolled(self, start: Value | int, stop: Value, times: int) -> Iterator[Value]:
         """Emit an unrolled loop and its remainder loop. Use this in a `for` statement, which repeats the body."""
         remainder_start = start
@@ -228,6 +249,34 @@ class Function:
             self.builder.branch(done)
         self.builder.position_at_end(done)
 
+    @contextmanager
+    def alternatives(self) -> Iterator[Callable[[Value], AbstractContextManager[None]]]:
+        """`if`, `elif` and `else`. Yields a function like `when`, whose body goes on after the whole `with` block."""
+        done = self.ir.append_basic_block()
+
+        @contextmanager
+        def case(condition: Value) -> Iterator[None]:
+            with self.when(condition):
+                yield
+                self.builder.branch(done)
+
+        yield case
+        self.builder.branch(done)
+        self.builder.position_at_end(done)
+
+    def cases(self, number: Value, labels: Sequence[Label]) -> Iterator[Label]:
+        """Emit the body of a `for` statement once for each label, to run if `number` is that label's position."""
+        blocks = [self.ir.append_basic_block() for _ in labels]
+        done = self.ir.append_basic_block()
+        switch = self.builder.switch(number.ir, done)
+        for position, (label, block) in enumerate(zip(labels, blocks, strict=True)):
+            switch.add_case(I64(position), block)
+            self.builder.position_at_end(block)
+            yield label
+            if not self.builder.block.is_terminated:
+                self.builder.branch(done)
+        self.builder.position_at_end(done)
+
     def either(self, usually: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None]) -> Any:
         """Emit an if-else whose second branch is unlikely. If the branches return values, return the chosen value."""
         blocks = [self.ir.append_basic_block() for _ in range(2)]
@@ -258,6 +307,12 @@ class Function:
         callee = where.to(signature.as_pointer())[0]
         return Value(self.builder, self.builder.call(callee.ir, [value.ir for value in values]))
 
+    def call_address(self, address: Value, *arguments: Value | Pointer | int, returns: Type = VOID) -> Value:
+        """Call the function whose address is a word."""
+        where = self.local(I64)
+        where[0] = address
+        return self.call_at(where, *arguments, returns=returns)
+
     def _arguments(self, arguments: Sequence[Value | Pointer | int]) -> list[Value]:
         return [value.address if isinstance(value, Pointer) else self._value(value) for value in arguments]
 
@@ -267,6 +322,17 @@ class Function:
 
     def copy_bytes(self, dst: Pointer, src: Pointer, count: Value) -> None:
         self.call("memmove", PTR, dst.to(I8), src.to(I8), count)
+
+    def copy_words(self, dst: Pointer, src: Pointer, count: Value) -> None:
+        self.copy_bytes(dst, src, count * 8)
+
+    def finish_if(self, condition: Value, result: Value | int) -> None:
+        """Return from the function if a condition holds, which it seldom does."""
+        then, done = self.ir.append_basic_block(), self.ir.append_basic_block()
+        self.builder.cbranch(condition.ir, then, done).set_weights([1, 100])
+        self.builder.position_at_end(then)
+        self.finish(self._value(result))
+        self.builder.position_at_end(done)
 
     def finish(self, result: Value | None = None) -> None:
         """Emit a return."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from restride.cpu.abi import WORD_BYTES
 from restride.cpu.emit.function import Pointer
-from restride.cpu.emit.python import Builtin, Object
-from restride.cpu.emit.values import PTR, VOID, Value
+from restride.cpu.emit.python import Builtin, Object, new_bytes
+from restride.cpu.emit.values import VOID, Value
 from restride.nests.loops import DST, Loop
 
 # The emitted code reads each `Loop` as a Python tuple, whose fields are at these positions.
@@ -25,10 +25,10 @@ def emit_offset_table(f: Builtin) -> None:
         entry_words.value += widths[operand].integer()
     tile_count = (step_count + side - 1) // side
     step_offsets = f.allocate((step_count + repeat_count) * WORD_BYTES)
-    table = f.call("PyBytes_FromStringAndSize", PTR, 0, repeat_count * tile_count * entry_words.value * WORD_BYTES)
+    table = new_bytes(f, None, repeat_count * tile_count * entry_words.value)
     repeat_offsets = step_offsets + step_count
-    with f.when(Pointer(table).as_integer().differs(0)):  # Otherwise Python has already raised MemoryError.
-        words = Object(f, table).words()
+    with f.when(~table.is_null):  # Otherwise Python has already raised MemoryError.
+        words = table.words()
         field = f.variable(0)  # the position of this operand's offsets within an entry
         with f.loop(0, widths.length()) as operand:
             _write_nest_offsets(f, along, operand, step_offsets)
@@ -40,7 +40,7 @@ def emit_offset_table(f: Builtin) -> None:
                 words[(repeat * tile_count + tile) * entry_words.value + field.value + lane] = offset
             field.value += width
     f.call("PyMem_RawFree", VOID, step_offsets)
-    f.finish(table)
+    f.finish(table.address)
 
 
 def _volume(f: Builtin, nest: Object) -> Value:

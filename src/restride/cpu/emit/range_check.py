@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 from restride.cpu.abi import ValueRange
-from restride.cpu.emit.function import Pointer
+from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.guards import is_out_of_bounds
 from restride.cpu.emit.python import Builtin
 from restride.cpu.emit.runner import standard_arithmetic
-from restride.cpu.emit.values import F32, F64, PTR, Value, bits_of, integer
+from restride.cpu.emit.values import F32, F64, I64, Value, bits_of, integer
 
 _LANES = 16
 _ALL_WHOLE = 2.0**52  # Every f64 of at least this magnitude is whole, so adding this to a smaller one rounds it.
 
 
-def emit_range_check(f: Builtin) -> None:
-    """Emit `range_check(rule, buffer)`, which returns the position of the first invalid value, or else -1."""
-    rule = f.argument(0).words().record(ValueRange)
+def emit_range_check(f: Builtin, first_invalid: str) -> None:
+    """Emit `range_check(rule, buffer)`, which calls `first_invalid`."""
+    buffer = f.argument(1)
+    f.give(f.call(first_invalid, I64, f.argument(0).words(), buffer[0].integer(), *buffer.bounds()))
+
+
+def emit_first_invalid(f: Function) -> None:
+    """Emit `i64 first_invalid(ValueRange *rule, i64 address, i64 start, i64 stop)`, given the memory's bounds.
+
+    It returns the position of the first invalid value, or else -1.
+    """
+    rule = Pointer(f.arguments[0]).record(ValueRange)
+    _, address, *bounds = f.arguments
     position = f.variable(0)
-    address = f.argument(1)[0].integer()
-    with f.when(is_out_of_bounds(address, address + rule.size * (rule.bits >> 3), *f.argument(1).bounds())):
-        f.give(rule.size - 1)
-    start = Pointer(address.cast("inttoptr", PTR))
+    f.finish_if(is_out_of_bounds(address, address + rule.size * (rule.bits >> 3), *bounds), rule.size - 1)
+    start = Pointer.at(address)
     with standard_arithmetic(f):
         for element in (F32, F64):
             # The scalar loop checks the remainder, or finds the lane at which the vector loop stopped.
@@ -31,7 +39,7 @@ def emit_range_check(f: Builtin) -> None:
                     valid_lanes = _is_valid(values, rule).viewed(integer(lanes)).lane(0)
                     leave_if(valid_lanes.differs(-1))
                     position.value += lanes
-    f.give((position.value < rule.size).select(position.value, -1))
+    f.finish((position.value < rule.size).select(position.value, -1))
 
 
 def _is_valid(values: Value, rule: ValueRange[Value]) -> Value:

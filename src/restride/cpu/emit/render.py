@@ -8,18 +8,21 @@ from typing import Any
 from llvmlite import ir
 
 from restride.cpu.abi import Builtins, Runner
+from restride.cpu.emit.entry.dispatch import emit_entry_point
 from restride.cpu.emit.function import Function
 from restride.cpu.emit.guards import emit_check
-from restride.cpu.emit.launch import emit_launch
+from restride.cpu.emit.instantiate import emit_instantiate
+from restride.cpu.emit.launch import emit_instantiate_builtin, emit_launch
 from restride.cpu.emit.map.tile_kernel import emit_tile_kernel
 from restride.cpu.emit.offset_table import emit_offset_table
 from restride.cpu.emit.pool import emit_pool
 from restride.cpu.emit.python import Builtin
-from restride.cpu.emit.range_check import emit_range_check
+from restride.cpu.emit.range_check import emit_first_invalid, emit_range_check
 from restride.cpu.emit.reduce.pipeline import emit_pipeline
 from restride.cpu.emit.reduce.row_kernel import emit_row_kernel
 from restride.cpu.emit.runner import emit_runner
 from restride.cpu.emit.values import I64, PTR, VOID
+from restride.cpu.entry_abi import EntryPoint
 from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
 from restride.cpu.target import Target
 
@@ -38,9 +41,13 @@ def render(code: object, target: Target, name: str) -> str:
     elif isinstance(code, Builtins):
         emit_pool(module, target, name)
         emit_launch(Builtin(module, target, f"{name}_launch"), emit_runner(module, target, name))
+        emit_instantiate_builtin(Builtin(module, target, f"{name}_instantiate"), emit_instantiate(module, target, name))
         emit_check(Builtin(module, target, f"{name}_check"))
         emit_offset_table(Builtin(module, target, f"{name}_offset_table"))
-        emit_range_check(Builtin(module, target, f"{name}_range_check"))
+        emit_first_invalid(Function(module, target, f"{name}_first_invalid", I64, [PTR, I64, I64, I64]))
+        emit_range_check(Builtin(module, target, f"{name}_range_check"), f"{name}_first_invalid")
+    elif isinstance(code, EntryPoint):
+        emit_entry_point(module, target, name)
     else:
         _KERNEL_EMITTERS[type(code)](Function(module, target, name, VOID, [PTR, I64, I64, PTR, PTR, PTR, PTR]), code)
     return str(module)

@@ -88,15 +88,14 @@ def emit_call(
         base = slots[k * 2]
         entry = (base < 0).select((specials.to(PTR) + (0 - base)).address, (bases.to(PTR) + base).address)
         passed[k] = (Pointer(Pointer(entry, PTR)[0], I8) + slots[k * 2 + 1]).address
-    arguments = slots + call.slot_count * 2
-    f.call_at(Pointer(kernels) + call.kernel, arguments, *items, passed, constants, scratch, kernels)
+    f.call_at(Pointer(kernels) + call.kernel, record + call.arguments, *items, passed, constants, scratch, kernels)
 
 
 def _emit_task(f: Function) -> None:
     """Each call rounds its shares at another place, or the calls with few items would all fall to one task."""
     job, task, scratch = Pointer(f.arguments[0]).record(_Job), f.arguments[1], Pointer(f.arguments[2])
     with f.loop(0, job.call_count) as index:
-        record = _at(job.calls) + index * len(CallRecord._fields)
+        record = Pointer.at(job.calls) + index * len(CallRecord._fields)
         items = record.record(CallRecord).items
         first, stop = f.variable(0), f.variable(items)
         with f.when(job.tasks > 1):
@@ -104,9 +103,16 @@ def _emit_task(f: Function) -> None:
             first.value = start // job.tasks
             stop.value = (start + items) // job.tasks
         with f.when(first.value < stop.value):
-            constants, kernels = _at(job.constants).address, _at(job.kernels).address
+            constants, kernels = Pointer.at(job.constants).address, Pointer.at(job.kernels).address
             emit_call(
-                f, record, (first.value, stop.value), _at(job.arrays), _at(job.specials), constants, scratch, kernels
+                f,
+                record,
+                (first.value, stop.value),
+                Pointer.at(job.arrays),
+                Pointer.at(job.specials),
+                constants,
+                scratch,
+                kernels,
             )
     f.finish()
 
@@ -114,12 +120,12 @@ def _emit_task(f: Function) -> None:
 def _emit_work(f: Function, name: str) -> None:
     """Do tasks until none is left."""
     job, seat = Pointer(f.arguments[0]).record(_Job), f.arguments[1].resized(64)
-    scratch = _at(job.scratch).to(I8) + seat * job.scratch_bytes
+    scratch = Pointer.at(job.scratch).to(I8) + seat * job.scratch_bytes
     with standard_arithmetic(f), f.loop(0, job.threads) as turn:
         share = (seat + turn) % job.threads
         start, stop = share * job.tasks // job.threads, (share + 1) * job.tasks // job.threads
         with f.forever() as leave_if:
-            task = start + (_at(job.counters) + share * WORDS_PER_LINE).atomic("add", 1)
+            task = start + (Pointer.at(job.counters) + share * WORDS_PER_LINE).atomic("add", 1)
             leave_if(task >= stop)
             f.call(f"{name}_task", VOID, f.arguments[0], task, scratch)
     if f.target.is_x86:  # No ordinary fence of LLVM's makes non-temporal stores visible to other threads there.
@@ -148,7 +154,7 @@ def _emit_run(f: Function, name: str) -> None:
 
     def finish(status: Value) -> None:
         with f.when(allocated.value.differs(0)):
-            f.call("free", VOID, _at(allocated.value))
+            f.call("free", VOID, Pointer.at(allocated.value))
         f.finish(status)
 
     counters = memory.value + (LINE - 1) & -LINE
@@ -158,7 +164,9 @@ def _emit_run(f: Function, name: str) -> None:
     specials[-OFFSETS] = offsets = counters + own_bytes + header.temporary_bytes
     with f.when(header.index_rule.differs(0)):
         rule = program + header.index_rule
-        refused = f.call(f"{name}_index_offsets", I64, rule, arrays.to(PTR)[rule.record(IndexRule).array], _at(offsets))
+        refused = f.call(
+            f"{name}_index_offsets", I64, rule, arrays.to(PTR)[rule.record(IndexRule).array], Pointer.at(offsets)
+        )
         with f.when(refused >= 0):
             finish(-1 - refused)
 
@@ -178,10 +186,9 @@ def _emit_run(f: Function, name: str) -> None:
             threads=f.constant(1),
             tasks=f.constant(1),
         )
-        for k, value in enumerate(fields):
-            job[k] = value
+        job.write(fields)
         with f.when(phase.cost <= SMALL_COST), standard_arithmetic(f):
-            f.call(f"{name}_task", VOID, job, 0, _at(fields.scratch))
+            f.call(f"{name}_task", VOID, job, 0, Pointer.at(fields.scratch))
         with f.when(phase.cost > SMALL_COST):
             _share_out(f, name, context, job, phase, threads)
     finish(f.constant(DONE))
@@ -195,11 +202,11 @@ def _share_out(f: Function, name: str, context: Pointer, job: Pointer, phase: Ph
     job[_Job._fields.index("threads")] = threads
     job[_Job._fields.index("tasks")] = phase.starts_slowly.differs(0).select(few_tasks, tasks)
     with f.loop(0, threads) as share:
-        _at(job.record(_Job).counters)[share * WORDS_PER_LINE] = 0
+        Pointer.at(job.record(_Job).counters)[share * WORDS_PER_LINE] = 0
     with f.when(threads.equals(1)):
         f.call(f"{name}_work", VOID, job, f.constant(0, I32))
     with f.when(threads > 1):
-        parallel_for, pool = context + Context._fields.index("parallel_for"), _at(context.record(Context).pool)
+        parallel_for, pool = context + Context._fields.index("parallel_for"), Pointer.at(context.record(Context).pool)
         f.call_at(parallel_for, pool, threads.resized(32), f.address_of(f"{name}_work"), job)
 
 
@@ -220,7 +227,3 @@ def standard_arithmetic(f: Function) -> Iterator[None]:
         f.call("llvm.aarch64.set.fpcr", VOID, mode)
     else:
         yield
-
-
-def _at(address: Value) -> Pointer:
-    return Pointer(address.cast("inttoptr", PTR))

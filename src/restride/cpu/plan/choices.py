@@ -27,7 +27,7 @@ class Choices(NamedTuple):
     cols_inner: bool | None = None
     dst_piece: int | None = None  # bytes; see `tilings.TileParameters`
     src_piece: int | None = None
-    generic: bool | None = None
+    generic: bool | None = None  # whether maps are left to the run-time scheduler
     strategy: str | None = None  # tried first. The tuner leaves it alone, since no other order has won.
     longest_row: int | None = None  # bytes
 

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.machine import LINE, Machine
 from restride.dtypes import DType
 from restride.ir.bodies import Body
 from restride.ir.maps import Map
@@ -107,11 +107,10 @@ class TileKernel(NamedTuple):
             "indexed": self.indexed,
             f"for {self.slices} slices": self.slices != "all",
         }
-        types = f"{self.map.src} to {self.map.dst}" if self.map.converts else f"{self.map.dst.bits}-bit"
         return ", ".join(
             [
                 "in bulk" if self.bulk else f"tile {self.tile}",
-                types,
+                str(self.map),
                 *[note for note, applies in flags.items() if applies],
             ]
         )
@@ -124,6 +123,15 @@ class TileKernel(NamedTuple):
         dtype = self.map.type_of(self.map.operands[operand])
         lines = ceil_div(dtype.nbytes(max(rows * cols * depth, max(map(abs, lanes or [0])))), LINE)
         return lines + (lines + 2) // 4
+
+
+class MapFamily(NamedTuple):
+    """The kernels among which a map's call is chosen at run time. `plan.map.families` lists them."""
+
+    map: Map
+    machine: Machine
+    indexed: bool = False  # These two are as in `TileKernel`.
+    slices: Slices = "all"
 
 
 # How many rows a vector has a part of: one, several, or as many as it has lanes. See `reduce.forms`.

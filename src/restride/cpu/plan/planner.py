@@ -12,12 +12,16 @@ from restride.cpu.plan.map.indirect import plan_indirect
 from restride.cpu.plan.map.planner import plan_map
 from restride.cpu.plan.reduce.planner import Planned, plan_groups
 from restride.cpu.plan.schedule import Schedule
+from restride.ir import splitting
 from restride.ir.passes import NO_MEMORY, Pass, Temporaries
+from restride.symbolic import is_tracing, minimum
 
 
 def schedule(passes: Sequence[Pass], machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
     """`aligned` says whether the address of the first output starts a cache line."""
     temporaries = Temporaries(passes)
+    if is_tracing():  # The run-time scheduler's tiles overlap, so they cannot update their output.
+        passes = [part for each in passes for part in splitting.out_of_place(each, temporaries)]
     planned: list[Planned] = []
     for together in _independent_runs(passes):
         caches = CachePlanner(machine, choices, sum(_traffic(passes[k]) for k in together), aligned)
@@ -56,6 +60,6 @@ def _traffic(planned: Pass) -> int:
     for operand in {id(operand): operand for operand in planned.operands.values()}.values():
         layout = operand.layout
         if operand.array != NO_MEMORY:
-            slots = min(math.prod(layout.padded_shape), layout.span) if planned.stores else layout.padding_size
+            slots = minimum(math.prod(layout.padded_shape), layout.span) if planned.stores else layout.padding_size
             nbytes += layout.dtype.nbytes(slots)
     return nbytes

@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
+from restride.cpu.plan.kernels import MapFamily, PipelineKernel, RowKernel, TileKernel
 from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.passes import Pass
-from restride.nests.loops import Loop, volume
+from restride.nests.loops import Box, Loop, simplified, volume
 
 COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
 _COST_PER_LANE = 16  # of a row kernel's vector
@@ -104,6 +104,33 @@ class TileStep(NamedTuple):
         return "\n".join(lines)
 
 
+class NestStep(NamedTuple):
+    """A map over a box that the run-time scheduler tiles. Its work is one item until then."""
+
+    kernel: MapFamily
+    box: Box
+    slices: int = 0  # See `abi.Nest`.
+    slices_inner: bool = False
+
+    @property
+    def strategy(self) -> str:
+        return "nest" if self.kernel.map.src else "fill"
+
+    @property
+    def work(self) -> Work:
+        mapping = self.kernel.map
+        nbytes = mapping.dst.itemsize + (mapping.src.itemsize if mapping.src else 0)
+        return Work(1, volume(self.box.loops) * (self.slices or 1) * nbytes)
+
+    @property
+    def needs_alignment(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        loops = [*simplified(self.box).loops, *([f"{self.slices} indexed"] if self.slices else [])]
+        return f"{self.strategy}: tiled at run time, {self.kernel.map}\n  loops  {_listed(loops)}"
+
+
 class RowStep(NamedTuple):
     kernel: RowKernel
     sizes: RowSizes[int]
@@ -148,7 +175,7 @@ SCRATCH = -1
 
 
 class Call(NamedTuple):
-    step: TileStep | RowStep | Pipeline
+    step: Step
     slots: tuple[Slot, ...]
 
 
@@ -164,8 +191,9 @@ class Pipeline:
 
     @property
     def work(self) -> Work:
-        cost = sum(math.prod(step.work) for step, _ in self.calls)
-        return Work(volume(self.outer) * self.shares, cost // self.shares)
+        (first, _), *others = self.calls
+        cost = sum(math.prod(step.work) for step, _ in self.calls) if others else first.work.cost
+        return Work(volume(self.outer) * self.shares, cost)
 
     @property
     def shares(self) -> int:
@@ -175,7 +203,7 @@ class Pipeline:
 
     @property
     def strategy(self) -> str:
-        over_rows = [step for step, _ in self.calls if not isinstance(step, TileStep)]
+        over_rows = [step for step, _ in self.calls if isinstance(step, RowStep | Pipeline)]
         return (over_rows or self.calls[-1])[0].strategy
 
     @property
@@ -185,6 +213,9 @@ class Pipeline:
     def __str__(self) -> str:
         steps = "\n".join(dict.fromkeys(str(step) for step, _ in self.calls))
         return f"for each of {_listed(self.outer)}\n{textwrap.indent(steps, '  ')}"
+
+
+Step = TileStep | NestStep | RowStep | Pipeline
 
 
 def repeated(calls: Sequence[Call], outer: Sequence[Loop], slots: Sequence[Slot], buffer_bytes: int = 0) -> list[Call]:
@@ -205,7 +236,7 @@ class Schedule(NamedTuple):
     indirect: Pass | None = None  # the pass whose indices are checked, and turned into offsets, before the first phase
 
     @property
-    def steps(self) -> list[TileStep | RowStep | Pipeline]:
+    def steps(self) -> list[Step]:
         return [step for phase in self.phases for step, _ in phase]
 
     @property
@@ -213,7 +244,7 @@ class Schedule(NamedTuple):
         return list(dict.fromkeys(step.strategy for step in self.steps))
 
     @property
-    def all_steps(self) -> list[TileStep | RowStep | Pipeline]:
+    def all_steps(self) -> list[Step]:
         """The steps in order, with the steps that a pipeline calls following it."""
         steps = []
         stack = self.steps[::-1]
@@ -230,9 +261,12 @@ class Schedule(NamedTuple):
     @property
     def threads(self) -> int:
         """The most threads that would pay in any phase."""
-        works = [[step.work for step, _ in phase] for phase in self.phases]
-        counts = [min(sum(map(math.prod, own)) // COST_PER_THREAD, sum(work.items for work in own)) for own in works]
-        return max([1, *counts])
+        counts = [1]
+        for phase in self.phases:
+            count = sum(math.prod(step.work) for step, _ in phase) // COST_PER_THREAD
+            has_nest = any(isinstance(step, NestStep) for step, _ in phase)
+            counts.append(count if has_nest else min(count, sum(step.work.items for step, _ in phase)))
+        return max(counts)
 
     @property
     def needs_alignment(self) -> bool:

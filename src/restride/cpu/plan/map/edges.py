@@ -14,13 +14,13 @@ from restride.cpu.plan.map.tilings import Tiling
 from restride.nests.loops import Box, Loop, nest_offsets, split, volume
 
 
-def split_padding(tiling: Tiling, *, fuses: bool) -> list[Box]:
+def split_padding(tiling: Tiling) -> list[Box]:
     """The boxes to plan instead, or none if the tiles can write all of this one's padding."""
     box, rows = tiling.box, tiling.tile.rows
     for loop in box.loops:
         if not loop.pad or (loop is tiling.depth and tiling.tile.permutes):
             continue
-        inner = volume(tiling.rows[: tiling.rows.index(loop)]) if fuses and loop in tiling.rows else 0
+        inner = volume(tiling.rows[: tiling.rows.index(loop)]) if loop in tiling.rows else 0
         if inner and rows % (inner * loop.steps) == 0:
             continue
         granule = math.gcd(rows // inner, loop.steps) if inner and rows % inner == 0 else 1

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from restride.blocks import Block
-from restride.cpu.plan.choices import NO_CHOICES, chosen
+from restride.cpu.plan.choices import NO_CHOICES
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map.caches import CachePlanner
-from restride.cpu.plan.map.tiles import GENERIC_BELOW, TilePlanner
+from restride.cpu.plan.map.tiles import TilePlanner, is_left_to_run_time
 from restride.cpu.plan.schedule import Call, Slot
 from restride.ir.expr import Scope
 from restride.ir.maps import Map, map_of
@@ -24,25 +24,24 @@ def plan_map(planned: Pass, caches: CachePlanner) -> list[Call]:
     for name in {**planned.stores, **planned.fills}:
         dst = planned.operands[name]
         own_caches = caches._replace(aligned=caches.aligned and dst.array == 0)
-        fill = planned.fills.get(name)
         pads = name in planned.fills
         if name in planned.stores:
             mapping, operands = map_of(planned, name)
+            planner = _planner(mapping, own_caches, math.prod(dst.layout.padded_shape))
+            fuses_padding = pads and mapping.src is not None and planner.fuses_padding
             layouts = [_per_element(operand, planned.shape) for operand in operands]
-            fuses_padding = pads and mapping.src is not None
-            boxes = boxes_of(layouts, pads=fuses_padding)
-            calls += _calls(mapping, boxes, operands, own_caches, math.prod(dst.layout.padded_shape))
+            calls += _calls(planner, boxes_of(layouts, pads=fuses_padding), operands)
             pads = pads and not fuses_padding
         if pads:
-            boxes = padding_boxes(dst.layout, dst.layout.shape)
-            calls += _calls(Map.filling(dst.layout.dtype, fill), boxes, [dst], own_caches, dst.layout.padding_size)
+            planner = _planner(Map.filling(dst.layout.dtype, planned.fills[name]), own_caches, dst.layout.padding_size)
+            calls += _calls(planner, padding_boxes(dst.layout, dst.layout.shape), [dst])
     return calls
 
 
 def padding_calls(dst: Operand, starts: Shape, fill: int | None, machine: Machine) -> list[Call]:
     """Return the calls that fill an output's padding from these indices on. A new shape compiles no new kernel."""
-    boxes = padding_boxes(dst.layout, starts)
-    return _calls(Map.filling(dst.layout.dtype, fill), boxes, [dst], CachePlanner(machine, NO_CHOICES), 0)
+    planner = _planner(Map.filling(dst.layout.dtype, fill), CachePlanner(machine, NO_CHOICES), 0)
+    return _calls(planner, padding_boxes(dst.layout, starts), [dst])
 
 
 def from_starts(boxes: Iterable[Box], operands: Sequence[Operand]) -> Iterator[Box]:
@@ -51,13 +50,14 @@ def from_starts(boxes: Iterable[Box], operands: Sequence[Operand]) -> Iterator[B
         yield Box(tuple([at + operand.start for at, operand in zip(origin, operands, strict=False)]), loops)
 
 
-def _calls(
-    mapping: Map, boxes: Iterable[Box], operands: Sequence[Operand], caches: CachePlanner, slots: int
-) -> list[Call]:
-    """Plan boxes that write so many slots in all."""
-    generic = chosen(caches.choices.generic, slots < GENERIC_BELOW)
-    steps = TilePlanner(mapping, caches.machine, caches.choices, caches, generic).steps(from_starts(boxes, operands))
-    return [Call(step, tuple([Slot(operand.array) for operand in operands])) for step in steps]
+def _planner(mapping: Map, caches: CachePlanner, slots: int) -> TilePlanner:
+    """Return the planner of a map that writes so many slots in all."""
+    return TilePlanner(mapping, caches.machine, caches.choices, caches, is_left_to_run_time(slots, caches.choices))
+
+
+def _calls(planner: TilePlanner, boxes: Iterable[Box], operands: Sequence[Operand]) -> list[Call]:
+    slots = tuple([Slot(operand.array) for operand in operands])
+    return [Call(step, slots) for step in planner.steps(from_starts(boxes, operands))]
 
 
 def _per_element(operand: Operand, shape: Shape) -> Layout:

@@ -95,7 +95,7 @@ class StorePlanner(NamedTuple):
         return StoreMode(cache_block, True, staged=True, non_temporal=non_temporal) if pays else None
 
     def _ordinary(self) -> StoreMode:
-        caches, mapping, tiling, params, _ = self
+        caches, mapping, tiling, *_ = self
         if caches.prefetches_transpose(tile := tiling.tile, mapping):
             cache_block = self._cache_block(src_lines=8, dst_lines=4, budget=2 * _STRIP)
         else:
@@ -106,7 +106,7 @@ class StorePlanner(NamedTuple):
         down = (
             self._dst_conflicts() or tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not self._is_dense)
         )
-        return StoreMode(cache_block, not (down or (volume(tiling.cols) == tile.cols and not params.generic)))
+        return StoreMode(cache_block, not (down or volume(tiling.cols) == tile.cols))
 
     def _evicts(self, non_temporal: bool) -> bool:
         """Whether lines would be lost before the tiles had done with them."""
@@ -144,5 +144,5 @@ class StorePlanner(NamedTuple):
         return length * self.params.dst, not starts
 
     def _needs_staging(self, cache_block: CacheBlock) -> bool:
-        may_pair = not (self.map.accumulates or self.caches.choices.staged or self.params.generic)
+        may_pair = not (self.map.accumulates or self.caches.choices.staged)
         return self.map.needs_staging and not (may_pair and is_paired(DST, self.tiling.dst, self.tiling, cache_block))

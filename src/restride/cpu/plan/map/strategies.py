@@ -45,10 +45,6 @@ def run_copy(box: Box, params: TileParameters) -> Tiling | None:
     rows = loop.steps if loop.pad and loop.steps <= longest else floor_pow2(min(loop.steps, longest))
     if not loop.pad and len(box.loops) > 1 and loop.size < 2 * longest:  # so that the last tile overlaps little
         rows = min(rows, params.vector // params.transposed)
-    if params.generic and rows != longest:
-        rows = params.vector // params.wide
-        if rows > loop.size:
-            return None
     lanes = tuple([min(lane, loop.size - 1) * step for lane in range(rows)])
     return Tiling(box, Tile(rows), Access(strided_offsets(rows)), Access(lanes), [loop])
 
@@ -56,7 +52,7 @@ def run_copy(box: Box, params: TileParameters) -> Tiling | None:
 def shuffle(box: Box, params: TileParameters) -> Tiling | None:
     """Both sides are a row of small cells, and only the order within a cell changes: BGR to RGB, or RGB to RGBX."""
     run = run_of(box.loops, DST)
-    for count in range(1, len(run) if len(box.origin) > SRC and not params.generic else 0):
+    for count in range(1, len(run) if len(box.origin) > SRC else 0):
         cell, pixels = run[:count], run[count]
         size = volume(cell)
         if size * params.transposed > SUBVECTOR or pixels.pad:
@@ -72,7 +68,7 @@ def shuffle(box: Box, params: TileParameters) -> Tiling | None:
 
 def scatter(box: Box, params: TileParameters) -> Tiling | None:
     """The destination is a row of pixels of which only some channels are written, from a dense source or the fill."""
-    if params.generic or params.staged or params.wide > 8 or not box.loops:
+    if params.staged or params.wide > 8 or not box.loops:
         return None
     loops = box.loops[: 1 + (box.loops[0].strides[DST] == 1)]
     *cell, pixels = loops
@@ -154,7 +150,7 @@ def _unrolled(box: Box, params: TileParameters) -> Tiling | None:
 def _is_short(run: Loop, params: TileParameters) -> bool:
     """Whether a run is too little work for a tile of its own. Each such length gets its own kernel, so few count."""
     nbytes = run.size * params.wide
-    return not params.generic and (nbytes < SUBVECTOR or (nbytes < LINE and is_pow2(run.size)))
+    return nbytes < SUBVECTOR or (nbytes < LINE and is_pow2(run.size))
 
 
 def _source_stride(loop: Loop) -> int:

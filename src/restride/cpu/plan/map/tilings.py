@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, Tile
-from restride.cpu.plan.machine import SUBVECTOR
+from restride.cpu.plan.machine import LINE, SUBVECTOR, Machine
+from restride.ir.maps import Map
 from restride.nests.loops import Box, Loop
 
 MAX_STEP = 4  # a source with a longer step is gathered, not loaded whole and thinned out
@@ -23,7 +24,6 @@ class TileParameters(NamedTuple):
     vector: int
     dst_piece: int  # how much of each row of the destination a transposing tile should write
     src_piece: int  # and how much of each row of the source it should read
-    generic: bool  # whether to keep to a handful of tiles, none of them made for a particular size
     permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across groups
     staged: bool  # whether tiles are sure to go to a buffer, which has none of the destination's holes
     permutes_bytes: bool  # see `Machine`
@@ -33,6 +33,29 @@ class TileParameters(NamedTuple):
     @property
     def wide(self) -> int:
         return max(self.src, self.dst)
+
+
+def tile_parameters(
+    mapping: Map, machine: Machine, dst_piece: int = 0, src_piece: int = 2 * SUBVECTOR
+) -> TileParameters:
+    """Return the parameters for a map that stays in the cache.
+
+    By default a tile writes whole lines. Of bytes that would take 64 rows, so there a vector is enough.
+    """
+    moves_bytes = mapping.transposed_type.itemsize == mapping.dst.itemsize == 1
+    return TileParameters(
+        src=mapping.type_of("src").itemsize,
+        dst=mapping.dst.itemsize,
+        transposed=mapping.transposed_type.itemsize,
+        bits=(mapping.dst.bits, mapping.type_of("src").bits),
+        vector=machine.vector_bytes,
+        dst_piece=dst_piece or (max(machine.vector_bytes, 2 * SUBVECTOR) if moves_bytes else LINE),
+        src_piece=src_piece,
+        permutes=machine.permutes_bytes or min(machine.vector_bytes, src_piece) >= LINE,
+        staged=mapping.needs_staging,
+        permutes_bytes=machine.permutes_bytes,
+        unroll_elements=0,
+    )
 
 
 class Tiling(NamedTuple):
@@ -49,7 +72,7 @@ Strategy = Callable[[Box, TileParameters], Tiling | None]
 
 
 def specialisation_limit(src_bytes: int, dst_bytes: int) -> int:
-    """In elements. A tile may be made for a size or a stride only up to this, since `classes` forgets the rest."""
+    """Return the largest size or stride, in elements, that a tile may be made for. It bounds the number of kernels."""
     return max(MAX_ODD_LOOP, 2 * SUBVECTOR // min(src_bytes, dst_bytes))
 
 

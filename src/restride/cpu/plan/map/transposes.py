@@ -61,7 +61,7 @@ def swizzle(box: Box, params: TileParameters) -> Tiling | None:
 
     The tile takes the start of each run. Its rows are the destination's loops, and its columns the rest.
     """
-    if params.generic or len(box.origin) <= SRC or params.wide > 8 or any(loop.pad for loop in box.loops):
+    if len(box.origin) <= SRC or params.wide > 8 or any(loop.pad for loop in box.loops):
         return None
     lanes = params.vector // params.transposed
     if not any(loop.size < lanes and is_pow2(loop.size) for loop in box.loops):
@@ -103,12 +103,7 @@ def swizzle(box: Box, params: TileParameters) -> Tiling | None:
 def interleave(box: Box, params: TileParameters) -> Tiling | None:
     """A transpose whose destination is a row of pixels with few channels, written with whole vectors."""
     found = _transpose_loops(box, params)
-    if (
-        found is None
-        or params.generic
-        or found.is_odd
-        or found.cols[0].strides[DST] != volume(found.rows) * found.width
-    ):
+    if found is None or found.is_odd or found.cols[0].strides[DST] != volume(found.rows) * found.width:
         return None
     channels, pixels, subvector = volume(found.rows), found.cols[0], found.subvector(params)
     narrow = channels <= MAX_CHANNELS and channels < subvector
@@ -129,7 +124,7 @@ def interleave(box: Box, params: TileParameters) -> Tiling | None:
 def deinterleave(box: Box, params: TileParameters) -> Tiling | None:
     """A transpose whose source is a row of pixels with few channels, read with whole vectors. Some may go unused."""
     found = _transpose_loops(box, params)
-    if found is None or params.generic or found.is_odd or found.rows[0].pad:
+    if found is None or found.is_odd or found.rows[0].pad:
         return None
     channels, pixels, subvector = volume(found.cols), found.rows[0], found.subvector(params)
     pitch, odd = divmod(pixels.strides[SRC], found.width)
@@ -160,7 +155,7 @@ def transpose(box: Box, params: TileParameters) -> Tiling | None:
     if found.is_odd:
         return None
     cols, subvector = volume(found.cols), found.subvector(params)
-    if subvector // 2 < cols <= MAX_ODD_LOOP and not (is_pow2(cols) or params.generic):
+    if subvector // 2 < cols <= MAX_ODD_LOOP and not is_pow2(cols):
         # One tile with some of its ladder unused is less work than two that overlap.
         tile = _zipped(
             found, params._replace(src_piece=subvector * found.width * params.src), volume(found.rows), subvector
@@ -175,8 +170,6 @@ def _zipped(found: _TransposeLoops, params: TileParameters, max_rows: int, max_c
     """A tile for a ladder of zips."""
     subvector = found.subvector(params)
     rows = floor_pow2(min(max(params.dst_piece // (found.width * params.dst), 2), max_rows))
-    if params.generic:
-        rows = 2 * subvector if max_rows >= 2 * subvector else subvector
     side_by_side = max(1, found.vector(params) // rows)
     fitting = REGISTERS * found.vector(params) // rows
     wanted = min(
@@ -184,10 +177,6 @@ def _zipped(found: _TransposeLoops, params: TileParameters, max_rows: int, max_c
     )
     wanted = max(wanted, side_by_side * subvector // 2, 2)
     cols = floor_pow2(min(wanted, max_cols))
-    if params.generic:
-        cols = 2 * subvector * subvector // rows
-        if max_rows < rows or max_cols < cols:
-            return None
     height = min(rows, max(subvector, 2))
     width = min(cols, max(min(subvector, cols // side_by_side), 2 * subvector // height))
     return Tile(rows, cols, found.width, (height, width) if height * width >= 2 * subvector else None)
@@ -211,7 +200,7 @@ def _permuted(found: _TransposeLoops, params: TileParameters) -> Tiling | None:
     cols = max(cells, 4) if found.is_odd else params.src_piece // (found.width * params.src)
     rows, cols = floor_pow2(min(max(rows, 2), volume(found.rows))), floor_pow2(min(cols, volume(found.cols)))
     cols = min(cols, REGISTERS * cells // rows * (2 if found.is_odd or params.src_piece >= LINE else 1))
-    if params.generic or params.wide > 8 or cols < 2 or any(loop.pad for loop in found.rows):
+    if params.wide > 8 or cols < 2 or any(loop.pad for loop in found.rows):
         return None
     return found.tiling(Tile(rows, cols, found.width, permutes=True))
 
@@ -272,7 +261,7 @@ def _transpose_loops(box: Box, params: TileParameters) -> _TransposeLoops | None
         depth,
         pitch,
         not plain,
-        0 if params.generic else specialisation_limit(params.src, params.dst),
+        specialisation_limit(params.src, params.dst),
     )
 
 
@@ -282,7 +271,7 @@ def _cell(box: Box, params: TileParameters) -> tuple[Loop | None, int, int]:
     RGB pixels read out of RGBX have the distances 3 and 4.
     """
     first, *others = box.loops
-    shared = first.strides[: SRC + 1] == (1, 1) and not (first.table or params.generic)
+    shared = first.strides[: SRC + 1] == (1, 1) and not first.table
     if not shared or first.steps * params.transposed > max(SUBVECTOR, params.vector // 2):
         return None, 1, 1
     pitches = [

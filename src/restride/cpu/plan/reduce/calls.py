@@ -24,7 +24,7 @@ from restride.cpu.plan.map.tiles import TilePlanner
 from restride.cpu.plan.reduce.arrangement import Arrangement, Arranger, Line
 from restride.cpu.plan.reduce.steps import row_step
 from restride.cpu.plan.reduce.views import View
-from restride.cpu.plan.schedule import SCRATCH, Call, RowStep, Slot, repeated
+from restride.cpu.plan.schedule import SCRATCH, Call, RowStep, Slot, TileStep, repeated
 from restride.dtypes import DType
 from restride.ir.bodies import Body
 from restride.ir.expr import Expr, Scope, cast, load
@@ -42,13 +42,13 @@ _PREFETCHED = 0.25
 
 
 class CallPlanner:
-    """It collects the calls for one subtensor, and shares out their scratch memory. `generic` is `TilePlanner`'s."""
+    """It collects the calls for one subtensor, and shares out their scratch memory. See `TilePlanner` for the flag."""
 
-    def __init__(self, caches: CachePlanner, *, generic: bool) -> None:
+    def __init__(self, caches: CachePlanner, *, at_run_time: bool) -> None:
         self.calls: list[Call] = []
         self.buffer_bytes = 0
         self._caches = caches
-        self._generic = generic
+        self._at_run_time = at_run_time
 
     def arranger(
         self, body: Body, views: Mapping[str, View], shape: Shape, groups: Shape, padded_length: int = 0
@@ -189,11 +189,10 @@ class CallPlanner:
             Box(tuple([at + view.half for at, view in zip(box.origin, operands, strict=True)]), box.loops)
             for box in boxes_within(target.shape, [view.dims for view in operands])
         ]
-        for step in TilePlanner(mapping, machine, choices, caches, self._generic).steps(boxes):
-            prefetch_offsets = tuple([operands[k].next_offset for k in step.kernel.prefetches])
-            self.calls.append(
-                Call(step._replace(prefetch_offsets=prefetch_offsets), tuple([view.slot for view in operands]))
-            )
+        for step in TilePlanner(mapping, machine, choices, caches, self._at_run_time).steps(boxes):
+            if isinstance(step, TileStep):
+                step = step._replace(prefetch_offsets=tuple([operands[k].next_offset for k in step.kernel.prefetches]))
+            self.calls.append(Call(step, tuple([view.slot for view in operands])))
 
     def _buffer(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
         """Allocate a dense buffer whose dimensions are in this order, fastest first."""

@@ -18,6 +18,7 @@ from restride.blocks import Block, Dim, ceil_div, normalized
 from restride.cpu.plan.kernels import Direction
 from restride.cpu.plan.reduce.scratch import MAX_COLUMNS
 from restride.cpu.plan.row_arguments import Addressing, unblocked
+from restride.symbolic import maximum, minimum
 
 _BATCH = 128  # vectors. What is kept of them stays in the first cache, beside the lines that pass through it.
 # Across rows, each position is a run of memory of its own, which must be long enough to be worth fetching.
@@ -42,9 +43,9 @@ class Form(NamedTuple):
         """Of a batch. `is_far` says that the rows will probably have to come from memory."""
         positions = ceil_div(length, self.run)
         if self.run > 1:
-            return max(1, min(MAX_COLUMNS, _BATCH // positions))
-        least = max(MIN_ROWS_ACROSS // self.lanes, min(_COLUMNS_ACROSS, _MAX_BATCH // positions))
-        return max(least, min(MAX_COLUMNS, (_FAR_BATCH if is_far else _BATCH) // positions))
+            return maximum(1, minimum(MAX_COLUMNS, _BATCH // positions))
+        least = maximum(MIN_ROWS_ACROSS // self.lanes, minimum(_COLUMNS_ACROSS, _MAX_BATCH // positions))
+        return maximum(least, minimum(MAX_COLUMNS, (_FAR_BATCH if is_far else _BATCH) // positions))
 
     def addressing(self, digits: Dim | None, pitch: int) -> Addressing[int] | None:
         """Of an array whose rows lie `pitch` apart, each as `digits` say. None if vectors cannot be read from it."""

@@ -13,11 +13,10 @@ import math
 from collections.abc import Iterator
 
 from restride.blocks import Block, capacity, ceil_div, fastest_dims, normalized
-from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.machine import LINE, WAY
 from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.planner import padding_calls
-from restride.cpu.plan.map.tiles import GENERIC_BELOW
+from restride.cpu.plan.map.tiles import is_left_to_run_time
 from restride.cpu.plan.reduce.arrangement import runs_along_groups
 from restride.cpu.plan.reduce.calls import CallPlanner
 from restride.cpu.plan.reduce.forms import MIN_ROWS_ACROSS
@@ -181,7 +180,7 @@ class _GroupPlanner:
         return spanned[0] if is_zero and is_whole and self._operands[name].layout.is_padded else None
 
     def _call_planner(self) -> CallPlanner:
-        return CallPlanner(self._caches, generic=chosen(self._caches.choices.generic, self._pass.size < GENERIC_BELOW))
+        return CallPlanner(self._caches, at_run_time=is_left_to_run_time(self._pass.size, self._caches.choices))
 
     def _groups_in(self, subtensor: Subtensor) -> Shape:
         return tuple(map(min, self._groups, subtensor.shape))
@@ -247,8 +246,8 @@ class _GroupPlanner:
         nbytes = min(self._subtensor_bytes, _CACHED_BYTES)
         while layout.dtype.nbytes(math.prod(self._groups)) <= max_bytes and nbytes <= max_bytes:
             extents = self._extents(nbytes, least=self._groups)
-            if run_within(layout, extents).nbytes >= _SHORT_RUN:
-                return extents if _footprint(layout, extents) <= 2 * max_bytes else None
+            if run_within(layout, extents).bits >= 8 * _SHORT_RUN:
+                return extents if _fits(layout, extents, 2 * max_bytes) else None
             nbytes *= 2
         return None
 
@@ -274,7 +273,13 @@ class _GroupPlanner:
         return grow_extents(least, self._groups, runs, nbytes // widest, others)
 
 
-def _footprint(layout: Layout, extents: Shape) -> float:
-    """Return the bytes of a cache that a subtensor uses up. Runs whose pitch is a large power of 2 share a few sets."""
+def _fits(layout: Layout, extents: Shape, cache_bytes: int) -> bool:
+    """Return whether a subtensor fits a cache. Runs whose pitch is a large power of 2 share a few of its sets."""
     run = run_within(layout, extents)
-    return layout.dtype.nbytes(math.prod(extents)) * max(1, math.gcd(run.pitch, WAY) / run.nbytes)
+    nbytes = layout.dtype.nbytes(math.prod(extents))
+    if nbytes > cache_bytes or run.bits >= 8 * WAY:
+        return nbytes <= cache_bytes
+    period = WAY
+    while run.pitch % period and 8 * period > run.bits:
+        period //= 2
+    return 8 * period * nbytes <= cache_bytes * run.bits

@@ -10,6 +10,7 @@ from restride.cpu.plan.row_arguments import Addressing, RowSizes, is_blocked
 from restride.cpu.plan.schedule import RowStep
 from restride.ir.bodies import Body
 from restride.ir.expr import Scope
+from restride.symbolic import maximum, minimum
 
 _LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
 _KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first-level cache.
@@ -27,10 +28,10 @@ def row_step(body: Body, arrangement: Arrangement, line: Line, *, prefetches: bo
     positions = ceil_div(length, form.run)
     only_compares = body.only_compares and form.run > 1
     if only_compares:
-        columns = max(1, min(_COMPARED_COLUMNS, _COMPARED_VECTORS // positions))
+        columns = maximum(1, minimum(_COMPARED_COLUMNS, _COMPARED_VECTORS // positions))
     else:
         columns = form.columns(length, is_far=prefetches)
-    columns = min(columns, ceil_div(line.rows, form.rows_per_vector))
+    columns = minimum(columns, ceil_div(line.rows, form.rows_per_vector))
 
     per_element = [name for name, scope in body.scopes.items() if scope is Scope.ELEMENT]
     walked = [line.addressings[name] for name in per_element if name not in line.broadcasts]

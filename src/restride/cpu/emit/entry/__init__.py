@@ -1,0 +1,1 @@
+"""The native entry point. `cpu.entry_abi` has its records, and `runtime.operation` explains it."""

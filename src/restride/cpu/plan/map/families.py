@@ -1,0 +1,143 @@
+"""Families of kernels, among which emitted code chooses when a map is scheduled at run time.
+
+A box whose sizes are symbolic, or that is too small to repay a kernel of its own, is left to the run-time scheduler
+(`emit.scheduler`) as a nest of loops. The scheduler sorts and merges the loops, takes the first member of the map's
+family whose tile fits them, and sizes the cache blocks. A family depends on no size, so a new shape compiles nothing
+once the few members in use are compiled.
+
+A member says how each operand must move along the two sides of its tile. For a transpose of f32:
+
+    tile 16 x 8      along the rows      along the columns
+    destination      by 1                anyhow
+    source           anyhow              by 1
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from restride.cpu.plan.kernels import Access, LaneOffsets, MapFamily, Tile, TileKernel, TilePadding
+from restride.cpu.plan.machine import LINE
+from restride.cpu.plan.map import transposes
+from restride.cpu.plan.map.tilings import TileParameters, Tiling, tile_parameters
+from restride.nests.loops import Box, Loop
+
+Steps = tuple[int | None, int | None]  # an operand's steps along the rows and the columns. None allows any offsets.
+
+_ANYHOW: Steps = None, None
+_ARGUMENT_STEPS: tuple[Steps, ...] = ((0, None), (1, None), _ANYHOW)  # of scales and the like
+_TRANSPOSED_ARGUMENT_STEPS: tuple[Steps, ...] = ((1, 0), (0, 1), (0, 0), _ANYHOW)
+_SOURCE_STEPS = (0, -1, 2)  # besides 1: a broadcast, a flip, and every other element
+_CHANNELS = (2, 3, 4)
+_MODEL_SIDES = (64, 16, 8, 4)  # of the square boxes to which the transposing tiles are fitted
+_FAR = 1 << 20  # a stride that no tile builds in
+
+_MIN_MEMMOVE_BYTES = 256
+_MEMMOVE_BYTES = 32 << 10  # of one cache block's run
+_RUN_TILES = 32  # along the rows of a cache block
+_TRANSPOSED_BYTES = 512  # along each side of a cache block
+MAX_TABLE_GOAL = 256  # The goal of a side is at most so many entries of its table.
+_REPEATS = 64  # the most steps along the columns of a tile that has only one
+
+
+class Member(NamedTuple):
+    tile: Tile
+    steps: tuple[Steps, ...]  # for each operand
+    row_goal: int  # the steps that a cache block should have along each side
+    col_goal: int
+    is_bulk: bool = False
+
+    def kernel(self, family: MapFamily, *, one_cache_block: bool) -> TileKernel:
+        accesses = [Access(_lanes(rows, self.tile.rows), _lanes(cols, self.tile.cols)) for rows, cols in self.steps]
+        return TileKernel(
+            family.map,
+            Tile(1) if self.is_bulk else self.tile,
+            () if self.is_bulk else tuple(accesses),
+            TilePadding((), 0),
+            cols_inner=self.tile.cols > 1,
+            staged=family.map.needs_staging,
+            non_temporal=False,
+            prefetches=(),
+            bulk=self.is_bulk,
+            indexed=family.indexed,
+            one_cache_block=family.indexed and one_cache_block,
+            slices=family.slices,
+        )
+
+
+@functools.cache
+def members_of(family: MapFamily) -> list[Member]:
+    """Return the members, best first. The last takes any nest."""
+    mapping = family.map
+    assert not mapping.accumulates, "Cache blocks overlap, so they would add twice."
+    params = tile_parameters(mapping, family.machine)
+    members = []
+    if mapping.value is None and mapping.src is mapping.dst and not mapping.needs_staging:
+        tile = Tile(_MIN_MEMMOVE_BYTES // params.dst)
+        members.append(Member(tile, ((1, None), (1, None)), _MEMMOVE_BYTES // params.dst, _REPEATS, is_bulk=True))
+    for tile, dst, src in _tiles(params, has_source=mapping.src is not None):
+        if mapping.needs_staging and (dst[1] is not None or (dst[0] is None and tile.rows > 1)):
+            continue  # The staging buffer holds one dense run of the destination for each column.
+        variants = _TRANSPOSED_ARGUMENT_STEPS if tile.cols > 1 else _ARGUMENT_STEPS
+        for argument in variants if mapping.others and src != _ANYHOW else [_ANYHOW]:
+            steps = (dst, src, *[argument] * len(mapping.others))[: len(mapping.operands)]
+            members.append(Member(tile, steps, *_goals(tile, steps, params)))
+    return list(dict.fromkeys(members))
+
+
+def _tiles(params: TileParameters, *, has_source: bool) -> Iterator[tuple[Tile, Steps, Steps]]:
+    """Yield each tile with the steps of the destination and of the source."""
+    lanes = max(1, params.vector // params.wide)
+    longest = max(LINE // params.dst, 2 * LINE // params.wide, params.vector // params.transposed)
+    runs = [longest >> halvings for halvings in range(longest.bit_length() - 1)]
+    yield from ((Tile(rows), (1, None), (1, None)) for rows in runs if rows >= 4 or not has_source)
+    if has_source:
+        yield from ((Tile(lanes), (1, None), (step, None)) for step in _SOURCE_STEPS if lanes > 1 and step < 2)
+        for tiling in filter(None, _transposing_tilings(params)):
+            steps = [(_step(access.rows), _step(access.cols)) for access in (tiling.dst, tiling.src)]
+            yield tiling.tile, *steps  # type: ignore[misc]
+        yield from ((Tile(lanes), (1, None), (step, None)) for step in _SOURCE_STEPS if lanes > 1 and step >= 2)
+    gathered = 4 if params.wide > 4 else 8
+    yield Tile(gathered), (1, None), _ANYHOW
+    yield Tile(gathered), _ANYHOW, _ANYHOW
+    yield Tile(1), _ANYHOW, _ANYHOW
+
+
+def _transposing_tilings(params: TileParameters) -> Iterator[Tiling | None]:
+    """Fit the planner's own strategies to model boxes: the largest squares first, and then pixels of few channels."""
+
+    def box(rows: Loop, cols: Loop) -> Box:
+        return Box((0, 0), (rows, cols))
+
+    def square(side: int) -> Tiling | None:
+        return transposes.transpose(box(Loop(side, (1, _FAR)), Loop(side, (_FAR, 1))), params)
+
+    *large, smallest = _MODEL_SIDES
+    yield from map(square, large)
+    for channels in _CHANNELS:
+        yield transposes.interleave(box(Loop(channels, (1, _FAR)), Loop(LINE, (channels, 1))), params)
+        yield transposes.deinterleave(box(Loop(LINE, (1, channels)), Loop(channels, (_FAR, 1))), params)
+    yield square(smallest)
+
+
+def _goals(tile: Tile, steps: tuple[Steps, ...], params: TileParameters) -> tuple[int, int]:
+    if tile.rows == 1:
+        return 1, _REPEATS
+    if tile.cols == 1:
+        has_table = any(rows is None for rows, _ in steps)
+        return MAX_TABLE_GOAL if has_table else _RUN_TILES * tile.rows, _REPEATS
+    side = min(MAX_TABLE_GOAL, max(2 * LINE, _TRANSPOSED_BYTES // params.wide))
+    is_interleaved = steps[0][1] is not None  # The rows are the channels of a pixel, and the columns follow on.
+    return tile.rows if is_interleaved else side, side
+
+
+def _step(lanes: LaneOffsets) -> int | None:
+    return lanes[1] - lanes[0] if lanes and len(lanes) > 1 else None
+
+
+def _lanes(step: int | None, count: int) -> LaneOffsets:
+    if count == 1:
+        return (0,)
+    return None if step is None else tuple([lane * step for lane in range(count)])

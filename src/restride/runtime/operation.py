@@ -1,0 +1,187 @@
+"""Operations, each with a native entry point that makes ordinary calls without running any Python.
+
+The entry point reads the raw arguments. It takes their **structure** (the types, ranks and options) and their **sizes**
+(the extents and strides), and then does the first of these that applies:
+
+1. It finds a launch for this structure and these sizes, and carries that out.
+2. It finds a template for this structure whose guards the sizes pass, and fills it in to make a launch.
+3. It has Python make the call, and learn from it a launch or a template.
+
+Whatever is unusual, from an unknown type of array to a failed check, is left to the Python path (`calls`), which alone
+raises errors. So the entry point needs to know no operation, and can only repeat what Python has done.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from restride.arrays import READERS
+from restride.arrays.tracing import eagerly, is_compiling
+from restride.cpu.abi import packed
+from restride.cpu.builtins import bound
+from restride.cpu.entry_abi import NEEDS_PYTHON, TEMPLATE_BUDGET, UNLIMITED_BUDGET, WAYS, Dispatch, EntryPoint
+from restride.cpu.executable import CpuExecutable
+from restride.runtime import environment
+from restride.runtime.arguments import Roles, roles_in
+from restride.runtime.cache import Table, plans
+from restride.runtime.calls import Reading, Request, Unchanged, call, prepared_for, read_request
+from restride.runtime.families import MAX_TEMPLATES, Backoff, Template, traced_template
+from restride.runtime.launches import LaunchWriter, is_native
+from restride.runtime.prepared import Prepared
+from restride.store.tunings import tunings
+
+Family = tuple[bytes, tuple[Template, ...], Backoff]  # an entry of the table of families
+
+_operations = weakref.WeakSet["Operation"]()
+_is_traced: list[Callable[[], bool]] = []  # TorchDynamo's test, once it has been loaded
+
+
+class Operation:
+    """`call` takes the arguments of `describe`, by position, and returns the result of the request that it makes.
+
+    `describe` must pass every array on to its request as it is. Nothing else in the request may depend on an array's
+    sizes or contents, or on the value of a float of ordinary magnitude that it passes on as one of the `values`.
+
+    `has_handlers` lets `torch.compile` trace `describe`, on the way to the operation's custom operator.
+    `is_planned` gives the operation a small table of its own, from which no other operation drops a launch.
+    """
+
+    __slots__ = ("__weakref__", "_describe", "_enter", "_families", "_has_handlers", "_launches", "call")
+
+    call: Callable[..., Any]
+
+    def __init__(
+        self, describe: Callable[..., Request], *, has_handlers: bool = False, is_planned: bool = False
+    ) -> None:
+        self._describe = describe
+        self._has_handlers = has_handlers
+        self._launches: Table = [None] * (2 * WAYS) if is_planned else plans.launches
+        self._families = None if is_planned else plans.families
+        _operations.add(self)
+        self._route_to(self._first_call)
+
+    def _route_to(self, enter: Callable[..., Any]) -> None:
+        self._enter = enter
+        self.call = self._unless_traced if _is_traced else enter
+
+    def _unless_traced(self, *arguments: Any) -> Any:
+        return self._in_python(*arguments) if _is_traced[0]() else self._enter(*arguments)
+
+    def _in_python(self, *arguments: Any) -> Any:
+        if not self._has_handlers and is_compiling():
+            return eagerly(self._in_python, *arguments)
+        return call(*self._describe(*arguments))
+
+    def _first_call(self, *arguments: Any) -> Any:
+        """Make the call in Python. A program that makes only one is spared loading the entry point."""
+        result = self._in_python(*arguments)
+        if not is_compiling():
+            self._route_to(self._second_call)
+        return result
+
+    def _second_call(self, *arguments: Any) -> Any:
+        if is_compiling():
+            return self._in_python(*arguments)
+        callbacks = self._in_python, self._learn
+        dispatch = Dispatch(
+            environment=environment.address(),
+            launches=id(self._launches),
+            launch_mask=len(self._launches) - 1,
+            families=id(self._families) if self._families else 0,
+            family_mask=len(self._families or ()) - 1,
+            in_python=id(callbacks[0]),
+            learn=id(callbacks[1]),
+        )
+        self._route_to(bound(EntryPoint(), "enter", (packed(dispatch), callbacks)))
+        return self._enter(*arguments)
+
+    def _learn(
+        self, arguments: tuple[Any, ...], key: bytes, structure: bytes, family: Family | None, is_worth_planning: bool
+    ) -> Any:
+        """Make a call that the entry point could not, and store a launch or a template if one is due.
+
+        The entry point asks for a launch when it has seen the call before, or when the call has used up its budget.
+        An entry holds the arguments' immutable objects, since its key has their addresses.
+        """
+        request = self._describe(*arguments)
+        result = call(*request)
+        if is_worth_planning:
+            writer = self._launch_for(arguments, request) or LaunchWriter(NEEDS_PYTHON)
+            _store(self._launches, (key + writer.words.tobytes(), writer.objects, _keyed_objects(arguments)))
+        elif self._families:
+            _, templates, backoff, *_ = family or (structure, (), Backoff())
+            template = self._template_for(arguments, request) if backoff.is_due() else None
+            if template:
+                template[1].append(_keyed_objects(arguments))
+                templates = (*templates, template)[-MAX_TEMPLATES:]
+            if template or not family:
+                _store(self._families, (structure, templates, backoff, _keyed_objects(arguments)))
+        return result
+
+    def _launch_for(self, arguments: tuple[Any, ...], request: Request) -> LaunchWriter | None:
+        lesson = self._lesson(arguments, request)
+        return lesson and LaunchWriter.of(lesson.prepared, lesson.roles, lesson.constants, UNLIMITED_BUDGET)
+
+    def _template_for(self, arguments: tuple[Any, ...], request: Request) -> Template | None:
+        lesson = self._lesson(arguments, request)
+        if lesson is None or (lesson.prepared and not _suits_a_template(lesson.prepared)):
+            return None
+        # The call has just succeeded, so an exception only means that some code needs its sizes as plain integers.
+        with contextlib.suppress(Exception):
+            return traced_template(request, lesson.reading, lesson.roles, lesson.constants)
+        return None
+
+    def _lesson(self, arguments: tuple[Any, ...], request: Request) -> _Lesson | None:
+        reading = read_request(request)
+        prepared = prepared_for(request, reading)
+        roles = roles_in(arguments, self._describe)
+        if roles and isinstance(prepared, Unchanged):
+            return _Lesson(None, reading, roles, b"")
+        if roles and isinstance(prepared, Prepared) and is_native(prepared, roles):
+            return _Lesson(prepared, reading, roles, prepared.bound(reading.buffers, reading.values)[0])
+        return None
+
+
+class _Lesson(NamedTuple):
+    """What is known of a call that has just been made, and that the entry point could make."""
+
+    prepared: Prepared | None  # None if the result is the input
+    reading: Reading
+    roles: Roles
+    constants: bytes
+
+
+def _suits_a_template(prepared: Prepared) -> bool:
+    """Return whether a template would be used for calls of about this size, and would give the same bits.
+
+    The last bits of a sum depend on its schedule, which a tuning record may change for one shape.
+    """
+    executable = prepared.executable
+    assert isinstance(executable, CpuExecutable)
+    has_sums = any(node.op == "sum" for each in executable.passes for node in each.body.reductions)
+    return executable.cost <= TEMPLATE_BUDGET and not (has_sums and tunings())
+
+
+def _keyed_objects(argument: Any) -> list[object]:
+    """Return the objects within an argument that are not arrays."""
+    if type(argument) in (tuple, list, dict):
+        items = argument.items() if type(argument) is dict else argument
+        return [each for item in items for each in _keyed_objects(item)]
+    return [] if type(argument) in READERS else [argument]
+
+
+def _store(table: Table, entry: tuple[Any, ...]) -> None:
+    bound(EntryPoint(), "store", None)(table, entry)
+
+
+def hide_from_dynamo(dynamo: Any) -> None:
+    """Keep `torch.compile` from seeing the entry points, which it cannot trace. Until then that costs no test."""
+    torch = sys.modules["torch"]
+    environment.register_dynamo(torch)
+    _is_traced.append(torch.compiler.is_dynamo_compiling)
+    for operation in list(_operations):
+        operation._route_to(operation._enter)
