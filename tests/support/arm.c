@@ -1,7 +1,7 @@
 /* Runs one program with the emitted runner and thread pool, with stand-ins for the locks and threads of Python's.
  *
  * Standard input has the number of buffers, then for each its size, the offset of its address, and its bytes. The
- * program comes first, with room for its table of kernels, then the constants, then the arrays. Standard output gets
+ * program comes first, with an empty table of kernels, then the constants, and then the arrays. Standard output gets
  * the runner's answer, and then all the buffers back. */
 #include <pthread.h>
 #include <sched.h>
@@ -12,7 +12,7 @@
 #include <string.h>
 
 extern int64_t (*run)(void *program, void *context, void **arrays, void *constants);
-extern int64_t parallel_for, kernel_count, kernels[];
+extern int64_t parallel_for, kernel_table, kernel_count, kernels[];
 
 int PyThread_acquire_lock(sem_t *lock, int wait) { return !sem_wait(lock); }
 void PyThread_release_lock(sem_t *lock) { sem_post(lock); }
@@ -45,7 +45,7 @@ int main(void) {
         addresses[k] = starts[k] + word();
         if (fread(starts[k], 1, sizes[k], stdin) != (size_t)sizes[k]) abort();
     }
-    memcpy(starts[0] + sizes[0] - 8 * kernel_count, kernels, 8 * kernel_count);
+    memcpy(starts[0] + 8 * kernel_table, kernels, 8 * kernel_count);
     pool[0] = 3, pool[1] = parallel_for, pool[2] = (int64_t)pool;
     int64_t status = run(starts[0], pool, addresses + 2, starts[1]);
     fwrite(&status, sizeof status, 1, stdout);

@@ -23,7 +23,7 @@ folder = None  # where objects are kept; the fixture `cpu` sets it
 class ArmExecutable:
     def __init__(self, passes, choices, signature):
         self.schedule = schedule(passes, machine_for(ARM), choices)
-        self._program = assemble(self.schedule)
+        self._program = assemble(self.schedule).scheduled()
         self._extents = [layout._byte_range for layout in signature.arrays.values()]
 
     def describe(self):
@@ -40,18 +40,19 @@ class ArmExecutable:
         words = {
             "run": f"{runner}_run",
             "parallel_for": f"{runner}_parallel_for",
+            "kernel_table": self._program.table,
             "kernel_count": len(kernels),
             "kernels": ", ".join([*kernels, "0"]),
         }
         table = "".join(f".globl {name}\n{name}: .quad {value}\n" for name, value in words.items())
         (folder / "table.s").write_text(f".data\n.balign 8\n{table}")
-        objects = [f"{symbol}.o" for symbol in symbols]
+        objects = [f"{symbol}.o" for symbol in dict.fromkeys(symbols)]
         subprocess.run([TOOLS[0], "-static", "main.o", "table.s", *objects, "-o", "run"], cwd=folder, check=True)
         return folder / "run"
 
     def run(self, constants, buffers):
         """Each array is copied, and the bytes that changed are copied back. So arrays may lie among each other."""
-        program = self._program.words + bytes(8 * len(self._program.kernels))
+        program = self._program.words.tobytes()
         spans = [(ctypes.create_string_buffer(each, len(each)), 0) for each in (program, constants)]
         for buffer, (low, end) in zip(buffers, self._extents, strict=True):
             spans.append(((ctypes.c_char * (end - low)).from_address(buffer[0] + low), low))
