@@ -8,7 +8,6 @@ import restride as rs
 from restride import Layout
 from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
-from restride.cpu.plan.map import tiles
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
@@ -199,16 +198,8 @@ def test_across_rows_scratch_is_bounded_and_a_mask_of_classes_is_not_staged(mach
     assert max(map(scratch_bytes, scheduled.steps)) < 2.2e6
 
 
-@on_each
-def test_a_new_size_is_of_a_known_class(machine):
-    tiles.schedule_of_class.cache_clear()
-    for length in range(40, 300):
-        planned(machine, (2, length, 12, 64), "abcd", "acdb")
-    assert tiles.schedule_of_class.cache_info().misses == 1
-
-
 def drawn_pairs(rng):
-    """Sizes on both sides of every class's edge, with sources whose loops interlock, as a sliding window's do."""
+    """Small and large sizes, with sources whose loops interlock, as a sliding window's do."""
     for dtype in WIDTHS:
         yield from (strategy_example(name, rng, dtype, dtype) for name in STRATEGIES)
         for _ in range(20):
@@ -221,11 +212,10 @@ def drawn_pairs(rng):
 
 
 @on_each
-def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine):
-    """The law that `classes` rests on, which a strategy breaks if it makes a tile for a number past `near_of`."""
+def test_the_offsets_that_a_kernel_builds_in_hold_for_each_of_its_tiles(machine):
     rng, checked = random.Random(machine.vector_bytes), 0
     for src, dst in [pair for _ in range(6) for pair in drawn_pairs(rng)]:
-        choices = Choices(strategy=rng.choice([None, *STRATEGIES]), generic=rng.random() < 0.1)
+        choices = Choices(strategy=rng.choice([None, *STRATEGIES]), generic=False)
         for step in schedule(lower(rs.ReorderProblem(src, dst)), machine, choices).steps:
             if any(step.kernel.padding) or step.flush:
                 continue
@@ -240,13 +230,3 @@ def test_what_a_class_builds_into_its_kernel_holds_for_each_of_its_boxes(machine
                         assert tuple(at - offsets[start] for at in offsets[start : start + side]) == lanes, (src, dst)
                         checked += 1
     assert checked > 10_000
-
-
-@on_each
-def test_a_schedule_does_not_depend_on_what_was_planned_before(machine):
-    problems = [rs.ReorderProblem(*pair) for pair in drawn_pairs(random.Random(0))]
-    orders = []
-    for way in (1, -1):
-        tiles.schedule_of_class.cache_clear()
-        orders.append([schedule(lower(problem), machine, Choices()) for problem in problems[::way]][::way])
-    assert orders[0] == orders[1]

@@ -290,7 +290,8 @@ def test_empty_tensors(scheme, shape):
 def test_scratch_memory_does_not_grow_with_the_tensor(scheme, groups):
     def peak(rows):
         q = rs.quantize(x := np.ones((rows, 2048), np.float32), scheme, group_shape=groups)
-        rs.quantize(x, scheme, out=q), rs.dequantize(q, out=x)
+        for _ in range(6):  # until the entry point has the planner's own program
+            rs.quantize(x, scheme, out=q), rs.dequantize(q, out=x)
         tracemalloc.start()
         rs.quantize(x, scheme, out=q), rs.dequantize(q, out=x)
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()

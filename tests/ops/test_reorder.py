@@ -114,8 +114,9 @@ def test_overlapping_buffers_behave_as_if_the_source_were_copied_first():
 @pytest.mark.parametrize("tag", ["nhwc", "nChw16c", "nChw24c"])
 def test_writing_into_out_allocates_nothing_tensor_sized(tag):
     src, dst = rs.empty(Layout((8, 100, 64, 64), "nChw16c")), rs.empty(Layout((8, 100, 64, 64), tag))
-    rs.reorder(src, out=dst)
-    tracemalloc.start()  # it sees NumPy's allocations, and the launcher's
+    for _ in range(6):  # until the entry point has the planner's own program
+        rs.reorder(src, out=dst)
+    tracemalloc.start()
     rs.reorder(src, out=dst)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

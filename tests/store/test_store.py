@@ -38,18 +38,18 @@ def files(store):
 
 
 def test_a_second_process_compiles_nothing_whatever_the_times_of_the_files(store, python, tmp_path):
-    assert python(WORK) == "4 0 True"
+    assert python(WORK) == "5 0 True"
     assert [path.stat().st_mode & 0o777 for path in (store, store / "kernels", *files(store))] == [0o700] * 2 + [
         0o600
-    ] * 4
-    assert python(WORK) == "0 4 False"
+    ] * 5
+    assert python(WORK) == "0 5 False"
     shutil.copytree(Path(rs.__file__).parent, tmp_path / "copy/restride", copy_function=shutil.copyfile)
     with (tmp_path / "copy/restride/ops/reorder.py").open("a") as source:
         source.write("# an edit that cannot affect a kernel\n")
-    assert python(WORK, PYTHONPATH=str(tmp_path / "copy")) == "0 4 False"
+    assert python(WORK, PYTHONPATH=str(tmp_path / "copy")) == "0 5 False"
     with (tmp_path / "copy/restride/floats.py").open("a") as source:
         source.write("# an edit to something that the generator imports\n")
-    assert python(WORK, PYTHONPATH=str(tmp_path / "copy")) == "4 0 True"
+    assert python(WORK, PYTHONPATH=str(tmp_path / "copy")) == "5 0 True"
 
 
 def test_the_key_of_a_kernel_covers_every_module_that_the_emitters_import():
@@ -68,15 +68,15 @@ def test_another_cpu_or_feature_gets_another_entry():
 
 def test_damaged_and_foreign_entries_are_rebuilt(store, python):
     python(WORK)
-    truncated, overwritten, foreign, empty = files(store)
+    truncated, overwritten, foreign, empty, _ = files(store)
     truncated.write_bytes(truncated.read_bytes()[:-100])
     foreign.write_bytes(overwritten.read_bytes())
     overwritten.write_bytes(overwritten.read_bytes()[:-64] + bytes(64))
     empty.write_bytes(b"")
-    assert (python(WORK), python(WORK)) == ("4 0 True", "0 4 False")
+    assert (python(WORK), python(WORK)) == ("4 1 True", "0 5 False")
     empty.unlink()
     os.mkfifo(empty)
-    assert (python(WORK), python(WORK)) == ("1 3 True", "0 4 False")
+    assert (python(WORK), python(WORK)) == ("1 3 True", "0 5 False")
 
 
 def test_every_flipped_bit_is_a_miss(store):
@@ -101,7 +101,7 @@ kernels.load = lambda name: None
     scripts = [die_writing * (k % 3 == 0) + WORK for k in range(8)]
     processes = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.DEVNULL) for script in scripts]
     assert [process.wait(120) for process in processes] == [-signal.SIGKILL * (k % 3 == 0) for k in range(8)]
-    assert python(WORK) == "0 4 False"
+    assert python(WORK) == "0 5 False"
 
 
 def refuse(code):
@@ -123,7 +123,7 @@ def test_a_store_that_cannot_be_written_warns_once_and_is_still_read(store, monk
 
 def test_calls_succeed_with_no_usable_store_even_if_warnings_are_errors(tmp_path, python):
     (tmp_path / "file").touch()
-    assert python(WORK, RESTRIDE_CACHE_DIR=str(tmp_path / "file/store"), PYTHONWARNINGS="error") == "4 0 True"
+    assert python(WORK, RESTRIDE_CACHE_DIR=str(tmp_path / "file/store"), PYTHONWARNINGS="error") == "5 0 True"
 
 
 @pytest.mark.parametrize("shared", [".", "kernels"])
@@ -234,12 +234,12 @@ def test_the_cache_command(store, python, cli, tmp_path, monkeypatch):
     assert "Nothing is stored" in cli("cache", "list")[1]
     python(WORK)
     (store / "notes.txt").write_text("not ours")
-    assert json.loads(cli("cache", "info", "--json")[1])["kernels"]["count"] == 4
+    assert json.loads(cli("cache", "info", "--json")[1])["kernels"]["count"] == 5
     assert "f32 to s32" in cli("cache", "list")[1]
     archive = tmp_path / "seed.zip"
-    assert cli("cache", "export", archive)[:2] == (0, "Exported 0 tunings and 4 kernels.\n")
+    assert cli("cache", "export", archive)[:2] == (0, "Exported 0 tunings and 5 kernels.\n")
     assert cli("cache", "export", archive)[0] == 2
-    assert cli("cache", "clear")[:2] == (0, "Removed 0 tunings and 4 kernels.\n")
+    assert cli("cache", "clear")[:2] == (0, "Removed 0 tunings and 5 kernels.\n")
     assert (store / "notes.txt").exists()
 
     monkeypatch.setenv("RESTRIDE_CACHE_DIR", str(tmp_path / "image"))
@@ -247,8 +247,8 @@ def test_the_cache_command(store, python, cli, tmp_path, monkeypatch):
         extended.writestr("kernels/bad.kernel", "damaged")
         extended.writestr("kernels/../../outside.kernel", "")
     imported = cli("cache", "import", archive, "--with-kernels", "--json")[1]
-    assert json.loads(imported) == {"tunings": 0, "kernels": 4, "skipped": 2}
-    assert python(WORK) == "0 4 False"
+    assert json.loads(imported) == {"tunings": 0, "kernels": 5, "skipped": 2}
+    assert python(WORK) == "0 5 False"
     archive.write_bytes(archive.read_bytes()[:-50])
     assert [cli("cache", "import", path)[0] for path in (archive, tmp_path / "absent.zip")] == [2, 2]
 

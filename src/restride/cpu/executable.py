@@ -11,7 +11,7 @@ from restride.cpu.builtins import builtin
 from restride.cpu.plan.choices import NO_CHOICES, Choices
 from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Schedule
-from restride.cpu.program import assemble
+from restride.cpu.program import assemble, with_choices
 from restride.cpu.target import Target, host, machine_for
 from restride.cpu.words import Words
 from restride.errors import LayoutError
@@ -66,6 +66,10 @@ class CpuExecutable:
         """The schedule. It is made again on request, which spares the garbage collector a thousand of them."""
         return self._scheduled()
 
+    @lazy
+    def _shown(self) -> Schedule:
+        return with_choices(self.schedule)
+
     @property
     def kernels(self) -> list[Hashable]:
         return list(dict.fromkeys(assemble(self.schedule).scheduled().kernels))
@@ -88,7 +92,7 @@ class CpuExecutable:
         return CpuExecutable(self.passes, self.choices, self._target, aligned=False)
 
     def describe(self) -> list[str]:
-        steps = self.schedule.steps
+        steps = self._shown.steps
         lines = [f"threads: {min(self.schedule.threads, pool.get_threads())}"]
         if self.choices.made:
             lines.append(f"tuned: {self.choices.made}")
@@ -105,4 +109,4 @@ class CpuExecutable:
 
     def report(self, origin: str, seconds: float, device: str) -> list[str]:
         plan = f"plan: tuned, {origin}" if self.choices.made else f"plan: {origin}"
-        return [", ".join(self.schedule.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]
+        return [", ".join(self._shown.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]

@@ -20,7 +20,7 @@ def words_of(family: MapFamily) -> list[int]:
     mapping = family.map
     staged_bytes = mapping.dst.itemsize if mapping.needs_staging else 0
     words = list(FamilyHeader(len(members), len(mapping.operands), staged_bytes))
-    for tile, steps, row_goal, col_goal, is_bulk in members:
+    for _, tile, steps, row_goal, col_goal, is_bulk in members:
         words += MemberRecord(0, 0, tile.rows, tile.cols, row_goal, col_goal, is_bulk)
         for side in zip(*steps, strict=True):
             words += [ANY_STEP if step is None else step for step in side]
@@ -38,6 +38,10 @@ def kernel_of(family: MapFamily, choice: int) -> TileKernel:
     """Return the kernel that the scheduler has chosen. See `abi.Nest`."""
     member, one_cache_block = divmod(choice, 2)
     return members_of(family)[member].kernel(family, one_cache_block=bool(one_cache_block))
+
+
+def strategy_of(family: MapFamily, choice: int) -> str:
+    return members_of(family)[choice // 2].strategy
 
 
 def position_of(family: MapFamily, choice: int) -> int:

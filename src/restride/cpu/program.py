@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -39,21 +40,30 @@ class Program(NamedTuple):
         """Return the program with its nests scheduled. It must have no symbolic words."""
         if not any(isinstance(kernel, MapFamily) for kernel in self.kernels):
             return self
+        words = self._instance()
+        kernels = list(self.kernels)
+        for entry, family, choice in self._choices_in(words):
+            kernels[entry] = families.kernel_of(family, choice)
+        words.write(self.table, [0] * len(kernels))
+        return Program(words, kernels)
+
+    def _instance(self) -> Words:
         addresses = [families.address_of(kernel) if isinstance(kernel, MapFamily) else 0 for kernel in self.kernels]
         instance = instantiate(template_of(self._with_table(addresses), Trace(), program=0), ())
         assert instance is not None
         words = Words()
         words.append_bytes(instance)
-        kernels = list(self.kernels)
-        position = words.data[Header._fields.index("nests")]
+        return words
+
+    def _choices_in(self, instance: Words) -> Iterator[tuple[int, MapFamily, int]]:
+        """Yield each nest's entry in the table of kernels, its family and the scheduler's choice, last nest first."""
+        position = instance.data[Header._fields.index("nests")]
         while position:
-            nest = Nest(*words.data[position : position + len(Nest._fields)])
-            family = kernels[nest.kernel]
+            nest = Nest(*instance.data[position : position + len(Nest._fields)])
+            family = self.kernels[nest.kernel]
             assert isinstance(family, MapFamily)
-            kernels[nest.kernel] = families.kernel_of(family, nest.choice)
+            yield nest.kernel, family, nest.choice
             position = nest.next
-        words.write(self.table, [0] * len(kernels))
-        return Program(words, kernels)
 
     def linked(self, target: Target) -> Words:
         """Return the words with this process's addresses in the table, compiling any kernel that is new."""
@@ -68,6 +78,25 @@ class Program(NamedTuple):
         words.extend(self.words)
         words.data[self.table : self.table + len(addresses)] = array("q", addresses)
         return words
+
+
+def with_choices(schedule: Schedule) -> Schedule:
+    """Return a schedule whose nests name the strategies and the kernels that the run-time scheduler gives them."""
+    if not any(isinstance(step, NestStep) for step in schedule.all_steps):
+        return schedule
+    program = assemble(schedule)
+    choices = [choice for *_, choice in program._choices_in(program._instance())]
+
+    def annotated(calls: Sequence[Call]) -> tuple[Call, ...]:
+        return tuple([Call(annotated_step(step), slots) for step, slots in calls])
+
+    def annotated_step(step: Step) -> Step:
+        if isinstance(step, NestStep):
+            chosen = step.kernel, choices.pop()
+            return step._replace(strategy=families.strategy_of(*chosen), chosen=families.kernel_of(*chosen))
+        return dataclasses.replace(step, calls=annotated(step.calls)) if isinstance(step, Pipeline) else step
+
+    return schedule._replace(phases=tuple(map(annotated, schedule.phases)))
 
 
 def assemble(schedule: Schedule) -> Program:

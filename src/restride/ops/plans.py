@@ -45,7 +45,8 @@ class _PlannedProblem:
                     f"This plan takes no {name}=. That belongs to the problem: give it there, and plan anew."
                 )
         rest = list(operands)
-        ordered = [values.pop(name) if name in values else rest.pop(0) for name in names if name in values or rest]
+        named = values.keys() - self.problem.signature.numbers
+        ordered = [values.pop(name) if name in named else rest.pop(0) for name in names if name in named or rest]
         if len(ordered) != len(names) or rest:
             raise DTypeError(f"This plan takes ({', '.join(names)}), but {len(ordered + rest)} operands were given.")
         inputs = len(self.problem.signature.inputs)

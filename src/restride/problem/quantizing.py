@@ -158,14 +158,13 @@ def scheme_group_shape(given: object, shape: Shape, scheme: Scheme) -> Shape:
 
 
 def resolved_groups(groups: Shape, shape: Shape) -> Shape:
-    """Return a group shape with each -1 replaced by the extent of its dimension."""
-    if -1 not in groups:
-        return groups
-    return tuple([whole if group == -1 else group for group, whole in zip(groups, one_group(shape), strict=True)])
+    """Return a group shape in which -1, or a group that is larger than its dimension, becomes that dimension."""
+    dims = zip(groups, one_group(shape), strict=True)
+    return tuple([whole if group == -1 or (group > 1 and group > whole) else group for group, whole in dims])
 
 
 def _clamped_to_shape(groups: Shape, shape: Shape) -> Shape:
-    return tuple(map(min, checked_group_shape(groups, shape), one_group(shape)))
+    return resolved_groups(checked_group_shape(groups, shape), shape)
 
 
 def check_one_per_group(name: str, part_shape: Shape, shape: Shape, groups: Shape) -> None:

@@ -73,9 +73,9 @@ class _Tuner:
         self._passes = lower(problem)
         self._workload = Workload(problem)
         self.default = CpuExecutable(self._passes)
+        self._expected = self._workload.result_of(self.default)
         self._deadline = time.perf_counter() + seconds * _SEARCH_SHARE
         self._sample_seconds = seconds / 100
-        self._expected = self._workload.result_of(self.default)
         self.times: dict[CpuExecutable, float] = {}  # the latest measurement of each schedule
         self.tried = {self.default.schedule}
 

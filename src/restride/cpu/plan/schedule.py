@@ -111,10 +111,8 @@ class NestStep(NamedTuple):
     box: Box
     slices: int = 0  # See `abi.Nest`.
     slices_inner: bool = False
-
-    @property
-    def strategy(self) -> str:
-        return "nest" if self.kernel.map.src else "fill"
+    strategy: str = "nest"  # These two are filled in for printing, once the scheduler has chosen.
+    chosen: TileKernel | None = None
 
     @property
     def work(self) -> Work:
@@ -128,7 +126,7 @@ class NestStep(NamedTuple):
 
     def __str__(self) -> str:
         loops = [*simplified(self.box).loops, *([f"{self.slices} indexed"] if self.slices else [])]
-        return f"{self.strategy}: tiled at run time, {self.kernel.map}\n  loops  {_listed(loops)}"
+        return f"{self.strategy}: {self.chosen or self.kernel.map}, scheduled at run time\n  loops  {_listed(loops)}"
 
 
 class RowStep(NamedTuple):

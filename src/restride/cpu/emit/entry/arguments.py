@@ -28,7 +28,6 @@ READ = 2  # The answer when every argument was read.
 _MAX_DEPTH = 3  # of nested containers
 _ANY_START, _ANY_STOP = 1, (1 << 63) - 1  # NumPy keeps a view within its memory.
 _TAG_BITS = 8
-_Operand = OperandRecord[Value | int]
 
 
 class _Tag(enum.IntEnum):
@@ -153,13 +152,17 @@ class _Reader:
         frame, array = self._frame, NumPyArray(self._f, argument)
         frame.structure.push(_Tag.NDARRAY.with_number(array.rank << 32 | array.type_codes), array.scalar_type)
         self._sizes(array.rank, array.shape, array.strides)
-        frame.operands.push(*_Operand(argument.word, array.data, _ANY_START, _ANY_STOP, array.is_writable, 0))
+        frame.operands.push(
+            *OperandRecord[Value | int](argument.word, array.data, _ANY_START, _ANY_STOP, array.is_writable, 0)
+        )
 
     def _torch_tensor(self, argument: Object) -> None:
         view = self._torch_view(argument.word)
         self._frame.structure.push(_Tag.TORCH_TENSOR.with_number(view.rank), view.dtype)
         self._sizes(view.rank, Pointer.at(view.shape), Pointer.at(view.strides))
-        self._frame.operands.push(*_Operand(argument.word, view.data, view.start, view.stop, 1, argument.word))
+        self._frame.operands.push(
+            *OperandRecord[Value | int](argument.word, view.data, view.start, view.stop, 1, argument.word)
+        )
 
     def _torch_view(self, tensor: Value) -> TorchView[Value]:
         f = self._f
@@ -202,7 +205,9 @@ class _Reader:
         frame.sizes.extend(structure + header.structure_words, header.size_words)
         array = NumPyArray(f, memory)
         address = array.data + header.origin_byte
-        frame.operands.push(*_Operand(argument.word, address, _ANY_START, _ANY_STOP, array.is_writable, owner.value))
+        frame.operands.push(
+            *OperandRecord[Value | int](argument.word, address, _ANY_START, _ANY_STOP, array.is_writable, owner.value)
+        )
 
 
 def is_ordinary(number: Value) -> Value:

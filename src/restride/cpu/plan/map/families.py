@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, LaneOffsets, MapFamily, Tile, TileKernel, TilePadding
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.map import transposes
+from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.map.tilings import TileParameters, Tiling, tile_parameters
 from restride.nests.loops import Box, Loop
 
@@ -43,6 +43,7 @@ _REPEATS = 64  # the most steps along the columns of a tile that has only one
 
 
 class Member(NamedTuple):
+    strategy: str
     tile: Tile
     steps: tuple[Steps, ...]  # for each operand
     row_goal: int  # the steps that a cache block should have along each side
@@ -76,49 +77,52 @@ def members_of(family: MapFamily) -> list[Member]:
     members = []
     if mapping.value is None and mapping.src is mapping.dst and not mapping.needs_staging:
         tile = Tile(_MIN_MEMMOVE_BYTES // params.dst)
-        members.append(Member(tile, ((1, None), (1, None)), _MEMMOVE_BYTES // params.dst, _REPEATS, is_bulk=True))
-    for tile, dst, src in _tiles(params, has_source=mapping.src is not None):
+        steps: tuple[Steps, ...] = (1, None), (1, None)
+        members.append(Member("memmove", tile, steps, _MEMMOVE_BYTES // params.dst, _REPEATS, is_bulk=True))
+    for strategy, tile, dst, src in _tiles(params, has_source=mapping.src is not None):
         if mapping.needs_staging and (dst[1] is not None or (dst[0] is None and tile.rows > 1)):
             continue  # The staging buffer holds one dense run of the destination for each column.
         variants = _TRANSPOSED_ARGUMENT_STEPS if tile.cols > 1 else _ARGUMENT_STEPS
         for argument in variants if mapping.others and src != _ANYHOW else [_ANYHOW]:
             steps = (dst, src, *[argument] * len(mapping.others))[: len(mapping.operands)]
-            members.append(Member(tile, steps, *_goals(tile, steps, params)))
+            members.append(Member(strategy if mapping.src else "fill", tile, steps, *_goals(tile, steps, params)))
     return list(dict.fromkeys(members))
 
 
-def _tiles(params: TileParameters, *, has_source: bool) -> Iterator[tuple[Tile, Steps, Steps]]:
-    """Yield each tile with the steps of the destination and of the source."""
+def _tiles(params: TileParameters, *, has_source: bool) -> Iterator[tuple[str, Tile, Steps, Steps]]:
+    """Yield each tile with the name of its strategy, and the steps of the destination and of the source."""
+    dense: Steps = 1, None
     lanes = max(1, params.vector // params.wide)
     longest = max(LINE // params.dst, 2 * LINE // params.wide, params.vector // params.transposed)
     runs = [longest >> halvings for halvings in range(longest.bit_length() - 1)]
-    yield from ((Tile(rows), (1, None), (1, None)) for rows in runs if rows >= 4 or not has_source)
+    yield from (("run copy", Tile(rows), dense, dense) for rows in runs if rows >= 4 or not has_source)
     if has_source:
-        yield from ((Tile(lanes), (1, None), (step, None)) for step in _SOURCE_STEPS if lanes > 1 and step < 2)
-        for tiling in filter(None, _transposing_tilings(params)):
-            steps = [(_step(access.rows), _step(access.cols)) for access in (tiling.dst, tiling.src)]
-            yield tiling.tile, *steps  # type: ignore[misc]
-        yield from ((Tile(lanes), (1, None), (step, None)) for step in _SOURCE_STEPS if lanes > 1 and step >= 2)
+        strided = [("run copy", Tile(lanes), dense, (step, None)) for step in _SOURCE_STEPS if lanes > 1]
+        yield from strided[:-1]
+        for strategy, tiling in _transposing_tilings(params):
+            if tiling:
+                yield strategy, tiling.tile, _steps(tiling.dst), _steps(tiling.src)
+        yield from strided[-1:]  # It reads twice what it needs, so a transpose is better.
     gathered = 4 if params.wide > 4 else 8
-    yield Tile(gathered), (1, None), _ANYHOW
-    yield Tile(gathered), _ANYHOW, _ANYHOW
-    yield Tile(1), _ANYHOW, _ANYHOW
+    yield "gather", Tile(gathered), dense, _ANYHOW
+    yield "gather", Tile(gathered), _ANYHOW, _ANYHOW
+    yield "gather", Tile(1), _ANYHOW, _ANYHOW
 
 
-def _transposing_tilings(params: TileParameters) -> Iterator[Tiling | None]:
+def _transposing_tilings(params: TileParameters) -> Iterator[tuple[str, Tiling | None]]:
     """Fit the planner's own strategies to model boxes: the largest squares first, and then pixels of few channels."""
 
-    def box(rows: Loop, cols: Loop) -> Box:
-        return Box((0, 0), (rows, cols))
+    def fitted(strategy: str, rows: Loop, cols: Loop) -> tuple[str, Tiling | None]:
+        return strategy, STRATEGIES[strategy](Box((0, 0), (rows, cols)), params)
 
-    def square(side: int) -> Tiling | None:
-        return transposes.transpose(box(Loop(side, (1, _FAR)), Loop(side, (_FAR, 1))), params)
+    def square(side: int) -> tuple[str, Tiling | None]:
+        return fitted("transpose", Loop(side, (1, _FAR)), Loop(side, (_FAR, 1)))
 
     *large, smallest = _MODEL_SIDES
     yield from map(square, large)
     for channels in _CHANNELS:
-        yield transposes.interleave(box(Loop(channels, (1, _FAR)), Loop(LINE, (channels, 1))), params)
-        yield transposes.deinterleave(box(Loop(LINE, (1, channels)), Loop(channels, (_FAR, 1))), params)
+        yield fitted("interleave", Loop(channels, (1, _FAR)), Loop(LINE, (channels, 1)))
+        yield fitted("deinterleave", Loop(LINE, (1, channels)), Loop(channels, (_FAR, 1)))
     yield square(smallest)
 
 
@@ -131,6 +135,10 @@ def _goals(tile: Tile, steps: tuple[Steps, ...], params: TileParameters) -> tupl
     side = min(MAX_TABLE_GOAL, max(2 * LINE, _TRANSPOSED_BYTES // params.wide))
     is_interleaved = steps[0][1] is not None  # The rows are the channels of a pixel, and the columns follow on.
     return tile.rows if is_interleaved else side, side
+
+
+def _steps(access: Access) -> Steps:
+    return _step(access.rows), _step(access.cols)
 
 
 def _step(lanes: LaneOffsets) -> int | None:
