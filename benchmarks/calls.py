@@ -4,6 +4,7 @@ The peers use their fastest idioms. On NumPy's arrays restride races both NumPy 
 torch's tensors it races torch.
 """
 
+import itertools
 import math
 import statistics
 import time
@@ -141,7 +142,7 @@ _NEW_SHAPE_JOBS = {
 _NEW_SHAPE_BYTES = ((50e3, 100e3), (300e3, 600e3), (2e6, 4e6))
 
 
-def new_shapes(seeds, rounds=9, calls=12):
+def new_shapes(seeds, rounds=12, calls=10):
     """The first use of a shape. Other shapes have come before it, so the kernels are loaded."""
     rng = np.random.default_rng(list(seeds))
     pool = rng.random(1 << 21, np.float32) + 0.5
@@ -160,7 +161,8 @@ def new_shapes(seeds, rounds=9, calls=12):
             for x in [unseen() for _ in range(3 * calls)]:
                 _check(job, ours(x), numpys(x))
             sides = {"restride": ours, "numpy": numpys} | ({"torch": torchs} if torch else {})
-            turns = [_once_each(sides, [unseen() for _ in range(calls)]) for _ in range(rounds)]
+            orders = itertools.islice(itertools.cycle(itertools.permutations(sides.items())), rounds)
+            turns = [_once_each(dict(order), [unseen() for _ in range(calls)]) for order in orders]
             times = {who: statistics.median(turn[who] for turn in turns) for who in sides}
             yield Row(f"{job}, {least / 1e3:.0f} to {most / 1e3:.0f} kB", times.pop("restride"), times)
 

@@ -150,6 +150,14 @@ def empty_strided(torch: Any, device: str) -> Callable[[Any, Any, Any], Any]:
     )
 
 
+def version_bumper(torch: Any) -> Callable[[tuple[Any, ...]], None]:
+    """Return a function that bumps the versions of some tensors. The public one takes twice as long."""
+    bump: Callable[[tuple[Any, ...]], None] = _private(
+        torch, "_C._increment_version", torch.autograd.graph.increment_version
+    )
+    return bump
+
+
 def raw_stream(torch: Any) -> Callable[[int], int]:
     """Return a function from a GPU's index to its current stream. The public API takes 5 microseconds for this."""
     private_function = _private(torch, "_C._cuda_getCurrentRawStream")

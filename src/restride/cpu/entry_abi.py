@@ -70,12 +70,9 @@ class Environment(NamedTuple, Generic[Word]):
 
     # The names of attributes
     words_name: Word
-    dtype_name: Word
     requires_grad_name: Word
     is_neg_name: Word
-    untyped_storage_name: Word
-    data_ptr_name: Word
-    nbytes_name: Word
+    is_conj_name: Word
     level_name: Word
 
     # Python callables
@@ -83,17 +80,33 @@ class Environment(NamedTuple, Generic[Word]):
     is_compiling: Word  # or 0 until TorchDynamo is loaded
     recorder_probes: Word  # a tuple of functions; see `tracing.recorder_probes`
     forward_ad: Word
-    is_grad_enabled: Word
-    mark_written: Word  # It takes a torch tensor.
+    increment_version: Word  # It takes a tuple of torch tensors.
 
     # Native functions
     new_from_descr: Word  # NumPy's `PyArray_NewFromDescr`, `PyArray_Zeros` and `PyArray_SetBaseObject`
     zeros: Word
     set_base_object: Word
-    to_dltensor: Word  # DLPack's `dltensor_from_py_object_no_sync`
     run: Word
     instantiate: Word
     first_invalid: Word
+
+    # Functions of torch's stable C ABI, and the results of some others, by their names without the prefix
+    get_device_type: Word
+    get_layout: Word
+    get_dtype: Word
+    get_dim: Word
+    get_sizes: Word
+    get_strides: Word
+    get_storage_offset: Word
+    get_storage_size: Word
+    get_mutable_data_ptr: Word
+    dtype_element_size: Word
+    grad_mode_is_enabled: Word
+    device_type_cpu: Word
+    layout_strided: Word
+    dtype_complex64: Word
+    dtype_complex128: Word
+    tensor_handle: Word  # the offset in bytes, within a tensor's object, of the C++ tensor that those functions take
 
     context: Word
     history: Word  # the hashes of recent keys

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from restride.arrays import tracing
-from restride.arrays.torch_tensors import TORCH
 from restride.cpu import compiler, families, pool
 from restride.cpu.abi import WORD_BYTES, Builtins
 from restride.cpu.entry_abi import HISTORY_SLOTS, Environment
@@ -19,9 +19,10 @@ from restride.dtypes import DType
 from restride.layout import Layout
 
 _NUMPY_FUNCTIONS = {"new_from_descr": 94, "zeros": 183, "set_base_object": 282}  # positions in its C API's table
-_NAMES = ("dtype", "requires_grad", "is_neg", "untyped_storage", "data_ptr", "nbytes")
-_DLPACK_MAJOR_VERSION = 1
-_TO_DLTENSOR = 5  # The word of a `DLPackExchangeAPI` that holds `dltensor_from_py_object_no_sync`.
+_NAMES = ("requires_grad", "is_neg", "is_conj")
+_TORCH_GETTERS = ("device_type", "layout", "dtype", "dim", "sizes", "strides", "storage_offset", "storage_size")
+_TORCH_FUNCTIONS = (*[f"get_{name}" for name in _TORCH_GETTERS], "dtype_element_size", "grad_mode_is_enabled")
+_TORCH_CONSTANTS = ("device_type_cpu", "layout_strided", "dtype_complex64", "dtype_complex128")
 
 _words = np.zeros(len(Environment._fields), np.uint64)
 _history = np.zeros(HISTORY_SLOTS, np.int64)
@@ -77,20 +78,27 @@ def register_tensor(tensor_type: type) -> None:
 
 
 def register_torch(torch: Any) -> None:
-    """Let the entry point read torch's tensors, if this release of torch has DLPack's exchange functions."""
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None) if hasattr(torch, "Tensor") else None
-    if type(capsule).__name__ != "PyCapsule":
-        return
-    api = _capsule_pointer(capsule, b"dlpack_exchange_api")
-    if api[0] & 0xFFFFFFFF != _DLPACK_MAJOR_VERSION or not api[_TO_DLTENSOR]:
+    """Let the entry point read torch's tensors, if this release has all that it needs of the stable C ABI.
+
+    Those functions take a few nanoseconds each, where DLPack's exchange and the storage's methods take hundreds.
+    """
+    try:
+        (path,) = Path(torch.__file__).with_name("lib").glob("*torch_cpu.[sd]*")
+        library = ctypes.CDLL(str(path))
+        functions = {name: library[f"aoti_torch_{name}"] for name in _TORCH_FUNCTIONS}
+        functions["get_mutable_data_ptr"] = library["torch_get_mutable_data_ptr"]
+        constants = {name: library[f"aoti_torch_{name}"]() for name in _TORCH_CONSTANTS}
+        example = torch.Tensor()
+        handle = _offset_within(example, example._cdata)
+    except (AttributeError, OSError, TypeError, ValueError):
         return
     *probes, forward_ad = tracing.recorder_probes(torch)
-    _set_words(to_dltensor=api[_TO_DLTENSOR])
+    addresses = {name: ctypes.cast(function, ctypes.c_void_p).value or 0 for name, function in functions.items()}
+    _set_words(tensor_handle=handle, **addresses, **constants)
     _set_objects(
         recorder_probes=tuple(probes),
         forward_ad=forward_ad,
-        is_grad_enabled=torch.is_grad_enabled,
-        mark_written=TORCH.written,
+        increment_version=tracing.version_bumper(torch),
         torch_dtype=torch.dtype,
         torch_parameter=torch.nn.Parameter,  # These two come last, since another thread may use them at once.
         torch_tensor=torch.Tensor,
@@ -106,8 +114,12 @@ def _offset_of(slotted: type, slot: str) -> int:
     instance: object = object.__new__(slotted)
     marker = object()
     setattr(instance, slot, marker)
-    words = (ctypes.c_size_t * (slotted.__basicsize__ // WORD_BYTES)).from_address(id(instance))
-    return list(words).index(id(marker)) * WORD_BYTES
+    return _offset_within(instance, id(marker))
+
+
+def _offset_within(instance: object, word: int) -> int:
+    words = (ctypes.c_size_t * (type(instance).__basicsize__ // WORD_BYTES)).from_address(id(instance))
+    return list(words).index(word) * WORD_BYTES
 
 
 def _set_objects(**objects: object) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from restride.cpu.abi import SKIPPED, IndexRule
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.values import I8, Value, integer
@@ -13,43 +15,42 @@ def emit_index_offsets(f: Function) -> None:
     indices = Pointer(f.arguments[1], I8)
     table = Pointer(f.arguments[2])
     rule = words.record(IndexRule)
-    _copy_checked_indices(f, rule, indices, table)
-    is_put = rule.puts.differs(0)
-    with f.when(is_put):
-        _refuse_repeats(f, table, rule.length)
-
-    # Replace each index by its two offsets. An axis with no blocks gets a loop of its own, which needs no division.
     dst_blocks = words + len(IndexRule._fields)
     src_blocks = dst_blocks + rule.dst_words
-    dst_stride = dst_blocks[rule.dst_words - 1]
-    src_stride = src_blocks[rule.src_words - 1]
+    is_put = rule.puts.differs(0)
     is_blocked = rule.dst_words + rule.src_words > 4
-    for with_blocks in (False, True):
-        with f.when(is_blocked if with_blocks else ~is_blocked), f.loop(0, rule.length) as k:
-            is_skipped = table[k * 2] < 0
-            index = table[k * 2].max(0)
-            dst_index = is_put.select(index, k)
-            src_index = is_put.select(k, index)
-            if with_blocks:
-                dst_offset = _blocked_offset(f, dst_blocks, rule.dst_words, dst_index)
-                src_offset = _blocked_offset(f, src_blocks, rule.src_words, src_index)
-            else:
-                dst_offset = dst_index * dst_stride
-                src_offset = src_index * src_stride
-            table[k * 2] = dst_offset
-            table[k * 2 + 1] = is_skipped.select(SKIPPED, src_offset)
+
+    def write_entry(k: Value, index: Value, dst_offset: Value, src_offset: Value) -> None:
+        (table + k * 2).write([dst_offset, (index < 0).select(SKIPPED, src_offset)])
+
+    with f.when(~is_put & ~is_blocked):  # One pass will do, and it needs no division.
+        dst_stride, src_stride = dst_blocks[1], src_blocks[1]
+        for k, index in _checked_indices(f, rule, indices):
+            write_entry(k, index, k * dst_stride, index * src_stride)
+        f.finish(f.constant(-1))
+
+    for k, index in _checked_indices(f, rule, indices):
+        table[k * 2] = index
+    with f.when(is_put):
+        _refuse_repeats(f, table, rule.length)
+    with f.loop(0, rule.length) as k:
+        index = table[k * 2]
+        dst_offset = _blocked_offset(f, dst_blocks, rule.dst_words, is_put.select(index.max(0), k))
+        src_offset = _blocked_offset(f, src_blocks, rule.src_words, is_put.select(k, index.max(0)))
+        write_entry(k, index, dst_offset, src_offset)
     f.finish(f.constant(-1))
 
 
-def _copy_checked_indices(f: Function, rule: IndexRule[Value], indices: Pointer, table: Pointer) -> None:
-    """Copy each index to the first word of its entry, wrapping negative ones. Return at one that is out of range."""
+def _checked_indices(f: Function, rule: IndexRule[Value], indices: Pointer) -> Iterator[tuple[Value, Value]]:
+    """Loop over the positions and the indices, wrapping negative ones. Return at one that is out of range."""
     for bits in (8, 16, 32, 64):
         with f.when(rule.bits.equals(bits)), f.loop(0, rule.length) as k:
             raw = (indices + k * rule.stride).to(integer(bits))[0]
-            index = rule.signed.differs(0).select(raw.resized(64, signed=True), raw.resized(64))
-            with f.when((index < rule.least) | (index >= rule.size)):
-                f.finish(k)
-            table[k * 2] = (index < 0).select(index + rule.wrap, index)
+            index = f.variable(rule.signed.differs(0).select(raw.resized(64, signed=True), raw.resized(64)))
+            with f.when(~rule.size.unsigned_greater(index.value)):  # It is negative, or too large.
+                f.finish_if((index.value < rule.least) | (index.value >= rule.size), k)
+                index.value += rule.wrap
+            yield k, index.value
 
 
 def _refuse_repeats(f: Function, table: Pointer, length: Value) -> None:

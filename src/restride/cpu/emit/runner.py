@@ -39,9 +39,10 @@ from restride.cpu.target import Target
 from restride.ir.passes import NO_MEMORY, TEMPORARY
 
 _TASK_COST = 64 << 10  # enough to hide the cost of taking a task, and little enough to wait for
-_CALL_COST = 4 << 10  # what a task needs for each call, to hide the cost of finding its share
+_CALL_COST = 16 << 10  # what a task needs for each call, to hide the cost of finding its share
 _LONG_TASK = 16  # items. In a task's first two batches and its last two, the stages of a row kernel do not overlap.
 _LONG_TASKS_EACH = 16  # for a thread: enough that others can help one that falls behind
+_X86_STATUS_FLAGS = 0x3F  # the bits of MXCSR that record exceptions, and are no part of the mode
 _STACK_BYTES = 2048  # Up to this much working memory is taken from the stack.
 
 
@@ -217,9 +218,12 @@ def standard_arithmetic(f: Function) -> Iterator[None]:
         saved, standard = f.local(I32), f.local(I32)
         standard[0] = 0x1F80
         f.call("llvm.x86.sse.stmxcsr", VOID, saved)
-        f.call("llvm.x86.sse.ldmxcsr", VOID, standard)
+        is_standard = (saved[0] & ~_X86_STATUS_FLAGS).equals(standard[0])  # Changing the mode takes 20 cycles.
+        with f.when(~is_standard):
+            f.call("llvm.x86.sse.ldmxcsr", VOID, standard)
         yield
-        f.call("llvm.x86.sse.ldmxcsr", VOID, saved)
+        with f.when(~is_standard):
+            f.call("llvm.x86.sse.ldmxcsr", VOID, saved)
     elif f.target.is_arm:
         mode = f.call("llvm.aarch64.get.fpcr", I64)
         f.call("llvm.aarch64.set.fpcr", VOID, 0)

@@ -8,12 +8,11 @@ from restride.cpu.emit.entry.frame import UNUSUAL, Frame
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.python import Object
 from restride.cpu.emit.values import I8, I32, I64, VOID, Value
+from restride.cpu.entry_abi import Environment
 from restride.cpu.plan.row_arguments import Word
 
 NUMPY_WRITABLE = 0x400
 
-_DLPACK_CPU = 1
-_DLPACK_COMPLEX = 5
 
 
 class NumPyArray:
@@ -31,33 +30,12 @@ class NumPyArray:
         self.type_codes = (dtype + 1).to(I32)[0].resized(64)  # its kind, its character and its byte order
 
 
-class DLTensor:
-    """DLPack's description of a tensor, which an exchange function fills in."""
-
-    def __init__(self, f: Function) -> None:
-        self._f = f
-        self._words = f.local(I64, 6)
-
-    def fill(self, function: Value, tensor: Object) -> Value:
-        """Describe a tensor, and return whether that raised an exception."""
-        return self._f.call_address(function, tensor.address, self._words, returns=I32).differs(0)
-
-    @property
-    def data(self) -> Value:
-        return self._words[0] + self._words[5]
-
-    @property
-    def is_plain(self) -> Value:
-        """Whether it is on the CPU, and cannot be a conjugated view."""
-        return self._words.to(I32)[2].equals(_DLPACK_CPU) & self._words.to(I8)[20].differs(_DLPACK_COMPLEX)
-
-    @property
-    def rank(self) -> Value:
-        return self._words.to(I32)[4].resized(64)
-
-    @property
-    def shape_and_strides(self) -> tuple[Value, Value]:
-        return self._words[3], self._words[4]
+def call_torch(f: Function, function: Value, tensor: Object, environment: Environment[Value]) -> tuple[Value, Value]:
+    """Call a getter of torch's stable C ABI on a tensor. Return its result as a word, and whether it failed."""
+    result = f.local(I64)
+    result[0] = 0  # Some results fill only the low half.
+    status = f.call_address(function, tensor.bytes_in(environment.tensor_handle), result, returns=I32)
+    return result[0], status.differs(0)
 
 
 class TorchView(NamedTuple, Generic[Word]):
@@ -79,51 +57,47 @@ def emit_torch_view(f: Function) -> None:
     environment = frame.environment
     tensor = Object(f, f.arguments[1])
 
-    def refuse_errors(has_raised: Value, held: Object | None = None) -> None:
-        with f.when(has_raised):
+    def checked(answer: Object) -> Object:
+        with f.when(answer.is_null):
             f.call("PyErr_Clear", VOID)
-            if held:
-                held.release()
             f.finish(f.constant(UNUSUAL))
+        return answer
 
-    def truth_of(answer: Object) -> Value:
-        refuse_errors(answer.is_null)
-        is_true = f.either(
-            answer.word.equals(environment.false),
-            lambda: f.constant(0, I32),
-            lambda: f.call("PyObject_IsTrue", I32, answer.address),
-        )
+    def refuse_if_true(answer: Object) -> None:
+        is_true = f.variable(f.constant(0, I32))
+        with f.when(checked(answer).word.differs(environment.false)):
+            is_true.value = f.call("PyObject_IsTrue", I32, answer.address)
         answer.release()
-        return is_true.differs(0)  # type: ignore[no-any-return]
+        f.finish_if(is_true.value.differs(0), UNUSUAL)
 
-    def number_of(answer: Object, held: Object | None = None) -> Value:
-        refuse_errors(answer.is_null, held)
-        number = answer.integer()
-        answer.release()
-        return number
+    def get(function: Value) -> Value:
+        result, has_failed = call_torch(f, function, tensor, environment)
+        f.finish_if(has_failed, UNUSUAL)
+        return result
 
+    f.finish_if(get(environment.get_device_type).differs(environment.device_type_cpu), UNUSUAL)
+    f.finish_if(get(environment.get_layout).differs(environment.layout_strided), UNUSUAL)
     with f.when(frame.has_probed_torch.value.equals(0)):
         probes = Object(f, environment.recorder_probes)
         with f.loop(0, probes.length()) as k:
-            f.finish_if(truth_of(probes[k].called()), UNUSUAL)
-        f.finish_if(number_of(Object(f, environment.forward_ad).attribute(environment.level_name)) >= 0, UNUSUAL)
+            refuse_if_true(probes[k].called())
+        level = checked(Object(f, environment.forward_ad).attribute(environment.level_name))
+        is_dual = level.integer() >= 0
+        level.release()
+        f.finish_if(is_dual, UNUSUAL)
         frame.has_probed_torch.value = f.constant(1)
-    with f.when(truth_of(tensor.attribute(environment.requires_grad_name))):
-        f.finish_if(truth_of(Object(f, environment.is_grad_enabled).called()), UNUSUAL)
-    f.finish_if(truth_of(tensor.method(environment.is_neg_name)), UNUSUAL)
+    with f.when(f.call_address(environment.grad_mode_is_enabled, returns=I8).differs(0)):
+        refuse_if_true(tensor.attribute(environment.requires_grad_name))
+    refuse_if_true(tensor.method(environment.is_neg_name))
+    dtype = get(environment.get_dtype)
+    with f.when(dtype.equals(environment.dtype_complex64) | dtype.equals(environment.dtype_complex128)):
+        refuse_if_true(tensor.method(environment.is_conj_name))
 
-    dtype = tensor.attribute(environment.dtype_name)  # DLPack gives some of torch's types the same code.
-    refuse_errors(dtype.is_null)
-    dtype.release()  # torch keeps it alive.
-    storage = tensor.method(environment.untyped_storage_name)
-    refuse_errors(storage.is_null)
-    start = number_of(storage.method(environment.data_ptr_name), held=storage)  # A lazy clone gets its own memory here.
-    nbytes = number_of(storage.method(environment.nbytes_name), held=storage)
-    storage.release()
-
-    described = DLTensor(f)
-    refuse_errors(described.fill(environment.to_dltensor, tensor))
-    f.finish_if(~described.is_plain, UNUSUAL)
-    view = TorchView(described.data, start, start + nbytes, dtype.word, described.rank, *described.shape_and_strides)
+    shape = get(environment.get_sizes)
+    data = get(environment.get_mutable_data_ptr)  # A lazy clone gets memory of its own here.
+    itemsize = f.call_address(environment.dtype_element_size, dtype.resized(32), returns=I64)
+    start = data - get(environment.get_storage_offset) * itemsize
+    stop = start + get(environment.get_storage_size)
+    view = TorchView(data, start, stop, dtype, get(environment.get_dim), shape, get(environment.get_strides))
     Pointer(f.arguments[2]).write(view)
     f.finish(f.constant(0))

@@ -15,7 +15,7 @@ from restride.arithmetic.constants import CONSTANTS
 from restride.arrays.numpy_arrays import ALIGNMENT
 from restride.cpu.abi import DONE, WORD_BYTES, ValueRange
 from restride.cpu.emit.entry.arguments import is_ordinary
-from restride.cpu.emit.entry.foreign import NUMPY_WRITABLE, DLTensor, NumPyArray
+from restride.cpu.emit.entry.foreign import NUMPY_WRITABLE, NumPyArray, call_torch
 from restride.cpu.emit.entry.frame import RAISED, UNUSUAL, Frame
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.guards import check_guards, is_out_of_bounds
@@ -74,7 +74,11 @@ class _Launcher:
         with f.loop(0, written[0]) as k:
             tensor = Object(f, frame.operand(written[1 + k]).torch_tensor)
             with f.when(~tensor.is_null):
-                answer = Object(f, frame.environment.mark_written).called(tensor)
+                tensors = Object.returned_by(f, "PyTuple_New", 1)
+                self._leave_if(tensors.is_null, RAISED)
+                tensors.set_item(0, tensor.retained())
+                answer = Object(f, frame.environment.increment_version).called(tensors)
+                tensors.release()
                 self._leave_if(answer.is_null, RAISED)
                 answer.release()
         self._give_result()
@@ -226,11 +230,7 @@ def _emit_allocate(f: Function) -> None:
         for each in lists:
             each.release()
         f.finish_if(tensor.value.equals(RAISED), RAISED)
-        described = DLTensor(f)
-        with f.when(described.fill(environment.to_dltensor, Object(f, tensor.value))):
-            Object(f, tensor.value).release()
-            f.finish(f.constant(RAISED))
-        address[0] = described.data
+        address[0], _ = call_torch(f, environment.get_mutable_data_ptr, Object(f, tensor.value), environment)
         f.finish(tensor.value)
 
     # The array is a view of a slightly larger one, as in `numpy_arrays.aligned`.

@@ -34,7 +34,7 @@ _CHANNELS = (2, 3, 4)
 _MODEL_SIDES = (64, 16, 8, 4)  # of the square boxes to which the transposing tiles are fitted
 _FAR = 1 << 20  # a stride that no tile builds in
 
-_MIN_MEMMOVE_BYTES = 256
+_MIN_MEMMOVE_BYTES = 1024
 _MEMMOVE_BYTES = 32 << 10  # of one cache block's run
 _RUN_TILES = 32  # along the rows of a cache block
 _TRANSPOSED_BYTES = 512  # along each side of a cache block
@@ -93,7 +93,7 @@ def _tiles(params: TileParameters, *, has_source: bool) -> Iterator[tuple[str, T
     """Yield each tile with the name of its strategy, and the steps of the destination and of the source."""
     dense: Steps = 1, None
     lanes = max(1, params.vector // params.wide)
-    longest = max(LINE // params.dst, 2 * LINE // params.wide, params.vector // params.transposed)
+    longest = max(LINE // params.dst, 4 * LINE // params.wide, params.vector // params.transposed)
     runs = [longest >> halvings for halvings in range(longest.bit_length() - 1)]
     yield from (("run copy", Tile(rows), dense, dense) for rows in runs if rows >= 4 or not has_source)
     if has_source:
