@@ -11,7 +11,7 @@ from restride.cpu import compiler
 from restride.cpu.abi import Builtins
 from restride.cpu.target import host
 
-_METH_FASTCALL = 0x80
+_CONVENTION = 0x82  # METH_FASTCALL | METH_KEYWORDS
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -40,6 +40,6 @@ def bound(code: Hashable, name: str, instance: object) -> Callable[..., Any]:
 
 @functools.cache
 def _definition(code: Hashable, name: str) -> _MethodDef:
-    definition = _MethodDef(name.encode(), compiler.address_of(code, host(), f"_{name}"), _METH_FASTCALL, None)
+    definition = _MethodDef(name.encode(), compiler.address_of(code, host(), f"_{name}"), _CONVENTION, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # It is needed until exit.
     return definition

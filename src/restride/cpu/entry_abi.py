@@ -121,6 +121,7 @@ class Dispatch(NamedTuple, Generic[Word]):
     families: Word  # a table, or 0 if the operation takes no templates
     family_mask: Word
     in_python: Word  # It takes the call's arguments.
+    with_keywords: Word  # It takes any call that has keyword arguments.
     learn: Word  # See `Operation._learn`.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 from restride.arrays.torch_tensors import TORCH
@@ -34,7 +35,24 @@ class _PlannedProblem:
         self.device = device
         self.executable = executable_on(problem, device)
         self.nbytes = self.executable.nbytes
-        self.operation = Operation(self._request, is_planned=True)
+        self._operation = Operation(self._request, is_planned=True)
+        self.call: Callable[..., Any] = self._call_with_values
+        if isinstance(problem, QuantizeProblem):
+            self.call = self._quantize
+        elif device == "cpu":
+            without_values = Operation(lambda *operands: self._request(operands, {}), is_planned=True)
+            self.call = without_values.entry_point(with_keywords=self._call_with_values)
+
+    def _call_with_values(self, *operands: Any, **values: Any) -> Any:
+        return self._operation.call(operands, values)
+
+    @untraced
+    def _quantize(self, *operands: Any, **values: Any) -> Quantized:
+        assert isinstance(self.problem, QuantizeProblem)
+        if len(operands) != 2 or not isinstance(q := operands[1], Quantized):
+            raise DTypeError("This plan takes (x, q), where q is a Quantized that fits, such as one from quantize().")
+        self._operation.call((operands[0], *q._written(self.problem.scheme, self.problem.group_shape)), values)
+        return q
 
     def _request(self, operands: tuple[Any, ...], values: dict[str, Any]) -> Request:
         names = list(self.problem.operands)
@@ -56,36 +74,29 @@ class _PlannedProblem:
 
 @restores("plan")
 class Plan:
-    """A problem, planned and compiled. Any number of threads may call it at once."""
+    """A problem, planned and compiled. Any number of threads may call it at once.
+
+    `plan(*operands, **values)` runs on the problem's operands, such as `(src, dst)`, and returns the one that is
+    written. Each operand is a `Tensor` or an array that has the problem's layout, at any offset. An operand may be
+    given by name, as in `plan(x, y, mask=m)`, and a mask is broadcast. Compensation tables follow the destination. A
+    quantisation takes `(x, q)`.
+
+    `values` are the scales and zero points that the problem has shapes for, `beta` if it accumulates, `fill`, and for
+    a softmax perhaps `alpha` and `scale`. A `beta` of 0 selects the problem that does not accumulate, which is planned
+    when it is first needed.
+    """
+
+    # A slot can hold the native entry point itself. A method would take twice as long as all the rest of a small call.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+
+    __call__: Callable[..., Any]
 
     def __init__(self, problem: Problem, device: str = "cpu") -> None:
         self.problem = problem
         self.device = device
-        self._planned = cached(_PlannedProblem, problem, device)
-        self._executable = self._planned.executable
-        self._operation = self._planned.operation
-        self._quantizes = isinstance(problem, QuantizeProblem)
-
-    def __call__(self, *operands: Any, **values: Any) -> Any:
-        """Run on the problem's operands, such as `(src, dst)`, and return the one that is written.
-
-        Each is a `Tensor` or an array that lies as the problem's layout says, at any offset. `values` are the scales
-        and zero points that the problem has shapes for, `beta` if it accumulates, and for a softmax perhaps `alpha`
-        and `scale`. `fill` is as for `reorder`.
-        An operand may be given by name, as in `plan(x, y, mask=m)`. A mask is broadcast.
-        A `beta` of 0 is the problem that does not accumulate, which is planned when it is first needed.
-
-        Compensation tables follow the destination, which is still what is returned. A quantisation takes `(x, q)`.
-        """
-        return self._quantize(operands, values) if self._quantizes else self._operation.call(operands, values)
-
-    @untraced
-    def _quantize(self, operands: tuple[Any, ...], values: dict[str, Any]) -> Quantized:
-        assert isinstance(self.problem, QuantizeProblem)
-        if len(operands) != 2 or not isinstance(q := operands[1], Quantized):
-            raise DTypeError("This plan takes (x, q), where q is a Quantized that fits, such as one from quantize().")
-        self._operation.call((operands[0], *q._written(self.problem.scheme, self.problem.group_shape)), values)
-        return q
+        planned = cached(_PlannedProblem, problem, device)
+        self._executable = planned.executable
+        vars(Plan)["__call__"].__set__(self, planned.call)  # A subclass may have a method of this name.
 
     def source(self, stage: str) -> list[str]:
         """Return the plan's code at one stage of compilation.

@@ -86,7 +86,12 @@ class Operation:
     def _second_call(self, *arguments: Any) -> Any:
         if is_compiling():
             return self._in_python(*arguments)
-        callbacks = self._in_python, self._learn
+        self._route_to(self.entry_point())
+        return self._enter(*arguments)
+
+    def entry_point(self, with_keywords: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """Return the native function itself. It passes any call that has keyword arguments to `with_keywords`."""
+        callbacks = self._in_python, with_keywords or self._in_python, self._learn
         dispatch = Dispatch(
             environment=environment.address(),
             launches=id(self._launches),
@@ -94,10 +99,10 @@ class Operation:
             families=id(self._families) if self._families else 0,
             family_mask=len(self._families or ()) - 1,
             in_python=id(callbacks[0]),
-            learn=id(callbacks[1]),
+            with_keywords=id(callbacks[1]),
+            learn=id(callbacks[2]),
         )
-        self._route_to(bound(EntryPoint(), "enter", (packed(dispatch), callbacks)))
-        return self._enter(*arguments)
+        return bound(EntryPoint(), "enter", (packed(dispatch), callbacks))
 
     def _learn(
         self, arguments: tuple[Any, ...], key: bytes, structure: bytes, family: Family | None, is_worth_planning: bool

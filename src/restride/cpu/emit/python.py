@@ -88,8 +88,9 @@ class Object:
     def called(self, *arguments: Object) -> Object:
         return self.called_with(_listed(self._f, arguments), len(arguments))
 
-    def called_with(self, arguments: Pointer, count: Value | int) -> Object:
-        return Object.returned_by(self._f, "PyObject_Vectorcall", self.address, arguments, count, self._f.null)
+    def called_with(self, arguments: Pointer, count: Value | int, keywords: Object | None = None) -> Object:
+        names = keywords.address if keywords else self._f.null
+        return Object.returned_by(self._f, "PyObject_Vectorcall", self.address, arguments, count, names)
 
 
 def new_bytes(f: Function, words: Pointer | None, count: Value) -> Object:
@@ -108,13 +109,14 @@ def _listed(f: Function, objects: Sequence[Object]) -> Pointer:
 
 
 class Builtin(Function):
-    """A function that Python calls, by the convention METH_FASTCALL."""
+    """A function that Python calls, by the convention `METH_FASTCALL | METH_KEYWORDS`."""
 
     def __init__(self, module: Any, target: Target, name: str) -> None:
-        super().__init__(module, target, name, PTR, [PTR, PTR, I64])
+        super().__init__(module, target, name, PTR, [PTR, PTR, I64, I64])
         self.instance = Object(self, Pointer(self.arguments[0]).as_integer())
         self.given = Pointer(self.arguments[1])
         self.count = self.arguments[2]
+        self.keywords = Object(self, self.arguments[3])  # their names, or null if there are none
 
     def argument(self, index: Value | int) -> Object:
         return Object(self, self.given[index])

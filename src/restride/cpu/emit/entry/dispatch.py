@@ -38,6 +38,8 @@ def emit_entry_point(module: Any, target: Target, name: str) -> None:
 def _emit_enter(f: Builtin, name: str) -> None:
     own = f.instance[0].words()
     dispatch = own.record(Dispatch)
+    with f.when(~f.keywords.is_null):
+        f.finish(Object(f, dispatch.with_keywords).called_with(f.given, f.count, f.keywords).address)
     frame = Frame.new(f, dispatch.environment, operation=own.as_integer())
     answer = f.variable(UNUSUAL)
     with f.when(~_is_compiling(f, frame)):

@@ -14,7 +14,6 @@ from restride.cpu.plan.row_arguments import Word
 NUMPY_WRITABLE = 0x400
 
 
-
 class NumPyArray:
     """The fields of NumPy's `PyArrayObject` and of its `PyArray_Descr`, which are part of NumPy's stable ABI."""
 
