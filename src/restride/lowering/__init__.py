@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 from restride import problem as problems
 from restride.ir.passes import Pass
@@ -13,20 +12,19 @@ from restride.lowering.quantize import lower_dequantize, lower_quantize
 from restride.lowering.reorder import lower_padding, lower_reorder
 from restride.lowering.softmax import lower_softmax, lower_softmax_backward
 
-_LOWERINGS: dict[type, Callable[[Any], list[Pass]]] = {
-    problems.ReorderProblem: lower_reorder,
-    problems.PaddingProblem: lower_padding,
-    problems.TakeProblem: lower_take,
-    problems.PutProblem: lower_put,
-    problems.ConcatenateProblem: lower_concatenate,
-    problems.SoftmaxProblem: lower_softmax,
-    problems.SoftmaxBackwardProblem: lower_softmax_backward,
-    problems.QuantizeProblem: lower_quantize,
-    problems.DequantizeProblem: lower_dequantize,
-}
 
-
+@functools.singledispatch
 def lower(problem: problems.Problem) -> list[Pass]:
     """Return the passes that solve a problem, over the arrays of its signature."""
-    lowering = next(_LOWERINGS[base] for base in type(problem).__mro__ if base in _LOWERINGS)
-    return lowering(problem)
+    raise TypeError(f"No lowering is registered for {type(problem).__name__}.")
+
+
+lower.register(problems.ReorderProblem, lower_reorder)
+lower.register(problems.PaddingProblem, lower_padding)
+lower.register(problems.TakeProblem, lower_take)
+lower.register(problems.PutProblem, lower_put)
+lower.register(problems.ConcatenateProblem, lower_concatenate)
+lower.register(problems.SoftmaxProblem, lower_softmax)
+lower.register(problems.SoftmaxBackwardProblem, lower_softmax_backward)
+lower.register(problems.QuantizeProblem, lower_quantize)
+lower.register(problems.DequantizeProblem, lower_dequantize)
