@@ -45,7 +45,8 @@ def describe(model_type):
                 renamed.setdefault(stored, set()).add(loaded)
             roles[stored] = min(role, roles.get(stored, role), key=_PRECEDENCE.index)
     for stored, names in renamed.items():
-        if len(names) > 1 and roles[stored] in ("linear", "encoder"):
+        is_split = len({name.rpartition(".")[2] for name in names}) > 1  # Two model classes may differ in the prefix.
+        if is_split and roles[stored] in ("linear", "encoder"):
             roles[stored] = "other"
     unstacked = {}
     for stack in [pattern for pattern, role in roles.items() if role == "stacked" and model_type in _UNSTACKED]:
