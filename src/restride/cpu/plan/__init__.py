@@ -1,1 +1,1 @@
-"""From a problem to a schedule. The planner sees only integers and a `Machine`, and compiles nothing."""
+"""The CPU planner, which turns passes into a schedule. It sees only integers and a `Machine`, and compiles nothing."""

@@ -1,8 +1,8 @@
-"""What a kernel is specialised on. Two steps with equal descriptions here run the same machine code.
+"""Kernel descriptions: what a kernel is specialised on. Two steps with equal descriptions run the same machine code.
 
-For a reorder that is the transfer, one tile, how each operand's lanes lie in it, and how it is stored. A tile is
-`rows` x `cols` places of `depth` neighbouring elements. Rows run along the destination's memory. Columns run along the
-source's in a transpose, and there is just one otherwise. Take a tile of 4 x 2 in a plain transpose:
+A map's kernel is specialised on the map, one tile, each operand's offsets within the tile, and the store mode. A tile
+is `rows` x `cols` cells of `depth` adjacent elements. Rows run along the destination's memory. In a transpose, columns
+run along the source's memory; any other tile has one column. Take a tile of 4 x 2 in a plain transpose:
 
                   col 0      col 1            destination   Access(rows=(0, 1, 2, 3), cols=None)
         row 0   d0   s0    d1   s0+1          source        Access(rows=None, cols=(0, 1))
@@ -12,7 +12,7 @@ source's in a transpose, and there is just one otherwise. Take a tile of 4 x 2 i
 
 The "+1, +2, +3" are the same in every transpose, so they are constants of the kernel, and become one wide store.
 `d0`, `d1` and `s0` to `s3` depend on the matrix, so the kernel reads them from tables. That is why a long size is never
-part of a kernel. A short one can be: 3 channels, a run of 4, or 5 rows of padding.
+part of a kernel. A short size can be: 3 channels, a run of 4, or 5 rows of padding.
 """
 
 from __future__ import annotations
@@ -34,45 +34,46 @@ LaneOffsets = tuple[int, ...] | None
 class Access(NamedTuple):
     """Where one operand's elements lie in a tile.
 
-    `shared_entries` is for rows in a table that lie in small groups. If they come in pairs 2 apart, it is
+    `shared_entries` applies where the rows' offsets come from a table, but lie in small clusters. For each row it gives
+    the row whose table entry is used, and the distance from that entry. If the rows come in pairs 2 apart, it is
     `((0, 0), (0, 2), (2, 0), (2, 2))`: rows 1 and 3 use their neighbours' entries, so that one load serves each pair.
     """
 
     rows: LaneOffsets
     cols: LaneOffsets = (0,)
-    depth: int = 1  # the stride between the elements of one place
-    shared_entries: tuple[
-        tuple[int, int], ...
-    ] = ()  # of rows in a table: whose entry each one uses, and its distance from that
-    paired: bool = False  # of a 4-bit operand: whether every piece starts a byte, and so its tables count bytes
+    depth: int = 1  # the stride between the elements of one cell
+    shared_entries: tuple[tuple[int, int], ...] = ()
+    paired: bool = False  # whether every piece of a 4-bit operand starts a byte, so that its tables count bytes
 
     def is_uniform(self, tile: Tile) -> bool:
-        """Whether all of a tile's elements lie in one place, as those of a group do in its scale."""
+        """Return whether the whole tile has one offset, as a tile within one group has in the array of scales."""
         return (self.rows, self.cols) == ((0,) * tile.rows, (0,) * tile.cols) and not (tile.depth > 1 and self.depth)
 
     def run_length(self, tile: Tile) -> int:
-        """Of the destination: how many elements of the tile are known to be neighbours."""
-        return tile.depth * (tile.rows * (tile.cols if self.cols else 1) if self.rows else 1)
+        """Return how many of the tile's elements are known to be adjacent. The operand must be the destination."""
+        if not self.rows:
+            return tile.depth
+        return tile.depth * tile.rows * (tile.cols if self.cols else 1)
 
 
 class Tile(NamedTuple):
     rows: int
     cols: int = 1
     depth: int = 1
-    panel: tuple[int, int] | None = None  # the matrix that is transposed within one group of some registers
-    permutes: bool = False  # whether it is instead loaded in the source's order, and permuted across whole registers
+    panel: tuple[int, int] | None = None  # the shape of the matrix that is transposed within each subvector
+    permutes: bool = False  # whether the tile is instead loaded in source order, and permuted across whole registers
     packed: bool = False  # whether its 4-bit elements are transposed as bytes, which `panel` then counts
-    unrolled: bool = False  # whether all of it is converted at once, rather than a register at a time
+    unrolled: bool = False  # whether the whole tile is converted at once, rather than a register at a time
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.cols}" + (f"x{self.depth}" if self.depth > 1 else "")
 
 
 class TilePadding(NamedTuple):
-    """What of a tile gets the fill, and reads nothing."""
+    """The part of a tile that gets the fill value, and reads no source."""
 
     rows: tuple[int, ...]
-    depth: int  # at the end of each place
+    depth: int  # the padding elements at the end of each cell
 
 
 Slices = Literal["all", "moved", "skipped"]
@@ -81,17 +82,17 @@ Slices = Literal["all", "moved", "skipped"]
 class TileKernel(NamedTuple):
     map: Map
     tile: Tile
-    accesses: tuple[Access, ...]  # one for each of the transfer's operands
+    accesses: tuple[Access, ...]  # one for each of the map's operands
     padding: TilePadding
     cols_inner: bool  # whether successive tiles move along the columns, rather than the rows
     staged: bool  # whether tiles go to a small buffer, which is written out when the cache block is done
-    non_temporal: bool  # whether the destination is written past the cache
-    prefetches: tuple[int, ...]  # the operands whose next cache block is fetched while this one is moved
+    non_temporal: bool  # whether the destination gets non-temporal stores
+    prefetches: tuple[int, ...]  # the operands whose next cache block is prefetched while the current block is moved
     bulk: bool = False  # whether long runs are copied whole, so that no tile is needed
-    realigns: bool = False  # whether streamed vectors are shifted to fit the lines, wherever they start
-    looks_up: bool = False  # whether the conversion is a table of every value of the source
-    indexed: bool = False  # whether the offsets along one outer loop come with each run; see `cpu.index_rules`
-    one_cache_block: bool = False  # whether that is its only outer loop, so that a cache block's number is its step
+    realigns: bool = False  # whether vectors are shifted into line with cache lines before their non-temporal stores
+    looks_up: bool = False  # whether the conversion uses a lookup table of every source value
+    indexed: bool = False  # whether the offsets along one outer loop are passed with each call; see `cpu.index_rules`
+    one_cache_block: bool = False  # whether the indexed loop is the only outer loop, so that a slice is a cache block
     slices: Slices = "all"  # the slices that an indexed kernel writes
 
     def __str__(self) -> str:
@@ -107,17 +108,13 @@ class TileKernel(NamedTuple):
             "indexed": self.indexed,
             f"for {self.slices} slices": self.slices != "all",
         }
-        return ", ".join(
-            [
-                "in bulk" if self.bulk else f"tile {self.tile}",
-                str(self.map),
-                *[note for note, applies in flags.items() if applies],
-            ]
-        )
+        method = "in bulk" if self.bulk else f"tile {self.tile}"
+        return ", ".join([method, str(self.map), *[flag for flag, applies in flags.items() if applies]])
 
     def lines_per_tile(self, operand: int) -> int:
-        """How many each tile prefetches: as many as it uses, and some over for runs that straddle lines."""
-        lanes, (rows, cols, depth, *_) = self.accesses[operand].rows, self.tile
+        """Return how many cache lines each tile prefetches: the lines it uses, plus a few for runs that straddle."""
+        lanes = self.accesses[operand].rows
+        rows, cols, depth, *_ = self.tile
         if lanes is None and cols == depth == 1 and not self.tile.permutes:
             return rows
         dtype = self.map.type_of(self.map.operands[operand])
@@ -134,7 +131,7 @@ class MapFamily(NamedTuple):
     slices: Slices = "all"
 
 
-# How many rows a vector has a part of: one, several, or as many as it has lanes. See `reduce.forms`.
+# Whether a vector holds elements of one row, of several, or of a different row in each lane. See `reduce.forms`.
 Direction = Literal["along rows", "several rows", "across rows"]
 
 
@@ -144,11 +141,11 @@ class RowKernel:
     direction: Direction
     row_by_row: bool  # whether the inner loop is over a row's positions, and not over a batch's columns
     lanes: int
-    broadcasts: tuple[str, ...]  # the inputs of which one element serves every lane of a vector
+    broadcasts: tuple[str, ...]  # the inputs that supply one element to every lane of a vector
     prefetches: bool
     reloads: bool  # See `stages_of`.
-    has_blocks: bool  # whether any array's positions lie in blocks, which it takes a division to find
-    compares: DType | None = None  # a 16-bit float, if the input's maxima are found on its own bits
+    has_blocks: bool  # whether any operand's positions lie in blocks, so that finding an offset takes a division
+    compares: DType | None = None  # the input's 16-bit float type, if maxima are found on its bits with no decoding
     non_temporal: bool = False  # whether the output gets non-temporal stores
 
     @property
@@ -167,4 +164,4 @@ class RowKernel:
 
 @dataclass(frozen=True)
 class PipelineKernel:
-    """There is only one: all that it runs, it is told at run time."""
+    """The kernel that runs any `Pipeline`. It has no fields, since it gets its calls as run-time arguments."""

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-LINE = 64  # bytes: the unit of prefetching and of streaming stores
-WAY = 4096  # bytes: addresses this far apart compete for the same few places in the first-level cache
-WAYS = 8  # the number of those places, at the least
-SUBVECTOR = 16  # bytes: the part of a vector register within which shuffles are cheap
+LINE = 64  # the bytes of a cache line, which is the unit of prefetching and of non-temporal stores
+WAY = 4096  # the bytes of one way of the L1 cache: addresses this far apart fall into the same set
+WAYS = 8  # the lowest associativity of an L1 cache that is planned for
+SUBVECTOR = 16  # the bytes of a 128-bit lane, the part of a vector register within which shuffles are cheap
 
 
 class Machine(NamedTuple):
     vector_bytes: int
     l2_bytes: int  # of one core
     last_cache_bytes: int
-    has_non_temporal: bool  # whether it has stores that bypass the cache
-    permutes_bytes: bool = False  # whether one instruction makes a line out of any bytes of two others
-    table_entries: int = 0  # of the largest table that it looks up in registers
+    has_non_temporal: bool  # whether the CPU has stores that bypass the cache
+    permutes_bytes: bool = False  # whether one instruction fills a 64-byte register with any bytes of two others
+    table_entries: int = 0  # the entries of the largest lookup table that can be held in registers

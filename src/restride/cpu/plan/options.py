@@ -23,6 +23,11 @@ OPTIONS = {name: values for name, values in _STORED.items() if name != "strategy
 
 
 def choices_of(made: Mapping[str, Any]) -> Choices | None:
-    """None if a name or a value is not among the options, as happens with a record from another release."""
-    known = all((type(value), value) in [(type(o), o) for o in _STORED.get(name, ())] for name, value in made.items())
-    return Choices(**made) if known else None
+    """Return the choices that a tuning record stores.
+
+    Return None if a name or a value is not among the options, as happens with a record from another release.
+    """
+    for name, value in made.items():
+        if not any(type(value) is type(option) and value == option for option in _STORED.get(name, ())):
+            return None
+    return Choices(**made)

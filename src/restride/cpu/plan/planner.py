@@ -1,4 +1,4 @@
-"""From passes to a schedule."""
+"""The planner's entry point, which plans each pass and sorts the resulting calls into phases."""
 
 from __future__ import annotations
 
@@ -18,40 +18,41 @@ from restride.symbolic import is_tracing, minimum
 
 
 def schedule(passes: Sequence[Pass], machine: Machine, choices: Choices, *, aligned: bool = True) -> Schedule:
-    """`aligned` says whether the address of the first output starts a cache line."""
+    """Plan some passes. `aligned` says whether the address of the first output starts a cache line."""
     temporaries = Temporaries(passes)
     if is_tracing():  # The run-time scheduler's tiles overlap, so they cannot update their output.
-        passes = [part for each in passes for part in splitting.out_of_place(each, temporaries)]
+        passes = [part for pass_ in passes for part in splitting.out_of_place(pass_, temporaries)]
     planned: list[Planned] = []
-    for together in _independent_runs(passes):
-        caches = CachePlanner(machine, choices, sum(_traffic(passes[k]) for k in together), aligned)
-        for each in (passes[k] for k in together):
-            if each.indirect:
-                planned.append((each, plan_indirect(each, machine, choices, aligned=aligned)))
-            elif each.group_shape is None:
-                planned.append((each, plan_map(each, caches)))
+    for phase in _phases_of(passes):
+        caches = CachePlanner(machine, choices, sum(_traffic(passes[k]) for k in phase), aligned)
+        for pass_ in (passes[k] for k in phase):
+            if pass_.indirect:
+                planned.append((pass_, plan_indirect(pass_, machine, choices, aligned=aligned)))
+            elif pass_.group_shape is None:
+                planned.append((pass_, plan_map(pass_, caches)))
             else:
-                planned += plan_groups(each, caches, temporaries)
-    runs = _independent_runs([each for each, _ in planned])
-    phases = [tuple([call for k in together for call in planned[k][1]]) for together in runs]
-    indirect = [each for each in passes if each.indirect]
+                planned += plan_groups(pass_, caches, temporaries)
+    phases = _phases_of([pass_ for pass_, _ in planned])  # Planning may have split a pass into several.
+    calls_by_phase = [tuple([call for k in phase for call in planned[k][1]]) for phase in phases]
+    indirect = [pass_ for pass_ in passes if pass_.indirect]
     assert len(indirect) <= 1, "A program has one table of offsets."
-    return Schedule(tuple(filter(None, phases)), temporaries.nbytes, indirect[0] if indirect else None)
+    return Schedule(tuple(filter(None, calls_by_phase)), temporaries.nbytes, indirect[0] if indirect else None)
 
 
-def _independent_runs(passes: Sequence[Pass]) -> list[list[int]]:
-    """Group neighbouring passes of which none reads an array that another writes."""
-    runs: list[list[int]] = []
+def _phases_of(passes: Sequence[Pass]) -> list[list[int]]:
+    """Group the indices of consecutive passes, so that no pass reads an array that another in its group writes."""
+    phases: list[list[int]] = []
     reads: set[int] = set()
     writes: set[int] = set()
-    for k, each in enumerate(passes):
-        if not runs or each.reads & writes or each.writes & reads:
-            runs.append([])
-            reads, writes = set(), set()
-        runs[-1].append(k)
-        reads |= each.reads
-        writes |= each.writes
-    return runs
+    for k, pass_ in enumerate(passes):
+        if not phases or pass_.reads & writes or pass_.writes & reads:
+            phases.append([])
+            reads.clear()
+            writes.clear()
+        phases[-1].append(k)
+        reads |= pass_.reads
+        writes |= pass_.writes
+    return phases
 
 
 def _traffic(planned: Pass) -> int:

@@ -10,26 +10,24 @@ _NEVER = 1 << 62  # the positions in a block of an array that has no blocks
 
 
 class RowSizes(NamedTuple, Generic[Word]):
-    """The size of the work, in the words of `reduce.forms`."""
+    """The size of a row kernel's work. `reduce.forms` defines run, column, position and batch."""
 
-    rows: Word  # of the whole cache block
+    rows: Word  # of the whole call
     length: Word
-    stored: Word  # the length, and any padding after it that is to be zero
+    stored: Word  # the length, plus any padding after the row that is to be zeroed
     run: Word
-    columns: Word
-    prefetch_distance: (
-        Word  # how many positions ahead memory is prefetched. Past a column's last, they count on in the next.
-    )
+    columns: Word  # of a batch
+    prefetch_distance: Word  # in positions. Past a column's last position, the count continues in the next column.
 
 
 class Addressing(NamedTuple, Generic[Word]):
-    """Where a row kernel finds an array, in elements."""
+    """The strides, in elements, with which a row kernel addresses an array."""
 
     row: Word  # from one row to the next
     position: Word  # from one of a row's vectors to the next
-    block: Word  # positions after which it moves to its next block instead
+    block: Word  # the positions in a block, after which the address moves by `block_stride` instead
     block_stride: Word
-    margin: Word  # a vector of which only a part is wanted may be moved whole, except in so many last rows of a batch
+    margin: Word  # the last rows of a batch in which a partial vector needs a mask; earlier rows move it whole
 
 
 def unblocked(row: int, position: int = 0) -> Addressing[int]:
@@ -37,5 +35,5 @@ def unblocked(row: int, position: int = 0) -> Addressing[int]:
 
 
 def is_blocked(addressing: Addressing[int]) -> bool:
-    """Its `block_stride` does not tell, since blocks that repeat have one of 0."""
+    """Return whether an array's positions lie in blocks. `block_stride` cannot tell, since it is 0 for a broadcast."""
     return addressing.block != _NEVER

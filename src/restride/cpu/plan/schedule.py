@@ -2,12 +2,12 @@
 
 A step runs one kernel over one box, in three levels:
 
-    outer loops    choose a cache block. Cache blocks are the items that threads share out.
-    a cache block        a few kilobytes, walked through two tables of offsets: one for its rows, one for its columns
-    a tile         what the kernel moves through registers at once
+    outer loops      choose a cache block. Cache blocks are the work items that threads share out.
+    a cache block    a few kilobytes, walked through two tables of offsets: one for its rows, one for its columns
+    a tile           what the kernel moves through registers at once
 
-Every cache block of a step is the same, and so is every tile. Where they do not divide a loop, the last one moves back
-to overlap its neighbour, and some elements are written twice with the same value. So a kernel has no tails.
+All cache blocks of a step have one shape, and so do all tiles. Where they do not divide a loop, the last moves back to
+overlap its neighbour, and some elements are written twice with the same value. So a kernel has no remainder loops.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.passes import Pass
 from restride.nests.loops import Box, Loop, simplified, volume
 
-COST_PER_THREAD = 224 << 10  # below this, handing work over costs what it saves
-_COST_PER_LANE = 16  # of a row kernel's vector
+COST_PER_THREAD = 224 << 10  # Below this `Work.cost`, handing work to another thread costs as much as it saves.
+_COST_PER_LANE = 16  # of one lane of a row kernel's vector
+_MIN_TILE_COST = 32  # of a tile, however few bytes it moves
 
 
 class Axis(NamedTuple):
@@ -43,7 +44,7 @@ class Axis(NamedTuple):
 
 class Outer(NamedTuple):
     loop: Loop
-    chunk: int  # steps of the loop that lie within one cache block
+    chunk: int  # the steps of the loop that lie within one cache block
 
     def cache_blocks(self) -> int:
         return ceil_div(self.loop.size, self.chunk)
@@ -61,7 +62,7 @@ class Segments(NamedTuple):
 
 class Work(NamedTuple):
     items: int
-    cost: int  # of each: roughly, in bytes that a plain copy would read and write in that time
+    cost: int  # of one item: roughly, the bytes that a plain copy would read and write in the same time
 
 
 class TileStep(NamedTuple):
@@ -71,15 +72,14 @@ class TileStep(NamedTuple):
     outer: tuple[Outer, ...]  # fastest first
     rows: Axis
     cols: Axis
-    flush: (
-        Segments | None
-    )  # where a cache block goes in bulk, or once staged. Rows and columns then address the buffer.
+    # The memory that a cache block is written to, if it is staged or copied in bulk. When it is staged, `rows` and
+    # `cols` address the staging buffer.
+    flush: Segments | None
     prefetch: tuple[Segments, ...]  # what a cache block touches of each operand that the kernel prefetches
-    prefetch_offsets: tuple[
-        int, ...
-    ] = ()  # within a pipeline: the bytes from each of those to what is prefetched instead
-    indexed: int = 0  # for a kernel that is: which of the outer loops without a table
-    prefetch_distance: int = 1  # for a kernel whose cache blocks are whole slices: how many of them ahead it prefetches
+    # Within a pipeline, the next subtensor is prefetched instead. These are the bytes to it, for each such operand.
+    prefetch_offsets: tuple[int, ...] = ()
+    indexed: int = 0  # the position of an indexed kernel's loop over slices, among the outer loops without a table
+    prefetch_distance: int = 1  # in slices, for a kernel whose cache blocks are whole slices
 
     @property
     def tiles_per_cache_block(self) -> int:
@@ -87,11 +87,12 @@ class TileStep(NamedTuple):
 
     @property
     def work(self) -> Work:
-        (src, dst, *_), (rows, cols, depth, *_), tiles = self.kernel.map, self.kernel.tile, self.tiles_per_cache_block
+        src, dst, *_ = self.kernel.map
+        rows, cols, depth, *_ = self.kernel.tile
+        tiles = self.tiles_per_cache_block
         nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
-        return Work(
-            math.prod(map(Outer.cache_blocks, self.outer)), nbytes if self.kernel.bulk else max(nbytes, tiles * 32)
-        )
+        cost = nbytes if self.kernel.bulk else max(nbytes, tiles * _MIN_TILE_COST)
+        return Work(math.prod(map(Outer.cache_blocks, self.outer)), cost)
 
     @property
     def needs_alignment(self) -> bool:
@@ -105,7 +106,7 @@ class TileStep(NamedTuple):
 
 
 class NestStep(NamedTuple):
-    """A map over a box that the run-time scheduler tiles. Its work is one item until then."""
+    """A map over a box that the run-time scheduler tiles. Until then, its work counts as one item."""
 
     kernel: MapFamily
     box: Box
@@ -157,7 +158,7 @@ class RowStep(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """An address that is passed to a kernel: so many bytes after one of the caller's own addresses."""
+    """An address that is passed to a kernel, given as a byte offset from one of the caller's addresses."""
 
     base: int
     offset: int = 0
@@ -195,14 +196,14 @@ class Pipeline:
 
     @property
     def shares(self) -> int:
-        """The number of items into which threads may divide one step of the loops: those of a lone call, or else 1."""
+        """The work items into which threads may divide one step of the loops: the items of a lone call, or else 1."""
         (first, _), *others = self.calls
         return 1 if others else first.work.items
 
     @property
     def strategy(self) -> str:
-        over_rows = [step for step, _ in self.calls if isinstance(step, RowStep | Pipeline)]
-        return (over_rows or self.calls[-1])[0].strategy
+        row_steps = [step for step, _ in self.calls if isinstance(step, RowStep | Pipeline)]
+        return (row_steps[0] if row_steps else self.calls[-1].step).strategy
 
     @property
     def needs_alignment(self) -> bool:
@@ -217,16 +218,16 @@ Step = TileStep | NestStep | RowStep | Pipeline
 
 
 def repeated(calls: Sequence[Call], outer: Sequence[Loop], slots: Sequence[Slot], buffer_bytes: int = 0) -> list[Call]:
-    """Return the calls that make some calls at each step of the loops, on operands that start at `slots`."""
+    """Return calls that repeat `calls` at each step of the `outer` loops, on operands that start at `slots`."""
     if outer or buffer_bytes:
         return [Call(Pipeline(tuple(outer), tuple(calls), buffer_bytes), tuple(slots))]
-    return [Call(step, tuple([slots[base].moved(offset) for base, offset in own])) for step, own in calls]
+    return [Call(call.step, tuple([slots[base].moved(offset) for base, offset in call.slots])) for call in calls]
 
 
 class Schedule(NamedTuple):
-    """Each phase is finished before the next begins.
+    """The calls that run a problem, in phases. Each phase is finished before the next begins.
 
-    The calls of one phase may be made in any order: two that write the same slot write the same value.
+    The calls of one phase may be made in any order: two that write the same element write the same value.
     """
 
     phases: tuple[tuple[Call, ...], ...]
@@ -258,7 +259,7 @@ class Schedule(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """The most threads that would pay in any phase."""
+        """The largest number of threads that any phase has enough work for."""
         counts = [1]
         for phase in self.phases:
             count = sum(math.prod(step.work) for step, _ in phase) // COST_PER_THREAD

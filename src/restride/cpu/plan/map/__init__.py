@@ -1,1 +1,1 @@
-"""Planning the moves of elements: tiles, cache blocks, and how they reach memory."""
+"""Planning elementwise maps: their tiles, their cache blocks, and how their results are stored."""

@@ -1,4 +1,4 @@
-"""What follows from a problem's size beside the caches: what is prefetched or crowded, and how large a cache block is.
+"""Decisions that follow from a problem's size relative to the caches: prefetching, set conflicts, cache block sizes.
 
 The numbers here were found by searching `Choices` over drawn problems of 0.3 to 200 MB, on server CPUs with AVX2 and
 with AVX-512. They follow the cache sizes and the vector width.
@@ -17,11 +17,11 @@ from restride.cpu.plan.map.cache_blocks import CacheBlockSizes
 from restride.ir.maps import Map
 from restride.nests.loops import DST, SRC, Loop
 
-# The share of the last cache, which other programs use too, from which a problem is prefetched and streamed. Below it
-# a prefetch only asks a second time for a line that the CPU has seen coming, and costs up to a third of the speed.
+# From this share of the last-level cache, which other programs use too, a problem gets prefetches and non-temporal
+# stores. Below it a prefetch only repeats the hardware prefetcher's request, and costs up to a third of the speed.
 _EXCEEDS_CACHE_SHARE = 0.5
-_TRANSPOSE_SHARE = 0.4  # the same, for prefetching a transpose, whose many short runs the CPU does not see coming
-_BYTE_TRANSPOSE_SHARE = 0.22  # and for one of single bytes in narrow vectors
+_TRANSPOSE_SHARE = 0.4  # the same for prefetching a transpose, whose many short runs the hardware does not predict
+_BYTE_TRANSPOSE_SHARE = 0.22  # the same for a transpose of single bytes in vectors narrower than a cache line
 
 
 class CachePlanner(NamedTuple):
@@ -35,24 +35,24 @@ class CachePlanner(NamedTuple):
         return self.traffic > self.machine.last_cache_bytes * _EXCEEDS_CACHE_SHARE
 
     def prefetches_transpose(self, tile: Tile, mapping: Map) -> bool:
-        """Whether a transpose is worth prefetching though it fits the last cache, which others keep taking back."""
+        """Return whether to prefetch a transpose even if it fits the last-level cache, which other programs share."""
         is_slow = tile.depth * mapping.transposed_type.itemsize == 1 and self.machine.vector_bytes < LINE
-        return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * (
-            _BYTE_TRANSPOSE_SHARE if is_slow else _TRANSPOSE_SHARE
-        )
+        share = _BYTE_TRANSPOSE_SHARE if is_slow else _TRANSPOSE_SHARE
+        return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * share
 
     def has_set_conflicts(self, tile: Tile, side: Iterable[Loop], operand: int, mapping: Map, ways: int = WAYS) -> bool:
-        """Whether a transpose's rows in this operand evict each other, as they do at strides of a large power of 2."""
+        """Return whether a transpose's rows evict each other in this operand, as at strides of a large power of 2."""
         if tile.cols == 1 or self.traffic <= self.machine.l2_bytes // 4:
             return False
         if operand == DST:
             return stores.lines_per_set(side, DST, mapping.dst.bits, 4 * WAYS) > ways
-        # Streamed tiles go down many rows before they come back. That counts where a tile can take whole lines instead.
+        # With non-temporal stores, tiles go down many rows before they return to a source line. That is counted only
+        # where the cells are wide enough for a tile to read whole lines instead.
         tiles = 8 if self.exceeds_cache and tile.depth * mapping.transposed_type.itemsize >= 4 else 1
         return stores.lines_per_set(side, SRC, mapping.type_of("src").bits, tiles * tile.rows) > WAYS
 
     def cache_block_sizes(self, src_lines: int = 8, dst_lines: int = 32, budget: int = 0) -> CacheBlockSizes:
-        """A cache block, the next one and a staging buffer fit in the L2 cache, and threads have many to share."""
+        """Return sizes at which two cache blocks and a staging buffer fit L2, and threads have many blocks to share."""
         budget = budget or max(32 << 10, min(self.traffic // 64, self.machine.l2_bytes // 8, 128 << 10))
         choices = self.choices
         return CacheBlockSizes(

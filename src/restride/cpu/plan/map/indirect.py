@@ -19,11 +19,11 @@ from restride.layout import Layout
 from restride.nests.boxes import boxes_of, padding_boxes
 from restride.nests.loops import DST, SRC, Box, Loop
 
-_SHARED_LINES_BYTES = 1 << 10  # of a cache block where slices share lines, which must last until the next slice
+_SHARED_LINES_BYTES = 1 << 10  # of a cache block where slices share cache lines, which must last until the next slice
 
-# No CPU can guess where a slice lies, so it is asked for as long before its turn as memory takes to answer.
+# No hardware prefetcher can predict where a slice lies, so each slice is prefetched one memory latency ahead.
 _PREFETCH_COST = 8 << 10  # the work that is done in that time; see `Work`
-_MAX_PREFETCH_SLICES = 32  # slices
+_MAX_PREFETCH_SLICES = 32
 
 
 def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned: bool) -> list[Call]:
@@ -36,17 +36,18 @@ def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned:
     count = planned.shape[axis]
     if not (count and dst.size):
         return []
-    sides = [_first_slice(operand.layout, axis) for operand in operands]
-    steps_in_bits = [_steps_in_bits(operand.layout, axis) for operand in operands]
-    shares_lines = any(0 < step < 8 * LINE for side in steps_in_bits for step in side)
-    knows_parity = not any(step % 8 for side in steps_in_bits for step in side)
-    slots = count * math.prod(sides[DST].padded_shape)
+    first_slices = [_first_slice(operand.layout, axis) for operand in operands]
+    bit_strides = [_bit_strides(operand.layout, axis) for operand in operands]
+    shares_lines = any(0 < stride < 8 * LINE for strides in bit_strides for stride in strides)
+    knows_parity = not any(stride % 8 for strides in bit_strides for stride in strides)
+    dst_slice = first_slices[DST]
+    slots = count * math.prod(dst_slice.padded_shape)
     at_run_time = not knows_parity or is_left_to_run_time(slots, choices)
     caches = CachePlanner(machine, choices)
     if not at_run_time:
-        keeps_alignment = not any(step % (8 * LINE) for step in steps_in_bits[DST])
-        traffic = sum(side.dtype.nbytes(slots) for side in sides)
-        caches = _caches(CachePlanner(machine, choices, traffic, aligned and keeps_alignment), shares_lines)
+        keeps_alignment = not any(stride % (8 * LINE) for stride in bit_strides[DST])
+        traffic = sum(layout.dtype.nbytes(slots) for layout in first_slices)
+        caches = _adapted(CachePlanner(machine, choices, traffic, aligned and keeps_alignment), shares_lines)
     planner = TilePlanner(mapping, machine, caches.choices, caches, at_run_time, knows_parity)
 
     def for_slices(slices: Slices, planner: TilePlanner, boxes: Iterable[Box]) -> list[TileStep | NestStep]:
@@ -55,14 +56,15 @@ def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned:
     pads = output in planned.fills
     steps = []
     if operands[SRC].layout.size:
-        boxes = list(boxes_of(sides, pads=pads and planner.fuses_padding, tabulates=knows_parity))
-        boxes += padding_boxes(sides[DST], sides[DST].shape) if pads and not planner.fuses_padding else []
+        boxes = list(boxes_of(first_slices, pads=pads and planner.fuses_padding, tabulates=knows_parity))
+        if pads and not planner.fuses_padding:
+            boxes += padding_boxes(dst_slice, dst_slice.shape)
         steps += for_slices("moved" if index.can_skip else "all", planner, boxes)
     if operands[SRC].indirect and index.can_skip:
-        one = sides[DST]
         zeroing = planner._replace(map=Map.filling(dst.dtype, 0))
-        steps += for_slices("skipped", zeroing, boxes_of([one], pads=False, tabulates=knows_parity))
-        steps += for_slices("skipped", planner, padding_boxes(one, one.shape) if pads else [])
+        steps += for_slices("skipped", zeroing, boxes_of([dst_slice], pads=False, tabulates=knows_parity))
+        if pads:
+            steps += for_slices("skipped", planner, padding_boxes(dst_slice, dst_slice.shape))
     if pads:
         starts = [*dst.padded_shape[:axis], count, *dst.padded_shape[axis + 1 :]]
         steps += planner.steps(from_starts(padding_boxes(dst, starts), operands))
@@ -70,12 +72,12 @@ def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned:
     return [Call(step, (*arrays[: len(step.kernel.map.operands)], Slot(OFFSETS))) for step in steps]
 
 
-def _steps_in_bits(layout: Layout, axis: int) -> list[int]:
+def _bit_strides(layout: Layout, axis: int) -> list[int]:
     blocks = layout.dim_blocks[axis] if layout.strides is None else layout.written_blocks[axis]
     return [abs(stride) * layout.dtype.bits for _, stride in blocks]
 
 
-def _caches(caches: CachePlanner, shares_lines: bool) -> CachePlanner:
+def _adapted(caches: CachePlanner, shares_lines: bool) -> CachePlanner:
     """Adapt the choices to slices that may start anywhere."""
     choices = caches.choices
     if shares_lines:
@@ -85,7 +87,7 @@ def _caches(caches: CachePlanner, shares_lines: bool) -> CachePlanner:
             prefetch=False,
             dst_prefetch=False,
         )
-    if caches.exceeds_cache:  # The CPU cannot follow from one slice to the next, however long they are.
+    if caches.exceeds_cache:  # The hardware cannot prefetch from one slice to the next, however long they are.
         choices = choices._replace(prefetch=chosen(choices.prefetch, True))
     return caches._replace(choices=choices)
 

@@ -2,7 +2,7 @@
 
 In general a piece of a tile may start in either half of a byte. Loading it then takes shifts that are known only at run
 time, and storing it needs a staging buffer and atomic updates. An operand that needs neither is *paired*, as most real
-layouts are. So is a staging buffer whose pieces all start a byte.
+layouts are. A staging buffer is also paired if all of its pieces start a byte.
 """
 
 from __future__ import annotations
@@ -15,28 +15,33 @@ from restride.ir.maps import Map
 from restride.nests.loops import DST, Box, Loop, nest_offsets, simplified, split
 
 BYTES = Map.copy(DTYPES["u8"], DTYPES["u8"])
-_LONG = 128  # elements
+_LONG = 128  # elements of a run or a stride that does not fit within one tile
 
 
 def may_stay_packed(box: Box) -> bool:
-    """Whether packed tiles are worth trying. An odd run or stride spoils one if it is short enough to lie within it."""
+    """Return whether packed tiles are worth trying. An odd run or stride that lies within a tile rules them out."""
     if not box.loops or any(loop.table or loop.strides == (1, 1) for loop in box.loops):
         return False
-    numbers = [box.loops[0].size, box.loops[0].steps, *[abs(s) for loop in box.loops for s in loop.strides if s != 1]]
-    return all(number % 2 == 0 or number >= _LONG for number in numbers)
+    strides = [abs(stride) for loop in box.loops for stride in loop.strides if stride != 1]
+    return all(number % 2 == 0 or number >= _LONG for number in [box.loops[0].size, box.loops[0].steps, *strides])
 
 
 def stays_packed(kernel: TileKernel) -> bool:
-    """Whether rows 0 and 1, 2 and 3, and so on can each be read two elements at a time, and written as whole bytes."""
-    (dst, src), rows = kernel.accesses, range(kernel.tile.rows)
-    down, across = src.rows or [distance for _, distance in src.shared_entries] or [0 for _ in rows], src.cols or (0,)
-    kinds = [(offset % 2, row in kernel.padding.rows) for row, offset in zip(rows, down, strict=True)]
-    is_whole = (min(down) + min(across)) % 2 == 0 and (max(down) + max(across)) % 2 == 1  # no pair has one too many
-    return dst.paired and (src.paired or is_whole) and kinds[::2] == kinds[1::2]
+    """Return whether rows 0 and 1, 2 and 3, and so on can be read two elements at a time, and written as bytes."""
+    dst, src = kernel.accesses
+    row_offsets = src.rows or [distance for _, distance in src.shared_entries] or [0] * kernel.tile.rows
+    col_offsets = src.cols or (0,)
+    rows = zip(range(kernel.tile.rows), row_offsets, strict=True)
+    parity_and_padding = [(offset % 2, row in kernel.padding.rows) for row, offset in rows]
+    pairs_match = parity_and_padding[::2] == parity_and_padding[1::2]
+    first = min(row_offsets) + min(col_offsets)
+    last = max(row_offsets) + max(col_offsets)
+    reads_whole_pairs = first % 2 == 0 and last % 2 == 1  # No pair takes in an element outside the tile.
+    return dst.paired and (src.paired or reads_whole_pairs) and pairs_match
 
 
 def split_odd_runs(box: Box) -> list[Box]:
-    """The boxes to plan instead, if long runs all start a byte but are odd: all but their last elements, and those.
+    """Split off the last element of long runs that start a byte but have an odd length. Otherwise return no boxes.
 
     >>> [str(part.loops[0]) for part in split_odd_runs(Box((0, 0), (Loop(201, (1, 5)), Loop(5, (256, 1)))))]
     ['200:(1,5)', '1:(1,5)']
@@ -44,11 +49,13 @@ def split_odd_runs(box: Box) -> list[Box]:
     run, *others = box.loops or [Loop(1, ())]
     if run.size < _LONG or run.size % 2 == 0 or run.strides[DST] != 1 or run.table or box.origin[DST] % 2:
         return []
-    return [] if any(o.table or o.strides[DST] % 2 for o in others) else [*split(box, run, run.size - 1)]
+    if any(loop.table or loop.strides[DST] % 2 for loop in others):
+        return []
+    return list(split(box, run, run.size - 1))
 
 
 def byte_copy(box: Box) -> Box | None:
-    """A copy of 4-bit elements as one of bytes, if the same two share a byte on both sides.
+    """Restate a copy of 4-bit elements as a copy of bytes, if the same pairs share a byte in both operands.
 
     >>> print(*byte_copy(Box((0, 0), (Loop(8, (1, 1)), Loop(5, (8, 20))))).loops)
     4:(1,1) 5:(4,10)
@@ -57,18 +64,21 @@ def byte_copy(box: Box) -> Box | None:
     numbers = [*box.origin, pairs.size, *[stride for loop in others for stride in loop.strides]]
     if pairs.strides != (1, 1) or any(number % 2 for number in numbers):
         return None
-    if any(loop.pad or loop.table for loop in box.loops):  # the fill is only half of a byte
+    if any(loop.pad or loop.table for loop in box.loops):  # The fill value covers only half of a byte.
         return None
     halved = [Loop(size, (dst // 2, src // 2)) for size, (dst, src), _, _ in others]
     return simplified(Box(tuple(offset // 2 for offset in box.origin), (Loop(pairs.size // 2, (1, 1)), *halved)))
 
 
 def is_paired(operand: int, access: Access, tiling: Tiling, cache_block: CacheBlock, *, staged: bool = False) -> bool:
-    """Whether every piece of every tile starts a byte and, in the destination or its buffer, ends one."""
-    tile, starts = tiling.tile, [] if staged else [tiling.box.origin[operand]]
-    for loop, chunk in () if staged else cache_block.outer:
-        stride = loop.strides[operand]
-        starts += loop.table[operand] if loop.table else [chunk * stride, (loop.size - chunk) * stride]
+    """Return whether every piece of every tile starts a byte and, in the destination or its buffer, ends a byte."""
+    tile = tiling.tile
+    starts = []
+    if not staged:
+        starts.append(tiling.box.origin[operand])
+        for loop, chunk in cache_block.outer:
+            stride = loop.strides[operand]
+            starts += loop.table[operand] if loop.table else [chunk * stride, (loop.size - chunk) * stride]
     for axis, side, lanes in ((cache_block.rows, tile.rows, access.rows), (cache_block.cols, tile.cols, access.cols)):
         offsets = nest_offsets(axis.along, operand)
         if lanes:

@@ -1,4 +1,4 @@
-"""From a pass with no groups to kernel calls."""
+"""The planner of passes that have no groups."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ def plan_map(planned: Pass, caches: CachePlanner) -> list[Call]:
     calls = []
     for name in {**planned.stores, **planned.fills}:
         dst = planned.operands[name]
-        own_caches = caches._replace(aligned=caches.aligned and dst.array == 0)
+        dst_caches = caches._replace(aligned=caches.aligned and dst.array == 0)
         pads = name in planned.fills
         if name in planned.stores:
             mapping, operands = map_of(planned, name)
-            planner = _planner(mapping, own_caches, math.prod(dst.layout.padded_shape))
+            planner = _planner(mapping, dst_caches, math.prod(dst.layout.padded_shape))
             fuses_padding = pads and mapping.src is not None and planner.fuses_padding
             layouts = [_per_element(operand, planned.shape) for operand in operands]
             calls += _calls(planner, boxes_of(layouts, pads=fuses_padding), operands)
             pads = pads and not fuses_padding
         if pads:
-            planner = _planner(Map.filling(dst.layout.dtype, planned.fills[name]), own_caches, dst.layout.padding_size)
+            planner = _planner(Map.filling(dst.layout.dtype, planned.fills[name]), dst_caches, dst.layout.padding_size)
             calls += _calls(planner, padding_boxes(dst.layout, dst.layout.shape), [dst])
     return calls
 
@@ -51,7 +51,7 @@ def from_starts(boxes: Iterable[Box], operands: Sequence[Operand]) -> Iterator[B
 
 
 def _planner(mapping: Map, caches: CachePlanner, slots: int) -> TilePlanner:
-    """Return the planner of a map that writes so many slots in all."""
+    """Return the planner of a map that writes `slots` elements in all."""
     return TilePlanner(mapping, caches.machine, caches.choices, caches, is_left_to_run_time(slots, caches.choices))
 
 

@@ -1,8 +1,8 @@
 """How a tile reads a scale or a zero point that varies over the tensor.
 
 Take a scale for each of 3 channels, and tiles of 6 elements along an image that is stored pixel by pixel. Every tile
-wants the scales at the offsets 0 1 2 0 1 2, so these are built into the kernel: one load and one shuffle. Tiles of 4
-would want 0 1 2 0, then 1 2 0 1. No one pattern serves, so each lane's offset is looked up in the table.
+needs the scales at the offsets 0 1 2 0 1 2, so these are built into the kernel: one load and one shuffle. Tiles of 4
+would need 0 1 2 0, then 1 2 0 1. No single pattern serves, so each lane's offset is looked up in the table.
 """
 
 from __future__ import annotations
@@ -15,12 +15,16 @@ from restride.nests.loops import nest_offsets
 
 
 def access_of(operand: int, tiling: Tiling, cache_block: CacheBlock) -> Access:
-    tile, depth = tiling.tile, tiling.depth.strides[operand] if tiling.depth else 0
+    tile = tiling.tile
+    depth = tiling.depth.strides[operand] if tiling.depth else 0
     return Access(_lanes(operand, cache_block.rows, tile.rows), _lanes(operand, cache_block.cols, tile.cols), depth)
 
 
 def _lanes(operand: int, axis: Axis, side: int) -> LaneOffsets:
-    """Constant if every tile has the same ones, close together: one value, a run, or a short cycle of channels."""
+    """Return an operand's offsets along one side of a tile, or None if they must be looked up.
+
+    They are constants if all tiles have the same offsets, close together: one value, a run, or a cycle of channels.
+    """
     if not any(loop.strides[operand] or loop.table for loop in axis.along):
         return (0,) * side
     offsets = nest_offsets(axis.along, operand)

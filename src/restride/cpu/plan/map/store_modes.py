@@ -1,7 +1,8 @@
 """How cache blocks are sized, walked and stored. Each store mode may decline, and the first that applies wins.
 
-Each asks for runs of so many lines in the source and the destination. Streaming wants long ones in the destination,
-whose two ends are slow unless they are whole lines. The numbers were found as those in `caches` were.
+Each mode asks for runs of some number of cache lines in the source and in the destination. Non-temporal stores need
+long runs in the destination, since a run's two ends are slow unless they are whole lines. The numbers were found by
+the same search as the numbers in `caches`.
 """
 
 from __future__ import annotations
@@ -18,16 +19,16 @@ from restride.cpu.plan.map.tilings import TileParameters, Tiling
 from restride.ir.maps import Map
 from restride.nests.loops import DST, volume
 
-MIN_NON_TEMPORAL_RUN = 8 * LINE  # of a run whose first and last lines are not streamed
-_STAGING_SHARE = 0.75  # the share of the last cache from which streaming is worth a pass through a buffer
+MIN_NON_TEMPORAL_RUN = 8 * LINE  # bytes of a run whose first and last cache lines get ordinary stores
+_STAGING_SHARE = 0.75  # From this share of the last-level cache, non-temporal stores are worth a staging buffer.
 
 # A staged cache block that is one run of the destination is only a strip of this size. Reading and writing then
-# take turns so quickly that memory does both at once.
+# alternate so quickly that memory does both at once.
 _STRIP = 8 << 10
 
 
 class StoreMode(NamedTuple):
-    """See `TileKernel` for the flags."""
+    """A cache block and how it is stored. The flags are those of `TileKernel`."""
 
     cache_block: CacheBlock
     cols_inner: bool
@@ -46,75 +47,87 @@ class StorePlanner(NamedTuple):
     def store_mode(self) -> StoreMode:
         machine, choices, *_ = self.caches
         non_temporal = machine.has_non_temporal and chosen(choices.streams, self.caches.exceeds_cache)
-        staged = chosen(choices.staged, self._evicts(non_temporal) and not self.tiling.tile.permutes)
-        found = self._non_temporal() if non_temporal and not staged else None
-        found = found or (self._realigned() if non_temporal else None)
-        found = found or self._staged(wanted=staged, may_bypass_cache=non_temporal) or self._ordinary()
-        cols_inner = found.cols_inner if found.realigns else chosen(choices.cols_inner, found.cols_inner)
-        return found._replace(cols_inner=cols_inner and self.tiling.tile.cols > 1)
+        staged = chosen(choices.staged, self._evicts(non_temporal=non_temporal) and not self.tiling.tile.permutes)
+        mode = None
+        if non_temporal and not staged:
+            mode = self._non_temporal()
+        if mode is None and non_temporal:
+            mode = self._realigned()
+        if mode is None:
+            mode = self._staged(wanted=staged, may_bypass_cache=non_temporal)
+        if mode is None:
+            mode = self._ordinary()
+        cols_inner = mode.cols_inner if mode.realigns else chosen(choices.cols_inner, mode.cols_inner)
+        return mode._replace(cols_inner=cols_inner and self.tiling.tile.cols > 1)
 
     def _non_temporal(self) -> StoreMode | None:
+        """Try non-temporal stores straight from the tiles, which must then write whole, aligned cache lines."""
         if not self.caches.aligned:
             return None
-        tiling, cache_block = self.tiling, self._cache_block(src_lines=8, dst_lines=4)
+        tiling = self.tiling
+        cache_block = self._cache_block(src_lines=8, dst_lines=4)
         if not stores.writes_whole_lines(tiling, cache_block, self.map.dst.bits) or self._needs_staging(cache_block):
             return None
-        # Memory takes neighbouring lines best, so tiles go down the rows, unless the source's will not keep.
-        return StoreMode(
-            cache_block, self._is_dense or not stores.keeps_source(tiling, cache_block, self.params), non_temporal=True
-        )
+        # Memory takes adjacent lines best, so tiles go down the rows, unless that would evict half-read source lines.
+        cols_inner = self._is_dense or not stores.keeps_source(tiling, cache_block, self.params)
+        return StoreMode(cache_block, cols_inner, non_temporal=True)
 
     def _realigned(self) -> StoreMode | None:
+        """Try non-temporal stores of vectors that are shifted in registers to the boundaries of cache lines."""
         machine, choices, *_ = self.caches
         if not machine.permutes_bytes or choices.staged:
             return None
-        strip = stores.strip_bytes(
-            self.tiling, cache_block := self._cache_block(src_lines=4, dst_lines=16), self.map.dst.bits
-        )
+        cache_block = self._cache_block(src_lines=4, dst_lines=16)
+        strip = stores.strip_bytes(self.tiling, cache_block, self.map.dst.bits)
         pays = strip >= MIN_NON_TEMPORAL_RUN and not self._is_tall
         if not (strip and chosen(choices.realigns, pays)) or self._needs_staging(cache_block):
             return None
-        return StoreMode(cache_block, self._is_dense, non_temporal=True, realigns=True)
+        return StoreMode(cache_block, cols_inner=self._is_dense, non_temporal=True, realigns=True)
 
     def _staged(self, *, wanted: bool, may_bypass_cache: bool) -> StoreMode | None:
-        """For speed. A transfer that must be staged is left to `_ordinary`."""
+        """Try a staging buffer for the sake of speed. A map that is only correct when staged is left to `_ordinary`."""
         machine, choices, traffic, _ = self.caches
-        non_temporal = may_bypass_cache and chosen(
-            choices.streams, wanted or traffic > machine.last_cache_bytes * _STAGING_SHARE
-        )
+        is_large = traffic > machine.last_cache_bytes * _STAGING_SHARE
+        non_temporal = may_bypass_cache and chosen(choices.streams, wanted or is_large)
         if not (wanted or non_temporal) or self.map.needs_staging:
             return None
         if non_temporal and not self._is_tall:
-            run, is_alone = self._written(cache_block := self._cache_block(src_lines=4, dst_lines=8, budget=_STRIP))
-            if is_alone and run >= MIN_NON_TEMPORAL_RUN:
-                return StoreMode(cache_block, self._is_dense, staged=True, non_temporal=True)
-        run, _ = self._written(
-            cache_block := self._cache_block(src_lines=4, dst_lines=16) if non_temporal else self._small_cache_block()
-        )
-        pays = self.params.staged or run >= (MIN_NON_TEMPORAL_RUN if non_temporal else 4 * LINE)
-        return StoreMode(cache_block, True, staged=True, non_temporal=non_temporal) if pays else None
+            strip = self._cache_block(src_lines=4, dst_lines=8, budget=_STRIP)
+            run_bytes, is_one_run = self._written(strip)
+            if is_one_run and run_bytes >= MIN_NON_TEMPORAL_RUN:
+                return StoreMode(strip, cols_inner=self._is_dense, staged=True, non_temporal=True)
+        cache_block = self._cache_block(src_lines=4, dst_lines=16) if non_temporal else self._small_cache_block()
+        run_bytes, _ = self._written(cache_block)
+        pays = self.params.staged or run_bytes >= (MIN_NON_TEMPORAL_RUN if non_temporal else 4 * LINE)
+        return StoreMode(cache_block, cols_inner=True, staged=True, non_temporal=non_temporal) if pays else None
 
     def _ordinary(self) -> StoreMode:
+        """Return the mode with ordinary stores, which always applies."""
         caches, mapping, tiling, *_ = self
-        if caches.prefetches_transpose(tile := tiling.tile, mapping):
+        tile = tiling.tile
+        if caches.prefetches_transpose(tile, mapping):
             cache_block = self._cache_block(src_lines=8, dst_lines=4, budget=2 * _STRIP)
+        elif caches.exceeds_cache:
+            cache_block = self._cache_block(src_lines=8, dst_lines=8)
         else:
-            cache_block = self._cache_block(src_lines=8, dst_lines=8) if caches.exceeds_cache else self._cache_block()
-        if self._needs_staging(cache_block):  # a buffer for nibbles may be twice the size of its cache block
-            return StoreMode(self._small_cache_block() if mapping.dst.bits < 8 else cache_block, True, staged=True)
-        # Tiles go down the rows if the next along the columns would evict lines, or leave them half written.
-        down = (
-            self._dst_conflicts() or tile.depth.bit_count() > 1 or (tiling.src.rows is not None and not self._is_dense)
-        )
-        return StoreMode(cache_block, not (down or volume(tiling.cols) == tile.cols))
+            cache_block = self._cache_block()
+        if self._needs_staging(cache_block):
+            if mapping.dst.bits < 8:  # A buffer for 4-bit elements may be twice the size of its cache block.
+                cache_block = self._small_cache_block()
+            return StoreMode(cache_block, cols_inner=True, staged=True)
+        # Tiles go down the rows if moving along the columns would evict cache lines, or leave them half written.
+        has_odd_cells = tile.depth.bit_count() > 1
+        has_close_rows = tiling.src.rows is not None and not self._is_dense
+        rows_inner = self._dst_conflicts() or has_odd_cells or has_close_rows or volume(tiling.cols) == tile.cols
+        return StoreMode(cache_block, cols_inner=not rows_inner)
 
-    def _evicts(self, non_temporal: bool) -> bool:
-        """Whether lines would be lost before the tiles had done with them."""
+    def _evicts(self, *, non_temporal: bool) -> bool:
+        """Return whether cache lines would be evicted before the tiles had finished with them."""
         if non_temporal:
             return self.src_conflicts or self._dst_conflicts()
         rows, _, depth, *_ = self.tiling.tile
-        comes_back = min(self.params.vector, rows * depth * self.params.dst) < LINE  # to a line of the destination
-        return comes_back and self._dst_conflicts(WAYS // 2 if self.src_conflicts else WAYS)
+        revisits_dst_lines = min(self.params.vector, rows * depth * self.params.dst) < LINE
+        return revisits_dst_lines and self._dst_conflicts(WAYS // 2 if self.src_conflicts else WAYS)
 
     def _dst_conflicts(self, ways: int = WAYS) -> bool:
         return self.caches.has_set_conflicts(self.tiling.tile, self.tiling.cols, DST, self.map, ways)
@@ -126,20 +139,19 @@ class StorePlanner(NamedTuple):
 
     @property
     def _is_tall(self) -> bool:
-        """Whether a strip of these tiles would outgrow the first cache."""
+        """Whether a strip of these tiles would exceed the L1 cache."""
         return self.tiling.tile.rows >= LINE and self.tiling.tile.cols > WAYS and not self._is_dense
 
     def _cache_block(self, **sizes: int) -> CacheBlock:
-        return CacheBlocker.of(self.tiling, self.params).cache_block(
-            self.tiling.box.loops, self.caches.cache_block_sizes(**sizes)
-        )
+        blocker = CacheBlocker.of(self.tiling, self.params)
+        return blocker.cache_block(self.tiling.box.loops, self.caches.cache_block_sizes(**sizes))
 
     def _small_cache_block(self) -> CacheBlock:
-        """One whose buffer stays in the first cache."""
+        """Return a cache block whose staging buffer stays in the L1 cache."""
         return self._cache_block(src_lines=2, dst_lines=8, budget=2 * _STRIP)
 
     def _written(self, cache_block: CacheBlock) -> tuple[int, bool]:
-        """The bytes of each run that a cache block writes, and whether it has only one."""
+        """Return the bytes of each run that a cache block writes, and whether it writes only one run."""
         length, starts = stores.written_by(stores.loops_in(cache_block, self.tiling.depth))
         return length * self.params.dst, not starts
 

@@ -1,4 +1,4 @@
-"""How a cache block reaches memory: whether it can be streamed as it is, and otherwise how it is staged."""
+"""The memory that a cache block touches: whether it suits non-temporal stores, and how a staging buffer is laid out."""
 
 from __future__ import annotations
 
@@ -19,15 +19,22 @@ def loops_in(cache_block: CacheBlock, depth: Loop | None) -> list[Loop]:
 
 
 def written_by(loops: Sequence[Loop]) -> Segments:
+    """Return the runs of the destination that a nest writes."""
     run = run_of(loops, DST)
-    return Segments(volume(run), tuple(sorted((o for o in loops if o not in run), key=lambda o: abs(o.strides[DST]))))
+    starts = sorted([loop for loop in loops if loop not in run], key=lambda loop: abs(loop.strides[DST]))
+    return Segments(volume(run), tuple(starts))
 
 
 def touched_by(loops: Sequence[Loop], operand: int, itemsize: int) -> Segments:
-    """Gaps shorter than a line count as touched. A segment's length is negative if it lies below its start."""
-    own = [Loop(o.steps if operand == DST else o.size, o.strides, 0, o.table) for o in loops if o.strides[operand]]
-    moving = sorted([loop for loop in own if loop.size > 1], key=lambda loop: abs(loop.strides[operand]))
-    length, direction = 1, -1 if moving and moving[0].strides[operand] < 0 else 1
+    """Return the runs of an operand that a nest touches.
+
+    Gaps shorter than a cache line count as touched. A segment's length is negative if it lies below its start.
+    """
+    touching = [Loop(loop.steps if operand == DST else loop.size, loop.strides, 0, loop.table) for loop in loops]
+    moving = [loop for loop in touching if loop.strides[operand] and loop.size > 1]
+    moving.sort(key=lambda loop: abs(loop.strides[operand]))
+    direction = -1 if moving and moving[0].strides[operand] < 0 else 1
+    length = 1
     while moving and not moving[0].table:
         stride = moving[0].strides[operand] * direction
         if stride < 0 or (stride - length) * itemsize >= LINE:
@@ -37,7 +44,7 @@ def touched_by(loops: Sequence[Loop], operand: int, itemsize: int) -> Segments:
 
 
 def lines_per_set(loops: Iterable[Loop], operand: int, bits: int, count: int) -> int:
-    """How many of the first `count` steps of a nest fall into the same set of the first-level cache."""
+    """Return how many cache lines the first `count` steps of a nest put into one set of the L1 cache."""
     for loop in loops:
         stride = abs(loop.strides[operand]) * bits // 8
         if stride >= LINE:
@@ -47,19 +54,22 @@ def lines_per_set(loops: Iterable[Loop], operand: int, bits: int, count: int) ->
 
 
 def writes_whole_lines(tiling: Tiling, cache_block: CacheBlock, bits: int) -> bool:
-    """Whether, if the destination starts on a line, every line is completed as soon as it is begun.
+    """Return whether every cache line is completed as soon as it is begun, if the destination starts on a line.
 
-    A streamed line waits in one of a few buffers. If it is evicted half full, it costs a whole trip to memory.
+    A non-temporal store waits in one of a few write-combining buffers. A buffer that is evicted half full costs a whole
+    trip to memory.
     """
-    tile, access = tiling.tile, tiling.dst
-    if access.rows is None:
+    tile = tiling.tile
+    if tiling.dst.rows is None:
         return False
-    dense = tile.cols > 1 and access.cols is not None
-    piece = tile.rows * tile.depth * bits * (tile.cols if dense else 1)
-    extent = volume(cache_block.rows.along) * tile.depth * bits * (volume(cache_block.cols.along) if dense else 1)
+    is_dense = tile.cols > 1 and tiling.dst.cols is not None
+    rows = volume(cache_block.rows.along)
+    piece_bits = tile.rows * tile.depth * bits * (tile.cols if is_dense else 1)
+    extent_bits = rows * tile.depth * bits * (volume(cache_block.cols.along) if is_dense else 1)
     segments = written_by(loops_in(cache_block, tiling.depth))
-    in_order = tile.cols == 1 and piece % (8 * SUBVECTOR) == 0 and volume(cache_block.rows.along) % tile.rows == 0
-    if not (in_order or (piece % (8 * LINE) == 0 and extent % (8 * LINE) == 0)):
+    stores_in_order = tile.cols == 1 and piece_bits % (8 * SUBVECTOR) == 0 and rows % tile.rows == 0
+    pieces_are_lines = piece_bits % (8 * LINE) == 0 and extent_bits % (8 * LINE) == 0
+    if not (stores_in_order or pieces_are_lines):
         return False
     if any(loop.table for loop in tiling.box.loops):
         return False
@@ -70,42 +80,42 @@ def writes_whole_lines(tiling: Tiling, cache_block: CacheBlock, bits: int) -> bo
 
 
 def keeps_source(tiling: Tiling, cache_block: CacheBlock, params: TileParameters) -> bool:
-    """Whether tiles may go down a cache block's rows, and still find the source's lines that they left half read."""
+    """Return whether half-read source lines are still cached after the tiles have gone down a cache block's rows."""
     _, cols, depth, *_ = tiling.tile
     reads_lines = cols == 1 or cols * depth * params.src >= LINE
     return reads_lines or lines_per_set(tiling.rows, SRC, params.bits[SRC], volume(cache_block.rows.along)) <= WAYS
 
 
 def strip_bytes(tiling: Tiling, cache_block: CacheBlock, bits: int) -> int:
-    """How far successive tiles carry on each run of the destination, or 0 if they do not write it in whole vectors."""
-    tile, access = tiling.tile, tiling.dst
-    run = access.run_length(tile)
-    if (
-        access.rows != strided_offsets(tile.rows, tile.depth)
-        or run * bits % (8 * LINE)
-        or not is_pow2(tile.depth)
-        or (bits < 8 and not tile.packed)
-    ):
+    """Return the bytes by which successive tiles continue a run of the destination, or 0 unless in whole vectors."""
+    tile = tiling.tile
+    access = tiling.dst
+    has_dense_rows = access.rows == strided_offsets(tile.rows, tile.depth)
+    writes_whole_vectors = access.run_length(tile) * bits % (8 * LINE) == 0
+    writes_whole_bytes = bits >= 8 or tile.packed
+    if not (has_dense_rows and writes_whole_vectors and writes_whole_bytes and is_pow2(tile.depth)):
         return 0
     is_one_run = tile.cols == 1 or access.cols is not None
-    length = (
-        written_by(loops_in(cache_block, tiling.depth)).length
-        if is_one_run
-        else volume(cache_block.rows.along) * tile.depth
-    )
+    if is_one_run:
+        length = written_by(loops_in(cache_block, tiling.depth)).length
+    else:
+        length = volume(cache_block.rows.along) * tile.depth
     return length * bits // 8
 
 
 def staging_pitch(length: int, itemsize: int) -> int:
-    """Elements between the segments of a staging buffer. An odd number of lines spreads them over the cache's sets."""
+    """Return the elements between a staging buffer's segments. An odd number of lines avoids cache-set conflicts."""
     return length if length * itemsize < LINE else (ceil_div(length * itemsize, LINE) | 1) * LINE // itemsize
 
 
 def staged(cache_block: CacheBlock, segments: Segments, itemsize: int) -> CacheBlock:
-    """The cache block, writing its segments one after another into a buffer."""
-    moved, stride = {}, staging_pitch(segments.length, itemsize)
+    """Return the cache block with its destination redirected to a buffer that holds its segments one after another."""
+    moved = {}
+    stride = staging_pitch(segments.length, itemsize)
     for loop in segments.starts:
-        table = loop.table and (tuple(range(0, loop.size * stride, stride)), *loop.table[1:])
+        table = loop.table
+        if table:
+            table = (strided_offsets(loop.size, stride), *table[1:])
         moved[loop] = Loop(loop.size, (stride, *loop.strides[1:]), loop.pad, table)
         stride *= loop.steps
 

@@ -1,4 +1,4 @@
-"""From boxes to steps: each gets a strategy, a cache block and a way to store, or is left to run time."""
+"""Planning a map's boxes. Each box gets a strategy, a cache block and a store mode, or is left to run time."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from restride.ir.maps import Map
 from restride.nests.loops import DST, SRC, Box, simplified, split
 from restride.symbolic import is_tracing
 
-# Below this many elements even a gather takes only microseconds, which is not worth a kernel made to measure.
+# Below this many elements even a gather takes only microseconds, which does not repay a specialised kernel.
 _SMALL = 1 << 14
-_UNROLL_REGISTERS = 16  # registers of the working type. Even where that is all there are, it beats 8.
+_UNROLL_REGISTERS = 16  # registers of the working type. This beats 8 even on a CPU that has only 16.
 
 
 def is_left_to_run_time(elements: int, choices: Choices) -> bool:
@@ -35,12 +35,12 @@ class TilePlanner(NamedTuple):
     machine: Machine
     choices: Choices
     caches: CachePlanner
-    at_run_time: bool  # whether to leave to the run-time scheduler every box that it takes
+    at_run_time: bool  # whether every box that the run-time scheduler can take is left to it
     knows_parity: bool = True  # whether a box's origin says in which half of a byte it starts
 
     @property
     def fuses_padding(self) -> bool:
-        """Whether its boxes may run on into the destination's padding."""
+        """Whether the boxes that are given to this planner may extend into the destination's padding."""
         return not self.at_run_time or self.map.accumulates
 
     def steps(self, boxes: Iterable[Box]) -> list[TileStep | NestStep]:
@@ -49,8 +49,9 @@ class TilePlanner(NamedTuple):
             planner = self
             if self.map.src and len(box.origin) <= SRC:
                 planner = self._replace(map=Map.filling(self.map.dst, self.map.fill))
-            elif self.map.copies_nibbles and self.knows_parity and (whole := nibbles.byte_copy(simplified(box))):
-                planner, box = self._replace(map=nibbles.BYTES), whole
+            elif self.map.copies_nibbles and self.knows_parity and (as_bytes := nibbles.byte_copy(simplified(box))):
+                planner = self._replace(map=nibbles.BYTES)
+                box = as_bytes
             steps += planner._steps(box)
         return steps
 
@@ -66,8 +67,10 @@ class TilePlanner(NamedTuple):
         if self.map.dst.bits < 8 and (parts := nibbles.split_odd_runs(box)):
             return self.steps(parts)
         packs = may_pack and self.map.copies_nibbles and nibbles.may_stay_packed(box)
-        name, tiling = first_tiling(box, params := self._parameters()._replace(packs=packs), self.choices.strategy)
-        if src_conflicts := self.caches.has_set_conflicts(tiling.tile, tiling.rows, SRC, self.map):
+        params = self._parameters()._replace(packs=packs)
+        name, tiling = first_tiling(box, params, self.choices.strategy)
+        src_conflicts = self.caches.has_set_conflicts(tiling.tile, tiling.rows, SRC, self.map)
+        if src_conflicts:
             params = self._conflict_parameters(tiling.tile.depth * params.transposed)._replace(packs=packs)
             name, tiling = first_tiling(box, params, self.choices.strategy)
         if parts := edges.split_padding(tiling):
@@ -75,24 +78,27 @@ class TilePlanner(NamedTuple):
         step = self._step(name, tiling, params, src_conflicts)
         if tiling.tile.packed and not nibbles.stays_packed(step.kernel):
             return self._planned(box, may_pack=False)
-        for loop, chunk in step.outer if self.map.accumulates else ():
-            if loop.size % chunk:  # a last cache block that moved back would add twice
-                return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
+        if self.map.accumulates:
+            for loop, chunk in step.outer:
+                if loop.size % chunk:  # A last cache block that overlapped its neighbour would add twice.
+                    return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
 
     def _conflict_parameters(self, cell_bytes: int) -> TileParameters:
-        """A line will be gone before a tile comes back to it, so it is read whole."""
-        if self.machine.vector_bytes < LINE:  # which takes several loads, so all of a tile's lines must fit one set
+        """Return parameters for tiles that read source lines whole, since conflicts evict a line before its reuse."""
+        if self.machine.vector_bytes < LINE:  # A line takes several loads, so all of a tile's lines must fit one set.
             return self._parameters(max(SUBVECTOR, min(WAYS * cell_bytes, LINE)), LINE)
         return self._parameters(LINE // 2 if cell_bytes < 4 and not self.caches.exceeds_cache else LINE, LINE)
 
     def _parameters(self, dst_piece: int = 0, src_piece: int = 2 * SUBVECTOR) -> TileParameters:
         """Return `tile_parameters`, as the problem's size and the choices change them."""
-        mapping, choices, exceeds_cache = self.map, self.choices, self.caches.exceeds_cache
-        if exceeds_cache and not dst_piece:
+        mapping = self.map
+        choices = self.choices
+        if self.caches.exceeds_cache and not dst_piece:
             dst_piece = LINE
             if mapping.dst.itemsize > mapping.transposed_type.itemsize:
-                dst_piece, src_piece = 2 * LINE, SUBVECTOR  # Widened, a longer piece would be too many runs to write.
+                dst_piece = 2 * LINE
+                src_piece = SUBVECTOR  # Once widened, a longer piece would be too many runs to write.
         params = tile_parameters(mapping, self.machine, dst_piece, src_piece)
         return params._replace(
             dst_piece=choices.dst_piece or params.dst_piece,
@@ -104,59 +110,72 @@ class TilePlanner(NamedTuple):
 
     @property
     def _unroll_elements(self) -> int:
-        """Scaling and rounding are a long chain of steps, each of which waits for the last.
+        """The number of elements that a tile should convert together, or 0 if unrolling does not pay.
 
-        Several chains side by side keep the CPU busy. That pays where scales are arrays, but for a 4-bit source,
-        which does better with a table for each scale.
+        Scaling and rounding form a long dependency chain, and several independent chains keep the CPU busy. That pays
+        where the scales are arrays, except for a 4-bit source, which does better with a lookup table for each scale.
         """
-        src, dst = self.map.type_of("src"), self.map.dst
-        pays = self.map.has_arguments and src.bits >= 8
-        return _UNROLL_REGISTERS * self.machine.vector_bytes // max(4, src.itemsize, dst.itemsize) if pays else 0
+        src = self.map.type_of("src")
+        if not self.map.has_arguments or src.bits < 8:
+            return 0
+        return _UNROLL_REGISTERS * self.machine.vector_bytes // max(4, src.itemsize, self.map.dst.itemsize)
 
-    def _step(self, name: str, tiling: Tiling, params: TileParameters, src_conflicts: bool) -> TileStep:
-        mapping, choices, origin = self.map, self.choices, tiling.box.origin
-        name = name if mapping.src else "fill"
-        store_mode = StorePlanner(self.caches, mapping, tiling, params, src_conflicts).store_mode()
-        cache_block, cols_inner, staged, non_temporal, realigns = store_mode
-        ahead = self.caches.exceeds_cache or self.caches.prefetches_transpose(tiling.tile, mapping)
+    def _step(self, strategy: str, tiling: Tiling, params: TileParameters, src_conflicts: bool) -> TileStep:
+        mapping = self.map
+        mode = StorePlanner(self.caches, mapping, tiling, params, src_conflicts).store_mode()
+        cache_block = mode.cache_block
         inside = stores.loops_in(cache_block, tiling.depth)
         known = {"dst": tiling.dst, "old": tiling.dst, "src": tiling.src}
         if mapping.src and mapping.src.bits < 8:
             known["src"] = tiling.src._replace(paired=nibbles.is_paired(SRC, tiling.src, tiling, cache_block))
-        flush = stores.written_by(inside) if staged else None
+        flush = stores.written_by(inside) if mode.staged else None
         if flush:
             cache_block = stores.staged(cache_block, flush, params.dst)
         if mapping.dst.bits < 8 and not mapping.accumulates:
-            paired = not staged or nibbles.is_paired(DST, tiling.dst, tiling, cache_block, staged=True)
+            paired = not mode.staged or nibbles.is_paired(DST, tiling.dst, tiling, cache_block, staged=True)
             known["dst"] = tiling.dst._replace(paired=paired)
-        wanted = {
-            SRC: mapping.src is not None and chosen(choices.prefetch, ahead),
-            DST: not non_temporal and chosen(choices.dst_prefetch, ahead),
-        }
-        prefetches = tuple(operand for operand, is_wanted in wanted.items() if is_wanted)
-        accesses = tuple(
-            known.get(name) or access_of(k, tiling, cache_block) for k, name in enumerate(mapping.operands)
-        )
+        accesses = [known.get(name) or access_of(k, tiling, cache_block) for k, name in enumerate(mapping.operands)]
+        prefetches = self._prefetched_operands(tiling, non_temporal=mode.non_temporal)
         kernel = TileKernel(
-            mapping, tiling.tile, accesses, edges.padding_of(tiling), cols_inner, staged, non_temporal, prefetches,
-            realigns=realigns,
-        )  # fmt: skip
+            mapping,
+            tiling.tile,
+            tuple(accesses),
+            edges.padding_of(tiling),
+            cols_inner=mode.cols_inner,
+            staged=mode.staged,
+            non_temporal=mode.non_temporal,
+            prefetches=prefetches,
+            realigns=mode.realigns,
+        )
         kernel = kernel._replace(looks_up=self._looks_up(kernel))
         prefetch = tuple(stores.touched_by(inside, k, params.dst if k == DST else params.src) for k in prefetches)
-        return TileStep(name, kernel, origin, *cache_block, flush, prefetch)
+        return TileStep(strategy if mapping.src else "fill", kernel, tiling.box.origin, *cache_block, flush, prefetch)
+
+    def _prefetched_operands(self, tiling: Tiling, *, non_temporal: bool) -> tuple[int, ...]:
+        pays = self.caches.exceeds_cache or self.caches.prefetches_transpose(tiling.tile, self.map)
+        operands = []
+        if self.map.src is not None and chosen(self.choices.prefetch, pays):
+            operands.append(SRC)
+        if not non_temporal and chosen(self.choices.dst_prefetch, pays):
+            operands.append(DST)
+        return tuple(operands)
 
     def _looks_up(self, kernel: TileKernel) -> bool:
-        """A table costs a few instructions for each byte of the result, which beats all but the simplest arithmetic."""
-        src, dst = self.map.type_of("src"), self.map.dst
+        """Return whether to convert through a lookup table.
+
+        A table costs a few instructions for each byte of the result, which beats all but the simplest arithmetic.
+        """
+        src = self.map.type_of("src")
+        dst = self.map.dst
         if not self.map.converts or self.map.accumulates or dst.itemsize > 4:
             return False
         if self.map.has_arguments:
             # Each tile then fills its own table, which has to serve at least twice as many elements as it has entries.
             rows, cols, depth, *_ = kernel.tile
-            is_even = all(access.is_uniform(kernel.tile) for access in kernel.accesses[SRC + 1 :])
-            pays = is_even and src.bits < 8 and dst.itemsize <= 2 and rows * cols * depth >= 2 << src.bits
+            is_uniform = all(access.is_uniform(kernel.tile) for access in kernel.accesses[SRC + 1 :])
+            pays = is_uniform and src.bits < 8 and dst.itemsize <= 2 and rows * cols * depth >= 2 << src.bits
         elif src.bits == 8 and not self.machine.permutes_bytes:
-            # That takes 16 look-ups for each byte, which only small floats are worth.
+            # A table of 256 entries then takes 16 shuffles for each byte, which pays only for small floats.
             pays = dst.family == "float" and dst.bits <= 8
         else:
             is_cast = self.map.is_plain_cast and src.family != "float" and (dst.family != "float" or dst.bits == 32)

@@ -1,4 +1,4 @@
-"""What a strategy is told, and what it answers."""
+"""The input and the output of a strategy: `TileParameters` and `Tiling`."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from restride.cpu.plan.machine import LINE, SUBVECTOR, Machine
 from restride.ir.maps import Map
 from restride.nests.loops import Box, Loop
 
-MAX_STEP = 4  # a source with a longer step is gathered, not loaded whole and thinned out
+MAX_STEP = 4  # A source with a longer stride is gathered, rather than loaded whole and then shuffled.
 MAX_ODD_LOOP = 9  # the longest odd loop that a tile takes whole, which is enough for a convolution's 3 x 3
 
 
 class TileParameters(NamedTuple):
     """What a strategy needs to know of the elements and the CPU, in bytes."""
 
-    src: int
-    dst: int
-    transposed: int  # whichever of the two an element has while it is transposed
+    src: int  # of an element of the source
+    dst: int  # of an element of the destination
+    transposed: int  # of an element while it is transposed, which is one of those two
     bits: tuple[int, int]  # of the destination's and the source's elements in memory, where two may share a byte
     vector: int
     dst_piece: int  # how much of each row of the destination a transposing tile should write
-    src_piece: int  # and how much of each row of the source it should read
-    permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across groups
-    staged: bool  # whether tiles are sure to go to a buffer, which has none of the destination's holes
-    permutes_bytes: bool  # see `Machine`
+    src_piece: int  # how much of each row of the source it should read
+    permutes: bool  # whether a transposing tile should load whole pieces, at the price of shuffles across subvectors
+    staged: bool  # whether tiles are sure to go to a staging buffer, which has none of the destination's gaps
+    permutes_bytes: bool  # See `Machine`.
     unroll_elements: int  # elements that a tile should convert together, or 0; see `TilePlanner._unroll_elements`
     packs: bool = False  # whether these are 4-bit elements that may be transposed two to a byte
 
@@ -40,7 +40,7 @@ def tile_parameters(
 ) -> TileParameters:
     """Return the parameters for a map that stays in the cache.
 
-    By default a tile writes whole lines. Of bytes that would take 64 rows, so there a vector is enough.
+    By default a tile writes whole cache lines. For single bytes that would take 64 rows, so a vector is enough there.
     """
     moves_bytes = mapping.transposed_type.itemsize == mapping.dst.itemsize == 1
     return TileParameters(
@@ -63,7 +63,7 @@ class Tiling(NamedTuple):
     tile: Tile
     dst: Access
     src: Access
-    rows: Sequence[Loop]  # those that may lie along the tile's rows, fastest first
+    rows: Sequence[Loop]  # the loops that may lie along the tile's rows, fastest first
     cols: Sequence[Loop] = ()
     depth: Loop | None = None
 

@@ -1,17 +1,20 @@
-"""The strategies for a box whose two sides are contiguous along different loops.
+"""The strategies for a box whose source and destination are contiguous along different loops.
 
-Take an image of 40 x 50 pixels with 2 channels, turned from hwc to whc. Its loops, as `size:(destination, source)`, are
+Take an image of 40 x 50 pixels with 2 channels, moved from hwc to whc. Its loops, as `size:(destination, source)`, are
 
     2:(1,1)   40:(2,100)   50:(80,2)
 
-The first is dense on both sides, so a pixel travels as one *place* of 2 elements: that loop is the tile's *depth*. The
-destination then runs on along the second loop, which becomes the tile's *rows*. The source runs on along the third,
-its *cols*. That is the box's *crossing*, and the strategies differ in the tile that they lay over it:
+The first loop is dense in both operands, so a pixel moves as one *cell* of 2 elements: that loop is the tile's *depth*.
+The destination then continues along the second loop, which becomes the tile's *rows*. The source continues along the
+third, which becomes its *cols*. `_TransposeLoops` holds this division, and the strategies differ in the tile they fit:
 
-    transpose      both runs are long: load pieces of the source's, turn them, and store pieces of the destination's
+    transpose      both runs are long: load pieces of the source, transpose them, and store pieces of the destination
     interleave     the rows are a few channels, so the tile takes all of them and stores whole vectors of pixels
-    deinterleave   the cols are a few channels, so it loads whole vectors of pixels
-    swizzle        there is no clean crossing, since some small loop lies inside both runs
+    deinterleave   the cols are a few channels, so the tile loads whole vectors of pixels
+    swizzle        the loops do not divide into rows and cols, since some small loop lies inside both runs
+
+A *zip* interleaves the elements of two registers within each subvector (`punpck` on x86, `zip` on Arm). A few rounds of
+zips transpose a tile's `panel`. A *permuted* tile uses general shuffles across whole registers instead.
 """
 
 from __future__ import annotations
@@ -35,14 +38,14 @@ from restride.cpu.plan.map.tilings import (
 )
 from restride.nests.loops import DST, SRC, Box, Loop, nest_offsets, reversed_along, run_of, volume
 
-MAX_CHANNELS = 8  # each count up to this that is narrower than a group gets an interleaving kernel of its own
-REGISTERS = 16  # that a tile may fill. Larger tiles are no faster, and are slow to compile.
+MAX_CHANNELS = 8  # Each channel count up to this that is narrower than a subvector gets its own interleaving kernel.
+REGISTERS = 16  # the most that a tile may fill. Larger tiles are no faster, and are slow to compile.
 
 
 def _packing(strategy: Strategy) -> Strategy:
-    """The strategy with a permuted tile of twice the size, where 4-bit elements can stay two to a byte.
+    """Make a strategy use a permuted tile of twice the size, where 4-bit elements can stay two to a byte.
 
-    `emit.map.packed` shows how. `transpose` has `_packed` instead, since it keeps its ladder of zips.
+    `emit.map.packed` shows how. `transpose` has `_packed` instead, since it keeps its rounds of zips.
     """
 
     @functools.wraps(strategy)
@@ -57,7 +60,7 @@ def _packing(strategy: Strategy) -> Strategy:
 
 @_packing
 def swizzle(box: Box, params: TileParameters) -> Tiling | None:
-    """The two sides' runs are made of small loops, and have some in common, so that no matrix has both as its edges.
+    """Tile a box whose source and destination runs consist of small loops, some of which are in both runs.
 
     The tile takes the start of each run. Its rows are the destination's loops, and its columns the rest.
     """
@@ -67,252 +70,259 @@ def swizzle(box: Box, params: TileParameters) -> Tiling | None:
     if not any(loop.size < lanes and is_pow2(loop.size) for loop in box.loops):
         return None
     for dst_run, src_run in ((lanes, lanes), (lanes, lanes // 2), (lanes // 2, lanes // 2), (lanes // 2, lanes // 4)):
-        down = _start_of(run_of(box.loops, DST), dst_run)
-        across = _start_of(run_of(box.loops, SRC), src_run, takes_window=params.permutes_bytes)
-        counts = {loop: max(down.get(loop, 1), across.get(loop, 1)) for loop in down | across}
+        dst_steps = _start_of(run_of(box.loops, DST), dst_run)
+        src_steps = _start_of(run_of(box.loops, SRC), src_run, takes_odd_loop=params.permutes_bytes)
+        counts = {loop: max(dst_steps.get(loop, 1), src_steps.get(loop, 1)) for loop in dst_steps | src_steps}
         if math.prod(counts.values()) <= REGISTERS * lanes:
             break
     else:
         return None
-    shortest = min(math.prod(down.values()), 2 * math.prod(across.values())) * params.transposed
-    inner = [*list(down)[:-1], *list(across)[:-1]]  # a shared loop that ends both runs is only an interleave's pixels
-    if not is_pow2(math.prod(across.values())):
-        inner += list(down)[1:]
-    if shortest < SUBVECTOR or not any(
-        o in down and o in across and o.strides[DST] * o.strides[SRC] > 1 for o in inner
-    ):
+    shortest_run = min(math.prod(dst_steps.values()), 2 * math.prod(src_steps.values())) * params.transposed
+    # A shared loop that ends both runs does not count, since it is only the pixels of an interleave.
+    inner = [*list(dst_steps)[:-1], *list(src_steps)[:-1]]
+    if not is_pow2(math.prod(src_steps.values())):
+        inner += list(dst_steps)[1:]
+    shared = [loop for loop in inner if loop in dst_steps and loop in src_steps]
+    if shortest_run < SUBVECTOR or not any(loop.strides[DST] * loop.strides[SRC] > 1 for loop in shared):
         return None
-    rows, cols = list(down), [loop for loop in across if loop not in down]
-    near = [Loop(counts[loop], (loop.strides[DST], loop.strides[SRC]) if loop in across else (0, 0)) for loop in rows]
-    shared_entries = tuple(
-        zip([row - step for row, step in enumerate(nest_offsets(near, DST))], nest_offsets(near, SRC), strict=True)
-    )
-    along = tuple(nest_offsets([Loop(counts[loop], loop.strides) for loop in cols], SRC))
-    dst = Access(strided_offsets(len(shared_entries)), None if cols else (0,))
-    return Tiling(
-        box,
-        Tile(len(shared_entries), len(along), permutes=True),
-        dst,
-        Access(None, along, shared_entries=shared_entries),
-        rows,
-        cols,
-    )
+    rows = list(dst_steps)
+    cols = [loop for loop in src_steps if loop not in dst_steps]
+    # Rows that differ only along loops of the source's run share a table entry.
+    within_entry = [Loop(counts[loop], loop.strides[: SRC + 1] if loop in src_steps else (0, 0)) for loop in rows]
+    entry_rows = [row - step for row, step in enumerate(nest_offsets(within_entry, DST))]
+    shared_entries = tuple(zip(entry_rows, nest_offsets(within_entry, SRC), strict=True))
+    col_offsets = tuple(nest_offsets([Loop(counts[loop], loop.strides) for loop in cols], SRC))
+    tile = Tile(len(shared_entries), len(col_offsets), permutes=True)
+    dst = Access(strided_offsets(tile.rows), None if cols else (0,))
+    src = Access(None, col_offsets, shared_entries=shared_entries)
+    return Tiling(box, tile, dst, src, rows, cols)
 
 
 @_packing
 def interleave(box: Box, params: TileParameters) -> Tiling | None:
-    """A transpose whose destination is a row of pixels with few channels, written with whole vectors."""
-    found = _transpose_loops(box, params)
-    if found is None or found.is_odd or found.cols[0].strides[DST] != volume(found.rows) * found.width:
+    """Tile a transpose whose destination is a row of pixels with few channels, and write it in whole vectors."""
+    loops = _transpose_loops(box, params)
+    if loops is None or loops.has_odd_cells or loops.cols[0].strides[DST] != volume(loops.rows) * loops.width:
         return None
-    channels, pixels, subvector = volume(found.rows), found.cols[0], found.subvector(params)
-    narrow = channels <= MAX_CHANNELS and channels < subvector
-    if not (narrow or (is_pow2(channels) and channels < found.vector(params))):
+    channels = volume(loops.rows)
+    pixels = loops.cols[0]
+    subvector = loops.subvector(params)
+    is_narrow = channels <= MAX_CHANNELS and channels < subvector
+    if not (is_narrow or (is_pow2(channels) and channels < loops.vector(params))):
         return None
     panel = (min(channels, subvector) if is_pow2(channels) else channels, subvector * (1 + channels % 2))
     cols = panel[1] * floor_pow2(min(params.vector // SUBVECTOR, pixels.size // panel[1]))
-    if cols * channels * found.width * params.dst % LINE and pixels.size >= 2 * cols:
+    if cols * channels * loops.width * params.dst % LINE and pixels.size >= 2 * cols:
         cols *= 2
     if pixels.size < cols:
         return None
-    dst = Access(strided_offsets(channels, found.width), strided_offsets(cols, channels * found.width))
-    src = Access(None, strided_offsets(cols, found.width))
-    return found._replace(cols=[pixels]).tiling(Tile(channels, cols, found.width, panel), dst, src)
+    dst = Access(strided_offsets(channels, loops.width), strided_offsets(cols, channels * loops.width))
+    src = Access(None, strided_offsets(cols, loops.width))
+    return loops._replace(cols=[pixels]).tiling(Tile(channels, cols, loops.width, panel), dst, src)
 
 
 @_packing
 def deinterleave(box: Box, params: TileParameters) -> Tiling | None:
-    """A transpose whose source is a row of pixels with few channels, read with whole vectors. Some may go unused."""
-    found = _transpose_loops(box, params)
-    if found is None or found.is_odd or found.rows[0].pad:
+    """Tile a transpose whose source is a row of pixels with few channels, and read it in whole vectors.
+
+    Some of the source's channels may go unused.
+    """
+    loops = _transpose_loops(box, params)
+    if loops is None or loops.has_odd_cells or loops.rows[0].pad:
         return None
-    channels, pixels, subvector = volume(found.cols), found.rows[0], found.subvector(params)
-    pitch, odd = divmod(pixels.strides[SRC], found.width)
-    if odd or not channels <= pitch < min(subvector, MAX_CHANNELS + 1):
+    channels = volume(loops.cols)
+    pixels = loops.rows[0]
+    subvector = loops.subvector(params)
+    pitch, remainder = divmod(pixels.strides[SRC], loops.width)
+    if remainder or not channels <= pitch < min(subvector, MAX_CHANNELS + 1):
         return None
     panel = (subvector * (1 + pitch % 2), pitch)
-    wanted = max(panel[0] * params.vector // SUBVECTOR, params.dst_piece // (found.width * params.dst))
+    wanted = max(panel[0] * params.vector // SUBVECTOR, params.dst_piece // (loops.width * params.dst))
     rows = floor_pow2(min(wanted, pixels.size))
     if rows < panel[0]:
         return None
-    dst = Access(strided_offsets(rows, found.width), None)
-    src = Access(strided_offsets(rows, pitch * found.width), strided_offsets(channels, found.width))
-    return found._replace(rows=[pixels]).tiling(Tile(rows, channels, found.width, panel), dst, src)
+    dst = Access(strided_offsets(rows, loops.width), None)
+    src = Access(strided_offsets(rows, pitch * loops.width), strided_offsets(channels, loops.width))
+    return loops._replace(rows=[pixels]).tiling(Tile(rows, channels, loops.width, panel), dst, src)
 
 
 def transpose(box: Box, params: TileParameters) -> Tiling | None:
-    """Source and destination run along different loops. A short run that they share travels as one wide element."""
-    found = _transpose_loops(box, params)
-    if found is None:
+    """Tile a box whose source and destination run along different loops. A short shared run moves as one cell."""
+    loops = _transpose_loops(box, params)
+    if loops is None:
         return None
-    if params.packs and (tiling := _packed(found, params)):
+    if params.packs and (tiling := _packed(loops, params)):
         return tiling
-    # Between single bytes a zip is the quicker shuffle, unless both sides must be moved in whole lines.
-    zips = found.width * params.transposed == 1 and volume(found.rows) >= params.vector
-    zips &= min(params.src_piece, params.dst_piece) < LINE
-    if (found.is_odd or (params.permutes and not zips)) and (tiling := _permuted(found, params)):
+    rows = volume(loops.rows)
+    cols = volume(loops.cols)
+    # For single bytes a zip is the quicker shuffle, unless both operands must be moved in whole cache lines.
+    moves_whole_lines = min(params.src_piece, params.dst_piece) >= LINE
+    prefers_zips = loops.width * params.transposed == 1 and rows >= params.vector and not moves_whole_lines
+    prefers_permutes = loops.has_odd_cells or (params.permutes and not prefers_zips)
+    if prefers_permutes and (tiling := _permuted(loops, params)):
         return tiling
-    if found.is_odd:
+    if loops.has_odd_cells:
         return None
-    cols, subvector = volume(found.cols), found.subvector(params)
+    subvector = loops.subvector(params)
     if subvector // 2 < cols <= MAX_ODD_LOOP and not is_pow2(cols):
-        # One tile with some of its ladder unused is less work than two that overlap.
-        tile = _zipped(
-            found, params._replace(src_piece=subvector * found.width * params.src), volume(found.rows), subvector
-        )
-        if tile and tile.panel and tile.cols == subvector:
-            return found.tiling(tile._replace(cols=cols))
-    tile = _zipped(found, params, volume(found.rows), cols)
-    return tile and found.tiling(tile)
+        # One tile with some of its zips unused is less work than two tiles that overlap.
+        tile = _zipped(loops, params._replace(src_piece=subvector * loops.width * params.src), rows, subvector)
+        if tile.panel and tile.cols == subvector:
+            return loops.tiling(tile._replace(cols=cols))
+    return loops.tiling(_zipped(loops, params, rows, cols))
 
 
-def _zipped(found: _TransposeLoops, params: TileParameters, max_rows: int, max_cols: int) -> Tile | None:
-    """A tile for a ladder of zips."""
-    subvector = found.subvector(params)
-    rows = floor_pow2(min(max(params.dst_piece // (found.width * params.dst), 2), max_rows))
-    side_by_side = max(1, found.vector(params) // rows)
-    fitting = REGISTERS * found.vector(params) // rows
-    wanted = min(
-        params.src_piece // (found.width * params.src), max(fitting, subvector if max_cols == subvector else 0)
-    )
-    wanted = max(wanted, side_by_side * subvector // 2, 2)
+def _zipped(loops: _TransposeLoops, params: TileParameters, max_rows: int, max_cols: int) -> Tile:
+    """Return a tile that is transposed by rounds of zips. It has no panel if it is too small for them."""
+    subvector = loops.subvector(params)
+    rows = floor_pow2(min(max(params.dst_piece // (loops.width * params.dst), 2), max_rows))
+    cols_per_vector = max(1, loops.vector(params) // rows)
+    cols_in_registers = max(REGISTERS * loops.vector(params) // rows, subvector if max_cols == subvector else 0)
+    wanted = min(params.src_piece // (loops.width * params.src), cols_in_registers)
+    wanted = max(wanted, cols_per_vector * subvector // 2, 2)
     cols = floor_pow2(min(wanted, max_cols))
     height = min(rows, max(subvector, 2))
-    width = min(cols, max(min(subvector, cols // side_by_side), 2 * subvector // height))
-    return Tile(rows, cols, found.width, (height, width) if height * width >= 2 * subvector else None)
+    width = min(cols, max(min(subvector, cols // cols_per_vector), 2 * subvector // height))
+    return Tile(rows, cols, loops.width, (height, width) if height * width >= 2 * subvector else None)
 
 
-def _packed(found: _TransposeLoops, params: TileParameters) -> Tiling | None:
-    """A transpose of 4-bit elements, as two of bytes: one for the even columns and one for the odd."""
-    if found.rows[0].strides[SRC] % 2 and volume(found.cols) >= 2 * params.vector:
-        # Each piece must be shifted to the start of a byte, so a few long ones are best.
+def _packed(loops: _TransposeLoops, params: TileParameters) -> Tiling | None:
+    """Tile a transpose of 4-bit elements as two transposes of bytes: one for the even columns and one for the odd."""
+    if loops.depth:
+        return None
+    if loops.rows[0].strides[SRC] % 2 and volume(loops.cols) >= 2 * params.vector:
+        # Each piece must be shifted to the start of a byte, so a few long pieces are best.
         params = params._replace(dst_piece=SUBVECTOR, src_piece=params.vector)
-    tile = None if found.depth else _zipped(found, params, volume(found.rows) // 2, volume(found.cols) // 2)
-    if tile is None or tile.panel is None:
+    tile = _zipped(loops, params, volume(loops.rows) // 2, volume(loops.cols) // 2)
+    if tile.panel is None:
         return None
-    return found.tiling(Tile(2 * tile.rows, 2 * tile.cols, panel=tile.panel, packed=True))
+    return loops.tiling(Tile(2 * tile.rows, 2 * tile.cols, panel=tile.panel, packed=True))
 
 
-def _permuted(found: _TransposeLoops, params: TileParameters) -> Tiling | None:
-    """A transpose with no ladder of zips: for reading whole lines at once, or for places such as RGB pixels."""
-    cells = floor_pow2(params.vector // (max(found.width, found.pitch) * params.transposed))
-    rows = cells if found.is_odd else params.dst_piece // (found.width * params.dst)
-    cols = max(cells, 4) if found.is_odd else params.src_piece // (found.width * params.src)
-    rows, cols = floor_pow2(min(max(rows, 2), volume(found.rows))), floor_pow2(min(cols, volume(found.cols)))
-    cols = min(cols, REGISTERS * cells // rows * (2 if found.is_odd or params.src_piece >= LINE else 1))
-    if params.wide > 8 or cols < 2 or any(loop.pad for loop in found.rows):
+def _permuted(loops: _TransposeLoops, params: TileParameters) -> Tiling | None:
+    """Tile a transpose with general shuffles, to read whole cache lines at once, or for cells such as RGB pixels."""
+    cells = floor_pow2(params.vector // (max(loops.width, loops.pitch) * params.transposed))
+    if loops.has_odd_cells:
+        rows = cells
+        cols = max(cells, 4)
+    else:
+        rows = params.dst_piece // (loops.width * params.dst)
+        cols = params.src_piece // (loops.width * params.src)
+    rows = floor_pow2(min(max(rows, 2), volume(loops.rows)))
+    cols = floor_pow2(min(cols, volume(loops.cols)))
+    cols = min(cols, REGISTERS * cells // rows * (2 if loops.has_odd_cells or params.src_piece >= LINE else 1))
+    if params.wide > 8 or cols < 2 or any(loop.pad for loop in loops.rows):
         return None
-    return found.tiling(Tile(rows, cols, found.width, permutes=True))
+    return loops.tiling(Tile(rows, cols, loops.width, permutes=True))
 
 
 class _TransposeLoops(NamedTuple):
-    """A box whose two sides are contiguous along different loops."""
+    """The loops of a transposing box, divided into a tile's rows, columns and depth."""
 
     box: Box
     rows: list[Loop]
     cols: list[Loop]
     depth: Loop | None
-    pitch: int  # between the source's places
-    is_odd: bool  # whether a place cannot pass for one element of a ladder of zips
-    near: int  # rows of the source that are at most this far apart are built into the kernel
+    pitch: int  # the elements from one of the source's cells to the next
+    has_odd_cells: bool  # whether a zip cannot treat a cell as one wide element
+    max_fixed_stride: int  # Source rows that are at most this far apart have their offsets built into the kernel.
 
     @property
     def width(self) -> int:
-        """Elements in one place of the destination."""
+        """The elements in one cell of the destination."""
         return self.depth.steps if self.depth else 1
 
     def subvector(self, params: TileParameters) -> int:
-        """Places in a group of a register."""
+        """Return the number of cells in a subvector."""
         return SUBVECTOR // (self.width * params.transposed)
 
     def vector(self, params: TileParameters) -> int:
+        """Return the number of cells in a vector."""
         return params.vector // (self.width * params.transposed)
 
     def tiling(self, tile: Tile, dst: Access | None = None, src: Access | None = None) -> Tiling:
-        """By default each column is dense in the destination, and each row in the source."""
+        """Return the tiling for a tile. By default a column is dense in the destination, and a row in the source."""
         dst = dst or Access(strided_offsets(tile.rows, self.width), None)
-        (first, *others), step = self.rows, self.rows[0].strides[SRC]
-        rows, shared_entries = None, list[tuple[int, int]]()
-        if 0 < step <= self.near and not first.pad:
+        first, *others = self.rows
+        stride = first.strides[SRC]
+        rows = None
+        shared_entries = []
+        if 0 < stride <= self.max_fixed_stride and not first.pad:
             if not others:
-                rows = strided_offsets(tile.rows, step)
-            elif first.size <= self.near and tile.rows % first.size == 0:
-                shared_entries = [(row - row % first.size, row % first.size * step) for row in range(tile.rows)]
+                rows = strided_offsets(tile.rows, stride)
+            elif first.size <= self.max_fixed_stride and tile.rows % first.size == 0:
+                shared_entries = [(row - row % first.size, row % first.size * stride) for row in range(tile.rows)]
         src = src or Access(rows, strided_offsets(tile.cols, self.pitch), shared_entries=tuple(shared_entries))
         return Tiling(self.box, tile, dst, src, self.rows, self.cols, self.depth)
 
 
-@functools.lru_cache(maxsize=1)  # three strategies ask in turn
+@functools.lru_cache(maxsize=1)  # Three strategies call this in turn on the same box.
 def _transpose_loops(box: Box, params: TileParameters) -> _TransposeLoops | None:
+    """Divide a box's loops into rows, columns and depth, or return None if the box is not a transpose."""
     if len(box.loops) < 2 or len(box.origin) <= SRC:
         return None
     depth, width, pitch = _cell(box, params)
     for loop in box.loops:
         if loop.strides[SRC] == -pitch and loop.strides[DST] != width and not (loop.pad or loop.table):
             box = reversed_along(box, loop)  # so that the source is read forward too
-    down = run_of(box.loops, DST, width)
-    across = run_of([loop for loop in box.loops if loop.size > 1 and loop is not depth], SRC, pitch)
-    if not down or not across or down[0] is across[0]:
+    dst_run = run_of(box.loops, DST, width)
+    src_run = run_of([loop for loop in box.loops if loop.size > 1 and loop is not depth], SRC, pitch)
+    if not dst_run or not src_run or dst_run[0] is src_run[0]:
         return None
-    plain = is_pow2(width) and pitch == width and width * params.transposed <= SUBVECTOR and not (depth and depth.pad)
-    return _TransposeLoops(
-        box,
-        *_sides(down, across, params),
-        depth,
-        pitch,
-        not plain,
-        specialisation_limit(params.src, params.dst),
-    )
+    rows, cols = _sides(dst_run, src_run, params)
+    has_gaps = pitch != width or bool(depth and depth.pad)
+    has_odd_cells = has_gaps or not is_pow2(width) or width * params.transposed > SUBVECTOR
+    return _TransposeLoops(box, rows, cols, depth, pitch, has_odd_cells, specialisation_limit(params.src, params.dst))
 
 
 def _cell(box: Box, params: TileParameters) -> tuple[Loop | None, int, int]:
-    """The short run that both sides share, if any, and the distance between such runs in the destination and source.
+    """Return the short run that both operands share, if any, and its pitch in the destination and in the source.
 
-    RGB pixels read out of RGBX have the distances 3 and 4.
+    RGB pixels read out of RGBX have the pitches 3 and 4.
     """
     first, *others = box.loops
-    shared = first.strides[: SRC + 1] == (1, 1) and not first.table
-    if not shared or first.steps * params.transposed > max(SUBVECTOR, params.vector // 2):
+    is_shared = first.strides[: SRC + 1] == (1, 1) and not first.table
+    if not is_shared or first.steps * params.transposed > max(SUBVECTOR, params.vector // 2):
         return None, 1, 1
-    pitches = [
-        pitch
-        for o in others
-        if first.size
-        <= (pitch := abs(o.strides[SRC]))
-        <= min(2 * first.size, specialisation_limit(params.src, params.dst))
-    ]
+    max_pitch = min(2 * first.size, specialisation_limit(params.src, params.dst))
+    strides = [abs(loop.strides[SRC]) for loop in others]
+    pitches = [stride for stride in strides if first.size <= stride <= max_pitch]
     return first, first.steps, min(pitches, default=first.steps)
 
 
-def _sides(down: list[Loop], across: list[Loop], params: TileParameters) -> tuple[list[Loop], list[Loop]]:
-    """The rows and cols, from the two sides' runs. A loop in both goes to the side that is shorter when it comes up.
+def _sides(dst_run: list[Loop], src_run: list[Loop], params: TileParameters) -> tuple[list[Loop], list[Loop]]:
+    """Divide the two operands' runs into rows and columns. A loop in both goes to the side that is shorter so far.
 
     From abc to cba, the destination runs along a, b, c and the source along c, b, a. If a is the shorter of a and c,
-    the rows are a and b. The source's run then ends at b, and the cols are c alone.
+    the rows are a and b. The source's run then ends at b, and the columns are c alone.
     """
-    rows, cols = [down.pop(0)], [across.pop(0)]
-    while down or across:
-        to_rows = down and (not across or volume(rows) * params.dst <= volume(cols) * params.src)
-        run, side, other = (down, rows, cols) if to_rows else (across, cols, rows)
-        if run[0] in other:
+    rows = [dst_run.pop(0)]
+    cols = [src_run.pop(0)]
+    while dst_run or src_run:
+        extends_rows = dst_run and (not src_run or volume(rows) * params.dst <= volume(cols) * params.src)
+        run, side, other_side = (dst_run, rows, cols) if extends_rows else (src_run, cols, rows)
+        if run[0] in other_side:
             run.clear()
         else:
             side.append(run.pop(0))
     return rows, cols
 
 
-def _start_of(run: Sequence[Loop], most: int, *, takes_window: bool = False) -> dict[Loop, int]:
-    """How many steps of each loop make up the longest start of a run that is a power of two, up to `most`.
+def _start_of(run: Sequence[Loop], limit: int, *, takes_odd_loop: bool = False) -> dict[Loop, int]:
+    """Return the steps of each loop in the longest prefix of a run whose length is a power of two, up to `limit`.
 
-    With `takes_window`, a short first loop of another length, such as the 9 of a 3 x 3 filter, is taken whole.
+    With `takes_odd_loop`, a short first loop of another length, such as the 9 of a 3 x 3 filter, is taken whole.
     """
     counts: dict[Loop, int] = {}
     for loop in run:
-        if takes_window and not counts and loop.size <= MAX_ODD_LOOP and not is_pow2(loop.size):
-            counts[loop], most = loop.size, max(2, most // loop.size)
+        if takes_odd_loop and not counts and loop.size <= MAX_ODD_LOOP and not is_pow2(loop.size):
+            counts[loop] = loop.size
+            limit = max(2, limit // loop.size)
             continue
-        if (count := floor_pow2(min(loop.size, most))) > 1:
-            counts[loop], most = count, most // count
+        count = floor_pow2(min(loop.size, limit))
+        if count > 1:
+            counts[loop] = count
+            limit //= count
         if count < loop.size:
             break
     return counts

@@ -1,8 +1,8 @@
 """How the row kernel reaches the operands of a subtensor: which it takes in their own layouts, and which are staged.
 
-The leading operand picks the form (`forms`). The rows then fall into **lines**, along which every operand moves by one
-pitch, and the kernel is called on one line at a time. An operand that does not fit the form, or that would make the
-lines too short, is staged: a map copies it into a buffer that does fit, or out of one.
+The leading operand picks the form (`forms`). The rows then fall into **lines**: sequences of rows along which every
+operand has a constant pitch. The kernel is called on one line at a time. An operand that does not fit the form, or that
+would make the lines too short, is staged: a map copies it into a buffer that does fit, or out of such a buffer.
 """
 
 from __future__ import annotations
@@ -27,10 +27,12 @@ from restride.nests.boxes import boxes_within
 from restride.nests.loops import Box, Loop, merged, volume
 
 _FEW_LINES = 32  # Up to this many, even short lines cost less than staging.
-_SHORT_CALL = 256  # elements: fewer are not worth a call of the kernel
-_BATCH_ELEMENTS = 2048  # A shorter line gives way to a longer one, though its rows are neighbours in memory.
-_FEW_COMPARED_ROWS = 4  # the fewest that are worth a vector across them, for a body that only compares
-_FEW_COLUMNS = 16  # the fewest that repay finding the block of each position, for such a body
+_SHORT_CALL = 256  # Fewer elements are not worth a call of the kernel.
+_BATCH_ELEMENTS = 2048  # A line with fewer elements gives way to a longer line, even if its rows are adjacent.
+
+# Limits for a body that only compares.
+_FEW_COMPARED_ROWS = 4  # the fewest rows that are worth a vector across rows
+_FEW_COLUMNS = 16  # the fewest columns that repay finding the block of each position
 
 
 class Line(NamedTuple):
@@ -38,12 +40,12 @@ class Line(NamedTuple):
 
     rows: int
     addressings: dict[str, Addressing[int]]
-    broadcasts: tuple[str, ...]  # the inputs of which one element serves a whole vector
+    broadcasts: tuple[str, ...]  # the inputs that supply one element to a whole vector
     repeats: Box  # where the first line starts, and the loops that lead to the others
 
 
 class StagingBuffer(NamedTuple):
-    dims: Sequence[Dim]  # by the indices of the operand's view
+    dims: Sequence[Dim]  # indexed as the operand's view is
     slots: int
 
 
@@ -57,7 +59,10 @@ class Arrangement(NamedTuple):
 
 
 class Arranger:
-    """`padded_length` is that of the output's rows, if the kernel may write zeros to their padding."""
+    """Finds an `Arrangement` for one subtensor.
+
+    `padded_length` is the length of the output's rows with their padding, if the kernel may write zeros there.
+    """
 
     def __init__(
         self,
@@ -78,7 +83,8 @@ class Arranger:
         self._padded_length = padded_length or self._length
         self._rows = {name: self._rows_of(name) for name in body.scopes}
 
-        leader, leading_rows = views[body.leader], self._rows[body.leader]
+        leader = views[body.leader]
+        leading_rows = self._rows[body.leader]
         self._order = fastest_dims([dim for dim, _ in leading_rows.between]) if leading_rows else leader.order
         if body.uses_position:
             self._numbering = numbering_of(groups, range(len(groups))[::-1], None)
@@ -102,10 +108,12 @@ class Arranger:
     def with_staging(self) -> Arrangement:
         """Return an arrangement that stages as little as it can. Outputs of group scope are always staged."""
         staged = self._unreachable() | {name for name, _ in self._body.group_stores}
-        while not isinstance(result := self._arranged(staged), Arrangement):
+        while True:
+            result = self._arranged(staged)
+            if isinstance(result, Arrangement):
+                return result
             assert not result <= staged
             staged |= result
-        return result
 
     def _rows_of(self, name: str) -> Rows | None:
         view = self._views[name]
@@ -136,31 +144,35 @@ class Arranger:
         for box in boxes_within(self._counts, [between[name] for name in self._body.scopes]):
             line, repeats = self._line_of(box, form)
             is_irregular = any(loop.table for loop in box.loops)
-            if (is_irregular or self._is_too_short(line, repeats, form)) and self._culprits(staged):
-                return self._culprits(staged)
+            is_unsuitable = is_irregular or self._is_too_short(line, repeats, form)
+            if is_unsuitable and (more_to_stage := self._next_to_stage(staged)):
+                return more_to_stage
             addressings, broadcasts, misfits = self._addressings(line, digits, form, stored)
             if misfits:
-                return misfits - staged or self._culprits(staged)
+                return (misfits - staged) or self._next_to_stage(staged)
             lines.append(Line(line.size, addressings, broadcasts, Box(box.origin, repeats)))
         return Arrangement(form, self._length, stored, compares, buffers, lines)
 
-    def _culprits(self, staged: set[str]) -> set[str]:
-        """Return the operands to stage when the lines are at fault: first all others, and then the leading one."""
+    def _next_to_stage(self, staged: set[str]) -> set[str]:
+        """Return the operands to stage when the lines are unsuitable: the leader only once all others are staged."""
         inputs = self._body.inputs
         diagonals = {name for name, leaf in inputs.items() if leaf.op == "diagonal"}
         stageable = {name for name, scope in self._body.scopes.items() if scope is not Scope.CALL} - diagonals - staged
-        return stageable - {self._body.leader} or stageable
+        return (stageable - {self._body.leader}) or stageable
 
     def _form(self, *, is_staged: bool) -> tuple[Form, DType | None]:
         """Return the form for the leading operand, and its type if its bits are compared with no decoding.
 
-        Such 16-bit floats fill a whole register, or half of one if a group is no longer.
+        Undecoded 16-bit floats fill a whole register, or half a register if the groups are that short.
         """
-        body, length, vector_bytes = self._body, self._length, self._machine.vector_bytes
+        body = self._body
+        length = self._length
+        vector_bytes = self._machine.vector_bytes
         digits = self._digits.get(body.leader)
         rows = self._rows[body.leader]
         if is_staged or digits is None or rows is None:
-            digits, pitch = normalized([Block(length, 1)]), 1 if self._across else length
+            digits = normalized([Block(length, 1)])
+            pitch = 1 if self._across else length
         else:
             first_box = next(boxes_within(self._counts, [rows.between]))
             pitch = min([loop.strides[0] for loop in first_box.loops if loop.strides[0]], key=abs, default=0)
@@ -175,18 +187,27 @@ class Arranger:
 
     def _buffer(self, name: str, form: Form) -> tuple[StagingBuffer, Dim, list[tuple[Dim, int]]]:
         """Lay out a buffer for the form. Return it, with its blocks within a row and between rows."""
-        rows, length = math.prod(self._counts), self._length
+        rows = math.prod(self._counts)
+        length = self._length
         digits: Dim
         if self._body.scopes[name] is not Scope.ELEMENT:
-            digits, pitch, slots = (), 1, rows
+            digits = ()
+            pitch = 1
+            slots = rows
         elif form.direction == "across rows":
             stride = staging_pitch(ceil_div(rows, form.lanes) * form.lanes, self._views[name].dtype.itemsize)
-            digits, pitch, slots = (Block(length, stride),), 1, length * stride
+            digits = (Block(length, stride),)
+            pitch = 1
+            slots = length * stride
         elif form.direction == "several rows" and length > form.run:
             runs = Block(ceil_div(length, form.run), rows * form.run)
-            digits, pitch, slots = (Block(form.run, 1), runs), form.run, runs.size * runs.stride
+            digits = (Block(form.run, 1), runs)
+            pitch = form.run
+            slots = runs.size * runs.stride
         else:
-            digits, pitch, slots = (Block(length, 1),), length, length * rows
+            digits = (Block(length, 1),)
+            pitch = length
+            slots = length * rows
         strides = dense_strides(self._counts, self._order)
         between = [normalized([Block(n, stride * pitch)]) for n, stride in zip(self._counts, strides, strict=True)]
         within = [_composed(dim, digits) if digits else () for dim in self._numbering]
@@ -194,7 +215,7 @@ class Arranger:
         return StagingBuffer(dims, slots), normalized(digits), [(dim, 0) for dim in between]
 
     def _line_of(self, box: Box, form: Form) -> tuple[Loop, tuple[Loop, ...]]:
-        """Return the loop that follows the leading operand's memory, and the others."""
+        """Return the loop along a line, which normally follows the leading operand's memory, and the other loops."""
         leader = list(self._body.scopes).index(self._body.leader)
         loops = merged(sorted(box.loops, key=lambda loop: abs(loop.strides[leader]) or math.inf))
         if not loops:
@@ -215,31 +236,36 @@ class Arranger:
     def _addressings(
         self, line: Loop, digits: Mapping[str, Dim | None], form: Form, stored: int
     ) -> tuple[dict[str, Addressing[int]], tuple[str, ...], set[str]]:
-        """Return each operand's place along a line, the operands that are broadcast, and those that do not fit."""
+        """Return each operand's addressing along a line, the broadcast operands, and the operands that do not fit."""
         body = self._body
-        addressings, broadcasts, misfits = {}, [], set()
+        addressings = {}
+        broadcasts = []
+        misfits = set()
         for k, (name, scope) in enumerate(body.scopes.items()):
             if scope is not Scope.ELEMENT:
                 addressings[name] = unblocked(line.strides[k] if line.strides else 1)
                 continue
-            own_digits = digits[name] or ()
+            row_blocks = digits[name] or ()
             is_output = name in body.stores
             slots = stored if is_output else self._length
             pitch = line.strides[k] if line.strides else min(form.run, slots)
-            addressing = form.addressing(own_digits, pitch)
+            addressing = form.addressing(row_blocks, pitch)
             if not is_output and body.inputs[name].op == "diagonal":
-                assert len(own_digits) <= 1, "A diagonal must run along one dimension of each group."
-                addressing = unblocked(pitch, (own_digits[0].stride if own_digits else 1) * form.run)
-            elif is_output and form.direction == "several rows":  # One store would write any gaps between its rows.
-                addressing = None if pitch != min(form.run, slots) or slots % pitch else addressing
-            elif form.direction == "along rows" and own_digits and not any(stride for _, stride in own_digits):
+                assert len(row_blocks) <= 1, "A diagonal must run along one dimension of each group."
+                addressing = unblocked(pitch, (row_blocks[0].stride if row_blocks else 1) * form.run)
+            elif is_output and form.direction == "several rows":
+                if pitch != min(form.run, slots) or slots % pitch:  # One store would write the gaps between its rows.
+                    addressing = None
+            elif form.direction == "along rows" and row_blocks and not any(stride for _, stride in row_blocks):
                 addressing = unblocked(pitch)
                 broadcasts.append(name)
-            elif form.direction == "across rows" and not pitch and (across := form.addressing(own_digits, 1)):
+            elif form.direction == "across rows" and not pitch and (across := form.addressing(row_blocks, 1)):
                 addressing = across._replace(row=0)
                 broadcasts.append(name)
             elif addressing and body.only_compares and form.run > 1 and is_blocked(addressing):
-                addressing = addressing if line.size >= _FEW_COLUMNS * form.rows_per_vector else None
+                repays_blocks = line.size >= _FEW_COLUMNS * form.rows_per_vector
+                if not repays_blocks:
+                    addressing = None
             if addressing is None:
                 misfits.add(name)
             else:
@@ -253,7 +279,7 @@ def runs_along_groups(order: Sequence[int], shape: Shape, groups: Shape) -> bool
 
 
 def _composed(numbering: Dim, digits: Dim) -> Dim:
-    """Return the blocks that give an offset from an index, given those from the index to a number and on from there."""
+    """Compose two mappings given as blocks: from an index to an element's number, and from the number to an offset."""
     if len(digits) == 1:
         return tuple([Block(size, number * digits[0].stride) for size, number in numbering])
     (run, _), (_, stride) = digits

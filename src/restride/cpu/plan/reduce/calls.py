@@ -34,15 +34,15 @@ from restride.ir.splitting import can_split, hoist, rounds_of
 from restride.nests.boxes import boxes_within
 from restride.nests.loops import Box, Loop
 
-_LONG_RUN = 32  # elements: the fewest that are worth reducing by themselves
+_LONG_RUN = 32  # the fewest adjacent elements that are worth a partial reduction of their own
 _MAX_TRANSPOSED = 256 << 10  # bytes of a subtensor's source, past which the cache has no room for a second copy
-# The share of the last-level cache from which the row kernel prefetches. That costs a tenth while the cache is ours,
-# and halves the time when other programs have taken it.
-_PREFETCHED = 0.25
+# The row kernel prefetches once the traffic exceeds this share of the last-level cache. Prefetching costs a tenth of
+# the time if the data is in fact cached, and halves the time when other programs have evicted it.
+_PREFETCH_SHARE = 0.25
 
 
 class CallPlanner:
-    """It collects the calls for one subtensor, and shares out their scratch memory. See `TilePlanner` for the flag."""
+    """Collects the calls for one subtensor, and allocates their scratch memory. `at_run_time` is `TilePlanner`'s."""
 
     def __init__(self, caches: CachePlanner, *, at_run_time: bool) -> None:
         self.calls: list[Call] = []
@@ -88,8 +88,8 @@ class CallPlanner:
     ) -> None:
         """Run a body that has only group stores. A group of several runs, such as a block of a matrix, may be split.
 
-        A later map prefetches the next subtensor. That is enough for 16-bit elements, but wider ones are reduced faster
-        than they arrive.
+        If the source is mapped later, that map prefetches the next subtensor. This is enough for 16-bit elements, but
+        wider elements are reduced faster than they arrive.
         """
         source = views[body.leader]
         prefetches = not is_mapped_later or source.dtype.bits > 16
@@ -98,10 +98,11 @@ class CallPlanner:
         run = tuple([size if dim == source.order[0] else 1 for dim, size in enumerate(groups)])
         may_split = can_split(body) and body.leader in arrangement.buffers and math.prod(run) >= _LONG_RUN
         has_group_inputs = Scope.GROUP in [leaf.scope for leaf in body.inputs.values()]
-        if may_split and run != groups and not has_group_inputs and len(rounds := rounds_of(body)) == 1:
+        rounds = rounds_of(body) if may_split and run != groups and not has_group_inputs else []
+        if len(rounds) == 1:
             ((partial, merge),) = rounds
             runs = group_counts(shape, run)
-            start = self.buffer_bytes
+            bytes_before = self.buffer_bytes
             views |= {name: self._buffer(runs, value.dtype, source.order) for name, value in partial.group_stores}
             by_runs = self.arranger(partial, views, shape, run).with_staging()
             if body.leader not in by_runs.buffers:
@@ -109,7 +110,7 @@ class CallPlanner:
                 merging = self.arranger(merge, views, runs, group_counts(groups, run)).with_staging()
                 self.rows(merge, views, merging, may_prefetch=False)
                 return
-            self.buffer_bytes = start
+            self.buffer_bytes = bytes_before
         self.rows(body, views, arrangement, may_prefetch=prefetches)
 
     def rows(
@@ -119,11 +120,11 @@ class CallPlanner:
         used = {name: views[name] for name in body.scopes}
         for name, buffer in arrangement.buffers.items():
             if views[name].slot.base == SCRATCH and [dim for dim, _ in views[name].dims] == list(buffer.dims):
-                continue  # It is such a buffer already.
+                continue  # The operand is already in a scratch buffer of this layout.
             used[name] = self._allocated(views[name].shape, views[name].dtype.stored_as_bytes, *buffer)
             if name in body.inputs:
                 self._copy(used[name], views[name])
-        is_far = self._caches.traffic > self._caches.machine.last_cache_bytes * _PREFETCHED
+        is_far = self._caches.traffic > self._caches.machine.last_cache_bytes * _PREFETCH_SHARE
         prefetches = may_prefetch and is_far and used[body.leader].slot.base != SCRATCH
         for line in arrangement.lines:
             step = row_step(body, arrangement, line, prefetches=prefetches)
@@ -139,20 +140,25 @@ class CallPlanner:
                 self._copy(views[name], used[name])
 
     def _bypasses_cache(self, step: RowStep, arrangement: Arrangement, line: Line, output: View) -> bool:
-        """Decide on non-temporal stores. They need whole, aligned vectors, and pay only if they fill whole lines."""
-        caches, form, sizes, addressing = self._caches, arrangement.form, step.sizes, step.addressings[0]
+        """Decide on non-temporal stores. They need whole, aligned vectors, and pay only if they fill cache lines."""
+        caches = self._caches
+        form = arrangement.form
+        sizes = step.sizes
+        addressing = step.addressings[0]
         is_possible = caches.machine.has_non_temporal and caches.aligned and output.is_aligned
         if not is_possible or len(step.kernel.body.element_stores) != 1:
             return False
         if not chosen(caches.choices.streams, caches.exceeds_cache):
             return False
-        column = addressing.row * form.rows_per_vector
-        steps = [line.repeats.origin[0], *[loop.strides[0] for loop in line.repeats.loops], column]
-        steps += [addressing.position, addressing.block_stride] if sizes.length > form.run else []
-        if sizes.stored % form.run or any(distance % form.lanes for distance in steps):
+        column_stride = addressing.row * form.rows_per_vector
+        offsets = [line.repeats.origin[0], *[loop.strides[0] for loop in line.repeats.loops], column_stride]
+        if sizes.length > form.run:
+            offsets += [addressing.position, addressing.block_stride]
+        if sizes.stored % form.run or any(offset % form.lanes for offset in offsets):
             return False
-        fills_lines = step.kernel.row_by_row or column == form.lanes or output.dtype.nbytes(form.lanes) % LINE == 0
-        return chosen(caches.choices.streams, fills_lines)
+        stores_in_order = step.kernel.row_by_row or column_stride == form.lanes
+        fills_cache_lines = stores_in_order or output.dtype.nbytes(form.lanes) % LINE == 0
+        return chosen(caches.choices.streams, fills_cache_lines)
 
     def _map_elements(self, target: View, value: Expr, views: Mapping[str, View]) -> None:
         """Map a whole subtensor. If that transposes, convert in long runs, and transpose the narrower side."""
@@ -166,7 +172,8 @@ class CallPlanner:
         elif transposes and source.dtype.nbytes(math.prod(source.shape)) <= _MAX_TRANSPOSED:
             buffer = self._buffer(source.shape, target.dtype, source.order)
             self._map(buffer, value, views)
-            value, views = load("converted", target.dtype), {"converted": buffer}
+            value = load("converted", target.dtype)
+            views = {"converted": buffer}
         self._map(target, value, views, may_bypass_cache=True)
 
     def _copy(self, target: View, source: View) -> None:
@@ -179,7 +186,7 @@ class CallPlanner:
         machine, choices, traffic, aligned = self._caches
         is_far = traffic > machine.l2_bytes
         choices = (choices if may_bypass_cache else Choices(streams=False))._replace(
-            bulk=False,  # A subtensor is too small to gain from this or from staging.
+            bulk=False,  # A subtensor is too small to gain from bulk copies or from staging.
             staged=may_bypass_cache and bool(choices.staged),
             prefetch=is_far and any(view.next_offset for view in operands[1:2]),
             dst_prefetch=is_far and bool(target.next_offset),
@@ -196,8 +203,8 @@ class CallPlanner:
 
     def _buffer(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
         """Allocate a dense buffer whose dimensions are in this order, fastest first."""
-        each = zip(shape, dense_strides(shape, order), strict=True)
-        dims = [(Block(size, stride),) if size > 1 else () for size, stride in each]
+        strides = dense_strides(shape, order)
+        dims = [(Block(size, stride),) if size > 1 else () for size, stride in zip(shape, strides, strict=True)]
         return self._allocated(shape, dtype, dims, math.prod(shape))
 
     def _allocated(self, shape: Shape, dtype: DType, dims: Sequence[Dim], slots: int) -> View:

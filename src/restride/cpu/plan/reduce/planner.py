@@ -1,4 +1,4 @@
-"""From a pass with groups to kernel calls. The first of these ways that applies is taken.
+"""The planner of passes that have groups. It takes the first of these approaches that applies.
 
 1. Groups that are too long for the cache are split (`ir.splitting`), and each of the resulting passes is planned.
    The chunks depend on the pass alone, never on the number of threads, and so does the result.
@@ -29,14 +29,14 @@ from restride.layout import Layout
 from restride.nests.loops import Box, Loop
 from restride.nests.subtensors import Subtensor, by_whole_bytes, chunk_of, grow_extents, run_within, subtensors_of
 
-_SUBTENSOR_BYTES = 64 << 10  # of the wider side
+_SUBTENSOR_BYTES = 64 << 10  # of a subtensor, in the wider of its source and destination types
 _STAGED_BYTES = 32 << 10  # of a subtensor in the working type, where the row kernel maps it through buffers
 _CHUNK_BYTES = 64 << 10  # of the chunks that one vector's rows, or a single row, are cut into
 _CACHED_BYTES = 1 << 20  # the most that is kept in the cache between a reduction and the map that follows it
 _SHARED_BYTES = 256 << 10  # A longer group that is only reduced is split, so that threads can share it.
-_SHORT_RUN = 4 * LINE  # the least that is worth fetching. Across groups, it says how many a subtensor must hold.
-_WIDE_RUN = 16 * LINE  # the run that a subtensor wants on the side of the wider type
-_NARROW_RUN = 3 * LINE  # and on the other side
+_SHORT_RUN = 4 * LINE  # the shortest run worth fetching. Across groups, it sets how many a subtensor must hold.
+_WIDE_RUN = 16 * LINE  # the bytes of a subtensor's runs in the operand of the wider type
+_NARROW_RUN = 3 * LINE  # the same in the operand of the narrower type
 
 Planned = tuple[Pass, list[Call]]
 
@@ -49,7 +49,7 @@ def plan_groups(planned: Pass, caches: CachePlanner, temporaries: Temporaries) -
         return [(planned, planner.padding())]
     if body.reductions and body.element_stores and not planner.holds_groups():
         passes = splitting.fission(planned, temporaries)
-        return [each for part in passes for each in plan_groups(part, caches, temporaries)]
+        return [result for part in passes for result in plan_groups(part, caches, temporaries)]
     if not planner.maps_separately and planner.is_too_long():
         if not body.reductions and not body.group_stores and not body.uses_position:
             in_chunks = dataclasses.replace(planned, group_shape=planner.chunk_shape())
@@ -60,6 +60,7 @@ def plan_groups(planned: Pass, caches: CachePlanner, temporaries: Temporaries) -
 
 
 def _in_chunks(planned: Pass, caches: CachePlanner, temporaries: Temporaries) -> list[Planned]:
+    """Split a long reduction into partial reductions of chunks and their merges, and plan each resulting pass."""
     planner = _GroupPlanner(planned, caches)
     chunk_shape = planner.chunk_shape()
     if chunk_shape == planned.group_shape:
@@ -73,10 +74,13 @@ def _in_chunks(planned: Pass, caches: CachePlanner, temporaries: Temporaries) ->
 
 
 class _GroupPlanner:
+    """Plans one pass with groups. `maps_separately` says that map kernels, not the row kernel, store its elements."""
+
     def __init__(self, planned: Pass, caches: CachePlanner) -> None:
         assert planned.group_shape is not None
         self._pass = planned
-        self._body = body = planned.body
+        body = planned.body
+        self._body = body
         self._groups = planned.group_shape
         self._caches = caches
         self._operands = {name: planned.operands[name] for name in body.scopes}
@@ -89,9 +93,9 @@ class _GroupPlanner:
     @property
     def _leading_layout(self) -> Layout:
         leader = self._operands[self._body.leader]
-        return (
-            leader.layout if leader.scope is Scope.ELEMENT else Layout._strided(self._pass.shape, leader.layout.dtype)
-        )
+        if leader.scope is Scope.ELEMENT:
+            return leader.layout
+        return Layout._strided(self._pass.shape, leader.layout.dtype)
 
     @property
     def _rows_together(self) -> int:
@@ -102,7 +106,7 @@ class _GroupPlanner:
             return 1
         rows = min(math.prod(group_counts(shape, self._groups)), MIN_ROWS_ACROSS)
         lanes = self._caches.machine.vector_bytes // self._body.working_type.itemsize
-        return ceil_div(rows, lanes) * lanes if 2 * rows > lanes else rows  # A vector across them is kept whole.
+        return ceil_div(rows, lanes) * lanes if 2 * rows > lanes else rows  # A vector across rows is kept whole.
 
     @property
     def _longest_bytes(self) -> int:
@@ -135,13 +139,13 @@ class _GroupPlanner:
         calls = []
         for subtensor in self._subtensors(extents):
             planner = self._call_planner()
-            run = planner.separately if self.maps_separately else planner.fused
-            run(self._body, self._views(subtensor), subtensor.shape, self._groups_in(subtensor))
+            add_calls = planner.separately if self.maps_separately else planner.fused
+            add_calls(self._body, self._views(subtensor), subtensor.shape, self._groups_in(subtensor))
             calls += self._repeated(planner, subtensor)
         return calls + self.padding()
 
     def padding(self, written: Shape | None = None) -> list[Call]:
-        """Return the calls that fill the outputs' padding. The element output has been `written` up to some shape."""
+        """Return the calls that fill the outputs' padding. The element output is already stored up to `written`."""
         calls = []
         for name, bits in self._pass.fills.items():
             operand = self._pass.operands[name]
@@ -161,7 +165,8 @@ class _GroupPlanner:
             planner = self._call_planner()
             views = self._views(subtensor)
             arranger = planner.arranger(self._body, views, subtensor.shape, self._groups_in(subtensor), padded_length)
-            if (arrangement := arranger.in_place()) is None:
+            arrangement = arranger.in_place()
+            if arrangement is None:
                 return None
             planner.rows(self._body, views, arrangement)
             calls += self._repeated(planner, subtensor)
@@ -186,10 +191,11 @@ class _GroupPlanner:
         return tuple(map(min, self._groups, subtensor.shape))
 
     def _subtensors(self, extents: Shape) -> Iterator[Subtensor]:
-        """Cover the tensor. Subtensors follow one another as the leading operand lies, and by whole bytes."""
+        """Cover the tensor with subtensors, in the leading operand's memory order and whole bytes apart."""
         operands = list(self._operands.values())
         leader = list(self._operands).index(self._body.leader)
-        for subtensor in subtensors_of(self._pass.shape, extents, self._groups, [each.dims for each in operands]):
+        dims = [operand.dims for operand in operands]
+        for subtensor in subtensors_of(self._pass.shape, extents, self._groups, dims):
             origin = tuple([at + operand.start for at, operand in zip(subtensor.box.origin, operands, strict=True)])
             boxes = [Box(origin, subtensor.box.loops)]
             for k, operand in enumerate(operands):
@@ -206,25 +212,27 @@ class _GroupPlanner:
     def _view(self, k: int, operand: Operand, subtensor: Subtensor) -> View:
         origin, outer = subtensor.box
         layout = operand.layout
-        shape, starts, dims = subtensor.shape, subtensor.starts, list(layout.dim_blocks)
-        if operand.scope is not Scope.ELEMENT:  # Its own groups may each take in several of the pass's.
+        shape = subtensor.shape
+        starts = subtensor.starts
+        dims = list(layout.dim_blocks)
+        if operand.scope is not Scope.ELEMENT:  # Each of the operand's groups may cover several of the pass's groups.
             shape = group_counts(shape, self._groups)
             starts = tuple([start // group for start, group in zip(starts, self._groups, strict=True)])
             shared = map(ceil_div, operand.group_shape, self._groups)
             dims = [normalized([Block(count, 0), *dim]) for count, dim in zip(shared, dims, strict=True)]
-        bits = [offset * layout.dtype.bits for offset in (origin[k], *[loop.strides[k] for loop in outer])]
+        bit_offsets = [offset * layout.dtype.bits for offset in (origin[k], *[loop.strides[k] for loop in outer])]
         return View(
             Slot(k),
             layout.dtype,
             shape,
             list(zip(dims, starts, strict=True)),
-            half=bits[0] % 8 // 4,
-            next_offset=bits[1] // 8 if outer else 0,
-            is_aligned=operand.array == 0 and not any(distance % (8 * LINE) for distance in bits),
+            half=bit_offsets[0] % 8 // 4,
+            next_offset=bit_offsets[1] // 8 if outer else 0,
+            is_aligned=operand.array == 0 and not any(offset % (8 * LINE) for offset in bit_offsets),
         )
 
     def _repeated(self, planner: CallPlanner, subtensor: Subtensor) -> list[Call]:
-        """Return the calls that make a planner's calls on every subtensor like this one."""
+        """Return calls that repeat a planner's calls on every subtensor of this shape."""
         operands = self._operands.values()
 
         def in_bytes(offsets: Shape) -> Shape:
@@ -252,7 +260,7 @@ class _GroupPlanner:
         return None
 
     def _extents(self, nbytes: int, least: Shape) -> Shape:
-        """Grow a subtensor to about so many bytes of its widest type."""
+        """Return the extents of a subtensor, grown from `least` to about `nbytes` bytes of its widest type."""
         choices = self._caches.choices
         source = self._leading_layout
         sides = [source, *[self._operands[name].layout for name, _ in self._body.element_stores[:1]]]
@@ -262,12 +270,13 @@ class _GroupPlanner:
         widens = sides[-1].dtype.bits > source.dtype.bits
         src_run = choices.src_run or (_NARROW_RUN if widens else _WIDE_RUN)
         dst_run = choices.dst_run or (_WIDE_RUN if widens else _NARROW_RUN)
-        tables = [operand for operand in self._operands.values() if operand.scope is Scope.GROUP]
-        for table in tables:
-            if table.layout.dtype.bits < 8 and table.layout.ndim:  # Two groups fill a byte, with no atomic update.
-                dim = fastest_dims(table.layout.dim_blocks)[0]
+        group_layouts = [operand.layout for operand in self._operands.values() if operand.scope is Scope.GROUP]
+        for layout in group_layouts:
+            if layout.dtype.bits < 8 and layout.ndim:  # Two groups fill a byte, which then needs no atomic update.
+                dim = fastest_dims(layout.dim_blocks)[0]
                 pair = (*least[:dim], min(2 * self._groups[dim], self._pass.shape[dim]), *least[dim + 1 :])
-                least = pair if math.prod(pair) * widest <= nbytes else least
+                if math.prod(pair) * widest <= nbytes:
+                    least = pair
         runs = list(zip(sides, (src_run, dst_run), strict=False))
         others = [operand.dims for operand in self._operands.values()]
         return grow_extents(least, self._groups, runs, nbytes // widest, others)

@@ -1,11 +1,13 @@
-"""Seeing the groups of a view as rows.
+"""The groups of a view, seen as rows.
 
-The row kernel takes each group for a row, and numbers its elements. All operands must use one numbering, which follows
+The row kernel treats each group as a row, and numbers its elements. All operands must use one numbering, which follows
 the leading operand's memory. An operand's blocks then fall into two sets. Take a 4 x 6 matrix in groups of 2 x 3:
 
     row-major blocks     (4,6), (6,1)
     within a row         (3,1) (2,6)          from an element's number to its offset
     between rows         (2,12), (2,3)        from a group's index to its offset
+
+The blocks that lead from an element's number to its offset are called the row's **digits**.
 """
 
 from __future__ import annotations
@@ -44,30 +46,33 @@ def rows_of(view: View, groups: Shape) -> Rows | None:
 
 
 def _one_group(blocks: Dim, start: int, size: int) -> tuple[Dim, Dim] | None:
+    """Return the blocks within and between groups, for a dimension that one group spans. See `rows_of` for None."""
     if any(start % period and start % period + size > period for period in periods_of([blocks])):
         return None
     within = []
-    left = size
+    remaining = size
     for level, block in enumerate(blocks, 1):
-        if level == len(blocks) or left <= block.size:
-            within.append(Block(left, block.stride))
+        if level == len(blocks) or remaining <= block.size:
+            within.append(Block(remaining, block.stride))
             break
         within.append(block)
-        left = ceil_div(left, block.size)
+        remaining = ceil_div(remaining, block.size)
     return normalized(within), ()
 
 
 def _split(blocks: Dim, start: int, group: int) -> tuple[Dim, Dim] | None:
+    """Return the blocks within and between groups, for a dimension of several groups. See `rows_of` for None."""
     if start % group:
         return None
-    left = group
+    remaining = group
     for level, (size, stride) in enumerate(blocks):
-        if level == len(blocks) - 1 or size % left == 0:
-            outer = Block(ceil_div(size, left), stride * left)
-            return normalized([*blocks[:level], Block(left, stride)]), normalized([outer, *blocks[level + 1 :]])
-        if left % size:
+        if level == len(blocks) - 1 or size % remaining == 0:
+            inner = Block(remaining, stride)
+            outer = Block(ceil_div(size, remaining), stride * remaining)
+            return normalized([*blocks[:level], inner]), normalized([outer, *blocks[level + 1 :]])
+        if remaining % size:
             break
-        left //= size
+        remaining //= size
     return None
 
 

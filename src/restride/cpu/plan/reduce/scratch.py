@@ -1,4 +1,8 @@
-"""A row kernel's scratch memory: its *lists*, each with room for a vector for each column, and then what it keeps."""
+"""The layout of a row kernel's scratch memory.
+
+The memory starts with *lists*, each of which has room for one vector per column of a batch. The element values that
+are kept from one stage to the next follow the lists.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,9 @@ from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.schedule import RowStep
 from restride.ir.expr import Expr
 
-MAX_COLUMNS = 96  # of a batch. So the lists lie a constant distance apart, and take no registers.
-LIST_BYTES = (MAX_COLUMNS + 1) * LINE  # one over, since a list of rows is read by whole vectors from any row
-LISTS_PER_REDUCTION = 3  # one in the working type, and the same in f64
+MAX_COLUMNS = 96  # of a batch. With a fixed limit the lists lie a constant distance apart, and take no registers.
+LIST_BYTES = (MAX_COLUMNS + 1) * LINE  # One vector is spare, since a list is read by whole vectors from any row.
+LISTS_PER_REDUCTION = 3  # one in the working type, and two for the same values in f64
 
 
 def lists_of(kernel: RowKernel) -> int:
@@ -23,11 +27,12 @@ def lists_for(held: Expr, kernel: RowKernel) -> int:
 
 
 def kept_by(kernel: RowKernel) -> int:
-    """Vectors for each vector of a batch."""
+    """Return how many vectors the stages keep for each vector of a batch."""
     return sum(len(stage.kept) for stage in kernel.stages)
 
 
 def scratch_of(step: RowStep) -> int:
-    """In bytes."""
-    kernel, elements = step.kernel, step.batch_rows * step.positions * step.sizes.run
+    """Return the bytes of scratch memory that a step needs."""
+    kernel = step.kernel
+    elements = step.batch_rows * step.positions * step.sizes.run
     return lists_of(kernel) * LIST_BYTES + kept_by(kernel) * elements * kernel.working.itemsize

@@ -12,9 +12,9 @@ from restride.ir.bodies import Body
 from restride.ir.expr import Scope
 from restride.symbolic import maximum, minimum
 
-_LONG_ROW = 4  # positions, from which starting on each row costs less than keeping its sums in memory
-_KEPT_ROW = 256  # positions. What is kept of a longer row leaves the first-level cache.
-_PREFETCH_VECTORS = 96  # vectors: their arithmetic takes longer than a trip to memory
+_LONG_ROW = 4  # positions, from which starting a loop for each row costs less than keeping its sums in memory
+_KEPT_ROW = 256  # positions. The values kept for a longer row would not stay in the L1 cache.
+_PREFETCH_VECTORS = 96  # The arithmetic on this many vectors takes longer than a trip to memory.
 
 # A body that only compares keeps nothing, so its batches may be as wide as `scratch.MAX_COLUMNS` allows with whole
 # vectors of results. Very long rows get fewer columns, since batches are what threads share.
@@ -24,7 +24,8 @@ _COMPARED_VECTORS = 4096
 
 def row_step(body: Body, arrangement: Arrangement, line: Line, *, prefetches: bool) -> RowStep:
     """Plan the call for one line of rows. It makes no non-temporal stores."""
-    form, length = arrangement.form, arrangement.length
+    form = arrangement.form
+    length = arrangement.length
     positions = ceil_div(length, form.run)
     only_compares = body.only_compares and form.run > 1
     if only_compares:
@@ -67,13 +68,13 @@ def row_step(body: Body, arrangement: Arrangement, line: Line, *, prefetches: bo
 def _reloads(body: Body, form: Form, *, is_long: bool) -> bool:
     """Decide whether later stages load the inputs again, where they would otherwise keep values in scratch memory.
 
-    What leaves the first-level cache costs as much to keep as to load again, and a store besides.
+    Keeping a value that leaves the L1 cache costs as much as loading the input again, and a store besides.
     """
     last_stage = max(node.stage for node in body.nodes)
     if any(value.stage < last_stage for _, value in body.element_stores):
         return False  # In place, such a store would overwrite an input before its last load.
     if not body.element_stores and not is_long:
-        return True  # Short rows that are only reduced would spend their time on storing what is kept.
+        return True  # Short rows that are only reduced would spend their time on storing kept values.
     if len(body.reductions) == 1:
         return is_long or form.direction == "across rows"
     loaded = [leaf.dtype for leaf in body.inputs.values() if leaf.scope is Scope.ELEMENT]
@@ -85,13 +86,13 @@ def _margin(
 ) -> int:
     """Return the number of last rows of a batch in which a partial vector must be moved with a mask.
 
-    A load may take in whatever lies before the end of its batch's last row. A store may run over into the next row of
-    its batch if that follows at once, since that row is written later. In place, that needs `reads_first`: that a batch
-    is read for the last time before any of it is written.
+    A whole load may read anything that lies before the end of its batch's last row. A whole store may run over into
+    the next row of its batch if that row follows without a gap, since it is written later. In place, this needs
+    `reads_first`, which says that a batch is read for the last time before any of it is written.
     """
     length = sizes.stored if is_output else sizes.length
-    tail = (length - 1) % form.run + 1
-    if tail == form.lanes:
+    last_run = (length - 1) % form.run + 1
+    if last_run == form.lanes:
         return 0
-    may_run_over = not is_output or tail == form.run or (addressing.row == length and reads_first)
-    return ceil_div(form.lanes - tail, addressing.row) if may_run_over and addressing.row > 0 else sizes.rows
+    may_run_over = not is_output or last_run == form.run or (addressing.row == length and reads_first)
+    return ceil_div(form.lanes - last_run, addressing.row) if may_run_over and addressing.row > 0 else sizes.rows

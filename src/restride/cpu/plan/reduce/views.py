@@ -12,7 +12,7 @@ from restride.ir.passes import Shape
 
 
 class View(NamedTuple):
-    """The view of an operand of group scope is indexed by groups, and any other by elements."""
+    """One subtensor of an array. It is indexed by groups if the array has group scope, and otherwise by elements."""
 
     slot: Slot  # of the byte that holds the view's first element
     dtype: DType
@@ -29,6 +29,8 @@ class View(NamedTuple):
 
     def spread(self, groups: Shape) -> View:
         """Return a view of group scope as if it had a value for each element."""
-        each = zip(groups, self.dims, strict=True)
-        dims = [(normalized([Block(group, 0), *blocks]), start * group) for group, (blocks, start) in each]
+        dims = [
+            (normalized([Block(group, 0), *blocks]), start * group)
+            for group, (blocks, start) in zip(groups, self.dims, strict=True)
+        ]
         return self._replace(dims=dims)
