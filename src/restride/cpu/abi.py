@@ -4,8 +4,8 @@ A kernel is
 
     void kernel(i64 *arguments, i64 first, i64 stop, void **operands, void *constants, void *scratch, void **kernels)
 
-It does the items from `first` to `stop` of one step, in any order relative to the other items of its phase, and so on
-any thread.
+It runs the work items from `first` to `stop` of one step. The items of a phase may run in any order, and so on any
+thread.
 
 A program is a `Header`, a `Phase` for each phase, each phase's calls, the `IndexRule` of any indirect dimension, and
 last the table of its kernels' addresses. That table holds the only absolute addresses, so a program is relocated by
@@ -23,7 +23,7 @@ from restride.cpu.plan.kernels import LaneOffsets
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.row_arguments import Word
 
-SMALL_COST = 64 << 10  # Less work than this takes a microsecond or two, which no other thread could use.
+SMALL_COST = 64 << 10  # Less work than this takes a microsecond or two, too short for another thread to use.
 MAX_THREADS = 256
 MAX_SLOTS = 16  # of one call
 WORD_BYTES = 8
@@ -62,9 +62,9 @@ class Runner:
     """Describes the runner and the thread pool alone, which use no Python object."""
 
 
-# What running a program answers. A negative answer is `-1 - position`, for an index that is not allowed.
+# The status of running a program. A negative status is `-1 - position`, for an index that is not allowed.
 DONE, MISALIGNED, OUT_OF_MEMORY = range(3)
-# Instantiating a template may also answer that a guard failed, or that a kernel must be compiled first.
+# Instantiating a template may also report that a guard failed, or that a kernel must be compiled first.
 DECLINED, UNLINKED = range(3, 5)
 
 
@@ -78,7 +78,7 @@ class Context(NamedTuple, Generic[Word]):
 
 
 class Header(NamedTuple, Generic[Word]):
-    """Positions count words from the header."""
+    """The start of a program. Positions count words from here."""
 
     phases: Word
     cost: Word  # of the whole program; see `Work`
@@ -86,7 +86,7 @@ class Header(NamedTuple, Generic[Word]):
     temporary_bytes: Word
     misalignment: Word  # the bits of the first output's address that must be 0
     index_rule: Word  # the position of the `IndexRule`, or 0 if there is none
-    table_bytes: Word  # of the offsets that are then made from the indices
+    table_bytes: Word  # the size of the table of offsets that is made from the indices
     kernels: Word  # the position of the table of kernels
     nests: Word  # the position of the first `Nest`, or 0 if there is none
 
@@ -96,7 +96,7 @@ class Phase(NamedTuple, Generic[Word]):
     call_count: Word
     items: Word
     cost: Word
-    starts_slowly: Word  # whether its kernels take some items to reach full speed, and so want long tasks
+    starts_slowly: Word  # whether its kernels take some items to reach full speed, and so need long tasks
 
 
 class CallRecord(NamedTuple, Generic[Word]):
@@ -110,9 +110,9 @@ class CallRecord(NamedTuple, Generic[Word]):
 class Guard(NamedTuple, Generic[Word]):
     """What one array needs of its buffer. A list of guards starts with the numbers of outputs and of arrays."""
 
-    low: Word  # the bytes that the array reaches from its address
+    low: Word  # With `end`, the range of bytes that the array reaches, relative to its address.
     end: Word
-    in_place: Word  # a bit for each output that it may be, slot for slot
+    in_place: Word  # a bit for each output that the array may alias, element for element
 
 
 class ValueRange(NamedTuple, Generic[Word]):
@@ -120,25 +120,24 @@ class ValueRange(NamedTuple, Generic[Word]):
 
     size: Word
     bits: Word  # 32 or 64
-    least: Word  # these two are f64
+    least: Word  # The two limits are the bits of an f64.
     greatest: Word
     whole: Word
     nonzero: Word
 
 
 class IndexRule(NamedTuple, Generic[Word]):
-    """Which indices are allowed. The blocks of the axis follow, as sizes and strides: the destination's, then the
-    source's."""
+    """Which indices are allowed. The sizes and strides of the axis's blocks follow, the destination's first."""
 
-    array: Word  # that holds the indices
+    array: Word  # the number of the array that holds the indices
     length: Word
     stride: Word  # in bytes
     bits: Word
     signed: Word
     least: Word
     size: Word
-    wrap: Word  # is added to a negative index. An index that stays negative is skipped.
-    puts: Word  # whether they point into the destination, and so must differ
+    wrap: Word  # the number that is added to a negative index. An index that stays negative is skipped.
+    puts: Word  # whether the indices point into the destination, and so must be distinct
     dst_words: Word
     src_words: Word
 
@@ -150,21 +149,21 @@ SKIPPED = -(1 << 63)  # stands for the source's offset of a skipped slice, in th
 
 
 class TileArguments(NamedTuple, Generic[Word]):
-    """The head of a step's arguments. Each table ends where the next begins, in words from here."""
+    """The head of a step's arguments. A table's position counts words from here, and it ends where the next begins."""
 
     outer: Word  # for each outer loop an `OuterLoop`, then each operand's stride
     origins: Word  # each operand's offset, for every step of those outer loops that have tables
     rows: Word  # a record for each row of tiles; see `entry_widths`
     cols: Word
-    lines: Word  # the lines to prefetch, in bytes from a cache block's start
-    segments: Word  # the destination's offset of each staged segment; in bulk, the source's too
+    lines: Word  # the cache lines to prefetch, in bytes from a cache block's start
+    segments: Word  # each staged segment's offset in the destination; for a bulk copy, in the source too
     end: Word
     cache_blocks: Word
     segment_length: Word
     segment_pitch: Word
-    stays: Word  # whether the lines count from this cache block's start, and not from the next one's
-    indexed: Word  # where the `OuterLoop` lies whose offsets are looked up, if the kernel is indexed
-    prefetch_distance: Word  # see `TileStep`
+    stays: Word  # whether `lines` counts from the start of the current cache block, rather than of the next
+    indexed: Word  # the position of the `OuterLoop` whose offsets are looked up, if the kernel is indexed
+    prefetch_distance: Word  # See `TileStep`.
 
 
 class OuterLoop(NamedTuple, Generic[Word]):
@@ -174,21 +173,21 @@ class OuterLoop(NamedTuple, Generic[Word]):
 
 
 def entry_widths(lanes: Sequence[LaneOffsets], side: int) -> tuple[int, ...]:
-    """How many offsets each operand has in the record of one tile's side: only the first, if its lanes are constant."""
-    return tuple([1 if each else side for each in lanes])
+    """Return how many offsets each operand has in the record of a tile's side. Constant lanes need only the first."""
+    return tuple([1 if offsets else side for offsets in lanes])
 
 
 # The pipeline kernel
 
 
 class PipelineArguments(NamedTuple, Generic[Word]):
-    """The loops follow, each a size and a stride in bytes for every operand, and then the list of calls."""
+    """The head of a pipeline's arguments. Each loop's size and byte strides follow, and then the list of calls."""
 
     operands: Word
     loops: Word
     call_count: Word
-    shares: Word  # the items that each step of the loops counts as
-    buffer_bytes: Word  # The scratch memory after this is that of the kernels that are called.
+    shares: Word  # the work items that each step of the loops counts as
+    buffer_bytes: Word  # The scratch memory after these bytes belongs to the kernels that are called.
 
 
 # Templates, which `cpu.templates` explains
@@ -240,9 +239,9 @@ class Nest(NamedTuple, Generic[Word]):
     kernel: Word  # its entry in the table of kernels, which holds the address of its family until it is linked
     buffer_bytes: Word  # the scratch memory that the pipelines around it take
     slices: Word  # the steps of an indirect dimension, or 0 if there is none
-    slices_inner: Word  # whether those are the innermost of the outer loops, and not the outermost
+    slices_inner: Word  # whether the loop over slices is the innermost of the outer loops, and not the outermost
     loops: Word
-    choice: Word  # the scheduler's: twice the member's number, plus 1 if each slice is one cache block
+    choice: Word  # the scheduler's choice: twice the member's number, plus 1 if each slice is one cache block
 
 
 class FamilyHeader(NamedTuple, Generic[Word]):
@@ -252,7 +251,7 @@ class FamilyHeader(NamedTuple, Generic[Word]):
 
 
 class MemberRecord(NamedTuple, Generic[Word]):
-    """Each operand's step along the rows follows, and then each one's along the columns."""
+    """One member of a family. Every operand's step along the rows follows, and then every step along the columns."""
 
     kernel: Word  # the address, or 0 until it is compiled
     one_block_kernel: Word

@@ -1,4 +1,4 @@
-"""Emitted functions, as built-in functions of Python's. A call costs tens of nanoseconds, and checks no argument."""
+"""Emitted functions, wrapped as Python built-in functions. A call costs tens of nanoseconds, and checks no argument."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ class _MethodDef(ctypes.Structure):
 
 @functools.cache
 def builtin(name: str) -> Callable[..., Any]:
-    """Return the function of this name, from those that `emit.render` lists. Its emitter says what it takes."""
+    """Return the function of this name, which `emit.render` must list. Its emitter documents its arguments."""
     return bound(Builtins(), name, None)
 
 
 def bound(code: Hashable, name: str, instance: object) -> Callable[..., Any]:
-    """Return one of the functions of some code, as a method of an object."""
+    """Return a function of the code that `code` describes, bound to `instance` as a method is."""
     function: Callable[..., Any] = _new_function(ctypes.addressof(_definition(code, name)), instance, None)
     return function
 

@@ -1,13 +1,14 @@
-"""From the indices of a take or a put to the table of offsets that its kernels read, checking each on the way.
+"""The rule by which the runner checks the indices of a take or a put, and turns them into a table of offsets.
 
-Take the indices 2 and -4, from a dim of 4 whose stride is 10 f32 to one whose stride is 3. For each of them the table
-has an offset in the destination and one in the source. They count nibbles, so that they serve kernels of any width:
+Take the indices 2 and -4, from a dimension of size 4 with a stride of 10 f32 to a dimension with a stride of 3. For
+each index the table has an offset in the destination and an offset in the source. The offsets count nibbles, so that
+they serve kernels of any element width:
 
     0, 2 * 10 * 8        3 * 8, 0
 
 A skipped index has `SKIPPED` for its offset in the source.
 
-Kernels never read the indices themselves, which another thread could change once they were checked.
+Kernels never read the indices themselves, since another thread could change them after the check.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from restride.ir.passes import Index, Operand, Pass
 
 
 def _indirection(indirect: Pass) -> tuple[Index, int, bool]:
-    """Return a pass's index, the extent that it points into, and whether that is the destination's."""
+    """Return a pass's index, the extent that it points into, and whether it points into the destination."""
     assert indirect.indirect is not None
     operand = indirect.operands[indirect.indirect]
     assert operand.indirect is not None
@@ -53,19 +54,21 @@ def rule_of(indirect: Pass) -> list[int]:
 
 
 def _axis_words(operand: Operand, axis: int) -> list[int]:
+    """Return the size and the stride, in nibbles, of each block of an operand's dimension."""
     nibbles = operand.layout.dtype.bits // 4
     blocks = operand.layout.dim_blocks[axis] if operand.layout.strides is None else operand.layout.written_blocks[axis]
     return [word for size, stride in blocks for word in (size, stride * nibbles)] or [1, 0]
 
 
 def table_bytes(indirect: Pass) -> int:
-    """Return the size of the table. That of a put also has a bit for each slice, to find one that is named twice."""
+    """Return the size of the table. A put's table also has a bit for each slice, to detect a repeated index."""
     index, size, puts = _indirection(indirect)
-    return WORD_BYTES * (2 * index.indices.layout.size + size * puts // 64 + 1)
+    bitmap_words = size // 64 if puts else 0
+    return WORD_BYTES * (2 * index.indices.layout.size + bitmap_words + 1)
 
 
 def refusal(indirect: Pass, addresses: Sequence[int], at: int) -> Error:
-    """Return the error for the index at this position, which the runner would not take."""
+    """Return the error for the index at position `at`, which the runner has refused."""
     rule, size, puts = _indirection(indirect)
     dtype = rule.indices.layout.dtype
     raw = ctypes.string_at(addresses[rule.indices.array] + at * _stride(rule), dtype.itemsize)

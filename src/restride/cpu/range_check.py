@@ -11,12 +11,14 @@ from restride.dtypes import DType
 
 
 class RangeCheck:
-    """The check of a dense array of so many f32 or f64."""
+    """Checks the values of a dense array of `size` f32 or f64 elements."""
 
     def __init__(self, size: int, dtype: DType, least: float, greatest: float, *, whole: bool, nonzero: bool) -> None:
-        top = float(greatest) if float(greatest) <= greatest else math.nextafter(greatest, 0)
+        upper = float(greatest)
+        if upper > greatest:  # The limit of a 64-bit integer type rounds up as a float.
+            upper = math.nextafter(upper, 0)
         self.dtype = dtype
-        self.rule = ValueRange(size, dtype.bits, bits_of_f64(least), bits_of_f64(top), int(whole), int(nonzero))
+        self.rule = ValueRange(size, dtype.bits, bits_of_f64(least), bits_of_f64(upper), int(whole), int(nonzero))
 
     def first_invalid(self, buffer: Fields) -> int:
         """Return the position of the first value that is not allowed, or -1.

@@ -1,7 +1,7 @@
 """The arguments of a tile kernel: a step's loops, spelt out as tables of offsets.
 
-A table costs a scalar load for each vector load, which is next to free beside the memory traffic. In return a side of
-a cache block can span several loops, repeat, or end in an overlapping tile, and the kernel knows none of it.
+A table costs a scalar load for each vector load, which is almost free beside the memory traffic. In return, a side of
+a cache block can span several loops, repeat, or end in an overlapping tile, with no special case in the kernel.
 """
 
 from __future__ import annotations
@@ -21,10 +21,10 @@ from restride.nests.loops import Loop, nest_offsets, volume
 
 
 def offset_table(along: tuple[Loop, ...], repeats: tuple[Loop, ...], side: int, widths: tuple[int, ...]) -> bytes:
-    """A record for each tile of `side` steps along a nest, with the first `widths[k]` offsets of each operand k.
+    """Return a record for each tile of `side` steps along a nest, with the first `widths[k]` offsets of operand k.
 
     Take 5 steps, of 1 in the destination and of 10 in the source, in tiles of 2. The destination needs only its first
-    offset in each. The last tile moves back, to end with the side. All of it is done again for each step of `repeats`.
+    offset in each tile. The last tile moves back, to end with the nest. The records repeat for each step of `repeats`.
 
     >>> memoryview(offset_table((Loop(5, (1, 10)),), (), 2, (1, 2))).cast("q").tolist()
     [0, 0, 10, 2, 20, 30, 3, 30, 40]
@@ -34,6 +34,7 @@ def offset_table(along: tuple[Loop, ...], repeats: tuple[Loop, ...], side: int, 
 
 
 def scratch_bytes(step: TileStep) -> int:
+    """Return the size of a step's staging buffer."""
     if step.flush is None or step.kernel.bulk:
         return 0
     itemsize = step.kernel.map.dst.itemsize
@@ -41,51 +42,61 @@ def scratch_bytes(step: TileStep) -> int:
 
 
 def arguments_of(step: TileStep) -> bytes:
-    kernel, outer, tabled = step.kernel, list[int](), list[Loop]()
-    for each in step.outer:
-        if each.loop.table:
-            tabled.append(each.loop)
+    """Return a step's arguments: a `TileArguments`, followed by the tables whose positions it gives."""
+    kernel = step.kernel
+    outer_words: list[int] = []
+    tabled_loops: list[Loop] = []
+    for outer in step.outer:
+        if outer.loop.table:
+            tabled_loops.append(outer.loop)
         else:
-            outer += (
-                each.cache_blocks(),
-                each.chunk,
-                each.loop.size - each.chunk,
-                *each.loop.strides,
-            )  # an `OuterLoop`
+            outer_words += OuterLoop(outer.cache_blocks(), outer.chunk, last=outer.loop.size - outer.chunk)
+            outer_words += outer.loop.strides
     origins: Sequence[int] = step.origin
-    if tabled:
-        origins = interleaved([[origin + at for at in nest_offsets(tabled, k)] for k, origin in enumerate(origins)])
+    if tabled_loops:
+        by_operand = [[origin + at for at in nest_offsets(tabled_loops, k)] for k, origin in enumerate(origins)]
+        origins = interleaved(by_operand)
+
     rows = cols = lines = segments = b""
-    length = pitch = 0
     if not kernel.bulk:
-        row_lanes, col_lanes, *_, paired = zip(*kernel.accesses, strict=True)
-        rows = _side(step.rows, kernel.tile.rows, row_lanes, paired)
-        cols = _side(step.cols, kernel.tile.cols, col_lanes, paired)
-        lines = packed(_lines(step)) if kernel.prefetches else b""
+        paired = [access.paired for access in kernel.accesses]
+        rows = _side_table(step.rows, kernel.tile.rows, [access.rows for access in kernel.accesses], paired)
+        cols = _side_table(step.cols, kernel.tile.cols, [access.cols for access in kernel.accesses], paired)
+        if kernel.prefetches:
+            lines = packed(_prefetch_table(step))
+    segment_length = segment_pitch = 0
     if step.flush:
         segments = offset_table(step.flush.starts, (), 1, (1, 1) if kernel.bulk else (1,))
-        length, pitch = step.flush.length, staging_pitch(step.flush.length, kernel.map.dst.itemsize)
+        segment_length = step.flush.length
+        segment_pitch = staging_pitch(segment_length, kernel.map.dst.itemsize)
 
-    bounds = [at := len(TileArguments._fields), at := at + len(outer), at := at + len(origins)]
-    for table in (rows, cols, lines, segments):
-        bounds.append(at := at + len(table) // WORD_BYTES)
-    indexed = bounds[0] + step.indexed * (len(OuterLoop._fields) + len(step.origin))
-    head = [
-        *bounds,
-        step.work.items,
-        length,
-        pitch,
-        bool(step.prefetch_offsets),
-        indexed,
-        step.prefetch_distance,
-        *outer,
-        *origins,
-    ]
-    return b"".join([packed(head), rows, cols, lines, segments])
+    tables = [packed(outer_words), packed(origins), rows, cols, lines, segments]
+    positions = [len(TileArguments._fields)]
+    for table in tables:
+        positions.append(positions[-1] + len(table) // WORD_BYTES)
+    words_per_loop = len(OuterLoop._fields) + len(step.origin)
+    head = TileArguments(
+        outer=positions[0],
+        origins=positions[1],
+        rows=positions[2],
+        cols=positions[3],
+        lines=positions[4],
+        segments=positions[5],
+        end=positions[6],
+        cache_blocks=step.work.items,
+        segment_length=segment_length,
+        segment_pitch=segment_pitch,
+        stays=bool(step.prefetch_offsets),
+        indexed=positions[0] + step.indexed * words_per_loop,
+        prefetch_distance=step.prefetch_distance,
+    )
+    return b"".join([packed(head), *tables])
 
 
-def _side(axis: Axis, side: int, lanes: Sequence[LaneOffsets], paired: Sequence[bool]) -> bytes:
-    table = offset_table(*axis, side, widths := entry_widths(lanes, side))
+def _side_table(axis: Axis, side: int, lanes: Sequence[LaneOffsets], paired: Sequence[bool]) -> bytes:
+    """Return the offset table of one side of a cache block. A paired operand's offsets are halved, to count bytes."""
+    widths = entry_widths(lanes, side)
+    table = offset_table(*axis, side, widths)
     if not any(paired):
         return table
     return bytes(np.frombuffer(table, np.int64).reshape(-1, sum(widths)) >> np.repeat(paired, widths))
@@ -98,20 +109,23 @@ def interleaved(columns: Sequence[Sequence[int]]) -> list[int]:
     return words
 
 
-def _lines(step: TileStep) -> list[int]:
-    """For each tile, its share of each prefetched operand's lines."""
-    kernel, columns = step.kernel, list[list[int]]()
+def _prefetch_table(step: TileStep) -> list[int]:
+    """Return, for each tile, the offsets of its share of each prefetched operand's cache lines."""
+    kernel = step.kernel
+    columns: list[list[int]] = []
     shifts = step.prefetch_offsets or [0] * len(step.prefetch)
     for operand, segments, shift in zip(kernel.prefetches, step.prefetch, shifts, strict=True):
-        bits, share = kernel.map.type_of(kernel.map.operands[operand]).bits, kernel.lines_per_tile(operand)
+        bits = kernel.map.type_of(kernel.map.operands[operand]).bits
+        share = kernel.lines_per_tile(operand)
         lines = spread([shift + at for at in lines_of(segments, operand, bits)], step.tiles_per_cache_block * share)
         columns += [lines[k::share] for k in range(share)]
     return interleaved(columns)
 
 
 def lines_of(segments: Segments, operand: int, bits: int) -> list[int]:
-    """A byte in every line that the segments touch."""
-    length, direction = ceil_div(abs(segments.length) * bits, 8), 1 if segments.length > 0 else -1
+    """Return the offset of one byte in every cache line that the segments touch."""
+    length = ceil_div(abs(segments.length) * bits, 8)
+    direction = 1 if segments.length > 0 else -1
     within = list(range(0, length, LINE))
     if length > LINE // 2:
         within.append(length - 1)
@@ -120,5 +134,5 @@ def lines_of(segments: Segments, operand: int, bits: int) -> list[int]:
 
 
 def spread(lines: Sequence[int], count: int) -> list[int]:
-    """The lines, thinned out or repeated evenly to make up `count`."""
+    """Return the lines, thinned out or repeated evenly to make up `count`."""
     return [lines[k * len(lines) // count] for k in range(count)]
