@@ -10,6 +10,7 @@ import numpy as np
 
 from restride.arrays import NUMPY, READERS, ArrayLibrary
 from restride.arrays.tracing import untraced
+from restride.blocks import ceil_div
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
 from restride.floats import encode
@@ -33,12 +34,15 @@ from restride.tensor import Tensor
 
 
 class Quantized:
-    """Values and scales that were made elsewhere, checked against a scheme and taken with no copy. See `quantize`.
+    """A quantised tensor: values, scales and their scheme. `quantize` returns one.
 
+    The constructor wraps values and scales from elsewhere, without a copy, and checks them against the scheme.
     Each part is a `Tensor` or an array, of its logical shape: packed or swizzled storage goes in a `Tensor`. `scale`
-    and `zero_point` have an extent of `ceil(dim / group)` along each dim. Where that is one number, one will do.
+    and `zero_point` have an extent of `ceil(size / group)` along each dimension. If there is only one group, they may
+    be plain numbers.
 
-    `values`, `scale`, `zero_point` and `global_scale` are then each a `Tensor`, or None if the scheme has none.
+    The attributes `values`, `scale`, `zero_point` and `global_scale` are each a `Tensor`, or None if the scheme has no
+    such part.
 
     >>> q = Quantized(np.int8([[1, 2], [3, 4]]), np.float32([[0.5], [10]]), "int8", group_shape=(1, -1))
     >>> q
@@ -47,10 +51,10 @@ class Quantized:
 
     __slots__ = ("_bytes", "_fixed", "_groups", "_parts", "_scheme")
 
-    _groups: Shape  # It may have -1 for a whole dimension, so that tensors of many shapes have the same.
+    _groups: Shape  # It may have -1 for a whole dimension, so that tensors of many shapes share one group shape.
     _parts: dict[str, Tensor]  # by their names in `PARTS`. A zero point that the scheme fixes is not among them.
-    _bytes: Tensor | None  # of which the parts are views, if they lie as ggml has them
-    _fixed: Tensor | None  # that zero point, once it has been asked for
+    _bytes: Tensor | None  # the buffer of which the parts are views, if they are interleaved in ggml's blocks
+    _fixed: Tensor | None  # the zero point that the scheme fixes, once it has been asked for
 
     @untraced
     def __init__(
@@ -63,29 +67,32 @@ class Quantized:
         zero_point: Any = None,
         global_scale: Any = None,
     ) -> None:
-        row, parts = parse_scheme(scheme), {"values": values if isinstance(values, Tensor) else Tensor(values)}
+        parsed = parse_scheme(scheme)
+        parts = {"values": values if isinstance(values, Tensor) else Tensor(values)}
         shape = parts["values"].shape
-        _check_type("values", parts["values"], row)
-        groups = scheme_group_shape(group_shape, shape, row)
-        parts["scale"] = _part("scale", scale, group_counts(shape, groups), row.scale)
+        _check_type("values", parts["values"], parsed)
+        groups = scheme_group_shape(group_shape, shape, parsed)
+        parts["scale"] = _part("scale", scale, group_counts(shape, groups), parsed.scale)
         check_one_per_group("scale", parts["scale"].shape, shape, groups)
-        _check_type("scale", parts["scale"], row)
+        _check_type("scale", parts["scale"], parsed)
         if zero_point is not None:
-            given = _part("zero_point", zero_point, parts["scale"].shape, row.values)
-            _check_zero_point(given, row)
-            parts |= {"zero_point": given} if row.finds_zero_point else {}
+            zero_points = _part("zero_point", zero_point, parts["scale"].shape, parsed.values)
+            _check_zero_point(zero_points, parsed)
+            if parsed.finds_zero_point:
+                parts["zero_point"] = zero_points
         if "zero_point" in parts:
             check_one_per_group("zero_point", parts["zero_point"].shape, shape, groups)
-        elif row.finds_zero_point:
-            raise LayoutError(f"{row.text} has a zero point for each scale. Give them as zero_point=.")
+        elif parsed.finds_zero_point:
+            raise LayoutError(f"{parsed.text} has a zero point for each scale. Give them as zero_point=.")
         if global_scale is not None:
-            check_takes_global_scale(row)
-            parts["global_scale"] = overall = _part("global_scale", global_scale, (), DTYPES["f32"])
-            if overall.shape or overall.dtype != "f32":
-                raise DTypeError(f"global_scale is {overall.layout}, and must be one f32. Give that, or a number.")
-        elif row.has_global_scale:
-            raise LayoutError(f"{row.text} has a global scale. Give it as global_scale=, or 1 if yours has none.")
-        self._set(row, _with_whole_dims(groups, shape), parts)
+            check_takes_global_scale(parsed)
+            part = _part("global_scale", global_scale, (), DTYPES["f32"])
+            if part.shape or part.dtype != "f32":
+                raise DTypeError(f"global_scale is {part.layout}, and must be one f32. Give that, or a number.")
+            parts["global_scale"] = part
+        elif parsed.has_global_scale:
+            raise LayoutError(f"{parsed.text} has a global scale. Give it as global_scale=, or 1 if yours has none.")
+        self._set(parsed, _with_whole_dims(groups, shape), parts)
 
     def _set(self, scheme: Scheme, groups: Shape, parts: dict[str, Tensor], data: Tensor | None = None) -> Quantized:
         self._scheme = scheme
@@ -98,25 +105,28 @@ class Quantized:
     @staticmethod
     @untraced
     def frombuffer(buffer: Any, shape: Sequence[int], scheme: str) -> Quantized:
-        """ggml's bytes for a tensor of this shape, with no copy. A GGUF file lists a shape's dims in reverse.
+        """Wrap ggml's bytes for a tensor of this shape, without a copy. A GGUF file lists the dimensions in reverse.
 
         >>> q = Quantized.frombuffer(bytes([0x00, 0x3C, 0x80, 0x8F, 0x86] + 13 * [0x88]), (32,), "gguf:Q4_0")
         >>> q.scale.unpack().tolist(), q.values[:4].unpack().tolist()
         ([1.0], [0, 15, 6, 8])
         """
-        row, sizes = parse_scheme(scheme), checked_shape(shape)
-        _check_inline(row, "Give Quantized(values, scale, scheme) the two apart")
-        groups = scheme_group_shape(None, sizes, row)
-        layout = _bytes_layout(sizes, row)
-        if (held := Tensor(buffer).layout.nbytes) != layout.nbytes:
+        parsed = parse_scheme(scheme)
+        sizes = checked_shape(shape)
+        _check_inline(parsed, "Give Quantized(values, scale, scheme) the two apart")
+        groups = scheme_group_shape(None, sizes, parsed)
+        layout = _bytes_layout(sizes, parsed)
+        nbytes = Tensor(buffer).layout.nbytes
+        if nbytes != layout.nbytes:
             raise LayoutError(
-                f"The buffer holds {held} bytes, but {row.text} of {sizes} takes {layout.nbytes}. Check the shape and "
-                "the scheme, or slice the buffer."
+                f"The buffer holds {nbytes} bytes, but {parsed.text} of {sizes} takes {layout.nbytes}. Check the shape "
+                "and the scheme, or slice the buffer."
             )
-        if type(data := Tensor(buffer, layout)) is not Tensor:
+        data = Tensor(buffer, layout)
+        if type(data) is not Tensor:
             raise LayoutError("ggml's bytes cannot be taken apart lazily. Compute them first.")
-        parts = {name: data._seen_as(layout) for name, layout in inline_layouts(sizes, row).items()}
-        return object.__new__(Quantized)._set(row, groups, parts, data)
+        parts = {name: data._seen_as(layout) for name, layout in inline_layouts(sizes, parsed).items()}
+        return object.__new__(Quantized)._set(parsed, groups, parts, data)
 
     @staticmethod
     def _allocator(
@@ -152,7 +162,8 @@ class Quantized:
         if not self._scheme.zero_point:
             return self._parts.get("zero_point")
         if self._fixed is None:
-            shape, library = self.scale.shape, self.values._library if type(self.values) is Tensor else NUMPY
+            shape = self.scale.shape
+            library = self.values._library if type(self.values) is Tensor else NUMPY
             self._fixed = Tensor._allocate(Layout(shape, strides=[0] * len(shape), dtype=self._scheme.values), library)
             self._fixed._memory[:] = self._scheme.zero_point
         return self._fixed
@@ -163,12 +174,12 @@ class Quantized:
 
     @property
     def scheme(self) -> str:
-        """In its usual spelling, with no option that is at its default."""
+        """The scheme in its canonical spelling, which leaves out options that are at their defaults."""
         return self._scheme.text
 
     @property
     def group_shape(self) -> tuple[int, ...]:
-        """Each size is at most its dim's, and -1 is worked out."""
+        """The size of a group along each dimension. No size is -1, or larger than its dimension."""
         return resolved_groups(self._groups, self.shape)
 
     @property
@@ -177,7 +188,7 @@ class Quantized:
 
     @property
     def data(self) -> Any:
-        """ggml's bytes, with a row of them for each row of the tensor."""
+        """The bytes in ggml's format, with a row of bytes for each row of the tensor."""
         _check_inline(self._scheme, "Take q.values.data and q.scale.data")
         if self._bytes is None:
             raise LayoutError(
@@ -187,32 +198,33 @@ class Quantized:
         return self._bytes.data
 
     def _written(self, scheme: str, groups: Shape) -> tuple[Tensor, ...]:
-        """Its parts, as the outputs of a quantisation."""
+        """Check that this tensor has the given scheme and groups, and return its parts as a quantisation's outputs."""
         if (self.scheme, self.group_shape) != (scheme, groups):
             raise LayoutError(
                 f"The destination is {self.scheme} in groups of {self.group_shape}, and not {scheme} in groups of "
                 f"{groups}. Give one that fits, such as an earlier result."
             )
-        if (points := self._parts.get("zero_point")) and points.dtype.stored_as_bits is not self._scheme.values:
+        points = self._parts.get("zero_point")
+        if points and points.dtype.stored_as_bits is not self._scheme.values:
             raise DTypeError(f"out.zero_point holds {points.dtype}, but {scheme} writes {self._scheme.values} there.")
         return (*self._parts.values(),)
 
     @property
     def _grains(self) -> list[int]:
-        """For each dim, the step at whose multiples its scales can be cut."""
-        steps = split_granularity(
-            [part.layout for name, part in self._parts.items() if name in ("scale", "zero_point")]
-        )
-        return [1 if n == 1 else g * step for n, g, step in zip(self.scale.shape, self.group_shape, steps, strict=True)]
+        """For each dimension, the number of elements at whose multiples the tensor and its scales can be cut."""
+        layouts = [part.layout for name, part in self._parts.items() if name in ("scale", "zero_point")]
+        dims = zip(self.scale.shape, self.group_shape, split_granularity(layouts), strict=True)
+        return [1 if count == 1 else group * step for count, group, step in dims]
 
     def _piece(self, cuts: tuple[slice, ...]) -> Quantized:
-        """A view, which is cut at `_grains`."""
-        each = zip(cuts, self.group_shape, strict=True)
-        of_groups = tuple([slice(cut.start // group, -(-cut.stop // group)) for cut, group in each])
+        """Return a view of part of the tensor. The cuts must be at multiples of `_grains`."""
+        dims = zip(cuts, self.group_shape, strict=True)
+        group_cuts = tuple([slice(cut.start // group, ceil_div(cut.stop, group)) for cut, group in dims])
         parts = {
-            name: part[of_groups] if part.shape else part for name, part in self._parts.items() if name != "values"
+            name: part[group_cuts] if part.shape else part for name, part in self._parts.items() if name != "values"
         }
-        groups = tuple(map(min, self.group_shape, (values := self.values[cuts]).shape))
+        values = self.values[cuts]
+        groups = tuple(map(min, self.group_shape, values.shape))
         return object.__new__(Quantized)._set(self._scheme, groups, {"values": values, **parts})
 
     @property
@@ -220,18 +232,18 @@ class Quantized:
         return self._parts if self._bytes is None else {"data": self._bytes}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = self._stored | ({} if type(self.values) is Tensor else self._parts)  # lazy bytes have no views
+        parts = self._stored | ({} if type(self.values) is Tensor else self._parts)  # Lazy bytes have no views.
         return reduced("quantized", self.scheme, self.shape, self.group_shape, parts)
 
     @staticmethod
     @restores("quantized")
     def _restore(scheme: str, shape: Shape, groups: Shape, parts: Mapping[str, Any]) -> Quantized:
-        """From a pickle or a file, so its arguments stay as they are."""
+        """Rebuild a tensor from a pickle or a file. Stored data depends on these parameters, so they cannot change."""
         if "values" not in parts:
             data = parts["data"]
             return Quantized.frombuffer(data.data if data.layout.is_contiguous else data.unpack(), shape, scheme)
-        given: dict[str, Any] = {name: parts.get(name) for name in PARTS}
-        q = Quantized(scheme=scheme, group_shape=groups, **given)
+        arguments: dict[str, Any] = {name: parts.get(name) for name in PARTS}
+        q = Quantized(scheme=scheme, group_shape=groups, **arguments)
         return q._set(q._scheme, q._groups, q._parts, parts.get("data"))
 
     def __repr__(self) -> str:
@@ -251,33 +263,38 @@ def _has_no_memory(q: Quantized, aliased: bool) -> NoReturn:
 READERS[Quantized] = _has_no_memory
 
 
-def _part(name: str, given: Any, shape: Shape, dtype: DType) -> Tensor:
-    """A plain number takes the type that is wanted, if that holds it. Anything with one element takes the shape."""
-    if isinstance(given, int | float):
-        number = checked_scalar(given, name, dtype, dtype) if name == "global_scale" else given
-        if (bits := encode(float(number) if isinstance(number, float) else number, dtype)) is None:
-            raise LayoutError(f"{name} is {given}, which {dtype} cannot hold. Give one of its values.")
-        given = Tensor(bytearray(bits.to_bytes(dtype.itemsize, "little")), Layout((), dtype=dtype))
-    elif given is None or isinstance(given, list | tuple | str):
-        raise DTypeError(f"{name} is a {type(given).__name__}. Give an array or a Tensor, which says its own type.")
-    part = given if isinstance(given, Tensor) else Tensor(np.array(given) if isinstance(given, np.generic) else given)
+def _part(name: str, value: Any, shape: Shape, dtype: DType) -> Tensor:
+    """Return one part as a `Tensor`.
+
+    A plain number is converted to `dtype`, which must be able to hold it. A single element is reshaped to `shape`.
+    """
+    if isinstance(value, int | float):
+        number = checked_scalar(value, name, dtype, dtype) if name == "global_scale" else value
+        bits = encode(float(number) if isinstance(number, float) else number, dtype)
+        if bits is None:
+            raise LayoutError(f"{name} is {value}, which {dtype} cannot hold. Give one of its values.")
+        value = Tensor(bytearray(bits.to_bytes(dtype.itemsize, "little")), Layout((), dtype=dtype))
+    elif value is None or isinstance(value, list | tuple | str):
+        raise DTypeError(f"{name} is a {type(value).__name__}. Give an array or a Tensor, which says its own type.")
+    part = value if isinstance(value, Tensor) else Tensor(np.array(value) if isinstance(value, np.generic) else value)
     if part.shape == shape or not math.prod(part.shape) == math.prod(shape) == 1:
         return part
     return part._seen_as(part.layout.reshape(shape)) if type(part) is Tensor else Tensor(part.unpack().reshape(shape))
 
 
 def _check_type(name: str, part: Tensor, scheme: Scheme) -> None:
-    held, wanted = part.dtype.stored_as_bits, getattr(scheme, name)
-    if held is wanted:
+    actual = part.dtype.stored_as_bits
+    wanted = getattr(scheme, name)
+    if actual is wanted:
         return
     option = "dtype" if name == "values" else name
-    if held == "u8" and wanted == "s8":
-        mend = "For unsigned values, add ',dtype=u8' to the scheme, and ',zero_point=1' unless every zero point is 128"
-    elif held == "u8":
-        mend = f"If those are its bytes, give Tensor({name}, Layout(shape, dtype='{wanted}'))"
+    if actual == "u8" and wanted == "s8":
+        fix = "For unsigned values, add ',dtype=u8' to the scheme, and ',zero_point=1' unless every zero point is 128"
+    elif actual == "u8":
+        fix = f"If those are its bytes, give Tensor({name}, Layout(shape, dtype='{wanted}'))"
     else:
-        mend = f"Convert with restride.reorder, or if the scheme has that option, add ',{option}={held}' to it"
-    raise DTypeError(f"{name} holds {held}, but {scheme.text} has {wanted} there. {mend}.")
+        fix = f"Convert with restride.reorder, or if the scheme has that option, add ',{option}={actual}' to it"
+    raise DTypeError(f"{name} holds {actual}, but {scheme.text} has {wanted} there. {fix}.")
 
 
 def _check_zero_point(part: Tensor, scheme: Scheme) -> None:
@@ -286,14 +303,14 @@ def _check_zero_point(part: Tensor, scheme: Scheme) -> None:
     if scheme.zero_point and not (part.unpack() == scheme.zero_point).all():
         raise LayoutError(f"Every zero point of {scheme.text} is {scheme.zero_point}. Leave zero_point= out.")
     if not (scheme.zero_point or scheme.finds_zero_point):
-        mend = "add ',zero_point=1' to the scheme, or " * scheme.values.is_integer
-        raise LayoutError(f"{scheme.text} has no zero points: {mend}leave zero_point= out.")
+        alternative = "add ',zero_point=1' to the scheme, or " if scheme.values.is_integer else ""
+        raise LayoutError(f"{scheme.text} has no zero points: {alternative}leave zero_point= out.")
 
 
-def _check_inline(scheme: Scheme, mend: str) -> None:
+def _check_inline(scheme: Scheme, fix: str) -> None:
     if not scheme.inline:
         raise LayoutError(
-            f"Only GGUF's schemes keep values and scales in one buffer, and {scheme.text} does not. {mend}."
+            f"Only GGUF's schemes keep values and scales in one buffer, and {scheme.text} does not. {fix}."
         )
 
 

@@ -28,16 +28,18 @@ from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared, row_major
 
 OTHER_TENSORS: dict[type[Tensor], Callable[[Any], bool]] = {}
-"""Subclasses that `Tensor(buffer)` makes instead, each with the test for its kind of buffer."""
+"""The subclasses that `Tensor(buffer)` may make instead, each with a test for the buffers that it takes."""
 
 
 class Tensor:
-    """A buffer seen through a layout, with no copy.
+    """A buffer viewed through a layout, without a copy.
 
     The buffer is `bytes`, an `mmap` or the like, an array of bytes, or a contiguous array of the layout's type.
     With `exact=True` it must hold exactly `layout.nbytes`, and with `exact=False` it may hold more. By default only a
-    packed layout is exact, since there a surplus usually means a wrong block size.
-    With no layout, or with `Layout.of(buffer)`, any view of an array is taken as it lies. Over a Dask array it is lazy.
+    packed layout must match exactly, since there a surplus usually means a wrong block size.
+
+    With no layout, or with `Layout.of(buffer)`, the buffer may be any view of an array, and keeps its own strides.
+    A `Tensor` over a Dask array is lazy.
 
     >>> t = Tensor(bytes([1, 2, 3, 4, 5, 0, 6, 0]), Layout((3, 2), "Ab2a", dtype="u8"))
     >>> t.unpack().tolist(), t.data.shape
@@ -46,23 +48,24 @@ class Tensor:
 
     __slots__ = ("_buffer", "_layout", "_library", "_memory", "_owner_address", "_words")
 
-    _library: ArrayLibrary  # of the arrays that it hands out
-    _memory: Any  # bytes, from slot 0; see `ArrayLibrary.bytes_of`
-    _owner_address: int | None  # where the buffer was when we took its address, if its library may move it
-    # A tensor is made with either the first two of these or the last, and `__getattr__` derives the others.
+    _library: ArrayLibrary  # of the arrays that `data` and `unpack` return
+    _memory: Any  # the bytes from slot 0 on; see `ArrayLibrary.bytes_of`
+    _owner_address: int | None  # the buffer's address when the tensor was made, if its library may move it
+    # A tensor is made either with `_layout` and `_buffer` or with `_words`, and `__getattr__` derives the rest.
     _layout: Layout
     _buffer: Fields
     _words: bytes | None  # the layout as the entry point reads it, unless a number is too large for a word
 
     def __new__(cls, buffer: Any, layout: Layout | None = None, *, exact: bool | None = None) -> Tensor:
-        return object.__new__(next((other for other, takes in OTHER_TENSORS.items() if takes(buffer)), cls))
+        subclass = next((other for other, accepts in OTHER_TENSORS.items() if accepts(buffer)), cls)
+        return object.__new__(subclass)
 
     @untraced
     def __init__(self, buffer: Any, layout: Layout | None = None, *, exact: bool | None = None) -> None:
         if isinstance(buffer, Tensor):
             raise DTypeError("The buffer is already a Tensor. To see its storage through another layout, pass t.data.")
-        found = read(buffer, aliased=True)
-        array, library, _ = described(found.metadata)
+        storage = read(buffer, aliased=True)
+        array, library, _ = described(storage.metadata)
         if not isinstance(layout, Layout | None):
             raise DTypeError(
                 f"The layout must be a Layout, not {layout!r}. Make one with Layout(shape, format, dtype=...)."
@@ -70,8 +73,8 @@ class Tensor:
         layout = layout or array._as_packed_4bit()
         check_storage(array, layout, exact)
         low, end = array._byte_range
-        self._set(layout, library, library.bytes_of(found, low, end), found.moved(low))
-        self._owner_address = library.current_address(found.owner)
+        self._set(layout, library, library.bytes_of(storage, low, end), storage.moved(low))
+        self._owner_address = library.current_address(storage.owner)
 
     def _set(self, layout: Layout, library: ArrayLibrary, memory: Any, at_slot_0: Fields) -> Tensor:
         self._layout = layout
@@ -89,15 +92,15 @@ class Tensor:
         return self._buffer
 
     def _check_unmoved(self) -> None:
-        if self._owner_address is not None and self._owner_address != self._library.current_address(
-            self._buffer[OWNER]
-        ):
+        if self._owner_address is None:
+            return
+        if self._owner_address != self._library.current_address(self._buffer[OWNER]):
             raise LayoutError(
                 "The array under this Tensor has moved to other memory, as share_memory_() and set_() make it do. "
                 "Make a new Tensor of it."
             )
 
-    if not TYPE_CHECKING:  # A type checker would then take any name for an attribute.
+    if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute name.
 
         def __getattr__(self, name: str) -> Any:
             if name == "_words":
@@ -138,15 +141,16 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """`layout.nbytes`: of its storage from slot 0, with any padding and holes, and for a slice all before it."""
+        """The bytes of the storage from slot 0, as `layout.nbytes`: padding, gaps and all before a slice included."""
         return self._layout.nbytes
 
     @property
     @untraced
     def data(self) -> Any:
-        """The storage itself, as the caller's kind of array, of `layout.storage_shape`. Flat bytes for a 4-bit type."""
+        """The storage itself, as an array of shape `layout.storage_shape`. A 4-bit type gives flat bytes."""
         self._check_unmoved()
-        layout, dtype = self._layout, self.dtype
+        layout = self._layout
+        dtype = self.dtype
         if len(layout.storage_shape) > MAX_RANK:
             raise LayoutError(
                 f"The storage has {len(layout.storage_shape)} dims, more than an array can. Use unpack()."
@@ -157,28 +161,30 @@ class Tensor:
         return self._library.typed(self._memory[start : layout.nbytes], dtype, layout.storage_shape)
 
     def unpack(self) -> Any:
-        """A new row-major array of the logical shape, of the caller's kind. A 4-bit type comes as ml_dtypes' array."""
+        """Copy the elements to a new row-major array of the logical shape. A 4-bit type gives an ml_dtypes array."""
         return _UNPACK.call(self)
 
     @untraced
     def __getitem__(self, key: Any) -> Tensor:
-        """A view of the same memory; see `Layout.__getitem__`."""
+        """Return a view of the same memory. See `Layout.__getitem__`."""
         return self._seen_as(self._layout[key])
 
     @untraced
     def transpose(self, *axes: Any) -> Tensor:
-        """A view with its dims in the order `axes`, or reversed, as `numpy.transpose` has it."""
+        """Return a view with its dimensions in the order `axes`, or reversed, as `numpy.transpose` does."""
         return self._seen_as(self._layout.transpose(*axes))
 
     @untraced
     def reshape(self, *shape: Any) -> Tensor:
-        """A view of another shape, read in row-major order. It is refused if data would have to move."""
+        """Return a view of another shape, in row-major index order. It is refused if data would have to move."""
         return self._seen_as(self._layout.reshape(*shape))
 
     @untraced
     def view(self, dtype: object) -> Tensor:
-        """The same bytes as another type. The dim that is fastest in memory grows or shrinks, lowest bits first. In a
-        row-major tensor that is the last, even if its size is 1.
+        """Return a view of the same bytes as another type.
+
+        The dimension that is fastest in memory grows or shrinks, lowest bits first. In a row-major tensor that is the
+        last dimension, even if its size is 1.
 
         >>> Tensor(np.uint16([[0x4321], [0x8765]])).view("u4").unpack().tolist()
         [[1, 2, 3, 4], [5, 6, 7, 8]]
@@ -193,31 +199,33 @@ class Tensor:
 
     @untraced
     def __dlpack__(self, **options: Any) -> Any:
-        """The elements as they lie, for `torch.from_dlpack` and the like. The layout must have strides."""
+        """Export the elements without a copy, for `torch.from_dlpack` and the like. The layout must have strides."""
         self._check_unmoved()
-        layout, dtype = self._layout, self.dtype
+        layout = self._layout
+        dtype = self.dtype
         if dtype.bits < 8:
             raise ExportError(
                 f"No library takes {dtype} by DLPack. Export t.view('u8'), or restride.reorder(t, dtype='f16')."
             )
-        if (strides := layout.strides) is None or any(stride < 0 for _, _, stride in layout.blocks):
+        strides = layout.strides
+        if strides is None or any(stride < 0 for _, _, stride in layout.blocks):
             raise ExportError(
                 f"{layout} has blocks, padding or negative strides, which other libraries cannot take. Export "
-                "restride.reorder(t), or t.data for the storage as it lies."
+                "restride.reorder(t), or t.data for the raw storage."
             )
-        strides = tuple(map(abs, strides))  # of dims of size 1
+        strides = tuple(map(abs, strides))  # Only a dimension of size 1 can still have a negative stride.
         if self._library.device == "cpu":
             return dlpack.exported(self._memory, dtype, layout.shape, strides, layout.offset, options)
         flat = self._library.typed(self._span(), dtype, (layout.span,))
         return flat.as_strided(layout.shape, strides).__dlpack__(**options)
 
     def _span(self) -> Any:
-        """The bytes from the lowest slot to the highest."""
+        """Return the bytes from the lowest slot to the highest."""
         low, end = self._layout._byte_range
         return self._memory[self._layout._origin_byte + low : self._layout._origin_byte + end]
 
     def _seen_as(self, layout: Layout) -> Tensor:
-        """The same memory through a layout that stays within it."""
+        """Return a view of the same memory through another layout, which must stay within that memory."""
         self._check_unmoved()
         at_slot_0 = Buffer(*self._buffer).moved(-self._layout._origin_byte)
         view = Tensor._over(layout, self._library, self._memory, at_slot_0)
@@ -271,12 +279,12 @@ class Tensor:
         if not layout.is_contiguous or self.dtype.bits < 8:
             raise LayoutError(
                 f"{layout} is not a row-major array, so an array of it could mean two things. "
-                "Use .data for the storage as it lies, or .unpack() for the elements in logical order."
+                "Use .data for the raw storage, or .unpack() for the elements in logical order."
             )
         return np.array(NUMPY.typed(self._span(), self.dtype, self.shape), dtype, copy=copy)
 
     def __array_function__(self, function: Any, types: object, arguments: Any, options: Any) -> Any:
-        """NumPy's functions give arrays. These would otherwise call `transpose`, and give a `Tensor`."""
+        """Make NumPy's functions return arrays. Three of them would otherwise return the `Tensor` of `transpose`."""
         if function in (np.transpose, np.moveaxis, np.rollaxis) and arguments:
             arguments = np.asarray(arguments[0]), *arguments[1:]
         return function.__wrapped__(*arguments, **options)
@@ -307,20 +315,20 @@ def _prepare_copy(given: Arguments) -> Prepared:
 
 
 def check_storage(array: Layout, layout: Layout, exact: bool | None) -> None:
-    """That an array, which itself lies as `array` says, can be the storage of a tensor."""
+    """Check that an array, whose own layout is `array`, can be the storage of a tensor in `layout`."""
     dtype = array.dtype.stored_as_bits
-    is_spread = dtype is not array.dtype  # a byte for each 4-bit element
-    if is_spread or not array.is_contiguous:
-        own = array._as_packed_4bit()
-        if layout != own and is_spread:
+    has_byte_per_nibble = dtype is not array.dtype
+    if has_byte_per_nibble or not array.is_contiguous:
+        array_layout = array._as_packed_4bit()
+        if layout != array_layout and has_byte_per_nibble:
             raise DTypeError(
                 f"An array of {dtype.long_name} takes a byte for each element, so it cannot be the storage of "
                 f"{layout}. Pack it with restride.reorder(x, layout), or view bytes that are already packed as uint8."
             )
-        if layout != own:
+        if layout != array_layout:
             raise LayoutError(
-                f"The buffer is a view that is not contiguous ({own}), so it cannot be the storage of "
-                f"{layout}. Pass a contiguous array, or leave the layout out to take the view as it lies."
+                f"The buffer is a view that is not contiguous ({array_layout}), so it cannot be the storage of "
+                f"{layout}. Pass a contiguous array, or leave the layout out to keep the view's own strides."
             )
         return
     if dtype not in (layout.dtype, "u8"):
@@ -336,10 +344,8 @@ def check_storage(array: Layout, layout: Layout, exact: bool | None) -> None:
             for axis, (size, padded) in enumerate(zip(layout.shape, layout.padded_shape, strict=True))
             if size != padded
         ]
-        mend = (
-            "Allocate it with restride.empty(layout)" if nbytes < layout.nbytes else "Pass exact=False if it is meant"
-        )
+        fix = "Allocate it with restride.empty(layout)" if nbytes < layout.nbytes else "Pass exact=False if it is meant"
         raise LayoutError(
             f"The buffer holds {nbytes} bytes, but {layout} needs {layout.nbytes}.{''.join(padded)} "
-            f"{mend}, or check the shape, the type and the block sizes."
+            f"{fix}, or check the shape, the type and the block sizes."
         )

@@ -1,1 +1,1 @@
-"""The public verbs. Each hands its operands to `runtime.calls.call`, with a function that prepares it on a miss."""
+"""The public operations. Each describes its call as a `Request`, with the function that prepares it on a miss."""

@@ -1,4 +1,4 @@
-"""Joining tensors along one dim: a reorder of each into its own part of the result."""
+"""Joining tensors along one dimension, by reordering each into its own part of the result."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from restride.runtime.prepared import Prepared
 def concatenate(
     xs: Iterable[Any], axis: int = 0, *, to: str | Layout | None = None, dtype: object = None, out: Any = None
 ) -> Any:
-    """Join arrays or tensors of any layouts and types along one dim. A seam may fall in the middle of a block.
+    """Join arrays or tensors of any layouts and types along one dimension. A seam may fall in the middle of a block.
 
-    The result is a row-major array of the caller's kind, or a `Tensor` if any input is one or `to` is given. `to`,
-    `dtype` and `out` are those of `reorder`. By default the type is the one among the inputs' that holds all the
+    The result is a row-major array from the inputs' array library, or a `Tensor` if any input is a `Tensor` or `to` is
+    given. `to`, `dtype` and `out` are as in `reorder`. The default type is the input type that can represent all the
     others.
 
     >>> import numpy as np
@@ -39,7 +39,8 @@ def concatenate(
 def _concatenate(xs: Any, axis: object, to: object, dtype: object, out: Any) -> Request:
     if not isinstance(xs, list | tuple) and (hasattr(xs, "shape") or not isinstance(xs, Iterable)):
         raise DTypeError(f"concatenate takes a list of tensors, not a {type(xs).__name__}. Write concatenate([a, b]).")
-    if not (inputs := tuple(xs)):
+    inputs = tuple(xs)
+    if not inputs:
         raise LayoutError("There is nothing to concatenate. Give at least one tensor.")
     return Request(_prepare, (axis, to, dtype), inputs, () if out is None else (out,))
 
@@ -51,7 +52,8 @@ def _prepare(given: Arguments, axis: object, to: object, dtype: object) -> Prepa
     shape = joined_shape(layouts, dim)
     types = list(dict.fromkeys(layout.dtype.stored_as_bits for layout in layouts))
     has_typed_output = any(to is None or output.is_tensor for output in given.outputs)
-    default = max(types, key=lambda each: each.bits) if dtype is not None or has_typed_output else _widest(types)
+    is_type_given = dtype is not None or has_typed_output
+    default = max(types, key=lambda candidate: candidate.bits) if is_type_given else _widest(types)
     is_array = not any(source.is_tensor for source in given.inputs)
     result = Result.of(given, Layout._strided(shape, default), to, dtype, is_array=is_array)
     return result.prepared(ConcatenateProblem(layouts, result.layout, (dim,)), given)
@@ -59,6 +61,6 @@ def _prepare(given: Arguments, axis: object, to: object, dtype: object) -> Prepa
 
 def _widest(types: Sequence[DType]) -> DType:
     for wide in types:
-        if all(can_represent(wide, each) for each in types):
+        if all(can_represent(wide, other) for other in types):
             return wide
     raise DTypeError(f"The tensors hold {' and '.join(map(str, types))}, of which none holds the others. Give dtype=.")

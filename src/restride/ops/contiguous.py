@@ -1,4 +1,4 @@
-"""`ascontiguous`, for our own element types and for every other that NumPy has."""
+"""`ascontiguous`, for restride's element types and for every other type that NumPy has."""
 
 from __future__ import annotations
 
@@ -25,17 +25,19 @@ from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared, row_major, row_major_copy
 from restride.tensor import Tensor
 
-_NUMPYS_OWN = re.compile(r"[<>|=MmSUV]|datetime|timedelta|str|bytes")  # names that are no slip for ours, as "f4" may be
+# Names that can only mean one of NumPy's types. A name such as "f4" could be a misspelling of one of restride's.
+_NUMPY_TYPE_NAME = re.compile(r"[<>|=MmSUV]|datetime|timedelta|str|bytes")
 
 
 def ascontiguous(x: Any, dtype: object = None) -> Any:
-    """`x` as a row-major array of the caller's kind, converted to `dtype`: `numpy.ascontiguousarray`, but fast.
+    """Return `x` as a row-major array from its own array library, converted to `dtype`: a fast `ascontiguousarray`.
 
-    An array that is already so is returned as it is, and keeps its rank even if that is 0. Floats are rounded to
-    nearest. A conversion to an integer type is refused unless that type holds every value; `reorder` rounds and clamps.
+    An array that is already row-major and of that type is returned as it is, and keeps its rank even if that is 0.
+    Floats are rounded to nearest. A conversion to an integer type is refused unless that type holds every value; use
+    `reorder` to round and clamp.
 
-    It also takes lists, anything with `__array__`, and arrays of dates, strings, records or either byte order, but none
-    of Python objects. To or from a type that restride lacks, NumPy converts.
+    It also takes lists, anything with `__array__`, and arrays of dates, strings, records or either byte order, but not
+    arrays of Python objects. NumPy does any conversion to or from a type that restride lacks.
 
     >>> ascontiguous(np.array([[1, 2], [3, 255]]).T, "uint8").tolist()
     [[1, 3], [2, 255]]
@@ -57,7 +59,7 @@ _ASCONTIGUOUS = Operation(lambda x, dtype: Request(prepare, (dtype,), (x,)), has
 
 
 def prepare(given: Arguments, dtype: object) -> Prepared | None:
-    """Where an integer type might not hold the values, each run inspects them first."""
+    """Prepare `ascontiguous`. If an integer type might not hold the values, each run inspects them first."""
     check_same_in_numpy(dtype)
     (source,) = given.inputs
     if dtype is None or not may_be_inexact(source, as_dtype(dtype)):
@@ -68,13 +70,17 @@ def prepare(given: Arguments, dtype: object) -> Prepared | None:
 
 @untraced
 def _of_any_array(x: Any, dtype: Any) -> Any:
+    """Run `ascontiguous` on an object or a type that only NumPy understands."""
     check_same_in_numpy(dtype)
     wanted = None if dtype is None else _numpy_type(dtype)
     with _refusing(x):
         array = np.asarray(x, None if wanted is None or _is_ours(wanted) else wanted)
-        if isinstance(x, list | tuple) and wanted == np.uint64:  # large and small together would pass through f64
+        if isinstance(x, list | tuple) and wanted == np.uint64:
+            # NumPy infers f64 for a mix of large and small integers, which would round them.
             with contextlib.suppress(OverflowError):
-                array = np.asarray(x, wanted) if (np.asarray(x, wanted) == array).all() else array
+                exact = np.asarray(x, wanted)
+                if (exact == array).all():
+                    array = exact
         if array.dtype.hasobject:
             raise TypeError("it is made of Python objects, or would be")
         moved = _moved(array)
@@ -84,8 +90,9 @@ def _of_any_array(x: Any, dtype: Any) -> Any:
         with _refusing(x):
             return moved.astype(wanted)
     native = moved if moved.dtype.isnative else moved.astype(moved.dtype.newbyteorder("="))
-    ours = dtype if wanted.isnative and not (isinstance(dtype, str) and dtype[0] in "<|=") else wanted.newbyteorder("=")
-    return call(prepare, (ours,), (native,)).astype(wanted, copy=False)
+    names_byte_order = isinstance(dtype, str) and dtype[0] in "<|="
+    native_type = dtype if wanted.isnative and not names_byte_order else wanted.newbyteorder("=")
+    return call(prepare, (native_type,), (native,)).astype(wanted, copy=False)
 
 
 @contextlib.contextmanager
@@ -99,17 +106,17 @@ def _refusing(x: Any) -> Iterator[None]:
 
 
 def _numpy_type(spec: Any) -> np.dtype[Any]:
-    """A name of ours means what it always does."""
+    """Return the NumPy type for a specification. A name that restride defines keeps restride's meaning."""
     try:
         return numpy_type(as_dtype(spec))
     except DTypeError as error:
-        if is_abstract(spec) or (isinstance(spec, str) and not _NUMPYS_OWN.match(spec)):
+        if is_abstract(spec) or (isinstance(spec, str) and not _NUMPY_TYPE_NAME.match(spec)):
             raise
         try:
-            found: np.dtype[Any] = np.dtype(spec)
+            dtype: np.dtype[Any] = np.dtype(spec)
         except (TypeError, ValueError):
             raise error from None
-        return found
+        return dtype
 
 
 def _is_ours(dtype: np.dtype[Any]) -> bool:
@@ -120,7 +127,7 @@ def _is_ours(dtype: np.dtype[Any]) -> bool:
 
 
 def _moved(array: Array) -> Array:
-    """Each item is seen as a last dim of the widest words that its size and the strides allow."""
+    """Make an array of any type row-major, by moving each item as the widest words that its size and strides allow."""
     if array.flags.c_contiguous or not array.itemsize:
         return array
     strides = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]

@@ -19,7 +19,7 @@ _CHUNK = 1 << 15  # elements, so that the second and third scans of a chunk read
 
 
 def may_be_inexact(source: Argument, dtype: DType) -> bool:
-    """Tell whether the values need checking. A GPU's values cannot be read without waiting, so there it refuses."""
+    """Return whether the values need checking. Raise an error if they do but are on a GPU, since a read would wait."""
     src = source.layout.dtype.stored_as_bits
     check_convertible(src, dtype)
     if not dtype.is_integer or can_represent(dtype.stored_as_bits, src) or not source.layout.size:
@@ -37,7 +37,7 @@ def checked_exact(source: Argument, dtype: DType, buffer: Fields) -> Fields:
     values = _values(buffer, source)
     least, greatest = integer_range(dtype)
     has_fractions = source.layout.dtype.family == "float"
-    if values.dtype.itemsize < 4 and (has_fractions or values.dtype.kind == "V"):  # NumPy is slow on these
+    if values.dtype.itemsize < 4 and (has_fractions or values.dtype.kind == "V"):  # NumPy scans these types slowly.
         scanned = np.dtype(np.float32)
     else:
         scanned = values.dtype

@@ -27,9 +27,10 @@ MOST_OFFENDERS = 16
 
 @untraced
 def empty(layout: Layout, like: Any = None, fill: Any = None) -> Tensor:
-    """A new tensor that starts on a 64-byte boundary. Its padding holds `fill`, its holes zero, its elements anything.
+    """Allocate a tensor that starts on a 64-byte boundary.
 
-    `like`, an array or a `Tensor`, picks the kind of array that `.data` and `.unpack()` give.
+    Its padding holds `fill`, its gaps hold zeros, and its elements are uninitialised. `like`, an array or a `Tensor`,
+    picks the array library of what `.data` and `.unpack()` return.
 
     >>> empty(Layout((1, 3), "aB4b", dtype="s8"), fill=-1).data[0, 0, 3]
     np.int8(-1)
@@ -86,12 +87,12 @@ class Offender(NamedTuple):
 
 @dataclass(frozen=True)
 class PaddingReport:
-    """True when the padding is clean."""
+    """The result of `check_padding`. It is true when all of the padding holds the expected bits."""
 
     layout: Layout
     expected: int  # bits
-    count: int  # slots that hold anything else
-    offenders: tuple[Offender, ...]  # the first few of them in memory
+    count: int  # the padding slots that hold anything else
+    offenders: tuple[Offender, ...]  # the first few of those slots, in memory order
 
     @property
     def ok(self) -> bool:
@@ -103,26 +104,31 @@ class PaddingReport:
     def __str__(self) -> str:
         head = f"{self.count or 'None'} of the {self.layout.padding_size} padding slots of {self.layout} differ"
         lines = [f"  slot {offset}, index {at}: {bits:#x}" for at, offset, bits in self.offenders]
-        more = [f"  and {self.count - len(lines)} more"] * (self.count > len(lines))
-        return "\n".join([f"{head} from {self.expected:#x}.", *lines, *more])
+        if self.count > len(lines):
+            lines.append(f"  and {self.count - len(lines)} more")
+        return "\n".join([f"{head} from {self.expected:#x}.", *lines])
 
 
 @untraced
 def check_padding(tensor: Tensor, value: Any = None) -> PaddingReport:
-    """Compare the padding's bits with those of `value`, or with the layout's default fill. So -0.0 is not 0.0.
+    """Compare the padding with `value`, or with the layout's default fill. Bits are compared, so -0.0 is not 0.0.
 
     >>> print(check_padding(Tensor(bytes([1, 2, 3, 9]), Layout((1, 3), "aB4b", dtype="u8"))))
     1 of the 1 padding slots of u8[1,3]:aB4b differ from 0x0.
       slot 3, index (0, 3): 0x9
     """
     layout = operand(_with_padding(tensor)).layout
-    expected, count, found = padding_bits(value, layout), 0, list[tuple[int, int]]()
+    expected = padding_bits(value, layout)
+    count = 0
+    mismatches: list[tuple[int, int]] = []  # the offset and the bits of each box's first offenders
     scan = scanner(tensor._memory[: layout.nbytes], layout.dtype, expected)
     for box in map(simplified, disjoint_padding_boxes(layout)):
-        start, loops = layout.offset + box.origin[DST], box.loops[::-1]
-        shape, strides = [1, *[loop.size for loop in loops]], [0, *[loop.strides[DST] for loop in loops]]
-        dirty, first = scan(start, shape, strides, MOST_OFFENDERS)
-        count += dirty
-        found += [(start + int(np.dot(strides, np.unravel_index(at, shape))), bits) for at, bits in first]
-    offenders = [Offender(layout.index_at(at) or (), at, bits) for at, bits in sorted(found)[:MOST_OFFENDERS]]
+        start = layout.offset + box.origin[DST]
+        loops = box.loops[::-1]
+        shape = [1, *[loop.size for loop in loops]]
+        strides = [0, *[loop.strides[DST] for loop in loops]]
+        box_count, first = scan(start, shape, strides, MOST_OFFENDERS)
+        count += box_count
+        mismatches += [(start + int(np.dot(strides, np.unravel_index(at, shape))), bits) for at, bits in first]
+    offenders = [Offender(layout.index_at(at) or (), at, bits) for at, bits in sorted(mismatches)[:MOST_OFFENDERS]]
     return PaddingReport(layout, expected, count, tuple(offenders))

@@ -1,4 +1,4 @@
-"""The options of `reorder`, for those who take a tensor a piece at a time."""
+"""Checking and slicing the options of `reorder`, for callers that process a tensor one piece at a time."""
 
 from __future__ import annotations
 
@@ -22,13 +22,14 @@ def check_options(src: Layout, dst: Layout, options: Mapping[str, Any]) -> None:
 
 
 def options_for_piece(options: Mapping[str, Any], piece: Piece, shape: tuple[int, ...]) -> dict[str, Any]:
-    """The options of `reorder` for a piece of the tensor that is cut at the edges of groups."""
-    groups, result = options.get("group_shape") or (1,) * len(shape), dict(options)
+    """Return the options of `reorder` for one piece of the tensor. The piece must be cut at the edges of groups."""
+    groups = options.get("group_shape") or (1,) * len(shape)
+    result = dict(options)
     for name in PARAMETERS:
         if extents := shape_of(options.get(name)):
-            steps = [1 if extent == size else group for extent, size, group in zip(extents, shape, groups, strict=True)]
-            cuts = [slice(cut.start // n, ceil_div(cut.stop, n)) for cut, n in zip(piece, steps, strict=True)]
-            result[name] = options[name][
-                tuple(cut if n > 1 else slice(None) for cut, n in zip(cuts, extents, strict=True))
-            ]
+            cuts = []
+            for cut, extent, size, group in zip(piece, extents, shape, groups, strict=True):
+                step = 1 if extent == size else group
+                cuts.append(slice(cut.start // step, ceil_div(cut.stop, step)) if extent > 1 else slice(None))
+            result[name] = options[name][tuple(cuts)]
     return result

@@ -1,4 +1,4 @@
-"""Quantising a tensor, scales and all, and getting it back."""
+"""Quantising a tensor, which includes computing its scales, and dequantising it."""
 
 from __future__ import annotations
 
@@ -32,15 +32,15 @@ def quantize(
     global_scale: Any = None,
     out: Quantized | None = None,
 ) -> Quantized:
-    """Find a scale for each group of `x`, and write the scales and the rounded values straight to their layouts.
+    """Quantise `x`: compute a scale for each group, and write the scales and rounded values straight to their layouts.
 
     `scheme` is "mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "fp8", "int8", "int4", "gguf:Q8_0" or "gguf:Q4_0", with any
     options after it, as in "mxfp4,rule=even" or "int4,zero_point=1,scale=bf16". `group_shape` overrides its groups,
-    with -1 for a whole dim. NVFP4's `global_scale` is found unless it is given. "int4,dtype=u4" and "int8,dtype=u8"
-    are symmetric, with a fixed zero point of 8 or 128.
+    with -1 for a whole dimension. NVFP4's `global_scale` is computed unless it is given. "int4,dtype=u4" and
+    "int8,dtype=u8" are symmetric, with a fixed zero point of 8 or 128.
 
-    `to` and `scale_to` are formats or layouts, and row-major by default. `out` is a `Quantized` that fits, such as an
-    earlier result, and brings its own layouts and groups. It is returned.
+    `to` and `scale_to` are formats or layouts, and row-major by default. `out` is a `Quantized` of the same scheme and
+    shape, such as an earlier result. Its layouts and groups are used, and it is returned.
 
     >>> import numpy as np
     >>> q = quantize(np.float32([[7.5, -3, 0.4], [0, 15, 8]]), "int4", group_shape=(1, -1))
@@ -74,8 +74,9 @@ def _quantize(
 
 
 def dequantize(q: Quantized, dtype: object = None, out: Any = None) -> Any:
-    """The numbers that a quantised tensor stands for, as a row-major array of the caller's kind. They are f32 unless
-    `dtype` or `out` says otherwise, and are rounded once from f32.
+    """Return the numbers that a quantised tensor stands for, as a row-major array from the tensor's array library.
+
+    They are f32 unless `dtype` or `out` says otherwise, and are rounded once from f32.
 
     `out` is a `Tensor` or any writable view, in any layout. It is returned.
 
@@ -103,37 +104,40 @@ def dequantize_parts(
 ) -> Request:
     """Describe `dequantize` on parts that need not fit a named scheme, such as a checkpoint's."""
     inputs = (values, scale) if zero_point is None else (values, scale, zero_point)
-    terms = None if global_scale is None else {"src_scale": global_scale}
-    return Request(prepare_dequantize, (group_shape, dtype), inputs, () if out is None else (out,), terms)
+    numbers = None if global_scale is None else {"src_scale": global_scale}
+    return Request(prepare_dequantize, (group_shape, dtype), inputs, () if out is None else (out,), numbers)
 
 
 def prepare_quantize(given: Arguments, scheme: Any, groups: Any, to: object, scale_to: object) -> Prepared:
-    (src,), terms = given.inputs, dict[str, Any](given.shapes)
+    (src,) = given.inputs
+    shape = src.layout.shape
+    numbers: dict[str, Any] = given.shapes
     if not given.outputs:
-        problem = QuantizeProblem(src.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **terms)
-        parts = part_layouts(src.layout.shape, problem.parsed_scheme, problem.group_shape, to, scale_to)
-        return Prepared(
-            problem, given, Quantized._allocator(problem.parsed_scheme, problem.group_shape, parts, src.library)
-        )
-    own = dict(zip(PARTS[:2], [each.layout for each in given.outputs], strict=False))
-    if own["values"].shape != src.layout.shape:
-        raise LayoutError(f"out= has the shape {own['values'].shape}, but the source has {src.layout.shape}.")
-    row = parse_scheme(scheme)
-    asked = part_layouts(src.layout.shape, row, resolved_groups(groups, src.layout.shape), to, scale_to)
-    for name, format in zip(own, (to, scale_to), strict=True):
-        if format is not None and asked[name].rebased() != own[name].rebased():
-            raise LayoutError(f"The {name} are to be {asked[name]}, but out= has {own[name]}. Give only one of them.")
-    layouts: dict[str, Any] = {"to": own["values"], "scale_to": own["scale"], "scale_fill": asked["scale"]._fill}
-    layouts |= {"zero_point_to": given.outputs[2].layout} if row.finds_zero_point else {}
-    return Prepared(QuantizeProblem(src.layout, scheme, group_shape=groups, **layouts, **terms), given)
+        problem = QuantizeProblem(src.layout, scheme, group_shape=groups, to=to, scale_to=scale_to, **numbers)
+        parts = part_layouts(shape, problem.parsed_scheme, problem.group_shape, to, scale_to)
+        allocator = Quantized._allocator(problem.parsed_scheme, problem.group_shape, parts, src.library)
+        return Prepared(problem, given, allocator)
+    out = dict(zip(PARTS[:2], [output.layout for output in given.outputs], strict=False))
+    if out["values"].shape != shape:
+        raise LayoutError(f"out= has the shape {out['values'].shape}, but the source has {shape}.")
+    parsed = parse_scheme(scheme)
+    asked = part_layouts(shape, parsed, resolved_groups(groups, shape), to, scale_to)
+    for name, format in zip(out, (to, scale_to), strict=True):
+        if format is not None and asked[name].rebased() != out[name].rebased():
+            raise LayoutError(f"The {name} are to be {asked[name]}, but out= has {out[name]}. Give only one of them.")
+    layouts: dict[str, Any] = {"to": out["values"], "scale_to": out["scale"], "scale_fill": asked["scale"]._fill}
+    if parsed.finds_zero_point:
+        layouts["zero_point_to"] = given.outputs[2].layout
+    return Prepared(QuantizeProblem(src.layout, scheme, group_shape=groups, **layouts, **numbers), given)
 
 
 def prepare_dequantize(given: Arguments, groups: tuple[int, ...], dtype: object) -> Prepared:
-    values, wanted = given.inputs[0], DTYPES["f32"] if dtype is None else as_dtype(dtype)
+    values = given.inputs[0]
+    wanted = DTYPES["f32"] if dtype is None else as_dtype(dtype)
     dst = given.outputs[0].layout if given.outputs else Layout._strided(values.layout.shape, wanted)
     if dtype is not None and dst.dtype is not wanted:
         raise DTypeError(f"dtype= is {wanted}, but out= holds {dst.dtype}. Leave dtype= out: out= converts by itself.")
-    terms = dict[str, Any](given.shapes)
+    numbers: dict[str, Any] = given.shapes
     groups = resolved_groups(groups, values.layout.shape)
-    problem = DequantizeProblem(dst, *[each.layout for each in given.inputs], group_shape=groups, **terms)
+    problem = DequantizeProblem(dst, *[part.layout for part in given.inputs], group_shape=groups, **numbers)
     return Prepared(problem, given, None if given.outputs else ArrayAllocator(values.library, dst, wanted))

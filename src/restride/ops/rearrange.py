@@ -1,7 +1,7 @@
 """einops' `rearrange` in one pass.
 
-A pattern splits dims, permutes the parts, and merges them. So both sides are one tensor of those parts, each in a
-layout of its own, and what is left is a reorder. For `b (h d) -> (h b) d` with b, h, d = 2, 3, 4, that is
+A pattern splits dimensions, permutes the parts, and merges them. So the source and the result are two layouts of one
+tensor whose dimensions are those parts, and the operation is a reorder. For `b (h d) -> (h b) d` with sizes 2, 3 and 4:
 
     f32[2,3,4]:strides(12,4,1)    to    f32[2,3,4]:strides(4,8,1)
 """
@@ -29,7 +29,9 @@ Shape = tuple[int, ...]
 
 
 def rearrange(x: Any, pattern: str, /, *, dtype: object = None, out: Any = None, **sizes: int) -> Any:
-    """What `einops.rearrange` gives, as a new row-major array of the caller's kind, converted to `dtype` on the way.
+    """Apply a pattern of `einops.rearrange`, converting to `dtype` in the same pass.
+
+    The result is a new row-major array from the array library of `x`.
 
     `x` is an array, a view or a `Tensor`. `out` is a `Tensor` or any writable view of the result's shape, and is
     returned.
@@ -54,11 +56,11 @@ REARRANGE = Operation(_request, has_handlers=True)
 
 
 class Recipe(NamedTuple):
-    """It also stands in for an array, on which einops leaves a record of what it does."""
+    """What a pattern does to a shape. A recipe also poses as an array, so that it can record einops' calls."""
 
     shape: Shape  # of the result
-    parts: Shape  # in the source's order
-    order: Shape | None = None  # in which the result has them
+    parts: Shape  # the sizes of the parts, in the source's order
+    order: Shape | None = None  # the order of the parts in the result
 
     @staticmethod
     def of(pattern: object, shape: Sequence[int], sizes: Iterable[tuple[str, Any]]) -> Recipe:
@@ -73,28 +75,29 @@ class Recipe(NamedTuple):
         if negative := [name for name, size in known.items() if size < 0]:
             raise LayoutError(f"The size {negative[0]}= is negative. Leave out a size that is to be worked out.")
         try:
-            done: Recipe = einops.array_api.rearrange(Recipe(tuple(shape), tuple(shape)), pattern, **known)
+            recipe: Recipe = einops.array_api.rearrange(Recipe(tuple(shape), tuple(shape)), pattern, **known)
         except (einops.EinopsError, ValueError, ZeroDivisionError, TypeError) as error:
             reason = excerpt(str(error).strip().rpartition("\n")[2].strip())
             raise LayoutError(
                 f"The pattern {excerpt(pattern)!r} does not fit the shape {tuple(shape)}: {reason}"
             ) from None
-        checked_shape(done.shape)
-        done = done._replace(order=done.order or tuple(range(len(done.parts))))
-        return done.squeezed() if len(done.parts) > MAX_RANK else done
+        checked_shape(recipe.shape)
+        recipe = recipe._replace(order=recipe.order or tuple(range(len(recipe.parts))))
+        return recipe.squeezed() if len(recipe.parts) > MAX_RANK else recipe
 
     @staticmethod
     def traced(pattern: object, shape: Sequence[int], sizes: Iterable[tuple[str, Any]]) -> Recipe:
-        """Do the same for symbolic extents, which einops cannot take.
+        """Return the recipe for symbolic extents, which einops cannot take.
 
         Each extent is either fixed by the pattern, or proportional to one part and one extent of the result. Doubling
-        it shows which.
+        the extent shows which.
         """
         example = [example_of(size) for size in shape]
         if 0 in shape:
             return Recipe.of(pattern, list(map(int, shape)), sizes)
         recipe = Recipe.of(pattern, example, sizes)
-        parts, result = list(recipe.parts), list(recipe.shape)
+        parts = list(recipe.parts)
+        result = list(recipe.shape)
         for dim, size in enumerate(shape):
             try:
                 doubled = Recipe.of(pattern, [*example[:dim], 2 * example[dim], *example[dim + 1 :]], sizes)
@@ -104,12 +107,12 @@ class Recipe(NamedTuple):
             (part,) = [k for k, (old, new) in enumerate(zip(recipe.parts, doubled.parts, strict=True)) if old != new]
             (axis,) = [k for k, (old, new) in enumerate(zip(recipe.shape, doubled.shape, strict=True)) if old != new]
             parts[part], remainder = divmod(size, example[dim] // recipe.parts[part])
-            int(remainder)  # and this to 0
+            int(remainder)  # This pins the remainder to 0.
             result[axis] = result[axis] // recipe.parts[part] * parts[part]
         return Recipe(tuple(result), tuple(parts), recipe.order)
 
     def squeezed(self) -> Recipe:
-        """Drop the parts of size 1, which move nothing. Fewer than 64 others fit in memory, unless one is empty."""
+        """Drop the parts of size 1, which move nothing. A tensor that is not empty has fewer than 64 other parts."""
         if 0 in self.parts:
             return Recipe(self.shape, (0,), (0,))
         kept = [k for k, size in enumerate(self.parts) if size > 1]
@@ -130,11 +133,11 @@ class Recipe(NamedTuple):
         return self._replace(shape=tuple([self.shape[k] for k in order]), order=tuple(order))
 
     def applied(self, src: Layout) -> Layout:
-        """The source, by the result's indices."""
+        """Return the source's layout, indexed by the parts in the result's order."""
         return src.reshape(self.parts).transpose(self.order)
 
     def undone(self, dst: Layout) -> Layout:
-        """The result, by the indices of the parts in the source's order."""
+        """Return the result's layout, indexed by the parts in the source's order."""
         order = self.order or ()
         return dst.reshape([self.parts[k] for k in order]).transpose(sorted(range(len(order)), key=order.__getitem__))
 
@@ -153,15 +156,18 @@ def prepare(given: Arguments, pattern: object, sizes: Any, dtype: object) -> Pre
 
 
 def _as_one_reorder(recipe: Recipe, src: Layout, dst: Layout) -> ReorderProblem | None:
-    """A split may cut across a side's blocks. That side then keeps its own shape, which the other takes too."""
-    ways: tuple[Callable[[], tuple[Layout, Layout]], ...] = (
+    """Return the pattern as a single reorder, or None if that is impossible.
+
+    A split may cut across the blocks of one operand. That operand then keeps its own shape, which the other takes too.
+    """
+    attempts: tuple[Callable[[], tuple[Layout, Layout]], ...] = (
         lambda: (src.reshape(recipe.parts), recipe.undone(dst)),
         lambda: (src, recipe.undone(dst).reshape(src.shape)),
         lambda: (recipe.applied(src).reshape(dst.shape), dst),
     )
-    for sides in ways:
+    for attempt in attempts:
         try:
-            source, target = sides()
+            source, target = attempt()
         except LayoutError:
             continue
         if target.padding_size == dst.padding_size:

@@ -41,20 +41,20 @@ def reorder(
     """Copy `x`, an array, a view or a `Tensor`, into another layout and type, in one pass.
 
     `to` is a format or a `Layout`, row-major by default, and the result is a new `Tensor` of `dtype`. `axes` names the
-    dims of `x` for the format to use. Padding gets `fill`: by default zero bits, or what a vendor's format states.
+    dimensions of `x` for the format to use. Padding gets `fill`: by default zero bits, or a vendor format's own fill.
 
     `out` is a `Tensor` or any writable view, whose type the values are converted to; together with `to`, it is raw
-    storage. It is returned. Its holes are not touched, and it may overlap `x`.
+    storage. It is returned. Its gaps are not touched, and it may overlap `x`.
 
         v   = src_scale * (x - src_zero_point) + beta * dst_scale * (old_out - dst_zero_point)
         out = clamp(round(v / dst_scale) + dst_zero_point)
 
-    A scale or zero point is a number, or an array of the rank of `x` whose extents are 1, the dim, or one for each
-    group of `group_shape`, where -1 is a whole dim. `rounding` ("even", "away" or "trunc") is for integers. The f8
-    types clamp unless `saturate=False`. An option that would have no effect is refused.
+    A scale or zero point is a number, or an array of the rank of `x`. Each of its extents is 1, the extent of `x`, or
+    the number of groups of `group_shape`, in which -1 stands for a whole dimension. `rounding` ("even", "away" or
+    "trunc") is for integers. The f8 types clamp unless `saturate=False`. An option that has no effect is refused.
 
-    `compensation` has oneDNN's tables for s8 weights, "s8s8" and "zero_point", which get -128 and -1 times the sums of
-    what was written. Each is an s32 array or `Tensor` of the rank of `x`, with an extent of 1 along the summed dims.
+    `compensation` holds oneDNN's tables for s8 weights, "s8s8" and "zero_point", which get -128 and -1 times the sums
+    of the written values. Each is an s32 array or `Tensor` of the rank of `x`, with extent 1 along summed dimensions.
 
     >>> import numpy as np
     >>> image = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
@@ -94,7 +94,7 @@ def prepare(
     rounding: Any,
     tables: tuple[str, ...],
 ) -> Prepared:
-    """`tables` names the compensation tables, which are the last outputs."""
+    """Prepare `reorder`. `tables` names the compensation tables, which are the last outputs."""
     (src,) = given.inputs
     first_table = len(given.outputs) - len(tables)
     without_tables = given._replace(outputs=given.outputs[:first_table])

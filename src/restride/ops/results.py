@@ -20,7 +20,7 @@ from restride.tensor import Tensor, check_storage
 
 class Result(NamedTuple):
     layout: Layout
-    allocator: Allocator | None  # unless there is an `out`
+    allocator: Allocator | None  # None if there is an `out`
     shift: int = 0  # the bytes from the address of raw storage, which is slot 0, to the element at index 0
 
     @staticmethod
@@ -60,16 +60,17 @@ class Result(NamedTuple):
 def _check_shaped_as_storage(array: Layout, layout: Layout) -> None:
     """Refuse raw storage that could be meant as the logical array, since its elements would look scrambled.
 
-    The array's dims may merge or split those of the storage. So storage of (3, 4, 6) may be an array of (72,) or
+    The array's dimensions may merge or split the storage's. So storage of (3, 4, 6) may be an array of (72,) or
     (3, 24), but not of (3, 6, 4). It may have the logical shape only if that is also the shape of the storage.
     """
     if array.dtype.bits != layout.dtype.bits or not array.is_contiguous or not array.size or array.ndim < 2:
         return
     if not layout.is_packed or layout.lowest:
         return
-    ours, theirs = ({1, *itertools.accumulate(shape, operator.mul)} for shape in (layout.storage_shape, array.shape))
-    looks_logical = array.shape == layout.shape and ours != theirs and not layout.is_contiguous
-    if looks_logical or not (ours <= theirs or theirs <= ours):
+    storage_splits = {1, *itertools.accumulate(layout.storage_shape, operator.mul)}
+    array_splits = {1, *itertools.accumulate(array.shape, operator.mul)}
+    looks_logical = array.shape == layout.shape and storage_splits != array_splits and not layout.is_contiguous
+    if looks_logical or not (storage_splits <= array_splits or array_splits <= storage_splits):
         raise LayoutError(
             f"With a target, out= is raw storage. The storage of {layout} has the shape {layout.storage_shape}, and "
             f"out= has {array.shape}. For storage, give out.reshape{layout.storage_shape}. To fill out= by its own "

@@ -1,4 +1,4 @@
-"""Moving slices by index along one dim, as a paged cache does."""
+"""Moving slices by index along one dimension, as a paged cache does."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ def take(
     dtype: object = None,
     out: Any = None,
 ) -> Any:
-    """The slices of `x` that `indices` name along one dim: `result[..., k, ...] = x[..., indices[k], ...]`.
+    """Gather the slices of `x` at `indices` along one dimension: `result[..., k, ...] = x[..., indices[k], ...]`.
 
-    `indices` is a vector of integers or a list. New indices plan nothing. A negative index counts from the end with
+    `indices` is a vector of integers or a list. New indices need no new plan. A negative index counts from the end with
     `negative="wrap"`, gives a slice of zeros with `"skip"`, and is out of range with None. On the CPU, an index that
     is out of range is refused before anything is written. On a GPU it fails an assertion on the device.
 
-    The result is a row-major array of the caller's kind, or a `Tensor` if `x` is one or `to` is given. `to`, `dtype`
-    and `out` are those of `reorder`.
+    The result is a row-major array from the array library of `x`, or a `Tensor` if `x` is a `Tensor` or `to` is given.
+    `to`, `dtype` and `out` are as in `reorder`.
 
     >>> take(np.int8([[1, 2], [3, 4], [5, 6]]), [2, -3], dtype="f32").tolist()
     [[5.0, 6.0], [1.0, 2.0]]
@@ -49,7 +49,7 @@ def take(
 
 
 def put(dst: Any, indices: Any, src: Any, axis: int = 0, *, negative: Literal["wrap", "skip"] | None = None) -> Any:
-    """Write the slices of `src` to those of `dst` that `indices` name: `dst[..., indices[k], ...] = src[..., k, ...]`.
+    """Scatter the slices of `src` to `indices` in `dst`: `dst[..., indices[k], ...] = src[..., k, ...]`.
 
     Values are converted to the type of `dst`, which is returned. Its padding is left as it is.
 
@@ -96,12 +96,14 @@ def _prepare_take(given: Arguments, negative: Negative, axis: object, to: object
     check_same_in_numpy(dtype)
     x, indices = given.inputs
     check_indices(indices.layout)
-    shape = with_size(x.layout.shape, dim := checked_axis(axis, x.layout.shape), indices.layout.size)
+    dim = checked_axis(axis, x.layout.shape)
+    shape = with_size(x.layout.shape, dim, indices.layout.size)
     result = Result.of(given, Layout._strided(shape, x.layout.dtype), to, dtype, is_array=not x.is_tensor)
     return result.prepared(TakeProblem(x.layout, indices.layout, result.layout, (dim,), negative), given)
 
 
 def _prepare_put(given: Arguments, negative: Negative, axis: object) -> Prepared:
-    (dst,), (src, indices) = given.outputs, given.inputs
+    (dst,) = given.outputs
+    src, indices = given.inputs
     dim = checked_axis(axis, dst.layout.shape)
     return Prepared(PutProblem(src.layout, indices.layout, dst.layout, (dim,), negative), given)

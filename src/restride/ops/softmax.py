@@ -1,4 +1,4 @@
-"""Softmax, log-softmax and their gradients, on tensors as they lie."""
+"""Softmax, log-softmax and their gradients, computed on tensors in their own layouts."""
 
 from __future__ import annotations
 
@@ -38,15 +38,17 @@ def softmax(
     dst_scale: float | None = None,
     masked: Masked = "nan",
 ) -> Any:
-    """`alpha * exp(x) / sum(exp(x)) + beta * out` over one axis or several, for an array or a `Tensor` in any layout.
+    """Compute `alpha * exp(x) / sum(exp(x)) + beta * out` over one axis or several, for an array or a `Tensor`.
 
-    `scale` multiplies `x` first. `mask` broadcasts against it: bools keep a logit where they are true, and floats are
-    added after the scale. `causal` hides what lies above the diagonal of the last two dims. It is True for squares,
-    and otherwise "top_left" or "bottom_right". A hidden logit counts as -inf, whatever it holds.
+    `scale` multiplies `x` first. `mask` broadcasts against `x`: bools keep a logit where they are true, and floats are
+    added after the scale. `causal` hides the logits above the diagonal of the last two dimensions. It is True for
+    square matrices, and otherwise "top_left" or "bottom_right". A hidden logit counts as -inf, whatever it holds.
 
-    The result is of the kind of `x`, packed, in its order of dims and blocks; or it is `out`, which may be `x` itself.
-    Padding is no logit, and comes out zero. An integer result needs `dst_scale`, by which it is divided. A row that is
-    all -inf gives NaN, or zeros with `masked="zero"`.
+    `x` may have any layout. The result is an array if `x` is an array and a `Tensor` otherwise, packed, with the order
+    of dimensions and the blocks of `x`. With `out`, which may be `x` itself, the result is written there instead.
+
+    Padding takes no part in the sums, and comes out zero. An integer result needs `dst_scale`, by which it is divided.
+    A row that is all -inf gives NaN, or zeros with `masked="zero"`.
 
     >>> import numpy as np
     >>> softmax(np.log(np.float32([[1, 3], [2, 2]]))).round(2).tolist()
@@ -71,7 +73,7 @@ def log_softmax(
     dst_scale: float | None = None,
     masked: Masked = "nan",
 ) -> Any:
-    """`x - log(sum(exp(x)))`, with the options of `softmax`. With `masked="zero"` a row of -inf stays -inf."""
+    """Compute `x - log(sum(exp(x)))`, with the options of `softmax`. With `masked="zero"` a row of -inf stays -inf."""
     return _OVER_ROWS.call(True, x, None, axis, out, dtype, alpha, beta, dst_scale, masked, scale, mask, causal)
 
 
@@ -88,9 +90,10 @@ def softmax_backward(
     alpha: float = 1,
     beta: float = 0,
 ) -> Any:
-    """The gradient `scale * y * (dy - sum(y * dy))`, from the result `y` of `softmax`. It is laid out like `y`.
+    """Compute the gradient `scale * y * (dy - sum(y * dy))`, from the result `y` of `softmax`.
 
-    Give it the `scale`, `mask` and `causal` that made `y`. The gradient of a hidden logit is 0.
+    Give it the `scale`, `mask` and `causal` that made `y`. The gradient is laid out like `y`, and is 0 for a hidden
+    logit.
     """
     return _OVER_ROWS.call(False, y, (dy,), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
 
@@ -108,7 +111,10 @@ def log_softmax_backward(
     alpha: float = 1,
     beta: float = 0,
 ) -> Any:
-    """The gradient `scale * (dy - exp(y) * sum(dy))`, from the result `y` of `log_softmax`. See `softmax_backward`."""
+    """Compute the gradient `scale * (dy - exp(y) * sum(dy))`, from the result `y` of `log_softmax`.
+
+    The options are as in `softmax_backward`.
+    """
     return _OVER_ROWS.call(True, y, (dy,), axis, out, dtype, alpha, beta, None, "nan", scale, mask, causal)
 
 
@@ -127,12 +133,19 @@ def _request(
         raise DTypeError(
             f"mask= takes an array or a Tensor, not a {type(mask).__name__}. Make one with np.array(mask)."
         )
-    if beta if type(beta) is int else number(beta, "beta"):
+    accumulates = beta if type(beta) is int else number(beta, "beta")
+    if accumulates:
         values["beta"] = beta
-    if type(axis) is not int:
-        axis = tuple(axis) if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int} else _axes(axis, "axis")
-    options = log, axis, dtype, str(masked), causal if causal is False else checked_causal(causal), len(inputs) > 1
-    inputs = inputs if mask is None else (*inputs, mask)
+    if isinstance(axis, (tuple, list)) and set(map(type, axis)) == {int}:
+        axis = tuple(axis)
+    elif type(axis) is not int:
+        axis = _axes(axis, "axis")
+    if causal is not False:
+        causal = checked_causal(causal)
+    is_backward = len(inputs) > 1
+    options = log, axis, dtype, str(masked), causal, is_backward
+    if mask is not None:
+        inputs = (*inputs, mask)
     return Request(prepare, options, inputs, () if out is None else (out,), values)
 
 
@@ -148,11 +161,13 @@ def _scale(value: Any) -> complex:
 def prepare(
     given: Arguments, log: bool, axis: Any, dtype: object, masked: object, causal: Causal, is_backward: bool
 ) -> Prepared:
-    first, layouts = given.inputs[0], [each.layout for each in given.inputs]
+    first = given.inputs[0]
+    layouts = [source.layout for source in given.inputs]
     dst = given.outputs[0].layout if given.outputs else first.layout.packed(dtype)
     if dtype is not None and as_dtype(dtype) is not dst.dtype:
         raise DTypeError(f"dtype= is {dtype}, but out= holds {dst.dtype}. Leave dtype= out.")
-    mask = layouts.pop() if len(layouts) > 1 + is_backward else None
+    has_mask = len(layouts) > (2 if is_backward else 1)
+    mask = layouts.pop() if has_mask else None
     options: dict[str, Any] = {"log": log, "accumulate": given.accumulates, "mask": mask, "causal": causal}
     problem: RowProblem
     if is_backward:

@@ -1,11 +1,11 @@
 """The in-memory cache of plans, which is bounded both in entries and in bytes.
 
-The cache has two generations. A hit in the young one is a single dictionary look-up, with no bookkeeping. When the
-young generation is full it becomes the old one, and the previous old one is dropped. A hit in the old generation moves
-the entry back, so a plan that is in use stays.
+The cache has two generations. A hit in the young generation is a single dictionary look-up, with no bookkeeping. When
+the young generation is full it becomes the old generation, whose previous entries are dropped. A hit in the old
+generation moves the entry back, so a plan that is in use stays.
 
-The entry point's tables are here too. Launches hold copies of programs, so they are dropped with each generation, and
-those that are in use are soon stored again.
+The entry point's tables are here too. Launches hold copies of programs, so they are dropped with each generation. A
+launch that is still in use is soon stored again.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ Table = list[tuple[Any, ...] | None]  # See `entry_abi.KeyHeader`. Its length ne
 
 
 class PlanCache(dict[Key, Any]):
-    """No lock is taken. Two threads that miss together both make the value, and either result will do."""
+    """The young generation. It takes no lock: two threads that miss together both make a value, and either will do."""
 
     def __init__(self) -> None:
         self.old: dict[Key, Any] = {}

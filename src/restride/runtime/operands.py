@@ -1,4 +1,4 @@
-"""What an operand's raw metadata mean. They are made sense of only when a call has to be prepared."""
+"""Interpreting the raw metadata of a call's operands, which is done only when the call has to be prepared."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from restride.layout import Layout
 class Argument(NamedTuple):
     layout: Layout
     library: ArrayLibrary
-    is_tensor: bool  # rather than an array
+    is_tensor: bool  # whether it is a `Tensor`, rather than an array
 
 
 class Arguments(NamedTuple):
-    """All that a verb knows of a call's arguments while it prepares it."""
+    """All that an operation knows of a call's arguments while it prepares the call."""
 
     outputs: list[Argument]  # none if the result is to be allocated
     inputs: list[Argument]
     values: dict[str, Argument | None]  # None for a plain number
-    device: str  # that they are all on
+    device: str  # the device of all the operands
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -39,23 +39,24 @@ class Arguments(NamedTuple):
 
 
 def described(metadata: Metadata) -> Argument:
-    """A Tensor's metadata have its layout where an array's have its type."""
-    library, held, shape, strides = metadata
-    if isinstance(held, Layout):
-        return Argument(held, library, True)
-    if holds_pairs(held):
-        return Argument(Layout._of_pairs(shape, strides), library, False)
-    dtype = as_dtype(held).stored_as_bytes
-    return Argument(Layout._strided(shape, dtype, library.element_strides(shape, strides, dtype)), library, False)
+    """Interpret one operand's metadata. A `Tensor` has its layout in the field where an array has its type."""
+    library, type_or_layout, shape, strides = metadata
+    if isinstance(type_or_layout, Layout):
+        return Argument(type_or_layout, library, is_tensor=True)
+    if holds_pairs(type_or_layout):
+        return Argument(Layout._of_pairs(shape, strides), library, is_tensor=False)
+    dtype = as_dtype(type_or_layout).stored_as_bytes
+    layout = Layout._strided(shape, dtype, library.element_strides(shape, strides, dtype))
+    return Argument(layout, library, is_tensor=False)
 
 
 def arguments_of(outputs: int, values: Iterable[tuple[str, Metadata]], metadata: Iterable[Metadata]) -> Arguments:
-    """`metadata` are those of so many outputs, and then of the inputs."""
+    """Interpret a call's metadata. The first `outputs` items of `metadata` describe outputs, and the rest inputs."""
     operands = [*map(described, metadata)]
-    device, *others = {each.library.device: None for each in operands}
+    device, *others = dict.fromkeys(argument.library.device for argument in operands)
     if others:
         raise mixed_devices_error(device, *others)
-    numbers = {name: described(each) if each else None for name, each in values}
+    numbers = {name: described(array) if array else None for name, array in values}
     return Arguments(operands[:outputs], operands[outputs:], numbers, device)
 
 
@@ -63,10 +64,11 @@ def operand(x: Any) -> Argument:
     return described(read(x).metadata)
 
 
-def check_on_host(*given: Any) -> None:
-    """For the calls that look at values with NumPy."""
-    for x in given:
-        if (device := operand(x).library.device) != "cpu":
+def check_on_host(*arrays: Any) -> None:
+    """Check that arrays are in the CPU's memory, for a call that reads their values with NumPy."""
+    for x in arrays:
+        device = operand(x).library.device
+        if device != "cpu":
             raise on_device_error(device)
 
 

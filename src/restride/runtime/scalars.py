@@ -1,4 +1,4 @@
-"""Single numbers as callers give them, turned into Python's own and checked."""
+"""Converting the scalars that callers give into Python numbers, and checking them."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ from restride.errors import DTypeError, LayoutError, Option
 from restride.floats import encode, has_nan, integer_range, rounded
 from restride.layout import Layout
 
-# These numbers need no closer look if their magnitude is ordinary. See `entry_abi.TINY`.
+# These numbers need no further check if their magnitude is between `entry_abi.TINY` and `entry_abi.HUGE`.
 ANY_ORDINARY = {"src_scale", "src_zero_point", "dst_scale", "beta", "alpha", "scale"}
 
 
 def number(value: Any, name: str) -> complex:
-    """A Python number from one of any library."""
-    if isinstance(value := value if type(value) in (int, float) else unwrapped(value), (int, float, complex)):
+    """Return a scalar of any array library as a Python number."""
+    if type(value) not in (int, float):
+        value = unwrapped(value)
+    if isinstance(value, (int, float, complex)):
         return value
     if is_tensor(value) and not value.shape:
         raise on_device_error(str(value.device))
@@ -32,11 +34,14 @@ def number(value: Any, name: str) -> complex:
 
 
 def as_parameter(value: Any, name: str) -> Any:
-    """A real Python number, or something with a shape."""
+    """Return a scale or a zero point as a real Python number, or as an object that has a shape."""
     if isinstance(value, (list, tuple)):
         with contextlib.suppress(ValueError):
-            value = array if (array := np.array(value)).dtype.kind in "biuf" else value
-    value = value if getattr(value, "shape", None) else unwrapped(value)
+            array = np.array(value)
+            if array.dtype.kind in "biuf":
+                value = array
+    if not getattr(value, "shape", None):
+        value = unwrapped(value)
     if isinstance(value, np.generic) or not (hasattr(value, "shape") or isinstance(value, (int, float))):
         raise DTypeError(Option(name), f" must be a real number or an array of them, not {value!r}.")
     return value
@@ -47,8 +52,9 @@ def shape_of(parameter: Any) -> tuple[int, ...]:
 
 
 def checked_scalar(value: Any, name: str, dst: DType, working: DType) -> float:
-    """A scale, a zero point, alpha or beta, for a call that computes in `working`."""
-    finite, (least, greatest) = abs(value) < math.inf, integer_range(dst) if name == "dst_zero_point" else (0, 0)
+    """Check a scale, a zero point, alpha or beta for a call that computes in `working`, and return it as a float."""
+    finite = abs(value) < math.inf
+    least, greatest = integer_range(dst) if name == "dst_zero_point" else (0, 0)
     if name == "dst_scale" and not (finite and value):
         fault = f"holds {value}, and values are divided by it. Every scale must be finite and not 0"
     elif name == "global_scale" and not (finite and value > 0):
@@ -61,24 +67,27 @@ def checked_scalar(value: Any, name: str, dst: DType, working: DType) -> float:
         fault = f"holds {value}, which a result of {dst.stored_as_bits} cannot show. Give finite scales"
     elif name != "dst_zero_point" and value and encode(value, working) is None:
         fault = f"is {value}, out of the range of {working}, in which this call computes"
-    else:  # a large integer is rounded just once
+    else:  # A large integer is rounded straight to the working type, to avoid rounding twice.
         return float(rounded(value, working) if isinstance(value, int) and abs(value) > 1 << 24 else value)
     raise LayoutError(Option(name), f" {fault}.")
 
 
 def value_of_bits(bits: int, dtype: DType) -> Any:
-    """The Python number that an element with these bits stands for."""
+    """Return the Python number that an element with these bits stands for."""
     return np.frombuffer(bits.to_bytes(dtype.itemsize, "little"), numpy_type(dtype)).item()
 
 
 def padding_bits(value: Any, layout: Layout) -> int:
-    """The bits that a call with `fill=value` writes to the padding of `layout`."""
+    """Return the bits that a call with `fill=value` writes to the padding of `layout`."""
     return layout._fill if value is None else fill_bits(value, layout.dtype)
 
 
 def fill_bits(value: Any, dtype: DType) -> int:
-    """None stands for zero bits, which every type has, whether or not they mean 0."""
-    bits = 0 if value is None else _encoded(fill := number(value, "A fill"), repr(fill), dtype)
+    """Return the bits of a fill value. None stands for zero bits, which every type has, whether or not they mean 0."""
+    if value is None:
+        return 0
+    fill = number(value, "A fill")
+    bits = _encoded(fill, repr(fill), dtype)
     if bits is None:
         cause = f"The type {dtype} cannot hold the fill {value!r}."
         raise LayoutError(f"{cause} Give one of its values, or leave ", Option("fill="), " out for zero bits.")
@@ -87,5 +96,5 @@ def fill_bits(value: Any, dtype: DType) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _encoded(value: complex, spelling: str, dtype: DType) -> int | None:
-    """The spelling tells apart what compares equal, as 0.0 and -0.0 do."""
+    """Encode a value. `spelling` keeps values that compare equal, such as 0.0 and -0.0, apart in the cache."""
     return encode(value, dtype)

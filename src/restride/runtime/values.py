@@ -1,12 +1,13 @@
 """The numbers of a call: scales, zero points, alpha, beta and the fill.
 
-Which of them a call has, and how those that are arrays lie, is part of its key. What they hold is not, so a new scale
-plans nothing. That is checked at every run, as it is put into the constants or into a buffer of the working type.
+A call's cache key says which of these it has, and gives the layout of any that is an array. Their values are not in the
+key, so a new scale needs no new plan. The values are checked on every run, as they are put into the constants or into
+a buffer of the working type.
 
-    values      these, by name, as a call gives them
-    numbers     the same in a signature, which lists all that a problem can take
+    values      the numbers that a call gives, by name
+    numbers     all the numbers that a problem can take, as its signature lists them
     required    the numbers that a run must be given. PARAMETERS are the four that may be arrays.
-    constants   the bytes in which a kernel gets the fill, and each of SCALARS that is not an array
+    constants   the bytes in which a kernel gets the fill value, and each of SCALARS that is not an array
 """
 
 from __future__ import annotations
@@ -59,19 +60,22 @@ class Binder:
 
     def __init__(self, problem: Problem, given: Arguments, converter: ConverterType, fill: int) -> None:
         self._defaults = with_fill(fill)
-        self._dst, self._working = next(iter(problem.signature.outputs.values())).dtype, problem.working_type
-        homes = {name: value.library.device for name, value in given.values.items() if value}
-        device = (given.outputs or given.inputs)[0].library.device
-        for name, home in homes.items():
-            if home != device and (home != "cpu" or name in problem.varying_numbers):
-                raise mixed_devices_error(device, f"{home} for {name}")
+        self._dst = next(iter(problem.signature.outputs.values())).dtype
+        self._working = problem.working_type
+        arrays = {name: value for name, value in given.values.items() if value}
+        devices = {name: array.library.device for name, array in arrays.items()}
+        call_device = (given.outputs or given.inputs)[0].library.device
+        for name, device in devices.items():
+            if device != call_device and (device != "cpu" or name in problem.varying_numbers):
+                raise mixed_devices_error(call_device, f"{device} for {name}")
+        # Single numbers that are in a GPU's memory are passed as arrays, since reading them would mean waiting.
         self.resident = tuple(
-            name for name, home in homes.items() if home != "cpu" and name not in problem.varying_numbers
+            name for name, device in devices.items() if device != "cpu" and name not in problem.varying_numbers
         )
         self.arrays = problem.varying_numbers + self.resident  # the names of the values that the executable takes
         self._scalars = [(name, k) for k, name in enumerate(SCALARS, 1) if name in given.values.keys() - self.arrays]
         self._steps = [
-            (name, step) for name, value in given.values.items() if value for step in self._of(name, value, converter)
+            (name, step) for name, array in arrays.items() for step in self._steps_for(name, array, converter)
         ]
 
     @property
@@ -84,28 +88,30 @@ class Binder:
         return any(not isinstance(step, RangeCheck) for _, step in self._steps)
 
     def bind(self, values: Values, buffers: tuple[Fields, ...]) -> tuple[bytes, tuple[Fields, ...]]:
+        """Check and convert a call's values. Return the constants, and `buffers` followed by the values' arrays."""
         for name, step in self._steps:
             if not isinstance(step, RangeCheck):
                 values[name] = step(values[name])
-            elif (at := step.first_invalid(values[name])) >= 0:
-                checked_scalar(element(values[name], step.dtype, at), name, self._dst, self._working)
+            elif (position := step.first_invalid(values[name])) >= 0:  # `checked_scalar` raises the error.
+                checked_scalar(element(values[name], step.dtype, position), name, self._dst, self._working)
         fields: list[Any] = [*self._defaults]
-        for name, place in self._scalars:
-            if type(value := values[name]) is tuple:  # the buffer of an array with one element
+        for name, field in self._scalars:
+            value = values[name]
+            if type(value) is tuple:  # the buffer of an array with one element
                 value = element(value, self._working, 0)
             if name not in ANY_ORDINARY or not TINY < abs(value) < HUGE:
                 value = checked_scalar(number(value, name), name, self._dst, self._working)
-            fields[place] = value
+            fields[field] = value
         if "fill" in values:
             fields[0] = fill_bits(values["fill"], self._dst).to_bytes(FILL_BYTES, "little")
         for name in self.arrays:
             buffers += (values[name],)
         return CONSTANTS.pack(*fields), buffers
 
-    def _of(self, name: str, value: Argument, converter: ConverterType) -> Iterator[Conversion | RangeCheck]:
-        """Yield the steps for an array. Our own kernels convert it, since they keep subnormals in any mode.
+    def _steps_for(self, name: str, value: Argument, converter: ConverterType) -> Iterator[Conversion | RangeCheck]:
+        """Yield the conversions and checks of an array. Our kernels convert it, since they never flush subnormals.
 
-        What lies on a GPU goes unchecked, since looking at it would mean waiting for it.
+        An array on a GPU is not checked, since reading it would mean waiting for the device.
         """
         layout, library, _ = value
         if layout.dtype.family == "complex":
@@ -115,7 +121,7 @@ class Binder:
         must_be_finite = name != "src_scale" or not has_nan(self._dst)
         for dtype in dict.fromkeys([checked, self._working]):
             if not (layout.dtype is dtype and layout.is_contiguous):
-                yield converter(Argument(layout, library, True), dtype, library.device)
+                yield converter(Argument(layout, library, is_tensor=True), dtype, library.device)
                 layout = Layout._strided(layout.shape, dtype)
             if dtype is checked and library.device == "cpu" and must_be_finite:
                 yield self._range_check(name, layout)
