@@ -54,7 +54,7 @@ def _median(run, seconds):
 
 
 def copies(traffic):
-    """Contenders that read and write as many bytes with no reordering, with and without streaming stores."""
+    """Contenders that read and write as many bytes with no reordering, with and without non-temporal stores."""
     x, y = aligned(traffic // 2), aligned(traffic // 2)
     x[:] = y[:] = 1
     if copy_library() is None:

@@ -74,9 +74,9 @@ def main():
         if share:
             print(f"{name}: {share[0]:.0%} of copy speed, at worst {share[1]:.0%}")
     if arguments.json:
-        facts = {"cpu": host().name, "threads": arguments.threads, "seeds": arguments.seeds or SEEDS}
-        facts |= {"versions": versions, "suites": results}
-        arguments.json.write_text(json.dumps(facts, indent=1))
+        document = {"cpu": host().name, "threads": arguments.threads, "seeds": arguments.seeds or SEEDS}
+        document |= {"versions": versions, "suites": results}
+        arguments.json.write_text(json.dumps(document, indent=1))
 
 
 if __name__ == "__main__":

@@ -80,21 +80,21 @@ def options(_):
     """What an option costs a repeated call of 256 elements. The peer is the same call without it."""
     x, out, bytes_ = np.ones((16, 16), np.float32), np.ones((16, 16), np.float32), np.ones((16, 16), np.int8)
     scales = np.ones((16, 1), np.float32)
-    for verb, usual, given, each in (
+    for operation, usual, given, each in (
         (rs.softmax, {}, x, [{"alpha": 0.5}, {"masked": "zero"}, {"dtype": "f16"}, {"dtype": "u8", "dst_scale": 0.1}]),
         (rs.softmax, {"out": out}, x, [{"beta": 0.5}]),
         (rs.ascontiguous, {}, x.T, [{"dtype": "f16"}]),
         (rs.reorder, {"out": bytes_}, x.T, [{"beta": 0.5}, {"dst_scale": 0.5}, {"dst_zero_point": 3}]),
         (rs.reorder, {"out": bytes_}, x.T, [{"dst_scale": scales}, {"dst_scale": scales.astype(np.float64)}]),
     ):
-        plain = functools.partial(verb, **usual)
+        plain = functools.partial(operation, **usual)
         for option in each:
             named = ", ".join(f"{name}={getattr(value, 'dtype', value)}" for name, value in option.items())
             yield _per_call(
-                f"{verb.__name__}, {named}", "plain", (plain, given), (functools.partial(plain, **option), given)
+                f"{operation.__name__}, {named}", "plain", (plain, given), (functools.partial(plain, **option), given)
             )
-    for verb in (rs.softmax, rs.ascontiguous, rs.reorder):
-        yield _per_call(f"{verb.__name__} of a Tensor", "plain", (verb, x.T), (verb, rs.Tensor(x.T)))
+    for operation in (rs.softmax, rs.ascontiguous, rs.reorder):
+        yield _per_call(f"{operation.__name__} of a Tensor", "plain", (operation, x.T), (operation, rs.Tensor(x.T)))
 
 
 def _per_call(case, peer, theirs, ours):

@@ -15,10 +15,10 @@ def run(driver):
     done = subprocess.run(command, stdout=subprocess.PIPE)
     if done.returncode not in (0, 1):
         sys.exit(f"{driver} ended with status {done.returncode}.")
-    facts = json.loads(done.stdout)
-    counts = [f"{name} {facts['summary'][name]}" for name in ("tests", "passed", "skipped", "failed")]
-    skips = [f"  {count} skipped: {reason}" for reason, count in facts["skips"].items()]
-    failures = [f"  {each}" for each in facts["results"] if each["status"] not in ("PASSED", "SKIPPED")]
+    report = json.loads(done.stdout)
+    counts = [f"{name} {report['summary'][name]}" for name in ("tests", "passed", "skipped", "failed")]
+    skips = [f"  {count} skipped: {reason}" for reason, count in report["skips"].items()]
+    failures = [f"  {each}" for each in report["results"] if each["status"] not in ("PASSED", "SKIPPED")]
     print(f"{driver}: {', '.join(counts)}", *skips, *failures[:20], sep="\n", flush=True)
     return done.returncode
 

@@ -15,9 +15,9 @@ FORMATS_PAGE = """\
 
 <!-- Written by tools/generate_docs.py from src/restride/notation/catalogue.py. -->
 
-Wherever a format is taken, `vendor:NAME[,key=value]` works, in any letter case but for oneDNN's and TVM's letters.
-`restride formats [QUERY]` prints the same list, and [`restride explain`](explain.md) translates between the names.
-Whole lines from other programs' logs [can be pasted](inputs.md) too.
+Wherever a format is taken, `vendor:NAME[,key=value]` works. Letter case is ignored, except in oneDNN's and TVM's
+letters. `restride formats [QUERY]` prints the same list, and [`restride explain`](explain.md) translates between the
+names. Whole lines from other programs' logs [can be pasted](inputs.md) too.
 
 ```python
 >>> import restride as rs
@@ -35,7 +35,8 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 - Sizes that do not divide are padded, even where the vendor would refuse them.
 - A format that is made for types of one width, such as `marlin:int4`, refuses other types.
 - Padding gets the fill that the vendor states, or else zero bits. `fill=` overrides it.
-- A format with `~` may have a [tail](layouts.md#tails), which makes its buffers as long as the vendor reads.
+- A format with `~` may have [trailing padding](layouts.md#trailing-padding), which makes its buffers as long as
+  the vendor reads.
 - Every notation has the same [limits](limits.md#what-is-read).
 
 ## Grammars
@@ -46,9 +47,9 @@ What could not be checked in the vendor's own source is marked unconfirmed.
 
 ## Your own format
 
-`digits:` lists a format's digits, slowest first. `c/16` is `c // 16`, `c%16` is what remains, and `r/32%4` is both.
-`~64` after a digit rounds its stride up to 64 bytes, and alone in front, the whole size. `...` in front stands for all
-the dims that no digit names, row-major.
+`digits:` lists the digits of a format's indices, slowest first. `c/16` is `c // 16`, `c%16` is the remainder, and
+`r/32%4` is `r // 32 % 4`. `~64` after a digit rounds its stride up to 64 bytes. Alone at the front, it rounds up the
+whole size. `...` at the front stands for all the dimensions that no digit names, row-major.
 
 ```python
 >>> rs.Layout((200, 6), "digits:r/128 c/4 r%32 r/32%4 c%4", axes="rc") == rs.Layout((200, 6), "nvidia:sf128x4")
@@ -56,22 +57,22 @@ True
 ```
 
 `axes=` gives the letters in the shape's order. It may be left out for `abc`, and for the usual letters, such as `nchw`,
-`oihw` or `rc`, which are then the shape's last dims in that order. So `h w c` is for a shape of (C, H, W).
+`oihw` or `rc`, which are then the shape's last dimensions in that order. So `h w c` is for a shape of (C, H, W).
 Digits that miss or repeat a part of an index are refused.
 
 ## Fixed names
 
-Each is such digits. In its dims, `...` is any number of leading ones, and `rc` is a matrix in the last two.
-A word in braces is a parameter, and one in brackets has a default.
+Each name stands for a list of digits. Among its dimensions, `...` is any number of leading dimensions, and `rc` is a
+matrix in the last two. A word in braces is a parameter, and a parameter in brackets has a default.
 
-| Name | Dims | Digits | Meaning | Parameters | Fill |
+| Name | Dimensions | Digits | Meaning | Parameters | Fill |
 |---|---|---|---|---|---|
 {fixed}
 
 ## Refused by name
 
 - CuTe's `Swizzle`, which is an XOR of address bits.
-- XLA's `*` tiles, which merge dims first, and tiles that do not divide the tile before them.
+- XLA's `*` tiles, which merge dimensions first, and tiles that do not divide the tile before them.
 - oneDNN descriptors with a compensation buffer.
 {refused}
 """
@@ -104,11 +105,12 @@ API = {
 
 
 def signature(name, thing):
-    """With no annotations, which say less here than the text does."""
+    """Return a signature without its annotations, which say less here than the text does."""
     if inspect.isclass(thing) and issubclass(thing, Exception):
         return f"{name}({', '.join(base.__name__.replace('_Worded', 'Exception') for base in thing.__bases__)})"
-    given = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
-    return name + str(inspect.Signature([each.replace(annotation=each.empty) for each in given if each.name != "self"]))
+    parameters = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing).parameters.values()
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
+    return name + str(inspect.Signature(bare))
 
 
 def entry(name):
@@ -119,7 +121,7 @@ def entry(name):
         for member in (dir(thing) if name in ("Layout", "Tensor", "Quantized") else ())
         if not member.startswith("_") and (value := getattr(thing, member))
     ]
-    listing = f"\n\nMembers: {', '.join(members)}." * bool(members)
+    listing = f"\n\nMembers: {', '.join(members)}." if members else ""
     return f"### `{name}`\n\n    {signature(name, thing)}\n\n{text}{listing}\n"
 
 

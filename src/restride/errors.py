@@ -92,7 +92,7 @@ class LayoutError(Error, ValueError):
 
 
 class DTypeError(Error, TypeError):
-    """An element type, or a kind of array, is unknown or does not fit the call."""
+    """An element type or an array library is unknown, or does not fit the call."""
 
 
 class UnreadableError(DTypeError):

@@ -47,7 +47,7 @@ def test_rows_whose_blocks_repeat(blocks):
 )  # fmt: skip
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_past_the_cache_in_place_and_at_any_alignment(shape, tag, dtype, monkeypatch):
-    """These are prefetched, and where they can be, streamed."""
+    """Such rows are prefetched, and get non-temporal stores where that is possible."""
     monkeypatch.setattr(CachePlanner, "exceeds_cache", True)
     monkeypatch.setattr(calls, "_PREFETCH_SHARE", 0)
     x = rs.reorder(np.random.default_rng(0).normal(0, 5, shape), tag, dtype=dtype)

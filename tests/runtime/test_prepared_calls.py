@@ -27,7 +27,7 @@ PLAN = rs.ReorderProblem(Layout((3, 4)), Layout((3, 4)), src_scale=())
 
 
 @pytest.mark.parametrize(
-    "verb",
+    "operation",
     [
         lambda x, k: rs.ascontiguous(x.T),
         lambda x, k: rs.softmax(x, alpha=k / 3),
@@ -41,11 +41,11 @@ PLAN = rs.ReorderProblem(Layout((3, 4)), Layout((3, 4)), src_scale=())
     ],
 )
 @pytest.mark.parametrize("kind", [np.array, torch.tensor])
-def test_a_repeated_call_plans_nothing_whatever_its_memory_and_numbers(verb, kind):
-    verb(kind(X), 2), verb(kind(X), 3)
+def test_a_repeated_call_plans_nothing_whatever_its_memory_and_numbers(operation, kind):
+    operation(kind(X), 2), operation(kind(X), 3)
     misses = plans.misses
     for k in range(4, 9):
-        verb(kind(X), k)
+        operation(kind(X), k)
     assert plans.misses == misses
 
 
@@ -131,7 +131,7 @@ def test_a_verb_over_another_view_is_a_prepare_and_a_call():
 
 
 def test_a_signature_may_have_several_outputs():
-    """With a back end that only notes what it is given."""
+    """With a back end that only records what it is given."""
     layout, runs = Layout.of(X), []
     signature = Signature({"a": layout, "b": layout}, {"x": layout}, {})
     problem = types.SimpleNamespace(signature=signature, working=layout.dtype)

@@ -106,7 +106,7 @@ def run(executable, *arrays, values=None, fill=0):
 
 
 def check_reorder(src, dst, rng, choices=None, target=None, placement=None, options=None, values=None):
-    """Padding, holes and surroundings all start out random. Returns the schedule that ran."""
+    """Check a reorder whose padding, gaps and surroundings start out random. Return the schedule that ran."""
     options, values = options or {}, values or {}
     shapes = {name: np.shape(value) for name, value in values.items() if name != "beta"}
     problem = rs.ReorderProblem(src, dst, accumulate="beta" in values, **shapes, **options)

@@ -37,14 +37,14 @@ def cancellation(y, dy, axis, log, unit):
 
 
 def filled(layout, values, rng, target=None):
-    """A guarded buffer that holds these values, with noise in padding and holes; and the values as it holds them."""
+    """Return a guarded buffer of these values, with noise in its padding and gaps, and the values as stored."""
     buffer, around = guarded(layout.nbytes, rng, placed(rng, target))
     memory.slots(buffer, layout)[memory.offsets(layout)] = conversion.encode(values, layout.dtype)
     return buffer, around, conversion.decode(memory.read(buffer, layout), layout.dtype).astype(np.float64)
 
 
 def usual_layouts(rng, shape, types, axis):
-    """The same for each type, of a kind that is read where it lies: any order of dims, perhaps a blocked axis."""
+    """Return one layout in each type that needs no staging: any order of dimensions, and perhaps a blocked axis."""
     letters = [chr(ord("a") + dim) for dim in rng.sample(range(len(shape)), len(shape))]
     own, block = chr(ord("a") + axis[-1]), rng.choice([2, 4, 8, 16, 32])
     order = "".join(letters)
@@ -68,7 +68,7 @@ def random_mask(rng, noise, shape, plain):
 def check_random_softmax(seed, target=None):
     rng, noise = random.Random(seed), np.random.default_rng(seed)
     shape = random_shape(rng, 8000) or (rng.randrange(1, 3000),)
-    if rng.random() < 0.2:  # several bands, of rows on both sides of a vector's width
+    if rng.random() < 0.2:  # several batches, of rows on both sides of a vector's width
         shape = (rng.randint(1, 2), rng.randint(1, 400), rng.choice([2, 3, 7, 8, 10, 16, 21, 40, 70, 130]))
     axis = tuple(sorted(rng.sample(range(len(shape)), rng.choice([1, 1, 1, rng.randint(1, len(shape))]))))
     causal = len(shape) > 1 and rng.random() < 0.25 and rng.choice(["top_left", "bottom_right"])

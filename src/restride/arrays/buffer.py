@@ -62,7 +62,7 @@ class ArrayLibrary(Protocol):
         """Return an allocator of arrays with these strides, which count elements and leave no gaps."""
 
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
-        """Allocate bytes that start on a cache line. Return the kind of array that `bytes_of` does, and its buffer."""
+        """Allocate bytes that start on a cache line. Return them as `bytes_of` would, with their buffer."""
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
         """Return the bytes between two offsets from a buffer's address, as a NumPy array or on a GPU a torch tensor."""

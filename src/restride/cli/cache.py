@@ -142,10 +142,10 @@ def _escaped_fields(fields: Mapping[str, object]) -> dict[str, str]:
     return {name: escaped(value) for name, value in fields.items()}
 
 
-def _print_counts(verb: str, counts: Mapping[str, int], *, as_json: bool) -> None:
+def _print_counts(action: str, counts: Mapping[str, int], *, as_json: bool) -> None:
     counts = {"tunings": 0, "kernels": 0, **counts}
     if as_json:
         print_json(counts)
     else:
         skipped = f" Skipped {counts['skipped']} damaged, foreign or unwanted entries." if counts.get("skipped") else ""
-        print(f"{verb} {counts['tunings']} tunings and {counts['kernels']} kernels.{skipped}")
+        print(f"{action} {counts['tunings']} tunings and {counts['kernels']} kernels.{skipped}")

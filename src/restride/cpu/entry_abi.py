@@ -1,7 +1,8 @@
 """The records that the native entry point reads. `runtime.operation` explains how a call goes through it.
 
 As in `cpu.abi`, every field is a word of 64 bits. A Python object is given by its address, and whoever writes a record
-keeps its objects alive. A list is a count followed by so many items, and a position counts words from the `Launch`.
+keeps its objects alive. A list is a count followed by so many items, and a position counts words from the
+`LaunchHeader`.
 """
 
 from __future__ import annotations
@@ -128,9 +129,9 @@ class Dispatch(NamedTuple, Generic[Word]):
 class KeyHeader(NamedTuple, Generic[Word]):
     """An entry of a table is a tuple whose first item is bytes: this header, the key's words, and then any others.
 
-    In the table of launches, a key is a call's structure followed by its sizes, and a `Launch` comes after it.
+    In the table of launches, a key is a call's structure followed by its sizes, and a `LaunchHeader` comes after it.
     In the table of families, a key is the structure alone, and the entry's second item is a tuple of pairs: a template
-    of a `Launch`, and the objects that it names.
+    of a `LaunchHeader`, and the objects that it names.
     """
 
     hash: Word
@@ -140,7 +141,7 @@ class KeyHeader(NamedTuple, Generic[Word]):
 RUNS_PROGRAM, RETURNS_INPUT, NEEDS_PYTHON = range(3)
 
 
-class Launch(NamedTuple, Generic[Word]):
+class LaunchHeader(NamedTuple, Generic[Word]):
     """All that is done for a call. An operand is an array among the arguments, and they are numbered in order."""
 
     action: Word

@@ -171,6 +171,6 @@ def _prepare(given: Arguments, plan: _PlannedProblem, overwrites: bool) -> Prepa
 def _check_fits(name: str, layout: Layout, wanted: Layout, is_tensor: bool) -> None:
     layout = layout if is_tensor or wanted.dtype.bits >= 8 else layout._as_packed_4bit()
     if layout.rebased() != wanted:
-        mend = "Make a plan for that layout" if is_tensor else "If it is raw storage, wrap it in Tensor(array, layout)"
+        fix = "Make a plan for that layout" if is_tensor else "If it is raw storage, wrap it in Tensor(array, layout)"
         error = LayoutError if layout.dtype is wanted.dtype else DTypeError
-        raise error(f"The plan's {name} is {wanted}, but it was given {layout}. {mend}.")
+        raise error(f"The plan's {name} is {wanted}, but it was given {layout}. {fix}.")

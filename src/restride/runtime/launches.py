@@ -1,4 +1,4 @@
-"""Translating a prepared call into the `Launch` that the entry point carries out. Any size in it may be symbolic."""
+"""Translating a prepared call into the words that the entry point carries out. Any size in them may be symbolic."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from restride.arrays.numpy_arrays import MIN_ALIGNED_BYTES
 from restride.arrays.torch_tensors import TORCH, torch_type
 from restride.cpu import entry_abi
 from restride.cpu.abi import NO_PROGRAM, bits_of_f64
-from restride.cpu.entry_abi import HUGE, Allocation, ArrayRecord, Launch, NewTensor, Scalar
+from restride.cpu.entry_abi import HUGE, Allocation, ArrayRecord, LaunchHeader, NewTensor, Scalar
 from restride.cpu.executable import CpuExecutable
 from restride.cpu.words import Words
 from restride.dtypes import DTYPES
@@ -40,8 +40,8 @@ class LaunchWriter:
     """`objects` are those whose addresses the words hold, and `program` is the program's position among the words."""
 
     def __init__(self, action: int, budget: int = entry_abi.UNLIMITED_BUDGET, returned: int = 0) -> None:
-        unused = [0] * (len(Launch._fields) - 3)
-        self.words = Words(Launch(action, budget, returned, *unused))
+        unused = [0] * (len(LaunchHeader._fields) - 3)
+        self.words = Words(LaunchHeader(action, budget, returned, *unused))
         self.objects: list[object] = []
         self.program = NO_PROGRAM
 
@@ -113,7 +113,7 @@ class LaunchWriter:
         return id(thing)
 
     def _set(self, field: str, value: int) -> None:
-        self.words.write(Launch._fields.index(field), [value])
+        self.words.write(LaunchHeader._fields.index(field), [value])
 
     def _list(self, field: str, records: Sequence[Iterable[Any]]) -> None:
         self._set(field, self.words.append([len(records), *[word for record in records for word in record]]))

@@ -1,4 +1,4 @@
-"""The entry point itself, which finds a call's `Launch` or makes it from a template.
+"""The entry point itself, which finds a call's `LaunchHeader` or makes it from a template.
 
 Its instance is a tuple whose first item holds the operation's `Dispatch`.
 """
@@ -16,7 +16,7 @@ from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.instantiate import free_instance, new_instance, words_of
 from restride.cpu.emit.python import Builtin, Object, new_bytes, new_integer
 from restride.cpu.emit.values import I32, I64, PTR, VOID, Value
-from restride.cpu.entry_abi import HISTORY_SLOTS, RUNS_PROGRAM, Dispatch, Launch
+from restride.cpu.entry_abi import HISTORY_SLOTS, RUNS_PROGRAM, Dispatch, LaunchHeader
 from restride.cpu.target import Target
 
 # Answers besides those of `frame`, for a call that Python must learn from
@@ -83,8 +83,8 @@ def _launches(f: Function, dispatch: Dispatch[Value], frame: Frame) -> Table:
 
 def _spend(f: Function, launch: Pointer) -> Value:
     """Take one run's work from a launch's budget, and return whether the budget is used up."""
-    record = launch.record(Launch)
-    budget = launch + Launch._fields.index("budget")
+    record = launch.record(LaunchHeader)
+    budget = launch + LaunchHeader._fields.index("budget")
     with f.when(record.action.equals(RUNS_PROGRAM)):
         budget[0] -= (launch + record.program).record(Header).cost
     return budget[0] < 0

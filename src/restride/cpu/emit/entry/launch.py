@@ -1,6 +1,6 @@
-"""Carrying out a `Launch`: checking the operands, allocating the result and running the program.
+"""Carrying out a `LaunchHeader`: checking the operands, allocating the result and running the program.
 
-    i64 launch(Frame *frame, Launch *launch)
+    i64 launch(Frame *frame, LaunchHeader *launch)
 
 It answers with a new reference to the result, `RAISED` or `UNUSUAL`. It raises only if memory runs out or a callback
 raises. Every refusal is left to the Python path.
@@ -32,7 +32,7 @@ from restride.cpu.entry_abi import (
     ZEROED_ARRAY,
     Allocation,
     ArrayRecord,
-    Launch,
+    LaunchHeader,
     NewTensor,
     Scalar,
 )
@@ -56,8 +56,8 @@ class _Launcher:
         self._allocated = f.local(I64, MAX_ALLOCATIONS)  # their addresses
 
     @property
-    def _launch(self) -> Launch[Value]:
-        return self._words.record(Launch)
+    def _launch(self) -> LaunchHeader[Value]:
+        return self._words.record(LaunchHeader)
 
     def emit(self) -> None:
         f, frame = self._f, self._frame
