@@ -12,6 +12,9 @@ recorded. A comparison answers for that value, and leaves a guard that later cal
 So whatever ordinary Python code computes from such integers holds for every call that passes the guards. An operation
 that is not recorded, such as hashing, `range` or `math.gcd`, pins the integer to its value. That costs generality and
 never correctness. Prefer `minimum` and `maximum` to the built-in functions, which leave a guard on the order.
+
+A `SymInt` is not an `int`. Shifts, powers and bitwise operators raise TypeError, and code that tests an integer's type
+must treat the two alike, since such a test leaves no guard.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Self, cast
 
-INFINITY = 1 << 63  # No word of a program reaches this, since the code that evaluates a trace refuses an overflow.
+INFINITY = 1 << 63  # No input reaches this, and a template declines a call in which any result that it computes does.
 
 _MAX_TERMS = 64  # A longer polynomial is treated as an unknown of its own.
 _REFRESH_DEPTH = 4  # the levels of operands whose guards may narrow a result's range
@@ -87,8 +90,8 @@ class SymInt:
         self.op = op
         self.operands = operands
         self.value = value
-        self.low = -INFINITY
-        self.high = INFINITY
+        # A result that no template computes may exceed a word, so its range comes from its operands alone.
+        self.low, self.high = _range_of(op, *map(_bounds, operands)) if operands else (-INFINITY, INFINITY)
         self.is_guarded = False  # whether `low` and `high` must be checked
         self.excluded: set[int] = set()  # the values between them that it must not have
 
@@ -108,13 +111,13 @@ class SymInt:
     __rmul__ = __mul__
 
     def __floordiv__(self, other: Any) -> Any:
-        return _apply("divide", self, other) if other > 0 else int(self) // int(other)
+        return _apply("divide", self, other) if other > 0 else int(self) // _pinned(other)
 
     def __rfloordiv__(self, other: Any) -> Any:
         return _apply("divide", other, self) if self > 0 else other // int(self)
 
     def __mod__(self, other: Any) -> Any:
-        return _apply("modulo", self, other) if other > 0 else int(self) % int(other)
+        return _apply("modulo", self, other) if other > 0 else int(self) % _pinned(other)
 
     def __rmod__(self, other: Any) -> Any:
         return _apply("modulo", other, self) if self > 0 else other % int(self)
@@ -235,7 +238,7 @@ _OPERATIONS: dict[str, Any] = {
 def _apply(op: str, left: Any, right: Any) -> Any:
     left, right = resolved(left), resolved(right)
     if not isinstance(left, int | SymInt) or not isinstance(right, int | SymInt):
-        return _OPERATIONS[op](*[int(x) if isinstance(x, SymInt) else x for x in (left, right)])
+        return _OPERATIONS[op](_pinned(left), _pinned(right))
     symbol = left if isinstance(left, SymInt) else right
     if not isinstance(symbol, SymInt):
         return _OPERATIONS[op](left, right)
@@ -244,6 +247,10 @@ def _apply(op: str, left: Any, right: Any) -> Any:
             if _bounds(smaller, refreshed=True)[1] <= _bounds(larger, refreshed=True)[0] or left is right:
                 return smaller if op == "minimum" else larger
     return symbol.trace.node(op, left, right, _OPERATIONS[op](_value(left), _value(right)))
+
+
+def _pinned(number: Any) -> Any:
+    return int(number) if isinstance(number, SymInt) else number
 
 
 def _value(number: SymInt | int) -> int:

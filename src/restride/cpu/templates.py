@@ -27,7 +27,7 @@ def template_of(words: Words, trace: Trace, program: int = NO_PROGRAM) -> bytes:
     needed = _needed(trace, list(words.holes.values()))
     computed = [node for node in needed if node.op != "input"]
     constants = [x for node in computed for x in node.operands if not isinstance(x, SymInt)]
-    constants += [value for node in needed for value in sorted(node.excluded)]
+    constants += [value for node in needed for value in _excluded_words(node)]
     constant_registers = {value: len(trace.inputs) + k for k, value in enumerate(dict.fromkeys([0, *constants]))}
     registers = {id(node): k for k, node in enumerate(trace.inputs)}
 
@@ -36,16 +36,15 @@ def template_of(words: Words, trace: Trace, program: int = NO_PROGRAM) -> bytes:
 
     instructions: list[Instruction[int]] = []
     for node in needed:
-        bounds = (max(node.low, _ANY_VALUE[0]), min(node.high, _ANY_VALUE[1])) if node.is_guarded else _ANY_VALUE
+        bounds = _checked_range(node)
         if node.op != "input":
             left, right = map(register, node.operands)
             instructions.append(Instruction(OPERATIONS.index(node.op), left, right, *bounds))
             registers[id(node)] = len(trace.inputs) + len(constant_registers) + len(instructions) - 1
         elif node.is_guarded:
             instructions.append(Instruction(OPERATIONS.index("add"), register(node), register(0), *bounds))
-        for value in sorted(node.excluded):
-            if node.low <= value <= node.high:
-                instructions.append(Instruction(OPERATIONS.index("differs"), register(node), register(value), 1, 1))
+        for value in _excluded_words(node):
+            instructions.append(Instruction(OPERATIONS.index("differs"), register(node), register(value), 1, 1))
 
     holes = [word for position, node in words.holes.items() for word in (position, register(node))]
     header = TemplateHeader(
@@ -64,6 +63,16 @@ def instantiate(template: bytes, inputs: Sequence[int]) -> bytes | None:
     """Return a template's words for these inputs, or None if they fail a guard. No kernel is compiled or linked."""
     words: bytes = builtin("instantiate")(template, packed(inputs))
     return words or None
+
+
+def _excluded_words(node: SymInt) -> list[int]:
+    """Return the values that a node must not have, but for any that its range or the size of a word rules out."""
+    low, high = _checked_range(node)
+    return sorted(value for value in node.excluded if low <= value <= high)
+
+
+def _checked_range(node: SymInt) -> tuple[int, int]:
+    return (max(node.low, _ANY_VALUE[0]), min(node.high, _ANY_VALUE[1])) if node.is_guarded else _ANY_VALUE
 
 
 def _needed(trace: Trace, results: list[SymInt]) -> list[SymInt]:

@@ -48,6 +48,7 @@ class Words:
                 self.holes[at] = word
             else:
                 self.data[at] = word
+                self.holes.pop(at, None)
 
     def tobytes(self) -> bytes:
         assert not self.holes

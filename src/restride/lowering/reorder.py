@@ -80,7 +80,7 @@ def _compensation(problem: ReorderProblem) -> list[Pass]:
     weights = signature.operand("dst")
     total = sum_of(cast(weights.load("weights"), F64))
     passes = []
-    for group_shape, names in table_groups(problem.tables, one_group(shape)).items():
+    for group_shape, names in table_groups(problem.tables, one_group(shape)):
         operands = {name: signature.operand(name, group_shape) for name in names} | {"weights": weights}
         stores = {name: _wrapped_to_s32(total * TABLES[name]) for name in names}
         passes.append(Pass(shape, operands, stores, group_shape, fills=dict.fromkeys(names, 0)))

@@ -44,14 +44,21 @@ def padded_like(table: Layout, weights: Layout) -> Layout:
     return Layout(shape, blocks=table.written_blocks, offset=table.offset, dtype=table.dtype)
 
 
-def table_groups(tables: Mapping[str, Layout], shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[str, ...]]:
-    """Return the names of the tables by the shape of the groups that they sum, for weights of this shape."""
-    names: dict[tuple[int, ...], tuple[str, ...]] = {}
+def table_groups(tables: Mapping[str, Layout], shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], list[str]]]:
+    """Return each shape of the groups that are summed, for weights of this shape, with the names of its tables.
+
+    The shapes are compared and not hashed, since hashing would pin a symbolic extent.
+    """
+    groups: list[tuple[tuple[int, ...], list[str]]] = []
     for name, table in tables.items():
         extents = zip(table.shape, shape, strict=True)
         group_shape = tuple([max(1, size) if extent == 1 else 1 for extent, size in extents])
-        names[group_shape] = (*names.get(group_shape, ()), name)
-    return names
+        names = next((names for other_shape, names in groups if other_shape == group_shape), None)
+        if names is None:
+            groups.append((group_shape, [name]))
+        else:
+            names.append(name)
+    return groups
 
 
 def check_table(name: str, table: Layout, weights: Layout) -> None:

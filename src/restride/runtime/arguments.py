@@ -28,23 +28,7 @@ def roles_in(arguments: tuple[Any, ...], describe: Callable[..., Request]) -> Ro
     """Return the roles, or None if the request's arrays are not exactly those among the arguments."""
     operands: list[Any] = []
     floats: list[float] = []
-
-    def distinct(argument: Any) -> Any:
-        """Return the argument with a new object for each array and float, since one object may play two parts."""
-        kind = type(argument)
-        if kind in (tuple, list):
-            return kind(map(distinct, argument))
-        if kind is dict:
-            return dict(map(distinct, argument.items()))
-        if kind in READERS:
-            operands.append(argument[...] if any(argument is operand for operand in operands) else argument)
-            return operands[-1]
-        if kind is float and TINY < abs(argument) < HUGE:
-            floats.append(argument + 0.0)
-            return floats[-1]
-        return argument
-
-    request = describe(*distinct(arguments))
+    request = describe(*_distinct(arguments, operands, floats))
     operand_numbers = {id(operand): number for number, operand in enumerate(operands)}
     float_numbers = {id(value): number for number, value in enumerate(floats)}
     values = request.values or {}
@@ -59,3 +43,22 @@ def roles_in(arguments: tuple[Any, ...], describe: Callable[..., Request]) -> Ro
         floats={name: float_numbers[id(value)] for name, value in values.items() if id(value) in float_numbers},
         float_values=floats,
     )
+
+
+def _distinct(argument: Any, operands: list[Any], floats: list[float]) -> Any:
+    """Return the argument with a distinct object for each array and float, since one object may play two parts.
+
+    Those objects are appended to `operands` and `floats`. A recursive closure would hold them in a reference cycle.
+    """
+    kind = type(argument)
+    if kind in (tuple, list):
+        return kind(_distinct(item, operands, floats) for item in argument)
+    if kind is dict:
+        return dict(_distinct(item, operands, floats) for item in argument.items())
+    if kind in READERS:
+        operands.append(argument[...] if any(argument is operand for operand in operands) else argument)
+        return operands[-1]
+    if kind is float and TINY < abs(argument) < HUGE:
+        floats.append(argument + 0.0)
+        return floats[-1]
+    return argument

@@ -50,7 +50,7 @@ class Operation:
     `is_planned` gives the operation a small table of its own, from which no other operation drops a launch.
     """
 
-    __slots__ = ("__weakref__", "_describe", "_enter", "_families", "_has_handlers", "_launches", "call")
+    __slots__ = ("__weakref__", "_describe", "_dispatches", "_enter", "_families", "_has_handlers", "_launches", "call")
 
     call: Callable[..., Any]
 
@@ -61,6 +61,8 @@ class Operation:
         self._has_handlers = has_handlers
         self._launches: Table = [None] * (2 * WAYS) if is_planned else plans.launches
         self._families = None if is_planned else plans.families
+        # A key starts with the address of a dispatch record, so none is freed, even if two threads each make one.
+        self._dispatches: list[bytes] = []
         _operations.add(self)
         self._route_to(self._first_call)
 
@@ -102,7 +104,9 @@ class Operation:
             with_keywords=id(callbacks[1]),
             learn=id(callbacks[2]),
         )
-        return bound(EntryPoint(), "enter", (packed(dispatch), callbacks))
+        record = packed(dispatch)
+        self._dispatches.append(record)
+        return bound(EntryPoint(), "enter", (record, callbacks))
 
     def _learn(
         self, arguments: tuple[Any, ...], key: bytes, structure: bytes, family: Family | None, is_worth_planning: bool

@@ -46,7 +46,8 @@ def read_values(values: Values) -> tuple[tuple[Any, ...], Values]:
     for name, value in values.items():
         metadata: Any = ()
         if type(value) not in PLAIN and name != "fill":
-            value = value if type(value) is np.ndarray else as_parameter(value, name)
+            # An array of rank 0 stays an array, since the entry point may read it as one. See `launches._scalars`.
+            value = value if type(value) in READERS else as_parameter(value, name)
             if hasattr(value, "shape"):
                 value = READERS.get(type(value), read_other)(value, False)
                 metadata = value[METADATA]

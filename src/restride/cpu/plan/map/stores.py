@@ -105,7 +105,7 @@ def strip_bytes(tiling: Tiling, cache_block: CacheBlock, bits: int) -> int:
 
 def staging_pitch(length: int, itemsize: int) -> int:
     """Return the elements between a staging buffer's segments. An odd number of lines avoids cache-set conflicts."""
-    return length if length * itemsize < LINE else (ceil_div(length * itemsize, LINE) | 1) * LINE // itemsize
+    return length if length * itemsize < LINE else (ceil_div(length * itemsize, LINE) // 2 * 2 + 1) * LINE // itemsize
 
 
 def staged(cache_block: CacheBlock, segments: Segments, itemsize: int) -> CacheBlock:
