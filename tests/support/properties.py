@@ -4,7 +4,7 @@ import random
 
 from restride.cpu.plan.map.strategies import STRATEGIES
 
-from support import dumps, engine, groups, layouts, moves, passes, rows, slices
+from support import calls, dumps, engine, groups, layouts, moves, passes, rows, slices
 from support.emulation import can_run, emulating
 from support.targets import ARM, AVX2, BASELINE, GPU, PERMUTING, WIDE
 
@@ -48,7 +48,13 @@ KERNEL_PROPERTIES = (
     check_strategy_example,
 )
 # These take only a seed. They make public calls, which always run on this CPU.
-PUBLIC_PROPERTIES = (moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put, dumps.check_random_guess)
+PUBLIC_PROPERTIES = (
+    moves.check_rearrange,
+    moves.check_concatenate,
+    moves.check_take_and_put,
+    dumps.check_random_guess,
+    calls.check_random_calls,
+)
 CPU_PROPERTIES = (*KERNEL_PROPERTIES, check_large_reorder, passes.check_random_long_rows, *PUBLIC_PROPERTIES)
 
 # None is this CPU. It is listed three times, so that it gets more of the seeds.
