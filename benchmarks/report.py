@@ -48,6 +48,12 @@ SECTIONS = {
         "paged": "`take` and `put`: pages and tokens of a cache",
     },
     "scaling": {"scaling": "Ten times the elements, against ten runs"},
+    "export": {
+        "export": "Exported with `--cpu native`, beside the Python call",
+        "export-dynamic": "The same with `--dynamic`",
+        "export-portable": "Exported for the default CPU, beside the Python call",
+        "export-loops": "Exported with `--cpu native`, beside a plain loop at `-O3 -march=native`",
+    },
 }
 
 

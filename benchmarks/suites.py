@@ -6,6 +6,7 @@ import tracemalloc
 import attention
 import calls
 import cases
+import exporting
 import moves
 import numpy as np
 import quantizing
@@ -172,4 +173,8 @@ SUITES = {
     "fresh": fresh,
     "new-shapes": calls.new_shapes,
     "scaling": scaling,
+    "export": functools.partial(exporting.suite, peer="python"),
+    "export-dynamic": functools.partial(exporting.suite, peer="python", dynamic=True),
+    "export-portable": functools.partial(exporting.suite, peer="python", cpu=None),
+    "export-loops": functools.partial(exporting.suite, peer="C loop"),
 }

@@ -97,7 +97,7 @@ API = {
     "Quantising": "quantize dequantize Quantized",
     "Whole models": "quantize_model dequantize_model",
     "Plans": "ReorderProblem PaddingProblem SoftmaxProblem SoftmaxBackwardProblem QuantizeProblem plan tune "
-    "set_threads get_threads",
+    "export set_threads get_threads",
     "Files and inspection": "save load explain diff guess",
     "Errors": "Error LayoutError DTypeError",
     "Testing": "testing.variants testing.layouts testing.layout_pairs",

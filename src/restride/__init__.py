@@ -4,6 +4,7 @@ from restride import interop, moved, testing  # noqa: F401  The first two are im
 from restride.checkpoints.operations import dequantize_model, quantize_model
 from restride.cpu.pool import get_threads, set_threads
 from restride.errors import DTypeError, Error, LayoutError
+from restride.exporting.operation import export
 from restride.files.reading import load
 from restride.files.writing import save
 from restride.inspect.diff import diff
@@ -46,6 +47,7 @@ __all__ = [
     "diff",
     "empty",
     "explain",
+    "export",
     "fill_padding",
     "get_threads",
     "guess",

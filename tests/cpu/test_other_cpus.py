@@ -1,9 +1,7 @@
 """The generated code on CPUs and systems other than this one: run where that is possible, and otherwise compiled."""
 
-import os
 import random
 import re
-import shutil
 
 import pytest
 
@@ -18,18 +16,13 @@ from restride.lowering import lower
 
 from support.engine import check_random_conversion, check_random_reorder, check_reorder, random_choices, random_types
 from support.layouts import strategy_example
+from support.marks import needs
 from support.objects import undefined_symbols
 from support.rows import check_random_softmax
 from support.slices import check_random_slices
 from support.targets import ARM, AVX2, AVX512, BASELINE, MACOS, PERMUTING, VBMI, WIDE, WINDOWS, name_of
 
 pytestmark = pytest.mark.slow
-
-
-def needs(*tools):
-    """CI installs them, and must not pass for want of them."""
-    absent = [tool for tool in tools if not shutil.which(tool)]
-    return pytest.mark.skipif(bool(absent) and not os.environ.get("CI"), reason=f"{absent} not installed")
 
 
 def run_a_bit_of_everything(target, seeds):

@@ -21,6 +21,7 @@ from restride.reference.evaluation import Memory, evaluate
 
 from support.arm import ArmExecutable
 from support.buffers import guarded
+from support.exported import ExportedProblem, ExportTarget
 from support.layouts import WIDTHS, random_layout, random_shape
 from support.targets import ARM, EVALUATOR, GPU
 
@@ -47,6 +48,8 @@ def random_choices(rng, strategy=None):
 
 
 def prepared(problem, choices, target):
+    if isinstance(target, ExportTarget):
+        return ExportedProblem(problem, target)
     return executable_for(lower(problem), problem.signature, choices, target)
 
 

@@ -1,6 +1,15 @@
-"""Sharing a test's cases between `make test` and `make test-slow`."""
+"""Marks for tests: which of their cases are slow, and which tools they need."""
+
+import os
+import shutil
 
 import pytest
+
+
+def needs(*tools):
+    """Skip a test if a tool is not installed. CI installs the tools, and must not pass without them."""
+    absent = [tool for tool in tools if not shutil.which(tool)]
+    return pytest.mark.skipif(bool(absent) and not os.environ.get("CI"), reason=f"{absent} not installed")
 
 
 def slow_but(cases, *quick):

@@ -4,7 +4,7 @@ import random
 
 from restride.cpu.plan.map.strategies import STRATEGIES
 
-from support import calls, dumps, engine, groups, layouts, moves, passes, rows, slices
+from support import calls, dumps, engine, exports, groups, layouts, moves, passes, rows, slices
 from support.emulation import can_run, emulating
 from support.targets import ARM, AVX2, BASELINE, GPU, PERMUTING, WIDE
 
@@ -47,13 +47,15 @@ KERNEL_PROPERTIES = (
     passes.check_random_pass,
     check_strategy_example,
 )
-# These take only a seed. They make public calls, which always run on this CPU.
+# These take only a seed. They make public calls, which run on this CPU. An export draws a target of its own.
 PUBLIC_PROPERTIES = (
     moves.check_rearrange,
     moves.check_concatenate,
     moves.check_take_and_put,
     dumps.check_random_guess,
     calls.check_random_calls,
+    exports.check_random_export,
+    exports.check_random_dynamic_export,
 )
 CPU_PROPERTIES = (*KERNEL_PROPERTIES, check_large_reorder, passes.check_random_long_rows, *PUBLIC_PROPERTIES)
 

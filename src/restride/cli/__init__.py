@@ -22,6 +22,7 @@ from restride.cli import (
     convert,
     diff,
     explain,
+    export,
     formats,
     guess,
     miopen,
@@ -51,6 +52,7 @@ for command in (
     check.check,
     bench.bench,
     tune.tune,
+    export.export,
 ):
     app.command()(command)
 for driver_command in (benchdnn.benchdnn, miopen.miopen):  # these commands parse another program's flags themselves

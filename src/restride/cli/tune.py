@@ -10,12 +10,11 @@ import typer
 import restride as rs
 from restride.cli.options import AsJson, Axes, ElementType, SourceFormat, TargetFormat, TargetType, Threads
 from restride.cli.output import print_json
-from restride.notation.text import cleaned, parse_shape
-from restride.problem import Problem, parse_key
+from restride.cli.problems import ProblemText, parse_problem
 
 
 def tune(
-    problem: Annotated[str, typer.Argument(help="A shape, or any problem's key as RESTRIDE_VERBOSE=1 prints it.")],
+    problem: ProblemText,
     source: SourceFormat = None,
     target: TargetFormat = None,
     dtype: ElementType = None,
@@ -31,18 +30,7 @@ def tune(
     """
     if threads is not None:
         rs.set_threads(threads)
-    parsed_problem: Problem
-    is_key = "=" in problem
-    if not is_key:
-        shape = parse_shape(problem)
-        dtype = dtype or "f32"
-        src = rs.Layout(shape, source, dtype=dtype, axes=axes)
-        parsed_problem = rs.ReorderProblem(src, rs.Layout(shape, target, dtype=to_dtype or dtype, axes=axes))
-    elif source or target or dtype or to_dtype or axes:
-        raise rs.LayoutError("A key is a whole problem. Leave out --from, --to, --dtype, --to-dtype and --axes.")
-    else:
-        parsed_problem = parse_key(cleaned(problem))
-    tuning = rs.tune(parsed_problem, seconds)
+    tuning = rs.tune(parse_problem(problem, source, target, dtype, to_dtype, axes), seconds)
     if as_json:
         print_json(dataclasses.asdict(tuning) | {"kept": tuning.kept})
     else:

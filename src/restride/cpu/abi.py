@@ -17,7 +17,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from restride.cpu.plan.kernels import LaneOffsets
 from restride.cpu.plan.machine import LINE
@@ -89,6 +89,11 @@ class Header(NamedTuple, Generic[Word]):
     table_bytes: Word  # the size of the table of offsets that is made from the indices
     kernels: Word  # the position of the table of kernels
     nests: Word  # the position of the first `Nest`, or 0 if there is none
+
+
+def memory_bytes(header: Header[Any]) -> tuple[Any, Any]:
+    """Return the working memory that the runner needs for each thread, and what it needs once, at any alignment."""
+    return LINE + header.scratch_bytes, header.temporary_bytes + header.table_bytes + LINE
 
 
 class Phase(NamedTuple, Generic[Word]):

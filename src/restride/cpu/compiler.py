@@ -43,6 +43,7 @@ _OUTSIDE_GENERATOR = (
     "checkpoints",
     "cli",
     "drivers",
+    "exporting",
     "files",
     "gpu",
     "inspect",
@@ -149,6 +150,14 @@ def compile_object(code: Hashable, target: Target) -> bytes:
         return bytes(machine.emit_object(_optimised(code, target, machine)))
 
 
+def standalone_object(module_text: str, target: Target) -> bytes:
+    """Compile a module into a position-independent object file, for an ordinary linker."""
+    with unforked:
+        llvm_target = _llvm().Target.from_triple(target.triple)
+        machine = llvm_target.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+        return bytes(machine.emit_object(_optimised_module(module_text, machine)))
+
+
 def ir(code: Hashable, target: Target) -> str:
     with unforked:
         return str(_optimised(code, target, _target_machine(target)))
@@ -161,15 +170,19 @@ def assembly(code: Hashable, target: Target) -> str:
 
 
 def _optimised(code: Hashable, target: Target, machine: Any) -> Any:
-    """Render and optimise a module.
+    from restride.cpu.emit.render import render
+
+    return _optimised_module(render(code, target, symbol_for(code, target)), machine)
+
+
+def _optimised_module(module_text: str, machine: Any) -> Any:
+    """Parse and optimise a module.
 
     The emitters already produce the instructions that they want, so the only pass is SROA, which promotes variables to
     registers.
     """
-    from restride.cpu.emit.render import render
-
     llvm = _llvm()
-    module = llvm.parse_assembly(render(code, target, symbol_for(code, target)))
+    module = llvm.parse_assembly(module_text)
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
     module.verify()

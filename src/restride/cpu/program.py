@@ -42,24 +42,28 @@ class Program(NamedTuple):
             return self
         words = self._instance()
         kernels = list(self.kernels)
-        for entry, family, choice in self._choices_in(words):
+        for entry, family, choice in self.choices_in(words.data):
             kernels[entry] = families.kernel_of(family, choice)
         words.write(self.table, [0] * len(kernels))
         return Program(words, kernels)
 
-    def _instance(self) -> Words:
+    def unlinked_template(self, trace: Trace) -> bytes:
+        """Return a template that this process can instantiate and schedule, with no kernel compiled."""
         addresses = [families.address_of(kernel) if isinstance(kernel, MapFamily) else 0 for kernel in self.kernels]
-        instance = instantiate(template_of(self._with_table(addresses), Trace(), program=0), ())
+        return template_of(self._with_table(addresses), trace, program=0)
+
+    def _instance(self) -> Words:
+        instance = instantiate(self.unlinked_template(Trace()), ())
         assert instance is not None
         words = Words()
         words.append_bytes(instance)
         return words
 
-    def _choices_in(self, instance: Words) -> Iterator[tuple[int, MapFamily, int]]:
+    def choices_in(self, instance: Sequence[int]) -> Iterator[tuple[int, MapFamily, int]]:
         """Yield each nest's entry in the table of kernels, its family and the scheduler's choice, last nest first."""
-        position = instance.data[Header._fields.index("nests")]
+        position = instance[Header._fields.index("nests")]
         while position:
-            nest = Nest(*instance.data[position : position + len(Nest._fields)])
+            nest = Nest(*instance[position : position + len(Nest._fields)])
             family = self.kernels[nest.kernel]
             assert isinstance(family, MapFamily)
             yield nest.kernel, family, nest.choice
@@ -85,7 +89,7 @@ def with_choices(schedule: Schedule) -> Schedule:
     if not any(isinstance(step, NestStep) for step in schedule.all_steps):
         return schedule
     program = assemble(schedule)
-    choices = [choice for *_, choice in program._choices_in(program._instance())]
+    choices = [choice for *_, choice in program.choices_in(program._instance().data)]
 
     def annotated(calls: Sequence[Call]) -> tuple[Call, ...]:
         return tuple([Call(annotated_step(step), slots) for step, slots in calls])

@@ -86,6 +86,13 @@ class BaseProblem:
         """Restore only the fields. A pickle may also hold values that another release derived from them."""
         vars(self).update({name: value for name, value in state.items() if name in self.__dataclass_fields__})
 
+    def _as_written(self, field: str) -> Any:
+        """Return a field as the constructor got it, or in its normal form if the problem was unpickled.
+
+        Equality ignores the difference. An export needs it for a vendor's fill, and to change a tensor's extent.
+        """
+        return vars(self).get("_written", vars(self))[field]
+
     def _set(self, **fields: object) -> None:
         """Overwrite fields of the frozen instance. This is only for `__post_init__`, which normalises them."""
         vars(self).update(fields)
@@ -96,6 +103,7 @@ class BaseProblem:
 
     def _rebase(self) -> None:
         """Check that every input and output is a layout, and rebase it to the smallest offset."""
+        self._set(_written=vars(self).copy())
         for name in self._inputs + self._outputs:
             layout = getattr(self, name)
             if layout is None and self.__dataclass_fields__[name].default is None:  # an optional operand

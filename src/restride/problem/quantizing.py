@@ -20,6 +20,7 @@ from restride.problem.schemes import Scheme, parse_scheme
 from restride.support.lazy import lazy
 
 PARTS = ("values", "scale", "zero_point", "global_scale")  # the arrays that make up a quantised tensor
+PART_FIELDS = {"values": "to", "scale": "scale_to", "zero_point": "zero_point_to"}  # of a `QuantizeProblem`
 _SCALAR_LAYOUT = Layout(())
 
 
@@ -58,9 +59,12 @@ class QuantizeProblem(BaseProblem):
             self._set(global_scale=())
         group_shape = scheme_group_shape(self.group_shape, src.shape, scheme)
         layouts = part_layouts(src.shape, scheme, group_shape, self.to, self.scale_to, self.zero_point_to)
-        for part, field in (("values", "to"), ("scale", "scale_to"), ("zero_point", "zero_point_to")):
+        written = vars(self).copy()
+        self._set(_written=written)
+        for part, field in PART_FIELDS.items():
             if part in layouts:
                 check_destination(layouts[part])
+                written[field] = layouts[part]
                 self._set(**{field: layouts[part].rebased()})
         fill = _checked_fill(self.scale_fill, scheme.scale) or layouts["scale"]._fill
         self._set(src=src.rebased(), scheme=scheme.text, group_shape=group_shape, scale_fill=fill)

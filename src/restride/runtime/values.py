@@ -119,15 +119,24 @@ class Binder:
             raise DTypeError(Option(name), f" must be real, but it holds {layout.dtype}.")
         # A zero point is checked before rounding can make a whole number of it.
         checked = layout.dtype if name == "dst_zero_point" and layout.dtype == "f64" else self._working
-        must_be_finite = name != "src_scale" or not has_nan(self._dst)
         for dtype in dict.fromkeys([checked, self._working]):
             if not (layout.dtype is dtype and layout.is_contiguous):
                 yield converter(Argument(layout, library, is_tensor=True), dtype, library.device)
                 layout = Layout._strided(layout.shape, dtype)
-            if dtype is checked and library.device == "cpu" and must_be_finite:
-                yield self._range_check(name, layout)
+            if dtype is checked and library.device == "cpu" and must_be_finite(name, self._dst):
+                yield range_check_of(name, layout, self._dst)
 
-    def _range_check(self, name: str, layout: Layout) -> RangeCheck:
-        is_whole = name == "dst_zero_point"
-        least, greatest = integer_range(self._dst) if is_whole else (-sys.float_info.max, sys.float_info.max)
-        return RangeCheck(layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=name == "dst_scale")
+
+def must_be_finite(name: str, dst: DType) -> bool:
+    """Return whether a number must be finite. A source's scale need not be, if the result's type can show that."""
+    return name != "src_scale" or not has_nan(dst)
+
+
+def range_check_of(name: str, layout: Layout, dst: DType) -> RangeCheck:
+    """Return the check of a dense array of scales or zero points that `must_be_finite`."""
+    is_whole = name == "dst_zero_point"
+    least, greatest = integer_range(dst) if is_whole else (-sys.float_info.max, sys.float_info.max)
+    if name == "global_scale":
+        least = 0
+    is_divisor = name in ("dst_scale", "global_scale")
+    return RangeCheck(layout.size, layout.dtype, least, greatest, whole=is_whole, nonzero=is_divisor)

@@ -49,5 +49,9 @@ def render(code: object, target: Target, name: str) -> str:
     elif isinstance(code, EntryPoint):
         emit_entry_point(module, target, name)
     else:
-        _KERNEL_EMITTERS[type(code)](Function(module, target, name, VOID, [PTR, I64, I64, PTR, PTR, PTR, PTR]), code)
+        emit_kernel(module, target, name, code)
     return str(module)
+
+
+def emit_kernel(module: Any, target: Target, name: str, kernel: object) -> None:
+    _KERNEL_EMITTERS[type(kernel)](Function(module, target, name, VOID, [PTR, I64, I64, PTR, PTR, PTR, PTR]), kernel)

@@ -28,6 +28,7 @@ from restride.cpu.abi import (
     Header,
     IndexRule,
     Phase,
+    memory_bytes,
 )
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.index_offsets import emit_index_offsets
@@ -143,8 +144,9 @@ def _emit_run(f: Function, name: str) -> None:
     allowed = context.to(I32)[0].resized(64, signed=True).min(MAX_THREADS)
     threads = (header.cost // COST_PER_THREAD).min(allowed).max(1)
 
-    own_bytes = threads * (LINE + header.scratch_bytes)
-    nbytes = own_bytes + header.temporary_bytes + header.table_bytes + LINE
+    thread_bytes, shared_bytes = memory_bytes(header)
+    own_bytes = threads * thread_bytes
+    nbytes = own_bytes + shared_bytes
     memory, allocated = f.variable(context.record(Context).scratch), f.variable(0)
     with f.when(memory.value.equals(0)):
         memory.value = f.local(I8, _STACK_BYTES).as_integer()

@@ -1,0 +1,139 @@
+"""The same problem with another extent of dimension 0.
+
+>>> from restride import Layout
+>>> resizer = Resizer(ReorderProblem(Layout((2, 3), dtype="s8"), Layout((2, 3), "ba"), src_scale=(2, 1)))
+>>> resizer.problem_at(5).key
+'v1 reorder src=s8[5,3]:strides(3,1) dst=f32[5,3]:strides(1,5) src_scale=[5,1]'
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NoReturn
+
+from restride.errors import LayoutError, Option
+from restride.exporting.growth import Growth
+from restride.exporting.written import field_of, first_group, written_layouts
+from restride.layout import Layout
+from restride.problem import (
+    ConcatenateProblem,
+    DequantizeProblem,
+    IndexedProblem,
+    Problem,
+    PutProblem,
+    QuantizeProblem,
+    ReorderProblem,
+    RowProblem,
+)
+from restride.problem.quantizing import resolved_groups
+
+
+class Resizer:
+    """`growths` has the arrays that follow the extent. All indices of dimension 0 share every other array.
+
+    `is_separable` says that ranges of that dimension are independent problems: no reduction or index crosses it.
+    For a take or a put along dimension 0, the extent is the number of indices.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        self._layouts = written_layouts(problem)
+        self._groups = dict.fromkeys(self._layouts, 1)  # of each array that follows the extent; see `Growth`
+        self._first_group: int | None = None
+        self.is_separable = True
+        leader = "src" if isinstance(problem, PutProblem) else next(iter(self._layouts))
+        self._shape = self._layouts[leader].shape
+        if not self._shape or 0 in self._shape:
+            _refuse(f"a tensor of the shape {self._shape} has no element along it", "Give every extent as 1 or more")
+        self.extent = self._shape[0]
+
+        if isinstance(problem, ReorderProblem):
+            self._classify_reorder(problem)
+        elif isinstance(problem, RowProblem):
+            self._classify_softmax(problem)
+        elif isinstance(problem, QuantizeProblem | DequantizeProblem):
+            self._classify_quantized(problem)
+        elif isinstance(problem, IndexedProblem):
+            self.is_separable = problem.axis != (0,)
+            del self._groups["indices" if self.is_separable else problem.indexed]
+        elif isinstance(problem, ConcatenateProblem) and problem.axis == (0,):
+            _refuse("the sources of a concatenation along it each have their own", "Export a reorder for each source")
+        self.growths = {name: Growth.of(name, self._layouts[name], group) for name, group in self._groups.items()}
+
+    def _classify_reorder(self, problem: ReorderProblem) -> None:
+        for name, table in problem.tables.items():
+            self._check_is_clear(name, extent_limit=1)
+            if table.shape[0] == 1:
+                del self._groups[name]
+                self.is_separable = False
+        if problem.group_shape is not None:
+            self._first_group = first_group(problem, self._shape) if problem.varying_numbers else 1
+        for name in problem.varying_numbers:
+            shape = problem.required_numbers[name]
+            if shape[0] > 1:
+                self._layouts[name] = Layout(shape, dtype=problem.working_type)
+                self._groups[name] = 1 if shape[0] == self.extent else self._first_group or 1
+            elif self._first_group:
+                self._check_is_clear(name, extent_limit=self._first_group)
+
+    def _classify_softmax(self, problem: RowProblem) -> None:
+        has_queries = bool(problem.causal) and len(self._shape) == 2
+        if has_queries and problem.causal is True:
+            _refuse("causal=True needs as many queries as keys", "Give causal='top_left' or 'bottom_right'")
+        self.is_separable = 0 not in problem.axis and not has_queries
+        if mask := self._layouts.get("mask"):
+            has_dimension = mask.ndim == len(self._shape)
+            if has_dimension:
+                self._check_is_clear("mask", extent_limit=1)
+            if not has_dimension or mask.shape[0] == 1:
+                del self._groups["mask"]
+
+    def _classify_quantized(self, problem: QuantizeProblem | DequantizeProblem) -> None:
+        self._first_group = first_group(problem, self._shape)
+        self._groups.pop("global_scale", None)
+        for name in {"scale", "zero_point"} & self._groups.keys():
+            if self._first_group is None:
+                del self._groups[name]
+            else:
+                self._groups[name] = self._first_group
+        if isinstance(problem, QuantizeProblem):
+            scheme = problem.parsed_scheme
+            if scheme.inline and len(self._shape) == 1:
+                _refuse(f"{scheme.text} takes only whole blocks", f"Give the shape (blocks, {scheme.group_size})")
+            finds_global_scale = scheme.has_global_scale and problem.global_scale is None
+            self.is_separable = self._first_group is not None and not finds_global_scale
+
+    def _check_is_clear(self, name: str, extent_limit: int) -> None:
+        """Refuse an extent at which an array's one entry along dimension 0 could be either shared or repeated."""
+        if self.extent <= extent_limit:
+            _refuse(
+                f"an extent of {self.extent} does not show whether {name} grows with it",
+                f"Describe the problem with an extent of {extent_limit + 1} or more",
+            )
+
+    def problem_at(self, extent: int) -> Problem:
+        """Return the problem with this extent, which may be symbolic. It has the same arrays, in the same order."""
+        problem = self._problem
+        layouts = {name: growth.layout_at(extent) for name, growth in self.growths.items()}
+        fields: dict[str, Any] = {field_of(problem, name): layout for name, layout in layouts.items()}
+        shapes = {name: layouts[name].shape for name in problem.varying_numbers if name in layouts}
+        fields |= shapes
+        if isinstance(problem, ConcatenateProblem):
+            fields["srcs"] = tuple([fields.pop(name) for name in problem.signature.inputs])
+        if "mask" in self._layouts.keys() - layouts.keys():
+            fields["mask"] = self._layouts["mask"]
+        if group_shape := getattr(problem, "group_shape", None):
+            groups = (self._first_group or -1, *group_shape[1:])
+            is_resolved = isinstance(problem, DequantizeProblem)  # The other problems resolve their own groups.
+            fields["group_shape"] = resolved_groups(groups, (extent, *self._shape[1:])) if is_resolved else groups
+        if isinstance(problem, QuantizeProblem | DequantizeProblem) and self._first_group is None and extent == 0:
+            for name in {"scale", "zero_point"} & self._layouts.keys():  # An empty tensor has no group.
+                shared = self._layouts[name]
+                fields[field_of(problem, name)] = Layout((0, *shared.shape[1:]), dtype=shared.dtype)
+        resized = dataclasses.replace(problem, **fields)
+        resized._set(**shapes)  # An array of scales stays an array even where it has only one element.
+        return resized
+
+
+def _refuse(cause: str, fix: str) -> NoReturn:
+    raise LayoutError(Option("dynamic=True"), f" varies the extent of dimension 0, but {cause}. {fix}.")

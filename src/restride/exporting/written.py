@@ -1,0 +1,49 @@
+"""A problem's layouts and groups as the user wrote them.
+
+A problem's normal form drops a vendor's fill and trailing padding, the stride of a dimension of extent 1, and the
+difference between a whole dimension and a block or group of the same size. An export needs them all.
+"""
+
+from __future__ import annotations
+
+from restride.errors import LayoutError, Option
+from restride.layout import Layout
+from restride.layout.checks import integers
+from restride.problem import ConcatenateProblem, Problem, QuantizeProblem
+from restride.problem.quantizing import PART_FIELDS
+
+
+def field_of(problem: Problem, array: str) -> str:
+    """Return the problem's field that holds an array's layout."""
+    return PART_FIELDS.get(array, array) if isinstance(problem, QuantizeProblem) else array
+
+
+def written_layouts(problem: Problem) -> dict[str, Layout]:
+    """Return the layout of every input and output. A mask is not yet broadcast."""
+    layouts = problem.signature.outputs | problem.signature.inputs
+    for name in layouts:
+        if hasattr(problem, field := field_of(problem, name)) and name != "global_scale":
+            layouts[name] = problem._as_written(field)
+    if isinstance(problem, ConcatenateProblem):
+        srcs = problem._as_written("srcs")
+        layouts |= zip(problem.signature.inputs, [srcs] if isinstance(srcs, Layout) else srcs, strict=True)
+    return layouts
+
+
+def first_group(problem: Problem, shape: tuple[int, ...]) -> int | None:
+    """Return the size of a problem's groups along dimension 0, or None if a group spans it whatever its extent."""
+    written = problem._as_written("group_shape")
+    if written is None and isinstance(problem, QuantizeProblem):
+        group_size = problem.parsed_scheme.group_size
+        return 1 if group_size and len(shape) > 1 else group_size or None
+    groups = integers(written, "group_shape")
+    if groups[0] == -1 or (groups == shape and shape[0] > 1):
+        return None
+    is_one_row = shape[0] == 1 and groups != shape
+    if groups[0] == shape[0] and -1 not in groups and not is_one_row:
+        raise LayoutError(
+            Option("group_shape=", str(groups)),
+            f" in a tensor of {shape} may mean groups of {groups[0]} along dimension 0, or the whole of it, and these "
+            f"differ at other extents. Write -1 for the whole dimension, or give it an extent above {groups[0]}.",
+        )
+    return groups[0]
