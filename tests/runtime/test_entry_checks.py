@@ -3,6 +3,7 @@
 import gc
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import restride as rs
 from restride.cpu.entry_abi import MAX_ARRAYS
-from restride.runtime.cache import forget_plans
+from restride.runtime import operation
+from restride.runtime.cache import FAMILY_SLOTS, forget_plans
 from restride.runtime.calls import Request
 from restride.runtime.operation import Operation
 from restride.runtime.prepared import row_major
@@ -557,12 +559,12 @@ def test_a_new_layout_at_the_address_of_an_old_one_is_not_taken_for_it():
 
 
 def test_an_entry_point_that_two_threads_both_made_leaves_no_launch_to_another_operation():
-    def operation(dtype):
+    def converting(dtype):
         return Operation(lambda x: Request(row_major, (dtype,), (x,)))
 
     x = array()
-    widening = operation("f64")
-    others = [operation("f16") for _ in range(8)]
+    widening = converting("f64")
+    others = [converting("f16") for _ in range(8)]
     for other in others:
         learn_launch(lambda: widening.call(x))
         widening._second_call(x)  # The slower thread's entry point replaces the first.
@@ -593,3 +595,79 @@ def test_a_plan_keeps_its_launch_until_it_is_collected():
     forget_plans()
     gc.collect()
     assert executable() is None
+
+
+# Learning, which follows the call
+
+
+def test_a_call_that_overwrites_its_own_scales_is_not_refused_afterwards():
+    forget_calls()
+    for rows in (20, 21, 22, 22, 22):
+        scales = array(rows)
+        assert not rs.reorder(np.zeros_like(scales), dst_scale=scales, out=scales).any()
+
+
+def shorten(arrays):
+    del arrays[1:]
+
+
+def reshape(arrays):
+    arrays[0].shape = (2 * len(arrays[0]), 4)
+    arrays[1].shape = (2 * len(arrays[1]), 4)
+
+
+def retype(arrays):
+    arrays[0].dtype = arrays[1].dtype = np.int32
+
+
+@pytest.mark.parametrize("change", [shorten, list.clear, lambda arrays: arrays.append(array()), reshape, retype])
+@pytest.mark.parametrize("rows", [(20, 20, 20), (20, 21, 22)], ids=["launch", "template"])
+def test_nothing_is_learnt_from_arguments_that_another_thread_changed_during_the_call(monkeypatch, change, rows):
+    def call_then_change(*request):
+        result = call(*request)
+        change(arrays)
+        return result
+
+    def check(extent):
+        expected = np.concatenate([array(extent), -array(extent)])
+        arrays[:] = [array(extent), -array(extent)]
+        np.testing.assert_array_equal(rs.concatenate(arrays), expected, strict=True)
+
+    arrays = []
+    call = operation.call
+    learn_launch(lambda: check(2))
+    forget_calls()
+    with monkeypatch.context() as patches:
+        patches.setattr(operation, "call", call_then_change)
+        for extent in rows:
+            check(extent)
+    for extent in rows:
+        check(extent)
+
+
+def test_a_signal_handlers_exception_is_not_lost_in_a_trace(monkeypatch):
+    learn_launch(lambda: rs.softmax(array()))
+    forget_calls()
+    rs.softmax(array(20))
+    monkeypatch.setattr(operation, "traced_template", mock.Mock(side_effect=TimeoutError))
+    with pytest.raises(TimeoutError):
+        rs.softmax(array(21))
+
+
+def test_calls_whose_options_are_always_new_evict_no_template():
+    learn_template(lambda rows: rs.softmax(array(rows)), ROWS)
+    x = array()
+    for _ in range(8 * FAMILY_SLOTS):
+        rs.reorder(x, rs.Layout(x.shape))
+    natively(lambda: rs.softmax(array(ROWS - 4)))
+
+
+def test_a_family_that_has_missed_many_times_still_learns_a_template(monkeypatch):
+    forget_calls()
+    with monkeypatch.context() as patches:
+        patches.setattr(operation, "TEMPLATE_BUDGET", 0)  # Every call is then too large for a template.
+        for rows in range(1000, 1520):
+            rs.softmax(array(rows))
+    for rows in range(2000, 2200):
+        rs.softmax(array(rows))
+    natively(lambda: rs.softmax(array(2300)))

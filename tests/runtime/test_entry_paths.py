@@ -74,6 +74,17 @@ def test_a_tensor_from_the_entry_point_acts_as_any_other():
     assert not hasattr(made(), "no_such_attribute")
 
 
+def test_a_template_that_accumulates_into_4_bits_takes_an_empty_tensor():
+    """This map is the one that a trace gives to the full planner."""
+    forget_calls()
+    for rows in (6, 7, 8, 0, 9, 0, 1):
+        memory = np.full(200, 0x11, np.uint8)
+        out = rs.Tensor(memory[100:], rs.Layout((rows, 16), dtype="u4"), exact=False)
+        with PythonCalls():
+            rs.reorder(ones(9, 16)[:rows], out=out, beta=2.0)
+        assert memory.tolist() == [0x11] * 100 + [0x33] * 8 * rows + [0x11] * (100 - 8 * rows)
+
+
 def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 

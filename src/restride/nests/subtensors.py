@@ -94,6 +94,8 @@ def grow_extents(
     from its goal. Where possible, the extents also fit the blocks of the `others`.
     """
     shape = layouts[0][0].shape
+    if 2 * math.prod(shape) <= 3 * max_elements:  # The steps below would get here too, but leave many guards.
+        return shape
     operands = [*[layout.dim_blocks for layout, _ in layouts], *others]
     common_goal = math.lcm(*[goal for _, goal in layouts])
     while extents != shape:

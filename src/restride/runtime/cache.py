@@ -40,6 +40,16 @@ class PlanCache(dict[Key, Any]):
         self.misses = 0
         self.launches: Table = [None] * LAUNCH_SLOTS
         self.families: Table = [None] * FAMILY_SLOTS
+        self._candidates: dict[bytes, tuple[Any, ...]] = {}
+
+    def candidate(self, family: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Remember a family that has no template, and return the first that was given with its structure.
+
+        Many structures are met only once. In the table of families they would evict templates that are in use.
+        """
+        if len(self._candidates) >= FAMILY_SLOTS:
+            self._candidates.clear()
+        return self._candidates.setdefault(family[0], family)
 
     def add(self, key: Key, make: Callable[[], Value]) -> Value:
         """Return the value of a key that the young generation lacks, making it unless the old generation has it."""
@@ -55,6 +65,7 @@ class PlanCache(dict[Key, Any]):
 
     def forget(self) -> None:
         self.families[:] = [None] * FAMILY_SLOTS
+        self._candidates.clear()
         self._start_generation(old={})
 
     def _start_generation(self, old: dict[Key, Any]) -> None:

@@ -22,6 +22,7 @@ from restride.runtime.operands import arguments_of
 from restride.symbolic import Trace
 
 MAX_TEMPLATES = 32  # of one family
+_RETRACE_PERIOD = 128  # misses. A trace takes about as long as 10 of them.
 
 Template = tuple[bytes, list[object]]  # with the objects that it names
 
@@ -30,7 +31,7 @@ class Backoff:
     """Decides which of a family's misses are traced.
 
     Tracing takes several times as long as preparing one call, and a program may never use a second shape. So the first
-    miss is not traced. The next few are, and then ever fewer, since their templates have not been general enough.
+    miss is not traced. The next few are, and then few, since their templates have not been general enough.
     """
 
     def __init__(self) -> None:
@@ -38,8 +39,7 @@ class Backoff:
 
     def is_due(self) -> bool:
         self._misses += 1
-        is_power_of_2 = self._misses.bit_count() == 1
-        return self._misses > 1 and (self._misses <= MAX_TEMPLATES or is_power_of_2)
+        return self._misses > 1 and (self._misses <= MAX_TEMPLATES or self._misses % _RETRACE_PERIOD == 0)
 
 
 def traced_template(request: Request, reading: Reading, roles: Roles, constants: bytes) -> Template | None:

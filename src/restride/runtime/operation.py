@@ -25,6 +25,7 @@ from restride.cpu.abi import packed
 from restride.cpu.builtins import bound
 from restride.cpu.entry_abi import NEEDS_PYTHON, TEMPLATE_BUDGET, UNLIMITED_BUDGET, WAYS, Dispatch, EntryPoint
 from restride.cpu.executable import CpuExecutable
+from restride.errors import Error
 from restride.runtime import environment
 from restride.runtime.arguments import Roles, roles_in
 from restride.runtime.cache import Table, plans
@@ -35,6 +36,10 @@ from restride.runtime.prepared import Prepared
 from restride.store.tunings import tunings
 
 Family = tuple[bytes, tuple[Template, ...], Backoff]  # an entry of the table of families
+
+# A call is traced after it has succeeded, so these only mean that some code needs its sizes as plain integers. Any
+# other exception, such as a signal handler's TimeoutError, is the caller's.
+_TRACING_ERRORS = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 
 _operations = weakref.WeakSet["Operation"]()
 _is_traced: list[Callable[[], bool]] = []  # TorchDynamo's test, once it has been loaded
@@ -114,21 +119,25 @@ class Operation:
         """Make a call that the entry point could not, and store a launch or a template if one is due.
 
         The entry point asks for a launch when it has seen the call before, or when the call has used up its budget.
-        An entry holds the arguments' immutable objects, since its key has their addresses.
+        An entry holds the arguments' immutable objects, since its key has their addresses. Other threads may have
+        changed the arguments since the key was made, so it is checked before an entry is stored.
         """
+        arguments = _snapshot(arguments)
         request = self._describe(*arguments)
         result = call(*request)
-        if is_worth_planning:
-            writer = self._launch_for(arguments, request) or LaunchWriter(NEEDS_PYTHON)
-            _store(self._launches, (key + writer.words.tobytes(), writer.objects, _keyed_objects(arguments)))
-        elif self._families:
-            _, templates, backoff, *_ = family or (structure, (), Backoff())
-            template = self._template_for(arguments, request) if backoff.is_due() else None
-            if template:
-                template[1].append(_keyed_objects(arguments))
-                templates = (*templates, template)[-MAX_TEMPLATES:]
-            if template or not family:
-                _store(self._families, (structure, templates, backoff, _keyed_objects(arguments)))
+        keyed = _keyed_objects(arguments)
+        with contextlib.suppress(Error):  # The call may have overwritten its own scales with ones that are refused.
+            if is_worth_planning:
+                writer = self._launch_for(arguments, request) or LaunchWriter(NEEDS_PYTHON)
+                if _has_key(arguments, key):
+                    _store(self._launches, (key + writer.words.tobytes(), writer.objects, keyed))
+            elif self._families:
+                _, templates, backoff, *_ = family or plans.candidate((structure, (), Backoff(), keyed))
+                template = self._template_for(arguments, request) if backoff.is_due() else None
+                if template and _has_key(arguments, key):
+                    template[1].append(keyed)
+                    templates = (*templates, template)[-MAX_TEMPLATES:]
+                    _store(self._families, (structure, templates, backoff, keyed))
         return result
 
     def _launch_for(self, arguments: tuple[Any, ...], request: Request) -> LaunchWriter | None:
@@ -139,8 +148,7 @@ class Operation:
         lesson = self._lesson(arguments, request)
         if lesson is None or (lesson.prepared and not _suits_a_template(lesson.prepared)):
             return None
-        # The call has just succeeded, so an exception only means that some code needs its sizes as plain integers.
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(*_TRACING_ERRORS):
             return traced_template(request, lesson.reading, lesson.roles, lesson.constants)
         return None
 
@@ -173,6 +181,18 @@ def _suits_a_template(prepared: Prepared) -> bool:
     assert isinstance(executable, CpuExecutable)
     has_sums = any(node.op == "sum" for each in executable.passes for node in each.body.reductions)
     return executable.cost <= TEMPLATE_BUDGET and not (has_sums and tunings())
+
+
+def _snapshot(argument: Any) -> Any:
+    """Return an argument with copies of its lists and dictionaries."""
+    kind = type(argument)
+    if kind is dict:
+        return dict(_snapshot(list(argument.items())))
+    return kind(map(_snapshot, tuple(argument))) if kind in (tuple, list) else argument
+
+
+def _has_key(arguments: tuple[Any, ...], key: bytes) -> bool:
+    return bool(bound(EntryPoint(), "has_key", environment.address())(arguments, key))
 
 
 def _keyed_objects(argument: Any) -> list[object]:

@@ -16,7 +16,7 @@ from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.instantiate import free_instance, new_instance, words_of
 from restride.cpu.emit.python import Builtin, Object, new_bytes, new_integer
 from restride.cpu.emit.values import I32, I64, PTR, VOID, Value
-from restride.cpu.entry_abi import HISTORY_SLOTS, RUNS_PROGRAM, Dispatch, LaunchHeader
+from restride.cpu.entry_abi import HISTORY_SLOTS, RUNS_PROGRAM, Dispatch, KeyHeader, LaunchHeader
 from restride.cpu.target import Target
 
 # Answers besides those of `frame`, for a call that Python must learn from
@@ -33,6 +33,7 @@ def emit_entry_point(module: Any, target: Target, name: str) -> None:
     _emit_from_templates(Function(module, target, f"{name}_from_templates", I64, [PTR, PTR, I64, I64, I64]), name)
     _emit_miss(Function(module, target, f"{name}_miss", I64, [PTR, PTR, I64, I64, PTR, I64]), name)
     _emit_enter(Builtin(module, target, f"{name}_enter"), name)
+    _emit_has_key(Builtin(module, target, f"{name}_has_key"), name)
 
 
 def _emit_enter(f: Builtin, name: str) -> None:
@@ -45,10 +46,7 @@ def _emit_enter(f: Builtin, name: str) -> None:
     with f.when(~_is_compiling(f, frame)):
         answer.value = f.call(f"{name}_read", I64, frame.memory, f.given, f.count, 0)
     with f.when(answer.value.equals(READ)):
-        structure_length = frame.structure.length.value
-        with f.loop(0, frame.sizes.length.value) as k:
-            frame.structure.words[structure_length + k] = frame.sizes.words[k]
-        key = Key.of(f, frame.structure.words, structure_length + frame.sizes.length.value)
+        key = _joined_key(f, frame)
         entry = _launches(f, dispatch, frame).find(f, key)
         is_spent = f.variable(0)
         with f.when(~entry.is_null):
@@ -63,6 +61,27 @@ def _emit_enter(f: Builtin, name: str) -> None:
     with f.when(answer.value.equals(UNUSUAL)):
         answer.value = Object(f, dispatch.in_python).called_with(f.given, f.count).word
     f.finish(Object(f, answer.value).address)
+
+
+def _emit_has_key(f: Builtin, name: str) -> None:
+    """Emit `has_key(arguments, key)`, as a method of the environment's address. It reads the arguments again."""
+    arguments = f.argument(0)
+    stored = f.argument(1).words()
+    frame = Frame.new(f, f.instance.integer(), operation=stored[len(KeyHeader._fields)])
+    status = f.call(f"{name}_read", I64, frame.memory, arguments.items, arguments.length(), 0)
+    frame.release()
+    f.finish_if(status.equals(RAISED), f.null)
+    with f.when(status.differs(READ)):
+        f.give(0)
+    f.give(_joined_key(f, frame).is_at(f, stored).resized(64))
+
+
+def _joined_key(f: Function, frame: Frame) -> Key:
+    """Copy the sizes after the structure, and return the key of both."""
+    structure_length = frame.structure.length.value
+    with f.loop(0, frame.sizes.length.value) as k:
+        frame.structure.words[structure_length + k] = frame.sizes.words[k]
+    return Key.of(f, frame.structure.words, structure_length + frame.sizes.length.value)
 
 
 def _is_compiling(f: Function, frame: Frame) -> Value:

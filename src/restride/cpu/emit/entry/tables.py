@@ -33,6 +33,14 @@ class Key(NamedTuple):
         f.copy_words(place + len(KeyHeader._fields), self.words, self.length)
         return place + len(KeyHeader._fields) + self.length
 
+    def is_at(self, f: Function, stored: Pointer) -> Value:
+        """Return whether these words are the key, as `write` wrote it."""
+        header = stored.record(KeyHeader)
+        difference = f.variable(header.hash ^ self.hash | header.length ^ self.length)
+        with f.when(difference.value.equals(0)), f.loop(0, self.length) as k:
+            difference.value |= stored[k + len(KeyHeader._fields)] ^ self.words[k]
+        return difference.value.equals(0)
+
     @property
     def stored_length(self) -> Value:
         return self.length + len(KeyHeader._fields)
@@ -48,7 +56,7 @@ class Table(NamedTuple):
         found, way = f.variable(0), f.variable(0)
         with f.forever() as leave_if:
             entry = self._entry(f, key.hash + way.value)
-            with f.when(entry.word.differs(self.none)), f.when(_has_key(f, entry, key)):
+            with f.when(entry.word.differs(self.none)), f.when(key.is_at(f, entry[0].words())):
                 found.value = entry.word
             leave_if(found.value.differs(0))
             entry.release()
@@ -72,15 +80,6 @@ class Table(NamedTuple):
 
     def _entry(self, f: Function, position: Value) -> Object:
         return Object.returned_by(f, "PySequence_GetItem", self.slots.address, position & self.mask)
-
-
-def _has_key(f: Function, entry: Object, key: Key) -> Value:
-    stored = entry[0].words()
-    header = stored.record(KeyHeader)
-    difference = f.variable(header.hash ^ key.hash | header.length ^ key.length)
-    with f.when(difference.value.equals(0)), f.loop(0, key.length) as k:
-        difference.value |= stored[k + len(KeyHeader._fields)] ^ key.words[k]
-    return difference.value.equals(0)
 
 
 def emit_store(f: Builtin) -> None:

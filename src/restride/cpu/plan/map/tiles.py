@@ -59,6 +59,8 @@ class TilePlanner(NamedTuple):
         is_regular = not any(loop.table or loop.pad for loop in box.loops)
         if self.at_run_time and is_regular and not self.map.accumulates:
             return [NestStep(MapFamily(self.map, self.machine), box)]
+        if not all(loop.size for loop in box.loops):  # Only a trace gives an empty box, and this leaves its guard.
+            return []
         assert self.knows_parity
         box = simplified(box)
         return in_bulk(box, self.map, self.caches) or self._planned(box)

@@ -85,4 +85,4 @@ def floor_pow2(number: int) -> int:
 
 
 def is_pow2(number: int) -> bool:
-    return number & (number - 1) == 0
+    return number in (0, floor_pow2(number))  # A symbolic integer has no bitwise operators.
