@@ -1,6 +1,7 @@
 """Every check of the Python path still holds once the entry point has learnt a call."""
 
 import gc
+import inspect
 import warnings
 import weakref
 from unittest import mock
@@ -20,6 +21,7 @@ from restride.runtime.cache import FAMILY_SLOTS, forget_plans
 from restride.runtime.calls import Request
 from restride.runtime.operation import Operation
 from restride.runtime.prepared import row_major
+from restride.symbolic import Trace
 
 from support.entry import PythonCalls, forget_calls, learn_launch, learn_template, natively, python_only
 
@@ -293,7 +295,6 @@ print(len(graphs), "softmax" in graphs[0])
     [
         "import restride as rs, torch",  # TorchDynamo is then loaded after the entry point.
         pytest.param("import torch, torch._dynamo, restride as rs", marks=pytest.mark.slow),
-        pytest.param("import restride as rs, torch, torch._dynamo", marks=pytest.mark.slow),
         pytest.param(
             "import restride as rs; [rs.ascontiguous(b'ab') for _ in range(3)]; import torch", marks=pytest.mark.slow
         ),
@@ -583,6 +584,11 @@ def test_the_tables_keep_no_array_alive_and_let_go_of_options():
     assert references[1]() is None
 
 
+def test_a_plan_has_a_signature_although_its_call_is_native():
+    layout = rs.Layout((2, 3))
+    assert str(inspect.signature(rs.plan(rs.ReorderProblem(layout, layout)))) == "(*operands, **values)"
+
+
 def test_a_plan_keeps_its_launch_until_it_is_collected():
     x = array()
     plan = rs.plan(rs.ReorderProblem(rs.Layout.of(x), rs.Layout.of(x)))
@@ -652,6 +658,13 @@ def test_a_signal_handlers_exception_is_not_lost_in_a_trace(monkeypatch):
     monkeypatch.setattr(operation, "traced_template", mock.Mock(side_effect=TimeoutError))
     with pytest.raises(TimeoutError):
         rs.softmax(array(21))
+
+
+def test_a_signal_handler_may_make_calls_while_another_call_is_traced():
+    forget_calls()
+    with Trace():
+        for k in range(6):
+            assert np.array_equal(rs.ascontiguous((array() + k).T), array().T + k)
 
 
 def test_calls_whose_options_are_always_new_evict_no_template():

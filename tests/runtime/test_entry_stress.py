@@ -236,6 +236,24 @@ thread.join()
 
 
 @linux
+def test_python_exits_cleanly_while_daemon_threads_and_finalisers_make_calls(python):
+    code = """
+def keep_calling():
+    while True:
+        rs.ascontiguous(x[:650].T)
+class Finalised:
+    def __del__(self, call=rs.ascontiguous, x=x[:650].T, write=os.write):
+        write(1, b"%d" % call(x)[1, 1])
+last = Finalised()
+for _ in range(2):
+    threading.Thread(target=keep_calling, daemon=True).start()
+learn_launch(lambda: transposes(650))
+import atexit; atexit.register(globals().pop, "last")
+"""
+    assert python(START + code) == "901"
+
+
+@linux
 def test_ctrl_c_stops_native_calls_and_learning_and_spoils_nothing(python):
     code = """
 from restride.runtime.cache import forget_plans

@@ -468,11 +468,11 @@ class _Member:
         return not python_calls.count and not self.is_refused
 
 
-def check_family(name, seed, types=ALL_TYPES, members=12):
+def check_family(name, seed, types=ALL_TYPES, members=12, scale=1):
     """Check calls that have one structure. Return how many there were, and how many each native path served."""
     calls = []
     for number in range(members):
-        draw = Draw(seed, number, types)
+        draw = Draw(seed, number, types, scale)
         try:
             calls.append(_Member(name, draw))
         except rs.Error:  # A plan or a `Quantized` cannot be made of damaged operands.
@@ -494,4 +494,6 @@ def check_family(name, seed, types=ALL_TYPES, members=12):
 
 
 def check_random_calls(seed):
-    check_family(random.Random(f"operation {seed}").choice(list(OPERATIONS)), seed)
+    rng = random.Random(f"operation {seed}")
+    members, scale = rng.choice([(12, 1), (12, 1), (40, 1), (8, 7)])
+    check_family(rng.choice(list(OPERATIONS)), seed, members=members, scale=scale)

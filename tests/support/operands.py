@@ -2,7 +2,6 @@
 
 import math
 import random
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,14 +38,16 @@ class Draw:
     new numbers to every call. Most calls also share the order of their strides, so that one template serves several.
 
     A call that `is_damaged` has an operand with a wrong extent or an overlapping stride, and so is often refused.
+    `scale` multiplies about half of the extents, so that a call has many cache blocks and threads share them.
     """
 
-    def __init__(self, family, member, types):
+    def __init__(self, family, member, types, scale=1):
         self.structure = random.Random(family)
         self.sizes = random.Random(f"{family} {member}")
         self.noise = np.random.default_rng([family, member])
         self.types = types
         self.operands = []
+        self._scale = scale
         self.is_damaged = member > 3 and self.sizes.random() < 0.2
         self._damaged_operand = self.sizes.randrange(3) if self.is_damaged else None
         self._style = random.Random(f"style {family} {member if self.sizes.random() < 0.2 else ''}")
@@ -61,12 +62,14 @@ class Draw:
 
     def extent(self):
         """Return an extent, which in most calls of a family is close to one typical value."""
-        typical = self.structure.choice(_EXTENTS[3:])
+        typical = self.structure.choice(_EXTENTS[3:]) * self.structure.choice([1, self._scale])
+        if self.sizes.random() < 0.1:  # A template that lacks a guard is most often wrong for these.
+            return self.sizes.choice([0, 1, 2])
         return typical + self.sizes.randrange(2 + typical // 3) if self._is_near else self.sizes.choice(_EXTENTS)
 
     def shape(self, ranks=(1, 2, 2, 2, 3, 3, 4), most=6000):
         shape = [self.extent() for _ in range(self.structure.choice(ranks))]
-        while math.prod(max(1, size) for size in shape) > most:
+        while math.prod(max(1, size) for size in shape) > most * self._scale**2:
             shape[shape.index(max(shape))] //= 3
         return tuple(shape)
 
@@ -90,8 +93,6 @@ class Draw:
         library = library or self._library or any_library
         if dtype.bits < 8:
             library = "tensor"
-        elif library == "torch" and "torch" not in sys.modules:
-            library = "numpy"
         tag = self.tag(len(shape)) if library == "tensor" and self.chance(0.6) and not dense else None
         is_damaged = self._damaged_operand == len(self.operands) and bool(shape)
         overlaps = is_damaged and not is_input and self.sizes.random() < 0.6
@@ -147,7 +148,8 @@ def _argument(library, storage, layout):
     if library == "numpy":
         byte_strides = [stride * itemsize for stride in layout.strides]
         return np.ndarray(layout.shape, numpy_type(layout.dtype), storage, layout.offset * itemsize, byte_strides)
-    torch = sys.modules["torch"]
+    import torch
+
     dtype = torch_type(layout.dtype)
     slots = torch.from_numpy(storage).view(dtype) if storage.size else torch.empty(0, dtype=dtype)
     return slots.as_strided(layout.shape, layout.strides)

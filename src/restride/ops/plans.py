@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,8 @@ from restride.runtime.operands import Arguments
 from restride.runtime.operation import Operation
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import number
+
+_CALL_SIGNATURE = inspect.signature(lambda *operands, **values: None)
 
 
 class _PlannedProblem:
@@ -97,6 +100,7 @@ class Plan:
         planned = cached(_PlannedProblem, problem, device)
         self._executable = planned.executable
         vars(Plan)["__call__"].__set__(self, planned.call)  # A subclass may have a method of this name.
+        self.__signature__ = _CALL_SIGNATURE  # `inspect` cannot find the signature of a slot.
 
     def source(self, stage: str) -> list[str]:
         """Return the plan's code at one stage of compilation.

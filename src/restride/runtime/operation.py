@@ -34,6 +34,7 @@ from restride.runtime.families import MAX_TEMPLATES, Backoff, Template, traced_t
 from restride.runtime.launches import LaunchWriter, is_native
 from restride.runtime.prepared import Prepared
 from restride.store.tunings import tunings
+from restride.symbolic import is_tracing
 
 Family = tuple[bytes, tuple[Template, ...], Backoff]  # an entry of the table of families
 
@@ -125,6 +126,8 @@ class Operation:
         arguments = _snapshot(arguments)
         request = self._describe(*arguments)
         result = call(*request)
+        if is_tracing():  # A signal handler or a finaliser made this call, and its program would be left unscheduled.
+            return result
         keyed = _keyed_objects(arguments)
         with contextlib.suppress(Error):  # The call may have overwritten its own scales with ones that are refused.
             if is_worth_planning:
