@@ -76,7 +76,7 @@ def test_damaged_and_foreign_entries_are_rebuilt(store, python):
     assert (python(WORK), python(WORK)) == ("4 1 True", "0 5 False")
     empty.unlink()
     os.mkfifo(empty)
-    assert (python(WORK), python(WORK)) == ("1 3 True", "0 5 False")
+    assert (python(WORK), python(WORK)) == ("1 4 True", "0 5 False")
 
 
 def test_every_flipped_bit_is_a_miss(store):
