@@ -12,19 +12,11 @@ from typing import Any, Generic, NamedTuple
 from llvmlite import ir
 
 from restride.arithmetic.constants import scalar_offset
-from restride.cpu.abi import (
-    DECLINED,
-    DONE,
-    MAX_THREADS,
-    MISALIGNED,
-    WORD_BYTES,
-    Context,
-    Instance,
-)
+from restride.cpu.abi import DECLINED, DONE, MAX_THREADS, MISALIGNED, WORD_BYTES, Context, Instance
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.instantiate import emit_instantiate, free_instance, words_of
 from restride.cpu.emit.range_check import emit_first_invalid
-from restride.cpu.emit.runner import emit_runner, standard_arithmetic
+from restride.cpu.emit.runner import emit_runner, standard_arithmetic, working_memory
 from restride.cpu.emit.scheduler import max_words
 from restride.cpu.emit.values import F64, I8, I32, I64, PTR, VOID, Value, floating
 from restride.cpu.plan.machine import LINE
@@ -35,8 +27,6 @@ from restride.exporting.coverage import TemplatePlan
 from restride.exporting.data import DataEmitter, Symbol
 from restride.exporting.growth import Affine
 from restride.exporting.interface import CParameter, ErrorCode, Interface
-
-_STACK_BYTES = 2048  # Up to this much working memory is taken from the stack.
 
 
 class _ChunkRecord(NamedTuple, Generic[Word]):
@@ -192,16 +182,8 @@ class _FunctionEmitter:
         """Return the address of the working memory, and the address that must be freed, or 0."""
         f = self._f
         context = self._context.record(Context)
-        start = f.variable(context.scratch)
-        allocated = f.variable(0)
         nbytes = context.threads * memory.thread_bytes + (memory.instance_bytes + memory.shared_bytes)
-        with f.when(context.scratch.equals(0)):
-            start.value = f.local(I8, _STACK_BYTES).as_integer()
-            with f.when(nbytes > _STACK_BYTES):
-                allocated.value = Pointer(f.call("malloc", PTR, nbytes)).as_integer()
-                self._refuse_if(allocated.value.equals(0), ErrorCode.OUT_OF_MEMORY)
-                start.value = allocated.value
-        return start.value, allocated.value
+        return working_memory(f, context.scratch, nbytes, on_failure=f.constant(int(ErrorCode.OUT_OF_MEMORY), I32))
 
     def _set_arrays(self, first_index: Value) -> None:
         """Point each array at its element whose index is `first_index` along dimension 0, and 0 along the others."""

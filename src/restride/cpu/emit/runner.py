@@ -146,21 +146,15 @@ def _emit_run(f: Function, name: str) -> None:
 
     thread_bytes, shared_bytes = memory_bytes(header)
     own_bytes = threads * thread_bytes
-    nbytes = own_bytes + shared_bytes
-    memory, allocated = f.variable(context.record(Context).scratch), f.variable(0)
-    with f.when(memory.value.equals(0)):
-        memory.value = f.local(I8, _STACK_BYTES).as_integer()
-        with f.when(nbytes > _STACK_BYTES):
-            memory.value = allocated.value = Pointer(f.call("malloc", PTR, nbytes)).as_integer()
-            with f.when(allocated.value.equals(0)):
-                f.finish(f.constant(OUT_OF_MEMORY))
+    scratch = context.record(Context).scratch
+    memory, allocated = working_memory(f, scratch, own_bytes + shared_bytes, on_failure=f.constant(OUT_OF_MEMORY))
 
     def finish(status: Value) -> None:
-        with f.when(allocated.value.differs(0)):
-            f.call("free", VOID, Pointer.at(allocated.value))
+        with f.when(allocated.differs(0)):
+            f.call("free", VOID, Pointer.at(allocated))
         f.finish(status)
 
-    counters = memory.value + (LINE - 1) & -LINE
+    counters = memory + (LINE - 1) & -LINE
     specials = f.local(I64, 1 - OFFSETS)
     specials[-NO_MEMORY] = 0
     specials[-TEMPORARY] = counters + own_bytes
@@ -195,6 +189,21 @@ def _emit_run(f: Function, name: str) -> None:
         with f.when(phase.cost > SMALL_COST):
             _share_out(f, name, context, job, phase, threads)
     finish(f.constant(DONE))
+
+
+def working_memory(f: Function, scratch: Value, nbytes: Value, *, on_failure: Value) -> tuple[Value, Value]:
+    """Return the address of the caller's scratch memory, or else of new memory, and the address to free, or 0.
+
+    If `malloc` fails, the emitted function returns `on_failure`.
+    """
+    memory = f.variable(scratch)
+    allocated = f.variable(0)
+    with f.when(scratch.equals(0)):
+        memory.value = f.local(I8, _STACK_BYTES).as_integer()
+        with f.when(nbytes > _STACK_BYTES):
+            memory.value = allocated.value = Pointer(f.call("malloc", PTR, nbytes)).as_integer()
+            f.finish_if(allocated.value.equals(0), on_failure)
+    return memory.value, allocated.value
 
 
 def _share_out(f: Function, name: str, context: Pointer, job: Pointer, phase: Phase[Value], allowed: Value) -> None:
