@@ -54,8 +54,11 @@ int quantize_loop(void *context, int8_t *restrict values, float *restrict scales
         const float *x = src + row * 4096;
         float absmax = 0;
         for (int i = 0; i < 4096; i++) absmax = fabsf(x[i]) > absmax ? fabsf(x[i]) : absmax;
-        const float scale = scales[row] = absmax / 127;
-        for (int i = 0; i < 4096; i++) values[row * 4096 + i] = (int8_t)nearbyintf(x[i] / scale);
+        const float scale = scales[row] = absmax / 127.5f;
+        for (int i = 0; i < 4096; i++) {
+            const float rounded = nearbyintf(x[i] / scale);
+            values[row * 4096 + i] = (int8_t)(rounded > 127 ? 127 : rounded);
+        }
     }
     return 0;
 }

@@ -50,7 +50,7 @@ SECTIONS = {
     "scaling": {"scaling": "Ten times the elements, against ten runs"},
     "export": {
         "export": "Exported with `--cpu native`, beside the Python call",
-        "export-dynamic": "The same with `--dynamic`",
+        "export-dynamic": "The same with `--dynamic`, at the exported extent",
         "export-portable": "Exported for the default CPU, beside the Python call",
         "export-loops": "Exported with `--cpu native`, beside a plain loop at `-O3 -march=native`",
     },
