@@ -59,6 +59,17 @@ def test_a_bad_extent_is_refused(quantizer, arguments):
         assert_refused(quantizer, "BAD_EXTENT", arguments, extent=extent)
 
 
+@pytest.mark.slow
+def test_templates_reach_exactly_the_maximum_extent(tmp_path):
+    function = LinkedExport(rs.ReorderProblem(rs.Layout((4, 3)), rs.Layout((4, 3), "ba")), tmp_path, dynamic=True)
+    extent = function.macro("F_MAX_EXTENT")
+    x = np.arange(3 * extent, dtype=np.float32).reshape(extent, 3)
+    buffers = [noise(x.nbytes), as_bytes(x)]
+    assert_refused(function, "BAD_EXTENT", buffers, extent=extent + 1)
+    assert (extent, function(buffers, CallContext(has_scratch=True), extent).code) == (65536, 0)
+    assert buffers[0].tobytes() == x.T.tobytes()
+
+
 @pytest.mark.parametrize(
     "context",
     [CallContext(threads=-1), CallContext(threads=2, has_parallel_for=False), CallContext(threads=0, has_scratch=True)],

@@ -10,7 +10,7 @@ import pytest
 import restride as rs
 from restride.exporting.targets import CPUS, SYSTEMS
 
-from support.exported import STRICT_C
+from support.exported import LIBC, STRICT_C
 from support.marks import needs, slow_but
 from support.objects import read_object, writable_sections
 
@@ -22,7 +22,6 @@ PROBLEMS = [
     rs.SoftmaxProblem(ROWS, ROWS, 1, log=True),
     rs.QuantizeProblem(rs.Layout((300, 64), "ba", dtype="bf16"), "nvfp4"),
 ]
-LIBC = {"free", "malloc", "memcpy", "memmove", "memset"}
 WINDOWS_RUNTIME = {"__chkstk", "___chkstk_ms", "_fltused"}
 TRIPLES = [f"{architecture}-{system}" for architecture, system in itertools.product(CPUS, SYSTEMS)]
 QUICK_TRIPLES = ["aarch64-linux-gnu", "aarch64-apple-macos", "x86_64-windows-msvc"]

@@ -21,7 +21,9 @@ from restride.cpu.target import host
 from restride.exporting.targets import CPUS
 
 from support.buffers import PAGE
+from support.objects import undefined_symbols
 
+LIBC = {"free", "malloc", "memcpy", "memmove", "memset"}  # all that an export may call
 STRICT_C = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
 
 
@@ -104,7 +106,8 @@ class LinkedExport:
     def __init__(self, problem, folder, target=NATIVE, *, dynamic=False, **numbers):
         folder = Path(folder)
         options = {"target": target.triple, "cpu": target.cpu, "dynamic": dynamic, "overwrite": True}
-        header, _ = rs.export(problem, folder / "f", **options, **numbers)
+        header, object_file = rs.export(problem, folder / "f", **options, **numbers)
+        assert undefined_symbols(object_file.read_bytes()) <= LIBC
         self.header = header.read_text(encoding="ascii")
         self._outputs = len(problem.signature.outputs)
         self._command = [*target.emulator, folder / "run"]
