@@ -11,13 +11,11 @@ import re
 import sys
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from run import figures
 
 DOCS = Path(__file__).parent.parent / "docs"
 COLOURS = {"permute": "#1f77b4", "blocked": "#2ca02c", "convert": "#9467bd", "zeropad": "#8c564b"}
-CALLS = ("small", "options", "new-shapes")  # what a call costs, which has a table of its own
+CALLS = ("small", "new-shapes", "options")  # what a call costs, which has tables of its own
 LOST = 0.9  # a lead under this is listed
 TITLES = {
     **{name: name for name in COLOURS},
@@ -75,17 +73,32 @@ def _machine(run):
     return f"On `{run['cpu']}`, with {versions}."
 
 
-def calls_table(runs):
-    headers = [
-        f"{what}, {run['threads']} thread{'s' * (run['threads'] > 1)}" for run in runs for what in ("µs", "Ratio")
-    ]
-    rows = []
-    for name in CALLS:
-        for each in zip(*[run["suites"][name] for run in runs], strict=True):
-            times = [(row["own"], *row["peers"].values()) for row in each]
-            cells = [cell for own, peer in times for cell in (f"{own * 1e6:,.1f}", f"{own / peer:.2f}")]
-            rows.append([each[0]["case"], *each[0]["peers"], *cells])
-    return {"calls": f"{_machine(runs[0])}\n\n{_table(['Case', 'Against', *headers], rows)}"}
+def call_tables(run):
+    """Return the tables of what a call costs, which are for one thread."""
+
+    def by_job(rows, job_of):
+        jobs = {}
+        for row in rows:
+            jobs.setdefault(job_of(row["case"]), []).append(row)
+        return jobs
+
+    def leads(rows):
+        return [_cells([row])[0] for row in rows]
+
+    small, new_shapes, options = (run["suites"][name] for name in CALLS)
+    small_jobs = by_job(small, lambda case: re.sub(r" \(.*\) of ", ", on arrays of ", case))
+    sizes = [re.search(r"\((\d+), (\d+)\)", row["case"]).groups() for row in next(iter(small_jobs.values()))]
+    small_headers = ["Call", "ns, smallest", *[f"{rows} x {cols}" for rows, cols in sizes]]
+    small_rows = [[job, f"{rows[0]['own'] * 1e9:,.0f}", *leads(rows)] for job, rows in small_jobs.items()]
+    new_jobs = by_job(new_shapes, lambda case: case.rpartition(", ")[0])
+    new_headers = ["Call", *[row["case"].rpartition(", ")[2] for row in next(iter(new_jobs.values()))]]
+    new_rows = [[job, *leads(rows)] for job, rows in new_jobs.items()]
+    option_rows = [[row["case"], f"{row['own'] * 1e9:,.0f}", f"{row['peers']['plain'] * 1e9:,.0f}"] for row in options]
+    return {
+        "small": f"{_machine(run)} The lead is {_cells(small)[0]}.\n\n{_table(small_headers, small_rows)}",
+        "new-shapes": f"The lead is {_cells(new_shapes)[0]}.\n\n{_table(new_headers, new_rows)}",
+        "options": _table(["Call", "ns", "ns, plain"], option_rows),
+    }
 
 
 def _sides(runs):
@@ -129,7 +142,10 @@ def section(runs, titles):
     return "\n\n".join([_machine(runs[0]), summary, *[f"The cases with a lead under {LOST}x:", lost] * bool(lost)])
 
 
-def chart(run):
+def save_chart(run):
+    import matplotlib  # Only the chart needs it.
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     axes = figure.subplots()
     for line, (name, colour) in enumerate(COLOURS.items()):
@@ -148,21 +164,19 @@ def chart(run):
         fontsize=10,
     )
     axes.axvline(1, color="black", linewidth=0.8)
-    return figure
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "restride"}):
+        figure.savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    import matplotlib
-
     results, page = [json.loads(Path(name).read_text()) for name in sys.argv[1:]], DOCS / "performance.md"
     text = page.read_text()
     timed, runs = results[0]["suites"].keys(), results[:2]
     has_all = TITLES.keys() <= timed
     written = {name: section(runs, titles) for name, titles in SECTIONS.items() if titles.keys() <= timed}
-    written |= (calls_table(runs) if set(CALLS) <= timed else {}) | (tables(runs, results[2]) if has_all else {})
+    written |= (call_tables(results[0]) if set(CALLS) <= timed else {}) | (tables(runs, results[2]) if has_all else {})
     for name, table in written.items():
         text = re.sub(rf"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n\n{table}\n\n\2", text, count=1, flags=re.DOTALL)
     page.write_text(text)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "restride"}):
-        if has_all:
-            chart(results[0]).savefig(DOCS / "performance.svg", metadata={"Date": None, "Creator": None})
+    if has_all:
+        save_chart(results[0])

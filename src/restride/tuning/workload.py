@@ -10,9 +10,11 @@ import numpy as np
 from restride.arithmetic.constants import CONSTANTS, DEFAULTS, NO_CONSTANTS, SCALARS
 from restride.arrays import Array, aligned, read
 from restride.cpu.executable import CpuExecutable
+from restride.floats import integer_range
 from restride.layout import Layout
 from restride.lowering import lower
 from restride.problem import Problem, ReorderProblem, RowProblem
+from restride.problem.indexing import IndexedProblem
 from restride.runtime.calls import call
 from restride.runtime.prepared import row_major
 from restride.support.forks import preload
@@ -34,6 +36,8 @@ class Workload:
         signature = problem.signature
         self.problem = problem
         self.buffers = {name: _random_buffer(layout, rng, problem) for name, layout in problem.operands.items()}
+        if isinstance(problem, IndexedProblem):
+            _write_indices(problem, self.buffers["indices"], rng)
         self._outputs = [(self.buffers[name], self.buffers[name].copy()) for name in signature.outputs]
         self.values = {name: _random_numbers(name, shape, rng) for name, shape in problem.required_numbers.items()}
         self.values.update(values)
@@ -82,6 +86,15 @@ def _random_buffer(layout: Layout, rng: np.random.Generator, problem: Problem) -
     for start in range(0, len(buffer), max(1, len(pattern))):
         buffer[start : start + len(pattern)] = pattern[: len(buffer) - start]
     return buffer
+
+
+def _write_indices(problem: IndexedProblem, buffer: Array, rng: np.random.Generator) -> None:
+    """Write indices in a random order. They repeat only if there are more of them than slices."""
+    layout = problem.indices
+    slices = min(getattr(problem, problem.indexed).shape[problem.axis[0]], integer_range(layout.dtype)[1] + 1)
+    indices = np.resize(rng.permutation(slices), layout.shape)
+    conversion = ReorderProblem(Layout.of(indices), layout)
+    CpuExecutable(lower(conversion)).run(NO_CONSTANTS, (read(Tensor(buffer, layout)), read(indices)))
 
 
 def _random_numbers(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
