@@ -244,7 +244,7 @@ class Nest(NamedTuple, Generic[Word]):
     kernel: Word  # its entry in the table of kernels, which holds the address of its family until it is linked
     buffer_bytes: Word  # the scratch memory that the pipelines around it take
     slices: Word  # the steps of an indirect dimension, or 0 if there is none
-    slices_inner: Word  # whether the loop over slices is the innermost of the outer loops, and not the outermost
+    block_slices: Word  # those of one cache block if the loop over slices is the innermost outer loop, or else 0
     loops: Word
     choice: Word  # the scheduler's choice: twice the member's number, plus 1 if each slice is one cache block
 

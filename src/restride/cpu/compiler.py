@@ -35,7 +35,7 @@ _PYTHON_IMPORTS = (
     *("PyObject_GetAttr", "PyObject_IsTrue", "PyObject_Vectorcall", "PyObject_VectorcallMethod"),
     *("PyThread_acquire_lock", "PyThread_allocate_lock", "PyThread_release_lock", "PyThread_start_new_thread"),
 )
-IMPORTS = (*_PYTHON_IMPORTS, "free", "malloc", "memmove", "restride_yield")
+IMPORTS = (*_PYTHON_IMPORTS, "free", "malloc", "memmove", "memset", "restride_yield")
 
 # The packages and modules of restride that the emitters never import, even indirectly. An edit to them leaves stored
 # kernels valid. The list names what is left out of the digest, so that a new package is covered by default.

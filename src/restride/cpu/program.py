@@ -180,7 +180,7 @@ class _Assembler:
             kernel=kernel,
             buffer_bytes=buffer_bytes,
             slices=step.slices,
-            slices_inner=step.slices_inner,
+            block_slices=step.block_slices,
             loops=len(loops),
             choice=0,
         )

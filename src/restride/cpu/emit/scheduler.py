@@ -188,17 +188,19 @@ class _Scheduler:
             at.value += len(OuterLoop._fields) + self._operands
             items.value *= blocks
 
-        def slices_loop(is_inner: int) -> None:
-            with f.when((nest.slices > 0) & nest.slices_inner.equals(is_inner)):
-                indexed.value = at.value
-                outer_loop(nest.slices, f.constant(1), nest.slices - 1, None)
+        def slices_loop(chunk: Value) -> None:
+            indexed.value = at.value
+            outer_loop(_ceil_div(nest.slices, chunk), chunk, nest.slices - chunk, None)
 
-        slices_loop(is_inner=1)
+        are_slices_inner = nest.block_slices > 0
+        with f.when(are_slices_inner):
+            slices_loop(nest.block_slices)
         with f.loop(0, self._loop_count.value) as k:
             size, chunk = self._loop(k)[0], self._chunks[k].max(1)
             with f.when(chunk < size):
                 outer_loop(_ceil_div(size, chunk), chunk, size - chunk, self._loop(k) + 1)
-        slices_loop(is_inner=0)
+        with f.when((nest.slices > 0) & ~are_slices_inner):
+            slices_loop(f.constant(1))
         at_origins = at.value
         with f.loop(0, self._operands) as k:
             arguments[at_origins + k] = self._origin[k]

@@ -92,6 +92,7 @@ class TileKernel(NamedTuple):
     realigns: bool = False  # whether vectors are shifted into line with cache lines before their non-temporal stores
     looks_up: bool = False  # whether the conversion uses a lookup table of every source value
     indexed: bool = False  # whether the offsets along one outer loop are passed with each call; see `cpu.index_rules`
+    sweeps: bool = False  # whether a cache block spans several slices, over which each tile loops
     one_cache_block: bool = False  # whether the indexed loop is the only outer loop, so that a slice is a cache block
     slices: Slices = "all"  # the slices that an indexed kernel writes
 
@@ -106,6 +107,7 @@ class TileKernel(NamedTuple):
             "realigned": self.realigns,
             "non-temporal": self.non_temporal,
             "indexed": self.indexed,
+            "sweeping the slices": self.sweeps,
             f"for {self.slices} slices": self.slices != "all",
         }
         method = "in bulk" if self.bulk else f"tile {self.tile}"
@@ -127,7 +129,8 @@ class MapFamily(NamedTuple):
 
     map: Map
     machine: Machine
-    indexed: bool = False  # These two are as in `TileKernel`.
+    indexed: bool = False  # These three are as in `TileKernel`.
+    sweeps: bool = False
     slices: Slices = "all"
 
 

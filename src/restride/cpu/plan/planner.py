@@ -9,6 +9,7 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.indirect import plan_indirect
+from restride.cpu.plan.map.indirect_staging import plan_staged
 from restride.cpu.plan.map.planner import plan_map
 from restride.cpu.plan.reduce.planner import Planned, plan_groups
 from restride.cpu.plan.schedule import Schedule
@@ -27,14 +28,15 @@ def schedule(passes: Sequence[Pass], machine: Machine, choices: Choices, *, alig
         caches = CachePlanner(machine, choices, sum(_traffic(passes[k]) for k in phase), aligned)
         for pass_ in (passes[k] for k in phase):
             if pass_.indirect:
-                planned.append((pass_, plan_indirect(pass_, machine, choices, aligned=aligned)))
+                staged = plan_staged(pass_, caches)
+                planned.append(staged or (pass_, plan_indirect(pass_, machine, choices, aligned=aligned)))
             elif pass_.group_shape is None:
                 planned.append((pass_, plan_map(pass_, caches)))
             else:
                 planned += plan_groups(pass_, caches, temporaries)
     phases = _phases_of([pass_ for pass_, _ in planned])  # Planning may have split a pass into several.
     calls_by_phase = [tuple([call for k in phase for call in planned[k][1]]) for phase in phases]
-    indirect = [pass_ for pass_ in passes if pass_.indirect]
+    indirect = [pass_ for pass_, _ in planned if pass_.indirect]
     assert len(indirect) <= 1, "A program has one table of offsets."
     return Schedule(tuple(filter(None, calls_by_phase)), temporaries.nbytes, indirect[0] if indirect else None)
 

@@ -89,7 +89,7 @@ class TileStep(NamedTuple):
     def work(self) -> Work:
         src, dst, *_ = self.kernel.map
         rows, cols, depth, *_ = self.kernel.tile
-        tiles = self.tiles_per_cache_block
+        tiles = self.tiles_per_cache_block * (self.outer[0].chunk if self.kernel.sweeps else 1)
         nbytes = tiles * rows * cols * depth * (dst.bits + (src.bits if src else 0)) // 8
         cost = nbytes if self.kernel.bulk else max(nbytes, tiles * _MIN_TILE_COST)
         return Work(math.prod(map(Outer.cache_blocks, self.outer)), cost)
@@ -111,7 +111,7 @@ class NestStep(NamedTuple):
     kernel: MapFamily
     box: Box
     slices: int = 0  # See `abi.Nest`.
-    slices_inner: bool = False
+    block_slices: int = 0
     strategy: str = "nest"  # These two are filled in for printing, once the scheduler has chosen.
     chosen: TileKernel | None = None
 

@@ -59,7 +59,7 @@ def _flush_nibbles(f: Function, dst: NibbleCursor, buffer: Cursor, count: Value)
         (whole_bytes + offset).store(packed)
 
     with f.when(leading.differs(0)):
-        _replace_nibble(dst.bytes, buffer.load(1).lane(0), shift=4)
+        _replace_nibble(f, dst.bytes, buffer.load(1).lane(0), shift=4)
     # One of these loops runs: that with the widest vector that fits. Its last vector overlaps the one before.
     widths = sorted({f.target.vector_bytes, 16, 4, 1}, reverse=True)
     for wider, lanes in zip((None, *widths), widths, strict=False):
@@ -67,10 +67,11 @@ def _flush_nibbles(f: Function, dst: NibbleCursor, buffer: Cursor, count: Value)
         with f.when(is_widest_fit), f.loop(0, nbytes, lanes) as offset:
             copy_vector(offset.min(nbytes - lanes), lanes)
     with f.when(((count - leading) & 1).differs(0)):
-        _replace_nibble(whole_bytes + nbytes, (buffer + (count - 1)).load(1).lane(0), shift=0)
+        _replace_nibble(f, whole_bytes + nbytes, (buffer + (count - 1)).load(1).lane(0), shift=0)
 
 
-def _replace_nibble(byte: Pointer, value: Value, shift: int) -> None:
-    """Write half of a byte. The updates are atomic, because another thread may be writing the other half."""
-    byte.atomic("and", 0xF0 >> shift)
-    byte.atomic("or", (value & 15) << shift)
+def _replace_nibble(f: Function, byte: Pointer, value: Value, shift: int) -> None:
+    """Write half of a byte. The update is atomic, because another thread may be writing the other half."""
+    with f.forever() as leave_if:
+        old = byte[0]
+        leave_if(byte.exchange_if(old, old & (0xF0 >> shift) | (value & 15) << shift))

@@ -30,6 +30,7 @@ class Element(NamedTuple):
 Elements = Sequence[Element | None]  # the element in each lane of a vector, or None for an unused lane
 Piece = tuple[int, int]  # the entries of the row table and of the column table that give a piece's start
 LoadOrder = tuple[int, Piece, int]  # a sort key for efficient loads: the half of a byte, the piece, and the offset
+Entries = Pointer | Sequence[Value]  # an operand's offsets along one side of a tile, in its table or already loaded
 Write = Callable[[int, Pointer, Value], None]  # See `TileWriter.write`.
 
 
@@ -61,7 +62,7 @@ class TileAccessor(Protocol):
 class TileOperand:
     """One operand's part of the current tile.
 
-    `base` is the start of the cache block, and `rows` and `cols` point at this operand's entries for the tile.
+    `base` is the start of the cache block, and `rows` and `cols` are this operand's entries for the tile.
     `real_elements` lists the tile's elements that are not padding.
     """
 
@@ -71,8 +72,8 @@ class TileOperand:
         base: Cursor,
         access: Access,
         real_elements: Sequence[Element],
-        rows: Pointer,
-        cols: Pointer,
+        rows: Entries,
+        cols: Entries,
         write: Write,
     ) -> None:
         self._f = f

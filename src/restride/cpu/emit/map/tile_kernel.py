@@ -6,16 +6,16 @@ followed by tables of offsets. `cpu.tables` builds those arguments.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from restride.cpu.abi import SKIPPED, OuterLoop, TileArguments, entry_widths
 from restride.cpu.emit.cursors import Cursor, cursor_at
 from restride.cpu.emit.function import Function, Pointer, Variable
 from restride.cpu.emit.map.evaluator import TileEvaluator
 from restride.cpu.emit.map.flush import emit_flush, prefetch_ends
-from restride.cpu.emit.map.operands import TileOperand
+from restride.cpu.emit.map.operands import Entries, TileOperand
 from restride.cpu.emit.map.stores import TileWriter
 from restride.cpu.emit.map.tile import emit_tile, real_elements
 from restride.cpu.emit.values import PTR, Value
@@ -57,17 +57,35 @@ class _TileKernelEmitter:
                 variable.value = offset
             if self._kernel.one_cache_block:
                 later_offsets = self._offsets_of((block + arguments.prefetch_distance).min(arguments.cache_blocks - 1))
-            with self._if_slice_is_selected(block):
-                if self._kernel.bulk:
-                    self._copy_in_bulk(bases, self._arrays[SRC] + later_offsets[SRC])
-                else:
-                    prefetch_bases = self._prefetch_bases(offsets, later_offsets)
-                    later_dst = (self._arrays[DST] + later_offsets[DST]).bytes.as_integer()
-                    self._writer.next_block_distance = later_dst - bases[DST].bytes.as_integer()
-                    with self._staging(bases[DST]) as dst:
-                        self._loop_over_tiles([dst, *bases[1:]], prefetch_bases)
+            if self._kernel.sweeps:
+                self._sweep(bases, block)
+            else:
+                self._move_cache_block(bases, block, offsets, later_offsets)
         self._writer.finish()
         f.finish()
+
+    def _move_cache_block(
+        self, bases: Sequence[Cursor], block: Value, offsets: Sequence[Value], later_offsets: Sequence[Value]
+    ) -> None:
+        with self._if_slice_is_selected(lambda: self._within_slice(block)[1]):
+            if self._kernel.bulk:
+                self._copy_in_bulk(bases, self._arrays[SRC] + later_offsets[SRC])
+                return
+            prefetch_bases = self._prefetch_bases(offsets, later_offsets)
+            later_dst = (self._arrays[DST] + later_offsets[DST]).bytes.as_integer()
+            self._writer.next_block_distance = later_dst - bases[DST].bytes.as_integer()
+            with self._staging(bases[DST]) as dst, self._loop_over_tiles(prefetch_bases) as entries:
+                self._move_tile([dst, *bases[1:]], entries)
+
+    def _sweep(self, bases: Sequence[Cursor], block: Value) -> None:
+        """Move each tile of a cache block in all of the block's slices, before going on to the next tile."""
+        _, first_entry = self._within_slice(block)
+        slices = (self._tables + self._arguments.indexed).record(OuterLoop).chunk
+        with self._loop_over_tiles(()) as entries, self._f.loop(0, slices) as k:
+            slice_entry = first_entry + k * 2
+            with self._if_slice_is_selected(lambda: slice_entry):
+                offsets = self._slice_offsets(slice_entry)
+                self._move_tile([base + offset for base, offset in zip(bases, offsets, strict=True)], entries)
 
     def _offsets_of(self, block: Value) -> list[Value]:
         """Return each operand's offset at the start of a cache block, in elements."""
@@ -75,9 +93,13 @@ class _TileKernelEmitter:
         if not self._kernel.indexed:
             return self._outer_offsets(arguments, block)
         offsets, slice_entry = self._within_slice(block)
-        # A slice's offsets count nibbles, and these shifts convert them to elements.
-        shifts = [dtype.bits.bit_length() - 3 for dtype in self._types]
-        return [offsets[k] + slice_entry[k].signed_shift(shift) for k, shift in enumerate(shifts)]
+        if self._kernel.sweeps:
+            return offsets
+        return [within + start for within, start in zip(offsets, self._slice_offsets(slice_entry), strict=True)]
+
+    def _slice_offsets(self, slice_entry: Pointer) -> list[Value]:
+        """Return each operand's offset at the start of a slice, in elements. The entry itself counts nibbles."""
+        return [slice_entry[k].signed_shift(dtype.bits.bit_length() - 3) for k, dtype in enumerate(self._types)]
 
     def _within_slice(self, block: Value) -> tuple[list[Value], Pointer]:
         """Return each operand's offset from the start of a cache block's slice, and the entry for that slice.
@@ -117,12 +139,11 @@ class _TileKernelEmitter:
         origin = tables + arguments.origins + quotient.value * operand_count  # What is left numbers the tabled loops.
         return [origin[k] + offset.value for k, offset in enumerate(offsets)]
 
-    def _if_slice_is_selected(self, block: Value) -> AbstractContextManager[None]:
-        """Run the body only if the cache block is in one of the slices that `kernel.slices` selects."""
+    def _if_slice_is_selected(self, slice_entry: Callable[[], Pointer]) -> AbstractContextManager[None]:
+        """Run the body only for a slice that `kernel.slices` selects."""
         if self._kernel.slices == "all":
             return nullcontext()
-        _, slice_entry = self._within_slice(block)
-        is_skipped = slice_entry[SRC].equals(SKIPPED)
+        is_skipped = slice_entry()[SRC].equals(SKIPPED)
         return self._f.when(is_skipped if self._kernel.slices == "skipped" else ~is_skipped)
 
     def _prefetch_bases(self, offsets: Sequence[Value], later_offsets: Sequence[Value]) -> list[Pointer]:
@@ -167,8 +188,9 @@ class _TileKernelEmitter:
             segment = self._buffer + (word - arguments.segments) * arguments.segment_pitch
             emit_flush(f, dst + self._tables[word], segment, arguments.segment_length, non_temporal=non_temporal)
 
-    def _loop_over_tiles(self, bases: Sequence[Cursor], prefetch_bases: Sequence[Pointer]) -> None:
-        """Emit the two loops over a cache block's row table and column table, with one tile as their body."""
+    @contextmanager
+    def _loop_over_tiles(self, prefetch_bases: Sequence[Pointer]) -> Iterator[list[tuple[Entries, Entries]]]:
+        """Loop over a cache block's row table and column table, and yield each operand's entries for one tile."""
         f = self._f
         kernel = self._kernel
         tables = self._tables
@@ -179,7 +201,6 @@ class _TileKernelEmitter:
         row_range = arguments.rows, arguments.cols, row_fields[-1]
         col_range = arguments.cols, arguments.lines, col_fields[-1]
         outer_range, inner_range = (row_range, col_range) if kernel.cols_inner else (col_range, row_range)
-        elements = real_elements(kernel)
         line_word = f.variable(arguments.lines)
         with f.loop(*outer_range) as outer_word, f.loop(*inner_range) as inner_word:
             row = tables + (outer_word if kernel.cols_inner else inner_word)
@@ -187,8 +208,19 @@ class _TileKernelEmitter:
             for k, base in enumerate(prefetch_bases):
                 (base + (tables + line_word.value)[k]).prefetch()
             line_word.value += len(prefetch_bases)
-            operands = [
-                TileOperand(f, bases[k], access, elements, row + row_fields[k], col + col_fields[k], self._writer.write)
-                for k, access in enumerate(kernel.accesses)
-            ]
-            emit_tile(f, kernel, operands, self._evaluator)
+            rows = [self._entries(row, fields) for fields in pairwise(row_fields)]
+            cols = [self._entries(col, fields) for fields in pairwise(col_fields)]
+            yield list(zip(rows, cols, strict=True))
+
+    def _entries(self, record: Pointer, fields: tuple[int, int]) -> Entries:
+        """Return a range of a tile's record. A sweeping tile loads it here, since its own stores might alias it."""
+        return [record[field] for field in range(*fields)] if self._kernel.sweeps else record + fields[0]
+
+    def _move_tile(self, bases: Sequence[Cursor], entries: Sequence[tuple[Entries, Entries]]) -> None:
+        kernel = self._kernel
+        elements = real_elements(kernel)
+        operands = [
+            TileOperand(self._f, base, access, elements, rows, cols, self._writer.write)
+            for base, access, (rows, cols) in zip(bases, kernel.accesses, entries, strict=True)
+        ]
+        emit_tile(self._f, kernel, operands, self._evaluator)

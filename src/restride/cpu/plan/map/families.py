@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from restride.cpu.plan.kernels import Access, LaneOffsets, MapFamily, Tile, TileKernel, TilePadding
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.map.strategies import STRATEGIES
+from restride.cpu.plan.map.strategies import STRATEGIES, gathered_rows
 from restride.cpu.plan.map.tilings import TileParameters, Tiling, tile_parameters
 from restride.nests.loops import Box, Loop
 
@@ -39,6 +39,7 @@ _MEMMOVE_BYTES = 32 << 10  # of one cache block's run
 _RUN_TILES = 32  # along the rows of a cache block
 _TRANSPOSED_BYTES = 512  # along each side of a cache block
 MAX_TABLE_GOAL = 256  # The goal of a side is at most so many entries of its table.
+_SWEPT_TILES = 4  # along the rows of a cache block that spans several slices
 _REPEATS = 64  # the most steps along the columns of a tile that has only one
 
 
@@ -63,7 +64,8 @@ class Member(NamedTuple):
             prefetches=(),
             bulk=self.is_bulk,
             indexed=family.indexed,
-            one_cache_block=family.indexed and one_cache_block,
+            sweeps=family.sweeps,
+            one_cache_block=family.indexed and one_cache_block and not family.sweeps,
             slices=family.slices,
         )
 
@@ -73,9 +75,9 @@ def members_of(family: MapFamily) -> list[Member]:
     """Return the members, best first. The last takes any nest."""
     mapping = family.map
     assert not mapping.accumulates, "Cache blocks overlap, so they would add twice."
-    params = tile_parameters(mapping, family.machine)
+    params = tile_parameters(mapping, family.machine)._replace(sweeps=family.sweeps)
     members = []
-    if mapping.value is None and mapping.src is mapping.dst and not mapping.needs_staging:
+    if mapping.value is None and mapping.src is mapping.dst and not (mapping.needs_staging or family.sweeps):
         tile = Tile(_MIN_MEMMOVE_BYTES // params.dst)
         steps: tuple[Steps, ...] = (1, None), (1, None)
         members.append(Member("memmove", tile, steps, _MEMMOVE_BYTES // params.dst, _REPEATS, is_bulk=True))
@@ -95,7 +97,7 @@ def _tiles(params: TileParameters, *, has_source: bool) -> Iterator[tuple[str, T
     lanes = max(1, params.vector // params.wide)
     longest = max(LINE // params.dst, 4 * LINE // params.wide, params.vector // params.transposed)
     runs = [longest >> halvings for halvings in range(longest.bit_length() - 1)]
-    yield from (("run copy", Tile(rows), dense, dense) for rows in runs if rows >= 4 or not has_source)
+    yield from (("run copy", Tile(rows), dense, dense) for rows in runs if rows >= 4 or params.sweeps or not has_source)
     if has_source:
         strided = [("run copy", Tile(lanes), dense, (step, None)) for step in _SOURCE_STEPS if lanes > 1]
         yield from strided[:-1]
@@ -103,7 +105,7 @@ def _tiles(params: TileParameters, *, has_source: bool) -> Iterator[tuple[str, T
             if tiling:
                 yield strategy, tiling.tile, _steps(tiling.dst), _steps(tiling.src)
         yield from strided[-1:]  # It reads twice what it needs, so a transpose is better.
-    gathered = 4 if params.wide > 4 else 8
+    gathered = gathered_rows(params.wide, params)
     yield "gather", Tile(gathered), dense, _ANYHOW
     yield "gather", Tile(gathered), _ANYHOW, _ANYHOW
     yield "gather", Tile(1), _ANYHOW, _ANYHOW
@@ -127,6 +129,8 @@ def _transposing_tilings(params: TileParameters) -> Iterator[tuple[str, Tiling |
 
 
 def _goals(tile: Tile, steps: tuple[Steps, ...], params: TileParameters) -> tuple[int, int]:
+    if params.sweeps:
+        return _SWEPT_TILES * tile.rows, tile.cols
     if tile.rows == 1:
         return 1, _REPEATS
     if tile.cols == 1:

@@ -104,7 +104,7 @@ def gather(box: Box, params: TileParameters) -> Tiling:
     if first and first.strides[DST] == 1 and abs(_source_stride(first)) <= 1 and _is_short(first, params):
         depth = loops.pop(0)
     width = depth.size if depth else 1
-    rows = 4 if width * params.wide > 4 else 8
+    rows = gathered_rows(width * params.wide, params)
     if volume(loops) < rows:
         rows = 1
     run = run_of(loops, DST, width)
@@ -112,6 +112,11 @@ def gather(box: Box, params: TileParameters) -> Tiling:
     dst = Access(strided_offsets(rows, width) if is_dense else None)
     src = Access(None, depth=_source_stride(depth) if depth else 1)
     return Tiling(box, Tile(rows, 1, width), dst, src, run if is_dense else loops, depth=depth)
+
+
+def gathered_rows(cell_bytes: int, params: TileParameters) -> int:
+    """Return the number of cells that a gathering tile moves."""
+    return 4 if cell_bytes > 4 or params.sweeps else 8
 
 
 STRATEGIES: dict[str, Strategy] = {

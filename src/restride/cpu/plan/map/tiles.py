@@ -37,6 +37,7 @@ class TilePlanner(NamedTuple):
     caches: CachePlanner
     at_run_time: bool  # whether every box that the run-time scheduler can take is left to it
     knows_parity: bool = True  # whether a box's origin says in which half of a byte it starts
+    sweeps: bool = False  # See `TileKernel`.
 
     @property
     def fuses_padding(self) -> bool:
@@ -108,6 +109,7 @@ class TilePlanner(NamedTuple):
             permutes=chosen(choices.permutes, params.permutes),
             staged=params.staged or bool(choices.staged),
             unroll_elements=self._unroll_elements,
+            sweeps=self.sweeps,
         )
 
     @property

@@ -29,6 +29,7 @@ class TileParameters(NamedTuple):
     permutes_bytes: bool  # See `Machine`.
     unroll_elements: int  # elements that a tile should convert together, or 0; see `TilePlanner._unroll_elements`
     packs: bool = False  # whether these are 4-bit elements that may be transposed two to a byte
+    sweeps: bool = False  # whether each tile will loop over slices, and so keeps its offsets in registers
 
     @property
     def wide(self) -> int:

@@ -15,9 +15,9 @@ from restride.blocks import Block, Dim, ceil_div, dense_strides, fastest_dims, n
 from restride.cpu.plan.choices import Choices, chosen
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map.stores import staging_pitch
+from restride.cpu.plan.map.views import View
 from restride.cpu.plan.reduce.forms import Form, form_for
 from restride.cpu.plan.reduce.rows import Rows, digits_of, numbering_of, rows_of
-from restride.cpu.plan.reduce.views import View
 from restride.cpu.plan.row_arguments import Addressing, is_blocked, unblocked
 from restride.dtypes import DType
 from restride.ir.bodies import Body

@@ -14,25 +14,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from restride.blocks import Block, Dim, ceil_div, dense_strides
-from restride.cpu.plan.choices import Choices, chosen
+from restride.cpu.plan.choices import chosen
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.map.caches import CachePlanner
-from restride.cpu.plan.map.tiles import TilePlanner
+from restride.cpu.plan.map.pipelines import PipelinePlanner
+from restride.cpu.plan.map.views import View
 from restride.cpu.plan.reduce.arrangement import Arrangement, Arranger, Line
 from restride.cpu.plan.reduce.steps import row_step
-from restride.cpu.plan.reduce.views import View
-from restride.cpu.plan.schedule import SCRATCH, Call, RowStep, Slot, TileStep, repeated
-from restride.dtypes import DType
+from restride.cpu.plan.schedule import SCRATCH, Call, RowStep, Slot, repeated
 from restride.ir.bodies import Body
-from restride.ir.expr import Expr, Scope, cast, load
+from restride.ir.expr import Expr, Scope, load
 from restride.ir.maps import Map
 from restride.ir.passes import Shape, group_counts
 from restride.ir.splitting import can_split, hoist, rounds_of
-from restride.nests.boxes import boxes_within
-from restride.nests.loops import Box, Loop
+from restride.nests.loops import Loop
 
 _LONG_RUN = 32  # the fewest adjacent elements that are worth a partial reduction of their own
 _MAX_TRANSPOSED = 256 << 10  # bytes of a subtensor's source, past which the cache has no room for a second copy
@@ -41,14 +37,8 @@ _MAX_TRANSPOSED = 256 << 10  # bytes of a subtensor's source, past which the cac
 _PREFETCH_SHARE = 0.25
 
 
-class CallPlanner:
-    """Collects the calls for one subtensor, and allocates their scratch memory. `at_run_time` is `TilePlanner`'s."""
-
-    def __init__(self, caches: CachePlanner, *, at_run_time: bool) -> None:
-        self.calls: list[Call] = []
-        self.buffer_bytes = 0
-        self._caches = caches
-        self._at_run_time = at_run_time
+class CallPlanner(PipelinePlanner):
+    """Collects the calls that run a body on one subtensor."""
 
     def arranger(
         self, body: Body, views: Mapping[str, View], shape: Shape, groups: Shape, padded_length: int = 0
@@ -69,13 +59,13 @@ class CallPlanner:
         views = dict(views)
         for name, value in for_groups.group_stores:
             if name not in views:
-                views[name] = self._buffer(counts, value.dtype, order)
+                views[name] = self.buffer(counts, value.dtype, order)
         if for_groups.reductions:
             is_mapped_later = for_groups.leader in for_elements.inputs
             self._reduce(for_groups, views, shape, groups, is_mapped_later=is_mapped_later)
         else:
             for name, value in for_groups.group_stores:
-                self._map(views[name], value, views)
+                self.map(views[name], value, views)
         spread = {
             name: views[name] if scope is Scope.ELEMENT else views[name].spread(groups)._replace(shape=shape)
             for name, scope in for_elements.scopes.items()
@@ -103,7 +93,7 @@ class CallPlanner:
             ((partial, merge),) = rounds
             runs = group_counts(shape, run)
             bytes_before = self.buffer_bytes
-            views |= {name: self._buffer(runs, value.dtype, source.order) for name, value in partial.group_stores}
+            views |= {name: self.buffer(runs, value.dtype, source.order) for name, value in partial.group_stores}
             by_runs = self.arranger(partial, views, shape, run).with_staging()
             if body.leader not in by_runs.buffers:
                 self.rows(partial, views, by_runs, may_prefetch=prefetches)
@@ -121,9 +111,9 @@ class CallPlanner:
         for name, buffer in arrangement.buffers.items():
             if views[name].slot.base == SCRATCH and [dim for dim, _ in views[name].dims] == list(buffer.dims):
                 continue  # The operand is already in a scratch buffer of this layout.
-            used[name] = self._allocated(views[name].shape, views[name].dtype.stored_as_bytes, *buffer)
+            used[name] = self.allocated(views[name].shape, views[name].dtype.stored_as_bytes, *buffer)
             if name in body.inputs:
-                self._copy(used[name], views[name])
+                self.copy(used[name], views[name])
         is_far = self._caches.traffic > self._caches.machine.last_cache_bytes * _PREFETCH_SHARE
         prefetches = may_prefetch and is_far and used[body.leader].slot.base != SCRATCH
         for line in arrangement.lines:
@@ -137,7 +127,7 @@ class CallPlanner:
             self.calls += repeated([Call(step, tuple(map(Slot, range(len(slots)))))], outer, slots)
         for name in body.stores:
             if used[name] is not views[name]:
-                self._copy(views[name], used[name])
+                self.copy(views[name], used[name])
 
     def _bypasses_cache(self, step: RowStep, arrangement: Arrangement, line: Line, output: View) -> bool:
         """Decide on non-temporal stores. They need whole, aligned vectors, and pay only if they fill cache lines."""
@@ -166,48 +156,12 @@ class CallPlanner:
         source = views[names[0]] if names else target
         transposes = source.order[:1] != target.order[:1]
         if transposes and target.dtype.bits > source.dtype.bits:
-            buffer = self._buffer(source.shape, source.dtype, target.order)
-            self._copy(buffer, source)
+            buffer = self.buffer(source.shape, source.dtype, target.order)
+            self.copy(buffer, source)
             views = {**views, names[0]: buffer}
         elif transposes and source.dtype.nbytes(math.prod(source.shape)) <= _MAX_TRANSPOSED:
-            buffer = self._buffer(source.shape, target.dtype, source.order)
-            self._map(buffer, value, views)
+            buffer = self.buffer(source.shape, target.dtype, source.order)
+            self.map(buffer, value, views)
             value = load("converted", target.dtype)
             views = {"converted": buffer}
-        self._map(target, value, views, may_bypass_cache=True)
-
-    def _copy(self, target: View, source: View) -> None:
-        self._map(target, cast(load("source", source.dtype), target.dtype), {"source": source})
-
-    def _map(self, target: View, value: Expr, views: Mapping[str, View], *, may_bypass_cache: bool = False) -> None:
-        """Store an expression of some views, and meanwhile prefetch the next subtensor of either side."""
-        mapping, names = Map.of(value)
-        operands = [target, *[views[name] for name in names]]
-        machine, choices, traffic, aligned = self._caches
-        is_far = traffic > machine.l2_bytes
-        choices = (choices if may_bypass_cache else Choices(streams=False))._replace(
-            bulk=False,  # A subtensor is too small to gain from bulk copies or from staging.
-            staged=may_bypass_cache and bool(choices.staged),
-            prefetch=is_far and any(view.next_offset for view in operands[1:2]),
-            dst_prefetch=is_far and bool(target.next_offset),
-        )
-        caches = CachePlanner(machine, choices, traffic if may_bypass_cache else 0, aligned and target.is_aligned)
-        boxes = [
-            Box(tuple([at + view.half for at, view in zip(box.origin, operands, strict=True)]), box.loops)
-            for box in boxes_within(target.shape, [view.dims for view in operands])
-        ]
-        for step in TilePlanner(mapping, machine, choices, caches, self._at_run_time).steps(boxes):
-            if isinstance(step, TileStep):
-                step = step._replace(prefetch_offsets=tuple([operands[k].next_offset for k in step.kernel.prefetches]))
-            self.calls.append(Call(step, tuple([view.slot for view in operands])))
-
-    def _buffer(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
-        """Allocate a dense buffer whose dimensions are in this order, fastest first."""
-        strides = dense_strides(shape, order)
-        dims = [(Block(size, stride),) if size > 1 else () for size, stride in zip(shape, strides, strict=True)]
-        return self._allocated(shape, dtype, dims, math.prod(shape))
-
-    def _allocated(self, shape: Shape, dtype: DType, dims: Sequence[Dim], slots: int) -> View:
-        slot = Slot(SCRATCH, self.buffer_bytes)
-        self.buffer_bytes += ceil_div(dtype.nbytes(slots), LINE) * LINE
-        return View(slot, dtype, shape, [(dim, 0) for dim in dims])
+        self.map(target, value, views, may_bypass_cache=True)

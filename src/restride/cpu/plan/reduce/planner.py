@@ -10,24 +10,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
-from restride.blocks import Block, capacity, ceil_div, fastest_dims, normalized
+from restride.blocks import capacity, ceil_div, fastest_dims
 from restride.cpu.plan.machine import LINE, WAY
 from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.pipelines import Subtensors
 from restride.cpu.plan.map.planner import padding_calls
 from restride.cpu.plan.map.tiles import is_left_to_run_time
 from restride.cpu.plan.reduce.arrangement import runs_along_groups
 from restride.cpu.plan.reduce.calls import CallPlanner
 from restride.cpu.plan.reduce.forms import MIN_ROWS_ACROSS
-from restride.cpu.plan.reduce.views import View
-from restride.cpu.plan.schedule import Call, Slot, repeated
+from restride.cpu.plan.schedule import Call
 from restride.ir import splitting
 from restride.ir.expr import Scope
-from restride.ir.passes import Operand, Pass, Shape, Temporaries, group_counts
+from restride.ir.passes import Pass, Shape, Temporaries, group_counts
 from restride.layout import Layout
-from restride.nests.loops import Box, Loop
-from restride.nests.subtensors import Subtensor, by_whole_bytes, chunk_of, grow_extents, run_within, subtensors_of
+from restride.nests.subtensors import Subtensor, chunk_of, grow_extents, run_within
 
 _SUBTENSOR_BYTES = 64 << 10  # of a subtensor, in the wider of its source and destination types
 _STAGED_BYTES = 32 << 10  # of a subtensor in the working type, where the row kernel maps it through buffers
@@ -84,6 +82,7 @@ class _GroupPlanner:
         self._groups = planned.group_shape
         self._caches = caches
         self._operands = {name: planned.operands[name] for name in body.scopes}
+        self._subtensors = Subtensors(planned.shape, self._groups, self._operands, body.leader)
         # Tiles overlap, so the map kernels cannot work in place, or on an output that is loaded.
         works_in_place = planned.may_alias or planned.loaded_output is not None
         narrows = all(value.dtype.bits <= 8 for _, value in body.element_stores)
@@ -137,11 +136,11 @@ class _GroupPlanner:
         else:
             extents = self._extents(self._subtensor_bytes, least=(1,) * len(self._groups))
         calls = []
-        for subtensor in self._subtensors(extents):
+        for subtensor in self._subtensors.of(extents):
             planner = self._call_planner()
             add_calls = planner.separately if self.maps_separately else planner.fused
-            add_calls(self._body, self._views(subtensor), subtensor.shape, self._groups_in(subtensor))
-            calls += self._repeated(planner, subtensor)
+            add_calls(self._body, self._subtensors.views(subtensor), subtensor.shape, self._groups_in(subtensor))
+            calls += self._subtensors.repeated(planner, subtensor)
         return calls + self.padding()
 
     def padding(self, written: Shape | None = None) -> list[Call]:
@@ -161,15 +160,15 @@ class _GroupPlanner:
             padded_length = capacity(self._operands[self._body.element_stores[0][0]].layout.dim_blocks[padded_dim])
         calls = []
         written = list(self._pass.shape)
-        for subtensor in self._subtensors(self._pass.shape):
+        for subtensor in self._subtensors.of(self._pass.shape):
             planner = self._call_planner()
-            views = self._views(subtensor)
+            views = self._subtensors.views(subtensor)
             arranger = planner.arranger(self._body, views, subtensor.shape, self._groups_in(subtensor), padded_length)
             arrangement = arranger.in_place()
             if arrangement is None:
                 return None
             planner.rows(self._body, views, arrangement)
-            calls += self._repeated(planner, subtensor)
+            calls += self._subtensors.repeated(planner, subtensor)
             if padded_dim is not None:
                 written[padded_dim] = arrangement.stored
         return calls + self.padding(tuple(written))
@@ -189,59 +188,6 @@ class _GroupPlanner:
 
     def _groups_in(self, subtensor: Subtensor) -> Shape:
         return tuple(map(min, self._groups, subtensor.shape))
-
-    def _subtensors(self, extents: Shape) -> Iterator[Subtensor]:
-        """Cover the tensor with subtensors, in the leading operand's memory order and whole bytes apart."""
-        operands = list(self._operands.values())
-        leader = list(self._operands).index(self._body.leader)
-        dims = [operand.dims for operand in operands]
-        for subtensor in subtensors_of(self._pass.shape, extents, self._groups, dims):
-            origin = tuple([at + operand.start for at, operand in zip(subtensor.box.origin, operands, strict=True)])
-            boxes = [Box(origin, subtensor.box.loops)]
-            for k, operand in enumerate(operands):
-                if operand.layout.dtype.bits < 8:
-                    boxes = [part for box in boxes for part in by_whole_bytes(box, k)]
-            for origin, loops in boxes:
-                moving = [loop for loop in loops if loop.size > 1]
-                moving.sort(key=lambda loop: abs(loop.strides[leader]) or math.inf)
-                yield subtensor._replace(box=Box(origin, tuple(moving)))
-
-    def _views(self, subtensor: Subtensor) -> dict[str, View]:
-        return {name: self._view(k, operand, subtensor) for k, (name, operand) in enumerate(self._operands.items())}
-
-    def _view(self, k: int, operand: Operand, subtensor: Subtensor) -> View:
-        origin, outer = subtensor.box
-        layout = operand.layout
-        shape = subtensor.shape
-        starts = subtensor.starts
-        dims = list(layout.dim_blocks)
-        if operand.scope is not Scope.ELEMENT:  # Each of the operand's groups may cover several of the pass's groups.
-            shape = group_counts(shape, self._groups)
-            starts = tuple([start // group for start, group in zip(starts, self._groups, strict=True)])
-            shared = map(ceil_div, operand.group_shape, self._groups)
-            dims = [normalized([Block(count, 0), *dim]) for count, dim in zip(shared, dims, strict=True)]
-        bit_offsets = [offset * layout.dtype.bits for offset in (origin[k], *[loop.strides[k] for loop in outer])]
-        return View(
-            Slot(k),
-            layout.dtype,
-            shape,
-            list(zip(dims, starts, strict=True)),
-            half=bit_offsets[0] % 8 // 4,
-            next_offset=bit_offsets[1] // 8 if outer else 0,
-            is_aligned=operand.array == 0 and not any(offset % (8 * LINE) for offset in bit_offsets),
-        )
-
-    def _repeated(self, planner: CallPlanner, subtensor: Subtensor) -> list[Call]:
-        """Return calls that repeat a planner's calls on every subtensor of this shape."""
-        operands = self._operands.values()
-
-        def in_bytes(offsets: Shape) -> Shape:
-            return tuple([at * operand.layout.dtype.bits // 8 for at, operand in zip(offsets, operands, strict=True)])
-
-        origin, loops = subtensor.box
-        slots = [Slot(operand.array, at) for operand, at in zip(operands, in_bytes(origin), strict=True)]
-        outer = [Loop(loop.size, in_bytes(loop.strides)) for loop in loops]
-        return repeated(planner.calls, outer, slots, planner.buffer_bytes)
 
     @property
     def _subtensor_bytes(self) -> int:

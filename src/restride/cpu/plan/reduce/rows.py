@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride.blocks import Block, Dim, capacity, ceil_div, dense_strides, normalized
-from restride.cpu.plan.reduce.views import View
+from restride.cpu.plan.map.views import View
 from restride.ir.passes import Shape
 from restride.nests.boxes import boxes_within, periods_of
 from restride.nests.loops import DST, SRC, simplified

@@ -9,6 +9,8 @@ from restride.blocks import Block, Dim, fastest_dims, normalized
 from restride.cpu.plan.schedule import Slot
 from restride.dtypes import DType
 from restride.ir.passes import Shape
+from restride.nests.boxes import boxes_within
+from restride.nests.loops import Box
 
 
 class View(NamedTuple):
@@ -34,3 +36,11 @@ class View(NamedTuple):
             for group, (blocks, start) in zip(groups, self.dims, strict=True)
         ]
         return self._replace(dims=dims)
+
+
+def boxes_in(views: Sequence[View]) -> list[Box]:
+    """Return the boxes that cover the first view's shape. Their offsets count from the views' slots."""
+    return [
+        Box(tuple([at + view.half for at, view in zip(box.origin, views, strict=True)]), box.loops)
+        for box in boxes_within(views[0].shape, [view.dims for view in views])
+    ]

@@ -1,0 +1,219 @@
+"""Taking and putting slices that are interleaved in memory, as the columns of a row-major matrix are.
+
+Such slices can only be moved an element at a time, which is slow for narrow elements. So a subtensor of the operand is
+transposed to a buffer in which each slice is one run, and the runs are moved with vectors. For a take of columns:
+
+    source --- transpose ---> buffer --- take runs ---> buffer --- transpose ---> destination
+
+The buffer of the indirect operand holds all of its slices, since an index may name any of them. A put's destination is
+written back whole, so it is staged only if the indices are sure to name every slice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from restride.blocks import Block, Dim, ceil_div, dense_strides, fastest_dims
+from restride.cpu.plan.choices import chosen
+from restride.cpu.plan.machine import LINE, SUBVECTOR
+from restride.cpu.plan.map.caches import CachePlanner
+from restride.cpu.plan.map.indirect import SliceMover, bit_strides_of, calls_of, index_of
+from restride.cpu.plan.map.pipelines import PipelinePlanner, Subtensors
+from restride.cpu.plan.map.planner import padding_calls
+from restride.cpu.plan.map.stores import staging_pitch
+from restride.cpu.plan.map.tiles import is_left_to_run_time
+from restride.cpu.plan.map.views import View, boxes_in
+from restride.cpu.plan.schedule import OFFSETS, Call
+from restride.dtypes import DTYPES
+from restride.ir.expr import cast, load
+from restride.ir.maps import Map
+from restride.ir.passes import Operand, Pass, Shape
+from restride.layout import Layout
+from restride.nests.subtensors import Subtensor, grow_extents, run_within
+
+_SUBTENSOR_BYTES = 32 << 10
+_RUN_BYTES = 8 * LINE  # the goal for a subtensor's runs in both operands
+_SPARSEST = 8  # The indirect operand is staged if at least one byte of it is wanted in so many.
+_SHORT_NIBBLE_SLICE = 512  # elements. The atomic updates at the two ends of a shorter slice cost more than its bytes.
+
+
+def plan_staged(planned: Pass, caches: CachePlanner) -> tuple[Pass, list[Call]] | None:
+    """Return the pass between the buffers, whose offsets the runner must find, and the calls. None declines."""
+    if is_left_to_run_time(planned.size, caches.choices) or not planned.size:
+        return None
+    if not chosen(caches.choices.staged, True):
+        return None
+    staged = _worth_staging(planned, caches)
+    if not staged:
+        return None
+    planner = _StagingPlanner(planned, caches, staged)
+    return planner.between_buffers, planner.calls()
+
+
+def _worth_staging(planned: Pass, caches: CachePlanner) -> set[str]:
+    """Return the names of the operands to stage."""
+    index = index_of(planned)
+    axis = index.axis
+    count = planned.shape[axis]
+    slice_size = planned.size // count
+    (output,) = planned.stores
+    (indirect,) = [name for name, operand in planned.operands.items() if operand.indirect]
+    (direct,) = planned.operands.keys() - {indirect}
+    layouts = {name: operand.layout for name, operand in planned.operands.items()}
+    size = layouts[indirect].shape[axis]
+    if not size:
+        return set()
+
+    def is_interleaved(name: str) -> bool:
+        layout = layouts[name]
+        run_bits = run_within(layout, _with_size(layout.shape, axis, 1)).bits
+        return run_bits < 8 * SUBVECTOR <= slice_size * layout.dtype.bits
+
+    def starts_bytes(name: str) -> bool:
+        return not any(stride % 8 for stride in bit_strides_of(layouts[name], axis))
+
+    staged = {name for name in layouts if is_interleaved(name)}
+    is_dense = size * layouts[indirect].dtype.bits <= 8 * _SPARSEST * count
+    is_covered = indirect != output or (size == count and not index.can_skip)
+    fits_cache = (size + count) * SUBVECTOR <= caches.machine.l2_bytes
+    if is_interleaved(indirect) and not (indirect in staged and is_dense and is_covered and fits_cache):
+        staged.clear()  # The elements must be moved one by one anyway.
+    writes_nibbles = direct == output and layouts[output].dtype.bits < 8
+    if writes_nibbles and (is_interleaved(direct) or (slice_size < _SHORT_NIBBLE_SLICE and not starts_bytes(direct))):
+        staged.add(direct)
+    # A subtensor of a blocked layout may need a table of offsets, and those need to know the half of each byte.
+    if any(layouts[name].strides is None and not starts_bytes(name) for name in layouts.keys() - staged):
+        return set()
+    return staged
+
+
+class _Buffer(NamedTuple):
+    """How a staged operand lies in its buffer. Its layout has the blocks that the table of offsets must follow."""
+
+    layout: Layout
+    order: list[int]  # the other dimensions, fastest first
+    pitch: int  # the elements from one slice to the next
+
+
+class _StagingPlanner:
+    def __init__(self, planned: Pass, caches: CachePlanner, staged: set[str]) -> None:
+        self._pass = planned
+        self._caches = caches
+        self._staged = staged
+        self._index = index_of(planned)
+        self._axis = self._index.axis
+        (self._dst,) = planned.stores
+        (self._src,) = planned.body.inputs
+        self._extents = self._subtensor_extents()
+        self._buffers = {name: self._buffer(name) for name in staged}
+
+    @property
+    def between_buffers(self) -> Pass:
+        operands = dict(self._pass.operands)
+        for name, buffer in self._buffers.items():
+            operands[name] = operands[name]._replace(layout=buffer.layout)
+        value = cast(operands[self._src].load(self._src), operands[self._dst].layout.dtype)
+        return dataclasses.replace(self._pass, operands=operands, stores={self._dst: value})
+
+    def calls(self) -> list[Call]:
+        planned = self._pass
+        operands = {name: self._stepped(name) for name in (self._dst, self._src)}
+        table_strides = _with_size((0,) * len(planned.shape), self._axis, 2)
+        operands["offsets"] = Operand.of(OFFSETS, Layout._strided(planned.shape, DTYPES["s64"], table_strides))
+        subtensors = Subtensors(planned.shape, (1,) * len(planned.shape), operands, leader=self._dst)
+        calls = []
+        for subtensor in subtensors.of(self._extents):
+            calls += subtensors.repeated(self._pipeline(subtensor, subtensors.views(subtensor)), subtensor)
+        for name, bits in planned.fills.items():
+            calls += padding_calls(planned.operands[name], planned.shape, bits, self._caches.machine)
+        return calls
+
+    def _stepped(self, name: str) -> Operand:
+        """Return an operand as the subtensors step through it. The table has an unstaged operand's slices' offsets."""
+        operand = self._pass.operands[name]
+        return operand if name in self._staged else operand._replace(layout=self._of_pass_shape(name, stride=0))
+
+    def _of_pass_shape(self, name: str, stride: int) -> Layout:
+        layout = self._pass.operands[name].layout
+        dims = list(layout.written_blocks)
+        dims[self._axis] = (Block(self._pass.shape[self._axis], stride),)
+        return Layout._assemble(self._pass.shape, layout.dtype, dims, None)
+
+    def _subtensor_extents(self) -> Shape:
+        planned = self._pass
+        assert planned.indirect is not None
+        layouts = {name: operand.layout for name, operand in planned.operands.items()}
+        indirect = layouts[planned.indirect]
+        bits = max(layout.dtype.bits for layout in layouts.values())
+        nbytes = self._caches.choices.block or _SUBTENSOR_BYTES
+        ones = least = (1,) * len(planned.shape)
+        if planned.indirect in self._staged:
+            count = planned.shape[self._axis]
+            least = _with_size(ones, self._axis, count)
+            slices = count + indirect.shape[self._axis]
+            slice_bytes = max(SUBVECTOR, min(LINE, self._caches.machine.l2_bytes // (2 * slices)))
+            nbytes = count * max(2 * nbytes // slices, slice_bytes)
+        stride = min(bit_strides_of(indirect, self._axis), default=0) // indirect.dtype.bits
+        layouts[planned.indirect] = self._of_pass_shape(planned.indirect, stride)
+        return grow_extents(least, ones, [(layout, _RUN_BYTES) for layout in layouts.values()], 8 * nbytes // bits)
+
+    def _buffer(self, name: str) -> _Buffer:
+        """Lay out a buffer like the operand that is not staged, so that runs move between the two."""
+        planned = self._pass
+        axis = self._axis
+        layout = planned.operands[name].layout
+        (model, *_) = [*(planned.operands.keys() - self._staged), self._dst]
+        order = [dim for dim in fastest_dims(planned.operands[model].layout.dim_blocks) if dim != axis]
+        slice_size = math.prod(self._extents[dim] for dim in order)
+        model_layout = planned.operands[model].layout
+        model_run = run_within(model_layout, _with_size(model_layout.shape, axis, 1)).bits
+        moves_runs = (model in self._staged or model_run >= 8 * SUBVECTOR) and slice_size % (2 * SUBVECTOR) == 0
+        dtype = layout.dtype if moves_runs else layout.dtype.stored_as_bytes
+        per_byte = 2 if dtype.bits < 8 else 1
+        pitch = staging_pitch(slice_size // per_byte, dtype.itemsize) * per_byte
+        size = layout.shape[axis]
+        held = size if name == planned.indirect else self._extents[axis]
+        dims: list[Dim] = [(Block(1, 0),)] * layout.ndim
+        dims[axis] = Block(held, pitch), Block(ceil_div(size, held), 0)
+        shape = _with_size((1,) * layout.ndim, axis, size)
+        return _Buffer(Layout._assemble(shape, dtype, dims, None), order, pitch)
+
+    def _pipeline(self, subtensor: Subtensor, views: dict[str, View]) -> PipelinePlanner:
+        planner = PipelinePlanner(self._caches, at_run_time=False)
+        axis = self._axis
+        moved = dict(views)
+        for name, buffer in self._buffers.items():
+            if name == self._pass.indirect:
+                views[name] = views[name]._replace(shape=_with_size(subtensor.shape, axis, buffer.layout.shape[axis]))
+            shape = views[name].shape
+            strides = _with_size(tuple(dense_strides(shape, [*buffer.order, axis])), axis, buffer.pitch)
+            dims = [(Block(size, stride),) if size > 1 else () for size, stride in zip(shape, strides, strict=True)]
+            moved[name] = planner.allocated(shape, buffer.layout.dtype, dims, shape[axis] * buffer.pitch)
+        if self._src in self._staged:
+            planner.copy(moved[self._src], views[self._src])
+        planner.calls += self._indexed_calls(subtensor.shape, moved)
+        if self._dst in self._staged:
+            planner.copy(views[self._dst], moved[self._dst], may_bypass_cache=True)
+        return planner
+
+    def _indexed_calls(self, shape: Shape, views: dict[str, View]) -> list[Call]:
+        slice_shape = _with_size(shape, self._axis, 1)
+        dst, src = slices = [views[name]._replace(shape=slice_shape) for name in (self._dst, self._src)]
+        mapping, _ = Map.of(cast(load("src", src.dtype), dst.dtype))
+        operands = self.between_buffers.operands
+        layouts = [operands[name].layout for name in (self._dst, self._src)]
+        machine, choices, traffic, _ = self._caches
+        prefetches = self._src not in self._staged and traffic > machine.l2_bytes
+        caches = CachePlanner(machine, choices._replace(streams=False, prefetch=chosen(choices.prefetch, prefetches)))
+        sizes = shape[self._axis], math.prod(slice_shape)
+        mover = SliceMover.of(mapping, layouts, self._axis, sizes, caches, at_run_time=False)
+        steps = mover.steps("moved" if self._index.can_skip else "all", boxes_in(slices))
+        if self._index.can_skip and self._pass.indirect == self._src:
+            steps += mover.zeroing.steps("skipped", boxes_in([dst]))
+        return calls_of(steps, [dst.slot, src.slot], views["offsets"].slot)
+
+
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
