@@ -34,6 +34,7 @@ from restride.checkpoints.quantizing import config_for_selection
 from restride.checkpoints.rewriting import RewritePlan
 from restride.checkpoints.selection import LOADER, Loader, QuantRecipe, Selection
 from restride.checkpoints.stored import StoredWeight, stored_weights
+from restride.checkpoints.weight_variants import DividedWeight, ShuffledWeight
 from restride.checkpoints.weights import Weight
 from restride.dtypes import DType
 from restride.errors import FileError, Option
@@ -167,14 +168,14 @@ def _weight_formats(
 
 def _obstacle_in(weight: object) -> str | None:
     """Return why compressed-tensors cannot hold a weight, or None if it can."""
+    if isinstance(weight, DividedWeight) and weight.column_divisor is not None:
+        return "compressed-tensors has no place for AWQ's scales of the activation (act.scales)"
+    if isinstance(weight, ShuffledWeight):
+        return "compressed-tensors and vLLM no longer read groups in activation order (desc_act, with a shuffled g_idx)"
     if not isinstance(weight, Weight) or weight.values.dtype not in ("u4", "u8") or weight.group_shape[0] != 1:
         return "compressed-tensors holds only 4-bit and 8-bit codes whose groups lie along the inputs"
     if weight.scale.dtype not in ("f16", "bf16", "f32"):
         return f"The loaders do not take scales in {weight.scale.dtype}"
-    if weight.column_divisor is not None:
-        return "compressed-tensors has no place for AWQ's scales of the activation (act.scales)"
-    if weight.group_index is not None:
-        return "compressed-tensors and vLLM no longer read groups in activation order (desc_act, with a shuffled g_idx)"
     return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from restride.ir.expr import F32, cast, constant, scalar
 from restride.ir.passes import Operand, Pass, one_group
 from restride.lowering import schemes
+from restride.lowering.reorder import dequantized
 from restride.problem import DequantizeProblem, QuantizeProblem
 
 
@@ -40,12 +41,13 @@ def lower_dequantize(problem: DequantizeProblem) -> list[Pass]:
     signature = problem.signature
     operands = {name: signature.operand(name) for name in ("values", "dst")}
     operands["scale"] = signature.operand("scale", problem.group_shape)
-    value = cast(operands["values"].load("values"), F32)
+    zero_point = None
     if problem.zero_point is not None:
         operands["zero_point"] = signature.operand("zero_point", problem.group_shape)
-        value -= cast(operands["zero_point"].load("zero_point"), F32)
+        zero_point = cast(operands["zero_point"].load("zero_point"), F32)
     scale = cast(operands["scale"].load("scale"), F32)
     if problem.src_scale is not None:
         scale *= scalar("src_scale", F32)
-    stores = {"dst": cast(value * scale, problem.dst.dtype)}
+    value = dequantized(cast(operands["values"].load("values"), F32), scale, zero_point)
+    stores = {"dst": cast(value, problem.dst.dtype)}
     return [Pass(problem.dst.shape, operands, stores, problem.group_shape, fills={"dst": 0})]

@@ -26,15 +26,19 @@ def lower_reorder(problem: ReorderProblem) -> list[Pass]:
     value = operands["src"].load("src")
     if terms:
         value = cast(value, _with_parts(problem.working_type, problem.src.dtype))
-    if "src_zero_point" in terms:
-        value -= terms["src_zero_point"]
-    if "src_scale" in terms:
-        value *= terms["src_scale"]
+    value = dequantized(value, terms.get("src_scale"), terms.get("src_zero_point"))
     if terms:
         value = cast(value, _with_parts(problem.working_type, problem.dst.dtype))
     value = stored_as(value, problem.dst.dtype, terms, rounding=problem.rounding, saturate=problem.saturate)
     reorder = Pass(problem.dst.shape, operands, {"dst": value}, fills={"dst": CALL_FILL})
     return [reorder, *_compensation(problem)] if problem.tables else [reorder]
+
+
+def dequantized(value: Expr, scale: Expr | None, zero_point: Expr | None) -> Expr:
+    """Return `(value - zero_point) * scale`, leaving out a term that is None."""
+    if zero_point is not None:
+        value -= zero_point
+    return value if scale is None else value * scale
 
 
 def stored_as(

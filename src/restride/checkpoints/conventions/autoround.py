@@ -7,7 +7,7 @@ import re
 from restride.checkpoints.conventions import awq, gptq
 from restride.checkpoints.conventions.base import Convention, WeightTensors
 from restride.checkpoints.conventions.config import QuantConfig, compile_regex
-from restride.checkpoints.weights import Weight
+from restride.checkpoints.weights import Decodable
 
 _MODULE_NAME = re.compile(r"[\w.]+")
 _AWQ_PACKINGS = ("auto_round:auto_awq", "auto_round:awq", "awq")
@@ -36,7 +36,7 @@ def convention(config: QuantConfig) -> Convention:
     extra = config.optional_section("extra_config")
     patterns = {key: compile_regex("extra_config", key) for key in extra if not _MODULE_NAME.fullmatch(key)}
 
-    def describe(tensors: WeightTensors) -> Weight:
+    def describe(tensors: WeightTensors) -> Decodable:
         # A key of `extra_config` is a module's name or a regular expression. The last expression that matches wins.
         matches = (key for key in reversed(patterns) if patterns[key].search(tensors.module))
         key = tensors.module if extra.get(tensors.module) else next(matches, None)

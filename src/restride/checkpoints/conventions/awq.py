@@ -6,7 +6,8 @@ from restride.checkpoints.conventions import gptq
 from restride.checkpoints.conventions.base import Convention, WeightTensors
 from restride.checkpoints.conventions.config import QuantConfig, unsupported_setting
 from restride.checkpoints.packed_views import view_interleaved_columns
-from restride.checkpoints.weights import Weight
+from restride.checkpoints.weight_variants import DividedWeight
+from restride.checkpoints.weights import Decodable, Weight
 from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
 
@@ -32,7 +33,7 @@ def _check_config(config: QuantConfig) -> None:
         raise unsupported_setting("backend", config.get("backend"))
 
 
-def describe(tensors: WeightTensors, config: QuantConfig) -> Weight:
+def describe(tensors: WeightTensors, config: QuantConfig) -> Decodable:
     config.choice("bits" if config.get("bits") else "w_bit", (4,))
     group_size = config.group_size("group_size" if config.get("group_size") else "q_group_size")
     values = view_interleaved_columns(tensors.tensor(".qweight", "s32", rank=2)).transpose()
@@ -44,4 +45,5 @@ def describe(tensors: WeightTensors, config: QuantConfig) -> Weight:
         tensors.tensor(suffix, rank=1) for suffix in _ACTIVATION_SCALES if follows_activation and suffix in tensors
     ]
     scale = tensors.tensor(".scales", rank=2).transpose()
-    return Weight(values, scale, (1, group_size), zero_points, column_divisor=divisors[0] if divisors else None)
+    weight = Weight(values, scale, (1, group_size), zero_points)
+    return DividedWeight(weight, column_divisor=divisors[0]) if divisors else weight

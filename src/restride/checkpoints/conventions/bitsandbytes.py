@@ -16,6 +16,7 @@ from restride.arrays import Array
 from restride.blocks import ceil_div
 from restride.checkpoints.conventions.base import Convention, WeightTensors
 from restride.checkpoints.conventions.config import QuantConfig, unsupported_setting
+from restride.checkpoints.weight_variants import DividedWeight
 from restride.checkpoints.weights import SCRATCH_ELEMENTS, Decodable, Weight
 from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
@@ -104,11 +105,12 @@ def _describe(tensors: WeightTensors) -> Decodable:
     return _describe_int8(tensors) if ".SCB" in tensors else _describe_4bit(tensors)
 
 
-def _describe_int8(tensors: WeightTensors) -> Weight:
+def _describe_int8(tensors: WeightTensors) -> Decodable:
     if "_format" in tensors:  # a format other than 0 is the tiled order of an old GPU kernel
         weight_format = tensors.tensor("_format", "u8", rank=0).unpack().item()
         QuantConfig({"weight_format": weight_format}).choice("weight_format", (0,))
-    return Weight(tensors.tensor("", "s8", rank=2), tensors.tensor(".SCB", rank=1), (1, -1), scale_divisor=127)
+    weight = Weight(tensors.tensor("", "s8", rank=2), tensors.tensor(".SCB", rank=1), (1, -1))
+    return DividedWeight(weight, scale_divisor=127)
 
 
 def _describe_4bit(tensors: WeightTensors) -> CodebookWeight:

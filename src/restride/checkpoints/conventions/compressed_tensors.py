@@ -17,7 +17,9 @@ from restride.checkpoints.conventions.base import (
 )
 from restride.checkpoints.conventions.config import QuantConfig, unsupported_setting
 from restride.checkpoints.packed_views import view_packed_columns, view_packed_rows
-from restride.checkpoints.weights import Weight
+from restride.checkpoints.weight_variants import DividedWeight, ShuffledWeight
+from restride.checkpoints.weights import Decodable, Weight
+from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
 from restride.tensor import Tensor
 
@@ -43,7 +45,7 @@ def convention(config: QuantConfig) -> Convention:
         group.allow_only(*_GROUP_KEYS)
         group.section("weights").allow_only(*_WEIGHT_KEYS)
 
-    def describe(tensors: WeightTensors) -> Weight:
+    def describe(tensors: WeightTensors) -> Decodable:
         group = _config_group_for(tensors, groups)
         format = (group if group.get("format") else config).choice("format", tuple(_READERS))
         weights = group.section("weights")
@@ -53,13 +55,17 @@ def convention(config: QuantConfig) -> Convention:
         values, zero_points = _READERS[format](tensors, weights, is_symmetric)
         scale = tensors.tensor("_scale")
         scale = scale.view("e8m0") if format.startswith("mx") and scale.dtype == "u8" else scale
-        scale_divisor = tensors.scalar("_global_scale") if format.startswith("nvfp4") else None
         has_group_index = "_g_idx" in tensors or weights.get("actorder") == "group"
         group_index = tensors.tensor("_g_idx", "s32", "s64").unpack() if has_group_index else None
         if group_index is not None and (group_index == -1).all():  # a g_idx that was never filled in
             group_index = None
-        group_shape = _group_shape(weights)
-        return Weight(values, scale, group_shape, zero_points, scale_divisor=scale_divisor, group_index=group_index)
+        weight = Weight(values, scale, _group_shape(weights), zero_points)
+        checked = weight if group_index is None else ShuffledWeight(weight, group_index).validated()
+        if not format.startswith("nvfp4"):
+            return checked
+        if isinstance(checked, ShuffledWeight):
+            raise LayoutError("Its g_idx shuffles the groups, but NVFP4's groups are always 16 neighbouring columns.")
+        return DividedWeight(checked, scale_divisor=tensors.scalar("_global_scale"))
 
     activation_scales: tuple[str, ...] = ()
     if any(group.get("input_activations") for group in all_groups):

@@ -9,7 +9,8 @@ from __future__ import annotations
 from restride.checkpoints.conventions import gptq
 from restride.checkpoints.conventions.base import FP8_TYPES, INPUT_SCALES, KV_SCALES, Convention, WeightTensors
 from restride.checkpoints.conventions.config import QuantConfig
-from restride.checkpoints.weights import Weight
+from restride.checkpoints.weight_variants import DividedWeight
+from restride.checkpoints.weights import Decodable, Weight
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale", ".qscale_weight", ".scale")
 _KEYS = (
@@ -24,7 +25,7 @@ def convention(config: QuantConfig) -> Convention:
     _check_config(config)
     config_for_module = gptq.per_module_config(config, _check_config)
 
-    def describe(tensors: WeightTensors) -> Weight:
+    def describe(tensors: WeightTensors) -> Decodable:
         module_config = config_for_module(tensors.module)
         dtypes = [*FP8_TYPES, "f4_e2m1", "s8"]
         if module_config.get("store_dtype"):
@@ -35,8 +36,8 @@ def convention(config: QuantConfig) -> Convention:
         expert_dims = (1,) * (values.ndim - 2)
         if values.dtype not in FP8_TYPES:
             return Weight(values.view("f4_e2m1"), scale, (*expert_dims, 1, 32))
-        divides = bool(module_config.get("weight_scale_semantics"))
-        return Weight(values, scale, (*expert_dims, *_block_shape(module_config)), scale_divides=divides)
+        weight = Weight(values, scale, (*expert_dims, *_block_shape(module_config)))
+        return DividedWeight(weight, scale_divides=True) if module_config.get("weight_scale_semantics") else weight
 
     def is_quantized(tensors: WeightTensors) -> bool:
         # The suffix ".scale" alone proves nothing, because norms and routers also have parameters of that name.

@@ -15,7 +15,8 @@ from restride.arrays import Array
 from restride.checkpoints.conventions.base import Convention, WeightTensors
 from restride.checkpoints.conventions.config import QuantConfig, compile_regex, unsupported_setting
 from restride.checkpoints.packed_views import view_packed_columns, view_packed_rows
-from restride.checkpoints.weights import Weight
+from restride.checkpoints.weight_variants import ShuffledWeight
+from restride.checkpoints.weights import Decodable, Weight
 from restride.errors import LayoutError
 from restride.ops.contiguous import ascontiguous
 from restride.tensor import Tensor
@@ -82,7 +83,7 @@ def per_module_config(config: QuantConfig, check: Callable[[QuantConfig], None])
     return lambda module: next((rule_config for pattern, rule_config in rules if pattern.match(module)), config)
 
 
-def describe(tensors: WeightTensors, config: QuantConfig, offset: ZeroPointOffset) -> Weight:
+def describe(tensors: WeightTensors, config: QuantConfig, offset: ZeroPointOffset) -> Decodable:
     bits = config.choice("bits", (4, 8))
     values = view_packed_rows(tensors.tensor(".qweight", "s32", rank=2), bits).transpose()
     zero_points = _read_zero_points(tensors.tensor(".qzeros", "s32", rank=2), bits, values.shape[0], offset)
@@ -91,7 +92,8 @@ def describe(tensors: WeightTensors, config: QuantConfig, offset: ZeroPointOffse
     has_group_index = ".g_idx" in tensors or config.get("desc_act")
     group_index = tensors.tensor(".g_idx", "s32", "s64").unpack() if has_group_index else None
     scale = tensors.tensor(".scales", rank=2).transpose()
-    return Weight(values, scale, (1, config.group_size()), zero_points, group_index=group_index)
+    weight = Weight(values, scale, (1, config.group_size()), zero_points)
+    return weight if group_index is None else ShuffledWeight(weight, group_index)
 
 
 def _read_zero_points(words: Tensor, bits: int, count: int, offset: ZeroPointOffset) -> Array:
