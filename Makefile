@@ -11,7 +11,7 @@ PYTHON_newest ?= python3.13
 OLDEST_TRITON := 3.6.0
 PINS_oldest := numpy==2.0.0 llvmlite==0.46.0 ml_dtypes==0.5.1
 
-.PHONY: demo test test-slow test-gpu test-models architectures test-versions test-oldest-torch test-oldest-triton conformance fuzz fuzz-parsers bench lint docs format
+.PHONY: demo test test-slow test-gpu test-models architectures test-versions test-oldest-torch test-oldest-triton conformance fuzz fuzz-parsers bench cliffs lint docs format
 
 demo: .venv/installed
 	$(BIN)/restride bench
@@ -64,6 +64,9 @@ bench: .venv/installed
 	for threads in 1 2; do $(BIN)/python benchmarks/run.py --threads $$threads --json build/bench-$$threads.json || exit; done
 	$(BIN)/python benchmarks/run.py --threads 1 --avx2 --json build/bench-avx2.json $(REORDERS)
 	$(BIN)/python benchmarks/models.py build
+
+cliffs: .venv/installed
+	$(BIN)/python benchmarks/cliffs.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

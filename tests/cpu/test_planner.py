@@ -15,6 +15,7 @@ from restride.cpu.plan.schedule import TileStep
 from restride.cpu.program import scratch_bytes
 from restride.lowering import lower
 from restride.nests.loops import DST, SRC, nest_offsets
+from restride.problem import PutProblem, TakeProblem
 
 from support.layouts import WIDTHS, random_layout, strategy_example
 
@@ -230,3 +231,29 @@ def test_the_offsets_that_a_kernel_builds_in_hold_for_each_of_its_tiles(machine)
                         assert tuple(at - offsets[start] for at in offsets[start : start + side]) == lanes, (src, dst)
                         checked += 1
     assert checked > 10_000
+
+
+def indexed(machine, problem_type, whole, count, axis):
+    part = Layout((*whole.shape[:axis], count, *whole.shape[axis + 1 :]), dtype=whole.dtype)
+    src, dst = (whole, part) if problem_type is TakeProblem else (part, whole)
+    problem = problem_type(src, Layout(count, dtype="s64"), dst, (axis,), "refuse")
+    return schedule(lower(problem), machine, Choices())
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("problem_type", "shape", "count", "axis", "transposes", "sweeps"),
+    [
+        (TakeProblem, (2048, 2048), 2048, 1, True, True),
+        (PutProblem, (2048, 2048), 2048, 1, True, True),
+        (PutProblem, (2048, 2048), 2047, 1, False, True),  # The column that is not named must not be written.
+        (TakeProblem, (2048, 50_000), 20, 1, False, True),
+        (TakeProblem, (50_000, 8), 50_000, 0, False, True),
+        (TakeProblem, (2048, 2048), 2048, 0, False, False),
+    ],
+)
+def test_columns_are_transposed_and_short_slices_swept(machine, problem_type, shape, count, axis, transposes, sweeps):
+    scheduled = indexed(machine, problem_type, Layout(shape, dtype="f16"), count, axis)
+    steps = [step for step in scheduled.all_steps if isinstance(step, TileStep)]
+    assert any(step.strategy == "transpose" for step in steps) == transposes
+    assert {step.kernel.sweeps for step in steps if step.kernel.indexed} == {sweeps}

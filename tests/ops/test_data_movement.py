@@ -314,6 +314,40 @@ def test_large_slices_are_skipped_on_several_threads(set_threads):
     assert np.array_equal(rs.put(cache, slots, taken + 1, negative="skip"), want)
 
 
+@pytest.mark.parametrize(("dtype", "to"), [("f16", "ab"), ("u8", "aB16b"), ("u4", "ab"), ("u4", "marlin:int4")])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_permuting_a_large_matrix_and_putting_it_back(dtype, to, axis, set_threads):
+    set_threads(3)
+    rng = np.random.default_rng(0)
+    values = rng.integers(0, 16, (1216, 832), np.uint8)
+    order = rng.permutation(values.shape[axis])
+    x = rs.reorder(values, dtype=dtype)
+    taken = rs.take(x, order, axis, to=to)
+    assert np.array_equal(taken.unpack(), np.take(values, order, axis))
+    back = rs.put(rs.reorder(np.zeros_like(values), dtype=dtype), order, taken, axis)
+    assert np.array_equal(back.unpack(), values)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int64, np.uint64])
+@pytest.mark.parametrize("at", [0, 7, 20, 34])
+def test_one_bad_index_among_many_is_found(dtype, at):
+    indices = np.arange(35, dtype=dtype)
+    out = np.zeros((35, 2))
+    for bad in (35, np.iinfo(dtype).max):
+        indices[at] = bad
+        with pytest.raises(rs.Error, match=rf"indices\[{at}\] is "):
+            rs.take(np.ones((35, 2)), indices, out=out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("size", [40, 100_000])
+def test_a_repeated_index_is_found_in_a_dense_and_in_a_sparse_put(size):
+    dst = np.zeros(size)
+    with pytest.raises(rs.LayoutError, match=r"indices\[3\] names slice 39 a second time"):
+        rs.put(dst, [39, 0, 7, 39], np.ones(4))
+    assert not dst.any()
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_put_keeps_the_fill_of_the_padding(axis):
     cache = rs.reorder(np.zeros((5, 5), np.int8), "AB4a4b", fill=-128)

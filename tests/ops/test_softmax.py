@@ -27,7 +27,7 @@ def test_random_layouts_axes_types_and_forms(batch):
         "along rows",
         "several rows",
         "across rows",
-        "fill",
+        "nest",  # the padding
     }
     assert any(len(each.phases) > 1 for each in schedules)
 

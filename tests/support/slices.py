@@ -24,6 +24,8 @@ def check_random_slices(seed, target=None):
         if puts
         else rng.choices(range(size), k=rng.choice([1, 2, 7, 16, 33]))
     )
+    if rng.random() < 0.3:  # Only a put that names every slice can stage its destination.
+        chosen = rng.sample(range(size), size)
     kind = DTYPES[rng.choice(["s64", "s32", "s16", "u16", "u64"])]
     negative = rng.choice(["wrap", "skip", "skip", "refuse"])
     is_negative = np.array([kind.family == "signed" and negative != "refuse" and rng.random() < 0.3 for _ in chosen])

@@ -23,4 +23,6 @@ def with_fill(fill: int) -> tuple[object, ...]:
 
 def scalar_offset(name: str) -> int:
     """Return a scalar's offset in bytes."""
+    if name not in SCALARS:
+        raise ValueError(f"A call has no scalar named {name}. Add it to SCALARS.")
     return FILL_BYTES + 8 * SCALARS.index(name)

@@ -219,7 +219,7 @@ def _engine() -> Any:
     llvm = _llvm()
     functions = {name: getattr(ctypes.pythonapi, name) for name in _PYTHON_IMPORTS}
     libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    functions |= {"free": libc.free, "malloc": libc.malloc, "memmove": ctypes.memmove}
+    functions |= {"free": libc.free, "malloc": libc.malloc, "memmove": ctypes.memmove, "memset": ctypes.memset}
     if sys.platform == "win32":  # LLVM calls a stack probe from any function whose frame exceeds a page.
         functions["__chkstk"] = ctypes.windll.ntdll["__chkstk"]
         functions["restride_yield"] = ctypes.windll.kernel32.SwitchToThread

@@ -10,7 +10,7 @@ import numpy as np
 from restride.arrays import Array
 from restride.floats import FORMATS, integer_range
 from restride.layout import Layout
-from restride.problem import Problem, QuantizeProblem, ReorderProblem, RowProblem, SoftmaxProblem
+from restride.problem import PaddingProblem, Problem, QuantizeProblem, ReorderProblem, RowProblem, SoftmaxProblem
 from restride.reference import conversion, memory, quantizing, softmax
 
 _MAX_MISMATCHES_SHOWN = 8
@@ -58,8 +58,10 @@ def verify(
         if actual.size:
             absmax = max(abs(actual).max(), abs(exact).max(), 1e-300)
             rms = float(np.sqrt(np.mean((actual - exact) ** 2)) / absmax)
-    else:  # a padding problem leaves the elements as they were
+    elif isinstance(problem, PaddingProblem):
         expected_bits = [old_bits]
+    else:
+        raise NotImplementedError(f"There is no oracle for a {problem.operation} problem.")
 
     error_count = 0
     descriptions: list[str] = []

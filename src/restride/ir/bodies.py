@@ -62,6 +62,11 @@ class Body:
     def reductions(self) -> list[Expr]:
         return [node for node in self.nodes if node.is_reduction]
 
+    @property
+    def has_sums(self) -> bool:
+        """Whether the last bits of the results depend on the schedule, which sets the order of a sum."""
+        return any(node.op == "sum" for node in self.reductions)
+
     @lazy
     def working_type(self) -> DType:
         """The widest float in which the body computes. A load or a final cast may be wider."""

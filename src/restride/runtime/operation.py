@@ -182,7 +182,7 @@ def _suits_a_template(prepared: Prepared) -> bool:
     """
     executable = prepared.executable
     assert isinstance(executable, CpuExecutable)
-    has_sums = any(node.op == "sum" for each in executable.passes for node in each.body.reductions)
+    has_sums = any(each.body.has_sums for each in executable.passes)
     return executable.cost <= TEMPLATE_BUDGET and not (has_sums and tunings())
 
 

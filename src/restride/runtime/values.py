@@ -25,7 +25,7 @@ from restride.arrays.scalars import element
 from restride.cpu.entry_abi import HUGE, TINY
 from restride.cpu.range_check import RangeCheck
 from restride.dtypes import DType
-from restride.errors import DTypeError, Option
+from restride.errors import DTypeError, LayoutError, Option
 from restride.floats import has_nan, integer_range
 from restride.layout import Layout
 from restride.problem import Problem
@@ -64,6 +64,11 @@ class Binder:
         self._dst = next(iter(problem.signature.outputs.values())).dtype
         self._working = problem.working_type
         arrays = {name: value for name, value in given.values.items() if value}
+        if unknown := given.values.keys() - {*SCALARS, "fill"}:
+            raise TypeError(f"A call has no number named {min(unknown)}. Add it to SCALARS.")
+        for name, array in arrays.items():
+            if name not in problem.varying_numbers and array.layout.size != 1:
+                raise LayoutError(Option(name), f" must be one number, but it has the shape {array.layout.shape}.")
         devices = {name: array.library.device for name, array in arrays.items()}
         call_device = (given.outputs or given.inputs)[0].library.device
         for name, device in devices.items():

@@ -58,8 +58,9 @@ class Workload:
         return np.concatenate([output for output, _ in self._outputs])
 
     def agree(self, a: Array, b: Array) -> bool:
-        """Return whether two results of `result_of` agree: within rounding for a softmax, and otherwise exactly."""
-        if not isinstance(self.problem, RowProblem):
+        """Return whether two results of `result_of` agree: within rounding after a sum, and otherwise exactly."""
+        # A reorder sums only for its compensation tables, and those sums are of integers.
+        if isinstance(self.problem, ReorderProblem) or not any(each.body.has_sums for each in lower(self.problem)):
             return bool(np.array_equal(a, b))
         (dtype,) = [layout.dtype for layout in self.problem.signature.outputs.values()]
         flat = Layout(len(a) // dtype.itemsize, dtype=dtype)
