@@ -207,6 +207,23 @@ def test_compiling_changes_no_state_that_other_threads_see(monkeypatch):
     assert seen == [(sys.stdout, warnings.filters)]
 
 
+def test_a_kernel_is_compiled_once_and_launched_on_any_grid(monkeypatch):
+    events = []
+
+    class Binary:
+        def __init__(self, kernel, target):
+            events.append(f"compiled {kernel}")
+
+        def __getitem__(self, grid):
+            return lambda *arguments, stream: events.append((grid, arguments, stream))
+
+    monkeypatch.setattr(compiler, "compiled", Binary)
+    device = SimpleNamespace(_compiled={}, target=GpuTarget())
+    compiler.Device.launcher(device, "kernel")(5, 77, 1, 2)
+    compiler.Device.launcher(device, "kernel")(6, 78, 3, 4)
+    assert events == ["compiled kernel", ((5, 1, 1), (1, 2), 77), ((6, 1, 1), (3, 4), 78)]
+
+
 def test_threads_that_launch_at_once_get_right_results_and_leave_no_state(on_gpu):
     arrays = [np.arange(90 * (70 + k), dtype=np.float32).reshape(90, -1) for k in range(4)]
     before = sys.stdout, list(warnings.filters)

@@ -210,6 +210,6 @@ def test_offsets_past_32_bits():
 @pytest.mark.parametrize("count", [2, 3, 7, 641, 65_536, 2**30 + 1])
 def test_the_last_of_2_to_the_31_programs_finds_its_tile(count):
     grid = grids.Grid((0,), (), (Loop(count, (0,)), Loop(2, (0,))), {}, (), (), 0)
-    magic, shift, _ = ProgramInstance(SourceBuilder(), grid, backward=False).parameters.numbers
+    magic, shift, _ = ProgramInstance(SourceBuilder(), grid, threads=32, backward=False).parameters.numbers
     for program in (2**31 - 1, 2**31 // count * count - 1, count, count - 1):
         assert program * (magic % 2**32) >> 32 + shift == program // count

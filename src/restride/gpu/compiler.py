@@ -26,7 +26,7 @@ try:
 except ImportError as error:
     raise Error("A GPU needs Triton, which GPU builds of torch bring. Install it with restride[gpu].") from error
 
-Launcher = Callable[..., object]  # It takes a kernel's arguments and `stream=`, and launches the kernel.
+Launcher = Callable[..., object]  # It takes the number of programs, the stream, and then the kernel's arguments.
 
 _interpreter_lock = forks.lock()  # The interpreter patches `triton.language`, and keeps the program id in a global.
 
@@ -108,15 +108,18 @@ class Device:
         context: contextlib.AbstractContextManager[object] = self._torch.cuda.device(self._index)
         return context
 
-    def launcher(self, kernel: TritonKernel, programs: int) -> Launcher:
-        """Return the launcher of a kernel on a grid of so many programs.
+    def launcher(self, kernel: TritonKernel) -> Launcher:
+        """Return a kernel's launcher, which must be called while this is the current device.
 
         A compiled kernel is never dropped, even if threads race here, because a captured graph may still use it.
         """
         if kernel not in self._compiled:
             self._compiled.setdefault(kernel, compiled(kernel, self.target))
-        with self.entered():
-            launch: Launcher = self._compiled[kernel][programs, 1, 1]
+        binary = self._compiled[kernel]
+
+        def launch(programs: int, stream: int, *arguments: int) -> None:
+            binary[programs, 1, 1](*arguments, stream=stream)
+
         return launch
 
     def scratch(self, nbytes: int) -> Any:
@@ -135,8 +138,8 @@ class Interpreter(Device):
     def is_current(self) -> bool:
         return True
 
-    def launcher(self, kernel: TritonKernel, programs: int) -> Launcher:
-        def launch(*arguments: int, stream: object) -> None:
+    def launcher(self, kernel: TritonKernel) -> Launcher:
+        def launch(programs: int, stream: int, *arguments: int) -> None:
             with _interpreter_lock, np.errstate(all="ignore"):  # A GPU does not report overflow or NaN either.
                 _function(kernel.text)[(programs,)](*arguments)
 

@@ -1,38 +1,27 @@
-"""Running passes on a GPU. Kernels are queued on the current stream of the operands' device, without waiting."""
+"""Passes, planned and compiled for a GPU."""
 
 from __future__ import annotations
 
-import math
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from restride.arithmetic.constants import CONSTANTS
-from restride.arrays.buffer import ADDRESS, LIBRARY, Fields, check_aligned
+from restride.arrays.buffer import ADDRESS, LIBRARY, Fields
 from restride.errors import LayoutError
 from restride.gpu import compiler
-from restride.gpu.compiler import Device, Launcher
 from restride.gpu.emit.kernels import TritonKernel, emit_kernel
 from restride.gpu.plan.grids import MAX_ACCESS_BYTES
 from restride.gpu.plan.planner import plan_launches
+from restride.gpu.queue import KernelCall, KernelQueue
 from restride.gpu.target import GpuTarget
-from restride.ir.passes import NO_MEMORY, TEMPORARY, Pass
+from restride.ir.passes import Pass
 
 _LAUNCH_BYTES = 8 << 10  # an estimate of the Python objects that describe one launch
 _unpack_words = struct.Struct(f"={CONSTANTS.size // 8}q").unpack
 
 
-class _LoadedLaunch(NamedTuple):
-    """A launch whose kernel is loaded on a device. `KernelParameters` explains the last three fields."""
-
-    launcher: Launcher
-    arrays: list[int]
-    words: list[int]
-    numbers: list[int]
-
-
 class GpuExecutable:
-    """The launches of a list of passes, with their kernels for each device and each alignment of the arrays.
+    """The launches of a list of passes, with their kernels for each device.
 
     `device` is a GPU of this machine, or a target such as "sm_90" that is only compiled for. `plan_launches` explains
     `resident`.
@@ -42,7 +31,7 @@ class GpuExecutable:
         self.passes = passes
         self.launches, self._scratch_bytes = plan_launches(passes, resident)
         self._device_name = device
-        self._loaded: dict[tuple[object, ...], tuple[Device, list[_LoadedLaunch]]] = {}
+        self._queues: dict[str, tuple[KernelQueue, list[int]]] = {}
         self._target = GpuTarget.named(device) if device.startswith(("sm_", "gfx")) else None
         if self._target and not compiler.is_interpreted():
             self.source("ptx" if self._target.backend == "cuda" else "amdgcn")  # Report any compiler error now.
@@ -52,46 +41,32 @@ class GpuExecutable:
         return _LAUNCH_BYTES * (1 + len(self.launches))
 
     def run(self, constants: bytes, buffers: Sequence[Fields]) -> None:
-        self._launch(constants, [buffer[ADDRESS] for buffer in buffers], buffers[-1][LIBRARY].device)
+        queue, sizes = self.queue_on(buffers[-1][LIBRARY].device)
+        queue.run(sizes, [buffer[ADDRESS] for buffer in buffers], _unpack_words(constants))
 
-    def _launch(self, constants: bytes, addresses: list[int], device_name: str) -> None:
-        key = device_name, *[address % MAX_ACCESS_BYTES for address in addresses]
-        loaded = self._loaded.get(key)
-        if loaded is None:
-            loaded = self._loaded.setdefault(key, self._load(device_name, addresses))
-        device, launches = loaded
-        if not device.is_current():
-            with device.entered():
-                self._launch(constants, addresses, device_name)
-            return
-        if self._scratch_bytes:
-            scratch = device.scratch(self._scratch_bytes)
-            addresses.append(scratch.data_ptr())
-        stream = device.stream()
-        constant_words = _unpack_words(constants)
-        for launcher, arrays, words, numbers in launches:
-            launcher(*[addresses[k] for k in arrays], *[constant_words[k] for k in words], *numbers, stream=stream)
+    def queue_on(self, device_name: str) -> tuple[KernelQueue, list[int]]:
+        """Return the kernels for a device, and the sizes that they take. Under a trace, the sizes are symbolic."""
+        if device_name not in self._queues:
+            self._queues[device_name] = self._new_queue(compiler.device_named(device_name))
+        return self._queues[device_name]
 
-    def _load(self, device_name: str, addresses: Sequence[int]) -> tuple[Device, list[_LoadedLaunch]]:
-        """Check the addresses, and compile and load the kernels that are specialised on their alignment."""
-        device = compiler.device_named(device_name)
+    def _new_queue(self, device: compiler.Device) -> tuple[KernelQueue, list[int]]:
+        sizes = [self._scratch_bytes]
+        calls = []
+        item_sizes: dict[int, int] = {}
         for launch in self.launches:
+            kernel, parameters = emit_kernel(launch, device.target)
+            start = len(sizes)
+            sizes += [launch.grid.programs, *parameters.numbers]
+            calls.append(KernelCall(kernel, parameters.addresses, parameters.words, slice(start, len(sizes))))
             for access in launch.grid.accesses.values():
-                if access.array not in (NO_MEMORY, TEMPORARY):
-                    check_aligned(addresses[access.array], access.dtype.itemsize)
-        alignments = {array: math.gcd(address, MAX_ACCESS_BYTES) for array, address in enumerate(addresses)}
-        scratch_array = len(addresses)  # `_launch` appends the scratch memory's address.
-        loaded = []
-        for launch in self.launches:
-            kernel, parameters = emit_kernel(launch, device.target, alignments)
-            launcher = device.launcher(kernel, launch.grid.programs)
-            arrays = [scratch_array if array == TEMPORARY else array for array in parameters.addresses]
-            loaded.append(_LoadedLaunch(launcher, arrays, parameters.words, parameters.numbers))
-        return device, loaded
+                item_sizes[access.array] = max(access.dtype.itemsize, item_sizes.get(access.array, 1))
+        return KernelQueue(device, calls, item_sizes), sizes
 
     def kernels(self, target: GpuTarget) -> list[TritonKernel]:
         """Return each launch's kernel for fully aligned buffers."""
-        return [emit_kernel(launch, target, {})[0] for launch in self.launches]
+        emitted = [emit_kernel(launch, target) for launch in self.launches]
+        return [kernel.specialised([MAX_ACCESS_BYTES] * len(parameters.addresses)) for kernel, parameters in emitted]
 
     def describe(self) -> list[str]:
         if self._target:

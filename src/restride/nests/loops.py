@@ -117,10 +117,10 @@ def split(box: Box, loop: Loop, at: int) -> tuple[Box, Box]:
 
 def run_of(loops: Iterable[Loop], operand: int, width: int = 1) -> list[Loop]:
     """Return the loops that together are contiguous in an operand, innermost first. The first has stride `width`."""
-    by_stride = {loop.strides[operand]: loop for loop in loops if not loop.table}
+    candidates = [loop for loop in loops if not loop.table][::-1]  # A dictionary would pin symbolic strides.
     run = []
-    while width in by_stride:
-        loop = by_stride.pop(width)
+    while loop := next((loop for loop in candidates if loop.strides[operand] == width), None):
+        candidates = [other for other in candidates if other.strides[operand] != width]
         run.append(loop)
         width *= loop.steps if operand == DST else loop.size
     return run

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from restride.arithmetic.constants import scalar_offset
@@ -41,14 +41,16 @@ class TritonKernel(NamedTuple):
     types: tuple[str, ...]  # the types of its parameters
     warps: int
 
+    def specialised(self, alignments: Sequence[int]) -> TritonKernel:
+        """Return the kernel with the alignment in bytes of each of its addresses filled in."""
+        return self._replace(text=self.text.format(*alignments))
 
-def emit_kernel(
-    launch: Launch, target: GpuTarget, alignments: Mapping[int, int]
-) -> tuple[TritonKernel, KernelParameters]:
-    """Return a launch's kernel, and what to pass to it. `MemoryEmitter` explains `alignments`."""
+
+def emit_kernel(launch: Launch, target: GpuTarget) -> tuple[TritonKernel, KernelParameters]:
+    """Return a launch's kernel, which must be `specialised` before it is compiled, and what to pass to it."""
     source = SourceBuilder(for_hardware=bool(target.backend))
-    program = ProgramInstance(source, launch.grid, backward=launch.backward)
-    emitter = _KernelEmitter(program, target, alignments)
+    program = ProgramInstance(source, launch.grid, threads=launch.threads, backward=launch.backward)
+    emitter = _KernelEmitter(program, target)
     if isinstance(launch.work, Map):
         emitter.emit_map(launch.work)
     else:
@@ -67,12 +69,12 @@ def emit_kernel(
 class _KernelEmitter:
     """Emits the statements with which a program handles its tile."""
 
-    def __init__(self, program: ProgramInstance, target: GpuTarget, alignments: Mapping[int, int]) -> None:
+    def __init__(self, program: ProgramInstance, target: GpuTarget) -> None:
         self._program = program
         self._grid = program.grid
         self._accesses = program.grid.accesses
         self._target = target
-        self._memory = MemoryEmitter(program, alignments)
+        self._memory = MemoryEmitter(program)
 
     def emit_map(self, mapping: Map) -> None:
         """Emit a map. It converts in the view of the wider operand, so that the narrower type is transposed."""

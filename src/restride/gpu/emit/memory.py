@@ -7,7 +7,7 @@ another program, or be a gap.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from restride.blocks import Block
@@ -30,16 +30,12 @@ class LoadedIndex(NamedTuple):
 
 
 class MemoryEmitter:
-    """Emits the loads and stores of one program.
+    """Emits the loads and stores of one program."""
 
-    `alignments` has a power of two that divides each array's address. An array that it lacks is fully aligned.
-    """
-
-    def __init__(self, program: ProgramInstance, alignments: Mapping[int, int]) -> None:
+    def __init__(self, program: ProgramInstance) -> None:
         self._program = program
         self._grid = program.grid
         self._source = program.source
-        self._alignments = alignments
 
     def offsets(self, access: OperandAccess, view: TileView) -> TritonValue:
         """Return an operand's offset at each element of a view."""
@@ -52,12 +48,12 @@ class MemoryEmitter:
         max_alignment = 8 * MAX_ACCESS_BYTES // (access.dtype.bits * unit)
 
         def format_stride(stride: int) -> str:
-            return str(program.number(stride, ("indirect", stride), max_alignment))
+            return str(program.number(stride, ("block", access.iv, stride), max_alignment))
 
         within = program.within_tile(access.iv, view, unit, max_alignment)
         for iv, dim in access.nonaffine:
             index = program.value_of(iv, view)
-            within = within.derive(" + ".join([str(within), *offset_terms(str(index), dim)]), index)
+            within = within.derive(" + ".join([str(within), *offset_terms(str(index), dim, format_stride)]), index)
         if access.indirection and access.indirection.blocks:
             index = self.load_index(access.indirection, view).position
             blocks = [Block(size, stride // unit) for size, stride in access.indirection.blocks]
@@ -181,8 +177,7 @@ class MemoryEmitter:
         return self._program.mask((*access.bounds, *self._grid.loop_bounds), view, *others, *in_range)
 
     def _pointer(self, access: OperandAccess) -> str:
-        alignment = self._alignments.get(access.array, MAX_ACCESS_BYTES)
-        return self._program.pointer(access.array, 8 * access.dtype.itemsize, alignment)
+        return self._program.pointer(access.array, 8 * access.dtype.itemsize)
 
     def _integer(self, text: str, bits: int, *operands: TritonValue) -> TritonValue:
         """Emit an integer expression that has the shape to which its operands broadcast."""

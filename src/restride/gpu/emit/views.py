@@ -109,14 +109,15 @@ def converted(value: TritonValue, old: TileView, new: TileView) -> TritonValue:
 
 def _gathered(value: TritonValue, old: TileView, new: TileView) -> TritonValue:
     """Convert between views with `tl.gather`, which needs no loop to be a power of two long."""
-    old_strides = {
-        loop: math.prod(old.shape[k + 1 :]) * volume(axis[:level])
+    old_loops = [loop for axis in old.axes for loop in axis]
+    old_strides = [
+        math.prod(old.shape[k + 1 :]) * volume(axis[:level])
         for k, axis in enumerate(old.axes)
-        for level, loop in enumerate(axis)
-    }
+        for level in range(len(axis))
+    ]
     terms = []
     for axis, index in new.indices(value.source):
-        terms += offset_terms(str(index), [Block(loop.size, old_strides[loop]) for loop in axis])
+        terms += offset_terms(str(index), [Block(loop.size, old_strides[old_loops.index(loop)]) for loop in axis])
     old_size = math.prod(old.shape)
     new_size = math.prod(new.shape)
     # The mask keeps the lanes beyond the loops' ends in range.

@@ -7,19 +7,24 @@ Triton needs every extent to be a power of two. A loop over 3 channels is then m
 short. An *unpadded* tile takes such a loop at its true size, so that 3 x 1024 elements form one run, which is masked to
 3072 of 4096.
 
+A loop that is the slowest in every main operand is *open*. It is usually the batch or the tokens. A tile grows along it
+as if it had no end, so that its size is only an argument of the kernel. The lanes past its end are masked, and they are
+many only in a launch of a few programs.
+
 The sizes come from timing 520 variants of prototype kernels on an H100. The generated kernels have not been timed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
 from restride.gpu.plan.spaces import Bound, IterationSpace, OperandAccess, fastest_first
 from restride.ir.passes import NO_MEMORY
 from restride.nests.loops import Loop, run_of, volume
+from restride.symbolic import minimum
 
 MAX_ACCESS_BYTES = 16  # the most that a thread loads or stores at once
 _RUN_BYTES = 64  # the shortest run at which memory is fast
@@ -62,20 +67,41 @@ class Grid(NamedTuple):
         strides = [loop.strides[access.iv] for loop in (*self.inner, *self.outer) if loop not in run]
         if access.indirection:
             strides += [stride for _, stride in access.indirection.blocks]
-        elements = math.gcd(volume(run), self.origin[access.iv], *strides)
-        return math.gcd(8 * MAX_ACCESS_BYTES, access.dtype.bits * elements)
+        max_elements = 8 * MAX_ACCESS_BYTES // access.dtype.bits
+        return access.dtype.bits * alignment_of([volume(run), self.origin[access.iv], *strides], max_elements)
 
 
-def grid_of(space: IterationSpace, extents: Sequence[int], leader: OperandAccess) -> Grid:
+def alignment_of(numbers: Iterable[int], limit: int) -> int:
+    """Return the largest power of two, up to `limit`, that divides the numbers. `math.gcd` would pin a symbolic one."""
+    alignment = limit
+    for number in numbers:
+        while number % alignment:
+            alignment //= 2
+    return alignment
+
+
+def open_loop(space: IterationSpace, main_operands: Sequence[OperandAccess]) -> int | None:
+    """Return the position of the loop that is the slowest in every main operand, unless it runs within a group."""
+    if not space.box.loops:
+        return None
+    slowest, *others = {fastest_first(space.box.loops, access.iv)[-1] for access in main_operands}
+    return None if others or slowest < space.group_rank else slowest
+
+
+def grid_of(
+    space: IterationSpace, extents: Sequence[int], main_operands: Sequence[OperandAccess], leader: OperandAccess
+) -> Grid:
     """Return the grid of tiles with these extents. Programs follow one another in the leader's memory order.
 
     The slowest loop gets a bound even if the tiles divide it, so that a new batch size needs no new kernel.
     """
     order = fastest_first(space.box.loops, leader.iv)
+    open_position = open_loop(space, main_operands)
+    is_tiled = [k == open_position or extents[k] < loop.size for k, loop in enumerate(space.box.loops)]
     loop_bounds = []
     for k, (loop, extent) in enumerate(zip(space.box.loops, extents, strict=True)):
-        is_slowest_and_tiled = k == order[-1] and 1 < extent < loop.size
-        if loop.size % extent or is_slowest_and_tiled:
+        is_slowest_and_tiled = k == order[-1] and is_tiled[k]
+        if extent > 1 and (is_slowest_and_tiled or loop.size % extent):
             space, counter = space.with_counter(k)
             loop_bounds.append(Bound(counter, loop.size))
     origin, loops = space.box
@@ -83,7 +109,7 @@ def grid_of(space: IterationSpace, extents: Sequence[int], leader: OperandAccess
     outer = [
         Loop(ceil_div(loops[k].size, extents[k]), tuple([stride * extents[k] for stride in loops[k].strides]))
         for k in order
-        if extents[k] < loops[k].size
+        if is_tiled[k]
     ]
     group_rank = sum(extent > 1 for extent in extents[: space.group_rank])
     return Grid(
@@ -103,7 +129,7 @@ def map_grid(space: IterationSpace, main_operands: Sequence[OperandAccess]) -> G
     def tiled(max_elements: int, *, unpadded: bool = False) -> Grid:
         grower = _TileGrower(space, main_operands, unpadded=unpadded)
         grower.grow(min(max_elements, shared_capacity))
-        return grid_of(space, grower.extents, widest)
+        return grid_of(space, grower.extents, main_operands, widest)
 
     def widths(grid: Grid) -> list[int]:
         return [grid.access_bits(access) for access in main_operands]
@@ -111,10 +137,11 @@ def map_grid(space: IterationSpace, main_operands: Sequence[OperandAccess]) -> G
     padded = tiled(_MAP_TILE)
     if len(main_operands) == 1:
         return padded
-    unpadded = tiled(2 * _MAP_TILE if widest.dtype.bits <= 8 else _MAP_TILE, unpadded=True)
-    if math.prod(widths(unpadded)) > math.prod(widths(padded)):
-        return unpadded
     is_misaligned = min(widths(padded)) < 8 * MAX_ACCESS_BYTES
+    if is_misaligned:
+        unpadded = tiled(2 * _MAP_TILE if widest.dtype.bits <= 8 else _MAP_TILE, unpadded=True)
+        if math.prod(widths(unpadded)) > math.prod(widths(padded)):
+            return unpadded
     if is_transpose(space.box.loops, main_operands) and (widest.dtype.bits <= 16 or is_misaligned):
         changes_width = widest.dtype.bits > narrowest_bits
         return tiled(_LARGE_MAP_TILE // 2 if changes_width else _LARGE_MAP_TILE)
@@ -165,7 +192,7 @@ def _needs_shared_memory(space: IterationSpace, access: OperandAccess, leader: O
 class _Enlargement(NamedTuple):
     """A larger extent along one loop, which would lengthen an operand's run."""
 
-    run_bytes: float  # the run's present length
+    run_bits: int  # the run's present length
     loop: int
     extent: int
 
@@ -177,6 +204,7 @@ class _TileGrower:
         self._space = space
         self._accesses = accesses
         self._unpadded = unpadded
+        self._open_loop = open_loop(space, accesses)
         self.extents = [1] * len(space.box.loops)
 
     def grow(self, max_elements: float = math.inf, *, run_bytes: float = math.inf, within_groups: bool = False) -> None:
@@ -185,26 +213,33 @@ class _TileGrower:
         while steps := [step for access in self._accesses if (step := self._next_step(access, loops))]:
             step = min(steps)
             elements = math.prod(self.extents) // self.extents[step.loop] * step.extent
-            if step.run_bytes >= run_bytes or elements > max_elements:
+            if step.run_bits >= 8 * run_bytes or elements > max_elements:
                 break
             self.extents[step.loop] = step.extent
 
     def _next_step(self, access: OperandAccess, loops: Sequence[Loop]) -> _Enlargement | None:
         """Return the step that would lengthen an operand's run, or None if no loop can grow.
 
-        Once the run is long enough, a loop is skipped if doubling it would mask off much more of its last tile.
+        Once the run is long enough, a loop is skipped if doubling it would add over a quarter to its lanes.
         """
-        run_bytes = access.dtype.bits / 8
+        run_bits = access.dtype.bits
         for k in fastest_first(loops, access.iv):
             size = loops[k].size
             extent = self.extents[k]
-            run_bytes *= min(extent, size)
+            if k == self._open_loop:
+                return _Enlargement(run_bits * extent, k, 2 * extent)
+            run_bits *= minimum(extent, size)
+            if extent >= size:
+                continue
             takes_true_size = self._unpadded and size <= _MAX_UNPADDED_LOOP and size != ceil_pow2(size)
             larger = size if takes_true_size else 2 * extent
-            is_wasteful = ceil_div(size, larger) * larger > 1.25 * ceil_div(size, extent) * extent
-            if extent < size and not (is_wasteful and run_bytes >= _RUN_BYTES):
-                return _Enlargement(run_bytes, k, larger)
+            if run_bits < 8 * _RUN_BYTES or 4 * _rounded_up(size, larger) <= 5 * _rounded_up(size, extent):
+                return _Enlargement(run_bits, k, larger)
         return None
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
 
 
 def ceil_pow2(number: int) -> int:

@@ -44,7 +44,7 @@ def plan_groups(planned: Pass, temporaries: Temporaries, *, backward: bool, may_
     leader = main_operands[0]
     padded = padded_output(planned)
     work = GroupWork(body, planned.fills[padded] if padded else 0, planned.may_alias)
-    return [Launch(_strategy(space, leader, body), grid_of(space, extents, leader), work, backward)]
+    return [Launch(_strategy(space, leader, body), grid_of(space, extents, main_operands, leader), work, backward)]
 
 
 def _why_not_split(body: Body) -> str:
