@@ -10,6 +10,7 @@ import numpy as np
 
 from restride.arrays import NUMPY, READERS, Array, ArrayLibrary, Buffer, dlpack, read
 from restride.arrays.buffer import OWNER, Fields, on_device_error
+from restride.arrays.torch_tensors import buffer_of_bytes
 from restride.arrays.tracing import untraced
 from restride.cpu.abi import packed
 from restride.dtypes import DTYPES, DType, as_dtype
@@ -107,7 +108,9 @@ class Tensor:
                 self._words = _packed_layout(self._layout)
             elif name in ("_layout", "_buffer"):
                 layout = _unpacked_layout(object.__getattribute__(self, "_words"))
-                self._set(layout, self._library, self._memory, read(self._memory, aliased=True))
+                library, memory = self._library, self._memory
+                at_slot_0 = read(memory, aliased=True) if library.device == "cpu" else buffer_of_bytes(library, memory)
+                self._set(layout, library, memory, at_slot_0)
             return object.__getattribute__(self, name)
 
     @staticmethod

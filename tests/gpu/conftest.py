@@ -18,6 +18,7 @@ def on_gpu(monkeypatch):
     if not os.environ.get("TRITON_INTERPRET"):
         yield lambda x: torch.as_tensor(x).cuda()
         return
+    forget_plans()  # The entry point sees the true device, so it would take launches that were stored for the CPU.
     monkeypatch.setattr(torch_tensors, "TORCH", torch_tensors.torch_library("cpu:0"))
     yield lambda x: torch.as_tensor(x).clone()
     forget_plans()

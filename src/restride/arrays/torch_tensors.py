@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from restride.arrays import tracing
-from restride.arrays.buffer import ADDRESS, Allocate, Buffer, Fields, Shape, check_aligned, check_within
+from restride.arrays.buffer import ADDRESS, Allocate, ArrayLibrary, Buffer, Fields, Shape, check_aligned, check_within
 from restride.arrays.numpy_arrays import NUMPY, is_builtin
 from restride.dtypes import DTYPES, DType
 from restride.errors import DTypeError, LayoutError
@@ -159,11 +159,15 @@ class TorchLibrary:
         is_large = self.device == "cpu" and nbytes >= _MIN_HUGE_PAGE_BYTES
         return functools.partial(_allocate_large, new) if is_large else new
 
+    def zeros(self, shape: Shape, strides: Shape, dtype: Any) -> Any:
+        """Allocate as the result of `empty_strided` does, and fill the tensor with zeros."""
+        return _torch().empty_strided(shape, strides, dtype=dtype, device=self.device).zero_()
+
     def new_bytes(self, count: int, *, zeroed: bool) -> tuple[Any, Fields]:
         if self.device == "cpu":
             return NUMPY.new_bytes(count, zeroed=zeroed)
         memory = (_torch().zeros if zeroed else _torch().empty)(count, dtype=_torch().uint8, device=self.device)
-        return memory, (memory.data_ptr(), memory.data_ptr(), count, True, self, memory, ())
+        return memory, buffer_of_bytes(self, memory)
 
     def bytes_of(self, buffer: Buffer, low: int, end: int) -> Any:
         """Return a view of the storage. On the CPU it is a NumPy array, which stops torch from resizing the storage."""
@@ -192,6 +196,11 @@ class TorchLibrary:
     def written(self, owner: Any) -> None:
         """Bump the tensor's version, or else a backward pass that saved the tensor would be silently wrong."""
         _torch().autograd.graph.increment_version(owner)
+
+
+def buffer_of_bytes(library: ArrayLibrary, memory: Any) -> Fields:
+    """Return the buffer of bytes that restride has allocated on a GPU, which need none of a reader's checks."""
+    return memory.data_ptr(), memory.data_ptr(), memory.nbytes, True, library, memory, ()
 
 
 def _allocate_large(new: Callable[[Shape, Shape, Any], Any], shape: Shape, strides: Shape, dtype: Any) -> Any:

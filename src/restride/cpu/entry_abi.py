@@ -93,6 +93,7 @@ class Environment(NamedTuple, Generic[Word]):
 
     # Functions of torch's stable C ABI, and the results of some others, by their names without the prefix
     get_device_type: Word
+    get_device_index: Word
     get_layout: Word
     get_dtype: Word
     get_dim: Word
@@ -104,6 +105,7 @@ class Environment(NamedTuple, Generic[Word]):
     dtype_element_size: Word
     grad_mode_is_enabled: Word
     device_type_cpu: Word
+    device_type_cuda: Word
     layout_strided: Word
     dtype_complex64: Word
     dtype_complex128: Word
@@ -138,7 +140,7 @@ class KeyHeader(NamedTuple, Generic[Word]):
     length: Word
 
 
-RUNS_PROGRAM, RETURNS_INPUT, NEEDS_PYTHON = range(3)
+RUNS_PROGRAM, RETURNS_INPUT, NEEDS_PYTHON, QUEUES_KERNELS = range(4)
 
 
 class LaunchHeader(NamedTuple, Generic[Word]):
@@ -157,7 +159,7 @@ class LaunchHeader(NamedTuple, Generic[Word]):
     arrays: Word  # of a list of `ArrayRecord`, one for each array of the program
     fresh: Word  # how many of those have just been allocated
     guards: Word
-    program: Word
+    program: Word  # For a GPU it is the address of a `KernelQueue.run`, followed by the list of sizes that this takes.
 
 
 class Scalar(NamedTuple, Generic[Word]):

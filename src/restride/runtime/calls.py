@@ -6,7 +6,7 @@ Take `softmax(x)` on a 4 x 9 array. Its key is the operation's `prepare`, the op
 
 The first time that is a miss. `prepare` gets the options, and layouts that are made from the metadata. It checks them,
 builds a problem, and has a `Prepared` plan it. Since `prepare` sees nothing but the key, nothing that it decides can be
-wrong for a later call. Most later calls on the CPU are made by the native entry point (`operation`).
+wrong for a later call. Most later calls are made by the native entry point (`operation`).
 """
 
 from __future__ import annotations

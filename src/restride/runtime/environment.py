@@ -20,9 +20,19 @@ from restride.layout import Layout
 
 _NUMPY_FUNCTIONS = {"new_from_descr": 94, "zeros": 183, "set_base_object": 282}  # positions in its C API's table
 _NAMES = ("requires_grad", "is_neg", "is_conj")
-_TORCH_GETTERS = ("device_type", "layout", "dtype", "dim", "sizes", "strides", "storage_offset", "storage_size")
+_TORCH_GETTERS = (
+    "device_type",
+    "device_index",
+    "layout",
+    "dtype",
+    "dim",
+    "sizes",
+    "strides",
+    "storage_offset",
+    "storage_size",
+)
 _TORCH_FUNCTIONS = (*[f"get_{name}" for name in _TORCH_GETTERS], "dtype_element_size", "grad_mode_is_enabled")
-_TORCH_CONSTANTS = ("device_type_cpu", "layout_strided", "dtype_complex64", "dtype_complex128")
+_TORCH_CONSTANTS = ("device_type_cpu", "device_type_cuda", "layout_strided", "dtype_complex64", "dtype_complex128")
 
 _words = np.zeros(len(Environment._fields), np.uint64)
 _history = np.zeros(HISTORY_SLOTS, np.int64)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from restride.arithmetic.constants import scalar_offset
-from restride.arrays import numpy_type
+from restride.arrays import ArrayLibrary, numpy_type
 from restride.arrays.numpy_arrays import MIN_ALIGNED_BYTES
-from restride.arrays.torch_tensors import TORCH, torch_type
+from restride.arrays.torch_tensors import TorchLibrary, torch_type
 from restride.cpu import entry_abi
 from restride.cpu.abi import NO_PROGRAM, bits_of_f64
 from restride.cpu.entry_abi import HUGE, Allocation, ArrayRecord, LaunchHeader, NewTensor, Scalar
@@ -23,6 +23,9 @@ from restride.runtime.arguments import Roles
 from restride.runtime.prepared import Prepared
 from restride.runtime.scalars import ANY_ORDINARY
 
+if TYPE_CHECKING:  # Importing it imports Triton.
+    from restride.gpu.executable import GpuExecutable
+
 # The least value of each number that may change from call to call. Any other must stay as it was.
 _LEAST_VALUES = dict.fromkeys(ANY_ORDINARY, -HUGE) | {"global_scale": 0.0}
 _ONLY_CHECKED = -1
@@ -30,7 +33,7 @@ _ONLY_CHECKED = -1
 
 def is_native(prepared: Prepared, roles: Roles) -> bool:
     """Return whether the entry point can make this call, which needs no Python to run before its program."""
-    if not isinstance(prepared.executable, CpuExecutable) or prepared.preprocess:
+    if prepared.preprocess:
         return False
     binder = prepared.binder
     return not binder or not (binder.converts or roles.arrays.keys() - binder.arrays - _LEAST_VALUES.keys())
@@ -69,9 +72,13 @@ class LaunchWriter:
         arrays += [ArrayRecord(roles.arrays[name], 0) for name in (binder.arrays if binder else ())]
         self._list("arrays", arrays)
         self._set("guards", words.append(prepared.guards.words))
-        assert isinstance(prepared.executable, CpuExecutable)
-        self.program = words.extend(prepared.executable.words)
-        self._set("program", self.program)
+        if isinstance(prepared.executable, CpuExecutable):
+            self.program = words.extend(prepared.executable.words)
+            self._set("program", self.program)
+        else:
+            queue, sizes = cast("GpuExecutable", prepared.executable).queue_on(prepared.operand_device)
+            self._set("action", entry_abi.QUEUES_KERNELS)
+            self._set("program", words.append([self._address(queue.run), len(sizes), *sizes]))
 
     def _results(self, prepared: Prepared) -> list[ArrayRecord[int]]:
         """Write what is allocated, and return the records of the outputs that lie there."""
@@ -83,7 +90,9 @@ class LaunchWriter:
             allocations = [self._array(allocator)]
             outputs = [ArrayRecord(-1, 0)]
         elif isinstance(allocator, TensorAllocator):
-            allocations = [self._bytes(layout.nbytes, zeroed=has_gaps(layout)) for layout in allocator.stored]
+            allocations = [
+                self._bytes(allocator.library, layout.nbytes, zeroed=has_gaps(layout)) for layout in allocator.stored
+            ]
             library = self._address(allocator.library)
             tensors = [NewTensor(k, library, self.words.append(words_of(layout))) for k, layout in allocator.tensors]
             outputs = [ArrayRecord(-1 - k, layout._origin_byte) for k, layout in allocator.outputs]
@@ -96,15 +105,19 @@ class LaunchWriter:
     def _array(self, allocator: ArrayAllocator) -> int:
         shape, strides, dtype = allocator.layout.shape, allocator.layout.strides or (), allocator.dtype
         nbytes = math.prod(shape) * dtype.itemsize
-        if allocator.library is TORCH and dtype.bits >= 8:
-            function = self._address(TORCH.empty_strided(nbytes))
+        if isinstance(allocator.library, TorchLibrary) and dtype.bits >= 8:
+            function = self._address(allocator.library.empty_strided(nbytes))
             head = Allocation(entry_abi.TORCH_TENSOR, self._address(torch_type(dtype)), function, nbytes, len(shape))
             return self.words.append([*head, *shape, *strides])
         method = entry_abi.ALIGNED_ARRAY if nbytes >= MIN_ALIGNED_BYTES else entry_abi.NUMPY_ARRAY
         head = Allocation(method, self._address(numpy_type(dtype)), 0, nbytes, len(shape))
         return self.words.append([*head, *shape, *[stride * dtype.itemsize for stride in strides]])
 
-    def _bytes(self, count: int, *, zeroed: bool) -> int:
+    def _bytes(self, library: ArrayLibrary, count: int, *, zeroed: bool) -> int:
+        if isinstance(library, TorchLibrary) and library.device != "cpu":
+            function = self._address(library.zeros if zeroed else library.empty_strided(count))
+            head = Allocation(entry_abi.TORCH_TENSOR, self._address(torch_type(DTYPES["u8"])), function, count, 1)
+            return self.words.append([*head, count, 1])
         method = entry_abi.ZEROED_ARRAY if zeroed else entry_abi.ALIGNED_ARRAY
         return self.words.append([*Allocation(method, self._address(numpy_type(DTYPES["u8"])), 0, count, 1), count, 1])
 

@@ -30,7 +30,7 @@ from restride.runtime import environment
 from restride.runtime.arguments import Roles, roles_in
 from restride.runtime.cache import Table, plans
 from restride.runtime.calls import Reading, Request, Unchanged, call, prepared_for, read_request
-from restride.runtime.families import MAX_TEMPLATES, Backoff, Template, traced_template
+from restride.runtime.families import Backoff, Template, backoff_for, traced_template
 from restride.runtime.launches import LaunchWriter, is_native
 from restride.runtime.prepared import Prepared
 from restride.store.tunings import tunings
@@ -135,11 +135,11 @@ class Operation:
                 if _has_key(arguments, key):
                     _store(self._launches, (key + writer.words.tobytes(), writer.objects, keyed))
             elif self._families:
-                _, templates, backoff, *_ = family or plans.candidate((structure, (), Backoff(), keyed))
+                _, templates, backoff, *_ = family or plans.candidate((structure, (), backoff_for(request), keyed))
                 template = self._template_for(arguments, request) if backoff.is_due() else None
                 if template and _has_key(arguments, key):
                     template[1].append(keyed)
-                    templates = (*templates, template)[-MAX_TEMPLATES:]
+                    templates = (*templates, template)[-backoff.max_templates :]
                     _store(self._families, (structure, templates, backoff, keyed))
         return result
 
@@ -181,7 +181,8 @@ def _suits_a_template(prepared: Prepared) -> bool:
     The last bits of a sum depend on its schedule, which a tuning record may change for one shape.
     """
     executable = prepared.executable
-    assert isinstance(executable, CpuExecutable)
+    if not isinstance(executable, CpuExecutable):  # A GPU's template gives the very launches that Python would.
+        return True
     has_sums = any(each.body.has_sums for each in executable.passes)
     return executable.cost <= TEMPLATE_BUDGET and not (has_sums and tunings())
 

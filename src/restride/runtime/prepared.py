@@ -50,7 +50,8 @@ class Prepared:
         self.preprocess = preprocess
         self.constants = CONSTANTS.pack(*with_fill(fill)) if fill else NO_CONSTANTS
         self.binder = Binder(problem, given, Converter, fill) if given.values else None
-        self._device = given.device
+        self._device = given.device  # A plan may name any GPU, as "cuda".
+        self.operand_device = (given.outputs or given.inputs)[0].library.device
         self._resident = self.binder.resident if self.binder else ()
         if planned is None or self._resident:
             planned = executable_on(problem, given.device, self._resident)

@@ -158,7 +158,7 @@ class _Reader:
 
     def _torch_tensor(self, argument: Object) -> None:
         view = self._torch_view(argument.word)
-        self._frame.structure.push(_Tag.TORCH_TENSOR.with_number(view.rank), view.dtype)
+        self._frame.structure.push(_Tag.TORCH_TENSOR.with_number(view.rank), view.dtype, view.device)
         self._sizes(view.rank, Pointer.at(view.shape), Pointer.at(view.strides))
         self._frame.operands.push(
             *OperandRecord[Value | int](argument.word, view.data, view.start, view.stop, 1, argument.word)
@@ -181,7 +181,8 @@ class _Reader:
         environment = frame.environment
         memory = Object(f, argument.bytes_in(environment.memory_slot)[0])
         f.finish_if(memory.is_null, UNUSUAL)
-        f.finish_if(memory.type.differs(environment.ndarray), UNUSUAL)  # It is on a GPU.
+        is_on_gpu = memory.type.differs(environment.ndarray)
+        f.finish_if(is_on_gpu & memory.type.differs(environment.torch_tensor), UNUSUAL)
         words_slot = argument.bytes_in(environment.words_slot)
         with f.when(words_slot[0].equals(0)):
             computed = argument.attribute(environment.words_name)
@@ -203,11 +204,19 @@ class _Reader:
         frame.structure.push(int(_Tag.TENSOR), argument.bytes_in(environment.library_slot)[0])
         frame.structure.extend(structure, header.structure_words)
         frame.sizes.extend(structure + header.structure_words, header.size_words)
-        array = NumPyArray(f, memory)
-        address = array.data + header.origin_byte
-        frame.operands.push(
-            *OperandRecord[Value | int](argument.word, address, _ANY_START, _ANY_STOP, array.is_writable, owner.value)
-        )
+        with f.when(is_on_gpu):
+            view = self._torch_view(memory.word)
+            address = view.data + header.origin_byte
+            written = owner.value.equals(0).select(memory.word, owner.value)
+            frame.operands.push(*OperandRecord[Value | int](argument.word, address, view.start, view.stop, 1, written))
+        with f.when(~is_on_gpu):
+            array = NumPyArray(f, memory)
+            address = array.data + header.origin_byte
+            frame.operands.push(
+                *OperandRecord[Value | int](
+                    argument.word, address, _ANY_START, _ANY_STOP, array.is_writable, owner.value
+                )
+            )
 
 
 def is_ordinary(number: Value) -> Value:

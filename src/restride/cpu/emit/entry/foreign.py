@@ -42,6 +42,7 @@ class TorchView(NamedTuple, Generic[Word]):
     start: Word  # the bounds of the storage
     stop: Word
     dtype: Word
+    device: Word  # its type and its index
     rank: Word
     shape: Word  # These two are addresses.
     strides: Word
@@ -74,7 +75,10 @@ def emit_torch_view(f: Function) -> None:
         f.finish_if(has_failed, UNUSUAL)
         return result
 
-    f.finish_if(get(environment.get_device_type).differs(environment.device_type_cpu), UNUSUAL)
+    device_type = get(environment.get_device_type)  # ROCm's devices count as CUDA too.
+    f.finish_if(
+        device_type.differs(environment.device_type_cpu) & device_type.differs(environment.device_type_cuda), UNUSUAL
+    )
     f.finish_if(get(environment.get_layout).differs(environment.layout_strided), UNUSUAL)
     with f.when(frame.has_probed_torch.value.equals(0)):
         probes = Object(f, environment.recorder_probes)
@@ -97,6 +101,7 @@ def emit_torch_view(f: Function) -> None:
     itemsize = f.call_address(environment.dtype_element_size, dtype.resized(32), returns=I64)
     start = data - get(environment.get_storage_offset) * itemsize
     stop = start + get(environment.get_storage_size)
-    view = TorchView(data, start, stop, dtype, get(environment.get_dim), shape, get(environment.get_strides))
+    device = device_type << 32 | get(environment.get_device_index)
+    view = TorchView(data, start, stop, dtype, device, get(environment.get_dim), shape, get(environment.get_strides))
     Pointer(f.arguments[2]).write(view)
     f.finish(f.constant(0))

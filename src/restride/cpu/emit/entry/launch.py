@@ -27,6 +27,7 @@ from restride.cpu.entry_abi import (
     MAX_ARRAYS,
     NEEDS_PYTHON,
     NUMPY_ARRAY,
+    QUEUES_KERNELS,
     RETURNS_INPUT,
     TORCH_TENSOR,
     ZEROED_ARRAY,
@@ -172,8 +173,23 @@ class _Launcher:
         environment = frame.environment
         run = functools.partial(f.call_address, environment.run, returns=I64)
         program = self._words + launch.program
-        status = run_without_gil(f, run, program, Pointer.at(environment.context), addresses, constants)
-        self._leave_if(status.differs(DONE), UNUSUAL)
+        with f.when(launch.action.equals(QUEUES_KERNELS)):
+            self._queue(program, _new_tuple(f, addresses, records[0]), constants)
+        with f.when(launch.action.differs(QUEUES_KERNELS)):
+            status = run_without_gil(f, run, program, Pointer.at(environment.context), addresses, constants)
+            self._leave_if(status.differs(DONE), UNUSUAL)
+
+    def _queue(self, program: Pointer, addresses: Object, constants: Pointer) -> None:
+        """Have Python queue a GPU's kernels, since only Triton can launch them. This releases `addresses`."""
+        f = self._f
+        sizes = _new_tuple(f, program + 2, program[1])
+        words = _new_tuple(f, constants, f.constant(CONSTANTS.size // WORD_BYTES))
+        answer = f.variable(RAISED)
+        with f.when(~(sizes.is_null | addresses.is_null | words.is_null)):
+            answer.value = Object(f, program[0]).called(sizes, addresses, words).word
+        for each in (sizes, addresses, words, Object(f, answer.value)):
+            each.release()
+        self._leave_if(answer.value.equals(RAISED), RAISED)
 
     def _give_result(self) -> None:
         f, launch = self._f, self._launch
