@@ -271,7 +271,7 @@ def test_templates_are_bounded_and_forgotten(recorder, monkeypatch):
         gc.collect()
         return sum(type(thing) is KernelQueue for thing in gc.get_objects())
 
-    monkeypatch.setattr(families, "MAX_GPU_TEMPLATES", 4)
+    monkeypatch.setattr(families, "MAX_TEMPLATES", 4)
     before = queue_count()
     for length in range(1, 600):  # These miss often enough for over four traces.
         rs.softmax(uninitialised(3, length))

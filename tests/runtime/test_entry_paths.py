@@ -94,17 +94,22 @@ def compensated(rows):
     return rs.reorder(ones(rows, 64), dtype="s8", compensation={"s8s8": ones(1, 64, dtype=np.int32)})
 
 
+def masked_softmax(batch, queries, keys):
+    return rs.softmax(ones(batch, 4, queries, keys), mask=ones(batch, 1, 1, keys, dtype=bool))
+
+
 # Each takes a function that draws an extent up to a limit.
 GROWING = {
     "transpose": lambda extent: rs.ascontiguous(ones(extent(200), extent(200)).T),
     "blocked": lambda extent: rs.reorder(ones(extent(9), extent(70), extent(30)), "aBc16b").unpack(),
     "softmax": lambda extent: rs.softmax(ones(extent(20), extent(2000))),
+    "masked softmax": lambda extent: masked_softmax(extent(4), extent(50), extent(120)),
     "quantize": lambda extent: rs.quantize(
         ones(extent(100), extent(400), dtype=ml_dtypes.bfloat16), "fp8", group_shape=(1, -1)
     ),
     "compensation": lambda extent: compensated(extent(2000)),
     "take": lambda extent: rs.take(ones(extent(200), 16), np.zeros(extent(200), np.int64)),
-    "concatenate": lambda extent: rs.concatenate([ones(extent(50), 16) for _ in range(6)]),
+    "concatenate": lambda extent: rs.concatenate([ones(extent(20) - 1, 16) for _ in range(12)]),
     "rearrange": lambda extent: rs.rearrange(ones(extent(30), extent(100), 16), "b s (h d) -> b h s d", h=2),
 }
 
@@ -118,6 +123,6 @@ def test_ten_thousand_shapes_share_a_few_programs_and_kernels(name):
     with PythonCalls() as python_calls:
         for _ in range(10_000):
             GROWING[name](lambda limit: rng.randint(1, limit))
-    assert python_calls.traces <= 2 * MAX_TEMPLATES
+    assert python_calls.traces <= MAX_TEMPLATES
     assert plans.misses - misses <= 200
     assert len(compiler._addresses) - kernels <= 60

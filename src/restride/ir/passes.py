@@ -25,7 +25,7 @@ from restride.ir.bodies import Body
 from restride.ir.expr import Expr, Scope, load
 from restride.layout import Layout
 from restride.support.lazy import lazy
-from restride.symbolic import maximum
+from restride.symbolic import example_of, maximum
 
 Shape = tuple[int, ...]
 Negative = Literal["wrap", "skip", "refuse"]  # A negative index counts from the end, marks padding, or is an error.
@@ -131,9 +131,9 @@ class Pass:
             raise TypeError("A pass with groups takes no complex numbers.")
         self._check_outputs()
         self._check_indirection()
-        if self.size and not self.indirect:
+        if example_of(self.size) and not self.indirect:  # A guard would tie a template to which inputs are empty.
             self._check_shapes()
-        if self.size and self.group_shape is not None:
+        if self.group_shape is not None and self.size:
             self._check_groups(self.group_shape)
 
     def _check_outputs(self) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from restride.arrays import Metadata, read
+from restride.arrays import Metadata
 from restride.cpu.entry_abi import TEMPLATE_BUDGET
 from restride.cpu.templates import template_of
 from restride.layout import Layout
@@ -21,8 +21,7 @@ from restride.runtime.launches import LaunchWriter, is_native
 from restride.runtime.operands import arguments_of
 from restride.symbolic import Trace
 
-MAX_TEMPLATES = 32  # of one family
-MAX_GPU_TEMPLATES = 128  # A GPU's tiles and alignments are fixed in its kernels, so it has more classes of size.
+MAX_TEMPLATES = 128  # of one family. Each combination of extents that are 1 needs its own, if the call reduces.
 _RETRACE_PERIOD = 128  # misses. A trace takes about as long as 10 of them.
 
 Template = tuple[bytes, list[object]]  # with the objects that it names
@@ -35,18 +34,12 @@ class Backoff:
     miss is not traced. The next few are, and then few, since their templates have not been general enough.
     """
 
-    def __init__(self, max_templates: int = MAX_TEMPLATES) -> None:
-        self.max_templates = max_templates
+    def __init__(self) -> None:
         self._misses = 0
 
     def is_due(self) -> bool:
         self._misses += 1
-        return self._misses > 1 and (self._misses <= self.max_templates or self._misses % _RETRACE_PERIOD == 0)
-
-
-def backoff_for(request: Request) -> Backoff:
-    is_on_cpu = read((*request.outputs, *request.inputs)[0]).library.device == "cpu"
-    return Backoff(MAX_TEMPLATES if is_on_cpu else MAX_GPU_TEMPLATES)
+        return self._misses > 1 and (self._misses <= MAX_TEMPLATES or self._misses % _RETRACE_PERIOD == 0)
 
 
 def traced_template(request: Request, reading: Reading, roles: Roles, constants: bytes) -> Template | None:

@@ -30,7 +30,7 @@ from restride.runtime import environment
 from restride.runtime.arguments import Roles, roles_in
 from restride.runtime.cache import Table, plans
 from restride.runtime.calls import Reading, Request, Unchanged, call, prepared_for, read_request
-from restride.runtime.families import Backoff, Template, backoff_for, traced_template
+from restride.runtime.families import MAX_TEMPLATES, Backoff, Template, traced_template
 from restride.runtime.launches import LaunchWriter, is_native
 from restride.runtime.prepared import Prepared
 from restride.store.tunings import tunings
@@ -135,11 +135,11 @@ class Operation:
                 if _has_key(arguments, key):
                     _store(self._launches, (key + writer.words.tobytes(), writer.objects, keyed))
             elif self._families:
-                _, templates, backoff, *_ = family or plans.candidate((structure, (), backoff_for(request), keyed))
+                _, templates, backoff, *_ = family or plans.candidate((structure, (), Backoff(), keyed))
                 template = self._template_for(arguments, request) if backoff.is_due() else None
                 if template and _has_key(arguments, key):
                     template[1].append(keyed)
-                    templates = (*templates, template)[-backoff.max_templates :]
+                    templates = (*templates, template)[-MAX_TEMPLATES:]
                     _store(self._families, (structure, templates, backoff, keyed))
         return result
 
