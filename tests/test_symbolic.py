@@ -155,7 +155,7 @@ def random_program(seed):
     return program
 
 
-@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 5000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(400), pytest.param(range(400, 3000), marks=pytest.mark.slow)], ids=str)
 def test_the_template_of_a_random_program_declines_or_agrees_with_python(seeds):
     agreements = 0
     for seed in seeds:

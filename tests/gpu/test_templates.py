@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import restride as rs
 from restride.gpu import compiler
 from restride.gpu.queue import KernelQueue
-from restride.runtime import environment, families
+from restride.runtime import environment, families, operation
 from restride.runtime.cache import forget_plans, plans
 from restride.runtime.operation import Operation
 
@@ -31,7 +31,7 @@ def put_rows(new, count):
 
 # Each takes a function that makes an array of some shape, and a size.
 CALLS = {
-    "convert": lambda new, n: rs.reorder(new(n, 48), dtype="bf16", src_scale=1 + 1 / n),
+    "convert": lambda new, n: rs.reorder(new(n, 48), dtype="bf16", src_scale=1 + 1 / (n + 1)),
     "blocked": lambda new, n: rs.reorder(new(n, 19, 2, 3), "nChw16c", fill=3),
     "channels": lambda new, n: rs.reorder(new(2, n, 6), "aBc8b"),
     "gaps": lambda new, n: rs.reorder(new(n, 8), "strides(16,1)"),
@@ -50,6 +50,7 @@ CALLS = {
     "take": lambda new, n: rs.take(new(50, 3, 16), torch.arange(n) * 7 % 50),
     "put": put_rows,
     "concatenate": lambda new, n: rs.concatenate([new(n, 16), new(n // 2 + 2, 16), new(3, 16)]),
+    "some empty": lambda new, n: rs.concatenate([new(n % 2 * 5, 16), new(n, 16), new(n % 3 * 4, 16)]),
     "rearrange": lambda new, n: rs.rearrange(new(2, n, 64), "b s (h d) -> b h s d", h=4),
 }
 
@@ -112,7 +113,7 @@ def bytes_of(result):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_template_makes_the_launches_that_python_would(recorder, name):
-    sizes = random.Random(name).sample(range(1, 300), 60)
+    sizes = [*random.Random(name).sample(range(1, 300), 60), 0]
     served = 0
     for size in sizes:
         misses = plans.misses
@@ -272,6 +273,7 @@ def test_templates_are_bounded_and_forgotten(recorder, monkeypatch):
         return sum(type(thing) is KernelQueue for thing in gc.get_objects())
 
     monkeypatch.setattr(families, "MAX_TEMPLATES", 4)
+    monkeypatch.setattr(operation, "MAX_TEMPLATES", 4)
     before = queue_count()
     for length in range(1, 600):  # These miss often enough for over four traces.
         rs.softmax(uninitialised(3, length))

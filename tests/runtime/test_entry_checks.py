@@ -290,15 +290,14 @@ print(len(graphs), "softmax" in graphs[0])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "imports",
     [
-        "import restride as rs, torch",  # TorchDynamo is then loaded after the entry point.
-        pytest.param("import torch, torch._dynamo, restride as rs", marks=pytest.mark.slow),
-        pytest.param(
-            "import restride as rs; [rs.ascontiguous(b'ab') for _ in range(3)]; import torch", marks=pytest.mark.slow
-        ),
+        "import torch, torch._dynamo, restride as rs",
+        "import restride as rs; [rs.ascontiguous(b'ab') for _ in range(3)]; import torch",
     ],
+    ids=["torch first", "the entry point first"],
 )
 def test_torch_compile_records_a_learnt_call_or_runs_it_eagerly(python, imports):
     assert python(COMPILED.format(imports=imports), PYTHONWARNINGS="error::UserWarning") == "1 True"

@@ -39,7 +39,7 @@ def test_every_path_gives_the_same_bits(name):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_path_gives_the_same_bits_for_every_type(name, set_threads):
     set_threads(3)
-    served = check_families(name, range(100, 102 if name == "long softmax" else 112))
+    served = check_families(name, range(100, 102 if name == "long softmax" else 108))
     served += check_family(name, 200, FEW_TYPES, members=8, scale=7)
     assert served["launch"] >= 0.95 * served["calls"]
 

@@ -15,7 +15,7 @@ from restride.cpu.plan.map import stores
 from restride.cpu.plan.map.cache_blocks import CacheBlock, CacheBlocker
 from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.nibbles import is_paired
-from restride.cpu.plan.map.tilings import TileParameters, Tiling
+from restride.cpu.plan.map.tilings import TileParameters, Tiling, is_pow2
 from restride.ir.maps import Map
 from restride.nests.loops import DST, volume
 
@@ -116,7 +116,7 @@ class StorePlanner(NamedTuple):
                 cache_block = self._small_cache_block()
             return StoreMode(cache_block, cols_inner=True, staged=True)
         # Tiles go down the rows if moving along the columns would evict cache lines, or leave them half written.
-        has_odd_cells = tile.depth.bit_count() > 1
+        has_odd_cells = not is_pow2(tile.depth)
         has_close_rows = tiling.src.rows is not None and not self._is_dense
         rows_inner = self._dst_conflicts() or has_odd_cells or has_close_rows or volume(tiling.cols) == tile.cols
         return StoreMode(cache_block, cols_inner=not rows_inner)
