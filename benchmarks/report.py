@@ -45,6 +45,11 @@ SECTIONS = {
         "fused": "`concatenate`: q, k and v, or gate and up",
         "paged": "`take` and `put`: pages and tokens of a cache",
     },
+    "in-place": {
+        "in-place-square": "Transposing a square matrix",
+        "in-place-rectangular": "Transposing a rectangular matrix",
+        "in-place-scaling": "Scaling",
+    },
     "scaling": {"scaling": "Ten times the elements, against ten runs"},
     "export": {
         "export": "Exported with `--cpu native`, beside the Python call",

@@ -7,6 +7,7 @@ import attention
 import calls
 import cases
 import exporting
+import in_place
 import moves
 import numpy as np
 import quantizing
@@ -164,6 +165,7 @@ SUITES = {
     "quantize-compiled": functools.partial(quantizing.beside_peers, backward=False, compiled=True),
     "dequantize-compiled": functools.partial(quantizing.beside_peers, backward=True, compiled=True),
     **{name: functools.partial(moves.suite, name) for name in moves.JOBS},
+    **{f"in-place-{kind}": functools.partial(in_place.suite, kind) for kind in ("square", "rectangular", "scaling")},
     "high-rank": high_rank,
     "vendors": functools.partial(vendors, count=60, nibbles=False),
     "vendors-4-bit": functools.partial(vendors, count=240, nibbles=True),

@@ -4,7 +4,7 @@ import random
 
 from restride.cpu.plan.map.strategies import STRATEGIES
 
-from support import calls, dumps, engine, exports, groups, layouts, moves, passes, rows, slices
+from support import calls, dumps, engine, exports, groups, in_place, layouts, moves, passes, rows, slices
 from support.emulation import can_run, emulating
 from support.targets import ARM, AVX2, BASELINE, GPU, PERMUTING, WIDE
 
@@ -54,6 +54,7 @@ PUBLIC_PROPERTIES = (
     moves.check_take_and_put,
     dumps.check_random_guess,
     calls.check_random_calls,
+    in_place.check_random_in_place,
     exports.check_random_export,
     exports.check_random_dynamic_export,
 )

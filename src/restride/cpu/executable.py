@@ -9,6 +9,7 @@ from restride.cpu import compiler, index_rules, pool
 from restride.cpu.abi import MISALIGNED, OUT_OF_MEMORY, Header
 from restride.cpu.builtins import builtin
 from restride.cpu.plan.choices import NO_CHOICES, Choices
+from restride.cpu.plan.map.in_place import schedule_in_place
 from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Schedule
 from restride.cpu.program import assemble, with_choices
@@ -110,3 +111,23 @@ class CpuExecutable:
     def report(self, origin: str, seconds: float, device: str) -> list[str]:
         plan = f"plan: tuned, {origin}" if self.choices.made else f"plan: {origin}"
         return [", ".join(self._shown.strategies) or "nothing", plan, f"{seconds * 1e3:.3f} ms"]
+
+
+class InPlaceExecutable(CpuExecutable):
+    """A pass, planned for when one of its inputs has the address of its output."""
+
+    def __init__(self, planned: Pass, scheduled: Schedule, target: Target) -> None:
+        super().__init__([planned], target=target)
+        self.schedule = scheduled
+
+    @staticmethod
+    def of(
+        planned: Pass, source: int, choices: Choices = NO_CHOICES, target: Target | None = None
+    ) -> InPlaceExecutable | None:
+        """`source` is the number of that input's array. Return None if it must be copied first."""
+        target = target or host()
+        scheduled = schedule_in_place(planned, source, machine_for(target), choices)
+        return scheduled and InPlaceExecutable(planned, scheduled, target)
+
+    def _scheduled(self) -> Schedule:
+        return self.schedule

@@ -15,7 +15,7 @@ from restride.cpu.abi import MAX_SLOTS, CallRecord, Header, Nest, Phase, Pipelin
 from restride.cpu.plan.kernels import MapFamily
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.reduce.scratch import scratch_of
-from restride.cpu.plan.schedule import Call, NestStep, Pipeline, RowStep, Schedule, Step, TileStep
+from restride.cpu.plan.schedule import Call, NestStep, Pipeline, RowStep, Schedule, SerialStep, Step, TileStep
 from restride.cpu.target import Target
 from restride.cpu.templates import instantiate, template_of
 from restride.cpu.words import Words
@@ -187,9 +187,11 @@ class _Assembler:
         loop_words = [word for loop in loops for word in (loop.size, *loop.strides)]
         self.last_nest = self.words.append([*nest, *origin, *loop_words])
 
-    def _arguments(self, step: TileStep | RowStep | Pipeline, operands: int, buffer_bytes: int) -> None:
+    def _arguments(self, step: TileStep | RowStep | SerialStep | Pipeline, operands: int, buffer_bytes: int) -> None:
         if isinstance(step, TileStep):
             self.words.append_bytes(tables.arguments_of(step))
+        elif isinstance(step, SerialStep):
+            self.words.append(step.arguments)
         elif isinstance(step, RowStep):
             self.words.append([*step.sizes, *[word for addressing in step.addressings for word in addressing]])
         else:
@@ -204,4 +206,6 @@ def scratch_bytes(step: Step) -> int:
         return step.buffer_bytes + reduce(maximum, [scratch_bytes(call.step) for call in step.calls])
     if isinstance(step, NestStep):
         return 0
+    if isinstance(step, SerialStep):
+        return step.scratch_bytes
     return scratch_of(step) if isinstance(step, RowStep) else tables.scratch_bytes(step)

@@ -108,7 +108,7 @@ class Map(NamedTuple):
 
     @property
     def needs_staging(self) -> bool:
-        """Whether tiles must go through a buffer: they overlap, which would add twice, and they write whole bytes."""
+        """Whether tiles may need a buffer: if they overlap they would add twice, and they write only whole bytes."""
         return self.accumulates or self.dst.bits < 8
 
 

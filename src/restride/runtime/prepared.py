@@ -7,6 +7,7 @@ from typing import Any
 
 from restride.arithmetic.constants import CONSTANTS, NO_CONSTANTS, with_fill
 from restride.arrays.buffer import ADDRESS, LIBRARY, Fields
+from restride.cpu.executable import InPlaceExecutable
 from restride.dtypes import DTYPES, DType, as_dtype
 from restride.layout import Layout
 from restride.problem import PaddingProblem, Problem, ReorderProblem
@@ -18,6 +19,8 @@ from restride.runtime.operands import Argument, Arguments
 from restride.runtime.values import Binder, Values
 
 Buffers = tuple[Fields, ...]
+
+_MAX_COPIED = 1 << 20  # bytes. Copying a smaller input that overlaps the output is quicker than planning around that.
 
 
 class Prepared:
@@ -56,6 +59,7 @@ class Prepared:
         if planned is None or self._resident:
             planned = executable_on(problem, given.device, self._resident)
         self.executable = planned
+        self._in_place: dict[int, Executable | None] = {}  # by the number of the input
         signature = problem.signature
         resident = {f"resident {name}": Layout._strided((), problem.working_type) for name in self._resident}
         self._layouts = signature.arrays | resident
@@ -98,6 +102,9 @@ class Prepared:
             padding = PaddingProblem(self._layouts["dst"])
             cached(executable_on, padding, self._device).run(constants, given[:1])
             return
+        if in_place := self._in_place_executable(overlapped, buffers):
+            in_place.run(constants, given)
+            return
         copied = {}
         for name in overlapped:
             layout = self._layouts[name]
@@ -111,6 +118,19 @@ class Prepared:
         if copied:
             executable = cached(executable_on, self.problem.with_inputs(copied), self._device, self._resident)
         executable.run(constants, tuple(buffers.values()))
+
+    def _in_place_executable(self, overlapped: list[str], buffers: dict[str, Fields]) -> Executable | None:
+        """Return an executable that needs no copy of a large input which starts where the output does."""
+        output, *_ = buffers.values()
+        if len(overlapped) != 1 or len(self.executable.passes) != 1 or self._device != "cpu":
+            return None
+        (name,) = overlapped
+        if buffers[name][ADDRESS] != output[ADDRESS] or self._layouts[name].nbytes <= _MAX_COPIED:
+            return None
+        source = list(buffers).index(name)
+        if source not in self._in_place:
+            self._in_place[source] = InPlaceExecutable.of(self.executable.passes[0], source)
+        return self._in_place[source]
 
     def _copies_onto_itself(self, buffers: Buffers) -> bool:
         """Return whether the call only copies each element to where it is, so that just the padding needs writing."""

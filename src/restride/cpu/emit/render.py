@@ -13,6 +13,7 @@ from restride.cpu.emit.function import Function
 from restride.cpu.emit.guards import emit_check
 from restride.cpu.emit.instantiate import emit_instantiate
 from restride.cpu.emit.launch import emit_instantiate_builtin, emit_launch
+from restride.cpu.emit.map.in_place import emit_cycles, emit_repitch
 from restride.cpu.emit.map.tile_kernel import emit_tile_kernel
 from restride.cpu.emit.offset_table import emit_offset_table
 from restride.cpu.emit.pool import emit_pool
@@ -23,13 +24,15 @@ from restride.cpu.emit.reduce.row_kernel import emit_row_kernel
 from restride.cpu.emit.runner import emit_runner
 from restride.cpu.emit.values import I64, PTR, VOID
 from restride.cpu.entry_abi import EntryPoint
-from restride.cpu.plan.kernels import PipelineKernel, RowKernel, TileKernel
+from restride.cpu.plan.kernels import CycleKernel, PipelineKernel, RepitchKernel, RowKernel, TileKernel
 from restride.cpu.target import Target
 
 _KERNEL_EMITTERS: dict[type, Callable[[Function, Any], None]] = {
     TileKernel: emit_tile_kernel,
     RowKernel: emit_row_kernel,
     PipelineKernel: emit_pipeline,
+    CycleKernel: emit_cycles,
+    RepitchKernel: emit_repitch,
 }
 
 

@@ -168,3 +168,13 @@ class RowKernel:
 @dataclass(frozen=True)
 class PipelineKernel:
     """The kernel that runs any `Pipeline`. It has no fields, since it gets its calls as run-time arguments."""
+
+
+@dataclass(frozen=True)
+class CycleKernel:
+    """The kernel that transposes a matrix of runs in place, by following the cycles of that permutation."""
+
+
+@dataclass(frozen=True)
+class RepitchKernel:
+    """The kernel that moves a matrix's rows closer together or further apart, in place."""

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu.plan.kernels import MapFamily, PipelineKernel, RowKernel, TileKernel
+from restride.cpu.plan.kernels import CycleKernel, MapFamily, PipelineKernel, RepitchKernel, RowKernel, TileKernel
 from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.passes import Pass
 from restride.nests.loops import Box, Loop, simplified, volume
@@ -157,6 +157,30 @@ class RowStep(NamedTuple):
         return f"{self.strategy}: {self.sizes.rows} of {self.sizes.length}, {self.kernel}"
 
 
+class SerialStep(NamedTuple):
+    """A call that threads cannot share, whose arguments are plain words."""
+
+    kernel: CycleKernel | RepitchKernel
+    arguments: tuple[int, ...]
+    cost: int
+    scratch_bytes: int = 0
+
+    @property
+    def strategy(self) -> str:
+        return "cycles" if isinstance(self.kernel, CycleKernel) else "repitch"
+
+    @property
+    def needs_alignment(self) -> bool:
+        return False
+
+    @property
+    def work(self) -> Work:
+        return Work(1, self.cost)
+
+    def __str__(self) -> str:
+        return f"{self.strategy}: {self.arguments}"
+
+
 class Slot(NamedTuple):
     """An address that is passed to a kernel, given as a byte offset from one of the caller's addresses."""
 
@@ -214,7 +238,7 @@ class Pipeline:
         return f"for each of {_listed(self.outer)}\n{textwrap.indent(steps, '  ')}"
 
 
-Step = TileStep | NestStep | RowStep | Pipeline
+Step = TileStep | NestStep | RowStep | SerialStep | Pipeline
 
 
 def repeated(calls: Sequence[Call], outer: Sequence[Loop], slots: Sequence[Slot], buffer_bytes: int = 0) -> list[Call]:

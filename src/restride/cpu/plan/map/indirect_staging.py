@@ -189,8 +189,7 @@ class _StagingPlanner:
                 views[name] = views[name]._replace(shape=_with_size(subtensor.shape, axis, buffer.layout.shape[axis]))
             shape = views[name].shape
             strides = _with_size(tuple(dense_strides(shape, [*buffer.order, axis])), axis, buffer.pitch)
-            dims = [(Block(size, stride),) if size > 1 else () for size, stride in zip(shape, strides, strict=True)]
-            moved[name] = planner.allocated(shape, buffer.layout.dtype, dims, shape[axis] * buffer.pitch)
+            moved[name] = planner.strided_buffer(shape, buffer.layout.dtype, strides, shape[axis] * buffer.pitch)
         if self._src in self._staged:
             planner.copy(moved[self._src], views[self._src])
         planner.calls += self._indexed_calls(subtensor.shape, moved)

@@ -15,7 +15,7 @@ from restride.cpu.plan.choices import Choices
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.tiles import TilePlanner
-from restride.cpu.plan.map.views import View, boxes_in
+from restride.cpu.plan.map.views import View, boxes_in, strided_view
 from restride.cpu.plan.schedule import SCRATCH, Call, Slot, TileStep, repeated
 from restride.dtypes import DType
 from restride.ir.expr import Expr, Scope, cast, load
@@ -58,15 +58,19 @@ class PipelinePlanner:
 
     def buffer(self, shape: Shape, dtype: DType, order: Sequence[int]) -> View:
         """Allocate a dense buffer whose dimensions are in this order, fastest first."""
-        strides = dense_strides(shape, order)
-        dims = [(Block(size, stride),) if size > 1 else () for size, stride in zip(shape, strides, strict=True)]
-        return self.allocated(shape, dtype, dims, math.prod(shape))
+        return self.strided_buffer(shape, dtype, dense_strides(shape, order), math.prod(shape))
+
+    def strided_buffer(self, shape: Shape, dtype: DType, strides: Sequence[int], slots: int) -> View:
+        return strided_view(self._reserve(dtype.nbytes(slots)), dtype, shape, strides)
 
     def allocated(self, shape: Shape, dtype: DType, dims: Sequence[Dim], slots: int) -> View:
         """Allocate a buffer of so many slots, whose dimensions have these blocks."""
+        return View(self._reserve(dtype.nbytes(slots)), dtype, shape, [(dim, 0) for dim in dims])
+
+    def _reserve(self, nbytes: int) -> Slot:
         slot = Slot(SCRATCH, self.buffer_bytes)
-        self.buffer_bytes += ceil_div(dtype.nbytes(slots), LINE) * LINE
-        return View(slot, dtype, shape, [(dim, 0) for dim in dims])
+        self.buffer_bytes += ceil_div(nbytes, LINE) * LINE
+        return slot
 
 
 class Subtensors(NamedTuple):

@@ -19,7 +19,8 @@ from restride.nests.boxes import boxes_of, padding_boxes
 from restride.nests.loops import Box
 
 
-def plan_map(planned: Pass, caches: CachePlanner) -> list[Call]:
+def plan_map(planned: Pass, caches: CachePlanner, *, is_in_place: bool = False) -> list[Call]:
+    """`is_in_place` says that the source is the destination, slot for slot."""
     calls = []
     for name in {**planned.stores, **planned.fills}:
         dst = planned.operands[name]
@@ -27,6 +28,7 @@ def plan_map(planned: Pass, caches: CachePlanner) -> list[Call]:
         pads = name in planned.fills
         if name in planned.stores:
             mapping, operands = map_of(planned, name)
+            mapping = mapping._replace(accumulates=mapping.accumulates or is_in_place)
             planner = _planner(mapping, dst_caches, math.prod(dst.layout.padded_shape))
             fuses_padding = pads and mapping.src is not None and planner.fuses_padding
             layouts = [_per_element(operand, planned.shape) for operand in operands]

@@ -47,6 +47,7 @@ class StorePlanner(NamedTuple):
     def store_mode(self) -> StoreMode:
         machine, choices, *_ = self.caches
         non_temporal = machine.has_non_temporal and chosen(choices.streams, self.caches.exceeds_cache)
+        non_temporal = non_temporal and not self.map.accumulates  # The destination's lines have just been read.
         staged = chosen(choices.staged, self._evicts(non_temporal=non_temporal) and not self.tiling.tile.permutes)
         mode = None
         if non_temporal and not staged:
@@ -156,5 +157,10 @@ class StorePlanner(NamedTuple):
         return length * self.params.dst, not starts
 
     def _needs_staging(self, cache_block: CacheBlock) -> bool:
-        may_pair = not (self.map.accumulates or self.caches.choices.staged)
-        return self.map.needs_staging and not (may_pair and is_paired(DST, self.tiling.dst, self.tiling, cache_block))
+        if not self.map.needs_staging or self.caches.choices.staged:
+            return self.map.needs_staging
+        if self.map.dst.bits < 8:
+            return self.map.accumulates or not is_paired(DST, self.tiling.dst, self.tiling, cache_block)
+        tile = self.tiling.tile
+        tiles_overlap = volume(cache_block.rows.along) % tile.rows or volume(cache_block.cols.along) % tile.cols
+        return bool(tiles_overlap) or self._evicts(non_temporal=False)

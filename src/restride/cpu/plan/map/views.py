@@ -38,6 +38,11 @@ class View(NamedTuple):
         return self._replace(dims=dims)
 
 
+def strided_view(slot: Slot, dtype: DType, shape: Shape, strides: Sequence[int]) -> View:
+    dims = [(Block(size, stride),) if size > 1 else () for size, stride in zip(shape, strides, strict=True)]
+    return View(slot, dtype, shape, [(dim, 0) for dim in dims])
+
+
 def boxes_in(views: Sequence[View]) -> list[Box]:
     """Return the boxes that cover the first view's shape. Their offsets count from the views' slots."""
     return [

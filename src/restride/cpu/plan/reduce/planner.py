@@ -218,7 +218,7 @@ class _GroupPlanner:
         dst_run = choices.dst_run or (_WIDE_RUN if widens else _NARROW_RUN)
         group_layouts = [operand.layout for operand in self._operands.values() if operand.scope is Scope.GROUP]
         for layout in group_layouts:
-            if layout.dtype.bits < 8 and layout.ndim:  # Two groups fill a byte, which then needs no atomic update.
+            if layout.dtype.bits < 8 and layout.size > 1:  # Two groups fill a byte, which then needs no atomic update.
                 dim = fastest_dims(layout.dim_blocks)[0]
                 pair = (*least[:dim], min(2 * self._groups[dim], self._pass.shape[dim]), *least[dim + 1 :])
                 if math.prod(pair) * widest <= nbytes:
