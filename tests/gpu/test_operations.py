@@ -12,6 +12,7 @@ from restride.cpu import pool
 from restride.gpu.compiler import is_interpreted
 from restride.gpu.emit.values import SourceBuilder
 from restride.reference import memory
+from restride.runtime import environment
 from restride.runtime.cache import forget_plans
 
 from support import moves
@@ -23,6 +24,7 @@ X = np.random.default_rng(0).normal(0, 9, (2, 19, 5, 6)).astype(np.float32)
 def x(on_gpu, monkeypatch):
     """And the CPU's engine is taken away."""
     forget_plans()
+    environment.address()  # The entry point reads the address of the pool once, whatever the device.
     monkeypatch.delattr(pool, "address")
     return on_gpu(X)
 
