@@ -89,3 +89,16 @@ def test_bad_input_exits_with_2_and_writes_nothing(cli, arguments, message, tmp_
     code, _, errors = cli("export", *arguments, "-o", tmp_path / "f")
     assert message in " ".join(errors.split())
     assert (code, list(tmp_path.iterdir())) == (2, [])
+
+
+def test_a_folder_is_no_output(cli, tmp_path):
+    (tmp_path / "build").mkdir()
+    code, _, errors = cli("export", "4x4", "-o", f"{tmp_path}/build/")
+    assert (code, "names the C function" in errors, list(tmp_path.rglob("*.*"))) == (2, True, [])
+
+
+def test_a_key_takes_the_fill_that_it_has_lost(cli, tmp_path):
+    key = rs.PaddingProblem(rs.Layout((5, 3), "aiter:scales", dtype="u8")).key
+    assert "Give --fill" in cli("export", key, "-o", tmp_path / "f")[2]
+    assert cli("export", key, "--fill", "0x7f", "-o", tmp_path / "f")[0] == 0
+    assert "gets the bits 0x7f" in (tmp_path / "f.h").read_text()

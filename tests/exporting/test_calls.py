@@ -1,12 +1,13 @@
 """What an exported function does with its arguments: its error codes, and the buffers that may share memory."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import restride as rs
-from restride.problem import PutProblem
+from restride.problem import PutProblem, parse_key
 
 from support import exports
 from support.exported import CallContext, LinkedExport, as_bytes
@@ -140,3 +141,33 @@ def test_the_values_and_scales_of_gguf_interleave_in_one_buffer(tmp_path):
     assert "let values start 2 bytes after it" in " ".join(function.header.replace(" * ", " ").split())
     assert function([blocks[2:], blocks[:-32], as_bytes(x)], extent=5).code == 0
     assert blocks.tobytes() == rs.quantize(x, "gguf:Q8_0").data.tobytes()
+
+
+def test_a_vendors_fill_reaches_padding_that_only_other_extents_have(tmp_path):
+    problem = rs.ReorderProblem(rs.Layout((256, 8), dtype="u8"), rs.Layout((256, 8), "aiter:scales", dtype="u8"))
+    function = LinkedExport(problem, tmp_path, dynamic=True)
+    dst = noise(2048)
+    assert function([dst, np.ones(5 * 8, np.uint8)], extent=5).code == 0
+    assert Counter(dst.tolist()) == {1: 40, 0x7F: 2008}
+    assert "gets the bits 0x7f" in function.header
+
+
+def test_a_vendors_fill_reaches_the_padding_of_scales_at_other_extents(tmp_path):
+    problem = rs.QuantizeProblem(rs.Layout((256, 256)), "mxfp8", scale_to="aiter:scales")
+    function = LinkedExport(problem, tmp_path, dynamic=True)
+    scale = noise(2048)
+    assert function([noise(256), scale, floats(*[1] * 256)], extent=1).code == 0
+    assert Counter(scale.tolist()) == {127 - 8: 8, 0x7F: 2040}
+
+
+def test_a_key_may_say_that_a_group_spans_dimension_0(tmp_path):
+    key = rs.QuantizeProblem(rs.Layout((4, 2)), "int8", group_shape=(-1, 1)).key
+    function = LinkedExport(parse_key(key.replace("group_shape=[4,1]", "group_shape=[-1,1]")), tmp_path, dynamic=True)
+    scale = noise(8)
+    assert function([noise(10), scale, floats(*[1] * 8, 127.5, 255)], extent=5).code == 0
+    assert scale.view(np.float32).tolist() == [1, 2]
+
+
+def test_the_header_says_that_the_caller_applies_an_offset(tmp_path):
+    header, _ = rs.export(rs.ReorderProblem(rs.Layout((4, 3))[2:], rs.Layout((2, 3))), tmp_path / "f")
+    assert "so add 24 bytes to the pointer" in " ".join(header.read_text().replace("*", " ").split())

@@ -229,12 +229,9 @@ def dynamic_dequantize(rng):
 
     def problem_at(extent):
         shape = (extent, *item)
-        first = max(1, extent if written[0] == -1 else min(written[0], extent))
-        group_shape = (first, *written[1:])
-        scale = rs.Layout(group_counts(shape, group_shape), dtype="bf16")
-        problem = DequantizeProblem(dst(shape), values(shape), scale, group_shape=group_shape)
-        problem._written["group_shape"] = written
-        return problem
+        first = max(1, extent) if written[0] == -1 else written[0]
+        scale = rs.Layout(group_counts(shape, (first, *written[1:])), dtype="bf16")
+        return DequantizeProblem(dst(shape), values(shape), scale, group_shape=written)
 
     return problem_at, {}
 

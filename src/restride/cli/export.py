@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -35,7 +34,7 @@ def _shape_option(meaning: str) -> Any:
 def export(
     problem: ProblemText,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="PATH", help="Write PATH.h and PATH.o. It names the function.")
+        str, typer.Option("--output", "-o", metavar="PATH", help="Write PATH.h and PATH.o. It names the function.")
     ],
     source: SourceFormat = None,
     destination: TargetFormat = None,

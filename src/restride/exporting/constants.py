@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from restride.arithmetic.constants import CONSTANTS, SCALARS, with_fill
 from restride.errors import LayoutError, Option
-from restride.exporting.written import written_layouts
+from restride.exporting.resizing import Resizer
+from restride.exporting.written import check_has_no_vendor_fill, written_layouts
 from restride.ir.passes import CALL_FILL
 from restride.lowering import lower
 from restride.problem import Problem, ReorderProblem
 from restride.problem.compensation import check_no_fill
-from restride.runtime.scalars import checked_scalar, number, padding_bits
+from restride.runtime.scalars import checked_scalar, fill_bits, number
 
 
 class FixedNumbers(NamedTuple):
@@ -31,7 +32,7 @@ def passed_numbers(problem: Problem) -> list[str]:
     return [name for name in problem.required_numbers if name != "beta"]
 
 
-def fixed_numbers(problem: Problem, numbers: Mapping[str, Any]) -> FixedNumbers:
+def fixed_numbers(problem: Problem, numbers: Mapping[str, Any], resizer: Resizer | None) -> FixedNumbers:
     """Check the numbers that were given for a problem. None stands for a number that was left out."""
     numbers = {name: value for name, value in numbers.items() if value is not None}
     passed = passed_numbers(problem)
@@ -47,9 +48,8 @@ def fixed_numbers(problem: Problem, numbers: Mapping[str, Any]) -> FixedNumbers:
     if "beta" in allowed and "beta" not in numbers:
         raise LayoutError("This problem accumulates, so it needs ", Option("beta="), ", the weight of the old values.")
     check_no_fill(has_fill="fill" in numbers and isinstance(problem, ReorderProblem) and bool(problem.tables))
-    result = next(iter(written_layouts(problem).values()))
-    has_fill = any(CALL_FILL in lowered.fills.values() for lowered in lower(problem))
-    fill = padding_bits(numbers.pop("fill", None), result) if has_fill else 0
+    fill = _fill_of(problem, numbers.pop("fill", None), resizer)
+    result = next(iter(problem.signature.outputs.values()))
     scalars: dict[str, float] = {}
     for name, value in sorted(numbers.items()):
         real = number(value, name)
@@ -57,6 +57,18 @@ def fixed_numbers(problem: Problem, numbers: Mapping[str, Any]) -> FixedNumbers:
             raise LayoutError(Option(name), f" must be real, and not {value!r}.")
         scalars[name] = checked_scalar(real, name, result.dtype, problem.working_type)
     return FixedNumbers(fill, scalars)
+
+
+def _fill_of(problem: Problem, given: Any, resizer: Resizer | None) -> int:
+    """Return the bits for the first output's padding. A dynamic export may have padding only at other extents."""
+    name, result = next(iter(written_layouts(problem).items()))
+    if given is not None:
+        return fill_bits(given, result.dtype)
+    if not any(CALL_FILL in lowered.fills.values() for lowered in lower(problem)):
+        return 0
+    if result.is_padded and not result._fill and not problem._has_formats:
+        check_has_no_vendor_fill(result)
+    return resizer.growths[name].fill if resizer and name in resizer.growths else result._fill
 
 
 def without_accumulation(problem: Problem) -> Problem:

@@ -12,10 +12,11 @@ f32[9,3]:Ab4a 4 Affine(per_step=12, constant=0)
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple
 
 from restride.blocks import Block, capacity, ceil_div, offset_range
-from restride.errors import LayoutError, Option
+from restride.errors import Error, LayoutError, Option
 from restride.layout import Layout
 from restride.symbolic import maximum
 
@@ -36,6 +37,7 @@ class Growth(NamedTuple):
     group: int  # the indices of the problem's dimension 0 that share one index of this array's
     stride: int  # of the outermost block
     is_outermost: bool  # whether no block of another dimension steps over that block
+    fill: int  # the format's bits for padding, which the layout itself keeps only if it is padded
 
     @staticmethod
     def of(name: str, layout: Layout, group: int = 1) -> Growth:
@@ -57,7 +59,18 @@ class Growth(NamedTuple):
                 "spare blocks, a pitch after it, or strides that interleave with another dimension's. Make dimension "
                 "0 the outermost, or export each extent by itself.",
             )
-        return Growth(layout, group, stride, is_outermost=not slower)
+        resized = _in_same_format(layout)
+        fill = max(other._fill for other in (layout, *resized))
+        growth = Growth(layout, group, stride, is_outermost=not slower, fill=fill)
+        for other in resized:
+            if growth.layout_at(other.shape[0] * group).dim_blocks != other.dim_blocks:
+                raise LayoutError(
+                    Option("dynamic=True"),
+                    f" keeps the dimensions around dimension 0 packed, but the format of {name} does not: at an "
+                    f"extent of {other.shape[0]} it gives {other}. Make dimension 0 the outermost, or export each "
+                    "extent by itself.",
+                )
+        return growth
 
     @property
     def unit(self) -> int:
@@ -92,3 +105,16 @@ class Growth(NamedTuple):
             return Layout._strided(shape, layout.dtype, [dim[0].stride for dim in dims])
         resized = Layout._assemble(shape, layout.dtype, dims, None)
         return Layout._assemble(shape, layout.dtype, dims, resized.offset + 1) if starts_in_upper_half else resized
+
+
+def _in_same_format(layout: Layout) -> list[Layout]:
+    """Return what a layout's format, if it has one, gives at a few extents that show its pitches and its fill."""
+    if layout._format is None:
+        return []
+    format, axes, pitch = layout._format
+    block = layout.block_shape[0]
+    layouts = []
+    for extent in sorted({1, block, 2 * block, 3 * block}):
+        with contextlib.suppress(Error):  # A format may take only some shapes.
+            layouts.append(Layout((extent, *layout.shape[1:]), format, dtype=layout.dtype, axes=axes, pitch=pitch))
+    return layouts

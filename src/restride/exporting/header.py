@@ -92,8 +92,10 @@ def header_text(
         declarations.append("int64_t extent")
         descriptions.append(_paragraph(f"extent: that of dimension 0, from 0 to {prefix}_MAX_EXTENT."))
     facts = [interface.problem.key, *[f"{name} is {value!r}." for name, value in numbers.scalars.items()]]
-    if interface.parameters[0].layout.is_padded and not isinstance(interface.problem, PutProblem):
-        facts.append(f"The padding of {interface.parameters[0].name} gets the bits {numbers.fill:#x}.")
+    result = interface.parameters[0]
+    has_padding = result.layout.is_padded or (result.growth is not None and result.growth.layout.block_shape[0] > 1)
+    if has_padding and not isinstance(interface.problem, PutProblem):
+        facts.append(f"The padding of {result.name} gets the bits {numbers.fill:#x}.")
     return _HEADER.format(
         name=interface.name,
         triple=target.triple,
@@ -152,6 +154,8 @@ def _description(interface: Interface, parameter: CParameter) -> str:
         sentences.append(f"It is padded to {_shape_text(layout.padded_shape, padded_first)}.")
     if layout.ndim and layout.size:
         sentences += _placement(parameter, layout)
+    if parameter.skipped_bytes:
+        sentences.append(f"The layout's offset is not applied, so add {parameter.skipped_bytes} bytes to the pointer.")
     if layout.dtype.bits < 8:
         sentences.append("Slot k is in byte k / 2, in its low four bits if k is even.")
     if parameter.trailing_padding and not growth:

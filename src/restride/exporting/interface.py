@@ -61,6 +61,7 @@ class CParameter(NamedTuple):
     growth: Growth | None
     range_check: RangeCheck | None
     trailing_padding: int = 0  # slots that a vendor reads after the highest, and that are never touched
+    skipped_bytes: int = 0  # before the lowest slot of the layout as written, which the caller adds to the pointer
 
     @property
     def is_scalar(self) -> bool:
@@ -137,6 +138,7 @@ def interface_of(name: str, problem: Problem, growths: Mapping[str, Growth]) -> 
             growth=growths.get(key),
             range_check=None,
             trailing_padding=written[key]._trailing_padding,
+            skipped_bytes=(written[key].lowest - layout.lowest) * layout.dtype.bits // 8,
         )
         parameters.append(parameter)
     result_type = parameters[0].layout.dtype

@@ -51,15 +51,16 @@ def export(
     name = checked_name(os.path.basename(path))
     header_path, object_path = (Path(path).with_suffix(suffix) for suffix in (".h", ".o"))
     cpu_target, machine = target_for(target, cpu)
-    fixed = fixed_numbers(problem, numbers)
+    resizer = Resizer(problem) if dynamic else None
+    fixed = fixed_numbers(problem, numbers, resizer)
     if fixed.scalars.get("beta") == 0:
         problem = without_accumulation(problem)
+        resizer = Resizer(problem) if dynamic else None
     for output in (header_path, object_path):
         check_free(output, overwrite=overwrite)
 
     plan: ChunkedPlan | TemplatePlan
-    if dynamic:
-        resizer = Resizer(problem)
+    if resizer:
         interface = interface_of(name, problem, resizer.growths)
         plan = chunked_plan(resizer, machine) or template_plan(resizer, machine, interface.largest_extent)
         max_extent = plan.max_extent if isinstance(plan, TemplatePlan) else interface.largest_extent

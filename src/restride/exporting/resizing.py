@@ -25,6 +25,7 @@ from restride.problem import (
     ReorderProblem,
     RowProblem,
 )
+from restride.problem.parameters import PARAMETERS
 from restride.problem.quantizing import resolved_groups
 
 
@@ -59,6 +60,20 @@ class Resizer:
         elif isinstance(problem, ConcatenateProblem) and problem.axis == (0,):
             _refuse("the sources of a concatenation along it each have their own", "Export a reorder for each source")
         self.growths = {name: Growth.of(name, self._layouts[name], group) for name, group in self._groups.items()}
+        if not problem._has_formats:
+            self._check_is_plain_batch()
+
+    def _check_is_plain_batch(self) -> None:
+        """Refuse a normal form that several formats share. At 4 rows, `ba` and `Ab4a` have the same strides."""
+        cause = "a key or a pickled problem does not keep its formats"
+        fix = "Describe the problem by its formats"
+        if self.extent == 1:
+            _refuse(
+                f"{cause}, and an extent of 1 does not show that dimension's stride", f"{fix}, or with a larger extent"
+            )
+        for name, growth in self.growths.items():
+            if not growth.is_outermost or growth.layout.block_shape[0] > 1:
+                _refuse(f"{cause}, and in {name} that dimension is blocked or is not the outermost", fix)
 
     def _classify_reorder(self, problem: ReorderProblem) -> None:
         for name, table in problem.tables.items():
@@ -66,10 +81,12 @@ class Resizer:
             if table.shape[0] == 1:
                 del self._groups[name]
                 self.is_separable = False
-        if problem.group_shape is not None:
-            self._first_group = first_group(problem, self._shape) if problem.varying_numbers else 1
-        for name in problem.varying_numbers:
-            shape = problem.required_numbers[name]
+        # The normal form takes an array of one element for one number, although it may grow with the extent.
+        shapes = {name: tuple(shape) for name in PARAMETERS if (shape := problem._as_written(name))}
+        if problem.group_shape is not None and not problem._has_formats:
+            shapes = {name: (1,) for name in PARAMETERS if name in problem.required_numbers} | shapes
+        self._first_group = first_group(problem, self._shape) if shapes and problem.group_shape is not None else 1
+        for name, shape in shapes.items():
             if shape[0] > 1:
                 self._layouts[name] = Layout(shape, dtype=problem.working_type)
                 self._groups[name] = 1 if shape[0] == self.extent else self._first_group or 1
@@ -124,8 +141,10 @@ class Resizer:
             fields["mask"] = self._layouts["mask"]
         if group_shape := getattr(problem, "group_shape", None):
             groups = (self._first_group or -1, *group_shape[1:])
-            is_resolved = isinstance(problem, DequantizeProblem)  # The other problems resolve their own groups.
+            is_resolved = isinstance(problem, DequantizeProblem)  # The other problems clamp their own groups.
             fields["group_shape"] = resolved_groups(groups, (extent, *self._shape[1:])) if is_resolved else groups
+        if isinstance(problem, QuantizeProblem) and "scale" in self.growths:
+            fields["scale_fill"] = problem.scale_fill or self.growths["scale"].fill
         if isinstance(problem, QuantizeProblem | DequantizeProblem) and self._first_group is None and extent == 0:
             for name in {"scale", "zero_point"} & self._layouts.keys():  # An empty tensor has no group.
                 shared = self._layouts[name]

@@ -59,10 +59,12 @@ class Layout:
     _offset_range: tuple[int, int]  # The lowest and the highest slot reached, relative to `offset`.
     _is_rebased = False  # True only if `rebased` is known to return this same layout.
 
-    # Equality ignores the next three fields.
+    # Equality ignores the next four fields.
     _order: tuple[int, ...] | None  # The dimensions, slowest first, if a format gave their order.
     _trailing_padding = 0  # The slots after the highest that a vendor reads.
     _fill = 0  # The bits that the padding gets unless a call gives a fill.
+    # The constructor's `format`, `axes` and `pitch`, unless it was given strides. Views and pickles do not keep them.
+    _format: tuple[str | None, str | None, notation.Pitch | None] | None = None
 
     @untraced
     def __init__(
@@ -104,6 +106,8 @@ class Layout:
         vars(self).update(written_blocks=dims, _order=order, _trailing_padding=trailing_padding)
         self._set_extent(sizes, element_type, chain(*dims), offset)
         self._set_fill(fill)
+        if order is not None:
+            vars(self)["_format"] = format, axes, pitch and dict(pitch)
         if trailing_padding and 8 * self.nbytes > _MAX_BITS:
             raise _too_large_error(element_type, sizes)
 

@@ -93,6 +93,11 @@ class BaseProblem:
         """
         return vars(self).get("_written", vars(self))[field]
 
+    @property
+    def _has_formats(self) -> bool:
+        """Whether `_as_written` gives what the user wrote. A key and a pickle hold only the normal form."""
+        return "_written" in vars(self) and "_is_from_key" not in vars(self)
+
     def _set(self, **fields: object) -> None:
         """Overwrite fields of the frozen instance. This is only for `__post_init__`, which normalises them."""
         vars(self).update(fields)

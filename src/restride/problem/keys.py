@@ -42,6 +42,7 @@ def problem_from(key: str, classes: Mapping[str, type]) -> Any:
         raise LayoutError(f"The key {key!r} is incomplete: {error}.") from None
     if any(isinstance(getattr(problem, name), bool) != (text in _BOOLEANS) for name, text in fields.items()):
         raise LayoutError(f"The key {key!r} has a flag that is neither true nor false.")
+    problem._set(_is_from_key=True)
     return problem
 
 
@@ -78,7 +79,7 @@ def _parse_value(text: str) -> object:
     if "|" in text:
         return tuple(map(Layout.parse, text.split("|")))
     if text.startswith("[") and text.endswith("]"):
-        return parse_shape(text[1:-1])
+        return parse_shape(text[1:-1], allows_whole_dim=True)
     if "[" in text:
         return Layout.parse(text)
     return _BOOLEANS.get(text, text)
