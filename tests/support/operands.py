@@ -106,7 +106,7 @@ class Draw:
             strides = self._strides(shape, may_broadcast=is_input and values is None, may_flip=library != "torch")
             if overlaps:
                 dim = self.sizes.randrange(len(shape))
-                strides[dim] = self.sizes.choice([0, strides[dim] // 2, abs(strides[dim - 1])])
+                strides[dim] = self.sizes.choice([0, strides[dim] // 2, min(abs(strides[dim - 1]), 64)])
             layout = rs.Layout(shape, strides=strides, dtype=dtype)
 
         placement = self.sizes.choice(["start", "end"]) if library == "torch" else None
