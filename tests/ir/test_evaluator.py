@@ -1,13 +1,13 @@
 """Evaluating a lowered problem gives what the references of its operation give. Nothing here is compiled."""
 
 import random
+import typing
 
 import numpy as np
 import pytest
 
 from restride.dtypes import DTYPES
-from restride.lowering import _LOWERINGS
-from restride.problem import ConcatenateProblem, PaddingProblem
+from restride.problem import ConcatenateProblem, PaddingProblem, Problem
 from restride.reference import conversion, memory
 
 from support import engine, groups, rows, slices
@@ -78,4 +78,4 @@ def test_every_kind_of_problem_is_drawn(monkeypatch):
     for check in CHECKS:
         for seed in range(6):
             check(seed, EVALUATOR)
-    assert drawn == set(_LOWERINGS)
+    assert drawn == set(typing.get_args(Problem))
