@@ -1,4 +1,4 @@
-"""The run-time scheduler, on random nests that suit each member of a family, against plain loops."""
+"""The run-time scheduler, on random nests that suit each member of a kernel set, against plain loops."""
 
 import math
 import random
@@ -11,8 +11,8 @@ from restride.arrays import read
 from restride.cpu import pool
 from restride.cpu.abi import DONE
 from restride.cpu.builtins import builtin
-from restride.cpu.plan.kernels import MapFamily
-from restride.cpu.plan.map.families import members_of
+from restride.cpu.plan.kernels import KernelSet
+from restride.cpu.plan.map.kernel_sets import members_of
 from restride.cpu.plan.schedule import Call, NestStep, Schedule, Slot
 from restride.cpu.program import assemble
 from restride.cpu.target import host, machine_for
@@ -100,7 +100,7 @@ def check_nest(name, loops, rng):
     expected = surroundings[0].copy()
     surroundings[0][:] = initial
 
-    step = NestStep(MapFamily(mapping, machine_for(host())), Box(tuple(origins), tuple(loops)))
+    step = NestStep(KernelSet(mapping, machine_for(host())), Box(tuple(origins), tuple(loops)))
     call = Call(step, tuple(map(Slot, range(len(dtypes)))))
     program = assemble(Schedule(((call,),))).scheduled()
     words = program.linked(host()).tobytes()
@@ -113,10 +113,10 @@ def check_nest(name, loops, rng):
 def test_each_member_does_what_plain_loops_do(name, set_threads):
     set_threads(3)
     rng = random.Random(name)
-    family = MapFamily(MAPS[name][0], machine_for(host()))
-    members = members_of(family)
+    kernel_set = KernelSet(MAPS[name][0], machine_for(host()))
+    members = members_of(kernel_set)
     chosen = {check_nest(name, nest_for(member, rng), rng) for member in members for _ in range(12)}
-    unused = [member for member in members if member.kernel(family, one_cache_block=False) not in chosen]
+    unused = [member for member in members if member.kernel(kernel_set, one_cache_block=False) not in chosen]
     assert not unused
 
 

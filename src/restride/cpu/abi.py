@@ -112,8 +112,8 @@ class CallRecord(NamedTuple, Generic[Word]):
     items: Word
 
 
-class Guard(NamedTuple, Generic[Word]):
-    """What one array needs of its buffer. A list of guards starts with the numbers of outputs and of arrays."""
+class Footprint(NamedTuple, Generic[Word]):
+    """What one array needs of its buffer. A list of footprints starts with the numbers of outputs and of arrays."""
 
     low: Word  # With `end`, the range of bytes that the array reaches, relative to its address.
     end: Word
@@ -226,11 +226,11 @@ class Instance(NamedTuple, Generic[Word]):
     length: Word
     allocated: Word  # the address that the caller must free, or 0
     links: Word  # whether each nest's kernel is to be put in the program's table
-    family: Word  # With `UNLINKED`, these two say which kernel is missing.
+    kernel_set: Word  # With `UNLINKED`, these two say which kernel is missing.
     choice: Word
 
 
-# The run-time scheduler, which `plan.map.families` explains
+# The run-time scheduler, which `plan.map.kernel_sets` explains
 
 ANY_STEP = -(1 << 63)
 
@@ -241,7 +241,7 @@ class Nest(NamedTuple, Generic[Word]):
     next: Word  # the position of the program's next nest, or 0
     call: Word  # the position of its `CallRecord`
     phase: Word  # the position of its `Phase`, or 0 if a pipeline makes the call
-    kernel: Word  # its entry in the table of kernels, which holds the address of its family until it is linked
+    kernel: Word  # its entry in the table of kernels, which holds the address of its kernel set until it is linked
     buffer_bytes: Word  # the scratch memory that the pipelines around it take
     slices: Word  # the steps of an indirect dimension, or 0 if there is none
     block_slices: Word  # those of one cache block if the loop over slices is the innermost outer loop, or else 0
@@ -249,14 +249,14 @@ class Nest(NamedTuple, Generic[Word]):
     choice: Word  # the scheduler's choice: twice the member's number, plus 1 if each slice is one cache block
 
 
-class FamilyHeader(NamedTuple, Generic[Word]):
+class KernelSetHeader(NamedTuple, Generic[Word]):
     members: Word
     operands: Word
     staged_bytes: Word  # of an element in the staging buffer, or 0 if the kernels use none
 
 
 class MemberRecord(NamedTuple, Generic[Word]):
-    """One member of a family. Every operand's step along the rows follows, and then every step along the columns."""
+    """One member of a kernel set. Every operand's step along the rows follows, and then every step along the columns."""
 
     kernel: Word  # the address, or 0 until it is compiled
     one_block_kernel: Word

@@ -77,7 +77,7 @@ class Environment(NamedTuple, Generic[Word]):
     level_name: Word
 
     # Python callables
-    link: Word  # `families.link`
+    link: Word  # `kernel_sets.link`
     is_compiling: Word  # or 0 until TorchDynamo is loaded
     recorder_probes: Word  # a tuple of functions; see `tracing.recorder_probes`
     forward_ad: Word
@@ -158,7 +158,7 @@ class LaunchHeader(NamedTuple, Generic[Word]):
     wrap: Word  # a callable that takes those tensors, or 0 if the only one is the result
     arrays: Word  # of a list of `ArrayRecord`, one for each array of the program
     fresh: Word  # how many of those have just been allocated
-    guards: Word
+    footprints: Word
     program: Word  # For a GPU it is the address of a `KernelQueue.run`, followed by the list of sizes that this takes.
 
 

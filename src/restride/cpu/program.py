@@ -10,9 +10,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu import compiler, families, index_rules, tables
+from restride.cpu import compiler, index_rules, kernel_sets, tables
 from restride.cpu.abi import MAX_SLOTS, CallRecord, Header, Nest, Phase, PipelineArguments
-from restride.cpu.plan.kernels import MapFamily
+from restride.cpu.plan.kernels import KernelSet
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.reduce.scratch import scratch_of
 from restride.cpu.plan.schedule import Call, NestStep, Pipeline, RowStep, Schedule, SerialStep, Step, TileStep
@@ -25,7 +25,7 @@ from restride.symbolic import Trace, maximum
 class Program(NamedTuple):
     """Self-contained data. Its table of kernels is empty, and is the only place where addresses go.
 
-    Where a kernel is a `MapFamily`, the program has a nest that must be scheduled before it can run.
+    Where a kernel is a `KernelSet`, the program has a nest that must be scheduled before it can run.
     """
 
     words: Words
@@ -38,18 +38,18 @@ class Program(NamedTuple):
 
     def scheduled(self) -> Program:
         """Return the program with its nests scheduled. It must have no symbolic words."""
-        if not any(isinstance(kernel, MapFamily) for kernel in self.kernels):
+        if not any(isinstance(kernel, KernelSet) for kernel in self.kernels):
             return self
         words = self._instance()
         kernels = list(self.kernels)
-        for entry, family, choice in self.choices_in(words.data):
-            kernels[entry] = families.kernel_of(family, choice)
+        for entry, kernel_set, choice in self.choices_in(words.data):
+            kernels[entry] = kernel_sets.kernel_of(kernel_set, choice)
         words.write(self.table, [0] * len(kernels))
         return Program(words, kernels)
 
     def unlinked_template(self, trace: Trace) -> bytes:
         """Return a template that this process can instantiate and schedule, with no kernel compiled."""
-        addresses = [families.address_of(kernel) if isinstance(kernel, MapFamily) else 0 for kernel in self.kernels]
+        addresses = [kernel_sets.address_of(kernel) if isinstance(kernel, KernelSet) else 0 for kernel in self.kernels]
         return template_of(self._with_table(addresses), trace, program=0)
 
     def _instance(self) -> Words:
@@ -59,20 +59,20 @@ class Program(NamedTuple):
         words.append_bytes(instance)
         return words
 
-    def choices_in(self, instance: Sequence[int]) -> Iterator[tuple[int, MapFamily, int]]:
-        """Yield each nest's entry in the table of kernels, its family and the scheduler's choice, last nest first."""
+    def choices_in(self, instance: Sequence[int]) -> Iterator[tuple[int, KernelSet, int]]:
+        """Yield each nest's entry in the table of kernels, its set and the scheduler's choice, last nest first."""
         position = instance[Header._fields.index("nests")]
         while position:
             nest = Nest(*instance[position : position + len(Nest._fields)])
-            family = self.kernels[nest.kernel]
-            assert isinstance(family, MapFamily)
-            yield nest.kernel, family, nest.choice
+            kernel_set = self.kernels[nest.kernel]
+            assert isinstance(kernel_set, KernelSet)
+            yield nest.kernel, kernel_set, nest.choice
             position = nest.next
 
     def linked(self, target: Target) -> Words:
         """Return the words with this process's addresses in the table, compiling any kernel that is new."""
         addresses = [
-            families.address_of(kernel) if isinstance(kernel, MapFamily) else compiler.address_of(kernel, target)
+            kernel_sets.address_of(kernel) if isinstance(kernel, KernelSet) else compiler.address_of(kernel, target)
             for kernel in self.kernels
         ]
         return self._with_table(addresses)
@@ -97,7 +97,7 @@ def with_choices(schedule: Schedule) -> Schedule:
     def annotated_step(step: Step) -> Step:
         if isinstance(step, NestStep):
             chosen = step.kernel, choices.pop()
-            return step._replace(strategy=families.strategy_of(*chosen), chosen=families.kernel_of(*chosen))
+            return step._replace(strategy=kernel_sets.strategy_of(*chosen), chosen=kernel_sets.kernel_of(*chosen))
         return dataclasses.replace(step, calls=annotated(step.calls)) if isinstance(step, Pipeline) else step
 
     return schedule._replace(phases=tuple(map(annotated, schedule.phases)))
@@ -166,7 +166,7 @@ class _Assembler:
 
     def _index_of(self, kernel: Hashable) -> int:
         """Return a kernel's entry in the table. Each nest has an entry of its own."""
-        if isinstance(kernel, MapFamily) or kernel not in self._indices:
+        if isinstance(kernel, KernelSet) or kernel not in self._indices:
             self._indices[kernel] = len(self.kernels)
             self.kernels.append(kernel)
         return self._indices[kernel]

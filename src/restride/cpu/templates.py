@@ -4,7 +4,7 @@ A template is a `TemplateHeader`, its constants, its instructions, its holes, an
 the constants and the instructions' results are registers, in that order. Each `Instruction` also checks its result
 against a range, which is how a trace's guards are tested. Each hole is a position in the words, and a register.
 
-The words may hold a program. Its nests are then scheduled once the holes are filled (`plan.map.families`).
+The words may hold a program. Its nests are then scheduled once the holes are filled (`plan.map.kernel_sets`).
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from restride.cpu.abi import WORD_BYTES, Header, TemplateHeader, memory_bytes
 from restride.cpu.plan.choices import NO_CHOICES
-from restride.cpu.plan.kernels import MapFamily
+from restride.cpu.plan.kernels import KernelSet
 from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.planner import schedule
 from restride.cpu.program import Program, assemble
@@ -40,7 +40,7 @@ class TracedProgram(NamedTuple):
 
 class TemplatePlan(NamedTuple):
     templates: list[TracedProgram]  # newest first
-    choices: dict[MapFamily, set[int]]  # all that the scheduler makes; see `abi.Nest`
+    choices: dict[KernelSet, set[int]]  # all that the scheduler makes; see `abi.Nest`
     max_extent: int
     instance_words: int  # of the longest instance, or the longest template with its registers
     memory_bytes: tuple[int, int]  # for each thread, and once
@@ -50,7 +50,7 @@ def template_plan(resizer: Resizer, machine: Machine, largest_extent: int) -> Te
     if resizer.extent > _MAX_EXTENT:
         raise _too_large_error(resizer, _MAX_EXTENT)
     templates: list[TracedProgram] = []
-    choices: dict[MapFamily, set[int]] = {}
+    choices: dict[KernelSet, set[int]] = {}
     instance_words = thread_bytes = shared_bytes = max_extent = 0
     for extent in range(min(max(resizer.extent, _USUAL_MAX_EXTENT), largest_extent) + 1):
         traced, instance = _instance_at(templates, extent) or _traced_at(resizer, machine, extent)
@@ -64,8 +64,8 @@ def template_plan(resizer: Resizer, machine: Machine, largest_extent: int) -> Te
             templates.insert(0, traced)
             header = traced.header
             instance_words = max(instance_words, header.length + header.inputs + header.constants + header.instructions)
-        for _, family, choice in traced.program.choices_in(words):
-            choices.setdefault(family, set()).add(choice)
+        for _, kernel_set, choice in traced.program.choices_in(words):
+            choices.setdefault(kernel_set, set()).add(choice)
         instance_words = max(instance_words, len(instance) // WORD_BYTES)
         thread_bytes = max(thread_bytes, needed_by_thread)
         shared_bytes = max(shared_bytes, needed_once)

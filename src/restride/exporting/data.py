@@ -1,4 +1,4 @@
-"""An export's programs, templates and families as read-only data, with the kernels that they name.
+"""An export's programs, templates and kernel sets as read-only data, with the kernels that they name.
 
 The only addresses in the data are those of kernels and of other data. The loader fills them in, and nothing writes to
 them afterwards.
@@ -11,11 +11,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from restride.cpu import families
+from restride.cpu import kernel_sets
 from restride.cpu.abi import WORD_BYTES
 from restride.cpu.emit.render import emit_kernel
 from restride.cpu.emit.values import I64
-from restride.cpu.plan.kernels import MapFamily
+from restride.cpu.plan.kernels import KernelSet
 from restride.cpu.program import Program
 from restride.cpu.target import Target
 from restride.exporting.coverage import TemplatePlan, TracedProgram
@@ -50,21 +50,21 @@ class DataEmitter:
         return self.words("program", words)
 
     def templates(self, plan: TemplatePlan) -> list[Symbol]:
-        records = {family: self._family(family, choices) for family, choices in plan.choices.items()}
+        records = {kernel_set: self._kernel_set(kernel_set, choices) for kernel_set, choices in plan.choices.items()}
         return [self._template(traced, records) for traced in plan.templates]
 
-    def _template(self, traced: TracedProgram, records: dict[MapFamily, Symbol]) -> Symbol:
+    def _template(self, traced: TracedProgram, records: dict[KernelSet, Symbol]) -> Symbol:
         words = list(memoryview(traced.template).cast("q"))
         table = len(words) - traced.header.length + traced.program.table
         for position, kernel in enumerate(traced.program.kernels, table):
-            words[position] = records[kernel] if isinstance(kernel, MapFamily) else self._kernel(kernel)
+            words[position] = records[kernel] if isinstance(kernel, KernelSet) else self._kernel(kernel)
         return self.words("template", words)
 
-    def _family(self, family: MapFamily, choices: set[int]) -> Symbol:
-        words = families.words_of(family)
+    def _kernel_set(self, kernel_set: KernelSet, choices: set[int]) -> Symbol:
+        words = kernel_sets.words_of(kernel_set)
         for choice in sorted(choices):
-            words[families.position_of(family, choice)] = self._kernel(families.kernel_of(family, choice))
-        return self.words("family", words)
+            words[kernel_sets.position_of(kernel_set, choice)] = self._kernel(kernel_sets.kernel_of(kernel_set, choice))
+        return self.words("kernel_set", words)
 
     def _kernel(self, kernel: Hashable) -> Symbol:
         if kernel not in self._kernels:

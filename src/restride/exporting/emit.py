@@ -46,7 +46,7 @@ class WorkingMemory(NamedTuple):
     def of(plan: ChunkedPlan | TemplatePlan) -> WorkingMemory:
         if isinstance(plan, ChunkedPlan):
             return WorkingMemory(0, *plan.memory_bytes)
-        operands: Any = max([0, *[len(family.map.operands) for family in plan.choices]])
+        operands: Any = max([0, *[len(kernel_set.map.operands) for kernel_set in plan.choices]])
         spare_words: Any = max_words(operands)  # `instantiate` wants this much room before it schedules a nest.
         return WorkingMemory((plan.instance_words + spare_words) * WORD_BYTES + LINE, *plan.memory_bytes)
 
@@ -237,7 +237,7 @@ class _FunctionEmitter:
         instance = f.local(I64, len(Instance._fields))
         words = memory + (LINE - 1) & -LINE
         capacity = (instance_bytes - LINE) // WORD_BYTES
-        instance.write(Instance[Value | int](words, capacity, length=0, allocated=0, links=1, family=0, choice=0))
+        instance.write(Instance[Value | int](words, capacity, length=0, allocated=0, links=1, kernel_set=0, choice=0))
         status = f.variable(DECLINED)
         with f.loop(0, len(plan.templates)) as position, f.when(status.value.equals(DECLINED)):
             status.value = f.call(instantiate, I64, templates[position], inputs, instance)

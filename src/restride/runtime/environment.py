@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from restride.arrays import tracing
-from restride.cpu import compiler, families, pool
+from restride.cpu import compiler, kernel_sets, pool
 from restride.cpu.abi import WORD_BYTES, Builtins
 from restride.cpu.entry_abi import HISTORY_SLOTS, Environment
 from restride.cpu.target import host
@@ -66,7 +66,7 @@ def address() -> int:
         byte_dtype=np.dtype(np.uint8),
         words_name="_words",
         level_name="_current_level",
-        link=families.link,
+        link=kernel_sets.link,
         **{f"{name}_name": name for name in _NAMES},
     )
     numpy_api = _capsule_pointer(sys.modules["numpy._core._multiarray_umath"]._ARRAY_API, None)

@@ -71,7 +71,7 @@ class LaunchWriter:
         arrays += map(ArrayRecord, given, prepared.shifts or [0] * len(given))
         arrays += [ArrayRecord(roles.arrays[name], 0) for name in (binder.arrays if binder else ())]
         self._list("arrays", arrays)
-        self._set("guards", words.append(prepared.guards.words))
+        self._set("footprints", words.append(prepared.bounds.words))
         if isinstance(prepared.executable, CpuExecutable):
             self.program = words.extend(prepared.executable.words)
             self._set("program", self.program)

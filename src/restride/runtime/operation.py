@@ -36,7 +36,7 @@ from restride.runtime.prepared import Prepared
 from restride.store.tunings import tunings
 from restride.symbolic import is_tracing
 
-Family = tuple[bytes, tuple[Template, ...], Backoff]  # an entry of the table of families
+FamilyEntry = tuple[bytes, tuple[Template, ...], Backoff]  # an entry of the table of families
 
 # A call is traced after it has succeeded, so these only mean that some code needs its sizes as plain integers. Any
 # other exception, such as a signal handler's TimeoutError, is the caller's.
@@ -115,7 +115,12 @@ class Operation:
         return bound(EntryPoint(), "enter", (record, callbacks))
 
     def _learn(
-        self, arguments: tuple[Any, ...], key: bytes, structure: bytes, family: Family | None, is_worth_planning: bool
+        self,
+        arguments: tuple[Any, ...],
+        key: bytes,
+        structure: bytes,
+        family: FamilyEntry | None,
+        is_worth_planning: bool,
     ) -> Any:
         """Make a call that the entry point could not, and store a launch or a template if one is due.
 

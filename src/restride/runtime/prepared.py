@@ -13,8 +13,8 @@ from restride.layout import Layout
 from restride.problem import PaddingProblem, Problem, ReorderProblem
 from restride.runtime.allocators import Allocator, ArrayAllocator
 from restride.runtime.backends import Executable, executable_on
+from restride.runtime.bounds import BoundsCheck
 from restride.runtime.cache import ENTRY_BYTES, cached
-from restride.runtime.guards import Guards
 from restride.runtime.operands import Argument, Arguments
 from restride.runtime.values import Binder, Values
 
@@ -64,7 +64,7 @@ class Prepared:
         resident = {f"resident {name}": Layout._strided((), problem.working_type) for name in self._resident}
         self._layouts = signature.arrays | resident
         may_alias = all(each.may_alias for each in planned.passes)
-        self.guards = Guards(self._layouts, len(signature.outputs), may_alias=may_alias)
+        self.bounds = BoundsCheck(self._layouts, len(signature.outputs), may_alias=may_alias)
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +84,7 @@ class Prepared:
         constants, buffers = self.bound(buffers, values)
         result, fresh = self.allocator() if self.allocator else (None, ())
         buffers = fresh + buffers
-        if self.guards.pass_quickly(buffers, len(fresh)):
+        if self.bounds.pass_quickly(buffers, len(fresh)):
             self.executable.run(constants, buffers)
         else:
             self._run_carefully(constants, buffers, len(fresh))
@@ -97,7 +97,7 @@ class Prepared:
     def _run_carefully(self, constants: bytes, given: Buffers, fresh: int) -> None:
         """Where an output overlaps an input, the result is the one that a copy of the input gives."""
         buffers = dict(zip(self._layouts, given, strict=True))
-        overlapped = self.guards.overlapped(given, fresh)
+        overlapped = self.bounds.overlapped(given, fresh)
         if overlapped and self._copies_onto_itself(given):
             padding = PaddingProblem(self._layouts["dst"])
             cached(executable_on, padding, self._device).run(constants, given[:1])

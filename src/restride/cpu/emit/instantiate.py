@@ -18,10 +18,10 @@ from restride.cpu.abi import (
     UNLINKED,
     WORD_BYTES,
     CallRecord,
-    FamilyHeader,
     Header,
     Instance,
     Instruction,
+    KernelSetHeader,
     MemberRecord,
     Nest,
     TemplateHeader,
@@ -48,7 +48,7 @@ def new_instance(f: Function, *, links: bool) -> Pointer:
     """Return an empty `Instance` on the stack. `free_instance` must follow."""
     instance = f.local(I64, len(Instance._fields))
     memory = f.local(I64, STACK_WORDS).as_integer()
-    fields = Instance[Value | int](memory, STACK_WORDS, length=0, allocated=0, links=int(links), family=0, choice=0)
+    fields = Instance[Value | int](memory, STACK_WORDS, length=0, allocated=0, links=int(links), kernel_set=0, choice=0)
     instance.write(fields)
     return instance
 
@@ -110,15 +110,15 @@ def _emit_instantiate(f: Function, name: str) -> None:
     position = f.variable((words + header.program).record(Header).nests)
     with f.forever() as leave_if:
         leave_if(position.value.equals(0))
-        family = _kernel_entry(words_of(instance) + header.program, position.value).to(PTR)[0]
-        reserve(max_words(Pointer(family).record(FamilyHeader).operands))
+        kernel_set = _kernel_entry(words_of(instance) + header.program, position.value).to(PTR)[0]
+        reserve(max_words(Pointer(kernel_set).record(KernelSetHeader).operands))
         program = words_of(instance) + header.program
         end = f.call(f"{name}_schedule", I64, program, program + position.value, length[0] - header.program)
         length[0] = end + header.program
         nest = (program + position.value).record(Nest)
         has_items = (program + nest.call).record(CallRecord).items > 0
         with f.when(has_items & instance.record(Instance).links.differs(0)):
-            _link(f, instance, Pointer(family), nest.choice, _kernel_entry(program, position.value))
+            _link(f, instance, Pointer(kernel_set), nest.choice, _kernel_entry(program, position.value))
         position.value = nest.next
     f.finish(f.constant(DONE))
 
@@ -128,12 +128,12 @@ def _kernel_entry(program: Pointer, nest: Value) -> Pointer:
     return entry
 
 
-def _link(f: Function, instance: Pointer, family: Pointer, choice: Value, entry: Pointer) -> None:
-    """Put the chosen kernel's address in place of its family's."""
-    member_words = len(MemberRecord._fields) + 2 * family.record(FamilyHeader).operands
-    address = family[len(FamilyHeader._fields) + (choice >> 1) * member_words + (choice & 1)]
+def _link(f: Function, instance: Pointer, kernel_set: Pointer, choice: Value, entry: Pointer) -> None:
+    """Put the chosen kernel's address in place of its kernel set's."""
+    member_words = len(MemberRecord._fields) + 2 * kernel_set.record(KernelSetHeader).operands
+    address = kernel_set[len(KernelSetHeader._fields) + (choice >> 1) * member_words + (choice & 1)]
     with f.when(address.equals(0)):
-        instance[Instance._fields.index("family")] = family.as_integer()
+        instance[Instance._fields.index("kernel_set")] = kernel_set.as_integer()
         instance[Instance._fields.index("choice")] = choice
         f.finish(f.constant(UNLINKED))
     entry[0] = address

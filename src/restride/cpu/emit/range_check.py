@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from restride.cpu.abi import ValueRange
+from restride.cpu.emit.bounds import is_out_of_bounds
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.guards import is_out_of_bounds
 from restride.cpu.emit.python import Builtin
 from restride.cpu.emit.runner import standard_arithmetic
 from restride.cpu.emit.values import F32, F64, I64, Value, bits_of, integer

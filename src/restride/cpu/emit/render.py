@@ -8,9 +8,9 @@ from typing import Any
 from llvmlite import ir
 
 from restride.cpu.abi import Builtins, Runner
+from restride.cpu.emit.bounds import emit_check
 from restride.cpu.emit.entry.dispatch import emit_entry_point
 from restride.cpu.emit.function import Function
-from restride.cpu.emit.guards import emit_check
 from restride.cpu.emit.instantiate import emit_instantiate
 from restride.cpu.emit.launch import emit_instantiate_builtin, emit_launch
 from restride.cpu.emit.map.in_place import emit_cycles, emit_repitch

@@ -1,4 +1,4 @@
-"""The run-time scheduler, which turns a nest of loops into a call of a tile kernel. See `plan.map.families`.
+"""The run-time scheduler, which turns a nest of loops into a call of a tile kernel. See `plan.map.kernel_sets`.
 
     i64 schedule(i64 *program, Nest *nest, i64 end)
 
@@ -13,8 +13,8 @@ from typing import NamedTuple
 from restride.cpu.abi import (
     ANY_STEP,
     CallRecord,
-    FamilyHeader,
     Header,
+    KernelSetHeader,
     MemberRecord,
     Nest,
     OuterLoop,
@@ -24,7 +24,7 @@ from restride.cpu.abi import (
 from restride.cpu.emit.function import Function, Pointer, Variable
 from restride.cpu.emit.values import I64, PTR, Value
 from restride.cpu.plan.machine import LINE
-from restride.cpu.plan.map.families import MAX_TABLE_GOAL
+from restride.cpu.plan.map.kernel_sets import MAX_TABLE_GOAL
 from restride.nests.loops import DST
 
 _MAX_LOOPS = 64  # of more than one step, since their product fits a word
@@ -55,9 +55,9 @@ class _Scheduler:
         self._program, self._nest_words = Pointer(f.arguments[0]), Pointer(f.arguments[1])
         self._nest = self._nest_words.record(Nest)
         self._kernel_entry = self._program + self._program.record(Header).kernels + self._nest.kernel
-        self._family_words = Pointer(self._kernel_entry.to(PTR)[0])
-        self._family = self._family_words.record(FamilyHeader)
-        self._operands: Value = self._family.operands
+        self._kernel_set_words = Pointer(self._kernel_entry.to(PTR)[0])
+        self._kernel_set = self._kernel_set_words.record(KernelSetHeader)
+        self._operands: Value = self._kernel_set.operands
         self._origin: Pointer = self._nest_words + len(Nest._fields)
         self._loop_count = f.variable(0)
         self._chunks = f.local(I64, _MAX_LOOPS)  # each loop's steps within a cache block, or 0 if it is outside
@@ -69,7 +69,7 @@ class _Scheduler:
         number = f.variable(0)
         with f.forever():
             words = len(MemberRecord._fields) + 2 * self._operands
-            record = self._family_words + len(FamilyHeader._fields) + number.value * words
+            record = self._kernel_set_words + len(KernelSetHeader._fields) + number.value * words
             member = record.record(MemberRecord)
             rows = self._side(record + len(MemberRecord._fields), member.rows)
             cols = self._side(rows.steps + self._operands, member.cols)
@@ -206,7 +206,7 @@ class _Scheduler:
             arguments[at_origins + k] = self._origin[k]
         at_rows = at.value = at_origins + self._operands
 
-        is_bulk, is_staged = member.is_bulk > 0, self._family.staged_bytes > 0
+        is_bulk, is_staged = member.is_bulk > 0, self._kernel_set.staged_bytes > 0
         with f.when(~is_bulk):
             at.value += self._write_table(arguments + at_rows, rows)
         at_cols = at.value
@@ -290,7 +290,7 @@ class _Scheduler:
         width = (segments.as_integer() - table.as_integer() >> 3) // tiles
         with f.loop(0, tiles) as tile, f.loop(0, cols.tile) as lane:
             table[tile * width + lane] = ((tile * cols.tile).min(count - cols.tile) + lane) * rows.volume.value
-        nbytes = self._nest.buffer_bytes + rows.volume.value * count * self._family.staged_bytes
+        nbytes = self._nest.buffer_bytes + rows.volume.value * count * self._kernel_set.staged_bytes
         scratch = self._program + Header._fields.index("scratch_bytes")
         scratch[0] = scratch[0].max(nbytes + (LINE - 1) & -LINE)
 

@@ -124,8 +124,8 @@ class TileKernel(NamedTuple):
         return lines + (lines + 2) // 4
 
 
-class MapFamily(NamedTuple):
-    """The kernels among which a map's call is chosen at run time. `plan.map.families` lists them."""
+class KernelSet(NamedTuple):
+    """The kernels among which a map's call is chosen at run time. `plan.map.kernel_sets` lists them."""
 
     map: Map
     machine: Machine

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from restride.blocks import ceil_div
-from restride.cpu.plan.kernels import CycleKernel, MapFamily, PipelineKernel, RepitchKernel, RowKernel, TileKernel
+from restride.cpu.plan.kernels import CycleKernel, KernelSet, PipelineKernel, RepitchKernel, RowKernel, TileKernel
 from restride.cpu.plan.row_arguments import Addressing, RowSizes
 from restride.ir.passes import Pass
 from restride.nests.loops import Box, Loop, simplified, volume
@@ -108,7 +108,7 @@ class TileStep(NamedTuple):
 class NestStep(NamedTuple):
     """A map over a box that the run-time scheduler tiles. Until then, its work counts as one item."""
 
-    kernel: MapFamily
+    kernel: KernelSet
     box: Box
     slices: int = 0  # See `abi.Nest`.
     block_slices: int = 0

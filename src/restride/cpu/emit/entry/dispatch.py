@@ -195,11 +195,11 @@ def _emit_from_templates(f: Function, name: str) -> None:
 
 def _link(f: Function, link: Object, instance: Instance[Value]) -> Value:
     """Have Python compile the kernel that an instance lacks, and return whether that raised an exception."""
-    family, choice = new_integer(f, instance.family), new_integer(f, instance.choice)
+    kernel_set, choice = new_integer(f, instance.kernel_set), new_integer(f, instance.choice)
     answer = f.variable(RAISED)
-    with f.when(~(family.is_null | choice.is_null)):
-        answer.value = link.called(family, choice).word
-    for each in (family, choice, Object(f, answer.value)):
+    with f.when(~(kernel_set.is_null | choice.is_null)):
+        answer.value = link.called(kernel_set, choice).word
+    for each in (kernel_set, choice, Object(f, answer.value)):
         each.release()
     return answer.value.equals(RAISED)
 

@@ -14,11 +14,11 @@ from typing import Any
 from restride.arithmetic.constants import CONSTANTS
 from restride.arrays.numpy_arrays import ALIGNMENT
 from restride.cpu.abi import DONE, WORD_BYTES, ValueRange
+from restride.cpu.emit.bounds import check_footprints, is_out_of_bounds
 from restride.cpu.emit.entry.arguments import is_ordinary
 from restride.cpu.emit.entry.foreign import NUMPY_WRITABLE, NumPyArray, call_torch
 from restride.cpu.emit.entry.frame import RAISED, UNUSUAL, Frame
 from restride.cpu.emit.function import Function, Pointer
-from restride.cpu.emit.guards import check_guards, is_out_of_bounds
 from restride.cpu.emit.launch import run_without_gil
 from restride.cpu.emit.python import Object, new_bytes, new_integer
 from restride.cpu.emit.values import F32, F64, I8, I32, I64, PTR, Value
@@ -162,9 +162,9 @@ class _Launcher:
             addresses[k] = self._allocated[-1 - record(k).source] + record(k).shift
         with f.loop(launch.fresh, records[0]) as k:
             addresses[k] = frame.operand(record(k).source).address + record(k).shift
-        check_guards(
+        check_footprints(
             f,
-            self._words + launch.guards,
+            self._words + launch.footprints,
             fresh=launch.fresh,
             address_of=addresses.__getitem__,
             bounds_of=bounds_of,

@@ -140,8 +140,8 @@ class SliceMover(NamedTuple):
     def _indexed(self, step: TileStep | NestStep, slices: Slices) -> TileStep | NestStep:
         sweeps = self.planner.sweeps
         if isinstance(step, NestStep):
-            family = step.kernel._replace(indexed=True, sweeps=sweeps, slices=slices)
-            return NestStep(family, step.box, self.slices, 0 if self.block_slices is None else self.block_slices)
+            kernel_set = step.kernel._replace(indexed=True, sweeps=sweeps, slices=slices)
+            return NestStep(kernel_set, step.box, self.slices, 0 if self.block_slices is None else self.block_slices)
         is_inner = self.block_slices is not None
         loop = Outer(Loop(self.slices, (0,) * len(step.origin)), self.block_slices or 1)
         untabled = [outer for outer in step.outer if not outer.loop.table]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from restride.cpu.plan.choices import Choices, chosen
-from restride.cpu.plan.kernels import MapFamily, TileKernel
+from restride.cpu.plan.kernels import KernelSet, TileKernel
 from restride.cpu.plan.machine import LINE, SUBVECTOR, WAYS, Machine
 from restride.cpu.plan.map import edges, nibbles, stores
 from restride.cpu.plan.map.bulk import in_bulk
@@ -59,7 +59,7 @@ class TilePlanner(NamedTuple):
     def _steps(self, box: Box) -> Sequence[TileStep | NestStep]:
         is_regular = not any(loop.table or loop.pad for loop in box.loops)
         if self.at_run_time and is_regular and not self.map.accumulates:
-            return [NestStep(MapFamily(self.map, self.machine), box)]
+            return [NestStep(KernelSet(self.map, self.machine), box)]
         if not all(loop.size for loop in box.loops):  # Only a trace gives an empty box, and this leaves its guard.
             return []
         assert self.knows_parity

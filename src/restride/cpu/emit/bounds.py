@@ -1,19 +1,19 @@
-"""The fast check of bounds and overlap, which every back end's calls go through. `runtime.guards` explains it."""
+"""The fast check of bounds and overlap, which every back end's calls go through. `runtime.bounds` explains it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from restride.cpu.abi import Guard
+from restride.cpu.abi import Footprint
 from restride.cpu.emit.function import Function, Pointer
 from restride.cpu.emit.python import Builtin
 from restride.cpu.emit.values import Value
 
 
 def emit_check(f: Builtin) -> None:
-    """Emit `check(guards, buffers, fresh)`, which gives 0 if the buffers pass."""
+    """Emit `check(footprints, buffers, fresh)`, which gives 0 if the buffers pass."""
     buffers = f.argument(1)
-    check_guards(
+    check_footprints(
         f,
         f.argument(0).words(),
         fresh=f.argument(2).integer(),
@@ -24,9 +24,9 @@ def emit_check(f: Builtin) -> None:
     f.give(0)
 
 
-def check_guards(
+def check_footprints(
     f: Function,
-    guards: Pointer,
+    footprints: Pointer,
     *,
     fresh: Value,
     address_of: Callable[[Value], Value],
@@ -37,15 +37,15 @@ def check_guards(
 
     The first `fresh` arrays have just been allocated, and need no check.
     """
-    outputs, arrays, records = guards[0], guards[1], guards + 2
+    outputs, arrays, records = footprints[0], footprints[1], footprints + 2
     with f.loop(fresh, arrays) as k:
-        guard, address = (records + k * len(Guard._fields)).record(Guard), address_of(k)
-        low, end = address + guard.low, address + guard.end
+        footprint, address = (records + k * len(Footprint._fields)).record(Footprint), address_of(k)
+        low, end = address + footprint.low, address + footprint.end
         with f.when(is_out_of_bounds(low, end, *bounds_of(k))):
             fail()
         with f.loop(fresh, k.min(outputs)) as output:
-            other, other_address = (records + output * len(Guard._fields)).record(Guard), address_of(output)
-            is_in_place = address.equals(other_address) & (guard.in_place >> output & 1).equals(1)
+            other, other_address = (records + output * len(Footprint._fields)).record(Footprint), address_of(output)
+            is_in_place = address.equals(other_address) & (footprint.in_place >> output & 1).equals(1)
             with f.when((low < other_address + other.end) & (other_address + other.low < end) & ~is_in_place):
                 fail()
 

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Mapping, Sequence
 
 from restride.arrays.buffer import ADDRESS, Fields, check_within
-from restride.cpu.abi import Guard, packed
+from restride.cpu.abi import Footprint, packed
 from restride.cpu.builtins import builtin
 from restride.errors import LayoutError
 from restride.layout import Layout
@@ -20,7 +20,7 @@ from restride.support.lazy import lazy
 _share_memory = functools.lru_cache(256)(share_memory)  # Arrays that interleave are checked carefully at every call.
 
 
-class Guards:
+class BoundsCheck:
     """The checks for these arrays, of which the first are outputs.
 
     With `may_alias`, an input may be an output itself, slot for slot.
@@ -33,7 +33,7 @@ class Guards:
         self.words = [outputs, len(layouts)]
         for name in layouts:
             in_place = [1 << k for k, output in enumerate(self._outputs) if self._is_alias(name, output)]
-            self.words += Guard(*layouts[name]._byte_range, sum(in_place))
+            self.words += Footprint(*layouts[name]._byte_range, sum(in_place))
 
     @lazy
     def _packed(self) -> bytes:

@@ -1,8 +1,8 @@
-"""Families of kernels, among which emitted code chooses when a map is scheduled at run time.
+"""Sets of kernels, among which emitted code chooses when a map is scheduled at run time.
 
 A box whose sizes are symbolic, or that is too small to repay a kernel of its own, is left to the run-time scheduler
 (`emit.scheduler`) as a nest of loops. The scheduler sorts and merges the loops, takes the first member of the map's
-family whose tile fits them, and sizes the cache blocks. A family depends on no size, so a new shape compiles nothing
+kernel set whose tile fits them, and sizes the cache blocks. A set depends on no size, so a new shape compiles nothing
 once the few members in use are compiled.
 
 A member says how each operand must move along the two sides of its tile. For a transpose of f32:
@@ -18,7 +18,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from restride.cpu.plan.kernels import Access, LaneOffsets, MapFamily, Tile, TileKernel, TilePadding
+from restride.cpu.plan.kernels import Access, KernelSet, LaneOffsets, Tile, TileKernel, TilePadding
 from restride.cpu.plan.machine import LINE
 from restride.cpu.plan.map.strategies import STRATEGIES, gathered_rows
 from restride.cpu.plan.map.tilings import TileParameters, Tiling, tile_parameters
@@ -51,33 +51,33 @@ class Member(NamedTuple):
     col_goal: int
     is_bulk: bool = False
 
-    def kernel(self, family: MapFamily, *, one_cache_block: bool) -> TileKernel:
+    def kernel(self, kernel_set: KernelSet, *, one_cache_block: bool) -> TileKernel:
         accesses = [Access(_lanes(rows, self.tile.rows), _lanes(cols, self.tile.cols)) for rows, cols in self.steps]
         return TileKernel(
-            family.map,
+            kernel_set.map,
             Tile(1) if self.is_bulk else self.tile,
             () if self.is_bulk else tuple(accesses),
             TilePadding((), 0),
             cols_inner=self.tile.cols > 1,
-            staged=family.map.needs_staging,
+            staged=kernel_set.map.needs_staging,
             non_temporal=False,
             prefetches=(),
             bulk=self.is_bulk,
-            indexed=family.indexed,
-            sweeps=family.sweeps,
-            one_cache_block=family.indexed and one_cache_block and not family.sweeps,
-            slices=family.slices,
+            indexed=kernel_set.indexed,
+            sweeps=kernel_set.sweeps,
+            one_cache_block=kernel_set.indexed and one_cache_block and not kernel_set.sweeps,
+            slices=kernel_set.slices,
         )
 
 
 @functools.cache
-def members_of(family: MapFamily) -> list[Member]:
+def members_of(kernel_set: KernelSet) -> list[Member]:
     """Return the members, best first. The last takes any nest."""
-    mapping = family.map
+    mapping = kernel_set.map
     assert not mapping.accumulates, "Cache blocks overlap, so they would add twice."
-    params = tile_parameters(mapping, family.machine)._replace(sweeps=family.sweeps)
+    params = tile_parameters(mapping, kernel_set.machine)._replace(sweeps=kernel_set.sweeps)
     members = []
-    if mapping.value is None and mapping.src is mapping.dst and not (mapping.needs_staging or family.sweeps):
+    if mapping.value is None and mapping.src is mapping.dst and not (mapping.needs_staging or kernel_set.sweeps):
         tile = Tile(_MIN_MEMMOVE_BYTES // params.dst)
         steps: tuple[Steps, ...] = (1, None), (1, None)
         members.append(Member("memmove", tile, steps, _MEMMOVE_BYTES // params.dst, _REPEATS, is_bulk=True))
