@@ -148,7 +148,8 @@ def test_the_forms_of_softmax(machine):
         softmax(machine, shape, axis).strategies for shape, axis in [((99, 500), 1), ((500, 99), 0), ((999, 2), 1)]
     ]
     assert forms == [["along rows"], ["across rows"], ["several rows"]]
-    assert [len(softmax(machine, (2, length), 1).phases) for length in (200_000, 300_000)] == [1, 3]
+    assert [len(softmax(machine, (3, length), 1).phases) for length in (200_000, 300_000)] == [1, 3]
+    assert [len(softmax(machine, (1, length), 1).phases) for length in (50_000, 128_000)] == [1, 3]
 
 
 @on_each

@@ -256,7 +256,7 @@ class KernelSetHeader(NamedTuple, Generic[Word]):
 
 
 class MemberRecord(NamedTuple, Generic[Word]):
-    """One member of a kernel set. Every operand's step along the rows follows, and then every step along the columns."""
+    """One member of a kernel set. Each operand's step along the rows follows, and then each step along the columns."""
 
     kernel: Word  # the address, or 0 until it is compiled
     one_block_kernel: Word

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from restride.dtypes import DTYPES
 from restride.floats import FORMATS, integer_range, largest
 from restride.ir import expr
 from restride.ir.expr import F32, Expr, Scope, bitcast, cast, clamp, constant, is_number, select
@@ -137,6 +138,18 @@ def _first_extreme(x: Expr, group_size: int) -> Expr:
     Each such element scores a whole number that falls with its position, plus a quarter with its own sign. In the group
     3, -5, 5, 1 the scores are 0, 2.75, 2.25 and 0. The highest is just under a whole number, so -5 came first.
     """
+    if x.op == "cast" and x.operands[0].dtype.bits <= 16:
+        return _first_extreme_of_narrow(x, group_size)
     score = group_size - expr.position(F32) + expr.copysign(constant(0.25, F32), x)
     highest = expr.maximum_by_bits(select(abs(x).equals(_absmax(x)), score, 0))
     return expr.copysign(_absmax(x), highest - expr.round_to_even(highest))
+
+
+def _first_extreme_of_narrow(x: Expr, group_size: int) -> Expr:
+    """Do the same in one reduction, for elements that were widened to f32 and so have spare low bits.
+
+    Those bits take a number that falls with the position, and then the sign. Neither can outweigh the magnitude.
+    """
+    priority = cast(2 * (group_size - 1 - expr.position(F32)), DTYPES["s32"])
+    highest = bitcast(expr.maximum_by_bits(bitcast(bitcast(abs(x)) | priority | bitcast(x) >> 31 & 1)))
+    return bitcast(highest & -2 * group_size | highest << 31)

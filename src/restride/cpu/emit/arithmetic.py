@@ -12,7 +12,7 @@ from restride.cpu.emit.function import Function
 from restride.cpu.emit.narrowing import narrowed_to_byte
 from restride.cpu.emit.packs import Packer
 from restride.cpu.emit.shuffles import halves, joined, sliced, truncated
-from restride.cpu.emit.values import BF16, F16, F32, I16, I32, Value, call, vector
+from restride.cpu.emit.values import BF16, F16, F32, I1, I16, I32, Value, call, undefined, vector
 from restride.cpu.emit.widening import WIDENINGS, widened_from_byte
 from restride.dtypes import DType
 from restride.floats import FORMATS, FloatFormat, integer_range
@@ -85,11 +85,35 @@ class CpuArithmetic(Arithmetic[Value]):
     def narrowed(self, value: Value, format: FloatFormat, *, saturate: bool) -> Value:
         """Round f32 to codes. Most formats are rounded in 16-bit lanes, of which a register holds twice as many."""
         target = self._target
-        bits = value.as_bits()
         if format is _F16 and target.converts_f16:
             return value.cast("fptrunc", F16).as_bits()
         if format is _F16 or format.exponent_only:
             return super().narrowed(value, format, saturate=saturate)
+        if format is _BF16 and value.lanes == 32 and target.has("avx512bf16"):
+            return self._by_instruction_if_normal(value)
+        return self._narrowed_in_16_bit_lanes(value, format, saturate=saturate)
+
+    def _by_instruction_if_normal(self, value: Value) -> Value:
+        """Round two registers to bf16. The CPU's instruction flushes subnormals, so it runs only if there are none."""
+        builder = value.builder
+        low, high = sliced(value, 16)
+        subnormal_class = self._f.constant(0x20, I32)
+        masks = [
+            call(builder, "llvm.x86.avx512.fpclass.ps.512", vector(I1, 16), x, subnormal_class) for x in (low, high)
+        ]
+        has_subnormals = call(builder, "llvm.vector.reduce.or.v16i1", I1, masks[0] | masks[1])
+
+        def by_instruction() -> Value:
+            return call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", vector(BF16, 32), high, low).viewed(I16)
+
+        rounded: Value = self._f.either(
+            ~has_subnormals, by_instruction, lambda: self._narrowed_in_16_bit_lanes(value, _BF16, saturate=False)
+        )
+        return rounded
+
+    def _narrowed_in_16_bit_lanes(self, value: Value, format: FloatFormat, *, saturate: bool) -> Value:
+        target = self._target
+        bits = value.as_bits()
         packer = Packer(target, bits, 16)
         is_one_register = 4 * bits.lanes <= target.vector_bytes
         if format is _BF16 and (packer.by_subvectors or is_one_register):  # `halves` would cost more than it saves.
@@ -124,7 +148,7 @@ class CpuArithmetic(Arithmetic[Value]):
             value += zero_point
         least, greatest = integer_range(dtype)
         value = self.without_nan(value, least)
-        packer = Packer(self._target, value, 8 * dtype.itemsize)
+        packer = Packer(self._target, value, 8 * dtype.itemsize, saturates=value.bits == 32)
         if packer.by_subvectors and value.bits == 32:
             return _packed_integers(value, dtype, packer)
         # Adding a number whose unit in the last place is 1 rounds to even, and leaves the integer in the low bits.
@@ -134,20 +158,31 @@ class CpuArithmetic(Arithmetic[Value]):
 
 
 def _packed_integers(value: Value, dtype: DType, packer: Packer) -> Value:
-    """Convert f32 to integers of at most 16 bits with AVX2's saturating packs.
+    """Convert f32 to integers of at most 16 bits with x86's saturating packs.
 
     Only the upper limit needs a clamp of its own, because x86 converts NaN and out-of-range values to the most negative
     integer, which the packs then saturate.
     """
     least, greatest = integer_range(dtype)
-    registers = sliced(value.like(greatest).min(value), 8)
-    integers = joined([call(x.builder, "llvm.x86.avx.cvt.ps2dq.256", x.shaped(I32), x) for x in registers])
+    integers = joined(
+        list(map(_to_nearest_integers, sliced(value.like(greatest).min(value), packer.register_bytes // 4)))
+    )
     if dtype.bits <= 8:
         integers = packer.saturated(integers)
     integers = packer.saturated(integers, signed=least < 0)
     if dtype.stored_as_bits == "s4":
         integers = integers.max(least)
     return packer.in_order(without_sign_extension(integers, dtype))
+
+
+def _to_nearest_integers(register: Value) -> Value:
+    builder = register.builder
+    of = register.shaped(I32)
+    if register.lanes == 8:
+        return call(builder, "llvm.x86.avx.cvt.ps2dq.256", of, register)
+    all_lanes, current_rounding = Value(builder, I16(-1)), Value(builder, I32(4))
+    arguments = register, undefined(builder, of), all_lanes, current_rounding
+    return call(builder, "llvm.x86.avx512.mask.cvtps2dq.512", of, *arguments)
 
 
 def _fields_as_f16(raw: Value, format: FloatFormat) -> Value:

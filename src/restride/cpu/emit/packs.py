@@ -13,18 +13,19 @@ from restride.cpu.emit.values import Value, call, integer
 from restride.cpu.plan.machine import SUBVECTOR
 from restride.cpu.target import Target
 
-_REGISTER_BYTES = 2 * SUBVECTOR  # of AVX2
-
 
 class Packer:
     """The narrowing of vectors like `value` to lanes of `bits`.
 
     `by_subvectors` says whether AVX2's packs are used. On other CPUs, and for short vectors, lanes stay in order.
+    AVX-512 has general permutes, and so uses its packs only if `saturates` says that they would save clamping too.
     """
 
-    def __init__(self, target: Target, value: Value, bits: int) -> None:
-        fills_registers = value.lanes * bits % (8 * _REGISTER_BYTES) == 0
-        self.by_subvectors = target.vector_bytes == _REGISTER_BYTES and fills_registers
+    def __init__(self, target: Target, value: Value, bits: int, *, saturates: bool = False) -> None:
+        self.register_bytes = target.vector_bytes
+        fills_registers = value.lanes * bits % (8 * target.vector_bytes) == 0
+        has_packs = target.vector_bytes == 2 * SUBVECTOR or (saturates and target.has("avx512bw"))
+        self.by_subvectors = has_packs and fills_registers
         self._ratio = value.bits // bits  # the number of registers that are packed into one
 
     def saturated(self, vector: Value, *, signed: bool = True) -> Value:
@@ -33,8 +34,9 @@ class Packer:
         if not self.by_subvectors:
             low, high = (-(1 << (bits - 1)), (1 << (bits - 1)) - 1) if signed else (0, (1 << bits) - 1)
             return vector.max(low).min(high).resized(bits)
-        name = f"llvm.x86.avx2.pack{'s' if signed else 'u'}s{'wb' if bits == 8 else 'dw'}"
-        registers = sliced(vector, 8 * _REGISTER_BYTES // vector.bits)
+        pack = f"pack{'s' if signed else 'u'}s{'wb' if bits == 8 else 'dw'}"
+        name = f"llvm.x86.avx2.{pack}" if self.register_bytes == 2 * SUBVECTOR else f"llvm.x86.avx512.{pack}.512"
+        registers = sliced(vector, 8 * self.register_bytes // vector.bits)
         pairs = zip(registers[::2], registers[1::2], strict=True)
         return joined([call(a.builder, name, a.viewed(integer(bits)).type, a, b) for a, b in pairs])
 
@@ -52,6 +54,6 @@ class Packer:
         lanes_from_each = subvector_lanes // self._ratio
 
         def source_register(lane: int) -> tuple[int, int]:
-            return lane // (2 * subvector_lanes), lane % subvector_lanes // lanes_from_each
+            return lane // (8 * self.register_bytes // vector.bits), lane % subvector_lanes // lanes_from_each
 
         return vector.shuffled(sorted(range(vector.lanes), key=source_register))

@@ -140,8 +140,8 @@ def _sweep_position(
 ) -> None:
     kept = context.kept + position * context.sizes.columns * context.kept_pitch
     operands = [operand for stage in stages for operand in stage.operands.values()]
-    for operand in operands:
-        operand.seek_position(position)
+    for stage in stages:
+        stage.seek_position(position)
     has_full_vectors = context.lanes.direction == "along rows" and not is_tail
     # Partial vectors end the shared loop at the first column where any operand needs a mask.
     in_memory = [operand for operand in operands if isinstance(operand, RowOperand)]

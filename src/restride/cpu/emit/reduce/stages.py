@@ -104,6 +104,7 @@ class StageEmitter:
         self._f = context.f
         self._stage = stage
         self._previous = previous
+        self._invariants = context.uniforms  # the values that the inner loop does not change
         self.held = {node: [next(context.lists) for _ in range(lists_for(node, context.kernel))] for node in stage.held}
         self.kept = {node: next(context.kept_offsets) for node in stage.kept}
         self.accumulators = {
@@ -157,10 +158,30 @@ class StageEmitter:
                     rows_done = row + k * lanes.count
                     context.in_memory(name).store_group_values(first_row + rows_done, row_count - rows_done, vector)
 
+    def seek_position(self, position: Value) -> None:
+        """Prepare for an inner loop over all columns, by computing the values that depend only on the position."""
+        for operand in self.operands.values():
+            operand.seek_position(position)
+        known = dict(self._context.uniforms)
+        values = Evaluator(CpuArithmetic(self._f), known, lambda node: self._positions(node, position))
+        for node in self._context.kernel.body.nodes:
+            if node.op == "position" or (
+                node.scope is Scope.ELEMENT and node.operands and set(node.operands) <= known.keys()
+            ):
+                known[node] = values[node]
+        self._invariants = known
+
+    def _positions(self, node: Expr, position: Value) -> Value | None:
+        """Return each lane's position in its row, if that is what the node stands for."""
+        lanes = self._context.lanes
+        if node.op != "position":
+            return None
+        return (lanes.run_offsets + lanes.splat(position * lanes.run)).to_float(node.dtype.bits)
+
     def load_group_values(self, column: Value) -> None:
         """Load the held values of a column's rows, for the calls of `process` that follow."""
         context = self._context
-        self._known = dict(context.uniforms)
+        self._known = dict(self._invariants)
         for node, lists in self.held.items():
             parts = [context.lanes.load_per_row(start, column) for start in lists]
             self._known[node] = context.from_scratch(parts, node)
@@ -185,7 +206,7 @@ class StageEmitter:
 
         def fetch(node: Expr) -> Value | None:
             if node.op == "position":
-                return (lanes.run_offsets + lanes.splat(index.position * lanes.run)).to_float(node.dtype.bits)
+                return self._positions(node, index.position)
             # A cast of a load to the working type is left to the operand, which decodes before it permutes.
             is_decoding = node.op == "cast" and node.dtype is context.kernel.working and node.operands[0] not in known
             leaf = node.operands[0] if is_decoding else node

@@ -21,7 +21,7 @@ from restride.nests.loops import DST, SRC, Loop
 # stores. Below it a prefetch only repeats the hardware prefetcher's request, and costs up to a third of the speed.
 _EXCEEDS_CACHE_SHARE = 0.5
 _TRANSPOSE_SHARE = 0.4  # the same for prefetching a transpose, whose many short runs the hardware does not predict
-_BYTE_TRANSPOSE_SHARE = 0.22  # the same for a transpose of single bytes in vectors narrower than a cache line
+_BYTE_TRANSPOSE_SHARE = 0.22  # the same for a transpose of single bytes, where its shuffles hide the prefetches
 
 
 class CachePlanner(NamedTuple):
@@ -36,7 +36,8 @@ class CachePlanner(NamedTuple):
 
     def prefetches_transpose(self, tile: Tile, mapping: Map) -> bool:
         """Return whether to prefetch a transpose even if it fits the last-level cache, which other programs share."""
-        is_slow = tile.depth * mapping.transposed_type.itemsize == 1 and self.machine.vector_bytes < LINE
+        moves_bytes = tile.depth * mapping.transposed_type.itemsize == 1
+        is_slow = moves_bytes and (tile.permutes or self.machine.vector_bytes < LINE)
         share = _BYTE_TRANSPOSE_SHARE if is_slow else _TRANSPOSE_SHARE
         return tile.cols > 1 and self.traffic > self.machine.last_cache_bytes * share
 

@@ -66,7 +66,8 @@ class StorePlanner(NamedTuple):
         if not self.caches.aligned:
             return None
         tiling = self.tiling
-        cache_block = self._cache_block(src_lines=8, dst_lines=4)
+        is_narrowing_run = tiling.tile.cols == 1 and self.map.converts_first  # It needs its prefetches close ahead.
+        cache_block = self._cache_block(src_lines=8, dst_lines=4, budget=_STRIP if is_narrowing_run else 0)
         if not stores.writes_whole_lines(tiling, cache_block, self.map.dst.bits) or self._needs_staging(cache_block):
             return None
         # Memory takes adjacent lines best, so tiles go down the rows, unless that would evict half-read source lines.
@@ -110,6 +111,8 @@ class StorePlanner(NamedTuple):
             cache_block = self._cache_block(src_lines=8, dst_lines=4, budget=2 * _STRIP)
         elif caches.exceeds_cache:
             cache_block = self._cache_block(src_lines=8, dst_lines=8)
+        elif self._dst_conflicts():  # Tiles go down the rows, and must come back to half-read lines while they last.
+            cache_block = self._cache_block(dst_lines=16)
         else:
             cache_block = self._cache_block()
         if self._needs_staging(cache_block):

@@ -73,8 +73,8 @@ class TilePlanner(NamedTuple):
         params = self._parameters()._replace(packs=packs)
         name, tiling = first_tiling(box, params, self.choices.strategy)
         src_conflicts = self.caches.has_set_conflicts(tiling.tile, tiling.rows, SRC, self.map)
-        if src_conflicts:
-            params = self._conflict_parameters(tiling.tile.depth * params.transposed)._replace(packs=packs)
+        if adapted := self._conflict_parameters(tiling, src_conflicts=src_conflicts):
+            params = adapted._replace(packs=packs)
             name, tiling = first_tiling(box, params, self.choices.strategy)
         if parts := edges.split_padding(tiling):
             return self.steps(parts)
@@ -87,11 +87,25 @@ class TilePlanner(NamedTuple):
                     return self.steps(split(tiling.box, loop, loop.size - loop.size % chunk))
         return [step]
 
-    def _conflict_parameters(self, cell_bytes: int) -> TileParameters:
-        """Return parameters for tiles that read source lines whole, since conflicts evict a line before its reuse."""
-        if self.machine.vector_bytes < LINE:  # A line takes several loads, so all of a tile's lines must fit one set.
+    def _conflict_parameters(self, tiling: Tiling, *, src_conflicts: bool) -> TileParameters | None:
+        """Return parameters for a tile that suits cache-set conflicts better, or None if the usual tile will do."""
+        caches = self.caches
+        cell_bytes = tiling.tile.depth * self.map.transposed_type.itemsize
+        has_line_vectors = self.machine.vector_bytes >= LINE
+        may_adapt = has_line_vectors and self.map.dst.bits >= 8 and cell_bytes <= 8 and not self.map.converts_first
+        if may_adapt and not caches.exceeds_cache and caches.has_set_conflicts(tiling.tile, tiling.cols, DST, self.map):
+            if stores.lines_per_set(tiling.rows, SRC, self.map.type_of("src").bits, 4 * WAYS) > WAYS:
+                # No order of tiles suits both operands, so small tiles go through a staging buffer.
+                params = self._parameters(LINE // 2, LINE // 2 if cell_bytes == 2 else LINE)
+                return params._replace(permutes=chosen(self.choices.permutes, False))
+            if cell_bytes <= 2:  # Half as many columns, twice as long, fit the ways of one set.
+                return self._parameters(2 * LINE, LINE // 2)
+        if not src_conflicts:
+            return None
+        # A conflict evicts a source line before its reuse, so tiles read lines whole.
+        if not has_line_vectors:  # A line takes several loads, so all of a tile's lines must fit one set.
             return self._parameters(max(SUBVECTOR, min(WAYS * cell_bytes, LINE)), LINE)
-        return self._parameters(LINE // 2 if cell_bytes < 4 and not self.caches.exceeds_cache else LINE, LINE)
+        return self._parameters(LINE // 2 if cell_bytes < 4 and not caches.exceeds_cache else LINE, LINE)
 
     def _parameters(self, dst_piece: int = 0, src_piece: int = 2 * SUBVECTOR) -> TileParameters:
         """Return `tile_parameters`, as the problem's size and the choices change them."""
@@ -102,6 +116,9 @@ class TilePlanner(NamedTuple):
             if mapping.dst.itemsize > mapping.transposed_type.itemsize:
                 dst_piece = 2 * LINE
                 src_piece = SUBVECTOR  # Once widened, a longer piece would be too many runs to write.
+        elif not dst_piece and mapping.converts_first and mapping.dst.bits == 8 and self.machine.vector_bytes == LINE:
+            dst_piece = LINE // 2  # Whole registers of the source convert best, and the tile must fit the registers.
+            src_piece = LINE
         params = tile_parameters(mapping, self.machine, dst_piece, src_piece)
         return params._replace(
             dst_piece=choices.dst_piece or params.dst_piece,

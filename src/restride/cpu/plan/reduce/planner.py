@@ -32,6 +32,9 @@ _STAGED_BYTES = 32 << 10  # of a subtensor in the working type, where the row ke
 _CHUNK_BYTES = 64 << 10  # of the chunks that one vector's rows, or a single row, are cut into
 _CACHED_BYTES = 1 << 20  # the most that is kept in the cache between a reduction and the map that follows it
 _SHARED_BYTES = 256 << 10  # A longer group that is only reduced is split, so that threads can share it.
+# One or two groups cannot keep threads busy, nor the stages of a row kernel overlapped. So they are split sooner.
+_LONE_GROUPS = 2
+_LONE_BYTES = 384 << 10
 _SHORT_RUN = 4 * LINE  # the shortest run worth fetching. Across groups, it sets how many a subtensor must hold.
 _WIDE_RUN = 16 * LINE  # the bytes of a subtensor's runs in the operand of the wider type
 _NARROW_RUN = 3 * LINE  # the same in the operand of the narrower type
@@ -113,7 +116,10 @@ class _GroupPlanner:
 
     def is_too_long(self) -> bool:
         nbytes = self._rows_together * math.prod(self._groups) * self._body.working_type.itemsize
-        return nbytes > self._longest_bytes
+        if nbytes > self._longest_bytes:
+            return True
+        is_long = not self._caches.choices.longest_row and nbytes > _LONE_BYTES
+        return is_long and math.prod(group_counts(self._pass.shape, self._groups)) <= _LONE_GROUPS
 
     def holds_groups(self) -> bool:
         """Return whether whole groups stay in the cache between their reductions and their map."""
