@@ -258,3 +258,22 @@ def test_columns_are_transposed_and_short_slices_swept(machine, problem_type, sh
     steps = [step for step in scheduled.all_steps if isinstance(step, TileStep)]
     assert any(step.strategy == "transpose" for step in steps) == transposes
     assert {step.kernel.sweeps for step in steps if step.kernel.indexed} == {sweeps}
+
+
+@on_each
+@pytest.mark.parametrize(
+    ("shape", "source", "target", "options", "passes"),
+    [
+        ((600, 500), "s8:ab", "f16:ba", {"src_scale": (600, 1)}, 2),
+        ((600, 500), "bf16:ab", "f8_e4m3:ba", {"dst_scale": (600, 1)}, 2),
+        ((600, 500), "s8:ab", "s8:ba", {"accumulate": True}, 2),
+        ((131, 21, 33, 35), "u4:Bcda8b", "u4:cadb", {}, 2),
+        ((600, 500), "f32:ab", "f16:ba", {"src_scale": (600, 1)}, 1),
+        ((600, 500), "s8:ab", "f16:ab", {"src_scale": (600, 1)}, 1),
+        ((131, 24, 33, 35), "u4:Bcda8b", "u4:cadb", {}, 1),
+    ],
+)
+def test_which_maps_take_two_passes(machine, shape, source, target, options, passes):
+    layouts = [Layout(shape, tag, dtype=dtype) for dtype, tag in (each.split(":") for each in (source, target))]
+    scheduled = schedule(lower(rs.ReorderProblem(*layouts, **options)), machine, Choices())
+    assert {isinstance(step, TileStep) for step in scheduled.steps} == {passes == 1}

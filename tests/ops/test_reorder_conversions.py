@@ -217,3 +217,10 @@ def test_calls_that_would_lose_something_are_refused():
 def test_numpy_scalars_serve_as_scales_and_fills(kind):
     got = rs.reorder(np.ones(3, np.float64), "A4a", src_scale=kind(-2), fill=kind(-3))
     assert got.data.tolist() == [[-2, -2, -2, -3]]
+
+
+def test_scales_that_lie_far_apart_within_one_pixel():
+    rng = np.random.default_rng(0)
+    pixels = rng.random((500, 500, 8), np.float32)[..., :3].transpose(2, 0, 1)
+    planes = rng.random((3, 500, 500), np.float32)
+    assert np.array_equal(rs.reorder(pixels, "bca", src_scale=planes).unpack(), pixels * planes)

@@ -11,6 +11,7 @@ from restride.cpu.plan.map.caches import CachePlanner
 from restride.cpu.plan.map.indirect import plan_indirect
 from restride.cpu.plan.map.indirect_staging import plan_staged
 from restride.cpu.plan.map.planner import plan_map
+from restride.cpu.plan.map.two_passes import in_two_passes
 from restride.cpu.plan.reduce.planner import Planned, plan_groups
 from restride.cpu.plan.schedule import Schedule
 from restride.ir import splitting
@@ -31,7 +32,8 @@ def schedule(passes: Sequence[Pass], machine: Machine, choices: Choices, *, alig
                 staged = plan_staged(pass_, caches)
                 planned.append(staged or (pass_, plan_indirect(pass_, machine, choices, aligned=aligned)))
             elif pass_.group_shape is None:
-                planned.append((pass_, plan_map(pass_, caches)))
+                fused = plan_map(pass_, caches)
+                planned.append((pass_, in_two_passes(pass_, fused, caches) or fused))
             else:
                 planned += plan_groups(pass_, caches, temporaries)
     phases = _phases_of([pass_ for pass_, _ in planned])  # Planning may have split a pass into several.

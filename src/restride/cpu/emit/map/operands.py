@@ -18,6 +18,8 @@ from restride.cpu.plan.kernels import Access
 from restride.cpu.plan.machine import SUBVECTOR
 from restride.dtypes import DTYPES
 
+_MAX_LOADED = 16 * SUBVECTOR  # bytes that are loaded whole for the sake of a few elements among them
+
 
 class Element(NamedTuple):
     """The coordinates of an element within a tile."""
@@ -154,7 +156,8 @@ class TileOperand:
         shuffle_reach = 2 * len(locations) if target.permutes_bytes else len(locations)
         is_scattered = max(offsets) - min(offsets) >= shuffle_reach
         exceeds_subvector = len(locations) * self._base.dtype.itemsize > SUBVECTOR
-        if piece_changes or (is_scattered and exceeds_subvector):
+        is_too_wide = (max(offsets) - min(offsets)) * self._base.dtype.itemsize > _MAX_LOADED
+        if piece_changes or is_too_wide or (is_scattered and exceeds_subvector):
             # Split at the change of piece that is nearest the middle.
             split = min(piece_changes, key=lambda lane: abs(2 * lane - len(locations)), default=len(locations) // 2)
             return joined([self._gathered(part, in_bytes=in_bytes) for part in (locations[:split], locations[split:])])

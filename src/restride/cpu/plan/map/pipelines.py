@@ -38,9 +38,20 @@ class PipelinePlanner:
         value = cast(load("source", source.dtype), target.dtype)
         self.map(target, value, {"source": source}, may_bypass_cache=may_bypass_cache)
 
-    def map(self, target: View, value: Expr, views: Mapping[str, View], *, may_bypass_cache: bool = False) -> None:
-        """Store an expression of some views, and meanwhile prefetch the next subtensor of either side."""
-        mapping, names = Map.of(value)
+    def map(
+        self,
+        target: View,
+        value: Expr,
+        views: Mapping[str, View],
+        *,
+        may_bypass_cache: bool = False,
+        old: str | None = None,
+    ) -> None:
+        """Store an expression of some views, and meanwhile prefetch the next subtensor of either side.
+
+        `old` names the view that is the target itself, if there is one.
+        """
+        mapping, names = Map.of(value, None, old)
         operands = [target, *[views[name] for name in names]]
         machine, choices, traffic, aligned = self._caches
         is_far = traffic > machine.l2_bytes
