@@ -8,6 +8,8 @@ import pytest
 import restride as rs
 from restride.cpu import compiler
 from restride.cpu.abi import Builtins
+from restride.cpu.plan.kernels import KernelSet
+from restride.cpu.plan.map.kernel_sets import members_of
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.planner import schedule
 from restride.cpu.plan.schedule import Pipeline
@@ -78,7 +80,12 @@ def kernels_for(target):
         step for each in problems for step in schedule(lower(each), machine_for(target), random_choices(rng)).all_steps
     ]
     steps += [call.step for step in steps if isinstance(step, Pipeline) for call in step.calls]
-    return [Builtins(), *dict.fromkeys(step.kernel for step in steps)]
+    kernels = dict.fromkeys(step.kernel for step in steps)
+    return [Builtins(), *[any_member(rng, kernel) if isinstance(kernel, KernelSet) else kernel for kernel in kernels]]
+
+
+def any_member(rng, kernel_set):
+    return rng.choice(members_of(kernel_set)).kernel(kernel_set, one_cache_block=False)
 
 
 @pytest.mark.parametrize(

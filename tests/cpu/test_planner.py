@@ -217,7 +217,7 @@ def drawn_pairs(rng):
 def test_the_offsets_that_a_kernel_builds_in_hold_for_each_of_its_tiles(machine):
     rng, checked = random.Random(machine.vector_bytes), 0
     for src, dst in [pair for _ in range(6) for pair in drawn_pairs(rng)]:
-        choices = Choices(strategy=rng.choice([None, *STRATEGIES]), generic=False)
+        choices = Choices(strategy=rng.choice([None, *STRATEGIES]), generic=False, staged=False)
         for step in schedule(lower(rs.ReorderProblem(src, dst)), machine, choices).steps:
             if any(step.kernel.padding) or step.flush:
                 continue

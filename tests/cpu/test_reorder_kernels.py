@@ -66,7 +66,7 @@ def test_swizzles_both_ways_with_ragged_edges(format, dtype):
 )
 def test_images_are_transposed_a_pixel_at_a_time(channels, source, target, dtype):
     src, dst = (Layout((35, 37, channels), each, dtype=dtype) for each in (source, target))
-    (step,) = check_reorder(src, dst, random.Random(0), Choices(generic=False)).steps
+    (step,) = check_reorder(src, dst, random.Random(0), Choices(generic=False, staged=False)).steps
     assert step.kernel.tile.permutes
 
 

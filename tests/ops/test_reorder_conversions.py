@@ -66,7 +66,7 @@ def test_no_kernel_needs_a_symbol_outside_the_allow_list(target):
         if src.family != "complex" or dst.family == "complex":
             for options in ({}, {"dst_scale": (), "accumulate": True, "rounding": "away"}):
                 problem = rs.ReorderProblem(Layout(256, dtype=src), Layout(256, dtype=dst), **options)
-                (step,) = schedule(lower(problem), machine_for(target), Choices()).steps
+                (step,) = schedule(lower(problem), machine_for(target), Choices(generic=False)).steps
                 assert undefined_symbols(compiler.compile_object(step.kernel, target)) <= {"memmove"}
 
 

@@ -18,9 +18,11 @@ class Wide(Target):
 
 
 class Permuting(Wide):
-    """The same, with the tables and the realigning that take AVX-512 VBMI."""
+    """The same, with the tables, realigning and narrowing that take AVX-512's own instructions. See `avx512.py`."""
 
     permutes_bytes = True
+    packs_512_bits = True
+    converts_bf16 = True
 
 
 AVX2 = Target("x86_64-unknown-linux-gnu", "haswell", "+ssse3,+sse4.1,+avx2,+fma,+f16c")

@@ -48,6 +48,16 @@ class Target:
         return self.is_arm or self.has("f16c")
 
     @property
+    def converts_bf16(self) -> bool:
+        """Whether one instruction rounds 512-bit registers of f32 to bf16. It flushes subnormals to zero."""
+        return self.has("avx512bf16")
+
+    @property
+    def packs_512_bits(self) -> bool:
+        """Whether x86's saturating packs take 512-bit registers."""
+        return self.has("avx512bw")
+
+    @property
     def has_fma(self) -> bool:
         return self.is_arm or self.has("fma")
 

@@ -47,7 +47,7 @@ class CpuArithmetic(Arithmetic[Value]):
 
     def encoded(self, value: Value, dtype: DType, mode: CastMode, zero_point: Value | None = None) -> Value:
         """Round to any type. The CPU's instruction for bf16 flushes subnormals, so the mode must allow it."""
-        if mode.may_flush and value.type == vector(F32, 16) and self._target.has("avx512bf16"):
+        if mode.may_flush and value.type == vector(F32, 16) and self._target.converts_bf16:
             rounded = call(value.builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", vector(BF16, 16), value)
             # Without the fence, LLVM drops the non-temporal hint from a store of this value.
             return rounded.viewed(F32).intrinsic("arithmetic.fence").viewed(I16)
@@ -89,7 +89,7 @@ class CpuArithmetic(Arithmetic[Value]):
             return value.cast("fptrunc", F16).as_bits()
         if format is _F16 or format.exponent_only:
             return super().narrowed(value, format, saturate=saturate)
-        if format is _BF16 and value.lanes == 32 and target.has("avx512bf16"):
+        if format is _BF16 and value.lanes == 32 and target.converts_bf16:
             return self._by_instruction_if_normal(value)
         return self._narrowed_in_16_bit_lanes(value, format, saturate=saturate)
 

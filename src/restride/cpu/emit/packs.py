@@ -17,14 +17,14 @@ from restride.cpu.target import Target
 class Packer:
     """The narrowing of vectors like `value` to lanes of `bits`.
 
-    `by_subvectors` says whether AVX2's packs are used. On other CPUs, and for short vectors, lanes stay in order.
+    `by_subvectors` says whether x86's packs are used. On other CPUs, and for short vectors, lanes stay in order.
     AVX-512 has general permutes, and so uses its packs only if `saturates` says that they would save clamping too.
     """
 
     def __init__(self, target: Target, value: Value, bits: int, *, saturates: bool = False) -> None:
         self.register_bytes = target.vector_bytes
         fills_registers = value.lanes * bits % (8 * target.vector_bytes) == 0
-        has_packs = target.vector_bytes == 2 * SUBVECTOR or (saturates and target.has("avx512bw"))
+        has_packs = target.vector_bytes == 2 * SUBVECTOR or (saturates and target.packs_512_bits)
         self.by_subvectors = has_packs and fills_registers
         self._ratio = value.bits // bits  # the number of registers that are packed into one
 
