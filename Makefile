@@ -3,6 +3,8 @@ BIN := .venv/bin
 MINUTES ?= 20
 # Some tests take a minute and most a millisecond, so an idle worker takes tests from a busy one.
 WORKERS ?= -n 2 --dist worksteal
+# The tests start hundreds of interpreters, and without bytecode each would spend a second compiling the package.
+unexport PYTHONDONTWRITEBYTECODE
 REORDERS := permute blocked convert vendors vendors-4-bit vendors-converting
 
 # What `make test-versions` runs the tests on: the two ends of what pyproject.toml allows.

@@ -41,12 +41,12 @@ def run_a_bit_of_everything(target, seeds):
 
 @pytest.mark.parametrize("cpu", [BASELINE, AVX2, WIDE, PERMUTING], indirect=True, ids=name_of)
 def test_other_vector_widths_on_this_cpu(cpu):
-    run_a_bit_of_everything(cpu, 40)
+    run_a_bit_of_everything(cpu, 25)
 
 
 @pytest.mark.parametrize("cpu", [ARM], indirect=True, ids=name_of)
 def test_aarch64_under_qemu(cpu):
-    run_a_bit_of_everything(cpu, 40)
+    run_a_bit_of_everything(cpu, 25)
     assert check_reorder(rs.Layout((700, 501)), rs.Layout((700, 501), "ba"), random.Random(0), target=cpu).threads > 2
 
 

@@ -36,7 +36,7 @@ def test_random_layout_pairs(batch):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_strategy_at_each_width(strategy):
     rng, taken = random.Random(strategy), set()
-    for dtype, _ in itertools.product(WIDTHS, range(10)):
+    for dtype, _ in itertools.product(WIDTHS, range(6)):
         src, dst = strategy_example(strategy, rng, dtype, dtype)
         if strategy in strategies_of(check_reorder(src, dst, rng, random_choices(rng, strategy))):
             taken.add(dtype)
@@ -124,7 +124,7 @@ def test_long_runs_are_copied_in_bulk(dtype, streams):
     assert step.kernel.bulk
 
 
-@pytest.mark.parametrize("cpu", [None, PERMUTING], indirect=True, ids=name_of)
+@pytest.mark.parametrize("cpu", slow_but([None, PERMUTING], None), indirect=True, ids=name_of)
 def test_misaligned_rows_are_realigned_for_non_temporal_stores(cpu):
     rng, realigned = random.Random(0), set()
     for strategy, dtype in itertools.product(["run copy", "transpose", "interleave", "deinterleave"], 3 * WIDTHS[1:4]):

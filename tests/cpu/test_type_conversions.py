@@ -90,7 +90,7 @@ def wide_sample(src):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("src", slow_but(NARROW, "bf16", "f8_e4m3", "f4_e2m1", "s8", "u4", "bool"), ids=str)
+@pytest.mark.parametrize("src", slow_but(NARROW, "bf16", "f8_e4m3", "u4", "bool"), ids=str)
 def test_every_narrow_pattern_to_every_type(src, target):
     for dst in DTYPES.values():
         for options in options_for(dst) if src.family == "float" or not dst.is_integer else [{}]:

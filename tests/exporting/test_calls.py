@@ -152,6 +152,7 @@ def test_a_vendors_fill_reaches_padding_that_only_other_extents_have(tmp_path):
     assert "gets the bits 0x7f" in function.header
 
 
+@pytest.mark.slow
 def test_a_vendors_fill_reaches_the_padding_of_scales_at_other_extents(tmp_path):
     problem = rs.QuantizeProblem(rs.Layout((256, 256)), "mxfp8", scale_to="aiter:scales")
     function = LinkedExport(problem, tmp_path, dynamic=True)

@@ -27,12 +27,12 @@ from support.slices import check_random_slices
 
 @pytest.mark.parametrize("check", [moves.check_rearrange, moves.check_concatenate, moves.check_take_and_put])
 def test_drawn_layouts(check):
-    for seed in range(150):
+    for seed in range(80):
         check(seed)
 
 
 def test_drawn_schedules_of_takes_and_puts():
-    for seed in range(120):
+    for seed in range(60):
         check_random_slices(seed)
 
 

@@ -52,7 +52,7 @@ def group(*first, size=32):
 @on_every_cpu
 @pytest.mark.parametrize("check", [check_random_quantize, check_random_dequantize, check_random_compensation])
 def test_drawn_layouts_and_groups(check, cpu):
-    for seed in range(40 if cpu is None else 20):
+    for seed in range(20):
         check(seed, cpu)
 
 

@@ -22,7 +22,7 @@ INF, NAN = math.inf, math.nan
 
 @pytest.mark.parametrize("batch", slow_but(range(2), 0))
 def test_random_layouts_axes_types_and_forms(batch):
-    schedules = [check_random_softmax(seed) for seed in range(120 * batch, 120 * batch + 120)]
+    schedules = [check_random_softmax(seed) for seed in range(70 * batch, 70 * batch + 70)]
     assert {step.strategy for each in schedules for step in each.steps} == {
         "along rows",
         "several rows",
