@@ -112,7 +112,7 @@ def _rows(rng, elements, pool):
 
 
 def _tokens(rng, elements, pool):
-    width = 64 if elements < 1 << 16 else 512  # so that there are enough different numbers of tokens
+    width = 64 if elements < 1 << 16 else 256  # so that there are enough different numbers of tokens
     return _view(pool, (elements // width, width))
 
 
@@ -151,12 +151,13 @@ def new_shapes(seeds, rounds=12, calls=10):
             seen = set()
 
             def unseen(draw=draw, least=least, most=most, seen=seen):
-                while True:
+                for _ in range(1000):
                     x = draw(rng, int(rng.uniform(least, most)) // 4, pool)
                     key = str([(each.shape, each.strides) for each in (x if isinstance(x, list) else [x])])
                     if key not in seen:
                         seen.add(key)
                         return x
+                raise SystemExit(f"There are too few different shapes of {least:.0f} to {most:.0f} bytes.")
 
             for x in [unseen() for _ in range(3 * calls)]:
                 _check(job, ours(x), numpys(x))
