@@ -11,7 +11,7 @@ from restride.cpu.plan.machine import Machine
 from restride.cpu.plan.map.strategies import STRATEGIES
 from restride.cpu.plan.options import OPTIONS
 from restride.cpu.plan.planner import schedule
-from restride.cpu.plan.schedule import TileStep
+from restride.cpu.plan.schedule import RowStep, TileStep
 from restride.cpu.program import scratch_bytes
 from restride.lowering import lower
 from restride.nests.loops import DST, SRC, nest_offsets
@@ -277,3 +277,35 @@ def test_which_maps_take_two_passes(machine, shape, source, target, options, pas
     layouts = [Layout(shape, tag, dtype=dtype) for dtype, tag in (each.split(":") for each in (source, target))]
     scheduled = schedule(lower(rs.ReorderProblem(*layouts, **options)), machine, Choices())
     assert {isinstance(step, TileStep) for step in scheduled.steps} == {passes == 1}
+
+
+def test_columns_are_transposed_even_if_their_buffers_exceed_the_second_level_cache():
+    scheduled = indexed(AVX2, PutProblem, Layout((64, 70_000), dtype="u8"), 70_000, 1)
+    assert "transpose" in {step.strategy for step in scheduled.all_steps}
+
+
+@on_each
+@pytest.mark.parametrize(("inner", "is_staged"), [(3, True), (8, True), (24, True), (256, False)])
+def test_rows_across_a_short_dimension_are_staged_into_long_lines(machine, inner, is_staged):
+    steps = softmax(machine, (2000, 25, inner), 1).all_steps
+    assert any(isinstance(step, TileStep) for step in steps) == is_staged
+    assert max(step.sizes.rows for step in steps if isinstance(step, RowStep)) >= 128
+
+
+@on_each
+def test_long_rows_that_are_transposed_on_the_way_out_are_taken_several_at_a_time(machine):
+    softmax_of_columns = rs.SoftmaxProblem(Layout((8000, 64), "ba"), Layout((8000, 64)), 0)
+    scales_of_columns = rs.QuantizeProblem(Layout((16384, 96), "ba"), "fp8", group_shape=(-1, 1))
+    for problem in (softmax_of_columns, scales_of_columns):
+        strategies = {step.strategy for step in schedule(lower(problem), machine, Choices()).all_steps}
+        assert strategies & {"transpose", "interleave"}
+        assert not strategies & {"gather", "scatter"}
+
+
+def test_tiles_in_main_memory_suit_few_planes_and_few_rows():
+    def tile(shape, source, target, dtype):
+        problem = rs.ReorderProblem(*[Layout(shape, tag, dtype=dtype) for tag in (source, target)])
+        return schedule(lower(problem), AVX2, Choices()).steps[0].kernel.tile
+
+    assert tile((8, 3, 640, 640), "acdb", "abcd", "f32").rows == 64
+    assert [tile((500, channels, 28, 28), "abcd", "acdb", "u8").rows for channels in (80, 128)] == [32, 64]

@@ -1,5 +1,6 @@
 """Every strategy and way of storing against the reference, between guard pages, with all other bytes poisoned."""
 
+import dataclasses
 import itertools
 import random
 import re
@@ -20,7 +21,7 @@ from restride.lowering import lower
 from support.engine import check_random_reorder, check_reorder, random_choices
 from support.layouts import SWIZZLES, WIDTHS, strategy_example
 from support.marks import slow_but
-from support.targets import PERMUTING, VBMI, name_of, on_every_cpu
+from support.targets import AVX2, PERMUTING, VBMI, name_of, on_every_cpu
 
 
 def strategies_of(schedule):
@@ -187,3 +188,12 @@ def test_loops_merge_only_when_exactly_contiguous():
     assert "1024:(1,1)" in str(
         rs.plan(rs.ReorderProblem(Layout((2, 32, 4, 4), "nChw16c"), Layout((2, 32, 4, 4), "nChw16c")))
     )
+
+
+def test_no_kernel_mixes_amds_sse4a_with_avx():
+    zen = dataclasses.replace(AVX2, cpu="znver3")
+    problem = rs.ReorderProblem(Layout((9000, 25), dtype="u8")[:, :5], Layout((9000, 5), dtype="s8"))
+    (step,) = schedule(lower(problem), machine_for(zen), Choices()).steps
+    assembly = compiler.assembly(step.kernel, zen)
+    assert "vpminub" in assembly
+    assert not re.findall("extrq|insertq", assembly)

@@ -154,7 +154,8 @@ def standalone_object(module_text: str, target: Target) -> bytes:
     """Compile a module into a position-independent object file, for an ordinary linker."""
     with unforked:
         llvm_target = _llvm().Target.from_triple(target.triple)
-        machine = llvm_target.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
+        features = target.usable_features
+        machine = llvm_target.create_target_machine(target.cpu, features, opt=2, reloc="pic", codemodel="small")
         return bytes(machine.emit_object(_optimised_module(module_text, machine)))
 
 
@@ -206,7 +207,7 @@ def _new_target_machine(target: Target) -> Any:
     llvm_target = _llvm().Target.from_triple(target.triple)
     relocation = "static" if target.is_x86 else "default"
     return llvm_target.create_target_machine(
-        target.cpu, target.features, opt=2, reloc=relocation, codemodel="jitdefault", jit=True
+        target.cpu, target.usable_features, opt=2, reloc=relocation, codemodel="jitdefault", jit=True
     )
 
 

@@ -40,6 +40,15 @@ class Target:
         """The name under which tunings are stored. It omits the features, whose list changes with LLVM's version."""
         return f"{self.triple.partition('-')[0]} {self.cpu} {8 * self.vector_bytes}-bit"
 
+    @property
+    def usable_features(self) -> str:
+        """The features that LLVM may use.
+
+        It would shuffle odd numbers of bytes with AMD's SSE4a. Those instructions have no AVX encoding, and one of
+        them among AVX instructions makes a loop up to 20 times slower.
+        """
+        return ",".join(filter(None, [self.features, "-sse4a"])) if self.is_x86 else self.features
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

@@ -35,6 +35,7 @@ from restride.nests.subtensors import Subtensor, grow_extents, run_within
 
 _SUBTENSOR_BYTES = 32 << 10
 _RUN_BYTES = 8 * LINE  # the goal for a subtensor's runs in both operands
+_CACHE_SHARE = 0.25  # of the last-level cache, for the buffers. Even there, moving runs beats moving elements.
 _SPARSEST = 8  # The indirect operand is staged if at least one byte of it is wanted in so many.
 _SHORT_NIBBLE_SLICE = 512  # elements. The atomic updates at the two ends of a shorter slice cost more than its bytes.
 
@@ -77,7 +78,7 @@ def _worth_staging(planned: Pass, caches: CachePlanner) -> set[str]:
     staged = {name for name in layouts if is_interleaved(name)}
     is_dense = size * layouts[indirect].dtype.bits <= 8 * _SPARSEST * count
     is_covered = indirect != output or (size == count and not index.can_skip)
-    fits_cache = (size + count) * SUBVECTOR <= caches.machine.l2_bytes
+    fits_cache = (size + count) * SUBVECTOR <= caches.machine.last_cache_bytes * _CACHE_SHARE
     if is_interleaved(indirect) and not (indirect in staged and is_dense and is_covered and fits_cache):
         staged.clear()  # The elements must be moved one by one anyway.
     writes_nibbles = direct == output and layouts[output].dtype.bits < 8

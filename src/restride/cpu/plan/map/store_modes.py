@@ -22,7 +22,7 @@ from restride.nests.loops import DST, volume
 MIN_NON_TEMPORAL_RUN = 8 * LINE  # bytes of a run whose first and last cache lines get ordinary stores
 _STAGING_SHARE = 0.75  # From this share of the last-level cache, non-temporal stores are worth a staging buffer.
 
-# A staged cache block that is one run of the destination is only a strip of this size. Reading and writing then
+# A staged cache block that is a few runs of the destination is only a strip of this size. Reading and writing then
 # alternate so quickly that memory does both at once.
 _STRIP = 8 << 10
 
@@ -96,7 +96,7 @@ class StorePlanner(NamedTuple):
         if non_temporal and not self._is_tall:
             strip = self._cache_block(src_lines=4, dst_lines=8, budget=_STRIP)
             run_bytes, is_one_run = self._written(strip)
-            if is_one_run and run_bytes >= MIN_NON_TEMPORAL_RUN:
+            if run_bytes >= (MIN_NON_TEMPORAL_RUN if is_one_run else _STRIP // 4):
                 return StoreMode(strip, cols_inner=self._is_dense, staged=True, non_temporal=True)
         cache_block = self._cache_block(src_lines=4, dst_lines=16) if non_temporal else self._small_cache_block()
         run_bytes, _ = self._written(cache_block)

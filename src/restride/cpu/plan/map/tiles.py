@@ -17,11 +17,12 @@ from restride.cpu.plan.map.strategies import first_tiling
 from restride.cpu.plan.map.tilings import TileParameters, Tiling, tile_parameters
 from restride.cpu.plan.schedule import NestStep, TileStep
 from restride.ir.maps import Map
-from restride.nests.loops import DST, SRC, Box, simplified, split
+from restride.nests.loops import DST, SRC, Box, simplified, split, volume
 from restride.symbolic import is_tracing
 
 # Below this many elements even a gather takes only microseconds, which does not repay a specialised kernel.
 _SMALL = 1 << 14
+_FEW_PLANES = 3, 4  # Memory takes so many streams of stores best in bursts of several cache lines.
 _UNROLL_REGISTERS = 16  # registers of the working type. This beats 8 even on a CPU that has only 16.
 
 
@@ -73,7 +74,7 @@ class TilePlanner(NamedTuple):
         params = self._parameters()._replace(packs=packs)
         name, tiling = first_tiling(box, params, self.choices.strategy)
         src_conflicts = self.caches.has_set_conflicts(tiling.tile, tiling.rows, SRC, self.map)
-        if adapted := self._conflict_parameters(tiling, src_conflicts=src_conflicts):
+        if adapted := self._conflict_parameters(tiling, src_conflicts=src_conflicts) or self._far_parameters(tiling):
             params = adapted._replace(packs=packs)
             name, tiling = first_tiling(box, params, self.choices.strategy)
         if parts := edges.split_padding(tiling):
@@ -106,6 +107,18 @@ class TilePlanner(NamedTuple):
         if not has_line_vectors:  # A line takes several loads, so all of a tile's lines must fit one set.
             return self._parameters(max(SUBVECTOR, min(WAYS * cell_bytes, LINE)), LINE)
         return self._parameters(LINE // 2 if cell_bytes < 4 and not caches.exceeds_cache else LINE, LINE)
+
+    def _far_parameters(self, tiling: Tiling) -> TileParameters | None:
+        """Return parameters that suit a transpose in main memory better, or None if the usual tile will do."""
+        tile = tiling.tile
+        if not self.caches.exceeds_cache or tile.cols == 1 or self.machine.vector_bytes >= LINE:
+            return None
+        rows = volume(tiling.rows)
+        if volume(tiling.cols) in _FEW_PLANES and tile.rows > tile.cols:
+            return self._parameters(4 * LINE)
+        if tile.rows == LINE and LINE < rows <= 3 * LINE // 2:  # A second tile would mostly repeat the first.
+            return self._parameters(LINE // 2)
+        return None
 
     def _parameters(self, dst_piece: int = 0, src_piece: int = 2 * SUBVECTOR) -> TileParameters:
         """Return `tile_parameters`, as the problem's size and the choices change them."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from restride.blocks import Block, Dim, ceil_div, dense_strides, fastest_dims, normalized
 from restride.cpu.plan.choices import Choices, chosen
-from restride.cpu.plan.machine import Machine
+from restride.cpu.plan.machine import LINE, Machine
 from restride.cpu.plan.map.stores import staging_pitch
 from restride.cpu.plan.map.views import View
 from restride.cpu.plan.reduce.forms import Form, form_for
@@ -29,6 +29,12 @@ from restride.nests.loops import Box, Loop, merged, volume
 _FEW_LINES = 32  # Up to this many, even short lines cost less than staging.
 _SHORT_CALL = 256  # Fewer elements are not worth a call of the kernel.
 _BATCH_ELEMENTS = 2048  # A line with fewer elements gives way to a longer line, even if its rows are adjacent.
+
+# Across rows, the kernel starts a loop at every position, which a line of few columns does not repay.
+_SHORT_COLUMNS = 4
+_RAGGED_COLUMNS = 12  # the same where the last column is partial, and the CPU has no fast masks
+_SHORT_SWEEP = 512  # elements of a line
+_SMALL_SUBTENSOR = 1024  # Fewer elements do not repay the calls that would stage them.
 
 # Limits for a body that only compares.
 _FEW_COMPARED_ROWS = 4  # the fewest rows that are worth a vector across rows
@@ -227,11 +233,17 @@ class Arranger:
         return line, tuple([loop for loop in loops if loop is not line])
 
     def _is_too_short(self, line: Loop, repeats: Sequence[Loop], form: Form) -> bool:
-        if not repeats or volume(repeats) <= _FEW_LINES:
+        lines = volume(repeats)
+        elements = line.size * self._length
+        if form.direction != "across rows":
+            return lines > _FEW_LINES and elements < _SHORT_CALL
+        if lines == 1 or lines * elements < _SMALL_SUBTENSOR:
             return False
-        if form.direction == "across rows":
-            return line.size < form.lanes * 3 // 4
-        return line.size * self._length < _SHORT_CALL
+        if self._body.only_compares:
+            return lines > _FEW_LINES and line.size < form.lanes * 3 // 4
+        masks_slowly = self._machine.vector_bytes < LINE and line.size % form.lanes > 0
+        columns = _RAGGED_COLUMNS if masks_slowly else _SHORT_COLUMNS
+        return line.size <= columns * form.lanes or elements < _SHORT_SWEEP
 
     def _addressings(
         self, line: Loop, digits: Mapping[str, Dim | None], form: Form, stored: int

@@ -36,6 +36,7 @@ _SHARED_BYTES = 256 << 10  # A longer group that is only reduced is split, so th
 _LONE_GROUPS = 2
 _LONE_BYTES = 384 << 10
 _SHORT_RUN = 4 * LINE  # the shortest run worth fetching. Across groups, it sets how many a subtensor must hold.
+_SCATTERED_RUN = LINE // 2  # bytes. A transposing tile needs runs of this length in its destination.
 _WIDE_RUN = 16 * LINE  # the bytes of a subtensor's runs in the operand of the wider type
 _NARROW_RUN = 3 * LINE  # the same in the operand of the narrower type
 
@@ -200,16 +201,30 @@ class _GroupPlanner:
         return self._caches.choices.block or (_SUBTENSOR_BYTES if self.maps_separately else _STAGED_BYTES)
 
     def _whole_group_extents(self) -> Shape | None:
-        """Return the extents of subtensors that hold whole groups, if any fit the cache."""
+        """Return the extents of subtensors that hold whole groups, if any fit the cache.
+
+        They grow until the source has runs that are worth fetching, and the output has runs that fill a vector. Where
+        maps store the elements, reading the source twice is better than scattering them.
+        """
         layout = self._leading_layout
         max_bytes = self._caches.choices.longest_row or _CACHED_BYTES
         nbytes = min(self._subtensor_bytes, _CACHED_BYTES)
+        best = None
         while layout.dtype.nbytes(math.prod(self._groups)) <= max_bytes and nbytes <= max_bytes:
             extents = self._extents(nbytes, least=self._groups)
             if run_within(layout, extents).bits >= 8 * _SHORT_RUN:
-                return extents if _fits(layout, extents, 2 * max_bytes) else None
+                if not _fits(layout, extents, 2 * max_bytes):
+                    break
+                if not self._scatters(extents):
+                    return extents
+                best = extents
             nbytes *= 2
-        return None
+        return None if self.maps_separately else best
+
+    def _scatters(self, extents: Shape) -> bool:
+        """Return whether subtensors of these extents cut an output's runs shorter than a vector."""
+        outputs = [self._operands[name].layout for name, _ in self._body.element_stores]
+        return any(run_within(layout, extents).bits < 8 * _SCATTERED_RUN for layout in outputs)
 
     def _extents(self, nbytes: int, least: Shape) -> Shape:
         """Return the extents of a subtensor, grown from `least` to about `nbytes` bytes of its widest type."""
