@@ -192,7 +192,7 @@ def test_attention_is_not_staged(machine, mask):
 
 
 @on_each
-@pytest.mark.parametrize("shape", [(4096, 1024), (29_000, 9), (150, 9000)])
+@pytest.mark.parametrize("shape", [(4096, 1024), (29_000, 32), (150, 9000)])
 def test_across_rows_scratch_is_bounded_and_a_mask_of_classes_is_not_staged(machine, shape):
     problem = rs.SoftmaxProblem(Layout(shape), Layout(shape), 0, mask=Layout((shape[0], 1), dtype="bool"))
     scheduled = schedule(lower(problem), machine, Choices())
@@ -285,7 +285,7 @@ def test_columns_are_transposed_even_if_their_buffers_exceed_the_second_level_ca
 
 
 @on_each
-@pytest.mark.parametrize(("inner", "is_staged"), [(3, True), (8, True), (24, True), (256, False)])
+@pytest.mark.parametrize(("inner", "is_staged"), [(3, True), (8, True), (16, True), (256, False)])
 def test_rows_across_a_short_dimension_are_staged_into_long_lines(machine, inner, is_staged):
     steps = softmax(machine, (2000, 25, inner), 1).all_steps
     assert any(isinstance(step, TileStep) for step in steps) == is_staged
@@ -309,3 +309,12 @@ def test_tiles_in_main_memory_suit_few_planes_and_few_rows():
 
     assert tile((8, 3, 640, 640), "acdb", "abcd", "f32").rows == 64
     assert [tile((500, channels, 28, 28), "abcd", "acdb", "u8").rows for channels in (80, 128)] == [32, 64]
+
+
+@pytest.mark.parametrize(
+    ("columns", "forms"), [(7, ["along", "along"]), (21, ["along", "across"]), (32, ["across"] * 2)]
+)
+def test_the_long_columns_of_a_thin_matrix_are_transposed(columns, forms):
+    for machine, form in zip((AVX2, AVX512), forms, strict=True):
+        first, *_ = [step for step in softmax(machine, (3000, columns), 0).all_steps if isinstance(step, RowStep)]
+        assert first.strategy == f"{form} rows"

@@ -221,3 +221,11 @@ def test_bad_input_names_its_cause_and_writes_nothing(call, cause):
     with pytest.raises(rs.Error, match=cause):
         call(np.ones((2, 3), np.float32), y)
     assert (y == 9).all()
+
+
+@pytest.mark.parametrize("shape", [(3, 2000, 7), (1, 70_000, 9), (300, 25, 8), (40, 9, 49)])
+def test_a_middle_axis_before_a_short_dimension(shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    want = np.exp(x, dtype=np.float64) / np.exp(x, dtype=np.float64).sum(1, keepdims=True)
+    np.testing.assert_allclose(rs.softmax(x, 1), want, rtol=2e-6)
+    np.testing.assert_allclose(rs.softmax(x, 1, out=x), want, rtol=2e-6)

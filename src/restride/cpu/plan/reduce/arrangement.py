@@ -33,7 +33,9 @@ _BATCH_ELEMENTS = 2048  # A line with fewer elements gives way to a longer line,
 # Across rows, the kernel starts a loop at every position, which a line of few columns does not repay.
 _SHORT_COLUMNS = 4
 _RAGGED_COLUMNS = 12  # the same where the last column is partial, and the CPU has no fast masks
+_THIN_COLUMNS = 7  # the same for rows that are too long to be joined, and are transposed instead
 _SHORT_SWEEP = 512  # elements of a line
+_LONG_SWEEP = 4096  # A subtensor cannot hold enough longer lines to gain from joining them.
 _SMALL_SUBTENSOR = 1024  # Fewer elements do not repay the calls that would stage them.
 
 # Limits for a body that only compares.
@@ -104,7 +106,24 @@ class Arranger:
         lanes = machine.vector_bytes // body.working_type.itemsize
         fewest_across = _FEW_COMPARED_ROWS if body.only_compares else lanes // 2 + 1
         is_across = not runs_along_groups(leader.order, shape, groups) and math.prod(self._counts) >= fewest_across
-        self._across = chosen(choices.across, is_across)
+        self._across = chosen(choices.across, is_across and not self._is_thin(lanes))
+
+    def _is_thin(self, lanes: int) -> bool:
+        """Return whether the rows are long, and have so few neighbours that transposing them beats going across."""
+        rows = self._rows[self._body.leader]
+        longest_joined = _SHORT_CALL if self._body.only_compares else _LONG_SWEEP
+        if rows is None or self._length * _THIN_COLUMNS * lanes <= longest_joined:
+            return False
+        box = next(boxes_within(self._counts, [rows.between]))
+        loops = merged(sorted(box.loops, key=lambda loop: abs(loop.strides[0]) or math.inf))
+        neighbours = loops[0].size if loops else 1
+        if neighbours > _THIN_COLUMNS * lanes or neighbours * self._length <= longest_joined:
+            return False
+        return neighbours <= lanes or self._masks_slowly(neighbours, lanes)
+
+    def _masks_slowly(self, rows: int, lanes: int) -> bool:
+        """Return whether the last vector across so many rows is partial, on a CPU that moves it lane by lane."""
+        return self._machine.vector_bytes < LINE and rows % lanes > 0
 
     def in_place(self) -> Arrangement | None:
         """Return the arrangement that stages nothing, if there is one."""
@@ -237,12 +256,11 @@ class Arranger:
         elements = line.size * self._length
         if form.direction != "across rows":
             return lines > _FEW_LINES and elements < _SHORT_CALL
-        if lines == 1 or lines * elements < _SMALL_SUBTENSOR:
+        if lines > _FEW_LINES and line.size < form.lanes * 3 // 4:
+            return True
+        if self._body.only_compares or lines == 1 or elements > _LONG_SWEEP or lines * elements < _SMALL_SUBTENSOR:
             return False
-        if self._body.only_compares:
-            return lines > _FEW_LINES and line.size < form.lanes * 3 // 4
-        masks_slowly = self._machine.vector_bytes < LINE and line.size % form.lanes > 0
-        columns = _RAGGED_COLUMNS if masks_slowly else _SHORT_COLUMNS
+        columns = _RAGGED_COLUMNS if self._masks_slowly(line.size, form.lanes) else _SHORT_COLUMNS
         return line.size <= columns * form.lanes or elements < _SHORT_SWEEP
 
     def _addressings(
