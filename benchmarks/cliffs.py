@@ -1,7 +1,7 @@
 """Look for problems that are far slower than a copy. `make cliffs` runs this.
 
-It draws problems of every operation, type and layout, times each plan against a copy of as many bytes as it reads and
-writes, and prints the worst of each kind with its key. `restride bench KEY` then times one of them with more care.
+It draws problems of every kind, type and layout, times each plan against a copy of as many bytes as it reads and
+writes, and prints the worst of each kind with its key. `restride tune KEY` then times one of them with more care.
 """
 
 import argparse
@@ -67,10 +67,10 @@ def _copy(rng):
     return rs.ReorderProblem(_layout(rng, shape, dtype), _layout(rng, shape, dtype))
 
 
-def _convert(rng, **options):
+def _convert(rng, *, has_scales=False, **options):
     dtypes = _dtype(rng), _dtype(rng)
     shape = _shape(rng, *dtypes)
-    if options.pop("has_scales", False):
+    if has_scales:
         axis = rng.randrange(len(shape))
         options["src_scale"] = tuple(size if dim == axis else 1 for dim, size in enumerate(shape))
     return rs.ReorderProblem(*[_layout(rng, shape, dtype) for dtype in dtypes], **options)
@@ -80,8 +80,10 @@ def _indexed(rng, problem_type):
     dtype = _dtype(rng)
     shape = _shape(rng, dtype)
     axis = rng.randrange(len(shape))
-    indices = rs.Layout(shape[axis], dtype="s64")
-    return problem_type(_layout(rng, shape, dtype), indices, _layout(rng, shape, dtype), (axis,))
+    count = rng.choice([shape[axis], rng.randint((shape[axis] + 1) // 2, shape[axis])])
+    whole, part = _layout(rng, shape, dtype), _layout(rng, [*shape[:axis], count, *shape[axis + 1 :]], dtype)
+    src, dst = (whole, part) if problem_type is TakeProblem else (part, whole)
+    return problem_type(src, rs.Layout(count, dtype="s64"), dst, (axis,))
 
 
 def _concatenate(rng):
@@ -99,7 +101,8 @@ def _softmax(rng):
     axis = rng.randrange(layout.ndim)
     if rng.random() < 0.3:
         return rs.SoftmaxBackwardProblem(layout, layout, layout, axis)
-    return rs.SoftmaxProblem(layout, layout if rng.random() < 0.7 else _layout(rng, layout.shape, dtype), axis)
+    dst = layout if rng.random() < 0.7 else _layout(rng, layout.shape, dtype)
+    return rs.SoftmaxProblem(layout, dst, axis, log=rng.random() < 0.2)
 
 
 def _quantize(rng):

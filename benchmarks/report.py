@@ -3,7 +3,7 @@
 python benchmarks/report.py build/bench-1.json build/bench-2.json build/bench-avx2.json
 
 Each table names its machine, and is rewritten only if the files have all of its suites.
-Only the first needs AVX2's.
+The third file is optional, and adds a column to the first table.
 """
 
 import json
@@ -127,16 +127,16 @@ def _summary(runs, title, names):
     return [title, str(len(each[0])), *[cell for rows in each for cell in _cells(rows)]]
 
 
-def tables(runs, narrow):
+def tables(runs, narrow_runs):
+    def narrow_cells(names):
+        return [_cells([row for name in names for row in run["suites"].get(name, ())])[1] for run in narrow_runs]
+
     groups = [(title, [name]) for name, title in TITLES.items()]
     groups.insert(3, ("**those three together**", ["permute", "blocked", "convert"]))
-    summary = [
-        [*_summary(runs, title, names), _cells([row for name in names for row in narrow["suites"].get(name, ())])[1]]
-        for title, names in groups
-    ]
+    summary = [[*_summary(runs, title, names), *narrow_cells(names)] for title, names in groups]
     return {
         "summary": f"{_machine(runs[0])} Seeds: {', '.join(map(str, runs[0]['seeds']))}.\n\n"
-        + _table(["Suite", "Cases", *_sides(runs), "Of copy, AVX2"], summary),
+        + _table(["Suite", "Cases", *_sides(runs), *["Of copy, AVX2"] * len(narrow_runs)], summary),
         "lost": _lost(runs, TITLES),
     }
 
@@ -179,7 +179,7 @@ if __name__ == "__main__":
     timed, runs = results[0]["suites"].keys(), results[:2]
     has_all = TITLES.keys() <= timed
     written = {name: section(runs, titles) for name, titles in SECTIONS.items() if titles.keys() <= timed}
-    written |= (call_tables(results[0]) if set(CALLS) <= timed else {}) | (tables(runs, results[2]) if has_all else {})
+    written |= (call_tables(results[0]) if set(CALLS) <= timed else {}) | (tables(runs, results[2:]) if has_all else {})
     for name, table in written.items():
         text = re.sub(rf"(<!-- {name} -->).*?(<!-- end -->)", rf"\1\n\n{table}\n\n\2", text, count=1, flags=re.DOTALL)
     page.write_text(text)

@@ -79,3 +79,9 @@ def test_scales_that_lie_in_the_destination_are_read_before_it_is_written():
     x = numbered(700, 700) % 5
     want = x * x[:1]
     assert np.array_equal(rs.reorder(x, out=x, src_scale=x[:1]), want)
+
+
+def test_a_square_of_huge_entries_needs_no_whole_entry_as_scratch():
+    x = numbered(2, 2, 1_000_003)
+    assert np.array_equal(rs.reorder(x.transpose(1, 0, 2), out=x), numbered(2, 2, 1_000_003).transpose(1, 0, 2))
+    assert peak_of(lambda: rs.reorder(x.transpose(1, 0, 2), out=x)) < 1e6

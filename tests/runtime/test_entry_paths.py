@@ -126,3 +126,15 @@ def test_ten_thousand_shapes_share_a_few_programs_and_kernels(name):
     assert python_calls.traces <= MAX_TEMPLATES
     assert plans.misses - misses <= 200
     assert len(compiler._addresses) - kernels <= 60
+
+
+def test_a_large_take_of_columns_is_planned_at_its_first_call():
+    def take_columns(count):
+        x = np.arange(64 * count, dtype=np.uint8).reshape(64, count)
+        return rs.take(x, np.arange(count)[::-1].copy(), 1), x[:, ::-1]
+
+    learn_template(take_columns, 5000)
+    with PythonCalls() as python_calls:
+        got, want = take_columns(100_000)
+    assert python_calls.count == 1
+    assert np.array_equal(got, want)

@@ -26,7 +26,6 @@ from restride.problem import (
     RowProblem,
 )
 from restride.problem.parameters import PARAMETERS
-from restride.problem.quantizing import resolved_groups
 
 
 class Resizer:
@@ -140,9 +139,7 @@ class Resizer:
         if "mask" in self._layouts.keys() - layouts.keys():
             fields["mask"] = self._layouts["mask"]
         if group_shape := getattr(problem, "group_shape", None):
-            groups = (self._first_group or -1, *group_shape[1:])
-            is_resolved = isinstance(problem, DequantizeProblem)  # The other problems clamp their own groups.
-            fields["group_shape"] = resolved_groups(groups, (extent, *self._shape[1:])) if is_resolved else groups
+            fields["group_shape"] = (self._first_group or -1, *group_shape[1:])
         if isinstance(problem, QuantizeProblem) and "scale" in self.growths:
             fields["scale_fill"] = problem.scale_fill or self.growths["scale"].fill
         if isinstance(problem, QuantizeProblem | DequantizeProblem) and self._first_group is None and extent == 0:

@@ -146,10 +146,15 @@ def _first_extreme(x: Expr, group_size: int) -> Expr:
 
 
 def _first_extreme_of_narrow(x: Expr, group_size: int) -> Expr:
-    """Do the same in one reduction, for elements that were widened to f32 and so have spare low bits.
+    """Return the first element of the largest magnitude in one reduction, for elements that were widened to f32.
 
-    Those bits take a number that falls with the position, and then the sign. Neither can outweigh the magnitude.
+    Such an element has at least 13 spare low bits. They take a number that falls with the position, and then the sign.
+    Neither can outweigh the magnitude.
     """
+    assert group_size.bit_count() == 1
+    assert 2 * group_size <= 1 << 13
     priority = cast(2 * (group_size - 1 - expr.position(F32)), DTYPES["s32"])
-    highest = bitcast(expr.maximum_by_bits(bitcast(bitcast(abs(x)) | priority | bitcast(x) >> 31 & 1)))
-    return bitcast(highest & -2 * group_size | highest << 31)
+    sign = (bitcast(x) >> 31) & 1
+    highest = bitcast(expr.maximum_by_bits(bitcast(bitcast(abs(x)) | priority | sign)))
+    magnitude = highest & (-2 * group_size)
+    return bitcast(magnitude | (highest << 31))

@@ -116,8 +116,7 @@ class DequantizeProblem(BaseProblem):
         check_destination(self.dst)
         if self.dst.shape != self.values.shape:
             raise LayoutError(f"out= has the shape {self.dst.shape}, but the tensor has {self.values.shape}.")
-        if -1 in self.group_shape:
-            self._set(group_shape=checked_group_shape(self.group_shape, self.dst.shape))
+        self._set(group_shape=_clamped_to_shape(self.group_shape, self.dst.shape))
         for name, layout in self._layouts(("scale", "zero_point")).items():
             check_one_per_group(name, layout.shape, self.values.shape, self.group_shape)
 

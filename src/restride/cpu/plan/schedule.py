@@ -112,6 +112,7 @@ class NestStep(NamedTuple):
     box: Box
     slices: int = 0  # See `abi.Nest`.
     block_slices: int = 0
+    slowdown: int = 1  # how many times as long as a copy it is likely to take
     strategy: str = "nest"  # These two are filled in for printing, once the scheduler has chosen.
     chosen: TileKernel | None = None
 
@@ -119,7 +120,7 @@ class NestStep(NamedTuple):
     def work(self) -> Work:
         mapping = self.kernel.map
         nbytes = mapping.dst.itemsize + (mapping.src.itemsize if mapping.src else 0)
-        return Work(1, volume(self.box.loops) * (self.slices or 1) * nbytes)
+        return Work(1, volume(self.box.loops) * (self.slices or 1) * nbytes * self.slowdown)
 
     @property
     def needs_alignment(self) -> bool:

@@ -69,7 +69,7 @@ def _permuted(loops: Sequence[Loop], dtype: DType, caches: CachePlanner) -> Sche
     if down.size == across.size and down.strides == across.strides[::-1]:
         others = [loop for loop in loops[cell > 1 :] if loop not in (down, across)]
         batch = [_in_bytes(loop.size, [loop.strides[DST]] * 2, dtype) for loop in others]
-        return Schedule((tuple(_swaps(down, cell, batch, dtype, caches)),))
+        return Schedule((tuple(_swaps_by_pieces(down, cell, batch, dtype, caches)),))
     if not is_dense or len(inner) != 2 + (cell > 1) or across.strides[SRC] != cell:
         return None
     matrix = Matrix(down.size, across.size, cell, dtype)
@@ -90,7 +90,21 @@ def _by_blocks(inner: Sequence[Loop], batch: Sequence[Loop], dtype: DType, cache
     return repeated(planner.calls, batch, [_OUTPUT], planner.buffer_bytes)
 
 
-def _swaps(down: Loop, cell: int, batch: Sequence[Loop], dtype: DType, caches: CachePlanner) -> Iterator[Call]:
+def _swaps_by_pieces(
+    down: Loop, cell: int, batch: Sequence[Loop], dtype: DType, caches: CachePlanner
+) -> Iterator[Call]:
+    """Transpose a square matrix. Entries that exceed a buffer are cut into pieces, each of which makes a matrix."""
+    piece = min(cell, max(1, (caches.choices.block or _SQUARE_BYTES) // dtype.itemsize))
+    count, rest = divmod(cell, piece)
+    pieces = [_in_bytes(count, [piece] * 2, dtype)] if count > 1 else []
+    yield from _swaps(_OUTPUT, down, piece, [*pieces, *batch], dtype, caches)
+    if rest:
+        yield from _swaps(_OUTPUT.moved(dtype.nbytes(count * piece)), down, rest, batch, dtype, caches)
+
+
+def _swaps(
+    at: Slot, down: Loop, cell: int, batch: Sequence[Loop], dtype: DType, caches: CachePlanner
+) -> Iterator[Call]:
     """Transpose a square matrix by swapping each square on one side of the diagonal with its mirror image."""
     size = down.size
     step, pitch = down.strides
@@ -110,7 +124,7 @@ def _swaps(down: Loop, cell: int, batch: Sequence[Loop], dtype: DType, caches: C
         ]
         planner = PipelinePlanner(caches, at_run_time=False)
         _swap(planner, *views, is_diagonal=row == col)
-        slots = [_OUTPUT.moved(dtype.nbytes(a * pitch + b * step)) for a, b in ((row, col), (col, row))]
+        slots = [at.moved(dtype.nbytes(a * pitch + b * step)) for a, b in ((row, col), (col, row))]
         yield from repeated(planner.calls, [*outer, *batch], slots, planner.buffer_bytes)
 
 

@@ -35,6 +35,11 @@ _ADJACENT_BLOCK_SLICES = 4096  # Columns are swept a few rows at a time, so that
 _PREFETCH_COST = 8 << 10  # the work that is done in that time; see `Work`
 _MAX_PREFETCH_SLICES = 32
 
+# A template moves interleaved slices an element at a time. Counting their true cost hands a large call to the full
+# planner at once, which transposes them.
+_ELEMENT_SLOWDOWN = 16
+_NIBBLE_SLOWDOWN = 128  # Each element of a 4-bit destination takes an atomic update.
+
 
 def plan_indirect(planned: Pass, machine: Machine, choices: Choices, *, aligned: bool) -> list[Call]:
     (output,) = planned.stores
@@ -92,6 +97,7 @@ class SliceMover(NamedTuple):
     planner: TilePlanner
     slices: int
     block_slices: int | None  # the slices of one cache block, or None if the loop over slices is outermost
+    slowdown: int  # See `NestStep`.
 
     @staticmethod
     def of(
@@ -112,9 +118,12 @@ class SliceMover(NamedTuple):
         is_short = slice_slots * max(layout.dtype.bits for layout in layouts) <= 8 * _SHORT_SLICE
         choices = caches.choices
         block_slices = None
+        slowdown = 1
         if shares_lines or is_short:
-            are_adjacent = all(strides and strides[0] < 8 * SUBVECTOR for strides in bit_strides)
-            most = _ADJACENT_BLOCK_SLICES if are_adjacent else _BLOCK_SLICES
+            are_adjacent = [bool(strides) and strides[0] < 8 * SUBVECTOR for strides in bit_strides]
+            if any(are_adjacent):
+                slowdown = _NIBBLE_SLOWDOWN if mapping.needs_staging else _ELEMENT_SLOWDOWN
+            most = _ADJACENT_BLOCK_SLICES if all(are_adjacent) else _BLOCK_SLICES
             block_slices = 1 if mapping.needs_staging else ceil_div(count, maximum(1, ceil_div(count, most)))
             if not (at_run_time or choices.block):
                 choices = choices._replace(block=max(SUBVECTOR, min(_BLOCK // block_slices, _MAX_BLOCK_PER_SLICE)))
@@ -128,7 +137,7 @@ class SliceMover(NamedTuple):
             caches = caches._replace(choices=choices, aligned=caches.aligned and keeps_alignment)
         sweeps = block_slices is not None and not mapping.needs_staging
         planner = TilePlanner(mapping, caches.machine, choices, caches, at_run_time, knows_parity, sweeps)
-        return SliceMover(planner, count, block_slices)
+        return SliceMover(planner, count, block_slices, slowdown)
 
     @property
     def zeroing(self) -> SliceMover:
@@ -141,7 +150,8 @@ class SliceMover(NamedTuple):
         sweeps = self.planner.sweeps
         if isinstance(step, NestStep):
             kernel_set = step.kernel._replace(indexed=True, sweeps=sweeps, slices=slices)
-            return NestStep(kernel_set, step.box, self.slices, 0 if self.block_slices is None else self.block_slices)
+            block_slices = 0 if self.block_slices is None else self.block_slices
+            return NestStep(kernel_set, step.box, self.slices, block_slices, self.slowdown)
         is_inner = self.block_slices is not None
         loop = Outer(Loop(self.slices, (0,) * len(step.origin)), self.block_slices or 1)
         untabled = [outer for outer in step.outer if not outer.loop.table]

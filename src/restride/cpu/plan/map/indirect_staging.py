@@ -6,7 +6,8 @@ transposed to a buffer in which each slice is one run, and the runs are moved wi
     source --- transpose ---> buffer --- take runs ---> buffer --- transpose ---> destination
 
 The buffer of the indirect operand holds all of its slices, since an index may name any of them. A put's destination is
-written back whole, so it is staged only if the indices are sure to name every slice.
+written back whole, so it is staged only if the indices are sure to name every slice. Another thread may be writing
+the slices that they leave out.
 """
 
 from __future__ import annotations
@@ -79,7 +80,8 @@ def _worth_staging(planned: Pass, caches: CachePlanner) -> set[str]:
     is_dense = size * layouts[indirect].dtype.bits <= 8 * _SPARSEST * count
     is_covered = indirect != output or (size == count and not index.can_skip)
     fits_cache = (size + count) * SUBVECTOR <= caches.machine.last_cache_bytes * _CACHE_SHARE
-    if is_interleaved(indirect) and not (indirect in staged and is_dense and is_covered and fits_cache):
+    is_faster = fits_cache or layouts[indirect].dtype.bits < 8
+    if is_interleaved(indirect) and not (indirect in staged and is_dense and is_covered and is_faster):
         staged.clear()  # The elements must be moved one by one anyway.
     writes_nibbles = direct == output and layouts[output].dtype.bits < 8
     if writes_nibbles and (is_interleaved(direct) or (slice_size < _SHORT_NIBBLE_SLICE and not starts_bytes(direct))):
@@ -91,7 +93,7 @@ def _worth_staging(planned: Pass, caches: CachePlanner) -> set[str]:
 
 
 class _Buffer(NamedTuple):
-    """How a staged operand lies in its buffer. Its layout has the blocks that the table of offsets must follow."""
+    """The buffer of a staged operand. Its layout has the blocks that the table of offsets must follow."""
 
     layout: Layout
     order: list[int]  # the other dimensions, fastest first

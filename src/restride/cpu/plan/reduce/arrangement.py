@@ -30,7 +30,8 @@ _FEW_LINES = 32  # Up to this many, even short lines cost less than staging.
 _SHORT_CALL = 256  # Fewer elements are not worth a call of the kernel.
 _BATCH_ELEMENTS = 2048  # A line with fewer elements gives way to a longer line, even if its rows are adjacent.
 
-# Across rows, the kernel starts a loop at every position, which a line of few columns does not repay.
+# Across rows, the kernel's inner loop runs over a line's columns, and costs as much to start as several of them do.
+# These limits are where staging broke even on a Zen 3.
 _SHORT_COLUMNS = 4
 _RAGGED_COLUMNS = 12  # the same where the last column is partial, and the CPU has no fast masks
 _THIN_COLUMNS = 7  # the same for rows that are too long to be joined, and are transposed instead
@@ -125,7 +126,7 @@ class Arranger:
         """Return whether the last vector across so many rows is partial, on a CPU that moves it lane by lane."""
         return self._machine.vector_bytes < LINE and rows % lanes > 0
 
-    def in_place(self) -> Arrangement | None:
+    def unstaged(self) -> Arrangement | None:
         """Return the arrangement that stages nothing, if there is one."""
         arrangement = None if self._unreachable() else self._arranged(set())
         return arrangement if isinstance(arrangement, Arrangement) else None

@@ -136,8 +136,8 @@ class _GroupPlanner:
         return chunk_of(self._leading_layout, self._groups, max(2, elements))
 
     def calls(self) -> list[Call]:
-        if not self.maps_separately and (in_place := self._in_place()) is not None:
-            return in_place
+        if not self.maps_separately and (unstaged := self._unstaged()) is not None:
+            return unstaged
         if self._body.reductions or not self.maps_separately:
             extents = self._whole_group_extents() or self._extents(self._subtensor_bytes, least=self._groups)
         else:
@@ -159,7 +159,7 @@ class _GroupPlanner:
             calls += padding_calls(operand, starts, bits, self._caches.machine)
         return calls
 
-    def _in_place(self) -> list[Call] | None:
+    def _unstaged(self) -> list[Call] | None:
         """Return the calls of the row kernel on the whole tensor, or None if an operand would have to be staged."""
         padded_dim = self._padded_dim()
         padded_length = 0
@@ -171,7 +171,7 @@ class _GroupPlanner:
             planner = self._call_planner()
             views = self._subtensors.views(subtensor)
             arranger = planner.arranger(self._body, views, subtensor.shape, self._groups_in(subtensor), padded_length)
-            arrangement = arranger.in_place()
+            arrangement = arranger.unstaged()
             if arrangement is None:
                 return None
             planner.rows(self._body, views, arrangement)
@@ -203,8 +203,8 @@ class _GroupPlanner:
     def _whole_group_extents(self) -> Shape | None:
         """Return the extents of subtensors that hold whole groups, if any fit the cache.
 
-        They grow until the source has runs that are worth fetching, and the output has runs that fill a vector. Where
-        maps store the elements, reading the source twice is better than scattering them.
+        They grow until the source has runs that are worth fetching, and the output has runs that a transposing tile can
+        write. If those stay short and maps store the elements, the result is None, which selects two passes.
         """
         layout = self._leading_layout
         max_bytes = self._caches.choices.longest_row or _CACHED_BYTES
@@ -222,7 +222,7 @@ class _GroupPlanner:
         return None if self.maps_separately else best
 
     def _scatters(self, extents: Shape) -> bool:
-        """Return whether subtensors of these extents cut an output's runs shorter than a vector."""
+        """Return whether subtensors of these extents cut an output's runs too short for a transposing tile."""
         outputs = [self._operands[name].layout for name, _ in self._body.element_stores]
         return any(run_within(layout, extents).bits < 8 * _SCATTERED_RUN for layout in outputs)
 
