@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from support import models
+from support.marks import slow_but
 from support.packed import Linear
 
 LAYER = "model.layers.0"
@@ -109,7 +110,7 @@ def weights_config(quantization, module):
     return group["weights"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(CASES, *list(CASES)[::3]))
 def test_codes_scales_and_zero_points_are_the_same(cli, case):
     linears, plain = save_llama(*CASES[case])
     assert cli("repack", "m", "-o", "out")[0] == 0

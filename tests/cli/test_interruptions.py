@@ -11,6 +11,8 @@ import pytest
 import restride as rs
 from restride.files import reading
 
+from support.marks import slow_but
+
 LAYOUT = "f32[1,60,256,256]:nChw16c"
 CUT = """
 from restride.files import reading
@@ -76,7 +78,7 @@ def test_load_raises_for_a_file_that_is_cut_short_after_its_header_was_read(name
         rs.load(name)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU])
+@pytest.mark.parametrize("number", [signal.SIGTERM, *slow_but([signal.SIGHUP, signal.SIGQUIT, signal.SIGXCPU])])
 def test_a_signal_leaves_nothing(number):
     done, left = run(SIGNAL.format(number=int(number), before="SIG_DFL"), "convert ref.npy -o y.bin")
     assert (done.returncode, left) == (128 + number, set())

@@ -8,6 +8,7 @@ import pytest
 import restride as rs
 from restride.cpu import compiler
 from restride.cpu.abi import Builtins
+from restride.cpu.entry_abi import EntryPoint
 from restride.cpu.plan.kernels import KernelSet
 from restride.cpu.plan.map.kernel_sets import members_of
 from restride.cpu.plan.map.strategies import STRATEGIES
@@ -41,12 +42,12 @@ def run_a_bit_of_everything(target, seeds):
 
 @pytest.mark.parametrize("cpu", [BASELINE, AVX2, WIDE, PERMUTING], indirect=True, ids=name_of)
 def test_other_vector_widths_on_this_cpu(cpu):
-    run_a_bit_of_everything(cpu, 25)
+    run_a_bit_of_everything(cpu, 40)
 
 
 @pytest.mark.parametrize("cpu", [ARM], indirect=True, ids=name_of)
 def test_aarch64_under_qemu(cpu):
-    run_a_bit_of_everything(cpu, 25)
+    run_a_bit_of_everything(cpu, 40)
     assert check_reorder(rs.Layout((700, 501)), rs.Layout((700, 501), "ba"), random.Random(0), target=cpu).threads > 2
 
 
@@ -81,7 +82,8 @@ def kernels_for(target):
     ]
     steps += [call.step for step in steps if isinstance(step, Pipeline) for call in step.calls]
     kernels = dict.fromkeys(step.kernel for step in steps)
-    return [Builtins(), *[any_member(rng, kernel) if isinstance(kernel, KernelSet) else kernel for kernel in kernels]]
+    members = [any_member(rng, kernel) if isinstance(kernel, KernelSet) else kernel for kernel in kernels]
+    return [Builtins(), EntryPoint(), *members]
 
 
 def any_member(rng, kernel_set):

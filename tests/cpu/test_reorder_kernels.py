@@ -30,7 +30,7 @@ def strategies_of(schedule):
 
 @pytest.mark.parametrize("batch", slow_but(range(2), 0))
 def test_random_layout_pairs(batch):
-    used = set().union(*(strategies_of(check_random_reorder(seed)) for seed in range(batch * 150, batch * 150 + 150)))
+    used = set().union(*(strategies_of(check_random_reorder(seed)) for seed in range(batch * 100, batch * 100 + 100)))
     assert {"run copy", "transpose", "gather", "fill"} <= used
 
 

@@ -101,7 +101,9 @@ FULL_SPEED = Choices(generic=False)
 
 
 @on_every_cpu
-@pytest.mark.parametrize("src", [dtype for dtype in NARROW if dtype.bits <= 8], ids=str)
+@pytest.mark.parametrize(
+    "src", slow_but([dtype for dtype in NARROW if dtype.bits <= 8], "u8", "f8_e4m3", "s4"), ids=str
+)
 def test_every_byte_and_nibble_at_full_speed_with_and_without_a_scale(src, cpu):
     bits = np.random.default_rng(0).permutation(np.resize(every_pattern(src), 512))
     scaled = {"src_scale": 0.37, "dst_scale": 3.0, **({"src_zero_point": 3} if src.is_integer else {})}
@@ -141,7 +143,7 @@ def test_either_side_of_every_rounding_boundary(src, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("src", [dtype for dtype in REAL if dtype.bits > 16], ids=str)
+@pytest.mark.parametrize("src", slow_but([dtype for dtype in REAL if dtype.bits > 16], "f32", "s64"), ids=str)
 def test_a_sample_of_each_wide_type_to_every_type(src, target):
     for dst in DTYPES.values():
         for options in options_for(dst) if src.family == "float" and dst.bits > 16 else [{}]:

@@ -129,6 +129,7 @@ def test_guess_owns_up_to_clamping_and_to_an_unknown_sign():
 
 
 @pytest.mark.parametrize(("tag", "pitch"), [("gfedcba", None), ("dgAfbCe2c4a", None), ("cagebfd", {4: 1024})])
+@pytest.mark.slow
 def test_guess_tries_every_order_of_seven_dims(tag, pitch):
     x = np.random.default_rng(0).normal(size=(2, 3, 4, 5, 6, 7, 8)).astype(np.float32)
     layout = rs.Layout(x.shape, tag, pitch=pitch)

@@ -80,6 +80,7 @@ def test_a_first_use_inside_torch_compile_breaks_no_graph(python, backend):
     assert python(COMPILED.format(backend=backend), timeout=600) == "same"
 
 
+@pytest.mark.slow
 def test_other_calls_inside_torch_compile_run_as_they_are():
     def function(x, out):
         blocked = rs.zero_pad(rs.reorder(2 * x, rs.Layout(x.shape, "aB4b")))
@@ -123,6 +124,7 @@ def test_options_mean_the_same_when_recorded():
             rs.softmax(x, alpha=alpha)
 
 
+@pytest.mark.slow
 def test_axes_may_change_between_compiled_calls():
     x = leaf(3, 4)
     whole = torch.compile(lambda x, axis: rs.softmax(x, axis), backend="aot_eager", fullgraph=True)

@@ -25,7 +25,8 @@ def test_random_passes_over_long_rows():
     [
         ((1, 1_000_003), "ab", None, "along rows"),
         ((2, 1_000_000), "ba", True, "across rows"),
-        pytest.param((9, 1_000_003), "ba", None, "across rows", marks=pytest.mark.slow),
+        pytest.param((9, 1_000_003), "ba", True, "across rows", marks=pytest.mark.slow),
+        pytest.param((7, 1_000_003), "ba", None, "along rows", marks=pytest.mark.slow),
     ],
 )
 def test_dependent_reductions_over_a_million_elements(shape, tag, across, direction):

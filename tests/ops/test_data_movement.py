@@ -184,6 +184,7 @@ def test_the_gradients_of_rearrange():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_rearrange_under_torch_compile():
     def heads(operation, x):
         return operation(x * 2, "b s (h d) -> (b h) s d", h=x.shape[1]).sin()

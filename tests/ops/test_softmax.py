@@ -63,7 +63,7 @@ def test_past_the_cache_in_place_and_at_any_alignment(shape, tag, dtype, monkeyp
         assert_close(y.unpack(), want, dtype)
 
 
-@pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 33, 1000, 200_000, 300_001, 10_000_000])
+@pytest.mark.parametrize("length", [1, 2, 7, 8, 9, 33, 1000, 200_000, 300_001, *slow_but([10_000_000])])
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
 def test_accuracy_at_every_length(length, dtype):
     rng = np.random.default_rng(length)
@@ -125,7 +125,7 @@ def test_gradients_agree_with_torch(shape, axis, log):
 
 
 @pytest.mark.parametrize("axis", [(0, 1, 2, 3), (0,), (3,), (1, 2), (0, 1, 3)])
-@pytest.mark.parametrize("shape", [(11, 13, 11, 9), (23, 29, 23, 23)])
+@pytest.mark.parametrize("shape", [(11, 13, 11, 9), *slow_but([(23, 29, 23, 23)])])
 def test_blocks_that_nest_in_no_dim(shape, axis):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     y = np.exp(x, dtype=float) / np.exp(x, dtype=float).sum(axis, keepdims=True)

@@ -15,6 +15,7 @@ import restride as rs
 from restride import Layout
 
 from support.buffers import PAGE, forbid, pages
+from support.marks import slow_but
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:Guards may run slower:RuntimeWarning")
 
@@ -48,7 +49,7 @@ def options_for(shape, dtype):
     ]
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 3, 5), (2, 2, 40, 197), (2, 1, 3, 5000), (2, 1, 2, 300_000)])
+@pytest.mark.parametrize("shape", [(2, 3, 3, 5), (2, 2, 40, 197), *slow_but([(2, 1, 3, 5000), (2, 1, 2, 300_000)])])
 @pytest.mark.parametrize("log", [False, True])
 def test_all_four_calls_agree_with_torch(shape, log):
     forward, backward = (rs.log_softmax, rs.log_softmax_backward) if log else (rs.softmax, rs.softmax_backward)

@@ -122,7 +122,13 @@ def test_calls_leak_no_reference_and_no_object(kind):
 
 @linux
 @pytest.mark.slow
-def test_a_million_calls_leak_no_memory():
+def test_a_million_calls_leak_no_memory(python):
+    """It needs its own process, because whatever other tests leave behind holds references to None, True and False."""
+    code = "from runtime.test_entry_stress import check_a_million_calls; check_a_million_calls(); print('checked')"
+    assert python(code, timeout=300) == "checked"
+
+
+def check_a_million_calls():
     def resident_bytes():
         with open("/proc/self/status", encoding="ascii") as status:
             return 1024 * int(status.read().split("VmRSS:")[1].split()[0])

@@ -18,6 +18,7 @@ def work():
 
 
 @linux
+@pytest.mark.slow
 def test_a_fork_waits_for_every_import_that_was_put_off(python, store, tmp_path):
     watch = """
 class Watch:
@@ -36,6 +37,7 @@ print({"llvmlite", "ml_dtypes", "platformdirs", "safetensors"} <= set(seen), [na
 
 @linux
 @pytest.mark.parametrize("module", ["llvmlite.binding.ffi", "ml_dtypes._finfo"])
+@pytest.mark.slow
 def test_a_child_that_is_forked_during_an_import_works(python, tmp_path, module):
     fork = f"""
 class Watch:

@@ -21,6 +21,7 @@ from restride.runtime.prepared import Prepared
 
 from support.engine import check_reorder
 from support.layouts import WIDTHS, random_layout
+from support.marks import slow_but
 
 X = np.arange(1, 13, dtype=np.float32).reshape(3, 4)
 PLAN = rs.ReorderProblem(Layout((3, 4)), Layout((3, 4)), src_scale=())
@@ -177,7 +178,7 @@ def test_emitted_tables_are_those_that_plain_loops_give(seed):
     assert np.frombuffer(offset_table(along, repeats, side, widths), np.int64).tolist() == want
 
 
-@pytest.mark.parametrize("dtype", WIDTHS[1:])
+@pytest.mark.parametrize("dtype", slow_but(WIDTHS[1:], "f32"))
 def test_shapes_that_share_a_class_each_get_the_right_bytes(dtype):
     rng = random.Random(dtype)
     for seed, _ in itertools.product(range(6), range(5)):

@@ -37,6 +37,7 @@ def files(store):
     return sorted((store / "kernels").iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_whatever_the_times_of_the_files(store, python, tmp_path):
     assert python(WORK) == "5 0 True"
     assert [path.stat().st_mode & 0o777 for path in (store, store / "kernels", *files(store))] == [0o700] * 2 + [
@@ -66,6 +67,7 @@ def test_another_cpu_or_feature_gets_another_entry():
     assert len({compiler.symbol_for(Builtins(), target) for target in targets}) == 4
 
 
+@pytest.mark.slow
 def test_damaged_and_foreign_entries_are_rebuilt(store, python):
     python(WORK)
     truncated, overwritten, foreign, empty, _ = files(store)
