@@ -59,7 +59,7 @@ def _beside_copy(problem, **timing):
     trial.run()
     src, dst = map(rs.Tensor, trial.buffers, (problem.src, problem.dst))
     for index in np.random.default_rng(0).integers(0, src.shape, (8, len(src.shape))).tolist():
-        got, want = (rs.ascontiguous(each[tuple(index)], dst.dtype) for each in (dst, src))
+        got, want = (rs.reorder(each[tuple(index)], dtype=dst.dtype).unpack() for each in (dst, src))
         if got.tobytes() != want.tobytes():
             raise SystemExit(f"restride is wrong on {problem.key} at {index}")
     contenders = [("restride", trial.run), *copies(trial.task.nbytes)]
