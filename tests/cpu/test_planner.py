@@ -318,3 +318,8 @@ def test_the_long_columns_of_a_thin_matrix_are_transposed(columns, forms):
     for machine, form in zip((AVX2, AVX512), forms, strict=True):
         first, *_ = [step for step in softmax(machine, (3000, columns), 0).all_steps if isinstance(step, RowStep)]
         assert first.strategy == f"{form} rows"
+
+
+def test_a_short_run_is_one_tile_unless_tiles_would_overlap():
+    rows = [planned(AVX2, (90, 20, length), "abc", "bac").steps[0].kernel.tile.rows for length in (16, 32, 40)]
+    assert rows == [16, 32, 8]

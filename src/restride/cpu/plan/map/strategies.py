@@ -44,7 +44,8 @@ def run_copy(box: Box, params: TileParameters) -> Tiling | None:
         return None
     longest = max(params.dst_piece // params.dst, 2 * LINE // params.wide, params.vector // params.transposed)
     rows = loop.steps if loop.pad and loop.steps <= longest else floor_pow2(min(loop.steps, longest))
-    if not loop.pad and len(box.loops) > 1 and loop.size < 2 * longest:  # so that the last tile overlaps little
+    is_short = len(box.loops) > 1 and loop.size < 2 * longest
+    if not loop.pad and is_short and loop.size % rows:  # so that the last tile overlaps little
         rows = min(rows, params.vector // params.transposed)
     lanes = tuple([min(lane, loop.size - 1) * step for lane in range(rows)])
     return Tiling(box, Tile(rows), Access(strided_offsets(rows)), Access(lanes), [loop])
