@@ -7,7 +7,7 @@ import platform
 import statistics
 from pathlib import Path
 
-SEEDS = (101, 102, 103)  # Those below 100 are for tuning. Once these have shaped a rule, move on to others.
+SEEDS = (107, 108, 109)  # Those below 100 are for tuning. Once these have shaped a rule, move on to others.
 LATER_SEEDS = (104, 105, 106)
 MOVED_ON = ("softmax", "attention", "paged", "quantize", "dequantize")  # prefixes of the suites that use those
 
