@@ -207,7 +207,8 @@ def test_negated_and_conjugated_views_give_their_values():
 @pytest.mark.parametrize("call", [rs.ascontiguous, rs.softmax, rs.reorder, rs.Tensor])
 def test_tensors_with_no_plain_memory_are_refused(call):
     x = torch.ones(2, 2)
-    call(x)  # so that a plan for this metadata is cached
+    for _ in range(5):  # so that the entry point has a launch for this metadata
+        call(x)
     others = torch._efficientzerotensor((2, 2)), torch.nested.nested_tensor([x, x]), torch._to_functional_tensor(x)
     for each in (
         x.to("meta"),

@@ -64,7 +64,10 @@ class _Launcher:
         f, frame = self._f, self._frame
         f.finish_if(self._launch.action.equals(NEEDS_PYTHON), UNUSUAL)
         with f.when(self._launch.action.equals(RETURNS_INPUT)):
-            f.finish(Object(f, frame.operand(self._launch.returned).argument).retained().word)
+            operand = frame.operand(self._launch.returned)
+            has_no_memory = operand.start.equals(0) | operand.start.equals(operand.stop)
+            f.finish_if(operand.torch_tensor.differs(0) & has_no_memory, UNUSUAL)
+            f.finish(Object(f, operand.argument).retained().word)
         written = self._words + self._launch.written
         with f.loop(0, written[0]) as k:
             f.finish_if(frame.operand(written[1 + k]).is_writable.equals(0), UNUSUAL)
